@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: install demo lint test bench data decode tokenize bucket pack
+
+install: $(VENV)/.dev
+
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+demo: install
+	$(BIN)/python examples/make_demo_data.py demo
+	$(BIN)/mmprep pack demo/manifest.jsonl --out demo/shards
+	$(BIN)/python examples/read_back.py demo/shards
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 5
+
+# make bench [VIDEOS=folder] [ONLY="decode loader"]
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(if $(VIDEOS),--videos "$(VIDEOS)") $(ONLY)
+
+# make data MANIFEST=train.jsonl OUT=shards [RECIPE=qwen3-vl] [FLAGS="--seq-len 4096"]
+OUT ?= shards
+data: pack
+
+decode tokenize bucket pack: install
+	$(if $(MANIFEST),,$(error Name the manifest: make $@ MANIFEST=train.jsonl OUT=shards))
+	$(BIN)/mmprep $@ $(MANIFEST) --out "$(OUT)" $(if $(RECIPE),--recipe "$(RECIPE)") $(FLAGS)

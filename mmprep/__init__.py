@@ -1,0 +1,26 @@
+"""Decode, tokenize and pack multimodal training data once, offline.
+
+The names in `__all__` are the Python interface. The submodules are private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mmprep.errors import DatasetError
+    from mmprep.runtime.dataset import PackedDataset
+
+__all__ = ["DatasetError", "PackedDataset"]
+
+# Imported on first use: the loader needs torch, and the command line must start without it.
+_HOMES = {"DatasetError": "mmprep.errors", "PackedDataset": "mmprep.runtime.dataset"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mmprep' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

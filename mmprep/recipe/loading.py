@@ -1,0 +1,146 @@
+"""Recipe files and command-line settings → one `Recipe`."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mmprep.errors import UsageError
+from mmprep.recipe import Recipe
+
+_TEMPLATE_KEYS = ("prompt.template", "prompt.chat_template")
+_RIVALS = {"video.fps": "video.num_frames", "video.num_frames": "video.fps"}
+
+
+def shipped_recipes() -> dict[str, Path]:
+    """Return the recipes that come with mmprep, by name."""
+    package = Path(__file__).parent.parent
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def find_recipe(name: str) -> Path:
+    shipped = shipped_recipes()
+    if Path(name).is_file():
+        return Path(name)
+    if name not in shipped:
+        raise UsageError(f"There is no recipe or file named {name!r}. The shipped recipes are: {', '.join(shipped)}.")
+    return shipped[name]
+
+
+def dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the values of nested tables under their dotted keys."""
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def known_keys() -> dict[str, Any]:
+    """Return every dotted key with its default. The keys of the open tables, such as `fields`, are the user's."""
+    return dict(dotted(msgspec.to_builtins(Recipe())))
+
+
+def load_recipe(
+    *,
+    name: str | None,
+    stored: dict[str, Any] | None = None,
+    model: str | None = None,
+    seq_len: int | None = None,
+    assignments: Sequence[str] = (),
+) -> Recipe:
+    """Start from the recipe `name`, else from `stored`, and lay the flags over it."""
+    if name is not None:
+        values = _read_file(find_recipe(name))
+    else:
+        values = {key: value for key, value in dotted(stored or {}) if value is not None}
+    flags = dict(pair for text in assignments for pair in _parse_assignment(text))
+    if model is not None:
+        flags["model"] = model
+    if seq_len is not None:
+        flags["pack.seq_len"] = seq_len
+    _check_keys(flags, origin="--set")
+    for key in flags.keys() & _RIVALS.keys():
+        values.pop(_RIVALS[key], None)
+    values |= _with_files(flags, Path())
+    return _validate(values, origin=name or "The recipe")
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        values = dict(dotted(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
+    except (tomllib.TOMLDecodeError, UnicodeError, OSError) as error:
+        raise UsageError(f"{path} cannot be read as TOML in UTF-8: {error}.") from error
+    _check_keys(values, origin=str(path))
+    return _with_files(values, path.parent)
+
+
+def _parse_assignment(text: str) -> Iterator[tuple[str, Any]]:
+    key, equals, value = text.partition("=")
+    key = key.strip()
+    if not equals:
+        raise UsageError(f"--set {text}: write KEY=VALUE, as in --set video.fps=1.")
+    try:
+        parsed = tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        parsed = value
+    return dotted({key: parsed})
+
+
+def _check_keys(values: dict[str, Any], *, origin: str) -> None:
+    known = known_keys()
+    open_tables = tuple(f"{key}." for key, value in msgspec.to_builtins(Recipe()).items() if value == {})
+    for key in values:
+        if key not in known and not key.startswith(open_tables):
+            same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+            nearest = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0)[0]
+            raise UsageError(f"{origin}: {key} is not a recipe key. Did you mean {nearest}?")
+
+
+def _with_files(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make the values independent of `folder`: read template files, and make a model's folder absolute."""
+    values = dict(values)
+    for key in _TEMPLATE_KEYS:
+        value = values.get(key)
+        if isinstance(value, str) and value.endswith((".jinja", ".j2")) and "{" not in value:
+            try:
+                values[key] = (folder / value).read_text(encoding="utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise UsageError(f"{key} names {folder / value}, which cannot be read: {error}.") from error
+    if isinstance(model := values.get("model"), str) and model:
+        for place in (folder / Path(model).expanduser(), Path(model)):
+            if place.is_dir():
+                values["model"] = str(place.absolute())
+                break
+    return values
+
+
+def _validate(values: dict[str, Any], *, origin: str) -> Recipe:
+    table: dict[str, Any] = {}
+    for key, value in values.items():
+        section, dot, rest = key.partition(".")
+        if dot:
+            table.setdefault(section, {})[rest] = value
+        else:
+            table[key] = value
+    try:
+        return msgspec.convert(table, Recipe, strict=False)
+    except msgspec.ValidationError as error:
+        cause, _, where = str(error).partition(" - at `$.")
+        key = where.rstrip("`")
+        if key in values:
+            cause = f"{values[key]!r} will not do. {_choices(key) or re.sub(r' [|] null|`', '', cause)}"
+        raise UsageError(f"{origin}: {key + ': ' if key else ''}{cause}.") from error
+
+
+def _choices(key: str) -> str | None:
+    kind: Any = msgspec.inspect.type_info(Recipe)
+    for name in key.split("."):
+        kind = next((field.type for field in getattr(kind, "fields", ()) if field.name == name), None)
+    words = [word for option in getattr(kind, "types", [kind]) for word in getattr(option, "values", ())]
+    return f"Choose one of: {', '.join(words)}" if words else None
