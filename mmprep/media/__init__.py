@@ -1,0 +1,1 @@
+"""Probing, planning and decoding of media. Knows no model."""

@@ -1,0 +1,121 @@
+"""Files and plans → arrays. All the plans for one video are served in one pass over it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mmprep.errors import RowError
+from mmprep.media import decord_backend, tensor_file
+from mmprep.media.container import open_container, video_stream
+from mmprep.media.image import animation_frames, decode_image
+from mmprep.media.probe import may_try_decord
+from mmprep.media.types import MediaFile, Plan, Probe, VideoProbe
+from mmprep.media.video_frames import FrameRenderer, OutOfStep, sequential_frames, sparse_frames
+from mmprep.media.video_probe import probe_video
+from mmprep.media.views import render_views
+
+
+@dataclass(frozen=True)
+class Decoded:
+    number: int  # which of the plans
+    data: np.ndarray
+    backend: str
+    method: str
+
+
+def decode(
+    files: Sequence[MediaFile], probe: Probe, plans: Sequence[Plan], *, backend: str = "auto", threads: int = 1
+) -> Iterator[Decoded]:
+    """Yield each plan's array as soon as it is whole. `files` is one file, or the frames of a video."""
+    if isinstance(probe, VideoProbe):
+        yield from _decode_video(files[0], probe, dict(enumerate(plans)), backend, threads)
+        return
+    for number, plan in enumerate(plans):
+        if plan.kind == "image":
+            yield Decoded(number, decode_image(files[0], plan), "pillow", "image")
+        else:
+            frames = [_decode_frame_file(files[index], plan) for index in plan.frame_indices]
+            yield Decoded(number, np.concatenate(frames), "pillow", "frame_files")
+
+
+def _decode_frame_file(file: MediaFile, plan: Plan) -> np.ndarray:
+    try:
+        return decode_image(file, plan)
+    except RowError as error:
+        raise RowError(error.reason, f"its frame {file.name}: {error.message}") from error
+
+
+def _decode_video(
+    file: MediaFile, probe: VideoProbe, left: dict[int, Plan], backend: str, threads: int
+) -> Iterator[Decoded]:
+    if probe.backend == "torch":
+        pixels = dict(zip(probe.saved_indices, tensor_file.load_frames(file)[0], strict=True))
+        saved = ((index, Image.fromarray(pixels[index])) for index in _wanted(left))
+        yield from _gather(saved, render_views, left, "torch", "preprocessed")
+    elif probe.backend == "pillow":
+        yield from _gather(animation_frames(file, _wanted(left)), render_views, left, "pillow", "sequential")
+    elif probe.backend == "pyav":
+        try:
+            yield from _decode_with_pyav(file, probe, left, threads)
+        except RowError as error:
+            if not may_try_decord(error, backend):
+                raise
+    if left:
+        yield from _gather(decord_backend.frames(file, _wanted(left)), render_views, left, "decord", "sequential")
+
+
+def _decode_with_pyav(file: MediaFile, probe: VideoProbe, left: dict[int, Plan], threads: int) -> Iterator[Decoded]:
+    table = probe.table
+    while table is not None:
+        try:
+            with open_container(file) as container:
+                frames = sparse_frames(container, video_stream(container, threads=threads), _wanted(left), table)
+                yield from _gather(frames, FrameRenderer(), left, "pyav", "sparse")
+            return
+        except OutOfStep:
+            if not table.from_index:
+                break
+            scanned = probe_video(file, use_index=False)
+            table = scanned.table if scanned.frames == probe.frames else None
+    if left:
+        with open_container(file) as container:
+            frames = sequential_frames(container, video_stream(container), _wanted(left), table)
+            yield from _gather(frames, FrameRenderer(), left, "pyav", "sequential")
+
+
+def _wanted(plans: dict[int, Plan]) -> list[int]:
+    return sorted({index for plan in plans.values() for index in plan.frame_indices})
+
+
+def _gather(
+    frames: Iterator[tuple[int, Any]],
+    render: Callable[[Any, Plan], np.ndarray],
+    left: dict[int, Plan],
+    backend: str,
+    method: str,
+) -> Iterator[Decoded]:
+    """Deal `frames` out to the plans that want them. A finished plan is yielded and leaves `left`."""
+    slots = defaultdict(list)
+    for number, plan in left.items():
+        for place, index in enumerate(plan.frame_indices):
+            slots[index].append((number, place))
+    missing = {number: len(plan.frame_indices) for number, plan in left.items()}
+    arrays: dict[int, np.ndarray] = {}
+    for index, frame in frames:
+        rendered: dict[object, np.ndarray] = {}
+        for number, place in slots[index]:
+            plan = left[number]
+            if (look := (plan.views, plan.filter)) not in rendered:
+                rendered[look] = render(frame, plan)
+            if number not in arrays:
+                arrays[number] = np.empty(plan.shape, np.uint8)
+            tiles = rendered[look]
+            arrays[number][place * len(tiles) : (place + 1) * len(tiles)] = tiles
+            missing[number] -= 1
+            if not missing[number]:
+                del left[number]
+                yield Decoded(number, arrays.pop(number), backend, method)

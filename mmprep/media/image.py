@@ -1,0 +1,141 @@
+"""Pictures and animations, through Pillow."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from mmprep.errors import RowError
+from mmprep.media.files import open_media
+from mmprep.media.limits import MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS, check_frame_size, check_source_frames
+from mmprep.media.retry import describe, is_transient
+from mmprep.media.types import ImageProbe, MediaFile, Plan
+from mmprep.media.views import render_views
+
+Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS
+
+# Left out: formats that start another program (EPS runs Ghostscript), and those that nobody trains on.
+_COMMON_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM")
+_RARER_FORMATS = ("WEBP", "TIFF", "AVIF", "HEIF", "JPEG2000", "ICO", "QOI", "TGA", "PCX")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# libjpeg may shrink while it decodes, as long as this many times the wanted size remain.
+_DRAFT_MARGIN = 2
+
+
+@cache
+def _rarer_formats() -> list[str]:
+    import pillow_heif
+
+    pillow_heif.register_heif_opener(decode_threads=1)
+    Image.init()
+    return [name for name in _RARER_FORMATS if name in Image.OPEN]
+
+
+@contextmanager
+def _opened(file: MediaFile) -> Iterator[Image.Image]:
+    with open_media(file) as stream, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            try:
+                picture = Image.open(stream, formats=_COMMON_FORMATS)
+            except UnidentifiedImageError:
+                picture = Image.open(stream, formats=_rarer_formats())
+            with picture:
+                check_frame_size(picture.size[::-1], MAX_IMAGE_PIXELS)
+                yield picture
+        except UnidentifiedImageError as error:
+            raise RowError("media_unreadable", "it is not an image in a known format. Replace the file.") from error
+        except Image.DecompressionBombError as error:
+            raise RowError("media_too_large", f"it has over {MAX_IMAGE_PIXELS:,} pixels. Scale it down.") from error
+        except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, OverflowError) as error:
+            if is_transient(error):
+                raise
+            raise RowError("media_damaged", f"the image is damaged ({describe(error)}). Replace the file.") from error
+
+
+def _orientation(picture: Image.Image) -> int:
+    """Return the EXIF orientation that is still to be applied."""
+    # Pillow turns a TIFF by itself. For a PNG with no EXIF before its pixels, `getexif` would decode them all.
+    if picture.format == "TIFF" or (picture.format == "PNG" and "exif" not in picture.info):
+        return 1
+    try:
+        found = picture.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, TypeError):
+        return 1
+    return found if isinstance(found, int) and found in _UPRIGHT else 1
+
+
+def _to_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith("I") or picture.mode == "F":
+        values = np.nan_to_num(np.asarray(picture, np.float32))
+        white = 65535 if picture.mode != "F" else 1 if values.max() <= 1 else max(255, float(values.max()))
+        picture = Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
+    if picture.has_transparency_data:
+        return on_white(picture.convert("RGBA"))
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def on_white(picture: Image.Image) -> Image.Image:
+    ground = Image.new("RGB", picture.size, "white")
+    ground.paste(picture, mask=picture)
+    return ground
+
+
+def probe_image(file: MediaFile) -> ImageProbe:
+    with _opened(file) as picture:
+        width, height = picture.size
+        return ImageProbe((width, height) if _orientation(picture) >= 5 else (height, width))
+
+
+def decode_image(file: MediaFile, plan: Plan) -> np.ndarray:
+    """Return uint8 [tiles, H, W, 3]: upright, on white, resized."""
+    with _opened(file) as picture:
+        orientation = _orientation(picture)
+        height, width = (max(view.sizes[0][axis] for view in plan.views) * _DRAFT_MARGIN for axis in (0, 1))
+        draft = picture.draft(None, (height, width) if orientation >= 5 else (width, height))
+        picture.load()
+        rgb = _to_rgb(picture)
+        # A side that does not divide by the draft's scale ends in a part of a pixel, which `box` leaves out.
+        box: tuple[float, float, float, float] = draft[1] if draft else (0, 0, *rgb.size)
+        if orientation != 1:
+            box = _upright_box(box, rgb.size, orientation)
+            rgb = rgb.transpose(_UPRIGHT[orientation])
+        return render_views(rgb, plan, box)
+
+
+def _upright_box(box: Sequence[float], size: tuple[int, int], orientation: int) -> tuple[float, float, float, float]:
+    (width, height), (used_width, used_height) = size, box[2:]
+    left, right = (width - used_width, width) if orientation in (2, 3, 7, 8) else (0, used_width)
+    top, bottom = (height - used_height, height) if orientation in (3, 4, 6, 7) else (0, used_height)
+    return (top, left, bottom, right) if orientation >= 5 else (left, top, right, bottom)
+
+
+def animation_times(file: MediaFile) -> tuple[tuple[int, int], np.ndarray]:
+    """Return an animation's size, and the seconds at which its frames start and the last one ends."""
+    with _opened(file) as picture:
+        check_frame_size(picture.size[::-1], MAX_VIDEO_PIXELS)
+        check_source_frames(count := getattr(picture, "n_frames", 1))
+        durations = [0.0]
+        for index in range(count):
+            picture.seek(index)
+            picture.load()
+            durations.append((picture.info.get("duration") or 100) / 1000)  # Browsers show 0 ms as 100.
+        return picture.size[::-1], np.cumsum(durations)
+
+
+def animation_frames(file: MediaFile, wanted: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
+    with _opened(file) as picture:
+        for index in wanted:
+            picture.seek(index)
+            yield index, _to_rgb(picture).copy()

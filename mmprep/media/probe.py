@@ -1,0 +1,53 @@
+"""Any media file → its probe."""
+
+from mmprep.errors import RowError
+from mmprep.media import decord_backend, tensor_file
+from mmprep.media.files import open_media
+from mmprep.media.image import animation_times, probe_image
+from mmprep.media.types import MediaFile, Probe, VideoProbe
+from mmprep.media.video_probe import probe_video, rate_and_times
+
+_PICTURE_SIGNATURES = (b"GIF8", b"\x89PNG", b"\xff\xd8\xff")
+_PLAYLIST_SIGNATURES = (b"#extm3u", b"ffconcat", b"v=0", b"[playlist]")
+
+
+def probe(file: MediaFile, backend: str) -> Probe:
+    with open_media(file) as stream:
+        head = stream.read(256)
+    _refuse_non_media(head)
+    if file.kind == "image":
+        return probe_image(file)
+    if file.kind == "tensor":
+        return tensor_file.load_frames(file)[1]
+    if head.startswith(_PICTURE_SIGNATURES) or head[8:12] == b"WEBP":
+        size, times = animation_times(file)
+        fps, microseconds, notes = rate_and_times(times[:-1], (len(times) - 1) / float(times[-1]))
+        return VideoProbe(size, len(times) - 1, fps, "pillow", microseconds=microseconds, warnings=notes)
+    if backend == "decord":
+        return decord_backend.probe_video(file)
+    try:
+        return probe_video(file)
+    except RowError as error:
+        if not may_try_decord(error, backend):
+            raise
+        try:
+            return decord_backend.probe_video(file)
+        except RowError:
+            raise error from None
+
+
+def may_try_decord(error: RowError, backend: str) -> bool:
+    """Damage is not handed to decord, which would conceal it with grey or repeated blocks."""
+    return backend == "auto" and error.reason == "media_unreadable" and decord_backend.is_available()
+
+
+def _refuse_non_media(head: bytes) -> None:
+    text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if not head:
+        raise RowError("media_unreadable", "the file is empty. Download it again.")
+    if text.startswith(_PLAYLIST_SIGNATURES) or b"<mpd" in text:
+        raise RowError("protocol_refused", "it is a playlist that names other files. Name the media file itself.")
+    if text.startswith((b"<!doctype html", b"<html", b"<?xml")):
+        raise RowError("media_unreadable", "it is an HTML or XML page, as a failed download leaves. Download it again.")
+    if text.startswith(b"version https://git-lfs"):
+        raise RowError("media_unreadable", "it is a Git LFS pointer. Run `git lfs pull`.")

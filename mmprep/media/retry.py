@@ -1,0 +1,78 @@
+"""Telling passing faults from lasting ones, and retrying the first kind."""
+
+import errno
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from mmprep.errors import RowError
+from mmprep.recipe import DecodeSettings
+
+T = TypeVar("T")
+
+_TRANSIENT_ERRNOS = {
+    errno.EAGAIN,
+    errno.EBUSY,
+    errno.ECONNABORTED,
+    errno.ECONNRESET,
+    errno.EINTR,
+    errno.EIO,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOMEM,
+    errno.ENOTCONN,
+    errno.ESTALE,
+    errno.ETIMEDOUT,
+}
+# decord reports everything as text.
+_TRANSIENT_PHRASES = (
+    "resource temporarily unavailable",
+    "scaling graph",
+    "buffer source",
+    "too many open files",
+    "input/output error",
+    "stale file handle",
+)
+# These depend on the file's content alone, so a later build need not try again.
+LASTING_REASONS = frozenset({"media_unreadable", "media_damaged", "media_too_large"})
+
+
+def is_transient(error: BaseException) -> bool:
+    if isinstance(error, RowError):
+        return False
+    if isinstance(error, MemoryError | ConnectionError | TimeoutError):
+        return True
+    # `strerror` leaves out the file's name, which could hold any phrase.
+    text = str(getattr(error, "strerror", None) or error).lower()
+    return getattr(error, "errno", None) in _TRANSIENT_ERRNOS or any(phrase in text for phrase in _TRANSIENT_PHRASES)
+
+
+def describe(error: BaseException) -> str:
+    text = str(getattr(error, "strerror", None) or error).strip() or type(error).__name__
+    return text.splitlines()[-1].rstrip(".")[:200]
+
+
+def with_retries(action: Callable[[], T], settings: DecodeSettings) -> T:
+    """Run `action`, again after a doubling delay while it fails for a passing reason."""
+    attempts = 0
+    while True:
+        attempts += 1
+        try:
+            return action()
+        except Exception as error:
+            if not is_transient(error):
+                if isinstance(error, OSError):
+                    raise RowError("media_io_error", f"{describe(error)}. Make the file readable.") from error
+                raise
+            if attempts > settings.retries:
+                raise RowError(
+                    "media_io_error",
+                    f"{describe(error)}, after {attempts} attempt{'s' if attempts > 1 else ''}. "
+                    "The next build tries again; check the disk or the mount, or raise decode.retries.",
+                ) from error
+        time.sleep(min(settings.retry_delay_seconds * 2 ** (attempts - 1), 3600))
+
+
+def retry_wait_seconds(settings: DecodeSettings) -> float:
+    """Return how long `with_retries` sleeps at most."""
+    return sum(min(settings.retry_delay_seconds * 2**attempt, 3600) for attempt in range(settings.retries))

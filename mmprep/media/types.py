@@ -1,0 +1,121 @@
+"""What is known of a media file, and what is wanted from it. Imports no decoder."""
+
+import math
+import zlib
+from typing import Literal
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+Kind = Literal["image", "video", "audio"]
+SourceKind = Literal["image", "video", "audio", "tensor"]
+Size = tuple[int, int]  # height, width
+
+
+def pack_integers(values: np.ndarray) -> bytes:
+    """Compress a sorted array. Steady timestamps shrink to a few bytes."""
+    return zlib.compress(np.diff(np.asarray(values, np.int64), prepend=0).tobytes(), 1)
+
+
+def unpack_integers(data: bytes) -> np.ndarray:
+    return np.cumsum(np.frombuffer(zlib.decompress(data), np.int64))
+
+
+class Source(Struct, frozen=True, omit_defaults=True):
+    """A media file as a row names it. `kind` says how to read it."""
+
+    kind: SourceKind
+    path: str = ""
+    manifest_folder: str = ""
+    data: bytes | None = None  # Inline media. The read stage moves it to a file, and sets `path` and `span`.
+    span: tuple[int, int] | None = None  # offset, size
+
+
+class MediaFile(Struct, frozen=True, array_like=True):
+    """A source that was found."""
+
+    kind: SourceKind
+    location: str
+    size: int
+    span: tuple[int, int] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.location if self.span is None else f"the inline {self.kind}"
+
+
+class FrameTable(Struct, frozen=True):
+    """The timestamps of a stream whose packets and frames correspond one to one, in its own time base."""
+
+    pts: bytes  # of the shown frames, sorted
+    keyframe_pts: bytes
+    from_index: bool = False  # Inferred without reading the packets; the decoder checks each GOP that it uses.
+
+
+class ImageProbe(Struct, frozen=True, tag="image", omit_defaults=True):
+    size: Size  # upright
+    warnings: tuple[str, ...] = ()
+
+
+class VideoProbe(Struct, frozen=True, tag="video", omit_defaults=True):
+    size: Size  # upright
+    frames: int
+    fps: float
+    backend: Literal["pyav", "decord", "pillow", "torch"] = "pyav"
+    pixel_aspect: float = 1.0  # width / height of one upright pixel
+    table: FrameTable | None = None
+    microseconds: bytes | None = None  # Each frame's time, only where the rate is variable.
+    saved_indices: tuple[int, ...] = ()  # For frames saved as a tensor: their numbers in the video,
+    saved_total: int = 0  # and that video's frame count.
+    warnings: tuple[str, ...] = ()
+
+
+Probe = ImageProbe | VideoProbe
+
+
+class View(Struct, frozen=True, omit_defaults=True):
+    """One way to look at a frame: resize it step by step, centre it on a canvas, then cut it into tiles."""
+
+    sizes: tuple[Size, ...]
+    canvas: Size | None = None  # pads with black, or crops
+    tile: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        height, width = self.canvas or self.sizes[-1]
+        if self.tile is None:
+            return 1, height, width
+        return (height // self.tile) * (width // self.tile), self.tile, self.tile
+
+
+class Plan(Struct, frozen=True, omit_defaults=True):
+    """Everything that decides a stored media item, given the file's content."""
+
+    kind: Kind
+    source_size: Size = (0, 0)
+    views: tuple[View, ...] = ()
+    filter: Literal["bicubic", "lanczos", "bilinear"] = "bicubic"
+    frame_indices: tuple[int, ...] = ()
+    timestamps_seconds: tuple[float, ...] = ()
+    source_fps: float = 0.0
+    source_frames: int = 0  # in the part of the video that was sampled
+    duration_seconds: float = 0.0  # of that part
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The stored array's shape. Each frame gives the tiles of every view in turn."""
+        tiles = sum(view.shape[0] for view in self.views)
+        return (max(len(self.frame_indices), 1) * tiles, *self.views[0].shape[1:], 3)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def achieved_fps(self) -> float:
+        return len(self.frame_indices) / self.source_frames * self.source_fps
+
+
+decode_plan = msgspec.json.Decoder(Plan).decode
+decode_probe = msgspec.msgpack.Decoder(Probe).decode

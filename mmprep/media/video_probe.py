@@ -1,0 +1,227 @@
+"""A video's frames and their times, learnt from its packets where they can be trusted, else by decoding it."""
+
+from array import array
+from dataclasses import dataclass, field
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import ColorTrc
+
+from mmprep.errors import RowError
+from mmprep.media.container import damaged, open_container, video_stream
+from mmprep.media.limits import check_source_frames
+from mmprep.media.types import FrameTable, MediaFile, VideoProbe, pack_integers
+from mmprep.media.video_frames import frames_in_order, is_transposed
+
+_VARIABLE_RATE_SECONDS = 0.25
+_INDEX_ABOVE_FRAMES = 2000  # Below this, reading every packet costs next to nothing.
+# Containers that give each packet a presentation time, and codecs where `_shows_a_frame` knows the exceptions.
+_TIMED_CONTAINERS = ("mov", "matroska", "mpegts", "flv", "ivf", "nut")
+_PLAIN_CODECS = {"h264", "hevc", "av1", "vp8", "vp9", "mpeg4", "mpeg2video", "mpeg1video", "mjpeg", "prores", "ffv1"}
+_CUT_OFF = "cut_off: the file ends early; only its sound part is used"
+
+
+def rate_and_times(times: np.ndarray | None, stated_fps: float | None) -> tuple[float, bytes | None, tuple[str, ...]]:
+    """Return the average rate, each frame's time if index / rate will not do for it, and warnings."""
+    if times is None or len(times) < 2 or times[-1] <= times[0]:
+        return stated_fps or 25.0, None, ()
+    times = times - times[0]
+    measured_fps = (len(times) - 1) / float(times[-1])
+    for fps in (stated_fps, measured_fps):
+        if fps and np.abs(times - np.arange(len(times)) / fps).max() <= _VARIABLE_RATE_SECONDS:
+            # In a very short clip any rate stays within the margin, even a time base of 1,000 mistaken for one.
+            return (fps if 0.75 < fps / measured_fps < 1.5 else measured_fps), None, ()
+    warning = "variable_frame_rate: frames are sampled by their real times"
+    return measured_fps, pack_integers(np.rint(times * 1e6)), (warning,)
+
+
+def probe_video(file: MediaFile, *, use_index: bool = True) -> VideoProbe:
+    with open_container(file) as container:
+        stream = video_stream(container)
+        _check_index_within(file, container, stream)
+        scan = _scan(container, stream, use_index=use_index)
+        stated_fps = float(stream.average_rate or stream.guessed_rate or 0) or None
+        aspect = float(stream.sample_aspect_ratio or 1)
+        time_base = float(stream.time_base or 0)
+    notes = [_CUT_OFF] if scan.cut_off else []
+    if scan.table is not None and scan.first_frame is not None:
+        first, frames, times = scan.first_frame, len(scan.pts), scan.pts * time_base
+    else:
+        first, frames, times, ended_early = _count_by_decoding(file, scan.packets)
+        notes = [_CUT_OFF] if ended_early else notes
+    if first.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67):
+        notes.append("hdr: HDR video is stored without tone mapping, so it looks flat")
+    fps, microseconds, rate_notes = rate_and_times(times, stated_fps)
+    turned = is_transposed(first)
+    return VideoProbe(
+        size=(first.width, first.height) if turned else (first.height, first.width),
+        frames=frames,
+        fps=fps,
+        pixel_aspect=1 / aspect if turned else aspect,
+        table=scan.table,
+        microseconds=microseconds,
+        warnings=(*notes, *rate_notes),
+    )
+
+
+def _is_mp4(container: InputContainer) -> bool:
+    return container.format.name.startswith("mov")
+
+
+def _check_index_within(file: MediaFile, container: InputContainer, stream: av.VideoStream) -> None:
+    if _is_mp4(container) and len(entries := stream.index_entries):
+        check_source_frames(len(entries))
+        last = entries[len(entries) - 1]
+        if last.pos + last.size > file.size:
+            raise damaged(f"its index needs {last.pos + last.size:,} bytes, and it has {file.size:,}")
+
+
+@dataclass
+class _Scan:
+    """`table` is set only where each packet is known to be one frame, shown at its own time."""
+
+    first_frame: av.VideoFrame | None = None
+    table: FrameTable | None = None
+    pts: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    packets: int = 0
+    cut_off: bool = False
+
+
+def _scan(container: InputContainer, stream: av.VideoStream, *, use_index: bool) -> _Scan:
+    decoder = stream.codec_context
+    codec = decoder.codec.canonical_name
+    trusted = container.format.name.startswith(_TIMED_CONTAINERS) and codec in _PLAIN_CODECS
+    scan = _Scan()
+    every, shown, keyframes = array("q"), array("q"), array("q")
+    last_packets = {}
+    for packet in container.demux():
+        if packet.dts is not None or packet.pts is not None:
+            last_packets[packet.stream_index] = packet
+        if packet.stream_index != stream.index or not packet.size:
+            continue
+        scan.packets += 1
+        check_source_frames(scan.packets)
+        if packet.pts is None or packet.is_corrupt or not _shows_a_frame(codec, packet):
+            trusted = False
+        if not trusted or packet.pts is None:
+            continue
+        every.append(packet.pts)
+        if packet.is_keyframe:
+            keyframes.append(packet.pts)
+        if not packet.is_discard:
+            shown.append(packet.pts)
+        if scan.first_frame is None:
+            try:
+                scan.first_frame = next(iter(decoder.decode(packet)), None)
+            except av.InvalidDataError:
+                trusted = False
+        if use_index and scan.packets == 64 and _is_mp4(container) and codec in ("h264", "hevc", "av1"):
+            sound = trusted and _in_step(scan.first_frame, every, shown, keyframes, reorders=decoder.has_b_frames)
+            if sound and (inferred := _from_index(stream, keyframes[0])):
+                scan.pts, scan.table = inferred
+                return scan
+    if trusted and scan.first_frame is None:
+        scan.first_frame = next(iter(decoder.decode(None)), None)
+    scan.cut_off = _ends_early(container, stream, last_packets)
+    reorders = decoder.has_b_frames and codec in ("h264", "hevc", "mpeg4")
+    if trusted and not scan.cut_off and _in_step(scan.first_frame, every, shown, keyframes, reorders=reorders):
+        scan.pts = np.sort(shown)
+        scan.table = FrameTable(pack_integers(scan.pts), pack_integers(np.array(keyframes)))
+    return scan
+
+
+def _shows_a_frame(codec: str, packet: av.Packet) -> bool:
+    data = memoryview(packet)
+    if codec == "vp8":
+        return bool(data[0] & 0x10)  # show_frame
+    if codec == "vp9":
+        superframe = data[-1] & 0xE0 == 0xC0
+        header = data[0] << 1 if data[0] & 0x30 == 0x30 else data[0]  # Profile 3 has one more bit.
+        return superframe or bool(header & 0x0A)  # show_existing_frame or show_frame
+    if codec == "mpeg4":
+        return packet.size > 10  # A shorter packet is a "not coded" frame, or stands in for a packed B-frame.
+    return True
+
+
+def _in_step(first: av.VideoFrame | None, every: array, shown: array, keyframes: array, *, reorders: bool) -> bool:
+    """Say whether sorting the packets by time gives the frames in the order that a decoder gives them."""
+    if first is None or first.interlaced_frame or first.is_corrupt or not shown or not keyframes:
+        return False
+    pts, keyframe_pts = np.array(every), np.array(keyframes)
+    gop = np.cumsum(np.isin(pts, keyframe_pts)) - 1
+    return bool(
+        len(np.unique(pts)) == len(pts)
+        and keyframes[0] == pts[0] == pts.min()
+        and first.pts == min(shown)
+        and (np.diff(keyframe_pts) > 0).all()
+        # Each frame lies between the keyframes around its GOP. Timestamps that jump back, in joined files, do not.
+        and (pts < np.append(keyframe_pts[1:], np.iinfo(np.int64).max)[gop]).all()
+        and (pts >= keyframe_pts[np.maximum(gop - 1, 0)]).all()
+        # B-frames whose timestamps never go back were stamped in decoding order, as in a file copied from AVI.
+        and not (reorders and len(pts) > 2 and (np.diff(pts) > 0).all())
+    )
+
+
+def _from_index(stream: av.VideoStream, first_pts: int) -> tuple[np.ndarray, FrameTable] | None:
+    """Infer a long MP4's table from its index. That holds decoding times, which tell enough if they are steady."""
+    entries = stream.index_entries
+    count = len(entries)
+    if count < _INDEX_ABOVE_FRAMES or count != stream.frames:
+        return None
+    times, flags = np.empty(count, np.int64), np.empty(count, np.int64)
+    for number, entry in enumerate(entries):
+        times[number], flags[number] = entry.timestamp, entry.flags
+    steps = np.diff(times)
+    if (flags & 2).any() or steps.min() <= 0 or steps.min() != steps.max():  # 2: hidden by an edit list
+        return None
+    pts = times - times[0] + first_pts
+    return pts, FrameTable(pack_integers(pts), pack_integers(pts[flags & 1 == 1]), from_index=True)
+
+
+def _ends_early(container: InputContainer, stream: av.VideoStream, last_packets: dict[int, av.Packet]) -> bool:
+    """Say whether the packets stop well before the end that the header promises."""
+    ends = [
+        float((max(time for time in (packet.pts, packet.dts) if time is not None) + (packet.duration or 0)) * base)
+        for packet in last_packets.values()
+        if (base := packet.time_base)
+    ]
+    if container.format.name == "avi" and stream.time_base:
+        promised = float(stream.frames * stream.time_base)  # FFmpeg shortens a cut AVI's duration to fit the file.
+    elif container.format.name.startswith(("matroska", "flv", "asf", "mov")):
+        promised = (container.duration or 0) / av.time_base
+    else:
+        return False
+    return bool(ends) and promised - max(ends) > max(0.5, 4 / float(stream.average_rate or 25))
+
+
+def _count_by_decoding(file: MediaFile, packets: int) -> tuple[av.VideoFrame, int, np.ndarray | None, bool]:
+    """Return the first frame, the number of frames, their times if they have any, and whether the end is torn."""
+    first, count, torn = None, 0, False
+    stamps = array("q")
+    with open_container(file) as container:
+        stream = video_stream(container)
+        try:
+            for frame in frames_in_order(container, stream):
+                first = first or frame
+                count += 1
+                if frame.pts is not None:
+                    stamps.append(frame.pts)
+        except (av.InvalidDataError, RowError):
+            if first is None or sum(1 for packet in container.demux(stream) if packet.size) > 1:
+                raise
+            torn = True
+        if first is None:
+            raise damaged(f"its {packets:,} packets hold no frame")
+        times = np.array(stamps) * float(stream.time_base or 0)
+        usual_step = 1 / float(stream.average_rate or stream.guessed_rate or 25)
+    return first, count, _steadied(times, usual_step) if len(times) == count else None, torn
+
+
+def _steadied(times: np.ndarray, usual_step: float) -> np.ndarray:
+    """Sort timestamps that were given in decoding order, and carry on where they start again."""
+    pieces = np.split(times, np.flatnonzero(np.diff(times) < -17 * usual_step) + 1)  # At most 16 frames are reordered.
+    steadied = [np.sort(pieces[0])]
+    for piece in pieces[1:]:
+        steadied.append(np.sort(piece) - piece.min() + steadied[-1][-1] + usual_step)
+    return np.concatenate(steadied)

@@ -1,0 +1,46 @@
+"""One upright RGB picture → the resized tiles that a plan asks for."""
+
+import numpy as np
+from PIL import Image
+
+from mmprep.media.types import Plan, Size
+
+_FILTERS = {
+    "bicubic": Image.Resampling.BICUBIC,
+    "lanczos": Image.Resampling.LANCZOS,
+    "bilinear": Image.Resampling.BILINEAR,
+}
+
+
+def render_views(picture: Image.Image, plan: Plan, box: tuple[float, float, float, float] | None = None) -> np.ndarray:
+    """Return uint8 [tiles, H, W, 3]. `box` is the part of `picture` to use."""
+    resized: dict[tuple[Size, ...], Image.Image] = {(): picture}
+    pieces = []
+    for view in plan.views:
+        for depth, (height, width) in enumerate(view.sizes):
+            steps = view.sizes[: depth + 1]
+            if steps not in resized:
+                resized[steps] = resized[steps[:-1]].resize(
+                    (width, height), _FILTERS[plan.filter], None if depth else box
+                )
+        pixels = np.asarray(resized[view.sizes])
+        if view.canvas is not None:
+            pixels = _centre(pixels, view.canvas)
+        pieces.append(pixels[None] if view.tile is None else _tiles(pixels, view.tile))
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def _centre(pixels: np.ndarray, canvas: Size) -> np.ndarray:
+    result = np.zeros((*canvas, 3), np.uint8)
+    source, target = [], []
+    for have, want in zip(pixels.shape[:2], canvas, strict=True):
+        length = min(have, want)
+        source.append(slice((have - length) // 2, (have - length) // 2 + length))
+        target.append(slice((want - length) // 2, (want - length) // 2 + length))
+    result[tuple(target)] = pixels[tuple(source)]
+    return result
+
+
+def _tiles(pixels: np.ndarray, side: int) -> np.ndarray:
+    rows, columns = pixels.shape[0] // side, pixels.shape[1] // side
+    return pixels.reshape(rows, side, columns, side, 3).swapaxes(1, 2).reshape(-1, side, side, 3)
