@@ -1,0 +1,1 @@
+"""Manifest files → rows → `Sample`."""

@@ -1,0 +1,27 @@
+"""One question and its answer, after an optional history: Alpaca, and ms-swift's `query` and `response`."""
+
+from typing import Any
+
+from mmprep.manifest.row import Row, as_json, as_text, bad_field
+from mmprep.manifest.turns import DraftTurn, turn_of
+
+SHAPES = (("instruction", "input", "output"), ("query", "response"))
+
+
+def read(row: Row) -> tuple[list[DraftTurn], Any]:
+    turns = []
+    wanted = "a list of [question, answer] pairs"
+    history = as_json(row.take("history") or [], "history", wanted)
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise bad_field("history", history, wanted)
+    for question, answer in history:
+        turns += [turn_of("user", question, "history"), turn_of("assistant", answer, "history")]
+    if (instruction := row.take("instruction")) is not None:
+        given = row.take("input")
+        lines = [as_text(instruction, "instruction"), "" if given is None else as_text(given, "input")]
+        turns.append(turn_of("user", "\n".join(line for line in lines if line), "instruction"))
+    else:
+        turns.append(turn_of("user", row.take("query"), "query"))
+    if (answer := row.take("output", "response")) is not None:
+        turns.append(turn_of("assistant", answer, "output"))
+    return turns, None

@@ -1,0 +1,13 @@
+"""A list of turns: LLaMA-Factory, ms-swift, Hugging Face, OpenAI, LLaVA and ShareGPT."""
+
+from typing import Any
+
+from mmprep.manifest.row import Row
+from mmprep.manifest.turns import DraftTurn, read_messages
+
+SHAPES = (("messages",), ("conversations",))
+
+
+def read(row: Row) -> tuple[list[DraftTurn], Any]:
+    name = "messages" if row.peek("messages") is not None else "conversations"
+    return read_messages(row.take("messages", "conversations"), name, row.renames), None

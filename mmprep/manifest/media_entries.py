@@ -1,0 +1,110 @@
+"""A media entry as a row writes it → `MediaRef`."""
+
+import base64
+import binascii
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+from mmprep.errors import RowError
+from mmprep.manifest.row import Row, as_number, kind_of
+from mmprep.manifest.sample import MediaOptions, MediaRef
+from mmprep.media.limits import MAX_SOURCE_FRAMES
+from mmprep.media.types import Kind, Source, SourceKind
+
+KINDS: tuple[Kind, ...] = ("image", "video", "audio")
+# Our name, the rows' names, the least value, and whether it is whole.
+_OPTIONS = (
+    ("fps", ("fps", "video_fps"), 1e-9, False),
+    ("sample_fps", ("sample_fps",), 1e-6, False),
+    ("num_frames", ("nframes",), 1, True),
+    ("min_frames", ("min_frames",), 1, True),
+    ("max_frames", ("max_frames",), 1, True),
+    ("min_pixels", ("min_pixels",), 1, True),
+    ("max_pixels", ("max_pixels",), 1, True),
+    ("total_pixels", ("total_pixels",), 1, True),
+    ("start_seconds", ("video_start",), 0, False),
+    ("end_seconds", ("video_end",), 0, False),
+)
+# Beside the media lists, a bare `fps` usually describes the file and asks for nothing.
+ROW_LEVEL_OPTIONS = ("video_fps", "sample_fps", "nframes", "video_start", "video_end")
+
+
+def listed_media(row: Row) -> dict[Kind, list[MediaRef]]:
+    """Return the media that the row lists beside its text, by kind."""
+    listed: dict[Kind, list[MediaRef]] = {}
+    for kind in KINDS:
+        plural = row.take(f"{kind}s")
+        value = plural or row.take(kind)
+        if not value:
+            listed[kind] = []
+            continue
+        shared = {name: row.take(name) for name in ROW_LEVEL_OPTIONS} if kind == "video" else {}
+        one = not isinstance(value, list) or (kind == "video" and not plural and _looks_like_frames(value))
+        listed[kind] = [media_ref(kind, entry, shared) for entry in ([value] if one else value)]
+    return listed
+
+
+def _looks_like_frames(entries: list[Any]) -> bool:
+    stills = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff")
+    return all(isinstance(entry, str) and entry.lower().endswith(stills) for entry in entries)
+
+
+def media_ref(kind: Kind, entry: Any, shared: dict[str, Any] | None = None) -> MediaRef:
+    """`entry` may be an object within an object, as in {"image_url": {"url": …}}; each level may hold settings."""
+    entry, settings = _unwrap(kind, entry)
+    options = _options((shared or {}) | settings) if shared or settings else MediaOptions()
+    if kind == "video" and isinstance(entry, list) and 0 < len(entry) <= MAX_SOURCE_FRAMES:
+        return MediaRef(kind, tuple(source("image", _unwrap("image", frame)[0]) for frame in entry), options)
+    return MediaRef(kind, (source(kind, entry),), options)
+
+
+def entry_keys(kind: Kind) -> tuple[str, ...]:
+    return ("bytes", kind, f"{kind}_url", f"input_{kind}", "url", "path", "value", "data", "frames")
+
+
+def _unwrap(kind: Kind, entry: Any) -> tuple[Any, dict[str, Any]]:
+    settings: dict[str, Any] = {}
+    while isinstance(entry, dict):
+        settings |= {key: value for key, value in entry.items() if value is not None}
+        key = next((key for key in entry_keys(kind) if entry.get(key)), None)
+        if key is None:
+            raise RowError(
+                "bad_media_entry", f'a {kind} entry has the keys {list(entry)[:8]}. Give it "path" or "bytes".'
+            )
+        entry = entry[key]
+        if key in ("bytes", "data") and isinstance(entry, str) and not entry.startswith("data:"):
+            entry = _from_base64(entry)
+    return entry, settings
+
+
+def source(kind: SourceKind, entry: Any) -> Source:
+    if isinstance(entry, bytes):
+        return Source(kind, data=entry)
+    if not isinstance(entry, str) or not entry.strip():
+        what = "empty" if entry in ("", []) or isinstance(entry, str) else kind_of(entry)
+        raise RowError(
+            "bad_media_entry", f"a {kind} entry is {what}. Give a path, a data URI or an object with a path."
+        )
+    if entry.startswith("data:") and "," in entry:
+        header, _, payload = entry.partition(",")
+        return Source(kind, data=_from_base64(payload) if header.endswith(";base64") else unquote_to_bytes(payload))
+    return Source(kind, entry)
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        compact = "".join(text.split()).replace("-", "+").replace("_", "/").rstrip("=")
+        return base64.b64decode(compact + "=" * (-len(compact) % 4), validate=True)
+    except (binascii.Error, ValueError):
+        raise RowError("bad_media_entry", "inline media is not valid base64. Encode it again.") from None
+
+
+def _options(settings: dict[str, Any]) -> MediaOptions:
+    values = {}
+    for ours, names, least, whole in _OPTIONS:
+        for name in names:
+            if (number := as_number(settings.get(name), name, least=least, whole=whole)) is not None:
+                values[ours] = number
+    if "fps" in values and "num_frames" in values:
+        raise RowError("bad_media_entry", 'a video has both "fps" and "nframes". Keep one.')
+    return MediaOptions(**values)

@@ -1,0 +1,107 @@
+"""Pairing the `<image>`, `<video>` and `<audio>` tags of a row with its media."""
+
+import re
+from collections import Counter
+from typing import cast
+
+from mmprep import jsonvalues
+from mmprep.errors import RowError
+from mmprep.manifest.media_entries import KINDS
+from mmprep.manifest.sample import MediaRef, Turn
+from mmprep.manifest.turns import DraftTurn, Slot
+from mmprep.media.types import Kind
+
+_TAG = re.compile(r"<(image|video|audio)>")
+
+
+def pair_media(
+    drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]], *, strict: bool
+) -> tuple[list[Turn], list[MediaRef], list[str]]:
+    """Return the turns, the media in prompt order, and warnings."""
+    warnings: list[str] = []
+
+    def mismatch(code: str, cause: str, mend: str, done: str | None) -> None:
+        if strict or done is None:
+            raise RowError("placeholder_mismatch", f"{cause}. {mend}.")
+        if code:
+            warnings.append(f"{code}: {cause}; {done}")
+
+    inline = Counter(part.kind for draft in drafts for part in draft.parts if isinstance(part, MediaRef))
+    if any(isinstance(part, Slot | MediaRef) for draft in drafts if draft.role == "assistant" for part in draft.parts):
+        raise RowError("placeholder_mismatch", "an assistant turn holds media. Move it to a user turn.")
+    tags = Counter(tag for draft in drafts for text in _texts(draft) for tag in _TAG.findall(text))
+    meaning = {kind: kind for kind in KINDS if listed[kind] or inline[kind]}
+    if len(listed["video"]) == 1 and "image" not in meaning and tags["image"] == 1 and not tags["video"]:
+        mismatch("", "1 video but an <image> tag", "Write <video>", "")
+        meaning["image"] = "video"
+    for kind in KINDS:
+        if tags[kind] and kind not in meaning:
+            mismatch("", f"a <{kind}> tag but no {kind}", f"List the {kind}, or remove the tag", "")
+    if tags:
+        for draft in drafts:
+            _split_tags(draft, meaning)
+
+    slots = [part for draft in drafts for part in draft.parts if isinstance(part, Slot)]
+    leading: list[str | Slot | MediaRef] = []
+    for kind in KINDS:
+        have, places = len(listed[kind]), sum(slot.kind == kind for slot in slots)
+        if have == places:
+            continue
+        cause = f"{_counted(have + inline[kind], kind)} but {_counted(places + inline[kind], f'<{kind}> tag')}"
+        if places > have:
+            done = "the last tags were removed" if have or inline[kind] else None
+            mismatch("tags_removed", cause, f"Remove a tag, or list another {kind}", done)
+        elif places:
+            mismatch("", cause, f"Add a tag where each {kind} belongs", None)
+        else:
+            mismatch("tags_added", cause, f"Add a tag where each {kind} belongs", "put before the first question")
+            leading += [Slot(kind)] * have
+    if leading:
+        first = next((draft for draft in drafts if draft.role == "user"), None)
+        if first is None:
+            raise RowError("placeholder_mismatch", "the row has media but no user turn. Add one.")
+        first.parts[:0] = leading
+    return (*_fill_slots(drafts, listed), warnings)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count or 'no'} {noun}{'s' if count > 1 else ''}"
+
+
+def _texts(draft: DraftTurn) -> list[str]:
+    return [] if draft.role == "assistant" else [part for part in draft.parts if isinstance(part, str)]
+
+
+def _split_tags(draft: DraftTurn, meaning: dict[Kind, Kind]) -> None:
+    parts: list[str | Slot | MediaRef] = []
+    for part in draft.parts:
+        if not isinstance(part, str) or draft.role == "assistant":
+            parts.append(part)
+            continue
+        for place, piece in enumerate(_TAG.split(part)):
+            if place % 2 == 0:
+                parts.append(piece)
+            else:
+                parts.append(Slot(meaning[cast(Kind, piece)]) if piece in meaning else f"<{piece}>")
+    draft.parts = parts
+
+
+def _fill_slots(drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]]) -> tuple[list[Turn], list[MediaRef]]:
+    waiting = {kind: iter(refs) for kind, refs in listed.items()}
+    turns: list[Turn] = []
+    media: list[MediaRef] = []
+    for draft in drafts:
+        parts: list[str | int] = []
+        for written in draft.parts:
+            part = next(waiting[written.kind], "") if isinstance(written, Slot) else written
+            if isinstance(part, MediaRef):
+                parts.append(len(media))
+                media.append(part)
+            elif parts and isinstance(parts[-1], str):
+                parts[-1] += part
+            elif part:
+                parts.append(part)
+        calls = jsonvalues.dumps(draft.tool_calls) if draft.tool_calls else ""
+        trained = draft.role != "assistant" or draft.weight > 0
+        turns.append(Turn(draft.role, parts, draft.reasoning, calls, draft.details, trained))
+    return turns, media
