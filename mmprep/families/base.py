@@ -1,0 +1,139 @@
+"""What a model family supplies. An instance holds a checkpoint's facts, and is stored in dataset.json."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mmprep.checkpoint import Checkpoint
+from mmprep.families.pixels import Normalization
+from mmprep.media.timeline import Timeline
+from mmprep.media.types import Kind, Plan, Size, View
+from mmprep.recipe import ImageSettings, Recipe, VideoSettings
+
+Spell = Callable[[int], str]  # token id → its text
+Item = tuple[Plan, np.ndarray]
+Arrays = dict[str, np.ndarray]
+TOKEN_TYPES: dict[Kind, int] = {"image": 1, "video": 2, "audio": 3}
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """How one media part passes through the chat template, and what then takes its place.
+
+    In `text` each run of media tokens is a single token; `runs` gives their lengths. Tokenizing one token and
+    repeating its id is far cheaper than tokenizing thousands.
+    """
+
+    part: dict[str, str]  # what the template is given
+    markers: tuple[str, ...]  # what the template may write for it, longest first
+    text: str
+    runs: tuple[int, ...]
+
+
+class Family(Struct, frozen=True, kw_only=True, tag_field="name"):
+    title: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]]
+    kinds: ClassVar[tuple[Kind, ...]] = ("image", "video")
+    default_layout: ClassVar[str] = "packed"
+    position_rows: ClassVar[int] = 0  # stored rows, beside the text position
+    boxes_in_pixels: ClassVar[bool] = False
+    extra_token_inputs: ClassVar[tuple[str, ...]] = ()  # of "mm_token_type_ids" and "seq_idx"
+
+    normalization: Normalization | None = None
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
+        raise NotImplementedError
+
+    def resolve(self, recipe: Recipe) -> Recipe:
+        """Return the recipe with this family's defaults in place of what is not set."""
+        layout = recipe.pack.layout or (self.default_layout if recipe.task == "sft" else "padded")
+        return replace(recipe, pack=replace(recipe.pack, layout=layout))
+
+    # Planning. `scale` (0 to 1) asks for about that share of the tokens.
+
+    def plan_image(self, size: Size, settings: ImageSettings, scale: float) -> Plan:
+        raise NotImplementedError
+
+    def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
+        """Return the plan, and warnings."""
+        raise NotImplementedError
+
+    def plan_frame_list(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
+        """Plan frame files, which are sampled already: `settings.num_frames` of them are kept."""
+        return self.plan_video(timeline, settings, scale)
+
+    def plan_saved_frames(self, plan: Plan) -> Plan:
+        """Give a size to frames that are sampled and resized already."""
+        raise NotImplementedError
+
+    def media_tokens(self, plan: Plan) -> int:
+        raise NotImplementedError
+
+    # Tokens
+
+    def pad_token_ids(self) -> tuple[int, ...]:
+        """Return the ids whose places media features take."""
+        raise NotImplementedError
+
+    def control_texts(self, spell: Spell) -> list[str]:
+        """Return what must stay plain text when a row's text holds it."""
+        return [spell(token) for token in self.pad_token_ids()]
+
+    def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
+        raise NotImplementedError
+
+    def positions(self, length: int, runs: Sequence[tuple[int, Plan]]) -> np.ndarray:
+        """Return [position_rows, length]. `runs` gives the start and the plan of each run of media tokens."""
+        raise NotImplementedError
+
+    # Tensors
+
+    def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
+        """Return the model's media arguments. `alone` asks also for those that only the processor's output has."""
+        raise NotImplementedError
+
+
+def video_plan(timeline: Timeline, indices: list[int], settings: VideoSettings, *views: View, **more: Any) -> Plan:
+    """Return the plan that takes these evenly spaced frames."""
+    indices = timeline.settle(indices, snap_seconds=settings.snap_seconds)
+    return Plan(
+        "video",
+        timeline.size(square_pixels=settings.square_pixels),
+        views,
+        frame_indices=tuple(indices),
+        timestamps_seconds=tuple(timeline.times(indices)),
+        source_fps=timeline.fps,
+        source_frames=timeline.frames,
+        duration_seconds=timeline.duration_seconds,
+        **more,
+    )
+
+
+def frame_count_warnings(*, asked: float, taken: int, timeline: Timeline, settings: VideoSettings) -> list[str]:
+    if timeline.frames < min(int(asked), settings.max_frames or int(asked)):
+        return [f"frames_clamped: {int(asked)} frames were asked for, and the video has {timeline.frames}"]
+    if settings.max_frames is not None and int(asked) > settings.max_frames + 1:
+        rate = taken / timeline.duration_seconds
+        return [f"frames_capped: video.max_frames keeps {taken} of {int(asked)} frames, {rate:.2g} a second"]
+    return []
+
+
+def with_frame_defaults(video: VideoSettings, *, fps: float, min_frames: int, max_frames: int) -> VideoSettings:
+    """Fill in the frame settings. A default yields to a value that is set."""
+    most = video.max_frames or max(max_frames, video.num_frames or 0, video.min_frames or 0)
+    return replace(
+        video,
+        fps=None if video.num_frames else video.fps or fps,
+        min_frames=video.min_frames or min(min_frames, most),
+        max_frames=most,
+    )
+
+
+def with_pixel_defaults(settings: Any, *, min_pixels: int, max_pixels: int) -> Any:
+    most = settings.max_pixels or max(max_pixels, settings.min_pixels or 0)
+    return replace(settings, min_pixels=settings.min_pixels or min(min_pixels, most), max_pixels=most)

@@ -1,0 +1,57 @@
+"""Stored uint8 pixels → a model's input, written once into one array."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from msgspec import Struct
+
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+
+
+class Normalization(Struct, frozen=True):
+    """A model's input is pixel × scale + shift, by channel."""
+
+    scale: tuple[float, ...]
+    shift: tuple[float, ...]
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any], *, mean: Sequence[float], std: Sequence[float]) -> Self:
+        rescale = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1.0
+        means = np.broadcast_to(settings.get("image_mean", mean) if settings.get("do_normalize", True) else 0.0, 3)
+        stds = np.broadcast_to(settings.get("image_std", std) if settings.get("do_normalize", True) else 1.0, 3)
+        return cls(tuple((rescale / stds).tolist()), tuple((-means / stds).tolist()))
+
+
+class PixelWriter:
+    """Fills `output`, whose rows each hold three channels one after another.
+
+    Callers hand over small pieces, so that each is converted and normalised while it is in the processor's cache.
+    """
+
+    def __init__(self, shape: tuple[int, ...], normalization: Normalization | None) -> None:
+        self.output = np.empty(shape, np.uint8 if normalization is None else np.float32)
+        self._rows = self.output.reshape(shape[0], 3, -1)
+        self._next = 0
+        self._terms = None
+        if normalization is not None:
+            self._terms = [np.array(term, np.float32)[:, None] for term in (normalization.scale, normalization.shift)]
+
+    def write(self, piece: np.ndarray) -> None:
+        """Append uint8 [rows, 3, values]."""
+        target = self._rows[self._next : self._next + len(piece)]
+        self._next += len(piece)
+        target[...] = piece
+        if self._terms is not None:
+            target *= self._terms[0]
+            target += self._terms[1]
+
+
+def channels_first(stacks: Sequence[np.ndarray], normalization: Normalization | None) -> np.ndarray:
+    """Join arrays [n, H, W, 3] of one size into [N, 3, H, W]."""
+    writer = PixelWriter((sum(map(len, stacks)), 3, *stacks[0].shape[1:3]), normalization)
+    for stack in stacks:
+        for tile in stack:
+            writer.write(tile.reshape(1, -1, 3).swapaxes(1, 2))
+    return writer.output

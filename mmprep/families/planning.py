@@ -1,0 +1,149 @@
+"""A sample's media and their probes → plans, within the sample's token budget."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from mmprep.errors import RowError
+from mmprep.families.base import Family
+from mmprep.manifest.sample import MediaOptions, MediaRef, Text
+from mmprep.media import limits
+from mmprep.media.timeline import Timeline
+from mmprep.media.types import Plan, Probe, VideoProbe
+from mmprep.recipe import Recipe, VideoSettings
+
+_FRAME_LIST_FPS = 2.0
+_BOX = re.compile(r"bbox_2d|point_2d|<\|box_start\|>|<points? |\[\s*\d+\s*(,\s*\d+\s*){3}\]")
+
+
+@dataclass(frozen=True)
+class Probed:
+    """A media reference, narrowed to the sources that will be read, and the probe of the first."""
+
+    ref: MediaRef
+    probe: Probe
+    name: str
+
+
+def settings_planned(recipe: Recipe) -> tuple[Any, ...]:
+    """Return the part of the recipe that planning depends on."""
+    return recipe.image, recipe.video, recipe.media
+
+
+def plan_sample(family: Family, recipe: Recipe, text: Text, media: Sequence[Probed]) -> tuple[list[Plan], list[str]]:
+    """Return a plan for each media item, and warnings."""
+
+    def at(scale: float) -> tuple[list[Plan], list[str], int]:
+        planned = [_plan_one(family, recipe, item, scale) for item in media]
+        plans = [plan for plan, _ in planned]
+        return plans, [note for _, notes in planned for note in notes], sum(map(family.media_tokens, plans))
+
+    plans, warnings, tokens = at(1.0)
+    budget = recipe.media.max_tokens_per_sample
+    if budget is not None and tokens > budget:
+        plans, _, fewer = at(0.0)
+        if fewer > budget:
+            raise RowError(
+                "media_over_budget",
+                f"its media takes {fewer:,} tokens at the smallest, and media.max_tokens_per_sample is {budget:,}. "
+                "Raise that, or split the row.",
+            )
+        low, high = 0.0, 1.0
+        for _ in range(16):
+            middle = (low + high) / 2
+            if (trial := at(middle))[2] <= budget:
+                low, (plans, _, fewer) = middle, trial
+            else:
+                high = middle
+        warnings.append(f"media_shrunk: from {tokens:,} to {fewer:,} tokens, for media.max_tokens_per_sample")
+    limits.check_sample_frames(sum(len(plan.frame_indices) for plan in plans))
+    limits.check_sample_bytes(sum(plan.nbytes for plan in plans))
+    if family.boxes_in_pixels and _has_boxes_on_resized_image(text, plans):
+        warnings.append("boxes_not_rescaled: the text holds boxes in pixels, and the image was resized")
+    return plans, warnings + [note for item in media for note in item.probe.warnings]
+
+
+def _has_boxes_on_resized_image(text: Text, plans: list[Plan]) -> bool:
+    return any(plan.kind == "image" and plan.shape[1:3] != plan.source_size for plan in plans) and any(
+        isinstance(part, str) and _BOX.search(part) for turn in text.turns for part in turn.parts
+    )
+
+
+def _plan_one(family: Family, recipe: Recipe, item: Probed, scale: float) -> tuple[Plan, list[str]]:
+    ref, probe, options = item.ref, item.probe, item.ref.options
+    try:
+        if ref.kind == "image":
+            return family.plan_image(probe.size, _with_row_pixels(recipe.image, options), scale), []
+        settings = _with_row_settings(recipe.video, options)
+        if not isinstance(probe, VideoProbe):
+            return _plan_frame_list(family, item, settings, scale)
+        if probe.backend == "torch":
+            return family.plan_saved_frames(_saved_frames(probe)), []
+        timeline = Timeline.between(probe, options.start_seconds, options.end_seconds)
+        plan, warnings = family.plan_video(timeline, settings, scale)
+        if options.min_pixels and recipe.video.total_pixels and plan.nbytes / 6 > recipe.video.total_pixels:
+            # A minimum overrides the total (which counts pairs of frames), and a row may not raise a limit.
+            lowered = _with_row_settings(recipe.video, replace(options, min_pixels=None))
+            return family.plan_video(timeline, lowered, scale)
+        return plan, warnings
+    except RowError as error:
+        raise RowError(error.reason, f"{item.name}: {error.message}") from error
+
+
+def _plan_frame_list(family: Family, item: Probed, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
+    options = item.ref.options
+    fps = options.sample_fps or options.fps
+    warnings = [] if fps else [f"frame_rate_assumed: a list of frames has no sample_fps; {_FRAME_LIST_FPS:g} is used"]
+    probe = VideoProbe(item.probe.size, len(item.ref.sources), fps or _FRAME_LIST_FPS)
+    timeline = Timeline.between(probe, options.start_seconds, options.end_seconds)
+    count = min(timeline.frames, settings.num_frames or timeline.frames, settings.max_frames or timeline.frames)
+    if count < timeline.frames:
+        warnings.append(f"frames_capped: {count} of the {timeline.frames} listed frames are kept")
+    plan, more = family.plan_frame_list(timeline, replace(settings, fps=None, num_frames=count), scale)
+    return plan, warnings + more
+
+
+def _saved_frames(probe: VideoProbe) -> Plan:
+    return Plan(
+        "video",
+        probe.size,
+        frame_indices=probe.saved_indices,
+        timestamps_seconds=tuple(index / probe.fps for index in probe.saved_indices),
+        source_fps=probe.fps,
+        source_frames=probe.saved_total,
+        duration_seconds=probe.saved_total / probe.fps,
+    )
+
+
+def _lower(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def _with_row_pixels(settings: Any, options: MediaOptions) -> Any:
+    """A row may lower the limit on pixels, and move the minimum within it."""
+    if options.min_pixels is None and options.max_pixels is None:
+        return settings
+    most = _lower(settings.max_pixels, options.max_pixels)
+    least = options.min_pixels or settings.min_pixels
+    return replace(settings, min_pixels=least and _lower(least, most), max_pixels=most)
+
+
+def _with_row_settings(settings: VideoSettings, options: MediaOptions) -> VideoSettings:
+    """A row may lower the limits on frames and pixels, never raise them. Its rate is no limit, and wins."""
+    most = _lower(settings.max_frames, options.max_frames)
+    fps, count = settings.fps, settings.num_frames
+    if options.fps is not None:
+        fps, count = options.fps, None
+    elif options.num_frames is not None:
+        fps, count = None, _lower(count, options.num_frames)
+    return replace(
+        _with_row_pixels(settings, options),
+        fps=fps,
+        num_frames=count and _lower(count, most),
+        min_frames=_lower(options.min_frames or settings.min_frames, most),
+        max_frames=most,
+        total_pixels=_lower(settings.total_pixels, options.total_pixels),
+    )

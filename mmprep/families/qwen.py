@@ -1,0 +1,259 @@
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from msgspec.structs import replace
+
+from mmprep.checkpoint import Checkpoint
+from mmprep.families import base, qwen_geometry
+from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
+from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelWriter
+from mmprep.families.qwen_geometry import fit_to_grid
+from mmprep.media.timeline import Timeline, spread_indices
+from mmprep.media.types import Plan, Size, View
+from mmprep.recipe import ImageSettings, Recipe, VideoSettings
+
+_IMAGE_TOKENS = 1024
+_VIDEO_TOKENS = 4096
+_FLOOR_TOKENS = 4
+
+
+class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
+    title = "Qwen2-VL"
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl",)
+    position_rows = 3
+    extra_token_inputs: ClassVar[tuple[str, ...]] = ("mm_token_type_ids",)
+
+    patch_size: int
+    merge_size: int
+    temporal_patch_size: int
+    min_pixels: int
+    max_pixels: int
+    video_normalization: Normalization
+    image_token_id: int
+    video_token_id: int
+    vision_start_token_id: int
+    vision_end_token_id: int
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, **more: Any) -> Self:
+        image, video = (checkpoint.processor_settings(f"{kind}_processor") for kind in ("image", "video"))
+        size = image.get("size", {})
+        config = checkpoint.config.get("text_config", {}) | checkpoint.config
+        names = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+        return cls(
+            patch_size=image.get("patch_size", 14),
+            merge_size=image.get("merge_size", 2),
+            temporal_patch_size=image.get("temporal_patch_size", 2),
+            min_pixels=image.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or 3136,
+            max_pixels=image.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels") or 1003520,
+            normalization=Normalization.from_settings(image, mean=CLIP_MEAN, std=CLIP_STD),
+            video_normalization=Normalization.from_settings(video, mean=CLIP_MEAN, std=CLIP_STD),
+            **{name: config[name] for name in names},
+            **more,
+        )
+
+    @property
+    def unit(self) -> int:
+        """The side of one token, in pixels."""
+        return self.patch_size * self.merge_size
+
+    def resolve(self, recipe: Recipe) -> Recipe:
+        cell = self.unit**2
+        image = base.with_pixel_defaults(
+            recipe.image, min_pixels=self.min_pixels, max_pixels=min(self.max_pixels, _IMAGE_TOKENS * cell)
+        )
+        video = base.with_frame_defaults(recipe.video, fps=2.0, min_frames=4, max_frames=128)
+        least = video.min_pixels or min(_FLOOR_TOKENS * cell, video.max_pixels or _FLOOR_TOKENS * cell)
+        video = replace(video, min_pixels=least, total_pixels=video.total_pixels or _VIDEO_TOKENS * cell)
+        return replace(super().resolve(recipe), image=image, video=video)
+
+    def _shrunk(self, source: Size, size: Size, scale: float) -> Size:
+        if scale == 1:
+            return size
+        area = size[0] * size[1]
+        most = max(area * scale, min(area, _FLOOR_TOKENS * self.unit**2))
+        return fit_to_grid(source, unit=self.unit, min_pixels=0, max_pixels=most)
+
+    def plan_image(self, size: Size, settings: ImageSettings, scale: float) -> Plan:
+        least, most = settings.min_pixels or self.min_pixels, settings.max_pixels or self.max_pixels
+        fitted = fit_to_grid(size, unit=self.unit, min_pixels=least, max_pixels=most)
+        return Plan("image", size, (View((self._shrunk(size, fitted, scale),)),))
+
+    def _frames_and_size(self, source: Size, count: int, settings: VideoSettings, scale: float) -> tuple[int, Size]:
+        """Shrink the frames to `scale`, and where they can get no smaller, take fewer."""
+        step = self.temporal_patch_size
+        least, most = qwen_geometry.frame_pixel_limits(count=count, settings=settings, step=step, cell=self.unit**2)
+        full = fit_to_grid(source, unit=self.unit, min_pixels=least, max_pixels=most)
+        size = self._shrunk(source, full, scale)
+        if size[0] * size[1] > full[0] * full[1] * scale:
+            count = max(step, int(count * scale * full[0] * full[1] / (size[0] * size[1])) // step * step)
+        return count, size
+
+    def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
+        count, asked = qwen_geometry.frame_count(
+            frames=timeline.frames, fps=timeline.fps, settings=settings, step=self.temporal_patch_size
+        )
+        warnings = base.frame_count_warnings(asked=asked, taken=count, timeline=timeline, settings=settings)
+        count, size = self._frames_and_size(timeline.size(square_pixels=settings.square_pixels), count, settings, scale)
+        indices = spread_indices(first=timeline.first, last=timeline.last, count=count)
+        return base.video_plan(timeline, indices, settings, View((size,))), warnings
+
+    def plan_frame_list(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
+        """The reference resizes frame files twice, the first time to twice the unit, and that can change the grid."""
+        step, coarse = self.temporal_patch_size, self.unit * self.merge_size
+        first = fit_to_grid(
+            timeline.probe.size,
+            unit=coarse,
+            min_pixels=settings.min_pixels or 0,
+            max_pixels=settings.max_pixels or 16384 * coarse**2,
+        )
+        wanted = settings.num_frames or timeline.frames
+        count, size = self._frames_and_size(first, math.ceil(wanted / step) * step, settings, scale)
+        indices = spread_indices(first=timeline.first, last=timeline.last, count=min(count, timeline.frames))
+        plan = base.video_plan(timeline, indices, settings, View((first, size) if first != size else (size,)))
+        repeats = range(1, count - len(indices) + 1)
+        return replace(
+            plan,
+            frame_indices=(*indices, *(indices[-1] for _ in repeats)),
+            timestamps_seconds=(*plan.timestamps_seconds, *((indices[-1] + n) / timeline.fps for n in repeats)),
+            source_frames=plan.source_frames + len(repeats),
+        ), []
+
+    def plan_saved_frames(self, plan: Plan) -> Plan:
+        size = fit_to_grid(plan.source_size, unit=self.unit, min_pixels=0, max_pixels=math.inf)
+        return replace(plan, views=(View((size,)),))
+
+    def grid(self, plan: Plan) -> tuple[int, int, int]:
+        """Return time steps, rows and columns, in patches."""
+        frames, height, width, _ = plan.shape
+        return math.ceil(frames / self.temporal_patch_size), height // self.patch_size, width // self.patch_size
+
+    def media_tokens(self, plan: Plan) -> int:
+        return math.prod(self.grid(plan)) // self.merge_size**2
+
+    def pad_token_ids(self) -> tuple[int, ...]:
+        return self.image_token_id, self.video_token_id
+
+    def control_texts(self, spell: Spell) -> list[str]:
+        wrappers = [spell(self.vision_start_token_id), spell(self.vision_end_token_id), "<|vision_pad|>"]
+        return super().control_texts(spell) + wrappers
+
+    def _markers(self, plan: Plan, spell: Spell) -> tuple[str, str]:
+        pad = spell(self.image_token_id if plan.kind == "image" else self.video_token_id)
+        return spell(self.vision_start_token_id) + pad + spell(self.vision_end_token_id), pad
+
+    def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
+        markers = self._markers(plan, spell)
+        return [Expansion({"type": plan.kind}, markers, markers[0], (self.media_tokens(plan),))]
+
+    def _run_times(self, plan: Plan) -> np.ndarray:
+        """Return the time position of each step of one run of media tokens, from 0."""
+        return np.arange(self.grid(plan)[0])
+
+    def positions(self, length: int, runs: Sequence[tuple[int, Plan]]) -> np.ndarray:
+        result = np.empty((3, length), np.int32)
+        done = position = 0
+        for start, plan in runs:
+            result[:, done:start] = np.arange(position, position + start - done)
+            position += start - done
+            times = self._run_times(plan)
+            rows, columns = (side // self.merge_size for side in self.grid(plan)[1:])
+            done = start + len(times) * rows * columns
+            block = result[:, start:done].reshape(3, len(times), rows, columns)
+            block[0] = position + times[:, None, None]
+            block[1] = position + np.arange(rows)[:, None]
+            block[2] = position + np.arange(columns)
+            position += max(int(times[-1]) + 1, rows, columns)
+        result[:, done:] = np.arange(position, position + length - done)
+        return result
+
+    def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
+        inputs = {}
+        for kind, name, normalization in (
+            ("image", "pixel_values", self.normalization),
+            ("video", "pixel_values_videos", self.video_normalization),
+        ):
+            if chosen := [item for item in items if item[0].kind == kind]:
+                grids = np.array([self.grid(plan) for plan, _ in chosen], np.int64)
+                width = 3 * self.temporal_patch_size * self.patch_size**2
+                writer = PixelWriter((int(grids.prod(axis=1).sum()), width), normalization if normalize else None)
+                for _, frames in chosen:
+                    self._write_patches(frames, writer)
+                inputs[name], inputs[f"{kind}_grid_thw"] = writer.output, grids
+        return inputs
+
+    def _write_patches(self, frames: np.ndarray, writer: PixelWriter) -> None:
+        step, merge, patch = self.temporal_patch_size, self.merge_size, self.patch_size
+        count, height, width, _ = frames.shape
+        rows, columns = height // self.unit, width // self.unit
+        # Once the channels are apart, a patch's row of pixels is contiguous and can move as one element.
+        line = np.dtype((np.void, patch))
+        planes = np.empty((3, step, height, width), np.uint8)
+        lines = planes.view(line).reshape(3, step, rows, merge, patch, columns, merge).transpose(2, 5, 3, 6, 0, 1, 4)
+        for start in range(0, count, step):
+            for offset in range(step):  # The last frame repeats to fill its step.
+                planes[:, offset] = frames[min(start + offset, count - 1)].transpose(2, 0, 1)
+            for row in lines:
+                writer.write(np.ascontiguousarray(row).view(np.uint8).reshape(columns * merge**2, 3, -1))
+
+
+class Qwen25VL(Qwen2VL, frozen=True, kw_only=True, tag="qwen2_5_vl"):
+    title = "Qwen2.5-VL"
+    model_types = ("qwen2_5_vl",)
+    boxes_in_pixels = True
+
+    tokens_per_second: float
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, **more: Any) -> Self:
+        rate = checkpoint.config.get("vision_config", {}).get("tokens_per_second", 4)
+        return super().from_checkpoint(checkpoint, tokens_per_second=rate)
+
+    def _seconds_per_step(self, plan: Plan) -> np.float32:
+        return np.float32(self.temporal_patch_size / plan.achieved_fps)
+
+    def _run_times(self, plan: Plan) -> np.ndarray:
+        if plan.kind == "image":
+            return super()._run_times(plan)
+        interval = np.float32(self.tokens_per_second) * self._seconds_per_step(plan)  # The model works in float32.
+        return (np.arange(self.grid(plan)[0], dtype=np.float32) * interval).astype(np.int64)
+
+    def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
+        inputs = super().media_inputs(items, normalize=normalize, alone=alone)
+        if seconds := [self._seconds_per_step(plan) for plan, _ in items if plan.kind == "video"]:
+            inputs["second_per_grid_ts"] = np.array(seconds)
+        return inputs
+
+
+class Qwen3VL(Qwen2VL, frozen=True, kw_only=True, tag="qwen3_vl"):
+    """Each time step of a video is a run of its own, after its time in words."""
+
+    title = "Qwen3-VL"
+    model_types = ("qwen3_vl", "qwen3_vl_moe")
+
+    def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
+        if plan.kind == "image":
+            return super().expand(plan, spell)
+        markers, times, step = self._markers(plan, spell), plan.timestamps_seconds, self.temporal_patch_size
+        middles = [(times[at] + times[min(at + step, len(times)) - 1]) / 2 for at in range(0, len(times), step)]
+        text = "".join(f"<{seconds:.1f} seconds>{markers[0]}" for seconds in middles)
+        return [Expansion({"type": "video"}, markers, text, (self.media_tokens(plan) // len(middles),) * len(middles))]
+
+    def _run_times(self, plan: Plan) -> np.ndarray:
+        return np.zeros(1, np.int64)
+
+
+class Qwen35(Qwen3VL, frozen=True, kw_only=True, tag="qwen3_5"):
+    """Its linear attention carries state from one packed sample to the next, so it is padded by default.
+
+    Packed, it also gets `seq_idx`: the model then either has the kernels that honour it, or raises.
+    """
+
+    title = "Qwen3.5"
+    model_types = ("qwen3_5", "qwen3_5_moe")
+    default_layout = "padded"
+    extra_token_inputs = ("mm_token_type_ids", "seq_idx")

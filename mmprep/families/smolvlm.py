@@ -1,0 +1,155 @@
+"""SmolVLM2: an image is a grid of tiles and an overview; a video frame is one tile after its time in words."""
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Literal, Self
+
+import numpy as np
+from msgspec.structs import replace
+
+from mmprep.checkpoint import Checkpoint
+from mmprep.errors import UsageError
+from mmprep.families import base
+from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
+from mmprep.families.pixels import Normalization, channels_first
+from mmprep.media.limits import check_sample_frames
+from mmprep.media.timeline import Timeline
+from mmprep.media.types import Plan, Size, View
+from mmprep.recipe import ImageSettings, Recipe, VideoSettings
+
+_MAX_EDGE = 4096
+_AROUND, _OVERVIEW, _VIDEO = "<fake_token_around_image>", "<global-img>", "<video>"
+
+
+def _with_longest_edge(size: Size, edge: int) -> Size:
+    """Scale the longer side to `edge`; the shorter one is rounded down, then up to an even number."""
+    height, width = size
+    ratio = width / height
+    shorter = int(edge / ratio) if width >= height else int(edge * ratio)
+    shorter = max(1, shorter + shorter % 2)
+    return (shorter, edge) if width >= height else (edge, shorter)
+
+
+class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
+    title = "SmolVLM2"
+    model_types = ("smolvlm",)
+
+    tile: int
+    tokens_per_tile: int
+    longest_edge: int
+    splits_images: bool
+    filter: Literal["bicubic", "lanczos", "bilinear"]
+    video_longest_edge: int
+    fps: float
+    max_frames: int
+    image_token_id: int
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
+        image, video = (checkpoint.processor_settings(f"{kind}_processor") for kind in ("image", "video"))
+        sampling = video.get("video_sampling", {})
+        return cls(
+            tile=image.get("max_image_size", {}).get("longest_edge", 364),
+            tokens_per_tile=checkpoint.json("processor_config.json").get("image_seq_len", 169),
+            longest_edge=min(image.get("size", {}).get("longest_edge", 1456), _MAX_EDGE),
+            splits_images=image.get("do_image_splitting", True),
+            filter={2: "bilinear", 3: "bicubic"}.get(image.get("resample", 1), "lanczos"),  # type: ignore[arg-type]
+            video_longest_edge=min((video.get("size") or sampling["video_size"])["longest_edge"], _MAX_EDGE),
+            fps=sampling.get("fps") or video.get("fps", 1),
+            max_frames=sampling.get("max_frames") or video.get("num_frames", 64),
+            normalization=Normalization.from_settings(image, mean=[0.5] * 3, std=[0.5] * 3),
+            image_token_id=checkpoint.config["image_token_id"],
+        )
+
+    def resolve(self, recipe: Recipe) -> Recipe:
+        for key in ("image.min_pixels", "video.min_pixels", "video.max_pixels", "video.total_pixels"):
+            section, name = key.split(".")
+            if getattr(getattr(recipe, section), name) is not None:
+                raise UsageError(
+                    f"{key} has no meaning for SmolVLM2, whose tiles are always {self.tile}×{self.tile}. "
+                    "Remove it; image.max_pixels and video.max_frames limit its tokens."
+                )
+        image = replace(recipe.image, max_pixels=recipe.image.max_pixels or self.longest_edge**2)
+        video = base.with_frame_defaults(recipe.video, fps=self.fps, min_frames=1, max_frames=self.max_frames)
+        return replace(super().resolve(recipe), image=image, video=video)
+
+    def plan_image(self, size: Size, settings: ImageSettings, scale: float) -> Plan:
+        tile, edge = self.tile, self.longest_edge
+        if (pixels := (settings.max_pixels or edge**2) * scale) != edge**2:
+            edge = min(max(1, int(math.sqrt(pixels)) // tile) * tile, _MAX_EDGE)
+        first = _with_longest_edge(size, edge)
+        if not self.splits_images:
+            return Plan("image", size, (View((first, (tile, tile))),), self.filter)
+        ratio, longer = first[1] / first[0], math.ceil(max(first) / tile) * tile
+        if first[1] >= first[0]:
+            grid = (max(1, math.ceil(int(longer / ratio) / tile)) * tile, longer)
+        else:
+            grid = (longer, max(1, math.ceil(int(longer * ratio) / tile)) * tile)
+        if grid == (tile, tile):
+            return Plan("image", size, (View((first, grid)),), self.filter)
+        return Plan("image", size, (View((first, grid), tile=tile), View((first, grid, (tile, tile)))), self.filter)
+
+    def _frame_view(self, size: Size) -> View:
+        # The processor goes through a size with `video_longest_edge`. Where that only enlarges, it leaves no trace.
+        first, last = _with_longest_edge(size, self.video_longest_edge), (self.tile, self.tile)
+        return View((last,) if first[0] >= size[0] and first[1] >= size[1] else (first, last))
+
+    def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
+        seconds, most = timeline.duration_seconds, settings.max_frames or self.max_frames
+        asked = settings.num_frames or max(round((settings.fps or self.fps) * seconds), settings.min_frames or 1)
+        first, last = timeline.first, timeline.last
+        if settings.fps is not None and seconds - 2 > most * settings.fps:  # A long video loses a second at each end.
+            inner = first + int(timeline.fps), min(first + int(timeline.frames - timeline.fps), last)
+            first, last = inner if inner[0] < inner[1] else (first, last)
+        count = max(1, int(min(asked, most, timeline.frames) * scale))
+        check_sample_frames(count)
+        indices = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
+        view = self._frame_view(timeline.size(square_pixels=settings.square_pixels))
+        warnings = base.frame_count_warnings(asked=asked, taken=len(indices), timeline=timeline, settings=settings)
+        return base.video_plan(timeline, indices, settings, view, filter=self.filter), warnings
+
+    def plan_saved_frames(self, plan: Plan) -> Plan:
+        return replace(plan, views=(self._frame_view(plan.source_size),), filter=self.filter)
+
+    def media_tokens(self, plan: Plan) -> int:
+        return plan.shape[0] * self.tokens_per_tile
+
+    def pad_token_ids(self) -> tuple[int, ...]:
+        return (self.image_token_id,)
+
+    def control_texts(self, spell: Spell) -> list[str]:
+        places = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+        return [*super().control_texts(spell), _AROUND, _OVERVIEW, _VIDEO, *places]
+
+    def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
+        pad = spell(self.image_token_id)
+        overview = f"{_AROUND}{_OVERVIEW}{pad}{_AROUND}"
+        runs = (self.tokens_per_tile,) * plan.shape[0]
+        if plan.kind == "video":
+            # The checkpoints' templates drop a video part, so it passes through them as text.
+            return [Expansion({"type": "text", "text": _VIDEO}, (_VIDEO,), self._video_text(plan, overview), runs)]
+        text = overview
+        if len(plan.views) > 1:
+            rows, columns = (range(1, side // self.tile + 1) for side in plan.views[0].sizes[-1])
+            lines = ("".join(f"{_AROUND}<row_{row}_col_{column}>{pad}" for column in columns) for row in rows)
+            text = "\n".join(lines) + "\n\n" + overview
+        return [Expansion({"type": "image"}, (pad,), text, runs)]
+
+    @staticmethod
+    def _video_text(plan: Plan, frame: str) -> str:
+        from num2words import num2words
+
+        count, length = num2words(len(plan.frame_indices)), timedelta(seconds=int(plan.duration_seconds + 1e-9))
+        frames = (f"\nFrame from {int(t // 60):02d}:{int(t % 60):02d}:{frame}" for t in plan.timestamps_seconds)
+        opening = f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
+        return opening + "".join(frames) + "\n\n"
+
+    def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
+        if not items:
+            return {}
+        tiles = channels_first([data for _, data in items], self.normalization if normalize else None)
+        inputs = {"pixel_values": tiles[None]}
+        if alone:  # All ones, which the model assumes without it, at 2 MiB a tile.
+            inputs["pixel_attention_mask"] = np.ones((1, len(tiles), self.tile, self.tile), np.int64)
+        return inputs

@@ -1,0 +1,1 @@
+"""Conversations and media plans → token ids, labels and positions."""

@@ -1,0 +1,160 @@
+"""Samples → token ids, flags and positions, in batches."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+
+from mmprep import jsonvalues
+from mmprep.errors import RowError
+from mmprep.families.base import TOKEN_TYPES, Family
+from mmprep.manifest.sample import Text
+from mmprep.media.types import Plan
+from mmprep.recipe import Recipe
+from mmprep.text.cut import dropped_range
+from mmprep.text.render import Rendered, Renderer, Span
+from mmprep.text.template import ChatTemplate
+from mmprep.text.tokenizer import Guard, Tokenizer
+
+
+class TextSettings(Struct, frozen=True):
+    """The part of the recipe that tokens depend on."""
+
+    chat_template: str
+    response_prefix: str | None  # None unless the task is "prompt"
+    enable_thinking: bool | None
+    cut: tuple[Literal["left", "right"], int] | None
+
+    @classmethod
+    def of(cls, recipe: Recipe, chat_template: str) -> "TextSettings":
+        side = recipe.pack.overlong
+        return cls(
+            chat_template,
+            recipe.prompt.response_prefix if recipe.task == "prompt" else None,
+            recipe.prompt.enable_thinking,
+            (side, recipe.pack.capacity) if side == "left" or side == "right" else None,
+        )
+
+
+@dataclass
+class Tokens:
+    ids: np.ndarray
+    types: np.ndarray  # 0 for text, else from TOKEN_TYPES
+    trained: np.ndarray
+    media: Span  # the sample's media items that are kept
+    positions: np.ndarray | None = None  # None where they only count up
+    details: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, family: Family, settings: TextSettings) -> None:
+        self._tokenizer, self._family, self._settings = tokenizer, family, settings
+        special = tokenizer.info.special_tokens
+        thinking = {} if settings.enable_thinking is None else {"enable_thinking": settings.enable_thinking}
+        template = ChatTemplate(
+            settings.chat_template, variables=special | thinking, added_tokens=tokenizer.added_tokens
+        )
+        ends = [special[name] for name in ("bos_token", "eos_token", "pad_token") if name in special]
+        guard = Guard([*family.control_texts(tokenizer.spell), *template.control_texts, *ends])
+        self._render = Renderer(template, family, tokenizer.spell, guard, settings.response_prefix)
+        self._pad_ids = frozenset(family.pad_token_ids())
+
+    def encode(self, samples: Sequence[tuple[Text, Sequence[Plan]]]) -> list[Tokens | RowError]:
+        results: dict[int, Tokens | RowError] = {}
+        renders = {}
+        for number, (text, plans) in enumerate(samples):
+            try:
+                renders[number] = self._render(text, plans)
+            except RowError as error:
+                results[number] = error
+        encodings = self._tokenizer.encode([rendered.text for rendered in renders.values()])
+        for (number, rendered), encoding in zip(renders.items(), encodings, strict=True):
+            try:
+                results[number] = self._tokens(rendered, encoding.ids, encoding.offsets, *samples[number])
+            except RowError as error:
+                results[number] = error
+        return [results[number] for number in range(len(samples))]
+
+    def _wrapping(self, text: str) -> tuple[Sequence[int], Sequence[int]]:
+        """Return the tokens that the processor adds around a render: none if the template wrote the first itself."""
+        info = self._tokenizer.info
+        begins = "bos_token" in info.special_tokens and text.startswith(info.special_tokens["bos_token"])
+        return ((), ()) if begins else (info.prefix_ids, info.suffix_ids)
+
+    def _tokens(
+        self, rendered: Rendered, folded: list[int], offsets: list[Span], text: Text, plans: Sequence[Plan]
+    ) -> Tokens:
+        prefix, suffix = self._wrapping(rendered.text)
+        folded = [*prefix, *folded, *suffix]
+        pads = [place for place, token in enumerate(folded) if token in self._pad_ids]
+        if len(pads) != len(rendered.runs):
+            raise RowError(
+                "template_error",
+                f"the chat template wrote {len(pads)} media tokens where {len(rendered.runs)} belong. "
+                "Give a template that writes one for each media part with prompt.chat_template.",
+            )
+        repeats = np.ones(len(folded), np.int64)
+        repeats[pads] = [length for length, _ in rendered.runs]
+        starts = [0, *np.cumsum(repeats).tolist()]
+
+        def token_span(span: Span) -> Span:
+            first = bisect_right(offsets, span[0], key=itemgetter(1))
+            return starts[len(prefix) + first], starts[len(prefix) + bisect_left(offsets, span[1], key=itemgetter(0))]
+
+        ids = np.repeat(np.array(folded, np.int32), repeats)
+        tokens = Tokens(ids, np.zeros(len(ids), np.uint8), np.zeros(len(ids), bool), (0, len(plans)))
+        tokens.warnings = rendered.warnings
+        for span in rendered.trained:
+            tokens.trained[slice(*token_span(span))] = True
+        runs = [(starts[place], plans[number]) for place, (_, number) in zip(pads, rendered.runs, strict=True)]
+        for (start, plan), (length, _) in zip(runs, rendered.runs, strict=True):
+            tokens.types[start : start + length] = TOKEN_TYPES[plan.kind]
+
+        raw_ids = None
+        if self._settings.cut is not None and len(ids) > self._settings.cut[1]:
+            spans = [token_span(span) for span in rendered.media]
+            closing = len(ids) if rendered.closing is None else token_span((rendered.closing, rendered.closing))[0]
+            first, stop = self._cut(tokens, spans, keep_end=len(ids) - closing)
+            runs = [(at - (stop - first) * (at >= stop), plan) for at, plan in runs if not first <= at < stop]
+            raw_ids = self._folded_again(ids, spans, rendered.markers, first, stop)
+        tokens.trained[0] = False  # Nothing predicts a sample's first token.
+        if rendered.closing is not None:
+            raw_ids = raw_ids or [*prefix, *self._tokenizer.encode([rendered.unexpanded])[0].ids, *suffix]
+            tokens.details = {"ground_truth": jsonvalues.loads(text.ground_truth), "raw_prompt_ids": raw_ids}
+        elif not tokens.trained.any():
+            raise RowError(
+                "nothing_to_train",
+                f"cut from {len(ids):,} to {len(tokens.ids):,} tokens, no answer is left. Raise --seq-len.",
+            )
+        if runs and self._family.position_rows:
+            tokens.positions = self._family.positions(len(tokens.ids), runs)
+        return tokens
+
+    def _cut(self, tokens: Tokens, media: list[Span], *, keep_end: int) -> Span:
+        assert self._settings.cut is not None
+        (side, limit), length = self._settings.cut, len(tokens.ids)
+        first, stop = dropped_range(length=length, limit=limit, side=side, media=media, keep_end=keep_end)
+        if length - (stop - first) <= keep_end:
+            raise RowError(
+                "nothing_to_train", f"cut to {limit:,} tokens, nothing of the sample is left. Raise --seq-len."
+            )
+        tokens.ids, tokens.types, tokens.trained = (
+            np.delete(values, slice(first, stop)) for values in (tokens.ids, tokens.types, tokens.trained)
+        )
+        kept = [number for number, (start, _) in enumerate(media) if not first <= start < stop]
+        tokens.media = (kept[0], kept[-1] + 1) if kept else (0, 0)
+        lost = f", dropping {len(media) - len(kept)} media item(s)" if len(kept) < len(media) else ""
+        tokens.warnings.append(f"truncated: cut on the {side} from {length:,} to {len(tokens.ids):,} tokens{lost}")
+        return first, stop
+
+    def _folded_again(self, ids: np.ndarray, media: list[Span], markers: list[str], first: int, stop: int) -> list[int]:
+        """Return `ids` without the cut, and with each media span as the placeholder that it came from."""
+        pieces = [[token] for token in ids.tolist()]
+        for (start, end), marker in zip(media, self._tokenizer.encode(markers), strict=True):
+            pieces[start:end] = [marker.ids, *([] for _ in range(end - start - 1))]
+        return [token for piece in pieces[:first] + pieces[stop:] for token in piece]
