@@ -1,0 +1,55 @@
+"""Finding the one item at fault when a worker is lost."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from mmprep.errors import MmprepError
+from mmprep.executors import Executor, Lost, Task
+
+T = TypeVar("T")
+
+
+def run_items(
+    executor: Executor,
+    function: Callable[..., list[Any]],
+    shared: Any,
+    batches: Iterable[list[T]],
+    *,
+    timeout_seconds: Callable[[list[T]], float],
+    retries: int,
+) -> Iterator[tuple[T, Any]]:
+    """Yield each item with its result from `function(shared, batch)`, or with `Lost`.
+
+    The items of a lost batch are run again one by one. An item whose worker dies gets `retries` more tries, since
+    the worker may have been killed for a neighbour's memory. One that hangs gets none.
+    """
+    tries: Iterable[tuple[list[T], int]] = ((batch, 0) for batch in batches)
+    while tries:
+        tasks = (Task(function, (shared, batch), timeout_seconds(batch), (batch, done)) for batch, done in tries)
+        again = []
+        for task, results in executor.run(tasks):
+            batch, done = task.label
+            if not isinstance(results, Lost):
+                yield from zip(batch, results, strict=True)
+            elif len(batch) > 1:
+                again += [([item], 0) for item in batch]
+            elif results.how == "crash" and done < retries:
+                again.append((batch, done + 1))
+            else:
+                yield batch[0], results
+        tries = again
+
+
+def run_surely(executor: Executor, tasks: Iterable[Task]) -> Iterator[tuple[Task, Any]]:
+    """Run tasks that no file can be blamed for. One that loses three workers stops the build."""
+    for _ in range(3):
+        again, ending = [], ""
+        for task, result in executor.run(tasks):
+            if isinstance(result, Lost):
+                again.append(task)
+                ending = result.detail
+            else:
+                yield task, result
+        if not (tasks := again):
+            return
+    raise MmprepError(f"A worker died three times on the same rows ({ending}). If memory is short, lower --workers.")

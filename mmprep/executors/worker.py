@@ -1,0 +1,60 @@
+"""A local worker's main loop. Run as: python -m mmprep.executors.worker DESCRIPTOR PARENT_PID [MODULE]..."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+from mmprep.errors import MmprepError
+
+_PR_SET_PDEATHSIG = 1
+
+
+def outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
+    """Return a task's result, or an exception that is safe to send and that the driver should raise."""
+    try:
+        return function(*arguments), None
+    except MmprepError as error:
+        return None, error
+    except OSError as error:
+        return None, OSError(error.errno, error.strerror or str(error), error.filename)
+    except Exception:
+        return None, RuntimeError(f"A worker failed:\n{traceback.format_exc()}")
+
+
+def die_with_parent(parent: int) -> None:
+    if sys.platform == "linux":  # The kernel does it, also while a decoder holds the interpreter's lock.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver decides what Ctrl-C does.
+    die_with_parent(int(sys.argv[2]))
+    connection = Connection(int(sys.argv[1]))
+    for module in sys.argv[3:]:
+        import_module(module)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # C libraries print there, and errors travel over the connection.
+    try:
+        connection.send(None)
+        while True:
+            connection.send(outcome(*connection.recv()))
+    except (EOFError, ConnectionError):
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,173 @@
+"""Plan: rows and probes → work/plans. Each entry is a sample to be, with what to decode for it, or a reject."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from msgspec.structs import replace
+
+from mmprep.errors import RowError
+from mmprep.executors import Task
+from mmprep.executors.supervision import run_surely
+from mmprep.families.base import Family
+from mmprep.families.planning import Probed, plan_sample, settings_planned
+from mmprep.hashing import checksum, key_of, unit_interval
+from mmprep.manifest.sample import MediaRef, Sample, decode_sample
+from mmprep.media.types import Plan, VideoProbe, decode_probe
+from mmprep.recipe import Recipe
+from mmprep.stages.context import ALGORITHMS, Build
+from mmprep.stages.probe import Probes
+from mmprep.stages.read import Rows
+from mmprep.store.cache import Memo
+from mmprep.store.folder import Folder
+from mmprep.store.schemas import TEXT, WARNINGS
+from mmprep.store.tables import KEY, Parts, list_offsets, read_table, table_of, write_table
+
+_REQUEST = pa.struct(
+    {
+        "key": KEY,
+        "kind": pa.string(),
+        "path": TEXT,
+        "plan": TEXT,
+        "first_source": pa.int32(),  # among the sources of this chunk's rows
+        "source_count": pa.int32(),
+        "nbytes": pa.int64(),
+        "cost_seconds": pa.float32(),
+    }
+)
+PLANS = pa.schema(
+    {
+        "row": pa.int32(),  # in this chunk
+        "part": pa.int32(),
+        "text_key": KEY,  # of the text and the plans
+        "split_point": pa.float64(),
+        "media": pa.list_(_REQUEST),
+        "warnings": WARNINGS,
+        "reason": pa.string(),
+        "message": TEXT,
+    }
+)
+
+
+@dataclass(frozen=True)
+class Plans:
+    entries: Parts  # a file for each file of rows
+    requests: Parts  # the media of every entry
+    request_offsets: np.ndarray  # entry n has the requests from [n] to [n + 1]
+
+
+def plan(build: Build, rows: Rows, probes: Probes) -> Plans:
+    recipe, memo = build.recipe, Memo(build.folder, "plans")
+    versions = ALGORITHMS["plan"], ALGORITHMS["decode"]
+    settings = (versions, build.family, settings_planned(recipe), recipe.decode.backend, recipe.decode.store)
+    digests = probes.facts.column("digest")
+    names: dict[int, str] = {}
+
+    def tasks() -> Iterator[Task]:
+        for number, rows_name in enumerate(rows.parts.names):
+            numbers = probes.numbers[probes.sources.span(number)]
+            key = key_of(settings, rows_name, checksum(digests[numbers].tobytes()))
+            if name := memo.get(key):
+                names[number] = name
+                continue
+            needed, places = np.unique(numbers, return_inverse=True)
+            facts = probes.facts.take(needed, ["name", "content", "probe", "reason", "message"])
+            arguments = (build.folder, memo.prefix(key), rows_name, _Planner(build.family, recipe, facts, places))
+            yield Task(_plan_chunk, arguments, label=number)
+
+    with build.reporter.progress("Planning", len(rows.parts), "rows") as advance:
+        for task, name in run_surely(build.executor, tasks()):
+            names[task.label] = name
+            advance(int(rows.parts.offsets[task.label + 1] - rows.parts.offsets[task.label]))
+    build.used.update(names.values())
+    entries = Parts(build.folder, [names[number] for number in sorted(names)], PLANS)
+    requests = Parts(build.folder, entries.names, PLANS, inner="media")
+    starts = [list_offsets(table["media"])[:-1] + requests.offsets[number] for number, table in enumerate(entries)]
+    return Plans(entries, requests, np.concatenate([*starts, [len(requests)]]))
+
+
+def _plan_chunk(folder: Folder, prefix: str, rows_name: str, planner: "_Planner") -> str:
+    rows = read_table(folder, rows_name)
+    first_sources = list_offsets(rows["sources"]).tolist()
+    records = []
+    for number, row in enumerate(rows.select(["sample", "reason", "message"]).to_pylist()):
+        blank = {"row": number, "part": 0, "media": [], "warnings": []}
+        try:
+            if row["reason"]:
+                raise RowError(row["reason"], row["message"])
+            records.append(blank | planner.entry(decode_sample(row["sample"]), first_sources[number]))
+        except RowError as error:
+            records.append(blank | {"reason": error.reason, "message": error.message})
+    return write_table(folder, prefix, table_of(records, PLANS))
+
+
+class _Planner:
+    """`places` gives the row of `facts` for each source of the chunk."""
+
+    def __init__(self, family: Family, recipe: Recipe, facts: pa.Table, places: np.ndarray) -> None:
+        self._family, self._recipe, self._table, self._places = family, recipe, facts, places
+        self._facts: list[dict[str, Any]] | None = None
+
+    def _fact(self, source: int) -> dict[str, Any]:
+        self._facts = self._facts or self._table.to_pylist()
+        return self._facts[self._places[source]]
+
+    def entry(self, sample: Sample, first_source: int) -> dict[str, Any]:
+        media, spans, warnings = [], [], list(sample.warnings)
+        for ref in sample.media:
+            self._check_kind(ref)
+            item, span = self._usable(ref, range(first_source, first_source + len(ref.sources)), warnings)
+            first_source += len(ref.sources)
+            media.append(item)
+            spans.append(span)
+        plans, notes = plan_sample(self._family, self._recipe, sample.text, media) if media else ([], [])
+        requests = [self._request(*each) for each in zip(plans, media, spans, strict=True)]
+        return {
+            "text_key": key_of(sample.text, [request["plan"] for request in requests]),
+            "split_point": unit_interval(self._fact(spans[0][0])["content"] if spans else sample.text),
+            "media": requests,
+            "warnings": list(dict.fromkeys(warnings + notes)),
+        }
+
+    def _check_kind(self, ref: MediaRef) -> None:
+        if ref.kind not in self._family.kinds:
+            raise RowError("unsupported_media", f"{self._family.title} takes no {ref.kind}. Remove it from the row.")
+
+    def _usable(self, ref: MediaRef, span: range, warnings: list[str]) -> tuple[Probed, range]:
+        if ref.sources[0].kind == "tensor" and len(span) > 1:
+            if reason := self._fact(span[0])["reason"]:
+                warnings.append(f"preprocessed_unusable: {reason}; the video itself was decoded")
+            chosen = slice(1, None) if reason else slice(1)
+            ref, span = replace(ref, sources=ref.sources[chosen]), span[chosen]
+        for fact in map(self._fact, span):
+            if fact["reason"]:
+                raise RowError(fact["reason"], f"{fact['name']}: {fact['message']}")
+        first = self._fact(span[0])
+        return Probed(ref, decode_probe(first["probe"]), first["name"]), span
+
+    def _request(self, plan: Plan, item: Probed, span: range) -> dict[str, Any]:
+        settings, text = self._recipe.decode, msgspec.json.encode(plan)
+        contents = [self._fact(source)["content"] for source in span]
+        backend = item.probe.backend if isinstance(item.probe, VideoProbe) else None
+        return {
+            "key": key_of(ALGORITHMS["decode"], contents, text, settings.store, backend),
+            "kind": plan.kind,
+            "path": item.name,
+            "plan": text,
+            "first_source": span[0],
+            "source_count": len(span),
+            "nbytes": plan.nbytes,
+            "cost_seconds": _cost_seconds(plan, item),
+        }
+
+
+def _cost_seconds(plan: Plan, item: Probed) -> float:
+    """Estimate the decode, for ordering the work and for its time limit."""
+    pixels, wanted = item.probe.size[0] * item.probe.size[1], max(len(plan.frame_indices), 1)
+    if not isinstance(item.probe, VideoProbe):
+        return wanted * (5e-4 + 1e-8 * pixels) + 1e-8 * plan.nbytes
+    passed = plan.source_frames if item.probe.table is not None else max(plan.frame_indices) + 1
+    return 0.02 + passed * (1e-4 + 2e-9 * pixels) + wanted * 5e-9 * pixels + 3e-9 * plan.nbytes

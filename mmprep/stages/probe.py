@@ -1,0 +1,125 @@
+"""Probe: find each distinct media file, identify its content, and learn its size and frames."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from mmprep.errors import RowError
+from mmprep.hashing import checksum, key_of
+from mmprep.media.retry import LASTING_REASONS
+from mmprep.media.types import MediaFile, Source
+from mmprep.stages import media_tasks
+from mmprep.stages.context import ALGORITHMS, Build
+from mmprep.stages.read import ROWS, Rows
+from mmprep.stages.supervised import run_on_files
+from mmprep.store.cache import Cache
+from mmprep.store.folder import Folder
+from mmprep.store.tables import KEY, KEY_DTYPE, Parts, distinct, table_of, write_table
+
+_WINDOW = 50_000
+
+# A file's stamp → its content id, and a content id → its probe.
+LOOKUPS = pa.schema({"key": KEY, "value": pa.large_binary(), "reason": pa.string(), "message": pa.string()})
+FACTS = pa.schema(
+    {
+        "digest": KEY,  # of all that plans depend on
+        "name": pa.large_string(),
+        "file": pa.large_binary(),
+        "content": KEY,
+        "probe": pa.large_binary(),
+        "reason": pa.string(),
+        "message": pa.large_string(),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Probes:
+    facts: Parts  # a row for each distinct source
+    sources: Parts  # every source of every row
+    numbers: np.ndarray  # the row in `facts` for each of `sources`
+
+    @property
+    def content(self) -> str:
+        """A hash of the set of files, wherever they lie."""
+        return checksum(np.unique(self.facts.column("content")).tobytes())
+
+
+@contextmanager
+def probe(build: Build, rows: Rows) -> Iterator[Probes]:
+    sources = Parts(build.folder, rows.parts.names, ROWS, inner="sources")
+    firsts, numbers = distinct(sources.column("key"))
+    caches = {stage: Cache(build.folder, stage, LOOKUPS) for stage in ("files", "probes")}
+    with tempfile.TemporaryDirectory(dir=build.folder.scratch, prefix="facts-") as path:
+        scratch, names = Folder(path), []
+        with build.reporter.progress("Probing", len(firsts), "files") as advance:
+            for start in range(0, len(firsts), _WINDOW):
+                window = sources.take(firsts[start : start + _WINDOW], ["source"])["source"].to_pylist()
+                names.append(write_table(scratch, "", _facts(build, caches, window, advance)))
+        yield Probes(Parts(scratch, names, FACTS), sources, numbers)
+
+
+def _facts(build: Build, caches: dict[str, Cache], sources: list[bytes], advance: Callable[[int], None]) -> pa.Table:
+    roots = tuple(map(os.path.abspath, build.options.media_roots))
+    shared = media_tasks.Shared(build.folder, build.recipe.decode, roots, os.getcwd())
+    located = dict(run_on_files(build, media_tasks.locate_files, shared, sources, lambda _: 2e-4))
+    stamped = dict(result for result in located.values() if not isinstance(result, RowError))
+
+    def look_up(stage: str, keys: dict[MediaFile, bytes], function: Any, cost: Any, tick: Any) -> dict[MediaFile, Any]:
+        cache, wanted = caches[stage], {key: file for file, key in keys.items()}
+        at = cache.find(np.array(list(wanted), KEY_DTYPE))
+        columns = cache.parts.take(at[at >= 0]).to_pydict().values()
+        results = {key: RowError(*error) if error[0] else value for key, value, *error in zip(*columns, strict=True)}
+        missing = [file for key, file in wanted.items() if key not in results]
+        tick(len(keys) - len(missing))
+        for file, result in run_on_files(build, function, shared, missing, cost):
+            results[keys[file]] = result
+            build.done["files_probed"] += stage == "probes"
+            tick(1)
+            if not isinstance(result, RowError):
+                cache.add({"key": keys[file], "value": result})
+            elif result.reason in LASTING_REASONS:
+                cache.add({"key": keys[file], "reason": result.reason, "message": result.message})
+        cache.flush()
+        return {file: results[key] for file, key in keys.items()}
+
+    contents = look_up("files", stamped, media_tasks.identify_files, _identify_seconds, lambda _: None)
+    backend = build.recipe.decode.backend
+    probe_keys = {
+        file: key_of(ALGORITHMS["probe"], content, backend if file.kind == "video" else None)
+        for file, content in contents.items()
+        if not isinstance(content, RowError)
+    }
+    probes = look_up("probes", probe_keys, media_tasks.probe_files, _probe_seconds, advance)
+    advance(len(sources) - len(probe_keys))
+
+    records = []
+    for source in sources:
+        result = located[source]
+        if isinstance(result, RowError):
+            record: dict[str, Any] = {"name": msgspec.msgpack.decode(source, type=Source).path[:500]}
+        else:
+            file, result = result[0], probes.get(result[0], contents[result[0]])
+            record = {"name": file.name, "file": msgspec.msgpack.encode(file)}
+        if isinstance(result, RowError):
+            record |= {"content": bytes(16), "reason": result.reason, "message": result.message}
+        else:
+            record |= {"content": contents[file], "probe": result}
+        records.append(record | {"digest": key_of(*(value for key, value in record.items() if key != "file"))})
+    return table_of(records, FACTS)
+
+
+def _identify_seconds(file: MediaFile) -> float:
+    return 2e-4 + min(file.size, 256 << 20) / 2e9
+
+
+def _probe_seconds(file: MediaFile) -> float:
+    """A video whose packets cannot be trusted is decoded whole, so its time limit must allow for that."""
+    return 5e-4 if file.kind == "image" else 0.01 + file.size / 1e7

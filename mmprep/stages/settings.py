@@ -1,0 +1,77 @@
+"""Flags, the recipe and the checkpoint → the settings of one build. Everything wrong with them is found here."""
+
+import os
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from mmprep.checkpoint import Checkpoint, find_checkpoint
+from mmprep.errors import UsageError
+from mmprep.families import detect_family
+from mmprep.families.base import Family
+from mmprep.manifest.parse import check_settings
+from mmprep.media import decord_backend
+from mmprep.recipe import DEFAULT_MODEL, Recipe
+from mmprep.recipe.loading import load_recipe
+from mmprep.stages.context import Reporter
+from mmprep.stages.guards import refuse_slips
+from mmprep.stages.history import LastBuild
+from mmprep.stages.options import BuildOptions
+from mmprep.store.folder import CURRENT, MARKER, open_folder
+from mmprep.store.version import Version
+from mmprep.text.template import compile_chat_template
+
+
+@dataclass(frozen=True)
+class Settings:
+    given: Recipe
+    recipe: Recipe  # with the family's defaults
+    family: Family
+    checkpoint: Checkpoint
+    chat_template: str
+
+
+def settle(options: BuildOptions, previous: Version | None, last: LastBuild, reporter: Reporter) -> Settings:
+    _check_folders(options)
+    stored = None
+    if options.recipe is None and options.model is None:
+        stored = previous.recipe_as_given if previous else last.recipe_as_given
+    given = load_recipe(
+        name=options.recipe,
+        stored=stored,
+        model=options.model,
+        seq_len=options.seq_len,
+        assignments=options.assignments,
+    )
+    check_settings(given)
+    if given.decode.backend == "decord" and not decord_backend.is_available():
+        raise UsageError(
+            'decode.backend is "decord", which is not installed (it has wheels for x86-64 only). Use "auto".'
+        )
+    model = given.model or DEFAULT_MODEL
+    if given.model is None:
+        reporter.note(f"Building for {model}, the default. Choose another with --model or --recipe.")
+    elif stored:
+        reporter.note(
+            f"Building for {model}, with the recipe stored in {options.out}. --model or --recipe replaces it."
+        )
+    else:
+        reporter.note(f"Building for {model}.")
+    given = replace(given, model=model)
+    refuse_slips(options, previous, model)
+
+    checkpoint = find_checkpoint(model, known_folder=last.checkpoint_folders.get(model))
+    family = detect_family(checkpoint)
+    template = given.prompt.chat_template or checkpoint.chat_template()
+    if template is None:
+        raise UsageError(f"{model} has no chat template. Give one with --set prompt.chat_template=FILE.jinja.")
+    compile_chat_template(template)
+    return Settings(given, family.resolve(given), family, checkpoint, template)
+
+
+def _check_folders(options: BuildOptions) -> None:
+    for root in options.media_roots:
+        if not os.path.isdir(root):
+            raise UsageError(f"--media-root {root} is not a folder. Check the path, and that it is mounted.")
+    if options.reuse is not None and not any(map(open_folder(options.reuse).exists, (CURRENT, MARKER))):
+        raise UsageError(f"--reuse {options.reuse} is not an mmprep dataset. Name the --out of an earlier build.")

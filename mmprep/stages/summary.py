@@ -1,0 +1,57 @@
+"""What a build reports."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from mmprep.store.gc import Collected
+from mmprep.store.tables import one_array
+
+
+@dataclass(kw_only=True)
+class Summary:
+    """`--json` prints these fields."""
+
+    stage: str
+    out: str
+    model: str | None
+    rows: int = 0
+    samples: int = 0
+    rejected: int = 0
+    new_rejects: int = 0
+    packs: int = 0
+    tokens: int = 0
+    fill: float = 0.0
+    bytes: int = 0
+    media_decoded: int = 0
+    media_reused: int = 0
+    files_probed: int = 0
+    rows_read: int = 0
+    samples_tokenized: int = 0
+    packs_written: int = 0
+    fingerprint: str | None = None
+    published: bool = False
+    splits: dict[str, int] = field(default_factory=dict)
+    rejects: dict[str, int] = field(default_factory=dict)  # by reason
+    examples: dict[str, str] = field(default_factory=dict)  # the first reject of each reason
+    warnings: dict[str, int] = field(default_factory=dict)
+    changes: list[str] = field(default_factory=list)  # since the last build
+    rejects_file: str | None = None  # where they are listed when nothing is published
+    gc: Collected | None = None
+    error: str | None = None
+    seconds: float = 0.0
+
+
+def count_rejects(pieces: Iterable[pa.Table]) -> tuple[dict[str, int], dict[str, str]]:
+    """Return the number of rejects by reason, most common first, and the first of each."""
+    counts: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    for table in pieces:
+        reasons = one_array(table["reason"]).to_pylist()
+        counts.update(reasons)
+        for reason in set(reasons) - examples.keys():
+            first = table.select(["source", "line", "message"]).slice(reasons.index(reason), 1).to_pylist()[0]
+            examples[reason] = f"{first['source']}:{first['line']}: {first['message']}"
+    return dict(counts.most_common()), examples

@@ -1,0 +1,63 @@
+"""Finished work under work/, found again by a hash of everything that it depends on."""
+
+import time
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mmprep.store.folder import Folder
+from mmprep.store.tables import Parts, intact_files, is_intact, table_of, write_table
+
+_FLUSH_SECONDS = 30
+_FLUSH_ROWS = 50_000
+
+
+class Memo:
+    """Whole files by key, named `<key>-<checksum>`."""
+
+    def __init__(self, folder: Folder, stage: str) -> None:
+        self._folder, self._subfolder = folder, f"work/{stage}"
+        self._names = {name.rpartition("/")[2][:32]: name for name in folder.entries(self._subfolder)}
+
+    def prefix(self, key: bytes) -> str:
+        return f"{self._subfolder}/{key.hex()}-"
+
+    def get(self, key: bytes) -> str | None:
+        name = self._names.get(key.hex())
+        return name if name is not None and is_intact(self._folder, name) else None
+
+
+class Cache:
+    """Records by their `key` column, over any number of files. Of two records with one key the newer counts."""
+
+    def __init__(self, folder: Folder, stage: str, schema: pa.Schema, *, names: list[str] | None = None) -> None:
+        self.prefix = f"work/{stage}/"
+        names = intact_files(folder, f"work/{stage}") if names is None else names
+        self.parts = Parts(folder, names, schema)
+        keys = self.parts.column("key")
+        self._order = np.argsort(keys, kind="stable")
+        self._sorted = keys[self._order]
+        self._waiting: list[dict[str, Any]] = []
+        self._flushed = time.monotonic()
+
+    def keep_only(self, usable: np.ndarray) -> None:
+        kept = usable[self._order]
+        self._order, self._sorted = self._order[kept], self._sorted[kept]
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Return each key's row in `parts`, or -1. Records added since this cache was opened are not found."""
+        if not len(self._sorted):
+            return np.full(len(keys), -1)
+        at = np.searchsorted(self._sorted, keys, "right") - 1
+        return np.where(self._sorted[at] == keys, self._order[at], -1)
+
+    def add(self, record: dict[str, Any]) -> None:
+        self._waiting.append(record)
+        if len(self._waiting) >= _FLUSH_ROWS or time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            write_table(self.parts.folder, self.prefix, table_of(self._waiting, self.parts.schema))
+        self._waiting, self._flushed = [], time.monotonic()

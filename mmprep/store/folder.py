@@ -1,0 +1,160 @@
+"""A dataset's folder: immutable files that appear whole or not at all."""
+
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+
+from mmprep.errors import FolderBusy, UsageError
+
+CURRENT = "dataset.json"
+MARKER = ".mmprep"
+_HARMLESS = {"lost+found", ".DS_Store", ".gitignore", ".gitkeep", ".mmprep.lock"}
+_SCRATCH = re.compile(r"[0-9a-f]{32}\.(tmp|open|journal)")
+
+
+@dataclass(frozen=True)
+class Entry:
+    size: int
+    modified: float
+
+
+class Folder:
+    """Names are relative to the folder, with `/` between their parts."""
+
+    def __init__(self, location: str) -> None:
+        self.location = os.path.abspath(location)
+
+    def path(self, name: str) -> str:
+        return f"{self.location}/{name}"
+
+    def exists(self, name: str) -> bool:
+        return os.path.exists(self.path(name))
+
+    def entries(self, subfolder: str) -> dict[str, Entry]:
+        """Return the files in `subfolder` by name, oldest first."""
+        found = {}
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.path(subfolder)) as listing:
+            for entry in listing:
+                with suppress(FileNotFoundError):
+                    if entry.is_file():
+                        found[f"{subfolder}/{entry.name}"] = Entry(entry.stat().st_size, entry.stat().st_mtime)
+        return dict(sorted(found.items(), key=lambda item: (item[1].modified, item[0])))
+
+    def open(self, name: str) -> IO[bytes]:
+        return open(self.path(name), "rb")
+
+    def read(self, name: str, size: int = -1) -> bytes:
+        with self.open(name) as file:
+            return file.read(size)
+
+    def map(self, name: str) -> pa.Buffer:
+        """Return the file's bytes, memory-mapped. No file stays open, and deleting the file does not disturb them."""
+        with pa.memory_map(self.path(name)) as file:
+            return file.read_buffer()
+
+    @property
+    def scratch(self) -> Path:
+        """Where unfinished files are written."""
+        path = Path(self.path("work/tmp"))
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    @contextmanager
+    def temporary(self) -> Iterator[Path]:
+        """Yield a path to write to and then `adopt`. It is removed if that does not happen."""
+        path = self.scratch / f"{uuid.uuid4().hex}.tmp"
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    def adopt(self, finished: Path, name: str) -> None:
+        """Sync a finished file, and move it into place."""
+        target = Path(self.path(name))
+        if not target.parent.is_dir():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _sync(target.parent.parent)
+        _sync(finished)
+        os.replace(finished, target)
+        _sync(target.parent)
+
+    def write(self, name: str, data: bytes | bytearray | pa.Buffer) -> None:
+        with self.temporary() as path:
+            path.write_bytes(data)
+            self.adopt(path, name)
+
+    def commit(self, data: bytes) -> None:
+        """Replace dataset.json: the one step that readers see."""
+        self.write(CURRENT, data)
+
+    def touch(self, name: str) -> None:
+        os.utime(self.path(name))
+
+    def delete(self, name: str) -> None:
+        Path(self.path(name)).unlink(missing_ok=True)
+
+    def copy_from(self, other: "Folder", name: str) -> None:
+        """Take a file from another dataset, by hard link where that is possible."""
+        with self.temporary() as path:
+            try:
+                os.link(other.path(name), path)
+            except OSError:
+                with other.open(name) as source, open(path, "wb") as target:
+                    shutil.copyfileobj(source, target, 1 << 22)
+            self.adopt(path, name)
+
+    def free_bytes(self) -> int | None:
+        return shutil.disk_usage(self.location).free
+
+    def clear_scratch(self) -> None:
+        for path in self.scratch.iterdir():
+            if _SCRATCH.fullmatch(path.name):
+                path.unlink(missing_ok=True)
+            elif path.name.startswith("facts-"):
+                shutil.rmtree(path, ignore_errors=True)
+
+    def refuse_if_foreign(self, names: list[str]) -> None:
+        foreign = sorted(set(names) - _HARMLESS)
+        ours = MARKER in names or (CURRENT in names and b'"mmprep"' in self.read(CURRENT, 200))
+        if foreign and not ours:
+            raise UsageError(
+                f"{self.location} holds files that mmprep did not write, such as {foreign[0]}. "
+                "Give --out a new or empty folder."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create or claim the folder, and hold it against other writers. The lock dies with the process."""
+        from filelock import FileLock, Timeout
+
+        if os.path.isfile(self.location):
+            raise UsageError(f"{self.location} is a file. Give --out a folder.")
+        os.makedirs(self.location, exist_ok=True)
+        self.refuse_if_foreign(os.listdir(self.location))
+        Path(self.path(MARKER)).touch()
+        try:
+            held = FileLock(self.path(".mmprep.lock")).acquire(blocking=False)
+        except Timeout:
+            raise FolderBusy(f"Another build holds {self.location}. Wait for it to end, then run this again.") from None
+        with held:
+            yield
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def open_folder(location: str | os.PathLike[str]) -> Folder:
+    return Folder(os.fspath(location))

@@ -1,0 +1,187 @@
+"""Removing what no kept version needs, and compacting shards that are mostly dead."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+from msgspec.structs import replace
+
+from mmprep.errors import DatasetError
+from mmprep.store.folder import Folder
+from mmprep.store.media_writer import (
+    RECORDS,
+    MediaWriter,
+    open_media_cache,
+    recover_open_shards,
+    shards_of,
+    tensor_name,
+)
+from mmprep.store.schemas import MEDIA
+from mmprep.store.shards import sound_files
+from mmprep.store.tables import KEY_DTYPE, Parts, intact_files, read_table, to_numpy, write_index
+from mmprep.store.version import NewerFormat, Version, load_version, read_version_file, version_files
+
+KEEP_VERSIONS = 3
+_LIVE_SHARE = 0.5  # A shard with less of its bytes in use is compacted.
+_HASH = "[0-9a-f]{32}"
+_OURS = re.compile(
+    rf"(media|packs)/{_HASH}\.safetensors|index/(media|rejects|(samples|packs)-(train|validation))-{_HASH}\.arrow"
+    rf"|(tokenizer|versions)/{_HASH}\.json|work/[a-z]+/({_HASH}-)?{_HASH}\.(arrow|json|blob)"
+)
+_REMADE_CHEAPLY = ("rows", "inline", "plans", "buckets", "tokens", "tokenizer")
+
+
+def prune_work(folder: Folder, used: set[str]) -> None:
+    """Delete the work files that the published build does not rest on. Readers never open them."""
+    for stage in _REMADE_CHEAPLY:
+        for name in folder.entries(f"work/{stage}"):
+            if name not in used and _OURS.fullmatch(name):
+                folder.delete(name)
+
+
+@dataclass
+class Collected:
+    dry_run: bool
+    versions_kept: list[str] = field(default_factory=list)
+    versions_removed: list[str] = field(default_factory=list)
+    files_removed: int = 0
+    shards_compacted: int = 0
+    bytes_freed: int = 0
+
+
+def collect(folder: Folder, *, keep_days: float, dry_run: bool) -> Collected:
+    """The caller holds the folder's lock."""
+    if not dry_run:
+        recover_open_shards(folder)
+        folder.clear_scratch()
+    current = load_version(folder)
+    kept, removed = _versions(folder, current, keep_days)
+    result = Collected(dry_run, [version.fingerprint for version in kept], [name[9:-5] for name in removed])
+    before = _our_files(folder)
+    records = Parts(folder, intact_files(folder, "work/media", tidy=False), RECORDS)
+    holders = {name: shards_of(table).keys() for name, table in zip(records.names, records, strict=True)}
+
+    # Media decoded since the last publication belongs to a build that is still to be finished.
+    pending = {
+        shard
+        for name, entry in folder.entries("work/media").items()
+        if entry.modified > current.published_at
+        for shard in holders.get(name, ())
+    }
+    live = _mostly_dead(folder, kept)
+    result.shards_compacted = len(live)
+    if live and not dry_run:
+        kept = _compact(folder, kept, current, live)
+    needed = {name for version in kept for name in (version.name, *version.files)}
+    needed = (needed | pending) - live.keys()
+    doomed = [name for name in before if not name.startswith("work/") and name not in needed]
+    doomed += [name for name, shards in holders.items() if shards and not shards <= needed]
+    # Versions go first, so that a crash leaves none that names a missing file.
+    for name in [] if dry_run else sorted(doomed, key=lambda name: not name.startswith("versions/")):
+        folder.delete(name)
+    result.files_removed = len(doomed)
+    moved = sum(int(to_numpy(rows["nbytes"]).sum()) for rows in live.values())
+    result.bytes_freed = (
+        sum(before[name] for name in doomed) - moved
+        if dry_run
+        else sum(before.values()) - sum(_our_files(folder).values())
+    )
+    return result
+
+
+def _our_files(folder: Folder) -> dict[str, int]:
+    subfolders = ("media", "packs", "index", "tokenizer", "versions", "work/media")
+    return {
+        name: entry.size for sub in subfolders for name, entry in folder.entries(sub).items() if _OURS.fullmatch(name)
+    }
+
+
+def _versions(folder: Folder, current: Version, keep_days: float) -> tuple[list[Version], list[str]]:
+    """Return the versions to keep, newest first, and the files of the others."""
+    versions, removed = [], []
+    for name in version_files(folder):
+        try:
+            if name != current.name:
+                versions.append(read_version_file(folder, name))
+        except NewerFormat:
+            raise
+        except DatasetError:
+            removed.append(name)
+    versions = [current, *sorted(versions, key=lambda version: -version.published_at)]
+    oldest = time.time() - keep_days * 86_400
+    kept = [version for place, version in enumerate(versions) if place < KEEP_VERSIONS or version.published_at > oldest]
+    return kept, removed + [version.name for version in versions if version not in kept]
+
+
+def _mostly_dead(folder: Folder, kept: list[Version]) -> dict[str, pa.Table]:
+    """Return the media shards that are worth compacting, with their rows that are in use."""
+    names = dict.fromkeys(version.tables["media"] for version in kept)
+    parts = Parts(folder, list(names), MEDIA)
+    shards = {name: info for version in kept for name, info in version.files.items() if name.startswith("media/")}
+    numbers = {name: number for number, name in enumerate(shards)}
+    owners = np.concatenate(
+        [np.array([numbers[name] for name in table["shard"].to_pylist()], np.int64) for table in parts]
+    )
+    places = np.rec.fromarrays([owners, parts.column("key")])
+    rows = np.unique(places, return_index=True)[1]
+    used = np.bincount(owners[rows], parts.column("nbytes")[rows], len(shards))
+    sparse = {}
+    for name, info in shards.items():
+        payload = info.bytes - 8 - int.from_bytes(folder.read(name, 8), "little") if folder.exists(name) else 0
+        if used[numbers[name]] < _LIVE_SHARE * payload and sound_files(folder, {name: info}):
+            sparse[name] = parts.take(rows[owners[rows] == numbers[name]])
+    return sparse
+
+
+def _compact(folder: Folder, kept: list[Version], current: Version, live: dict[str, pa.Table]) -> list[Version]:
+    """Copy the live items to new shards, and point each kept version at them. Fingerprints stay as they are."""
+    writer = MediaWriter(folder, tensors=sum(map(len, live.values())))
+    for shard, rows in live.items():
+        for row, tensor in zip(rows.to_pylist(), _tensors(folder, shard, rows), strict=True):
+            writer.add(
+                row["key"], tensor, **{name: row[name] for name in ("encoding", "frame_ends", "backend", "method")}
+            )
+    writer.seal()
+    cache = open_media_cache(folder)
+    cache.keep_only(
+        np.repeat([not shards_of(t).keys() & live.keys() for t in cache.parts], np.diff(cache.parts.offsets))
+    )
+
+    rewritten = []
+    for version in kept:
+        if version.files.keys() & live.keys():
+            files = {name: info for name, info in version.files.items() if name not in (*live, version.tables["media"])}
+
+            def pieces(version: Version = version, files: dict = files) -> Iterator[pa.Table]:
+                for batch in read_table(folder, version.tables["media"]).to_batches():
+                    rows = batch.to_pylist()
+                    moving = [row for row in rows if row["shard"] in live]
+                    found = cache.parts.take(cache.find(np.array([row["key"] for row in moving], KEY_DTYPE)))
+                    files.update(shards_of(found))
+                    for row, place in zip(moving, found.select(["shard", "offset"]).to_pylist(), strict=True):
+                        row.update(place)
+                    yield pa.Table.from_pylist(rows, MEDIA)
+
+            name, files[name] = write_index(folder, "index/media-", MEDIA, pieces())
+            version = replace(version, tables=version.tables | {"media": name}, files=dict(sorted(files.items())))
+            folder.write(version.name, version.encode())
+            if version.fingerprint == current.fingerprint:
+                folder.commit(version.encode())
+        rewritten.append(version)
+    return rewritten
+
+
+def _tensors(folder: Folder, shard: str, rows: pa.Table) -> Iterator[np.ndarray]:
+    with folder.open(shard) as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        for row in rows.select(["tensor", "offset", "nbytes"]).to_pylist():
+            about = header[row["tensor"]]
+            file.seek(row["offset"])
+            data = file.read(row["nbytes"])
+            if tensor_name(about["dtype"], tuple(about["shape"]), data) != row["tensor"]:
+                raise DatasetError(f"{folder.path(shard)} is damaged. Run `mmprep verify`, then build again.")
+            yield np.frombuffer(data, np.uint8 if about["dtype"] == "U8" else np.int16).reshape(about["shape"])

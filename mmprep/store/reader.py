@@ -1,0 +1,117 @@
+"""Reading one version of a dataset: its tables, its tokens and its media."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mmprep.errors import DatasetError
+from mmprep.media.types import Plan, decode_plan
+from mmprep.store import media_codec
+from mmprep.store.folder import Folder
+from mmprep.store.shards import HEAD_BYTES, shard_fault
+from mmprep.store.tables import BATCH_ROWS
+from mmprep.store.version import Version, load_version
+
+MAPPED_SHARDS = 256
+_DTYPES = {"U8": np.uint8, "U16": np.uint16, "I32": np.int32, "I64": np.int64}
+_MEDIA_COLUMNS = ("plan", "shard", "offset", "nbytes", "encoding", "frame_ends")
+
+
+class IndexTable:
+    """One memory-mapped index file. Opening it reads only its footer."""
+
+    def __init__(self, data: pa.Buffer) -> None:
+        self._file = pa.ipc.open_file(data)
+        self._batch = lru_cache(4096)(self._file.get_batch)
+        count = self._file.num_record_batches
+        self.rows = count and (count - 1) * BATCH_ROWS + len(self._batch(count - 1))
+
+    @cached_property
+    def table(self) -> pa.Table:
+        return self._file.read_all()
+
+    def row(self, number: int, columns: Sequence[str]) -> list[Any]:
+        batch = self._batch(number // BATCH_ROWS)
+        return [batch.column(name)[number % BATCH_ROWS].as_py() for name in columns]
+
+
+class Reader:
+    def __init__(self, folder: Folder, fingerprint: str | None = None) -> None:
+        self.folder = folder
+        self._open(load_version(folder, fingerprint))
+
+    def _open(self, version: Version) -> None:
+        self.version = version
+        self.tables = {title: self._table(name) for title, name in version.tables.items()}
+        self._shard = lru_cache(MAPPED_SHARDS)(self._checked)
+        self._tensors = lru_cache(MAPPED_SHARDS)(self._pack_header)
+
+    def _damaged(self, name: str, fault: str) -> DatasetError:
+        return DatasetError(f"{self.folder.path(name)} {fault}. Run `mmprep pack` again to make it anew.")
+
+    def _checked(self, name: str) -> Any:
+        if name not in self.version.files:
+            raise self._damaged(name, "is named in the index, and not in dataset.json")
+        try:
+            data = self.folder.map(name)
+        except FileNotFoundError:
+            raise _Gone(str(self._damaged(name, "is missing"))) from None
+        head = bytes(data[:HEAD_BYTES])
+        if fault := shard_fault(name, size=len(data), head=head, expected=self.version.files[name]):
+            raise self._damaged(name, fault)
+        return data
+
+    def _table(self, name: str) -> IndexTable:
+        try:
+            return IndexTable(self._checked(name))
+        except (pa.ArrowException, OSError) as error:
+            raise self._damaged(name, f"is damaged ({error})") from error
+
+    def _bytes(self, name: str, offset: int, size: int) -> np.ndarray:
+        return np.frombuffer(self._shard(name)[offset : offset + size], np.uint8)
+
+    def _pack_header(self, name: str) -> dict[str, tuple[np.dtype, int, int]]:
+        """Return each tensor's type, its values per token, and its offset in the file."""
+        size = int.from_bytes(self._bytes(name, 0, 8).tobytes(), "little")
+        try:
+            header = json.loads(self._bytes(name, 8, size).tobytes())
+            return {
+                key: (np.dtype(_DTYPES[about["dtype"]]), [*about["shape"], 1][1], 8 + size + about["data_offsets"][0])
+                for key, about in header.items()
+                if key != "__metadata__"
+            }
+        except (ValueError, KeyError) as error:
+            raise self._damaged(name, "has a damaged header") from error
+
+    def tokens(self, shard: str, start: int, stop: int) -> dict[str, np.ndarray]:
+        """Return `input_ids`, `token_flags` and, where the model has them, `positions` [tokens, rows]."""
+        found = {}
+        for key, (dtype, width, offset) in self._tensors(shard).items():
+            if key != "sample_offsets":
+                step = dtype.itemsize * width
+                values = self._bytes(shard, offset + start * step, (stop - start) * step).view(dtype)
+                found[key] = values.reshape(-1, width) if key == "positions" else values
+        return found
+
+    def media(self, number: int) -> tuple[Plan, np.ndarray]:
+        """Return a row of the media table. Raw data is a read-only view of its shard."""
+        plan_json, shard, offset, nbytes, encoding, frame_ends = self.tables["media"].row(number, _MEDIA_COLUMNS)
+        try:
+            stored = self._bytes(shard, offset, nbytes)
+        except _Gone:
+            # Compaction moves items to new shards, and rewrites the version to say where. Rows keep their numbers.
+            moved = load_version(self.folder, self.version.fingerprint)
+            if moved.files == self.version.files:
+                raise
+            self._open(moved)
+            return self.media(number)
+        plan = decode_plan(plan_json)
+        return plan, media_codec.decode(stored, encoding=encoding, shape=plan.shape, frame_ends=frame_ends)
+
+
+class _Gone(DatasetError):
+    pass

@@ -1,0 +1,43 @@
+"""What media shards and pack shards share: a name that is also in their header, and how they are checked."""
+
+import msgspec
+
+from mmprep.store.folder import Folder
+from mmprep.store.tables import FileInfo
+
+HEAD_BYTES = 96
+_DAMAGED = "work/damaged.json"
+
+
+def shard_id(name: str) -> str:
+    return name.rpartition("/")[2].removesuffix(".safetensors")
+
+
+def shard_fault(name: str, *, size: int, head: bytes, expected: FileInfo) -> str | None:
+    """Say what is wrong with a file of this size and these first bytes. Only a checksum finds a flipped bit."""
+    if size != expected.bytes:
+        return f"has {size:,} bytes where {expected.bytes:,} belong: it is truncated, or from another run"
+    if name.endswith(".safetensors") and shard_id(name).encode() not in head:
+        return "is from another run: its header names another shard"
+    return None
+
+
+def sound_files(folder: Folder, files: dict[str, FileInfo]) -> set[str]:
+    """Return those of `files` that pass the quick checks, and that `verify` has not found damaged."""
+    subfolders = {name.partition("/")[0] for name in files}
+    entries = {name: entry for subfolder in subfolders for name, entry in folder.entries(subfolder).items()}
+    damaged = _noted_damage(folder)
+    return {
+        name
+        for name, info in files.items()
+        if name in entries
+        and damaged.get(name) != entries[name].modified
+        and not shard_fault(name, size=entries[name].size, head=folder.read(name, HEAD_BYTES), expected=info)
+    }
+
+
+def _noted_damage(folder: Folder) -> dict[str, float]:
+    try:
+        return msgspec.json.decode(folder.read(_DAMAGED), type=dict[str, float])
+    except (FileNotFoundError, msgspec.DecodeError):
+        return {}

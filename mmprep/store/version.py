@@ -1,0 +1,122 @@
+"""dataset.json and versions/*.json."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from mmprep.errors import DatasetError
+from mmprep.hashing import checksum
+from mmprep.store.folder import CURRENT, Folder
+from mmprep.store.tables import FileInfo
+
+FORMAT_VERSION = 1
+SPLITS = ("train", "validation")
+_FINGERPRINT = re.compile(r"[0-9a-f]{4,32}")
+_FILE_NAME = re.compile(r"(media|packs|index|tokenizer)/[a-z0-9-]+\.(safetensors|arrow|json)")
+_BLANK = b"0" * 32
+
+
+class Layout(Struct, frozen=True):
+    """What the loader needs to turn stored samples into a batch."""
+
+    task: str
+    kind: str  # "packed" or "padded"
+    seq_len: int
+    align: int
+    pad_token_id: int
+    family: dict[str, Any]
+
+
+class Model(Struct, frozen=True):
+    name: str | None
+    fingerprint: str  # of the tokenizer, the chat template and the family's settings
+    tokenizer: str | None  # its file
+    chat_template: str | None
+
+
+class Version(Struct, frozen=True, kw_only=True):
+    format: str = "mmprep"
+    format_version: int = FORMAT_VERSION
+    checksum: str = _BLANK.decode()  # of this file, with zeros here
+    fingerprint: str
+    published_at: float  # seconds since 1970
+    inputs: str  # a hash of everything that the files were made from
+    model: Model
+    recipe: dict[str, Any]
+    recipe_as_given: dict[str, Any]
+    layout: Layout
+    counts: dict[str, Any]
+    tables: dict[str, str]  # "media", "rejects", "samples/<split>" and "packs/<split>" → file
+    files: dict[str, FileInfo]
+
+    @property
+    def name(self) -> str:
+        return f"versions/{self.fingerprint}.json"
+
+    @property
+    def size(self) -> int:
+        return sum(info.bytes for info in self.files.values())
+
+    def encode(self) -> bytes:
+        blank = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(self, checksum=_BLANK.decode())))
+        return blank.replace(_BLANK, checksum(blank + b"\n").encode(), 1) + b"\n"
+
+
+def read_version_file(folder: Folder, name: str) -> Version:
+    path, data = folder.path(name), folder.read(name)
+    mend = "Open another version from versions/, or build the dataset again."
+    try:
+        stated = msgspec.json.decode(data, type=dict)
+        if stated.get("format") != "mmprep":
+            raise DatasetError(f"{path} does not describe an mmprep dataset. {mend}")
+        if stated["format_version"] > FORMAT_VERSION:
+            raise NewerFormat(
+                f"{path} has format version {stated['format_version']}, and this mmprep reads up to "
+                f"{FORMAT_VERSION}. Upgrade mmprep."
+            )
+        version = msgspec.convert(stated, Version)
+    except (msgspec.DecodeError, UnicodeError, KeyError, TypeError) as error:
+        raise DatasetError(f"{path} is damaged ({error}). {mend}") from error
+    if checksum(data.replace(version.checksum.encode(), _BLANK, 1)) != version.checksum:
+        raise DatasetError(f"{path} is damaged or was edited: its checksum is wrong. {mend}")
+    if not all(_FILE_NAME.fullmatch(file) for file in (*version.files, *version.tables.values())):
+        raise DatasetError(f"{path} names files outside the dataset. {mend}")
+    return version
+
+
+class NewerFormat(DatasetError):
+    pass
+
+
+def version_files(folder: Folder) -> list[str]:
+    return [name for name in folder.entries("versions") if re.fullmatch(r"versions/[0-9a-f]{32}\.json", name)]
+
+
+def load_version(folder: Folder, fingerprint: str | None = None) -> Version:
+    """Return the current version, or the one whose fingerprint starts with `fingerprint`."""
+    if fingerprint is None:
+        try:
+            return read_version_file(folder, CURRENT)
+        except (FileNotFoundError, NotADirectoryError):
+            raise DatasetError(
+                f"{folder.path(CURRENT)} does not exist. Build the dataset with: mmprep pack MANIFEST --out DIR"
+            ) from None
+    names = version_files(folder)
+    found = [
+        name for name in names if _FINGERPRINT.fullmatch(fingerprint) and name.startswith(f"versions/{fingerprint}")
+    ]
+    if len(found) != 1:
+        kept = ", ".join(name[9:-5] for name in names[-5:]) or "none"
+        raise DatasetError(
+            f"{folder.location} has no single version {fingerprint!r}; `mmprep gc` may have removed it. "
+            f"Its latest versions: {kept}."
+        )
+    return read_version_file(folder, found[0])
+
+
+def publish(folder: Folder, version: Version) -> None:
+    data = version.encode()
+    folder.write(version.name, data)
+    folder.commit(data)
