@@ -1,0 +1,109 @@
+"""Running a build or a collection, and saying how it went."""
+
+from contextlib import nullcontext
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from mmprep.cli.output import console, exits_on_error, fail, plain, print_json
+from mmprep.cli.progress import TerminalReporter
+from mmprep.errors import TooManyRejects
+from mmprep.executors import usable_cores
+from mmprep.executors.local import LocalExecutor
+from mmprep.stages.options import BuildOptions
+from mmprep.units import counted, size_text
+
+if TYPE_CHECKING:
+    from mmprep.stages.summary import Summary
+    from mmprep.store.gc import Collected
+
+
+def build(options: BuildOptions, *, as_json: bool, quiet: bool) -> None:
+    with exits_on_error(as_json=as_json):
+        executor = LocalExecutor(options.workers or usable_cores(), preload=["mmprep.stages.media_tasks"])
+        try:
+            executor.start(2)  # They import while this process does.
+            from mmprep.stages.build import run_build
+
+            summary = run_build(options, executor, TerminalReporter(quiet=quiet))
+        finally:
+            executor.close()
+        if as_json:
+            print_json(asdict(summary))
+        if summary.error or not quiet:
+            for line in _summary_lines(summary, options):
+                console(stderr=True).print(line)
+    if summary.error:
+        fail(summary.error, TooManyRejects.exit_code)
+
+
+def _line(label: str, text: str, style: str = "") -> Text:
+    return Text.assemble((f"  {label:<10}", "bold"), plain(text, style))
+
+
+def _summary_lines(summary: "Summary", options: BuildOptions) -> list[Text]:
+    if summary.published:
+        state = "Published" if summary.packs_written else "Up to date:"
+        title = f"{state} {summary.out} (version {str(summary.fingerprint)[:12]})"
+    else:
+        title = "Stopped" if summary.error else f"Finished {summary.stage} in {summary.out}"
+    held_out = f", {count:,} of them for validation" if (count := summary.splits.get("validation")) else ""
+    lines = [
+        Text(),
+        plain(f"{title}, {summary.seconds:.1f} s", "bold red" if summary.error else "bold green"),
+        _line("Samples", f"{summary.samples:,} from {counted(summary.rows, 'row')}{held_out}"),
+        _line("Rejected", f"{summary.rejected:,}" + (f" ({summary.new_rejects:,} new)" if summary.rejected else "")),
+    ]
+    for reason, count in summary.rejects.items():
+        lines += [_line("", f"{count:,} {reason}", "yellow"), _line("", f"  {summary.examples[reason]}")]
+    if summary.rejects_file:
+        lines.append(_line("", f"All are listed in {summary.rejects_file}"))
+    if summary.warnings:
+        lines.append(_line("Warnings", ", ".join(f"{count:,} {code}" for code, count in summary.warnings.items())))
+    if summary.error:
+        return lines
+    if summary.packs:
+        lines.append(_line("Packs", f"{summary.packs:,}, {summary.fill:.1%} full, {counted(summary.tokens, 'token')}"))
+    lines.append(_line("Size", size_text(summary.bytes)))
+    work = f"{summary.media_decoded:,} media decoded, {summary.media_reused:,} reused"
+    lines.append(
+        _line("Work", work + (f"; {summary.samples_tokenized:,} tokenized" if summary.stage != "decode" else ""))
+    )
+    if summary.changes:
+        lines.append(_line("Because", "; ".join(summary.changes)))
+    if summary.gc:
+        lines.append(_line("Cleaned", _collected_text(summary.gc)))
+    return [*lines, _line("Next", _next_step(summary, options))]
+
+
+def _next_step(summary: "Summary", options: BuildOptions) -> str:
+    if not summary.published:
+        return "run the same command with `pack` to finish and publish"
+    opening = f"mmprep.PackedDataset({options.out!r})"
+    return f"train with model(**{opening}[0])"
+
+
+def _collected_text(result: "Collected") -> str:
+    freed = f"{'would free' if result.dry_run else 'freed'} {size_text(max(result.bytes_freed, 0))}"
+    return (
+        f"{freed}: {counted(len(result.versions_removed), 'version')} and {counted(result.files_removed, 'file')} "
+        f"removed, {counted(result.shards_compacted, 'shard')} compacted, "
+        f"{counted(len(result.versions_kept), 'version')} kept"
+    )
+
+
+def collect_garbage(directory: str, *, keep_days: float, dry_run: bool, as_json: bool, quiet: bool) -> None:
+    from mmprep.store.folder import open_folder
+    from mmprep.store.gc import collect
+    from mmprep.store.version import load_version
+
+    with exits_on_error(as_json=as_json):
+        folder = open_folder(directory)
+        load_version(folder)
+        with nullcontext() if dry_run else folder.locked():
+            result = collect(folder, keep_days=keep_days, dry_run=dry_run)
+        if as_json:
+            print_json(asdict(result))
+        elif not quiet:
+            console(stderr=False).print(plain(f"{directory}: {_collected_text(result)}."))

@@ -1,0 +1,87 @@
+"""Stored samples → a model's token arguments, packed into one row or padded into several."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mmprep.families.base import Family
+from mmprep.packing.batches import round_up
+from mmprep.store.schemas import TRAINED, TYPE_SHIFT
+from mmprep.store.tables import offsets_of, ranges
+from mmprep.store.version import Layout
+
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class StoredTokens:
+    """The tokens of some samples, one sample after another."""
+
+    lengths: np.ndarray
+    input_ids: np.ndarray
+    token_flags: np.ndarray
+    positions: np.ndarray | None = None
+
+    @classmethod
+    def joined(cls, pieces: Sequence["StoredTokens"]) -> "StoredTokens":
+        names = [name for name, value in vars(pieces[0]).items() if value is not None]
+        return cls(**{name: np.concatenate([getattr(piece, name) for piece in pieces]) for name in names})
+
+
+def _placed(
+    tokens: StoredTokens, family: Family, layout: Layout, starts: np.ndarray, shape: tuple[int, int]
+) -> dict[str, Any]:
+    """Put each sample at its start in an array of `shape`, counted row by row, and pad the rest."""
+    places = ranges(starts, tokens.lengths)
+
+    def spread(values: np.ndarray, fill: int) -> np.ndarray:
+        result = np.full(shape[0] * shape[1], fill, np.int64)
+        result[places] = values
+        return result.reshape(shape)
+
+    ids = tokens.input_ids.astype(np.int64)
+    inputs = {"input_ids": spread(ids, layout.pad_token_id), "attention_mask": spread(np.ones(1), 0)}
+    if layout.task != "prompt":
+        inputs["labels"] = spread(np.where(tokens.token_flags & TRAINED, ids, IGNORE), IGNORE)
+    inputs["position_ids"] = spread(places - np.repeat(starts, tokens.lengths), 0)
+    if tokens.positions is not None:
+        inputs["position_ids"] = np.stack([inputs["position_ids"], *(spread(row, 0) for row in tokens.positions.T)])
+    if "mm_token_type_ids" in family.extra_token_inputs:
+        inputs["mm_token_type_ids"] = spread(tokens.token_flags >> TYPE_SHIFT, 0)
+    return inputs
+
+
+def packed(tokens: StoredTokens, family: Family, layout: Layout, *, pad_to: int | None = None) -> dict[str, Any]:
+    """One row. A model tells its samples apart by their positions, but only with no mask and no cache."""
+    sizes = round_up(tokens.lengths, layout.align)
+    starts = offsets_of(sizes)
+    if pad_to is not None and pad_to > starts[-1]:
+        sizes = np.append(sizes, pad_to - starts[-1])
+    bounds = offsets_of(sizes)
+    inputs = _placed(tokens, family, layout, starts[:-1], (1, int(bounds[-1])))
+    # Positions run on through a sample's padding, so that they mark the same boundaries as `cu_seq_lens`.
+    padding = inputs.pop("attention_mask") == 0
+    inputs["position_ids"][..., padding] = ranges(np.zeros_like(sizes), sizes)[padding[0]]
+    if "seq_idx" in family.extra_token_inputs:
+        inputs["seq_idx"] = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[None]
+    for side in "qk":
+        inputs[f"cu_seq_lens_{side}"], inputs[f"max_length_{side}"] = bounds.astype(np.int32), int(sizes.max())
+    return inputs | {"use_cache": False}
+
+
+def padded(tokens: StoredTokens, family: Family, layout: Layout, *, pad_to: int | None = None) -> dict[str, Any]:
+    """A row for each sample, padded on the right for training and on the left for generation."""
+    width = pad_to or int(round_up(tokens.lengths, layout.align).max())
+    starts = np.arange(len(tokens.lengths)) * width
+    if layout.task == "prompt":
+        return _placed(tokens, family, layout, starts + width - tokens.lengths, (len(starts), width))
+    return _placed(tokens, family, layout, starts, (len(starts), width)) | {"use_cache": False}
+
+
+def alone(tokens: StoredTokens, family: Family, layout: Layout) -> dict[str, Any]:
+    """One sample as the model's processor returns it, which leaves positions to the model."""
+    inputs = _placed(tokens, family, layout, np.zeros(1, np.int64), (1, int(tokens.lengths[0])))
+    del inputs["position_ids"]
+    return inputs

@@ -1,0 +1,126 @@
+"""The loader."""
+
+import operator
+import os
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch.utils.data import Dataset
+
+from mmprep import jsonvalues
+from mmprep.errors import DatasetError
+from mmprep.families import family_from_settings
+from mmprep.runtime import collate
+from mmprep.runtime.batch import Batch
+from mmprep.runtime.collate import StoredTokens
+from mmprep.runtime.items import MediaItem, Prompt
+from mmprep.store.folder import open_folder
+from mmprep.store.reader import IndexTable, Reader
+from mmprep.store.version import SPLITS
+
+
+class PackedDataset(Dataset[Batch]):
+    """The packs of one split of a dataset. `dataset[i]` is one micro-batch: use `DataLoader(batch_size=None)`.
+
+    It stays on the version that it opened, also when pickled, whatever is published later. `version` is a
+    fingerprint, or the start of one.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, version: str | None = None, split: str = "train") -> None:
+        if split not in SPLITS:
+            raise ValueError(f"split is {split!r}; it must be one of {SPLITS}")
+        self._reader = Reader(open_folder(path), version)
+        self._split = split
+        self._layout = self._reader.version.layout
+        self._family = family_from_settings(self._layout.family)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name not in ("_reader", "_family")}
+        return state | {"_place": (self._reader.folder.location, self.fingerprint)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        location, fingerprint = state.pop("_place")
+        vars(self).update(state, _reader=Reader(open_folder(location), fingerprint))
+        self._family = family_from_settings(self._layout.family)
+
+    def __repr__(self) -> str:
+        return (
+            f"PackedDataset({self._reader.folder.location!r}, version={self.fingerprint[:12]!r}, "
+            f"split={self._split!r}): "
+            f"{len(self):,} packs of {self._samples.rows:,} samples"
+        )
+
+    @property
+    def _samples(self) -> IndexTable:
+        return self._reader.tables[f"samples/{self._split}"]
+
+    @property
+    def _packs(self) -> IndexTable:
+        return self._reader.tables[f"packs/{self._split}"]
+
+    @property
+    def fingerprint(self) -> str:
+        """Names this version: it is a hash of the content."""
+        return self._reader.version.fingerprint
+
+    @property
+    def samples(self) -> pa.Table:
+        """This split's samples, in manifest order. The methods that take a sample take its row here."""
+        return self._samples.table
+
+    @property
+    def rejects(self) -> pa.Table:
+        return self._reader.tables["rejects"].table
+
+    def __len__(self) -> int:
+        return self._packs.rows
+
+    def __getitem__(self, pack: int) -> Batch:
+        samples, shard = _row(self._packs, pack, "pack", "samples", "shard")
+        rows = [self._samples.row(sample, ("token_start", "length", "media")) for sample in samples]
+        lengths = np.array([length for _, length, _ in rows], np.int64)
+        tokens = StoredTokens(lengths, **self._reader.tokens(shard, rows[0][0], rows[0][0] + int(lengths.sum())))
+        arrange = collate.packed if self._layout.kind == "packed" else collate.padded
+        return self._batch(arrange(tokens, self._family, self._layout), [item for *_, media in rows for item in media])
+
+    def _batch(self, inputs: dict[str, Any], media: list[int], *, alone: bool = False) -> Batch:
+        items = [self._reader.media(number) for number in media]
+        inputs |= self._family.media_inputs(items, normalize=True, alone=alone)
+        return Batch((key, torch.from_numpy(v) if isinstance(v, np.ndarray) else v) for key, v in inputs.items())
+
+    def pack_samples(self, pack: int) -> list[int]:
+        """Return the rows of `samples` in a pack, in order."""
+        return _row(self._packs, pack, "pack", "samples")[0]
+
+    def _stored(self, sample: int) -> tuple[StoredTokens, list[int]]:
+        pack, start, length, media = _row(self._samples, sample, "sample", "pack", "token_start", "length", "media")
+        tokens = self._reader.tokens(self._packs.row(pack, ["shard"])[0], start, start + length)
+        return StoredTokens(np.array([length], np.int64), **tokens), media
+
+    def sample(self, sample: int) -> Batch:
+        """Return one sample as the model's own processor would, with its labels."""
+        tokens, media = self._stored(sample)
+        return self._batch(collate.alone(tokens, self._family, self._layout), media, alone=True)
+
+    def media(self, sample: int) -> list[MediaItem]:
+        """Return a sample's stored media, in prompt order."""
+        return [MediaItem.of(*self._reader.media(item)) for item in _row(self._samples, sample, "sample", "media")[0]]
+
+    def extras(self, sample: int) -> dict[str, Any]:
+        """Return the fields of a sample's row that mmprep did not use."""
+        return jsonvalues.loads(_row(self._samples, sample, "sample", "extras")[0])
+
+    def prompt(self, sample: int) -> Prompt:
+        """Return what a rollout engine needs. The dataset's task must be "prompt"."""
+        if self._layout.task != "prompt":
+            raise DatasetError(f'This dataset\'s task is "{self._layout.task}". Build it with --set task=prompt.')
+        details = jsonvalues.loads(_row(self._samples, sample, "sample", "details")[0])
+        return Prompt(details["ground_truth"], details["raw_prompt_ids"], self.media(sample))
+
+
+def _row(table: IndexTable, number: int, noun: str, *columns: str) -> list[Any]:
+    if not -table.rows <= (number := operator.index(number)) < table.rows:
+        raise IndexError(f"there is no {noun} {number:,}: this split has {table.rows:,}")
+    return table.row(number % table.rows, columns)

@@ -1,0 +1,59 @@
+"""What `PackedDataset.media` and `PackedDataset.prompt` return."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mmprep.media.types import Plan
+
+
+@dataclass(frozen=True, eq=False)
+class MediaItem:
+    kind: str  # "image", "video" or "audio"
+    data: np.ndarray = field(repr=False)  # uint8 [T, H, W, 3]
+    frame_indices: list[int] | None = None
+    timestamps_seconds: list[float] | None = None
+    metadata: dict[str, Any] | None = None  # a video's, as transformers' `VideoMetadata` takes it
+
+    @classmethod
+    def of(cls, plan: Plan, data: np.ndarray) -> "MediaItem":
+        data = data if data.flags.writeable and data.flags.owndata else data.copy()
+        if plan.kind != "video":
+            return cls(plan.kind, data)
+        return cls(plan.kind, data, list(plan.frame_indices), list(plan.timestamps_seconds), _metadata(plan))
+
+
+def _metadata(plan: Plan) -> dict[str, Any]:
+    """A processor takes a frame's time to be its index / fps. Where that is not so, count in microseconds instead."""
+    fps, indices, total = plan.source_fps, list(plan.frame_indices), plan.source_frames
+    if any(index / fps != time for index, time in zip(indices, plan.timestamps_seconds, strict=True)):
+        fps, indices = 1e6, [round(time * 1e6) for time in plan.timestamps_seconds]
+        total = round(total / plan.source_fps * 1e6)
+    return {"fps": fps, "frames_indices": indices, "total_num_frames": total, "duration": plan.duration_seconds}
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """A prompt for a rollout engine."""
+
+    ground_truth: Any
+    raw_prompt_ids: list[int]  # with one placeholder for each media item
+    media: list[MediaItem]
+
+    @property
+    def multi_modal_data(self) -> dict[str, list[Any]]:
+        """Images as [H, W, 3] and videos as (frames, metadata), as vLLM takes them."""
+        found: dict[str, list[Any]] = {}
+        for item in self.media:
+            if item.kind == "video":
+                value: Any = (item.data, {**(item.metadata or {}), "do_sample_frames": False, "video_backend": "pyav"})
+            else:
+                value = item.data[0] if len(item.data) == 1 else item.data
+            found.setdefault(item.kind, []).append(value)
+        return found
+
+    @property
+    def mm_processor_kwargs(self) -> dict[str, bool]:
+        """Without these the engine's processor would resize and sample a second time."""
+        return {"do_resize": False, "do_sample_frames": False}

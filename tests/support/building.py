@@ -1,0 +1,84 @@
+"""Running builds: in this process with workers that are kept between tests, or as a user would."""
+
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import mmprep
+from mmprep.executors.local import LocalExecutor
+from mmprep.stages.build import run_build
+from mmprep.stages.options import BuildOptions
+from tests.support.rows import write_rows
+
+COMMAND = [str(Path(sys.executable).with_name("mmprep"))]
+
+
+def run(*arguments, code=0, **options):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert code is None or done.returncode == code, done.stderr
+    return done
+
+
+def run_json(*arguments, **options):
+    return json.loads(run(*arguments, "--json", **options).stdout)
+
+
+class KeptWorkers(LocalExecutor):
+    def close(self):
+        if any(worker.task for worker in self._running):
+            super().close()
+
+
+class Notes(list):
+    note = list.append
+
+    @contextmanager
+    def progress(self, title, total, unit):
+        yield lambda amount: None
+
+
+class Builder:
+    """Builds `rows` in one test's folder. Recipe keys are keywords, with `__` for the dot."""
+
+    def __init__(self, folder, checkpoint, executor, tokenizers):
+        self.folder, self.checkpoint, self.executor, self._tokenizers = folder, checkpoint, executor, tokenizers
+        self.manifest, self.out = folder / "train.jsonl", folder / "shards"
+
+    def seed_tokenizers(self, out):
+        """Give a new folder the tokenizers that earlier tests exported, which saves seconds each time."""
+        if not out.exists():
+            shutil.copytree(self._tokenizers, out)
+
+    def summary(self, rows=None, model="qwen3_vl", *, out=None, manifests=None, **settings):
+        if rows is not None:
+            write_rows(self.manifest, rows)
+        out = Path(out or self.out)
+        self.seed_tokenizers(out)
+        options = {name: settings.pop(name) for name in BuildOptions.__annotations__ if name in settings}
+        options = BuildOptions(
+            manifests=tuple(map(str, manifests or [self.manifest])),
+            out=str(out),
+            model=model and self.checkpoint(model),
+            assignments=tuple(f"{key.replace('__', '.')}={json.dumps(value)}" for key, value in settings.items()),
+            **{"max_rejects": 1.0} | options,
+        )
+        self.last = run_build(options, self.executor, Notes())
+        for name in ("tokenizer", "work/tokenizer"):
+            if (out / name).exists():
+                shutil.copytree(out / name, self._tokenizers / name, dirs_exist_ok=True)
+        return self.last
+
+    def __call__(self, rows=None, model="qwen3_vl", **settings):
+        summary = self.summary(rows, model, **{"force": True} | settings)
+        assert summary.published, summary
+        return mmprep.PackedDataset(summary.out)
+
+    def command(self, *more, model="qwen3_vl", out=None, stage="pack"):
+        """Return the command line for this manifest."""
+        self.seed_tokenizers(out or self.out)
+        arguments = (stage, self.manifest, "--out", out or self.out, "--model", self.checkpoint(model), *more)
+        return list(map(str, arguments))

@@ -1,0 +1,90 @@
+"""Media made for tests, and the plain decode that is their oracle."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter
+
+BITS = 12
+
+
+def scene(width, height, seed=0):
+    """A picture with soft colours, edges and grain, somewhat like a photograph."""
+    random = np.random.default_rng(seed)
+    picture = Image.fromarray(random.integers(40, 216, (4, 5, 3), np.uint8)).resize((width, height), Image.BICUBIC)
+    draw = ImageDraw.Draw(picture)
+    for _ in range(6):
+        x, y, side = random.integers(width), random.integers(height), 2 + random.integers(max(width, height) // 4 + 1)
+        draw.rectangle((x, y, x + side, y + side // 2), tuple(random.integers(30, 226, 3).tolist()))
+    pixels = np.asarray(picture.filter(ImageFilter.GaussianBlur(0.8))) + random.normal(0, 3, (height, width, 1))
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def numbered(number, background):
+    """Draw `number` as black and white bars over the top quarter of a moving background."""
+    frame = np.roll(background, 2 * number, axis=1)
+    height, width, _ = frame.shape
+    frame[: height // 4] = 255 * (number >> (np.arange(width) * BITS // width) & 1)[:, None]
+    return frame
+
+
+def number_in(frame):
+    height, width, _ = frame.shape
+    return sum(int(frame[height // 8, (2 * bit + 1) * width // (2 * BITS), 1] > 127) << bit for bit in range(BITS))
+
+
+def write_video(
+    path,
+    frames=30,
+    size=(96, 64),
+    *,
+    fps=10,
+    codec="libx264",
+    options=None,
+    pix_fmt="yuv420p",
+    milliseconds=None,
+    seed=0,
+    format=None,
+    container_options=None,
+    prepare=None,
+):
+    """Encode numbered frames, at the times in `milliseconds` if given. `prepare` may change the stream."""
+    background = np.asarray(scene(*size, seed))
+    with av.open(f"file:{path}", "w", format=format, container_options=container_options or {}) as container:
+        defaults = {"libx264": {"preset": "veryfast"}, "libx265": {"preset": "ultrafast", "x265-params": "log-level=0"}}
+        stream = container.add_stream(codec, rate=Fraction(fps), options=defaults.get(codec, {}) | (options or {}))
+        stream.width, stream.height, stream.pix_fmt = *size, pix_fmt
+        stream.codec_context.thread_count = 1
+        if codec not in ("libx264", "libx265", "libsvtav1"):
+            stream.bit_rate = 2_000_000
+        if milliseconds is not None:
+            stream.codec_context.time_base = Fraction(1, 1000)
+        if prepare:
+            prepare(stream)
+        for number in range(frames if milliseconds is None else len(milliseconds)):
+            frame = av.VideoFrame.from_ndarray(numbered(number, background), "rgb24")
+            frame.pts = number if milliseconds is None else milliseconds[number]
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def plain_decode(path, wanted=None):
+    """Return the frames of a start-to-end decode, in RGB; None in place of those not `wanted`."""
+    with av.open(f"file:{path}", metadata_errors="ignore") as container:
+        frames = container.decode(container.streams.best("video"))
+        return [
+            np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90) if wanted is None or n in wanted else None
+            for n, frame in enumerate(frames)
+        ]
+
+
+def resized(pixels, like):
+    return np.asarray(Image.fromarray(np.ascontiguousarray(pixels)).resize(like.shape[-2:-4:-1], Image.BICUBIC))
+
+
+def psnr(ours, theirs, peak=255.0):
+    ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
+    assert ours.shape == theirs.shape
+    return 10 * np.log10(peak**2 / max(np.mean((ours - theirs) ** 2, dtype=np.float64), 1e-12))
