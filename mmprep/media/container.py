@@ -31,11 +31,15 @@ class _Nameless:
 
 
 @contextmanager
-def open_container(file: MediaFile) -> Iterator[InputContainer]:
-    """Open `file`. A lasting FFmpeg error, here or in the block, becomes a `RowError`."""
+def open_container(file: MediaFile, *, quick: bool = False) -> Iterator[InputContainer]:
+    """Open `file`. A lasting FFmpeg error, here or in the block, becomes a `RowError`.
+
+    FFmpeg decodes some frames to learn about the streams. `quick` spares that, for a file that is probed already.
+    """
+    options = _OPTIONS | ({"codec_whitelist": "none"} if quick else {})
     with open_media(file) as stream:
         try:
-            container = av.open(_Nameless(stream), "r", container_options=_OPTIONS, metadata_errors="replace")
+            container = av.open(_Nameless(stream), "r", container_options=options, metadata_errors="replace")
         except (av.FFmpegError, OSError) as error:
             if is_transient(error) and not isinstance(error, av.FFmpegError):
                 raise

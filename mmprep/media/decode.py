@@ -72,7 +72,7 @@ def _decode_with_pyav(file: MediaFile, probe: VideoProbe, left: dict[int, Plan],
     table = probe.table
     while table is not None:
         try:
-            with open_container(file) as container:
+            with open_container(file, quick=True) as container:
                 frames = sparse_frames(container, video_stream(container, threads=threads), _wanted(left), table)
                 yield from _gather(frames, FrameRenderer(), left, "pyav", "sparse")
             return

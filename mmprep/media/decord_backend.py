@@ -30,9 +30,10 @@ def _reader(file: MediaFile) -> Iterator[Any]:
         raise RowError("media_unreadable", "it is over 2 GiB, too large for decord. Use the pyav backend.")
     decord.logging.set_level(decord.logging.QUIET)
     with open_media(file) as stream:
-        # decord cannot be told which formats to accept. Playlists are text, and no video container is.
-        if b"\0" not in stream.read(256):
-            raise RowError("media_unreadable", "it is text, not a video. Replace the file.")
+        # decord cannot be told which formats to accept. Playlists are text, perhaps behind an ID3 tag.
+        head = stream.read(256)
+        if b"\0" not in head or head.startswith(b"ID3") or b"c=IN IP" in head:
+            raise RowError("media_unreadable", "it is not a video container. Replace the file.")
         stream.seek(0)
         try:
             yield decord.VideoReader(stream, num_threads=1, fault_tol=0)

@@ -10,13 +10,13 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import Image
 
 from mmprep.media.container import damaged
+from mmprep.media.damage import check_payload
 from mmprep.media.image import on_white
 from mmprep.media.types import FrameTable, Plan, unpack_integers
 from mmprep.media.views import render_views
 
 # Without these two flags swscale's output falls to 36 dB against the reference pipeline's.
 _ACCURATE = Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-_FILTERS = {"bicubic": Interpolation.BICUBIC, "lanczos": Interpolation.LANCZOS, "bilinear": Interpolation.BILINEAR}
 # Reference decoders convert to RGB first, repeating chroma samples, where swscale's one step interpolates them.
 # That shows at sharp colour edges unless the frame shrinks to this share of its area. Small frames are cheap.
 _ONE_STEP_BELOW_AREA = 0.6
@@ -28,15 +28,17 @@ class OutOfStep(Exception):
 
 
 def frames_in_order(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
-    """Yield every frame. Errors before the first are let pass: a recording may begin in the middle of a GOP."""
-    count = 0
+    """Yield every frame. Errors before the first keyframe are let pass: a recording may begin within a GOP."""
+    count, start = 0, None
     for packet in container.demux(stream):
         if not packet.size and packet.dts is not None:
             continue  # A dropped frame. An empty packet would end the decoder.
+        start = packet if start is None and packet.is_keyframe else start
+        check_payload(stream.codec_context, packet)
         try:
             frames = packet.decode()
         except av.InvalidDataError:
-            if count:
+            if count or (start is not None and (packet.pts or 0) >= (start.pts or 0)):
                 raise
             continue
         for frame in frames:
@@ -73,7 +75,8 @@ def sparse_frames(
     for gop in np.unique(gops).tolist():
         targets = {int(pts[index]): index for index in np.asarray(wanted)[gops == gop].tolist()}
         packets = _packets_from(container, stream, keyframes, gop)
-        if table.from_index:
+        # A keyframe that has the time inferred for it has its number too, whatever the rest of its GOP holds.
+        if table.from_index and targets.keys() != {keyframes[gop]}:
             packets = _checked_gop(packets, pts, keyframes, gop)
         try:
             yield from _decode_run(stream, packets, targets, keyframe_pts=int(keyframes[gop]), is_start=gop == 0)
@@ -94,9 +97,9 @@ def _packets_from(
                 raise OutOfStep from error
         packets = (packet for packet in container.demux(stream) if packet.size)
         for packet in packets:
-            if packet.pts == goal:
+            if packet.pts == goal and packet.is_keyframe:
                 return chain([packet], packets)
-            if packet.pts is None or packet.pts > goal:
+            if packet.pts is None or packet.pts >= goal:
                 break
     raise OutOfStep
 
@@ -132,6 +135,7 @@ def _decode_run(
                 continue  # It leads an open GOP: it needs the GOP before, and no later frame needs it.
             if may_skip:
                 decoder.skip_frame = "DEFAULT" if packet.pts in targets or packet.pts == keyframe_pts else "NONREF"
+            check_payload(decoder, packet)
             yield from decoder.decode(packet)
             unfed.discard(packet.pts)
             if not unfed:
@@ -169,7 +173,7 @@ class FrameRenderer:
     """Turns the frames of one stream into upright, resized RGB."""
 
     def __init__(self) -> None:
-        self._reformatter = VideoReformatter()
+        self._scaler, self._converter = VideoReformatter(), VideoReformatter()
         self._matrix: list[int] | None = None
 
     def __call__(self, frame: av.VideoFrame, plan: Plan) -> np.ndarray:
@@ -180,13 +184,14 @@ class FrameRenderer:
         area = frame.height * frame.width
         has_alpha = any(component.is_alpha for component in frame.format.components)
         plain = len(plan.views) == 1 and not has_alpha
-        if plain and area >= _ONE_STEP_FROM_PIXELS and height * width <= area * _ONE_STEP_BELOW_AREA:
+        shrinks = area >= _ONE_STEP_FROM_PIXELS and height * width <= area * _ONE_STEP_BELOW_AREA
+        if plain and shrinks and not frame.interlaced_frame:  # swscale would scale each field apart.
             if abs(self._matrix[1]) > abs(self._matrix[0]):
                 height, width = width, height
-            flags = _FILTERS[plan.filter] | _ACCURATE
-            rgb = self._reformatter.reformat(frame, width, height, "rgb24", interpolation=flags, threads=1)
-        else:
-            rgb = self._reformatter.reformat(frame, format="rgba" if has_alpha else "rgb24", threads=1)
+            flags = Interpolation[plan.filter.upper()] | _ACCURATE
+            # Scaling to planar RGB and interleaving after gives the same pixels in half the time: it has SIMD code.
+            frame = self._scaler.reformat(frame, width, height, "gbrp", interpolation=flags, threads=1)
+        rgb = self._converter.reformat(frame, format="rgba" if has_alpha else "rgb24", threads=1)
         pixels = self._upright(rgb.to_ndarray(), self._matrix)
         if plain and view.sizes == (pixels.shape[:2],) and view.canvas is None and view.tile is None:
             return pixels[None]

@@ -1,6 +1,8 @@
 """A video's frames and their times, learnt from its packets where they can be trusted, else by decoding it."""
 
 from array import array
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import av
@@ -10,6 +12,7 @@ from av.video.reformatter import ColorTrc
 
 from mmprep.errors import RowError
 from mmprep.media.container import damaged, open_container, video_stream
+from mmprep.media.damage import whole_packets
 from mmprep.media.limits import check_source_frames
 from mmprep.media.types import FrameTable, MediaFile, VideoProbe, pack_integers
 from mmprep.media.video_frames import frames_in_order, is_transposed
@@ -40,7 +43,8 @@ def probe_video(file: MediaFile, *, use_index: bool = True) -> VideoProbe:
     with open_container(file) as container:
         stream = video_stream(container)
         _check_index_within(file, container, stream)
-        scan = _scan(container, stream, use_index=use_index)
+        with closing(whole_packets(container, stream)) as packets:
+            scan = _scan(container, stream, packets, use_index=use_index)
         stated_fps = float(stream.average_rate or stream.guessed_rate or 0) or None
         aspect = float(stream.sample_aspect_ratio or 1)
         time_base = float(stream.time_base or 0)
@@ -88,14 +92,14 @@ class _Scan:
     cut_off: bool = False
 
 
-def _scan(container: InputContainer, stream: av.VideoStream, *, use_index: bool) -> _Scan:
+def _scan(container: InputContainer, stream: av.VideoStream, packets: Iterator[av.Packet], *, use_index: bool) -> _Scan:
     decoder = stream.codec_context
     codec = decoder.codec.canonical_name
     trusted = container.format.name.startswith(_TIMED_CONTAINERS) and codec in _PLAIN_CODECS
     scan = _Scan()
     every, shown, keyframes = array("q"), array("q"), array("q")
     last_packets = {}
-    for packet in container.demux():
+    for packet in packets:
         if packet.dts is not None or packet.pts is not None:
             last_packets[packet.stream_index] = packet
         if packet.stream_index != stream.index or not packet.size:

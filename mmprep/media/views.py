@@ -5,12 +5,6 @@ from PIL import Image
 
 from mmprep.media.types import Plan, Size
 
-_FILTERS = {
-    "bicubic": Image.Resampling.BICUBIC,
-    "lanczos": Image.Resampling.LANCZOS,
-    "bilinear": Image.Resampling.BILINEAR,
-}
-
 
 def render_views(picture: Image.Image, plan: Plan, box: tuple[float, float, float, float] | None = None) -> np.ndarray:
     """Return uint8 [tiles, H, W, 3]. `box` is the part of `picture` to use."""
@@ -21,7 +15,7 @@ def render_views(picture: Image.Image, plan: Plan, box: tuple[float, float, floa
             steps = view.sizes[: depth + 1]
             if steps not in resized:
                 resized[steps] = resized[steps[:-1]].resize(
-                    (width, height), _FILTERS[plan.filter], None if depth else box
+                    (width, height), Image.Resampling[plan.filter.upper()], None if depth else box
                 )
         pixels = np.asarray(resized[view.sizes])
         if view.canvas is not None:

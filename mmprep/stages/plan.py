@@ -109,6 +109,7 @@ class _Planner:
 
     def __init__(self, family: Family, recipe: Recipe, facts: pa.Table, places: np.ndarray) -> None:
         self._family, self._recipe, self._table, self._places = family, recipe, facts, places
+        self._algorithm = ALGORITHMS["decode"]
         self._facts: list[dict[str, Any]] | None = None
 
     def _fact(self, source: int) -> dict[str, Any]:
@@ -153,7 +154,7 @@ class _Planner:
         contents = [self._fact(source)["content"] for source in span]
         backend = item.probe.backend if isinstance(item.probe, VideoProbe) else None
         return {
-            "key": key_of(ALGORITHMS["decode"], contents, text, settings.store, backend),
+            "key": key_of(self._algorithm, contents, text, settings.store, backend),
             "kind": plan.kind,
             "path": item.name,
             "plan": text,

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-_JPEG_QUALITY = 95
+_JPEG_QUALITY = 97  # At 95 the most detailed footage falls under 40 dB.
 
 
 def encode(data: np.ndarray, encoding: str) -> tuple[np.ndarray, list[int]]:

@@ -7,6 +7,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pyarrow as pa
+
 import mmprep
 from mmprep.executors.local import LocalExecutor
 from mmprep.stages.build import run_build
@@ -76,6 +78,10 @@ class Builder:
         summary = self.summary(rows, model, **{"force": True} | settings)
         assert summary.published, summary
         return mmprep.PackedDataset(summary.out)
+
+    def table(self, title):
+        name = json.loads((self.out / "dataset.json").read_text())["tables"][title]
+        return pa.ipc.open_file(self.out / name).read_all()
 
     def command(self, *more, model="qwen3_vl", out=None, stage="pack"):
         """Return the command line for this manifest."""

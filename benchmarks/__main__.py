@@ -1,0 +1,26 @@
+import argparse
+import os
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.common import Bench
+
+NAMES = ("decode", "loader", "packing", "long_video", "photos", "scale")
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument(
+    "names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; the first three by default, or all"
+)
+parser.add_argument("--videos", type=Path, help="a folder of videos; without it, clips are generated")
+parser.add_argument("--repeats", type=int, default=3, help="the best of this many runs counts")
+arguments = parser.parse_args()
+names = NAMES if arguments.names == ["all"] else arguments.names or NAMES[:3]
+if unknown := set(names) - set(NAMES):
+    parser.error(f"there is no benchmark named {unknown.pop()}")
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+with tempfile.TemporaryDirectory(prefix="mmprep-bench-") as scratch:
+    bench = Bench(Path(scratch), arguments.videos, arguments.repeats)
+    for name in names:
+        import_module(f"benchmarks.{name}").run(bench)

@@ -1,0 +1,144 @@
+"""Inputs, timing and tables."""
+
+import csv
+import json
+import logging
+import os
+import shutil
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+from rich.console import Console
+from rich.table import Table
+
+from mmprep.executors import Task
+from mmprep.executors.local import LocalExecutor
+from mmprep.stages.build import run_build
+from mmprep.stages.options import BuildOptions
+from tests.support.building import Notes
+from tests.support.media import write_video
+from tests.support.rows import write_rows
+
+# 2 frames a second, at most 128 frames, at most 131,072 pixels a frame; the total never binds.
+VIDEO = {"fps": 2, "max_frames": 128, "min_pixels": 4096, "max_pixels": 131_072, "total_pixels": 2**27}
+SETTINGS = {f"video.{key}": value for key, value in VIDEO.items()}
+_WORKER_MODULES = ("media_tasks", "read", "plan", "tokenize")
+
+
+@dataclass(frozen=True)
+class Cost:
+    cpu: float
+    wall: float
+    worker_peak_bytes: int = 0
+
+
+def timed(action):
+    cpu, wall = time.process_time(), time.perf_counter()
+    action()
+    return Cost(time.process_time() - cpu, time.perf_counter() - wall)
+
+
+def show(title, columns, rows):
+    table = Table(*columns, title=title, title_justify="left")
+    for row in rows:
+        table.add_row(*(f"{cell:,.2f}" if isinstance(cell, float) else str(cell) for cell in row))
+    Console(width=110).print(table)
+
+
+def qwen_vl_utils():
+    os.environ["FORCE_QWENVL_VIDEO_READER"] = "decord"
+    import decord  # noqa: F401  Imported here so that it is not timed.
+    from qwen_vl_utils import vision_process
+
+    vision_process.logger.setLevel(logging.ERROR)
+    return vision_process
+
+
+class _MeteredWorkers(LocalExecutor):
+    """Workers whose imports are over before the clock starts, as the peers' are."""
+
+    def __init__(self, workers):
+        super().__init__(workers, preload=[f"mmprep.stages.{name}" for name in _WORKER_MODULES])
+        self.start(workers)
+        while not all(worker.ready for worker in self._running):
+            list(self.run([Task(time.sleep, (0.05,))] * workers))
+        self._before, self.cpu, self.peak = self._cpu(), None, 0
+
+    def _cpu(self):
+        return sum(sum(psutil.Process(worker.process.pid).cpu_times()[:2]) for worker in self._running)
+
+    def close(self):
+        if self.cpu is None:
+            self.cpu = self._cpu() - self._before
+            self.peak = max(peak_bytes(worker.process.pid) for worker in self._running)
+        super().close()
+
+
+def peak_bytes(pid):
+    status = Path(f"/proc/{pid}/status")
+    lines = status.read_text().splitlines() if status.exists() else []
+    return next((1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM")), 0)
+
+
+@dataclass
+class Bench:
+    scratch: Path
+    video_folder: Path | None
+    repeats: int
+
+    @cached_property
+    def model(self):
+        """A stand-in with Qwen3-VL's preprocessing settings."""
+        from tests.support.checkpoints import make_qwen
+
+        make_qwen("qwen3_vl", self.scratch / "model")
+        return str(self.scratch / "model")
+
+    @cached_property
+    def videos(self):
+        folder = self.video_folder
+        if folder is None:
+            sizes = [(1280, 720)] * 4 + [(768, 432)] * 2
+            options = {"preset": "fast", "g": "60"}
+            return [
+                str(write_video(self.scratch / f"{n}.mp4", 240, size, fps=30, seed=n, options=options))
+                for n, size in enumerate(sizes)
+            ]
+        if (folder / "FILES.tsv").exists():  # A list of the folder's files may mark the clips to use.
+            with open(folder / "FILES.tsv") as file:
+                rows = csv.DictReader(file, delimiter="\t")
+                return [str(folder.absolute() / row["path"]) for row in rows if row["benchmark"] == "yes"]
+        suffixes = (".mp4", ".mkv", ".mov", ".webm", ".avi")
+        return sorted(str(path.absolute()) for path in folder.rglob("*") if path.suffix.lower() in suffixes)
+
+    def best(self, *measures):
+        """Run the measures in turn, several times, so that drift hits all alike. Return each one's best."""
+        runs = [[measure() for measure in measures] for _ in range(self.repeats)]
+        return [
+            Cost(min(c.cpu for c in costs), min(c.wall for c in costs), min(c.worker_peak_bytes for c in costs))
+            for costs in zip(*runs, strict=True)
+        ]
+
+    def build(self, rows, settings, *, workers=1, until="decode", model=True, **options):
+        """Build from nothing, and return the cost to the driver and the workers together."""
+        shutil.rmtree(self.out, ignore_errors=True)
+        os.sync()  # Otherwise the build's own syncs wait for what was written before it.
+        options = BuildOptions(
+            manifests=(str(write_rows(self.scratch / "manifest.jsonl", rows)),),
+            out=str(self.out),
+            until=until,
+            model=self.model if model else None,
+            assignments=tuple(f"{key}={json.dumps(value)}" for key, value in settings.items()),
+            **options,
+        )
+        executor = _MeteredWorkers(workers)
+        own = timed(lambda: setattr(self, "summary", run_build(options, executor, Notes())))
+        assert not self.summary.rejected, self.summary.examples
+        return Cost(own.cpu + executor.cpu, own.wall, executor.peak)
+
+    @property
+    def out(self):
+        return self.scratch / "shards"

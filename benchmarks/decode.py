@@ -1,0 +1,70 @@
+"""Decode and resize. Ours includes probing, hashing and writing the shards; the peers only return frames."""
+
+import shutil
+import subprocess
+import time
+
+import mmprep
+from benchmarks.common import SETTINGS, VIDEO, Cost, qwen_vl_utils, show, timed
+from tests.support.building import COMMAND
+from tests.support.rows import video_row
+
+
+def torchcodec_peer(paths, items):
+    try:
+        from torchcodec.decoders import VideoDecoder
+        from torchcodec.transforms import Resize
+    except (ImportError, RuntimeError, OSError):
+        print("torchcodec is left out: it needs the system's FFmpeg libraries (Debian: apt-get install ffmpeg).")
+        return None
+
+    def decode():
+        for path, item in zip(paths, items, strict=True):
+            decoder = VideoDecoder(path, num_ffmpeg_threads=1, transforms=[Resize(item.data.shape[1:3])])
+            assert len(decoder.get_frames_at(item.frame_indices).data) == len(item.data)
+
+    return lambda: timed(decode)
+
+
+def whole_command(bench, workers):
+    shutil.rmtree(bench.out)
+    flags = [word for key, value in SETTINGS.items() for word in ("--set", f"{key}={value}")]
+    command = ["decode", bench.scratch / "manifest.jsonl", "--out", bench.out, "--model", bench.model, "--quiet"]
+    started = time.perf_counter()
+    subprocess.run([*COMMAND, *command, *flags, "--workers", str(workers)], check=True)
+    return Cost(0.0, time.perf_counter() - started)
+
+
+def run(bench):
+    rows, reference = [video_row(path) for path in bench.videos], qwen_vl_utils()
+    bench.build(rows, SETTINGS | {"pack.seq_len": 16_384}, workers=2, until="pack")
+    dataset = mmprep.PackedDataset(bench.out)
+    items = [dataset.media(sample)[0] for sample in range(len(rows))]
+
+    def fetch():
+        for path, item in zip(bench.videos, items, strict=True):
+            frames = reference.fetch_video({"video": path, **VIDEO}, image_patch_size=16)
+            assert frames.permute(0, 2, 3, 1).shape == item.data.shape
+
+    measures = {"mmprep": lambda: bench.build(rows, SETTINGS), "qwen-vl-utils on decord": lambda: timed(fetch)}
+    if peer := torchcodec_peer(bench.videos, items):
+        measures["torchcodec with its Resize, one thread"] = peer
+    *costs, two, command_one, command_two = bench.best(
+        *measures.values(),
+        lambda: bench.build(rows, SETTINGS, workers=2),
+        lambda: whole_command(bench, 1),
+        lambda: whole_command(bench, 2),
+    )
+    show(
+        f"Decode: {len(rows)} videos, {sum(len(item.data) for item in items)} frames kept",
+        ("", "CPU s", "× mmprep"),
+        [(name, cost.cpu, cost.cpu / costs[0].cpu) for name, cost in zip(measures, costs, strict=True)],
+    )
+    show(
+        "Workers",
+        ("Wall s", "One", "Two", "Speed-up"),
+        [
+            ("The build, after imports", costs[0].wall, two.wall, costs[0].wall / two.wall),
+            ("The whole command", command_one.wall, command_two.wall, command_one.wall / command_two.wall),
+        ],
+    )

@@ -1,0 +1,100 @@
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import namedtuple
+
+import pytest
+
+import mmprep
+from mmprep.errors import MmprepError
+from tests.support.building import run, run_json
+from tests.support.media import scene, write_video
+from tests.support.processes import never_answering, started, wait_for
+from tests.support.rows import chat, image_row, video_row, write_rows
+
+
+@pytest.fixture
+def grown(build, tmp_path):
+    """A published dataset, and a manifest that has grown since. Return the old and the new fingerprint."""
+    for number in range(4):
+        scene(320, 256, number).save(tmp_path / f"{number}.png")
+    rows = [chat("a", "b"), *(image_row(f"{number}.png") for number in range(4)), image_row("gone.png")]
+    rows += [video_row(write_video(tmp_path / f"{n}.mp4", 60, (320, 192), seed=n)) for n in range(3)]
+    old = build(rows[:3]).fingerprint
+    return old, build(rows, out=tmp_path / "unbroken").fingerprint
+
+
+def assert_whole_then_mended(build, out, fingerprints):
+    dataset = mmprep.PackedDataset(out)
+    assert dataset.fingerprint in fingerprints and all("pixel_values" in batch for batch in dataset)
+    mended = build(out=out)
+    assert mended.fingerprint == fingerprints[1] and "pixel_values_videos" in mended[0]
+    assert not list((out / "work/tmp").iterdir())
+
+
+def test_a_kill_at_every_write_rename_and_commit(build, grown, tmp_path):
+    (copies := tmp_path / "copies").mkdir()
+    arguments = ["pack", build.manifest, "--model", build.checkpoint("qwen3_vl")]
+    subprocess.run([sys.executable, "-m", "tests.support.crashing", build.out, copies, *arguments], check=True)
+    decoded = []
+    for step in range(len(list(copies.iterdir()))):
+        assert_whole_then_mended(build, copies / str(step), grown)
+        decoded.append(build.last.media_decoded)
+        shutil.rmtree(copies / str(step))
+    # Each item that was written before the kill is kept, though its shard was still open.
+    assert len(decoded) > 30 and decoded == sorted(decoded, reverse=True) and set(decoded) == set(range(6))
+
+
+def test_kills_at_seeded_moments_and_any_number_of_workers(build, grown, tmp_path):
+    draw = random.Random(0)
+    for workers in (1, 2, 3):
+        out, began = shutil.copytree(build.out, tmp_path / f"workers-{workers}"), time.monotonic()
+        assert run_json(*build.command("--workers", workers, out=out))["fingerprint"] == grown[1]
+        seconds = time.monotonic() - began
+    for number in range(8):
+        out = shutil.copytree(build.out, tmp_path / f"killed-{number}")
+        with started(build.command(out=out), start_new_session=True) as process:
+            time.sleep(draw.uniform(0.35, 0.9) * seconds)
+            os.killpg(process.pid, signal.SIGKILL)
+        assert_whole_then_mended(build, out, grown)
+
+
+@pytest.mark.parametrize("limit", [1500, 6000, 400_000])
+def test_a_full_disk(limit, build, grown):
+    done = run(*build.command(), code=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
+    assert "File too large. Free some space" in done.stderr
+    assert mmprep.PackedDataset(build.out).fingerprint == grown[0]
+    assert_whole_then_mended(build, build.out, grown)
+
+
+def test_too_little_free_space_is_found_before_decoding(build, grown, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(100_000))
+    with pytest.raises(MmprepError, match=r"needs \d\.\d MiB, and .* has 97\.7 KiB free"):
+        build()
+
+
+def test_sigterm_closes_the_open_shards(build, grown, tmp_path):
+    before = set(build.out.glob("media/*"))
+    with started(build.command("--workers", 1)) as process:
+        wait_for(lambda: any(path.stat().st_size for path in build.out.glob("work/tmp/*.journal")))
+        for worker in process.children():
+            worker.suspend()
+        process.terminate()
+        assert process.wait(10) == 143
+    assert set(build.out.glob("media/*")) > before and not list(build.out.glob("work/tmp/*.open"))
+    assert build().fingerprint == grown[1] and build.last.media_decoded < 5
+
+
+def test_the_lock_holds_off_a_second_build_and_dies_with_the_first(build, tmp_path):
+    scene(64, 64).save(tmp_path / "a.png")
+    write_rows(build.manifest, [image_row("a.png")])
+    with never_answering(tmp_path / "a.png") as is_waited_for, started(build.command()) as process:
+        wait_for(is_waited_for)
+        assert "Another build holds" in run(*build.command(), code=4).stderr
+        process.kill()
+    assert run(*build.command("--quiet")).stderr == ""

@@ -1,0 +1,57 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import mmprep
+from mmprep.store.folder import open_folder
+from mmprep.store.reader import IndexTable
+from mmprep.store.tables import Parts, write_index, write_table
+from tests.support.media import scene
+from tests.support.rows import chat, image_row
+
+STORED = Path(__file__).parent / "format-1"
+
+
+def test_a_dataset_stored_in_format_1_opens_whole():
+    """The folder is never rebuilt: it stands for what users have on disk."""
+    dataset, expected = mmprep.PackedDataset(STORED / "dataset"), np.load(STORED / "expected.npz")
+    found = {f"{pack}/{key}": value for pack in range(len(dataset)) for key, value in dataset[pack].items()}
+    assert found.keys() == expected.keys()
+    assert all(np.allclose(found[key], expected[key], atol=1e-6) for key in found)
+    assert dataset.samples["id"].to_pylist() == ["text", "image", "video"] and dataset.extras(1) == {"score": 0.5}
+    assert dataset.rejects["reason"].to_pylist() == ["bad_json"] and dataset.media(2)[0].frame_indices == [0, 9]
+
+
+def test_a_newer_format_names_the_file(tmp_path):
+    path = shutil.copytree(STORED / "dataset", tmp_path / "copy") / "dataset.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99, "tables": "changed"}))
+    with pytest.raises(mmprep.DatasetError, match=r"copy/dataset\.json has format version 99.*Upgrade"):
+        mmprep.PackedDataset(path.parent)
+
+
+@pytest.mark.parametrize("subfolder", ["media", "packs"])
+def test_a_truncated_swapped_or_missing_shard_is_named(subfolder, build, tmp_path):
+    shards = []
+    for number in range(2):
+        scene(64, 64, number).save(tmp_path / "a.png")
+        build([image_row("a.png"), chat("a", "bc"[number])], out=tmp_path / str(number))
+        shards += (tmp_path / str(number) / subfolder).iterdir()
+    ours, theirs = shards
+    for data, fault in ((ours.read_bytes()[:-1], "truncated"), (theirs.read_bytes(), "another run"), (None, "missing")):
+        ours.write_bytes(data) if data else ours.unlink()
+        with pytest.raises(mmprep.DatasetError, match=f"{ours.name}.*{fault}"):
+            mmprep.PackedDataset(tmp_path / "0")[0]
+
+
+def test_over_2_gib_in_one_column(tmp_path):
+    folder, schema = open_folder(tmp_path), pa.schema({"extras": pa.large_string()})
+    block = pa.table([pa.array(["x" * (1 << 20)] * 100)], names=["extras"]).cast(schema)
+    name, info = write_index(folder, "index/big-", schema, [*[block] * 21, pa.table({"extras": ["last"]})])
+    assert info.bytes > 2**31 and IndexTable(folder.map(name)).row(2100, ["extras"]) == ["last"]
+    parts = Parts(folder, [name, write_table(folder, "work/", pa.table({"extras": ["next"]}, schema))], schema)
+    assert parts.take(np.array([2101, 2100]))["extras"].to_pylist() == ["next", "last"]
+    folder.delete(name)

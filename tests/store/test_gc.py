@@ -1,0 +1,63 @@
+import pickle
+
+import numpy as np
+import pytest
+
+import mmprep
+from mmprep.store.folder import open_folder
+from mmprep.store.gc import collect
+from tests.support.building import run, run_json
+from tests.support.media import scene
+from tests.support.rows import chat, image_row, write_rows
+
+
+def listing(folder):
+    return {path: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def versions(build, tmp_path):
+    """Five versions. The last three use one image of the first's shard."""
+    for number in range(8):
+        scene(320, 256, number).save(tmp_path / f"{number}.png")
+    first = build([image_row(f"{number}.png") for number in range(6)])
+    second = build([image_row("6.png")])
+    return [first, second, *(build([image_row("0.png"), chat("a", str(number))]) for number in range(3))]
+
+
+def test_gc_keeps_three_versions_compacts_and_disturbs_no_reader(build, versions):
+    strangers = [build.out / name for name in ("notes.txt", "media/mine.safetensors", "index/mine.arrow", "work/tmp/x")]
+    for path in strangers:
+        path.write_text("mine")
+    expected, saved = versions[0].media(0)[0].data, pickle.dumps(versions[2])
+    assert "5 versions kept" in run("gc", build.out).stdout  # All are young.
+
+    before = listing(build.out)
+    planned = run_json("gc", build.out, "--keep-days", 0, "--dry-run")
+    assert listing(build.out) == before
+    done = run_json("gc", build.out, "--keep-days", 0)
+    freed = sum(before.values()) - sum(listing(build.out).values())
+    assert (
+        done["bytes_freed"] == freed == pytest.approx(planned["bytes_freed"], rel=0.02) and freed > 6 * expected.nbytes
+    )
+    assert (
+        done["versions_kept"] == [dataset.fingerprint for dataset in versions[:1:-1]] and done["shards_compacted"] == 1
+    )
+    assert all(path.read_text() == "mine" for path in strangers)
+
+    for reader in (*versions[2:], pickle.loads(saved), mmprep.PackedDataset(build.out)):
+        assert np.array_equal(reader.media(0)[0].data, expected)
+    with pytest.raises(mmprep.DatasetError, match="gc"):
+        mmprep.PackedDataset(build.out, version=versions[1].fingerprint)
+    assert build().fingerprint == versions[-1].fingerprint and build.last.media_decoded == 0
+
+
+def test_gc_spares_the_media_of_an_unfinished_build(build, versions):
+    build.summary([image_row("7.png")], until="decode")
+    collect(open_folder(build.out), keep_days=0, dry_run=False)
+    assert build.summary(force=True).media_decoded == 0
+
+
+def test_pack_can_collect_after_publishing(build, versions):
+    write_rows(build.manifest, [image_row("0.png"), chat("a", "new")])
+    assert len(run_json(*build.command("--gc", "--keep-days", 0))["gc"]["versions_removed"]) == 3

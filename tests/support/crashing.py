@@ -1,0 +1,50 @@
+"""Run a build that is killed, whole, at its Nth write, sync, rename or delete; then again with N + 1, and so on.
+
+Arguments: the dataset to start from each time, the folder for the copies, then mmprep's own.
+Tasks run in the build's process, so that the workers' steps are counted too, and each run is a fork of this one.
+"""
+
+import itertools
+import os
+import shutil
+import signal
+import sys
+
+from mmprep.executors.local import LocalExecutor
+from mmprep.store.media_writer import MediaWriter
+
+
+def kill_at(step):
+    counter = itertools.count()
+
+    def counted(function):
+        def wrapper(*arguments, **options):
+            if next(counter) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*arguments, **options)
+
+        return wrapper
+
+    os.replace, os.unlink, MediaWriter.add = map(counted, (os.replace, os.unlink, MediaWriter.add))
+
+
+def main(start, copies, *arguments):
+    import mmprep.cli.building
+    import mmprep.stages.build  # noqa: F401
+    from mmprep.cli.commands import app
+
+    LocalExecutor.start = lambda self, count: None
+    LocalExecutor.run = lambda self, tasks: ((task, task.function(*task.arguments)) for task in tasks)
+    LocalExecutor.on_every_worker = lambda self, function: function()
+    for step in itertools.count():
+        out = shutil.copytree(start, f"{copies}/{step}")
+        if (child := os.fork()) == 0:
+            kill_at(step)
+            app([*arguments, "--out", out, "--quiet"], standalone_mode=False)
+            os._exit(0)
+        if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
+            sys.exit(code)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
