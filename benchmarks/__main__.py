@@ -6,14 +6,14 @@ from pathlib import Path
 
 from benchmarks.common import Bench
 
-NAMES = ("decode", "loader", "packing", "long_video", "photos", "scale")
+NAMES = ("decode", "loader", "packing", "long_video", "photos", "scale", "speech")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(
     "names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; the first three by default, or all"
 )
 parser.add_argument("--videos", type=Path, help="a folder of videos; without it, clips are generated")
-parser.add_argument("--repeats", type=int, default=3, help="the best of this many runs counts")
+parser.add_argument("--repeats", type=int, default=3, help="the median of this many runs counts")
 arguments = parser.parse_args()
 names = NAMES if arguments.names == ["all"] else arguments.names or NAMES[:3]
 if unknown := set(names) - set(NAMES):

@@ -6,9 +6,10 @@ import logging
 import os
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
+from statistics import median
 
 import psutil
 from rich.console import Console
@@ -114,13 +115,10 @@ class Bench:
         suffixes = (".mp4", ".mkv", ".mov", ".webm", ".avi")
         return sorted(str(path.absolute()) for path in folder.rglob("*") if path.suffix.lower() in suffixes)
 
-    def best(self, *measures):
-        """Run the measures in turn, several times, so that drift hits all alike. Return each one's best."""
+    def medians(self, *measures):
+        """Run the measures in turn, several times, so that drift hits all alike. Return each one's median."""
         runs = [[measure() for measure in measures] for _ in range(self.repeats)]
-        return [
-            Cost(min(c.cpu for c in costs), min(c.wall for c in costs), min(c.worker_peak_bytes for c in costs))
-            for costs in zip(*runs, strict=True)
-        ]
+        return [Cost(*map(median, zip(*map(astuple, costs), strict=True))) for costs in zip(*runs, strict=True)]
 
     def build(self, rows, settings, *, workers=1, until="decode", model=True, **options):
         """Build from nothing, and return the cost to the driver and the workers together."""

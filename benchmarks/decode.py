@@ -49,7 +49,7 @@ def run(bench):
     measures = {"mmprep": lambda: bench.build(rows, SETTINGS), "qwen-vl-utils on decord": lambda: timed(fetch)}
     if peer := torchcodec_peer(bench.videos, items):
         measures["torchcodec with its Resize, one thread"] = peer
-    *costs, two, command_one, command_two = bench.best(
+    *costs, two, command_one, command_two = bench.medians(
         *measures.values(),
         lambda: bench.build(rows, SETTINGS, workers=2),
         lambda: whole_command(bench, 1),

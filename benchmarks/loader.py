@@ -24,7 +24,7 @@ def run(bench):
 
     expected, threads = stored(), torch.get_num_threads()
     torch.set_num_threads(1)  # as in a DataLoader's worker
-    ours, theirs = bench.best(lambda: timed(stored), lambda: timed(online))
+    ours, theirs = bench.medians(lambda: timed(stored), lambda: timed(online))
     torch.set_num_threads(threads)
     show(
         f"One epoch of {len(rows)} videos, to float32 model inputs",

@@ -1,5 +1,7 @@
 """64 frames from a long video."""
 
+from functools import partial
+
 import av
 
 from benchmarks.common import qwen_vl_utils, show, timed
@@ -25,20 +27,22 @@ def repeated(clip, path, times):
 
 
 def run(bench):
-    clip = write_video(bench.scratch / "20s.mp4", 600, (1280, 720), fps=30, options={"g": "120", "sc_threshold": "0"})
-    short, long = (repeated(clip, bench.scratch / f"{minutes}min.mp4", 3 * minutes) for minutes in (2, 20))
-    snapped, reference = FRAMES | {"video.snap_seconds": 2}, qwen_vl_utils()
-    request = {"video": long, "nframes": 64, "min_pixels": 4096, "max_pixels": 131_072}
-    measures = {
-        "mmprep, snap_seconds = 2": lambda: bench.build([video_row(long)], snapped),
-        "mmprep, the exact frames": lambda: bench.build([video_row(long)], FRAMES),
-        "qwen-vl-utils on decord": lambda: timed(lambda: reference.fetch_video(request, image_patch_size=16)),
-    }
-    *costs, at_two = bench.best(*measures.values(), lambda: bench.build([video_row(short)], snapped))
-    show(
-        "64 frames from 20 minutes of 720p, with a keyframe every 4 s",
-        ("", "CPU s", "× the first"),
-        [(name, cost.cpu, cost.cpu / costs[0].cpu) for name, cost in zip(measures, costs, strict=True)],
-    )
-    peaks = [cost.worker_peak_bytes / 2**20 for cost in (at_two, costs[0])]
-    show("The worker's peak memory", ("2 minutes: MiB", "20 minutes: MiB", "Ratio"), [(*peaks, peaks[1] / peaks[0])])
+    reference, rows = qwen_vl_utils(), []
+    for gop in (250, 120):  # x264's default, and about half of it
+        options = {"g": str(gop), "sc_threshold": "0"}
+        clip = write_video(bench.scratch / "clip.mp4", 2 * gop, (1280, 720), fps=30, options=options)
+        short, long = (
+            repeated(clip, bench.scratch / f"{minutes}.mp4", round(minutes * 900 / gop)) for minutes in (2, 20)
+        )
+        snapped = FRAMES | {"video.snap_seconds": gop / 60 + 0.1}
+        request = {"video": long, "nframes": 64, "min_pixels": 4096, "max_pixels": 131_072}
+        ours, exact, at_two, theirs = bench.medians(
+            partial(bench.build, [video_row(long)], snapped),
+            partial(bench.build, [video_row(long)], FRAMES),
+            partial(bench.build, [video_row(short)], snapped),
+            partial(timed, partial(reference.fetch_video, request, image_patch_size=16)),
+        )
+        peaks = [cost.worker_peak_bytes / 2**20 for cost in (at_two, ours)]
+        rows.append((gop, ours.cpu, exact.cpu, theirs.cpu, theirs.cpu / ours.cpu, *peaks))
+    columns = ("GOP", "Snapped", "Exact frames", "qwen-vl-utils", "× snapped", "Peak MiB, 2 min", "Peak MiB, 20 min")
+    show("64 frames from 20 minutes of 720p: CPU s", columns, rows)

@@ -17,7 +17,7 @@ def run(bench):
     def fetch():
         return [reference.fetch_image({"image": path, "max_pixels": 1024 * 32 * 32}, 16) for path in paths]
 
-    ours, theirs = bench.best(lambda: bench.build(rows, {}), lambda: timed(fetch))
+    ours, theirs = bench.medians(lambda: bench.build(rows, {}), lambda: timed(fetch))
     bench.build(rows, {}, until="pack")
     dataset = mmprep.PackedDataset(bench.out)
     worst = min(psnr(dataset.media(number)[0].data[0], picture) for number, picture in enumerate(fetch()))

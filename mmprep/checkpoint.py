@@ -62,13 +62,14 @@ class Checkpoint:
             )
         return {key: value for key, value in settings.items() if value is not None}
 
-    def chat_template(self) -> str | None:
+    def chat_template(self, *, of_tokenizer: bool = True) -> str | None:
         if legacy := self.json("chat_template.json").get("chat_template"):
             return str(legacy)
         if (self.folder / "chat_template.jinja").is_file():
             return (self.folder / "chat_template.jinja").read_text(encoding="utf-8")
         found = self.json("processor_config.json").get("chat_template")
-        found = found or self.json("tokenizer_config.json").get("chat_template")
+        if of_tokenizer:
+            found = found or self.json("tokenizer_config.json").get("chat_template")
         if isinstance(found, list):
             return next((entry["template"] for entry in found if entry["name"] == "default"), None)
         return found
@@ -92,7 +93,7 @@ def find_checkpoint(name: str, *, known_folder: str | None = None) -> Checkpoint
     if known_folder is not None:
         snapshot = Path(known_folder)
         head = snapshot.parent.parent / "refs" / "main"
-        if (snapshot / "config.json").is_file() and head.is_file() and head.read_text().strip() == snapshot.name:
+        if any(snapshot.glob("*config.json")) and head.is_file() and head.read_text().strip() == snapshot.name:
             return Checkpoint(name, snapshot)
     return Checkpoint(name, _download(name))
 

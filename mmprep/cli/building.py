@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
+from mmprep.cli.charts import histogram_lines
 from mmprep.cli.output import console, exits_on_error, fail, plain, print_json
 from mmprep.cli.progress import TerminalReporter
 from mmprep.errors import TooManyRejects
@@ -63,6 +64,10 @@ def _summary_lines(summary: "Summary", options: BuildOptions) -> list[Text]:
         lines.append(_line("Warnings", ", ".join(f"{count:,} {code}" for code, count in summary.warnings.items())))
     if summary.error:
         return lines
+    if summary.stage == "bucket":
+        lines += histogram_lines(summary.histogram, summary.histogram_unit)
+        if summary.padding is not None:
+            lines.append(_line("Padding", f"{summary.padding:.2%}"))
     if summary.packs:
         lines.append(_line("Packs", f"{summary.packs:,}, {summary.fill:.1%} full, {counted(summary.tokens, 'token')}"))
     lines.append(_line("Size", size_text(summary.bytes)))

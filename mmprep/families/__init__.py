@@ -7,10 +7,23 @@ import msgspec
 from mmprep.checkpoint import Checkpoint
 from mmprep.errors import UsageError
 from mmprep.families.base import Family
+from mmprep.families.composed import Composed
+from mmprep.families.llava_next import LlavaNext
 from mmprep.families.qwen import Qwen2VL, Qwen3VL, Qwen25VL, Qwen35
 from mmprep.families.smolvlm import SmolVLM
+from mmprep.families.speech import Qwen2Audio, Whisper
 
-FAMILIES: tuple[type[Family], ...] = (Qwen2VL, Qwen25VL, Qwen3VL, Qwen35, SmolVLM)
+FAMILIES: tuple[type[Family], ...] = (
+    Qwen2VL,
+    Qwen25VL,
+    Qwen3VL,
+    Qwen35,
+    SmolVLM,
+    LlavaNext,
+    Qwen2Audio,
+    Whisper,
+    Composed,
+)
 
 
 def detect_family(checkpoint: Checkpoint) -> Family:
@@ -25,7 +38,9 @@ def detect_family(checkpoint: Checkpoint) -> Family:
                 ) from error
     found = f"is a {model_type!r} model" if model_type else "has no config.json with a model_type"
     supported = ", ".join(f"{family.title} ({family.model_types[0]})" for family in FAMILIES if family.model_types)
-    raise UsageError(f"{checkpoint.name} {found}, which is not supported. The supported families are: {supported}.")
+    raise UsageError(
+        f"{checkpoint.name} {found}, which is not supported. The supported families are: {supported}. For a bare tokenizer, use --recipe composed."
+    )
 
 
 def family_from_settings(settings: dict[str, Any]) -> Family:

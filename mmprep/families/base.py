@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
+from mmprep.errors import UsageError
 from mmprep.families.pixels import Normalization
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Kind, Plan, Size, View
@@ -17,6 +19,7 @@ from mmprep.recipe import ImageSettings, Recipe, VideoSettings
 Spell = Callable[[int], str]  # token id → its text
 Item = tuple[Plan, np.ndarray]
 Arrays = dict[str, np.ndarray]
+PIXEL_KEYS = ("image.min_pixels", "video.min_pixels", "video.max_pixels", "video.total_pixels", "image.max_pixels")
 TOKEN_TYPES: dict[Kind, int] = {"image": 1, "video": 2, "audio": 3}
 
 
@@ -30,7 +33,7 @@ class Expansion:
 
     part: dict[str, str]  # what the template is given
     markers: tuple[str, ...]  # what the template may write for it, longest first
-    text: str
+    text: str | None  # None keeps what the template wrote
     runs: tuple[int, ...]
 
 
@@ -38,6 +41,10 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name"):
     title: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]
     kinds: ClassVar[tuple[Kind, ...]] = ("image", "video")
+    tasks: ClassVar[tuple[str, ...]] = ("sft", "prompt")
+    shifts_labels: ClassVar[bool] = False  # A label is then the next token, and a sample one token shorter.
+    min_audio_tokens: ClassVar[int] = 1
+    pixel_keys: ClassVar[tuple[str, ...]] = ("pixel_values",)
     default_layout: ClassVar[str] = "packed"
     position_rows: ClassVar[int] = 0  # stored rows, beside the text position
     boxes_in_pixels: ClassVar[bool] = False
@@ -51,8 +58,25 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name"):
 
     def resolve(self, recipe: Recipe) -> Recipe:
         """Return the recipe with this family's defaults in place of what is not set."""
+        if recipe.task not in self.tasks:
+            raise UsageError(f'task is "{recipe.task}", and {self.title} is for {" or ".join(self.tasks)}. Change one.')
+        if recipe.video.with_audio and "audio" not in self.kinds:
+            raise UsageError(f"video.with_audio is set, and {self.title} takes no sound. Use --recipe composed.")
         layout = recipe.pack.layout or (self.default_layout if recipe.task == "sft" else "padded")
+        bucket = recipe.bucket
+        if layout == "packed" and (bucket.count > 1 or bucket.by == "duration" or bucket.drop_last):
+            raise UsageError('Length buckets would ruin the fill of packs. Set pack.layout = "padded", or remove them.')
+        if bucket.by == "duration" and bucket.budget is None and recipe.task != "asr":
+            raise UsageError('bucket.by is "duration". Set bucket.budget, in seconds.')
         return replace(recipe, pack=replace(recipe.pack, layout=layout))
+
+    def refuse(self, recipe: Recipe, *keys: str, because: str) -> None:
+        for key in keys:
+            if attrgetter(key)(recipe) is not None:
+                raise UsageError(f"{key} has no meaning for {self.title}, {because}. Remove it.")
+
+    def chat_template(self, checkpoint: Checkpoint) -> str | None:
+        return checkpoint.chat_template()
 
     # Planning. `scale` (0 to 1) asks for about that share of the tokens.
 
@@ -69,20 +93,29 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name"):
 
     def plan_saved_frames(self, plan: Plan) -> Plan:
         """Give a size to frames that are sampled and resized already."""
-        raise NotImplementedError
+        image = self.plan_image(plan.source_size, ImageSettings(), 1.0)
+        return replace(plan, views=image.views, filter=image.filter)
+
+    def audio_window(self) -> int | None:
+        """Return the most samples that the encoder takes, if there is a most."""
+        return None
 
     def media_tokens(self, plan: Plan) -> int:
         raise NotImplementedError
 
     # Tokens
 
-    def pad_token_ids(self) -> tuple[int, ...]:
-        """Return the ids whose places media features take."""
-        raise NotImplementedError
+    def media_token_ids(self) -> dict[str, int]:
+        """Return, by kind, the id whose places media features take."""
+        return {}
+
+    def pad_texts(self, spell: Spell) -> list[str]:
+        """Return what stands for those ids in a render."""
+        return [spell(token) for token in self.media_token_ids().values()]
 
     def control_texts(self, spell: Spell) -> list[str]:
         """Return what must stay plain text when a row's text holds it."""
-        return [spell(token) for token in self.pad_token_ids()]
+        return self.pad_texts(spell)
 
     def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
         raise NotImplementedError
@@ -131,6 +164,22 @@ def with_frame_defaults(video: VideoSettings, *, fps: float, min_frames: int, ma
         fps=None if video.num_frames else video.fps or fps,
         min_frames=video.min_frames or min(min_frames, most),
         max_frames=most,
+    )
+
+
+def with_frame_count(video: VideoSettings, default: int) -> VideoSettings:
+    """Fill in the frame settings of a family that takes a fixed number of frames unless it is given a rate."""
+    if video.fps is None and video.num_frames is None:
+        video = replace(video, num_frames=min(max(default, video.min_frames or 0), video.max_frames or default))
+    return with_frame_defaults(video, fps=1.0, min_frames=1, max_frames=32)
+
+
+def frame_count(timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[int, list[str]]:
+    """Return how many single frames to take, and warnings."""
+    asked = settings.num_frames or max(round((settings.fps or 0) * timeline.duration_seconds), settings.min_frames or 1)
+    count = min(asked, settings.max_frames or asked, timeline.frames)
+    return max(1, int(count * scale)), frame_count_warnings(
+        asked=asked, taken=count, timeline=timeline, settings=settings
     )
 
 

@@ -1,5 +1,6 @@
 """Stored uint8 pixels → a model's input, written once into one array."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -32,7 +33,7 @@ class PixelWriter:
 
     def __init__(self, shape: tuple[int, ...], normalization: Normalization | None) -> None:
         self.output = np.empty(shape, np.uint8 if normalization is None else np.float32)
-        self._rows = self.output.reshape(shape[0], 3, -1)
+        self._rows = self.output.reshape(shape[0], 3, math.prod(shape[1:]) // 3)
         self._next = 0
         self._terms = None
         if normalization is not None:

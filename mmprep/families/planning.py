@@ -12,10 +12,11 @@ from mmprep.families.base import Family
 from mmprep.manifest.sample import MediaOptions, MediaRef, Text
 from mmprep.media import limits
 from mmprep.media.timeline import Timeline
-from mmprep.media.types import Plan, Probe, VideoProbe
-from mmprep.recipe import Recipe, VideoSettings
+from mmprep.media.types import AudioProbe, Plan, Probe, Size, VideoProbe
+from mmprep.recipe import AudioSettings, Recipe, VideoSettings
 
 _FRAME_LIST_FPS = 2.0
+_ROUNDED_SECONDS = 0.01  # Manifests round a file's duration, up as often as down.
 _BOX = re.compile(r"bbox_2d|point_2d|<\|box_start\|>|<points? |\[\s*\d+\s*(,\s*\d+\s*){3}\]")
 
 
@@ -30,7 +31,7 @@ class Probed:
 
 def settings_planned(recipe: Recipe) -> tuple[Any, ...]:
     """Return the part of the recipe that planning depends on."""
-    return recipe.image, recipe.video, recipe.media
+    return recipe.image, recipe.video, recipe.audio, recipe.media
 
 
 def plan_sample(family: Family, recipe: Recipe, text: Text, media: Sequence[Probed]) -> tuple[list[Plan], list[str]]:
@@ -75,11 +76,13 @@ def _has_boxes_on_resized_image(text: Text, plans: list[Plan]) -> bool:
 def _plan_one(family: Family, recipe: Recipe, item: Probed, scale: float) -> tuple[Plan, list[str]]:
     ref, probe, options = item.ref, item.probe, item.ref.options
     try:
+        if isinstance(probe, AudioProbe):
+            return _plan_audio(family, recipe.audio, probe, options)
         if ref.kind == "image":
             return family.plan_image(probe.size, _with_row_pixels(recipe.image, options), scale), []
         settings = _with_row_settings(recipe.video, options)
         if not isinstance(probe, VideoProbe):
-            return _plan_frame_list(family, item, settings, scale)
+            return _plan_frame_list(family, ref, probe.size, settings, scale)
         if probe.backend == "torch":
             return family.plan_saved_frames(_saved_frames(probe)), []
         timeline = Timeline.between(probe, options.start_seconds, options.end_seconds)
@@ -93,11 +96,47 @@ def _plan_one(family: Family, recipe: Recipe, item: Probed, scale: float) -> tup
         raise RowError(error.reason, f"{item.name}: {error.message}") from error
 
 
-def _plan_frame_list(family: Family, item: Probed, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
-    options = item.ref.options
+def _plan_audio(
+    family: Family, settings: AudioSettings, probe: AudioProbe, options: MediaOptions
+) -> tuple[Plan, list[str]]:
+    rate, warnings = settings.sample_rate or probe.sample_rate, []
+    if settings.channel is not None and settings.channel >= probe.channels:
+        raise RowError("no_such_channel", f"it has {probe.channels} channel(s), counted from 0. Lower audio.channel.")
+    total, first = round(probe.samples * rate / probe.sample_rate), round((options.start_seconds or 0) * rate)
+    if options.duration_seconds is not None:
+        asked = round(options.duration_seconds * rate)
+    else:
+        asked = (total if options.end_seconds is None else min(total, round(options.end_seconds * rate))) - first
+    if (count := min(asked, total - first)) <= 0:
+        raise RowError(
+            "empty_window", f"no sound lies at {first / rate:g} s; it lasts {total / rate:.2f} s. Mend the offset."
+        )
+    if asked - count > _ROUNDED_SECONDS * rate:
+        warnings.append(f"audio_ends_early: {asked / rate:.2f} s were asked for, and {count / rate:.2f} s are there")
+    if (window := family.audio_window()) is not None and count > window:
+        cause = f"it lasts {count / rate:.2f} s, and the encoder takes {window / rate:g} s"
+        if settings.overlong == "reject":
+            raise RowError(
+                "audio_too_long", f'{cause}. Split it with offset and duration, or set audio.overlong = "cut".'
+            )
+        count = window
+        warnings.append(f"audio_cut: {cause}")
+    channel = settings.channel if probe.channels > 1 else None
+    plan = Plan(
+        "audio", sample_rate=rate, first_sample=first, samples=count, channel=channel, duration_seconds=count / rate
+    )
+    if family.media_tokens(plan) < family.min_audio_tokens:
+        raise RowError("audio_too_short", f"{count / rate:.3f} s are too short for the encoder. Give a longer segment.")
+    return plan, warnings
+
+
+def _plan_frame_list(
+    family: Family, ref: MediaRef, size: Size, settings: VideoSettings, scale: float
+) -> tuple[Plan, list[str]]:
+    options = ref.options
     fps = options.sample_fps or options.fps
     warnings = [] if fps else [f"frame_rate_assumed: a list of frames has no sample_fps; {_FRAME_LIST_FPS:g} is used"]
-    probe = VideoProbe(item.probe.size, len(item.ref.sources), fps or _FRAME_LIST_FPS)
+    probe = VideoProbe(size, len(ref.sources), fps or _FRAME_LIST_FPS)
     timeline = Timeline.between(probe, options.start_seconds, options.end_seconds)
     count = min(timeline.frames, settings.num_frames or timeline.frames, settings.max_frames or timeline.frames)
     if count < timeline.frames:

@@ -25,6 +25,7 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
     title = "Qwen2-VL"
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl",)
     position_rows = 3
+    pixel_keys = ("pixel_values", "pixel_values_videos")
     extra_token_inputs: ClassVar[tuple[str, ...]] = ("mm_token_type_ids",)
 
     patch_size: int
@@ -135,8 +136,8 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
     def media_tokens(self, plan: Plan) -> int:
         return math.prod(self.grid(plan)) // self.merge_size**2
 
-    def pad_token_ids(self) -> tuple[int, ...]:
-        return self.image_token_id, self.video_token_id
+    def media_token_ids(self) -> dict[str, int]:
+        return {"image": self.image_token_id, "video": self.video_token_id}
 
     def control_texts(self, spell: Spell) -> list[str]:
         wrappers = [spell(self.vision_start_token_id), spell(self.vision_end_token_id), "<|vision_pad|>"]
@@ -148,7 +149,7 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
 
     def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
         markers = self._markers(plan, spell)
-        return [Expansion({"type": plan.kind}, markers, markers[0], (self.media_tokens(plan),))]
+        return [Expansion({"type": plan.kind}, markers, None, (self.media_tokens(plan),))]
 
     def _run_times(self, plan: Plan) -> np.ndarray:
         """Return the time position of each step of one run of media tokens, from 0."""

@@ -9,7 +9,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
-from mmprep.errors import UsageError
 from mmprep.families import base
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.pixels import Normalization, channels_first
@@ -63,13 +62,8 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
         )
 
     def resolve(self, recipe: Recipe) -> Recipe:
-        for key in ("image.min_pixels", "video.min_pixels", "video.max_pixels", "video.total_pixels"):
-            section, name = key.split(".")
-            if getattr(getattr(recipe, section), name) is not None:
-                raise UsageError(
-                    f"{key} has no meaning for SmolVLM2, whose tiles are always {self.tile}×{self.tile}. "
-                    "Remove it; image.max_pixels and video.max_frames limit its tokens."
-                )
+        because = f"whose tiles are always {self.tile}×{self.tile} (image.max_pixels limits their number)"
+        self.refuse(recipe, *(key for key in base.PIXEL_KEYS if key != "image.max_pixels"), because=because)
         image = replace(recipe.image, max_pixels=recipe.image.max_pixels or self.longest_edge**2)
         video = base.with_frame_defaults(recipe.video, fps=self.fps, min_frames=1, max_frames=self.max_frames)
         return replace(super().resolve(recipe), image=image, video=video)
@@ -97,16 +91,14 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
 
     def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
         seconds, most = timeline.duration_seconds, settings.max_frames or self.max_frames
-        asked = settings.num_frames or max(round((settings.fps or self.fps) * seconds), settings.min_frames or 1)
+        count, warnings = base.frame_count(timeline, settings, scale)
         first, last = timeline.first, timeline.last
         if settings.fps is not None and seconds - 2 > most * settings.fps:  # A long video loses a second at each end.
             inner = first + int(timeline.fps), min(first + int(timeline.frames - timeline.fps), last)
             first, last = inner if inner[0] < inner[1] else (first, last)
-        count = max(1, int(min(asked, most, timeline.frames) * scale))
         check_sample_frames(count)
         indices = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
         view = self._frame_view(timeline.size(square_pixels=settings.square_pixels))
-        warnings = base.frame_count_warnings(asked=asked, taken=len(indices), timeline=timeline, settings=settings)
         return base.video_plan(timeline, indices, settings, view, filter=self.filter), warnings
 
     def plan_saved_frames(self, plan: Plan) -> Plan:
@@ -115,8 +107,8 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
     def media_tokens(self, plan: Plan) -> int:
         return plan.shape[0] * self.tokens_per_tile
 
-    def pad_token_ids(self) -> tuple[int, ...]:
-        return (self.image_token_id,)
+    def media_token_ids(self) -> dict[str, int]:
+        return dict.fromkeys(self.kinds, self.image_token_id)
 
     def control_texts(self, spell: Spell) -> list[str]:
         places = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]

@@ -22,8 +22,9 @@ _OPTIONS = (
     ("min_pixels", ("min_pixels",), 1, True),
     ("max_pixels", ("max_pixels",), 1, True),
     ("total_pixels", ("total_pixels",), 1, True),
-    ("start_seconds", ("video_start",), 0, False),
+    ("start_seconds", ("video_start", "offset"), 0, False),
     ("end_seconds", ("video_end",), 0, False),
+    ("duration_seconds", ("duration",), 1e-9, False),
 )
 # Beside the media lists, a bare `fps` usually describes the file and asks for nothing.
 ROW_LEVEL_OPTIONS = ("video_fps", "sample_fps", "nframes", "video_start", "video_end")
@@ -52,7 +53,7 @@ def _looks_like_frames(entries: list[Any]) -> bool:
 def media_ref(kind: Kind, entry: Any, shared: dict[str, Any] | None = None) -> MediaRef:
     """`entry` may be an object within an object, as in {"image_url": {"url": …}}; each level may hold settings."""
     entry, settings = _unwrap(kind, entry)
-    options = _options((shared or {}) | settings) if shared or settings else MediaOptions()
+    options = _options(kind, (shared or {}) | settings) if shared or settings else MediaOptions()
     if kind == "video" and isinstance(entry, list) and 0 < len(entry) <= MAX_SOURCE_FRAMES:
         return MediaRef(kind, tuple(source("image", _unwrap("image", frame)[0]) for frame in entry), options)
     return MediaRef(kind, (source(kind, entry),), options)
@@ -99,10 +100,10 @@ def _from_base64(text: str) -> bytes:
         raise RowError("bad_media_entry", "inline media is not valid base64. Encode it again.") from None
 
 
-def _options(settings: dict[str, Any]) -> MediaOptions:
+def _options(kind: Kind, settings: dict[str, Any]) -> MediaOptions:
     values = {}
     for ours, names, least, whole in _OPTIONS:
-        for name in names:
+        for name in (name for name in names if (name in ("offset", "duration")) == (kind == "audio")):
             if (number := as_number(settings.get(name), name, least=least, whole=whole)) is not None:
                 values[ours] = number
     if "fps" in values and "num_frames" in values:

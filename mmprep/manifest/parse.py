@@ -7,18 +7,18 @@ import msgspec
 
 from mmprep import jsonvalues
 from mmprep.errors import RowError, UsageError
-from mmprep.manifest.dialects import DIALECTS, read_turns
+from mmprep.manifest.dialects import DIALECTS, read_turns, speech, unknown_shape
 from mmprep.manifest.media_entries import KINDS, ROW_LEVEL_OPTIONS, listed_media, source
 from mmprep.manifest.placeholders import pair_media
 from mmprep.manifest.prompt_template import apply_prompt_template, compile_prompt_template
 from mmprep.manifest.row import Row, kind_of
-from mmprep.manifest.sample import MediaRef, Sample, Text
+from mmprep.manifest.sample import MediaRef, Sample, Text, Turn
 from mmprep.manifest.turns import DraftTurn, read_tools, turn_of
 from mmprep.media.types import Kind
 from mmprep.recipe import Recipe
 
 FIELD_NAMES = (
-    *dict.fromkeys(key for dialect in DIALECTS for shape in dialect.SHAPES for key in shape),
+    *dict.fromkeys(key for dialect in (*DIALECTS, speech) for shape in dialect.SHAPES for key in shape),
     *(name for kind in KINDS for name in (kind, f"{kind}s")),
     *("id", "role", "content", "system", "history", "tools", "ground_truth", "preprocessed_video"),
     *ROW_LEVEL_OPTIONS,
@@ -44,7 +44,8 @@ def settings_read(recipe: Recipe) -> tuple[Any, ...]:
         recipe.task,
         recipe.fields,
         (prompt.template, prompt.placeholders, prompt.train_on),
-        recipe.video.preprocessed,
+        (recipe.video.preprocessed, recipe.video.with_audio),
+        _custom_tags(recipe),
         recipe.bucket.group_by,
     )
 
@@ -68,6 +69,10 @@ def row_group(row: Row, field: str | None) -> str:
 
 
 def parse_row(row: Row, recipe: Recipe) -> Sample:
+    if recipe.task == "asr":
+        if (sample := speech.read(row)) is None:
+            raise unknown_shape(row, list(speech.SHAPES))
+        return sample
     turns, ground_truth = read_turns(row)
     if (system := row.take("system", "system_prompt")) and turns[0].role != "system":
         turns.insert(0, turn_of("system", system, "system"))
@@ -82,10 +87,36 @@ def parse_row(row: Row, recipe: Recipe) -> Sample:
     if recipe.prompt.template is not None:
         apply_prompt_template(recipe.prompt.template, row, turns, listed)
     _use_preprocessed(row, turns, listed, recipe.video.preprocessed)
-    paired, media, warnings = pair_media(turns, listed, strict=recipe.prompt.placeholders == "strict")
+    paired, media, warnings = pair_media(
+        turns, listed, strict=recipe.prompt.placeholders == "strict", custom_tags=_custom_tags(recipe)
+    )
+    if recipe.video.with_audio:
+        media = _with_sound_tracks(paired, media)
     if any(turn.role == "assistant" and turn.weight not in (0, 1) for turn in turns):
         warnings.append("weight_rounded: a turn has a loss weight other than 0 or 1; it is trained on in full")
     return Sample(Text(paired, jsonvalues.dumps(tools) if tools else "", truth_json), media, warnings)
+
+
+def _custom_tags(recipe: Recipe) -> dict[Kind, str]:
+    if recipe.composed.tokenizer is None:
+        return {}
+    return {kind: tag for kind in KINDS if (tag := getattr(recipe.composed, f"{kind}_placeholder")) != f"<{kind}>"}
+
+
+def _with_sound_tracks(turns: list[Turn], media: list[MediaRef]) -> list[MediaRef]:
+    """Put each video's sound right after it."""
+    extended: list[MediaRef] = []
+    numbers = []
+    for ref in media:
+        start = len(extended)
+        extended.append(ref)
+        if ref.sources[-1].kind == "video":
+            track = msgspec.structs.replace(ref.sources[-1], kind="audio")
+            extended.append(MediaRef("audio", (track,), ref.options, is_sound_track=True))
+        numbers.append(range(start, len(extended)))
+    for turn in turns:
+        turn.parts = [new for part in turn.parts for new in ([part] if isinstance(part, str) else numbers[part])]
+    return extended
 
 
 def _stated_truth(row: Row, ground_truth: Any) -> Any:

@@ -15,7 +15,7 @@ _TAG = re.compile(r"<(image|video|audio)>")
 
 
 def pair_media(
-    drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]], *, strict: bool
+    drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]], *, strict: bool, custom_tags: dict[Kind, str]
 ) -> tuple[list[Turn], list[MediaRef], list[str]]:
     """Return the turns, the media in prompt order, and warnings."""
     warnings: list[str] = []
@@ -29,6 +29,10 @@ def pair_media(
     inline = Counter(part.kind for draft in drafts for part in draft.parts if isinstance(part, MediaRef))
     if any(isinstance(part, Slot | MediaRef) for draft in drafts if draft.role == "assistant" for part in draft.parts):
         raise RowError("placeholder_mismatch", "an assistant turn holds media. Move it to a user turn.")
+    for kind, tag in custom_tags.items():
+        for draft in drafts if listed[kind] else ():
+            if draft.role != "assistant":
+                draft.parts = [p.replace(tag, f"<{kind}>") if isinstance(p, str) else p for p in draft.parts]
     tags = Counter(tag for draft in drafts for text in _texts(draft) for tag in _TAG.findall(text))
     meaning = {kind: kind for kind in KINDS if listed[kind] or inline[kind]}
     if len(listed["video"]) == 1 and "image" not in meaning and tags["image"] == 1 and not tags["video"]:

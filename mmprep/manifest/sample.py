@@ -23,6 +23,7 @@ class MediaOptions(Struct, frozen=True, omit_defaults=True):
     total_pixels: int | None = None
     start_seconds: float | None = None
     end_seconds: float | None = None
+    duration_seconds: float | None = None
 
 
 class MediaRef(Struct, frozen=True, omit_defaults=True):
@@ -31,6 +32,7 @@ class MediaRef(Struct, frozen=True, omit_defaults=True):
     kind: Kind
     sources: tuple[Source, ...]
     options: MediaOptions = MediaOptions()
+    is_sound_track: bool = False  # Added for `video.with_audio`, and left out if the video is silent.
 
     @property
     def is_frame_list(self) -> bool:
@@ -52,6 +54,7 @@ class Text(Struct, omit_defaults=True):
     turns: list[Turn] = []
     tools: str = ""  # JSON
     ground_truth: str = ""  # JSON
+    language: str = ""
 
 
 class Sample(Struct, omit_defaults=True):
@@ -61,3 +64,4 @@ class Sample(Struct, omit_defaults=True):
 
 
 decode_sample = msgspec.msgpack.Decoder(Sample).decode
+decode_text = msgspec.msgpack.Decoder(Text).decode

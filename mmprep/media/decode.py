@@ -10,10 +10,11 @@ from PIL import Image
 
 from mmprep.errors import RowError
 from mmprep.media import decord_backend, tensor_file
+from mmprep.media.audio import decode_audio
 from mmprep.media.container import open_container, video_stream
 from mmprep.media.image import animation_frames, decode_image
 from mmprep.media.probe import may_try_decord
-from mmprep.media.types import MediaFile, Plan, Probe, VideoProbe
+from mmprep.media.types import AudioProbe, MediaFile, Plan, Probe, VideoProbe
 from mmprep.media.video_frames import FrameRenderer, OutOfStep, sequential_frames, sparse_frames
 from mmprep.media.video_probe import probe_video
 from mmprep.media.views import render_views
@@ -33,6 +34,10 @@ def decode(
     """Yield each plan's array as soon as it is whole. `files` is one file, or the frames of a video."""
     if isinstance(probe, VideoProbe):
         yield from _decode_video(files[0], probe, dict(enumerate(plans)), backend, threads)
+        return
+    if isinstance(probe, AudioProbe):
+        for number, samples in decode_audio(files[0], probe, dict(enumerate(plans))):
+            yield Decoded(number, samples, "pyav", "sequential")
         return
     for number, plan in enumerate(plans):
         if plan.kind == "image":

@@ -2,6 +2,7 @@
 
 from mmprep.errors import RowError
 from mmprep.media import decord_backend, tensor_file
+from mmprep.media.audio import probe_audio
 from mmprep.media.files import open_media
 from mmprep.media.image import animation_times, probe_image
 from mmprep.media.types import MediaFile, Probe, VideoProbe
@@ -17,6 +18,8 @@ def probe(file: MediaFile, backend: str) -> Probe:
     _refuse_non_media(head)
     if file.kind == "image":
         return probe_image(file)
+    if file.kind == "audio":
+        return probe_audio(file)
     if file.kind == "tensor":
         return tensor_file.load_frames(file)[1]
     if head.startswith(_PICTURE_SIGNATURES) or head[8:12] == b"WEBP":

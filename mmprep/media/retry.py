@@ -34,7 +34,7 @@ _TRANSIENT_PHRASES = (
     "stale file handle",
 )
 # These depend on the file's content alone, so a later build need not try again.
-LASTING_REASONS = frozenset({"media_unreadable", "media_damaged", "media_too_large"})
+LASTING_REASONS = frozenset({"media_unreadable", "media_damaged", "media_too_large", "no_audio"})
 
 
 def is_transient(error: BaseException) -> bool:

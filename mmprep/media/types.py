@@ -71,7 +71,14 @@ class VideoProbe(Struct, frozen=True, tag="video", omit_defaults=True):
     warnings: tuple[str, ...] = ()
 
 
-Probe = ImageProbe | VideoProbe
+class AudioProbe(Struct, frozen=True, tag="audio", omit_defaults=True):
+    sample_rate: int
+    samples: int
+    channels: int
+    warnings: tuple[str, ...] = ()
+
+
+Probe = ImageProbe | VideoProbe | AudioProbe
 
 
 class View(Struct, frozen=True, omit_defaults=True):
@@ -101,16 +108,22 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     source_fps: float = 0.0
     source_frames: int = 0  # in the part of the video that was sampled
     duration_seconds: float = 0.0  # of that part
+    sample_rate: int = 0
+    first_sample: int = 0  # at that rate
+    samples: int = 0
+    channel: int | None = None  # None mixes them all
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The stored array's shape. Each frame gives the tiles of every view in turn."""
+        if self.kind == "audio":
+            return (self.samples,)
         tiles = sum(view.shape[0] for view in self.views)
         return (max(len(self.frame_indices), 1) * tiles, *self.views[0].shape[1:], 3)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.shape) * (2 if self.kind == "audio" else 1)
 
     @property
     def achieved_fps(self) -> float:

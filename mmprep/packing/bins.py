@@ -1,5 +1,7 @@
 """Bin packing for the packed layout."""
 
+import heapq
+import operator
 from bisect import bisect_right
 from collections import Counter
 
@@ -9,6 +11,7 @@ from mmprep.packing.order import by_length
 
 # The subset sum costs room × lengths tried. A larger room is first filled greedily down to this.
 _EXACT_ROOM = 16_384
+_PACKS_TRIED = 8
 
 
 def next_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
@@ -83,3 +86,30 @@ def _pattern(distinct: list[int], left: dict[int, int], room: int) -> Counter[in
             pattern[length] += 1
             total -= length
     return pattern
+
+
+def within_caps(loads: np.ndarray, limits: np.ndarray, *, seed: object, in_order: bool) -> np.ndarray:
+    """Fill packs under several limits at once. `loads` is [samples, limits]: tokens, visual tokens, a count of 1.
+
+    The heaviest samples go first, each to the emptiest pack that takes it, starting from the fewest packs that could
+    do. That mixes samples that are heavy in different ways. `in_order` fills one pack after another instead.
+    """
+    shares, most = loads / limits, limits.tolist()
+    order = np.arange(len(loads)) if in_order else by_length(-shares.max(axis=1), seed)
+    count = 1 if in_order else int(np.ceil(shares.sum(axis=0).max() - 1e-9))
+    heap = [(0.0, number, [0] * len(most)) for number in range(count)]
+    packs = np.empty(len(loads), np.int64)
+    for sample in order:
+        load, passed = loads[sample].tolist(), []
+        while heap and len(passed) < _PACKS_TRIED:
+            entry = heapq.heappop(heap)
+            number, total = entry[1], list(map(operator.add, entry[2], load))
+            if all(map(operator.le, total, most)):
+                break
+            passed.append(entry)
+        else:
+            number, total, count = count, load, count + 1
+        packs[sample] = number
+        for entry in [*([] if in_order else passed), (max(map(operator.truediv, total, most)), number, total)]:
+            heapq.heappush(heap, entry)
+    return packs

@@ -5,9 +5,12 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+DEFAULT_SPEECH_MODEL = "openai/whisper-tiny"
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
+Text = Annotated[str, Meta(min_length=1)]
+TokenId = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e12)]
 
 
@@ -38,6 +41,7 @@ class VideoSettings(Section, frozen=True):
     total_pixels: Count | None = None
     snap_seconds: NonNegative = 0.0
     square_pixels: bool = False
+    with_audio: bool = False
     preprocessed: Literal["prefer", "only", "never"] = "prefer"
 
     def __post_init__(self) -> None:
@@ -46,6 +50,57 @@ class VideoSettings(Section, frozen=True):
         self._check_order("min_frames", "max_frames")
         self._check_order("num_frames", "max_frames")
         self._check_order("min_pixels", "max_pixels")
+
+
+class AudioSettings(Section, frozen=True):
+    sample_rate: Annotated[int, Meta(ge=1000, le=384_000)] | None = None
+    channel: Annotated[int, Meta(ge=0)] | None = None
+    overlong: Literal["reject", "cut"] = "reject"
+    language: str = "en"
+
+
+class ComposedSettings(Section, frozen=True):
+    tokenizer: str | None = None
+    image_processor: str = "plain"
+    image_size: Count = 336
+    resize_to: Count | None = None
+    tile_grids: Annotated[tuple[tuple[Count, Count], ...], Meta(min_length=1)] = (
+        (1, 2),
+        (2, 1),
+        (2, 2),
+        (3, 1),
+        (1, 3),
+    )
+    image_mean: tuple[float, float, float] | None = None
+    image_std: tuple[Positive, Positive, Positive] | None = None
+    patch_size: Count = 14
+    downsample: Count = 1
+    audio_encoder: Literal["whisper", "wavlm", "ast"] = "whisper"
+    audio_fixed_seconds: Positive | None = None
+    whisper_frames: Literal["nemo", "extractor"] = "nemo"
+    whisper_window_stride: Annotated[float, Meta(ge=0.001, le=1)] = 0.01
+    whisper_downsampling: Count = 2
+    ast_mels: Count = 128
+    ast_max_length: Count = 1024
+    ast_patch_size: Count = 16
+    ast_frequency_stride: Count = 10
+    ast_time_stride: Count = 10
+    image_placeholder: Text = "<image>"
+    video_placeholder: Text = "<video>"
+    audio_placeholder: Text = "<audio>"
+    image_token_id: TokenId = -200
+    video_token_id: TokenId = -300
+    audio_token_id: TokenId = -400
+
+    def __post_init__(self) -> None:
+        if self.image_size // self.patch_size < self.downsample:
+            raise ValueError("image_size is too small for one token at this patch_size and downsample; raise it")
+        self._check_order("ast_patch_size", "ast_mels")
+        self._check_order("ast_patch_size", "ast_max_length")
+
+    @property
+    def image_checkpoint(self) -> str | None:
+        return None if self.image_processor in ("plain", "stretched", "tiled") else self.image_processor
 
 
 class MediaSettings(Section, frozen=True):
@@ -75,33 +130,51 @@ class SplitSettings(Section, frozen=True):
 
 class BucketSettings(Section, frozen=True):
     group_by: str | None = None
+    by: Literal["tokens", "duration"] | None = None
+    count: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    min: NonNegative | None = None
+    max: Positive | None = None
+    spacing: Literal["even", "quantile"] = "even"
+    order: Literal["sorted", "random"] = "sorted"
     budget: Positive | None = None
     max_samples: Count | None = None
+    drop_last: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_order("min", "max")
 
 
 class PackSettings(Section, frozen=True):
     seq_len: Count = 8192
     layout: Literal["packed", "padded"] | None = None
-    align: Count = 1
+    align: Count | None = None
     overlong: Literal["reject", "error", "right", "left"] = "reject"
     order: Literal["shuffled", "manifest"] = "shuffled"
+    max_samples: Count | None = None
+    max_visual_tokens: Count | None = None
 
     def __post_init__(self) -> None:
         self._check_order("align", "seq_len")
 
     @property
+    def multiple(self) -> int:
+        return self.align or 1
+
+    @property
     def capacity(self) -> int:
         """The longest sample that fits once it is padded to a multiple of `align`."""
-        return self.seq_len - self.seq_len % self.align
+        return self.seq_len - self.seq_len % self.multiple
 
 
 class Recipe(Section, frozen=True):
     model: str | None = None
-    task: Literal["sft", "prompt"] = "sft"
+    task: Literal["sft", "prompt", "asr"] = "sft"
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     fields: dict[str, str] = {}
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()
+    audio: AudioSettings = AudioSettings()
+    composed: ComposedSettings = ComposedSettings()
     media: MediaSettings = MediaSettings()
     decode: DecodeSettings = DecodeSettings()
     prompt: PromptSettings = PromptSettings()
@@ -112,5 +185,7 @@ class Recipe(Section, frozen=True):
     def __post_init__(self) -> None:
         if self.task != "sft" and self.pack.layout == "packed":
             raise ValueError(f'task "{self.task}" makes padded batches; remove pack.layout = "packed"')
+        if self.composed.tokenizer is None and self.composed != ComposedSettings():
+            raise ValueError("the composed family needs composed.tokenizer")
         if self.task != "prompt" and self.prompt.response_prefix:
             raise ValueError('prompt.response_prefix needs task = "prompt"')

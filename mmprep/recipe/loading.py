@@ -1,6 +1,7 @@
 """Recipe files and command-line settings → one `Recipe`."""
 
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from mmprep.errors import UsageError
 from mmprep.recipe import Recipe
 
 _TEMPLATE_KEYS = ("prompt.template", "prompt.chat_template")
+_CHECKPOINT_KEYS = ("model", "composed.tokenizer", "composed.image_processor")
 _RIVALS = {"video.fps": "video.num_frames", "video.num_frames": "video.fps"}
 
 
@@ -61,7 +63,7 @@ def load_recipe(
         values = {key: value for key, value in dotted(stored or {}) if value is not None}
     flags = dict(pair for text in assignments for pair in _parse_assignment(text))
     if model is not None:
-        flags["model"] = model
+        flags["composed.tokenizer" if "composed.tokenizer" in values | flags else "model"] = model
     if seq_len is not None:
         flags["pack.seq_len"] = seq_len
     _check_keys(flags, origin="--set")
@@ -112,11 +114,10 @@ def _with_files(values: dict[str, Any], folder: Path) -> dict[str, Any]:
                 values[key] = (folder / value).read_text(encoding="utf-8-sig")
             except (OSError, UnicodeError) as error:
                 raise UsageError(f"{key} names {folder / value}, which cannot be read: {error}.") from error
-    if isinstance(model := values.get("model"), str) and model:
-        for place in (folder / Path(model).expanduser(), Path(model)):
-            if place.is_dir():
-                values["model"] = str(place.absolute())
-                break
+    for key in _CHECKPOINT_KEYS:
+        if isinstance(name := values.get(key), str) and name not in ("", "plain", "stretched", "tiled"):
+            places = (folder / Path(name).expanduser(), Path(name))
+            values[key] = next((os.path.abspath(place) for place in places if place.is_dir()), name)
     return values
 
 

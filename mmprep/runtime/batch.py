@@ -10,7 +10,10 @@ class Batch(dict[str, Any]):
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
         """Return the batch with its tensors on `device`."""
-        return Batch(
-            (key, value.to(device, non_blocking=non_blocking) if isinstance(value, torch.Tensor) else value)
-            for key, value in self.items()
-        )
+
+        def moved(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: moved(item) for key, item in value.items()}
+            return value.to(device, non_blocking=non_blocking) if isinstance(value, torch.Tensor) else value
+
+        return Batch(moved(self))

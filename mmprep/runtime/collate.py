@@ -23,6 +23,7 @@ class StoredTokens:
     input_ids: np.ndarray
     token_flags: np.ndarray
     positions: np.ndarray | None = None
+    last_tokens: np.ndarray | None = None  # each sample's last label, where labels are shifted
 
     @classmethod
     def joined(cls, pieces: Sequence["StoredTokens"]) -> "StoredTokens":
@@ -43,6 +44,9 @@ def _placed(
 
     ids = tokens.input_ids.astype(np.int64)
     inputs = {"input_ids": spread(ids, layout.pad_token_id), "attention_mask": spread(np.ones(1), 0)}
+    if tokens.last_tokens is not None:
+        ids = np.roll(ids, -1)
+        ids[np.cumsum(tokens.lengths) - 1] = tokens.last_tokens
     if layout.task != "prompt":
         inputs["labels"] = spread(np.where(tokens.token_flags & TRAINED, ids, IGNORE), IGNORE)
     inputs["position_ids"] = spread(places - np.repeat(starts, tokens.lengths), 0)
@@ -64,6 +68,9 @@ def packed(tokens: StoredTokens, family: Family, layout: Layout, *, pad_to: int 
     # Positions run on through a sample's padding, so that they mark the same boundaries as `cu_seq_lens`.
     padding = inputs.pop("attention_mask") == 0
     inputs["position_ids"][..., padding] = ranges(np.zeros_like(sizes), sizes)[padding[0]]
+    if family.shifts_labels:
+        lengths = np.append(tokens.lengths, sizes[len(tokens.lengths) :])
+        return _megatron(inputs) | {"packed_seq_params": _packed_seq_params(lengths, sizes)}
     if "seq_idx" in family.extra_token_inputs:
         inputs["seq_idx"] = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[None]
     for side in "qk":
@@ -77,11 +84,34 @@ def padded(tokens: StoredTokens, family: Family, layout: Layout, *, pad_to: int 
     starts = np.arange(len(tokens.lengths)) * width
     if layout.task == "prompt":
         return _placed(tokens, family, layout, starts + width - tokens.lengths, (len(starts), width))
-    return _placed(tokens, family, layout, starts, (len(starts), width)) | {"use_cache": False}
+    inputs = _placed(tokens, family, layout, starts, (len(starts), width))
+    if layout.task == "asr":
+        return {"labels": inputs["labels"]}  # The model makes its decoder's input from them.
+    if family.shifts_labels:
+        return _megatron(inputs | {"position_ids": np.tile(np.arange(width), (len(starts), 1))})
+    return inputs | {"use_cache": False}
+
+
+def _megatron(inputs: dict[str, Any]) -> dict[str, Any]:
+    labels = inputs["labels"]
+    mask = (labels >= 0).astype(np.float32)
+    return {"tokens": inputs["input_ids"], "labels": labels, "loss_mask": mask, "position_ids": inputs["position_ids"]}
+
+
+def _packed_seq_params(lengths: np.ndarray, sizes: np.ndarray) -> dict[str, Any]:
+    """Return the arguments of Megatron's `PackedSeqParams`."""
+    fields: dict[str, Any] = {"qkv_format": "thd"}
+    for side in ("q", "kv"):
+        fields[f"cu_seqlens_{side}"] = offsets_of(lengths).astype(np.int32)
+        fields[f"cu_seqlens_{side}_padded"] = offsets_of(sizes).astype(np.int32)
+        fields[f"max_seqlen_{side}"] = int(sizes.max())
+    return fields
 
 
 def alone(tokens: StoredTokens, family: Family, layout: Layout) -> dict[str, Any]:
     """One sample as the model's processor returns it, which leaves positions to the model."""
+    if family.shifts_labels:
+        return padded(tokens, family, layout, pad_to=int(tokens.lengths[0]))
     inputs = _placed(tokens, family, layout, np.zeros(1, np.int64), (1, int(tokens.lengths[0])))
     del inputs["position_ids"]
     return inputs

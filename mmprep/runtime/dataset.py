@@ -2,6 +2,7 @@
 
 import operator
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.utils.data import Dataset
 from mmprep import jsonvalues
 from mmprep.errors import DatasetError
 from mmprep.families import family_from_settings
+from mmprep.media.types import Plan
 from mmprep.runtime import collate
 from mmprep.runtime.batch import Batch
 from mmprep.runtime.collate import StoredTokens
@@ -25,14 +27,22 @@ class PackedDataset(Dataset[Batch]):
     """The packs of one split of a dataset. `dataset[i]` is one micro-batch: use `DataLoader(batch_size=None)`.
 
     It stays on the version that it opened, also when pickled, whatever is published later. `version` is a
-    fingerprint, or the start of one.
+    fingerprint, or the start of one. `augment` is called with each waveform (float32 [samples]) before features
+    are made from it, and must return one of the same length.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, version: str | None = None, split: str = "train") -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        version: str | None = None,
+        split: str = "train",
+        augment: Callable[[np.ndarray], np.ndarray] | None = None,
+    ) -> None:
         if split not in SPLITS:
             raise ValueError(f"split is {split!r}; it must be one of {SPLITS}")
         self._reader = Reader(open_folder(path), version)
-        self._split = split
+        self._split, self._augment = split, augment
         self._layout = self._reader.version.layout
         self._family = family_from_settings(self._layout.family)
 
@@ -81,14 +91,34 @@ class PackedDataset(Dataset[Batch]):
         samples, shard = _row(self._packs, pack, "pack", "samples", "shard")
         rows = [self._samples.row(sample, ("token_start", "length", "media")) for sample in samples]
         lengths = np.array([length for _, length, _ in rows], np.int64)
-        tokens = StoredTokens(lengths, **self._reader.tokens(shard, rows[0][0], rows[0][0] + int(lengths.sum())))
+        tokens = StoredTokens(
+            lengths,
+            **self._reader.tokens(shard, rows[0][0], rows[0][0] + int(lengths.sum())),
+            last_tokens=self._last_tokens(samples),
+        )
         arrange = collate.packed if self._layout.kind == "packed" else collate.padded
         return self._batch(arrange(tokens, self._family, self._layout), [item for *_, media in rows for item in media])
 
     def _batch(self, inputs: dict[str, Any], media: list[int], *, alone: bool = False) -> Batch:
-        items = [self._reader.media(number) for number in media]
+        items = [self._augmented(*self._reader.media(number)) for number in media]
         inputs |= self._family.media_inputs(items, normalize=True, alone=alone)
-        return Batch((key, torch.from_numpy(v) if isinstance(v, np.ndarray) else v) for key, v in inputs.items())
+        return Batch(_as_tensors(inputs))
+
+    def _augmented(self, plan: Plan, data: np.ndarray) -> tuple[Plan, np.ndarray]:
+        if plan.kind != "audio" or self._augment is None:
+            return plan, data
+        changed = np.asarray(self._augment(data), np.float32)
+        if changed.shape != data.shape:
+            raise ValueError(
+                f"augment turned a waveform of shape {data.shape} into {changed.shape}; it must keep the length"
+            )
+        return plan, changed
+
+    def _details(self, sample: int) -> dict[str, Any]:
+        return jsonvalues.loads(_row(self._samples, sample, "sample", "details")[0])
+
+    def _last_tokens(self, samples: list[int]) -> np.ndarray | None:
+        return np.array([self._details(each)["last_token"] for each in samples]) if self._family.shifts_labels else None
 
     def pack_samples(self, pack: int) -> list[int]:
         """Return the rows of `samples` in a pack, in order."""
@@ -97,7 +127,7 @@ class PackedDataset(Dataset[Batch]):
     def _stored(self, sample: int) -> tuple[StoredTokens, list[int]]:
         pack, start, length, media = _row(self._samples, sample, "sample", "pack", "token_start", "length", "media")
         tokens = self._reader.tokens(self._packs.row(pack, ["shard"])[0], start, start + length)
-        return StoredTokens(np.array([length], np.int64), **tokens), media
+        return StoredTokens(np.array([length], np.int64), **tokens, last_tokens=self._last_tokens([sample])), media
 
     def sample(self, sample: int) -> Batch:
         """Return one sample as the model's own processor would, with its labels."""
@@ -116,8 +146,14 @@ class PackedDataset(Dataset[Batch]):
         """Return what a rollout engine needs. The dataset's task must be "prompt"."""
         if self._layout.task != "prompt":
             raise DatasetError(f'This dataset\'s task is "{self._layout.task}". Build it with --set task=prompt.')
-        details = jsonvalues.loads(_row(self._samples, sample, "sample", "details")[0])
+        details = self._details(sample)
         return Prompt(details["ground_truth"], details["raw_prompt_ids"], self.media(sample))
+
+
+def _as_tensors(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_tensors(item) for key, item in value.items()}
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
 
 
 def _row(table: IndexTable, number: int, noun: str, *columns: str) -> list[Any]:

@@ -11,16 +11,17 @@ from mmprep.media.types import Plan
 @dataclass(frozen=True, eq=False)
 class MediaItem:
     kind: str  # "image", "video" or "audio"
-    data: np.ndarray = field(repr=False)  # uint8 [T, H, W, 3]
+    data: np.ndarray = field(repr=False)  # uint8 [T, H, W, 3], or float32 [samples]
     frame_indices: list[int] | None = None
     timestamps_seconds: list[float] | None = None
     metadata: dict[str, Any] | None = None  # a video's, as transformers' `VideoMetadata` takes it
+    sample_rate: int | None = None
 
     @classmethod
     def of(cls, plan: Plan, data: np.ndarray) -> "MediaItem":
         data = data if data.flags.writeable and data.flags.owndata else data.copy()
         if plan.kind != "video":
-            return cls(plan.kind, data)
+            return cls(plan.kind, data, list(plan.frame_indices) or None, sample_rate=plan.sample_rate or None)
         return cls(plan.kind, data, list(plan.frame_indices), list(plan.timestamps_seconds), _metadata(plan))
 
 
@@ -48,6 +49,8 @@ class Prompt:
         for item in self.media:
             if item.kind == "video":
                 value: Any = (item.data, {**(item.metadata or {}), "do_sample_frames": False, "video_backend": "pyav"})
+            elif item.kind == "audio":
+                value = (item.data, item.sample_rate)
             else:
                 value = item.data[0] if len(item.data) == 1 else item.data
             found.setdefault(item.kind, []).append(value)

@@ -100,7 +100,7 @@ class _Run:
         self._check(ledger)
         if build.options.until == "decode":
             return
-        text = TextSettings.of(build.recipe, settings.chat_template)
+        text = TextSettings.of(build.recipe, build.family, settings.chat_template)
         setup = Setup(self._tokenizer(), msgspec.to_builtins(build.family), text)
         self._hashes["the tokenizer"] = key_of(setup.tokenizer).hex()
         tokenized = tokenize(build, ledger, setup)
@@ -109,8 +109,10 @@ class _Run:
         if build.options.until == "tokenize":
             return
         buckets = bucket(build, ledger, tokenized)
-        summary.tokens = int(buckets.lengths.sum())
         self._check(ledger)
+        assert buckets is not None
+        summary.tokens, summary.padding = int(buckets.lengths.sum()), buckets.padding
+        summary.histogram, summary.histogram_unit = buckets.histogram, build.recipe.bucket.by or "tokens"
         if build.options.until == "pack":
             guards.refuse_loss(build.options, self._previous, len(buckets.entries))
             self._published(publish_packs(build, settings, setup, self._previous, ledger, media, tokenized, buckets))
@@ -135,7 +137,7 @@ class _Run:
             build.folder.delete(_REJECTS_FILE)
         now = history.LastBuild(
             msgspec.to_builtins(settings.given),
-            {settings.checkpoint.name: str(settings.checkpoint.folder)},
+            settings.checkpoint_folders,
             msgspec.to_builtins(build.recipe),
             ALGORITHMS,
             self._last.hashes | self._hashes,

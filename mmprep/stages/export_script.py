@@ -24,7 +24,13 @@ def export(folder: str) -> dict[str, Any]:
     backend.no_padding()
     backend.no_truncation()
     pad = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else tokenizer.eos_token_id
+    languages: dict[str, str] = {}
+    if "Whisper" in type(tokenizer).__name__:
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+        languages = TO_LANGUAGE_CODE
     return {
+        "languages": languages,
         "tokenizer": backend.to_str(),
         "special_tokens": {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         "pad_token_id": pad or 0,

@@ -112,11 +112,12 @@ def _decode_job(shared: Shared, job: DecodeJob, left: list[int], writer: MediaWr
             # Damage in one clip of a file need not cost the others.
             return {number: error for one in left for number, error in _decode_job(shared, job, [one], writer).items()}
         number, item = result
-        tensor, frame_ends = media_codec.encode(item.data, settings.store)
+        encoding = settings.store if item.data.ndim > 1 else "raw"
+        tensor, frame_ends = media_codec.encode(item.data, encoding)
         writer.add(
             job.keys[number],
             tensor,
-            encoding=settings.store,
+            encoding=encoding,
             frame_ends=frame_ends,
             backend=item.backend,
             method=item.method,

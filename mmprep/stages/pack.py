@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmprep.packing.batches import round_up
-from mmprep.packing.bins import next_fit, subset_sum
+from mmprep.packing.bins import next_fit, subset_sum, within_caps
 from mmprep.packing.order import members, permutation
 from mmprep.recipe import Recipe
 from mmprep.stages.bucket import Buckets
@@ -34,13 +34,13 @@ class Packs:
 
 def plan_packs(recipe: Recipe, buckets: Buckets) -> Packs:
     settings = recipe.pack
-    sizes = round_up(buckets.lengths, settings.align)
+    sizes = round_up(buckets.lengths, settings.multiple)
     numbers, count = np.empty(len(sizes), np.int64), 0
     for chosen in members(buckets.buckets):
         if buckets.batches is not None:
-            within = buckets.batches[chosen]
+            within = np.unique(buckets.batches[chosen], return_inverse=True)[1]
         else:
-            within = _fill(recipe, sizes[chosen] // settings.align, settings.seq_len // settings.align)
+            within = _fill(recipe, sizes[chosen], buckets.visual_tokens[chosen])
         numbers[chosen] = count + within
         count += int(within.max()) + 1
 
@@ -56,7 +56,12 @@ def plan_packs(recipe: Recipe, buckets: Buckets) -> Packs:
     return Packs(numbers, order, offsets, slots)
 
 
-def _fill(recipe: Recipe, sizes: np.ndarray, capacity: int) -> np.ndarray:
-    if recipe.pack.order == "manifest":
-        return next_fit(sizes, capacity)
-    return subset_sum(sizes, capacity, seed=recipe.seed)
+def _fill(recipe: Recipe, sizes: np.ndarray, visual: np.ndarray) -> np.ndarray:
+    settings, in_order = recipe.pack, recipe.pack.order == "manifest"
+    units, capacity = sizes // settings.multiple, settings.seq_len // settings.multiple
+    packs = next_fit(units, capacity) if in_order else subset_sum(units, capacity, seed=recipe.seed)
+    caps = [settings.max_visual_tokens or settings.seq_len, settings.max_samples or settings.seq_len]
+    if np.bincount(packs, visual).max() <= caps[0] and np.bincount(packs).max() <= caps[1]:
+        return packs
+    loads = np.stack([units, visual, np.ones_like(units)], axis=1)
+    return within_caps(loads, np.array([capacity, *caps]), seed=recipe.seed, in_order=in_order)

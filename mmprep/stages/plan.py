@@ -15,8 +15,8 @@ from mmprep.executors.supervision import run_surely
 from mmprep.families.base import Family
 from mmprep.families.planning import Probed, plan_sample, settings_planned
 from mmprep.hashing import checksum, key_of, unit_interval
-from mmprep.manifest.sample import MediaRef, Sample, decode_sample
-from mmprep.media.types import Plan, VideoProbe, decode_probe
+from mmprep.manifest.sample import MediaRef, Sample, Text, decode_sample
+from mmprep.media.types import AudioProbe, Plan, VideoProbe, decode_probe
 from mmprep.recipe import Recipe
 from mmprep.stages.context import ALGORITHMS, Build
 from mmprep.stages.probe import Probes
@@ -43,7 +43,10 @@ PLANS = pa.schema(
         "row": pa.int32(),  # in this chunk
         "part": pa.int32(),
         "text_key": KEY,  # of the text and the plans
+        "text": pa.large_binary(),  # only where it is not the row's
         "split_point": pa.float64(),
+        "seconds": pa.float64(),  # of its sound, or if it has none, of its video
+        "shape": pa.uint64(),  # Samples of different shapes never share a batch.
         "media": pa.list_(_REQUEST),
         "warnings": WARNINGS,
         "reason": pa.string(),
@@ -118,24 +121,33 @@ class _Planner:
 
     def entry(self, sample: Sample, first_source: int) -> dict[str, Any]:
         media, spans, warnings = [], [], list(sample.warnings)
+        self._check_kinds(sample.media)
         for ref in sample.media:
-            self._check_kind(ref)
-            item, span = self._usable(ref, range(first_source, first_source + len(ref.sources)), warnings)
-            first_source += len(ref.sources)
+            span = range(first_source, first_source := first_source + len(ref.sources))
+            if ref.is_sound_track and self._fact(span[0])["reason"] == "no_audio":
+                warnings.append("no_sound_track: video.with_audio is set, and a video is silent")
+                _drop_media(sample.text, len(media))
+                continue
+            item, span = self._usable(ref, span, warnings)
             media.append(item)
             spans.append(span)
         plans, notes = plan_sample(self._family, self._recipe, sample.text, media) if media else ([], [])
         requests = [self._request(*each) for each in zip(plans, media, spans, strict=True)]
         return {
             "text_key": key_of(sample.text, [request["plan"] for request in requests]),
+            "text": msgspec.msgpack.encode(sample.text) if len(media) < len(sample.media) else None,
+            "seconds": sum(p.duration_seconds for p in plans if p.samples) or sum(p.duration_seconds for p in plans),
             "split_point": unit_interval(self._fact(spans[0][0])["content"] if spans else sample.text),
             "media": requests,
             "warnings": list(dict.fromkeys(warnings + notes)),
         }
 
-    def _check_kind(self, ref: MediaRef) -> None:
-        if ref.kind not in self._family.kinds:
-            raise RowError("unsupported_media", f"{self._family.title} takes no {ref.kind}. Remove it from the row.")
+    def _check_kinds(self, media: list[MediaRef]) -> None:
+        kinds = {ref.kind for ref in media}
+        if foreign := kinds.difference(self._family.kinds):
+            recipe = "qwen3-vl" if "audio" not in kinds else "qwen2-audio" if len(kinds) == 1 else "composed"
+            cause = f"{self._family.title} takes no {' or '.join(sorted(foreign))}"
+            raise RowError("unsupported_media", f"{cause}. Use --recipe {recipe} for this row.")
 
     def _usable(self, ref: MediaRef, span: range, warnings: list[str]) -> tuple[Probed, range]:
         if ref.sources[0].kind == "tensor" and len(span) > 1:
@@ -154,7 +166,7 @@ class _Planner:
         contents = [self._fact(source)["content"] for source in span]
         backend = item.probe.backend if isinstance(item.probe, VideoProbe) else None
         return {
-            "key": key_of(self._algorithm, contents, text, settings.store, backend),
+            "key": key_of(self._algorithm, contents, text, plan.kind == "audio" or settings.store, backend),
             "kind": plan.kind,
             "path": item.name,
             "plan": text,
@@ -165,8 +177,17 @@ class _Planner:
         }
 
 
+def _drop_media(text: Text, number: int) -> None:
+    for turn in text.turns:
+        turn.parts = [
+            part if isinstance(part, str) else part - (part > number) for part in turn.parts if part != number
+        ]
+
+
 def _cost_seconds(plan: Plan, item: Probed) -> float:
     """Estimate the decode, for ordering the work and for its time limit."""
+    if isinstance(item.probe, AudioProbe):
+        return 1e-3 + 2e-3 * plan.duration_seconds + 1e-4 * plan.first_sample / plan.sample_rate
     pixels, wanted = item.probe.size[0] * item.probe.size[1], max(len(plan.frame_indices), 1)
     if not isinstance(item.probe, VideoProbe):
         return wanted * (5e-4 + 1e-8 * pixels) + 1e-8 * plan.nbytes

@@ -122,4 +122,4 @@ def _identify_seconds(file: MediaFile) -> float:
 
 def _probe_seconds(file: MediaFile) -> float:
     """A video whose packets cannot be trusted is decoded whole, so its time limit must allow for that."""
-    return 5e-4 if file.kind == "image" else 0.01 + file.size / 1e7
+    return 5e-4 if file.kind == "image" else (0.01 if file.kind != "audio" else 1e-3) + file.size / 1e7

@@ -45,7 +45,9 @@ def publish_packs(
     tokenizer = setup.tokenizer.file
     definition = folder.read(tokenizer)
     pack = recipe.pack
-    layout = Layout(recipe.task, str(pack.layout), pack.seq_len, pack.align, setup.tokenizer.pad_token_id, setup.family)
+    layout = Layout(
+        recipe.task, str(pack.layout), pack.seq_len, pack.multiple, setup.tokenizer.pad_token_id, setup.family
+    )
     model = key_of(setup.tokenizer, setup.family, settings.chat_template).hex()
     version = Version(
         fingerprint=written.fingerprint.finish(layout),
@@ -76,7 +78,8 @@ def count_samples(build: Build, ledger: Ledger, tokenized: Tokenized, buckets: B
         "samples": len(buckets.entries),
         "rejected": int((~ledger.alive).sum()),
         "packs": len(packs),
-        "fill": tokens / packs.slots if packs.slots else 1.0,
+        "fill": tokens / packs.slots if buckets.padding is None else 1 - buckets.padding,
+        "histogram": buckets.histogram,
         "tokens": {"total": tokens, "text": text, **by_kind, "padding": packs.slots - tokens},
         "splits": {name: int((buckets.splits == number).sum()) for number, name in enumerate(SPLITS)},
         "limited": build.options.limit is not None,

@@ -9,9 +9,10 @@ from mmprep.checkpoint import Checkpoint, find_checkpoint
 from mmprep.errors import UsageError
 from mmprep.families import detect_family
 from mmprep.families.base import Family
+from mmprep.families.composed import Composed
 from mmprep.manifest.parse import check_settings
 from mmprep.media import decord_backend
-from mmprep.recipe import DEFAULT_MODEL, Recipe
+from mmprep.recipe import DEFAULT_MODEL, DEFAULT_SPEECH_MODEL, Recipe
 from mmprep.recipe.loading import load_recipe
 from mmprep.stages.context import Reporter
 from mmprep.stages.guards import refuse_slips
@@ -29,6 +30,7 @@ class Settings:
     family: Family
     checkpoint: Checkpoint
     chat_template: str
+    checkpoint_folders: dict[str, str]
 
 
 def settle(options: BuildOptions, previous: Version | None, last: LastBuild, reporter: Reporter) -> Settings:
@@ -48,8 +50,9 @@ def settle(options: BuildOptions, previous: Version | None, last: LastBuild, rep
         raise UsageError(
             'decode.backend is "decord", which is not installed (it has wheels for x86-64 only). Use "auto".'
         )
-    model = given.model or DEFAULT_MODEL
-    if given.model is None:
+    named = given.composed.tokenizer or given.model
+    model = named or (DEFAULT_SPEECH_MODEL if given.task == "asr" else DEFAULT_MODEL)
+    if named is None:
         reporter.note(f"Building for {model}, the default. Choose another with --model or --recipe.")
     elif stored:
         reporter.note(
@@ -60,13 +63,22 @@ def settle(options: BuildOptions, previous: Version | None, last: LastBuild, rep
     given = replace(given, model=model)
     refuse_slips(options, previous, model)
 
-    checkpoint = find_checkpoint(model, known_folder=last.checkpoint_folders.get(model))
-    family = detect_family(checkpoint)
-    template = given.prompt.chat_template or checkpoint.chat_template()
+    names = [name for name in (model, given.composed.image_checkpoint) if name]
+    checkpoint, *others = found = [
+        find_checkpoint(name, known_folder=last.checkpoint_folders.get(name)) for name in names
+    ]
+    family: Family
+    if given.composed.tokenizer:
+        family = Composed.from_recipe(given, others[0] if others else None)
+    else:
+        family = detect_family(checkpoint)
+    template = given.prompt.chat_template or family.chat_template(checkpoint)
     if template is None:
         raise UsageError(f"{model} has no chat template. Give one with --set prompt.chat_template=FILE.jinja.")
     compile_chat_template(template)
-    return Settings(given, family.resolve(given), family, checkpoint, template)
+    return Settings(
+        given, family.resolve(given), family, checkpoint, template, {each.name: str(each.folder) for each in found}
+    )
 
 
 def _check_folders(options: BuildOptions) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import pyarrow as pa
 
@@ -33,6 +34,9 @@ class Summary:
     packs_written: int = 0
     fingerprint: str | None = None
     published: bool = False
+    padding: float | None = None  # its share of padded batches
+    histogram: list[dict[str, Any]] = field(default_factory=list)
+    histogram_unit: str = "tokens"
     splits: dict[str, int] = field(default_factory=dict)
     rejects: dict[str, int] = field(default_factory=dict)  # by reason
     examples: dict[str, str] = field(default_factory=dict)  # the first reject of each reason

@@ -15,8 +15,9 @@ from mmprep.executors import Task
 from mmprep.executors.supervision import run_surely
 from mmprep.families import family_from_settings
 from mmprep.families.base import TOKEN_TYPES
+from mmprep.families.speech import Whisper
 from mmprep.hashing import key_of
-from mmprep.manifest.sample import decode_sample
+from mmprep.manifest.sample import decode_sample, decode_text
 from mmprep.media.types import decode_plan
 from mmprep.stages.context import ALGORITHMS, Build
 from mmprep.stages.ledger import Ledger
@@ -26,6 +27,7 @@ from mmprep.store.folder import Folder, open_folder
 from mmprep.store.tables import KEY, KEY_DTYPE, Parts, read_table, table_of, write_table
 from mmprep.text.encode import Encoder, TextSettings, Tokens
 from mmprep.text.tokenizer import Tokenizer, TokenizerInfo
+from mmprep.text.transcript import TranscriptEncoder
 
 _BATCH = 256
 _FILE_TOKENS = 1 << 22
@@ -102,26 +104,31 @@ def _tasks(build: Build, ledger: Ledger, setup: Setup, keys: np.ndarray, missing
 
 
 @lru_cache(1)
-def _encoder(location: str, encoded: bytes) -> Encoder:
+def _encoder(location: str, encoded: bytes) -> Encoder | TranscriptEncoder:
     setup = msgspec.msgpack.decode(encoded, type=Setup)
     tokenizer = Tokenizer(open_folder(location).read(setup.tokenizer.file).decode(), setup.tokenizer)
-    return Encoder(tokenizer, family_from_settings(setup.family), setup.settings)
+    family = family_from_settings(setup.family)
+    if isinstance(family, Whisper):
+        return TranscriptEncoder(tokenizer, multilingual=family.multilingual, language=setup.settings.language or "en")
+    return Encoder(tokenizer, family, setup.settings)
 
 
 def _tokenize_entries(folder: Folder, setup: bytes, rows: str, plans: str, chosen: np.ndarray, keys: bytes) -> None:
     encoder = _encoder(folder.location, setup)
-    entries = read_table(folder, plans).select(["row", "media"]).take(chosen)
+    entries = read_table(folder, plans).select(["row", "media", "text"]).take(chosen)
     samples = read_table(folder, rows)["sample"].take(entries["row"])
     records: list[dict[str, Any]] = []
     tokens = 0
     for start in range(0, len(chosen), _BATCH):
         batch = zip(
-            samples[start : start + _BATCH].to_pylist(),
-            entries["media"][start : start + _BATCH].to_pylist(),
-            strict=True,
+            samples[start : start + _BATCH].to_pylist(), entries[start : start + _BATCH].to_pylist(), strict=True
         )
         inputs = [
-            (decode_sample(sample).text, [decode_plan(each["plan"]) for each in media]) for sample, media in batch
+            (
+                decode_text(entry["text"]) if entry["text"] else decode_sample(sample).text,
+                [decode_plan(each["plan"]) for each in entry["media"]],
+            )
+            for sample, entry in batch
         ]
         for number, result in enumerate(encoder.encode(inputs), start):
             records.append({"key": keys[16 * number : 16 * number + 16]} | _record(result))

@@ -22,7 +22,9 @@ def encode(data: np.ndarray, encoding: str) -> tuple[np.ndarray, list[int]]:
 
 
 def decode(stored: np.ndarray, *, encoding: str, shape: tuple[int, ...], frame_ends: list[int]) -> np.ndarray:
-    """`stored` is the tensor's bytes."""
+    """`stored` is the tensor's bytes. Sound comes back as float32, from -1 to 1."""
+    if len(shape) == 1:
+        return stored.view(np.int16) / np.float32(32768)
     if encoding == "raw":
         return stored.reshape(shape)
     from PIL import Image

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any, Literal
 
@@ -28,15 +28,17 @@ class TextSettings(Struct, frozen=True):
     response_prefix: str | None  # None unless the task is "prompt"
     enable_thinking: bool | None
     cut: tuple[Literal["left", "right"], int] | None
+    language: str | None  # None unless the task is "asr"
 
     @classmethod
-    def of(cls, recipe: Recipe, chat_template: str) -> "TextSettings":
+    def of(cls, recipe: Recipe, family: Family, chat_template: str) -> "TextSettings":
         side = recipe.pack.overlong
         return cls(
             chat_template,
             recipe.prompt.response_prefix if recipe.task == "prompt" else None,
             recipe.prompt.enable_thinking,
-            (side, recipe.pack.capacity) if side == "left" or side == "right" else None,
+            (side, recipe.pack.capacity + family.shifts_labels) if side == "left" or side == "right" else None,
+            recipe.audio.language if recipe.task == "asr" else None,
         )
 
 
@@ -50,6 +52,11 @@ class Tokens:
     details: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
+    def shifted(self) -> "Tokens":
+        """Drop the last token, which is only ever a label. `trained` then marks the tokens whose next is trained on."""
+        details = self.details | {"last_token": int(self.ids[-1])}
+        return replace(self, ids=self.ids[:-1], types=self.types[:-1], trained=self.trained[1:], details=details)
+
 
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, family: Family, settings: TextSettings) -> None:
@@ -62,7 +69,8 @@ class Encoder:
         ends = [special[name] for name in ("bos_token", "eos_token", "pad_token") if name in special]
         guard = Guard([*family.control_texts(tokenizer.spell), *template.control_texts, *ends])
         self._render = Renderer(template, family, tokenizer.spell, guard, settings.response_prefix)
-        self._pad_ids = frozenset(family.pad_token_ids())
+        self._pad_ids = frozenset(tokenizer.ensure_tokens(family.pad_texts(tokenizer.spell)))
+        self._media_ids = family.media_token_ids()
 
     def encode(self, samples: Sequence[tuple[Text, Sequence[Plan]]]) -> list[Tokens | RowError]:
         results: dict[int, Tokens | RowError] = {}
@@ -114,6 +122,7 @@ class Encoder:
         runs = [(starts[place], plans[number]) for place, (_, number) in zip(pads, rendered.runs, strict=True)]
         for (start, plan), (length, _) in zip(runs, rendered.runs, strict=True):
             tokens.types[start : start + length] = TOKEN_TYPES[plan.kind]
+            ids[start : start + length] = self._media_ids[plan.kind]
 
         raw_ids = None
         if self._settings.cut is not None and len(ids) > self._settings.cut[1]:
@@ -133,7 +142,7 @@ class Encoder:
             )
         if runs and self._family.position_rows:
             tokens.positions = self._family.positions(len(tokens.ids), runs)
-        return tokens
+        return tokens.shifted() if self._family.shifts_labels else tokens
 
     def _cut(self, tokens: Tokens, media: list[Span], *, keep_end: int) -> Span:
         assert self._settings.cut is not None

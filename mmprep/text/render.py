@@ -83,7 +83,7 @@ class Renderer:
         content: Any
         if all(isinstance(part, str) for part in turn.parts):
             content = self.template.content(self.guard("".join(map(str, turn.parts))))
-        elif self.template.takes_parts:
+        elif self.template.takes_parts and not (self.template.takes_strings and _is_all_text(turn, expansions)):
             content = []
             for part in turn.parts:
                 if isinstance(part, str):
@@ -126,6 +126,10 @@ class Renderer:
             )
 
 
+def _is_all_text(turn: Turn, expansions: list[list[Expansion]]) -> bool:
+    return all(isinstance(part, str) or expansions[part][0].part["type"] == "text" for part in turn.parts)
+
+
 def _expand(written: str, expansions: list[list[Expansion]]) -> Rendered:
     rendered, pieces, at, length = Rendered("", written), [], 0, 0
     for number, group in enumerate(expansions):
@@ -140,8 +144,8 @@ def _expand(written: str, expansions: list[list[Expansion]]) -> Rendered:
             length += found.start() - at
             if start is None:
                 start, first = length, found.start()
-            pieces += [written[at : found.start()], expansion.text]
-            at, length = found.end(), length + len(expansion.text)
+            pieces += [written[at : found.start()], expansion.text or found[0]]
+            at, length = found.end(), length + len(pieces[-1])
             rendered.runs += [(run, number) for run in expansion.runs]
         rendered.media.append((start or 0, length))
         rendered.markers.append(written[first:at])

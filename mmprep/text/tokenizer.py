@@ -20,6 +20,7 @@ class TokenizerInfo(Struct, frozen=True):
     pad_token_id: int
     prefix_ids: tuple[int, ...]  # what `add_special_tokens` puts around a text
     suffix_ids: tuple[int, ...]
+    languages: dict[str, str] = {}  # Whisper's, name → code
 
 
 class Guard:
@@ -49,6 +50,16 @@ class Tokenizer:
         for token in definition["added_tokens"]:
             token["normalized"] = False  # Match before the guard is dropped.
         return tokenizers.Tokenizer.from_str(json.dumps(definition))
+
+    def id_of(self, text: str) -> int | None:
+        return self._plain.token_to_id(text)
+
+    def ensure_tokens(self, texts: Sequence[str]) -> list[int]:
+        """Return the ids of `texts`, after adding those that are not tokens yet."""
+        if missing := [text for text in texts if self.id_of(text) is None]:
+            self._plain.add_special_tokens(missing)
+            self._definition = self._plain.to_str()
+        return [token for text in texts if (token := self.id_of(text)) is not None]
 
     def spell(self, token_id: int) -> str:
         text = self._plain.id_to_token(token_id)

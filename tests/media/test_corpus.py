@@ -1,6 +1,7 @@
 """Real files from public repositories."""
 
 import csv
+import re
 
 import numpy as np
 import pytest
@@ -8,7 +9,9 @@ from PIL import Image, ImageOps
 
 from mmprep.media.probe import probe
 from mmprep.media.types import MediaFile
-from tests.support.media import plain_decode, psnr, resized
+from tests.support.checkpoints import WHISPER
+from tests.support.decoding import frames_at_full_size
+from tests.support.media import plain_decode, plain_sound, psnr, resized
 from tests.support.rows import image_row, reasons, video_row
 
 
@@ -30,12 +33,14 @@ def test_every_video(build, corpus):
     assert not reasons(dataset)
     for number, path in enumerate(paths):
         item = dataset.media(number)[0]
-        plain = plain_decode(path, {index + step for index in item.frame_indices for step in (-1, 0, 1)})
+        plain = plain_decode(path, item.frame_indices)
+        # Colour bars differ at their edges, by how chroma is interpolated; see docs/media.md.
+        floor = 33 if "testsrc" in path.name or "bt709" in path.name else 39
         for index, frame in zip(item.frame_indices, item.data, strict=True):
-            scores = [psnr(frame, resized(near, frame)) for near in plain[max(index - 1, 0) : index + 2]]
-            # Colour bars differ at their edges, by how chroma is interpolated; see docs/media.md.
-            floor = 33 if "testsrc" in path.name or "bt709" in path.name else 39
-            assert floor < scores[min(index, 1)] >= max(scores) - 0.5, (path, index, scores)
+            assert psnr(frame, resized(plain[index], frame)) > floor, (path, index)
+        # In a still scene a neighbouring frame would pass that too, so at full size the frames must be the same.
+        [(indices, full)] = frames_at_full_size(path, lambda _, item=item: [item.frame_indices])[1]
+        assert all(np.array_equal(frame, plain[index]) for index, frame in zip(indices, full.data, strict=True)), path
 
 
 def test_every_image(build, corpus):
@@ -67,3 +72,30 @@ def test_a_manifest_packs_unedited(manifest, root, rows, rejects, build, corpus)
     }
     assert reasons(build(manifests=[corpus / manifest], **options)) == rejects
     assert build.last.samples == rows - len(rejects)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "recipe"), [("audio", "qwen2_audio", None), ("video_audio", None, "composed")]
+)
+def test_a_manifest_with_sound_packs_unedited(name, model, recipe, build, corpus):
+    dataset = build(None, model, manifests=[corpus / f"llamafactory/data/mllm_{name}_demo.json"], recipe=recipe)
+    assert dataset.samples.num_rows == 3 and min(dataset.samples["audio_tokens"].to_pylist()) > 0
+
+
+def test_every_sound_file(build, corpus):
+    with open(corpus / "FILES.tsv") as file:
+        rows = [row for row in csv.DictReader(file, delimiter="\t") if row["kind"] == "audio"]
+    dataset = build([{"audio_filepath": str(corpus / row["path"]), "text": "a"} for row in rows], WHISPER)
+    for number, row in enumerate(rows):
+        samples, rate = plain_sound(corpus / row["path"])
+        assert len(dataset.media(number)[0].data) == round(samples.shape[1] * 16_000 / rate), row["path"]
+
+
+def test_whisper_transcribes_stored_speech(build, corpus, processor, model):
+    dataset = build([{"audio_filepath": str(corpus / "whisper/tests/jfk.flac"), "text": "a"}], WHISPER)
+    features = dataset[0]["input_features"]
+    theirs = processor(WHISPER)(dataset.media(0)[0].data, sampling_rate=16_000, return_tensors="pt")["input_features"]
+    assert (features - theirs).abs().max() < 0.01
+    heard = processor(WHISPER).batch_decode(model(WHISPER).generate(features, language="en"), skip_special_tokens=True)
+    words = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
+    assert re.findall(r"\w+", heard[0].lower()) == words.split()

@@ -6,9 +6,7 @@ import random
 import pytest
 
 from mmprep.media import container, video_probe
-from mmprep.media.decode import decode
-from mmprep.media.probe import probe
-from mmprep.media.types import MediaFile, Plan, View
+from tests.support.decoding import frames_at_full_size
 from tests.support.media import number_in, plain_decode, psnr, write_video
 
 
@@ -29,15 +27,6 @@ def random_encoding(draw):
     )
 
 
-def fetch(path, choose, **options):
-    file = MediaFile("video", str(path), path.stat().st_size)
-    found = probe(file, "pyav")
-    plans = [
-        Plan("video", found.size, (View((found.size,)),), frame_indices=tuple(each)) for each in choose(found.frames)
-    ]
-    return found, [(plans[item.number].frame_indices, item) for item in decode([file], found, plans, **options)]
-
-
 @pytest.mark.parametrize("seed", range(60))
 def test_the_frames_that_come_back_are_the_ones_asked_for(seed, tmp_path, monkeypatch):
     draw = random.Random(seed)
@@ -52,7 +41,7 @@ def test_the_frames_that_come_back_are_the_ones_asked_for(seed, tmp_path, monkey
     def choose(frames):
         return [sorted(draw.choices(range(frames), k=draw.randint(1, 9))) for _ in range(3)] + [[frames - 1]]
 
-    found, items = fetch(path, choose, threads=draw.choice([1, 1, 3]))
+    found, items = frames_at_full_size(path, choose, threads=draw.choice([1, 1, 3]))
     assert found.frames == len(plain) and len(items) == 4
     for indices, item in items:
         assert [number_in(frame) for frame in item.data] == [number_in(plain[index]) for index in indices]
@@ -71,7 +60,7 @@ def test_a_window_of_a_long_video_reads_only_that_part(tmp_path, monkeypatch):
             return data
 
     monkeypatch.setattr(container, "open_media", lambda file: Counting(file.location))
-    found, [(indices, item)] = fetch(path, lambda frames: [[3010, 3033, 3071]])
+    found, [(indices, item)] = frames_at_full_size(path, lambda frames: [[3010, 3033, 3071]])
     assert (found.frames, item.method) == (4000, "sparse")
     assert [number_in(frame) for frame in item.data] == list(indices)
     assert sum(read) < path.stat().st_size / 4

@@ -4,6 +4,7 @@ import torch
 import transformers
 
 SMOLVLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+WHISPER = "openai/whisper-tiny"
 VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
 
@@ -15,7 +16,9 @@ _CONTENT = """
 {%- endmacro -%}
 """
 _DEFAULT_SYSTEM = """
-{%- if messages[0].role != "system" -%}{{ "<|im_start|>system\\nYou are a helpful assistant.<|im_end|>\\n" }}{%- endif -%}
+{%- if messages[0].role != "system" -%}
+  {{- "<|im_start|>system\\nYou are a helpful assistant.<|im_end|>\\n" -}}
+{%- endif -%}
 """
 _CHATML = """
 {%- for turn in messages -%}{{ "<|im_start|>" ~ turn.role ~ "\\n" ~ content(turn) ~ "<|im_end|>\\n" }}{%- endfor -%}
@@ -122,4 +125,44 @@ def tiny_smolvlm():
     return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
 
 
-MAKERS = dict.fromkeys(QWEN, make_qwen)
+def make_qwen2_audio(name, folder):
+    tokenizer = chatml_tokenizer("<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>")
+    audio = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 1, "encoder_ffn_dim": 16}
+    config = transformers.Qwen2AudioConfig(
+        audio_config=audio | {"initializer_range": 0.2},
+        text_config=tiny_text(tokenizer, model_type="qwen2"),
+        audio_token_index=tokenizer.convert_tokens_to_ids("<|AUDIO|>"),
+    )
+    tokenizer.chat_template = None
+    processor = transformers.Qwen2AudioProcessor(transformers.WhisperFeatureExtractor(feature_size=128), tokenizer)
+    save(folder, processor, config, transformers.AutoModelForSeq2SeqLM)
+
+
+_INSTRUCT = """
+{%- for turn in messages -%}
+  {{- "[INST] " if turn.role == "user" else " " -}}
+  {%- for part in turn.content | selectattr("type", "equalto", "image") -%}{{ "<image>\\n" }}{%- endfor -%}
+  {%- for part in turn.content | selectattr("type", "equalto", "text") -%}{{ part.text }}{%- endfor -%}
+  {{- " [/INST]" if turn.role == "user" else eos_token ~ " " -}}
+{%- endfor -%}
+"""
+
+
+def make_llava_next(name, folder):
+    tokenizer = chatml_tokenizer("<image>")
+    grids = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
+    vision = {"model_type": "clip_vision_model", "image_size": 336, "patch_size": 56, "hidden_size": 16}
+    config = transformers.LlavaNextConfig(
+        vision_config=vision | {"intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 1},
+        text_config=tiny_text(tokenizer, model_type="llama"),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        image_grid_pinpoints=grids,
+    )
+    images = transformers.LlavaNextImageProcessor(
+        size={"shortest_edge": 336}, crop_size={"height": 336, "width": 336}, image_grid_pinpoints=grids
+    )
+    options = {"patch_size": 56, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    save(folder, transformers.LlavaNextProcessor(images, tokenizer, chat_template=_INSTRUCT, **options), config)
+
+
+MAKERS = dict.fromkeys(QWEN, make_qwen) | {"qwen2_audio": make_qwen2_audio, "llava_next": make_llava_next}

@@ -88,3 +88,34 @@ def psnr(ours, theirs, peak=255.0):
     ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
     assert ours.shape == theirs.shape
     return 10 * np.log10(peak**2 / max(np.mean((ours - theirs) ** 2, dtype=np.float64), 1e-12))
+
+
+def chirp(seconds, rate, *, start_hertz=200):
+    """A rising tone, so that no two stretches are alike."""
+    times = np.arange(round(seconds * rate)) / rate
+    return 0.4 * np.sin(2 * np.pi * (start_hertz + 20 * times) * times)
+
+
+def write_sound(path, channels, rate=16_000, *, codec="pcm_s16le", with_video=False):
+    """`channels` is [samples] or [channels, samples], from -1 to 1."""
+    channels = np.atleast_2d(channels)
+    layout = ("mono", "stereo")[len(channels) - 1]
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=rate, layout=layout)
+        if with_video:
+            video = container.add_stream("libx264", rate=10, width=96, height=64)
+            for number in range(channels.shape[1] * 10 // rate):
+                container.mux(video.encode(av.VideoFrame.from_ndarray(numbered(number, np.asarray(scene(96, 64))))))
+            container.mux(video.encode())
+        frame = av.AudioFrame.from_ndarray(np.rint(channels * 32768).astype(np.int16), "s16p", layout)
+        frame.rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame) + stream.encode())
+    return path
+
+
+def plain_sound(path):
+    """Return float [channels, samples] and the rate, from a start-to-end decode."""
+    with av.open(str(path), metadata_errors="ignore") as container:
+        converter = av.AudioResampler("fltp")
+        frames = [each for frame in container.decode(audio=0) for each in converter.resample(frame)]
+    return np.concatenate([frame.to_ndarray() for frame in frames], axis=1), frames[0].rate

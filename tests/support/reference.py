@@ -28,7 +28,7 @@ def with_parts(row, image_settings=None, video_settings=None):
 
 
 def qwen_inputs(processor, row, *, image=None, video=None, **template_options):
-    """Return qwen-vl-utils' and the processor's output, and the videos' metadata. The limits are the documented ones."""
+    """Return the output of qwen-vl-utils and the processor, at the documented limits, and the videos' metadata."""
     from qwen_vl_utils import process_vision_info
 
     patch = processor.image_processor.patch_size

@@ -4,7 +4,7 @@ import difflib
 from typing import Any
 
 from mmprep.errors import RowError
-from mmprep.manifest.dialects import alpaca, chat, problem
+from mmprep.manifest.dialects import alpaca, chat, problem, speech
 from mmprep.manifest.row import Row
 from mmprep.manifest.turns import DraftTurn
 
@@ -16,6 +16,8 @@ def read_turns(row: Row) -> tuple[list[DraftTurn], Any]:
     for dialect in DIALECTS:
         if any(row.peek(shape[0]) is not None for shape in dialect.SHAPES):
             return dialect.read(row)
+    if row.peek(speech.SHAPES[0][0]) is not None:
+        raise RowError("unknown_shape", 'it is a speech row, which needs task = "asr". Use --recipe whisper.')
     raise unknown_shape(row, [shape for dialect in DIALECTS for shape in dialect.SHAPES])
 
 
