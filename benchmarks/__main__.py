@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.common import Bench
 
-NAMES = ("decode", "loader", "packing", "long_video", "photos", "scale", "speech")
+NAMES = ("decode", "loader", "packing", "long_video", "photos", "scale", "speech", "clips", "training")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(

@@ -9,11 +9,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mmprep.errors import DatasetError
     from mmprep.runtime.dataset import PackedDataset
+    from mmprep.runtime.mixing import MixedDataset
+    from mmprep.runtime.sampler import PackSampler, SampleSampler
+    from mmprep.runtime.samples import SampleDataset, single_pack
 
-__all__ = ["DatasetError", "PackedDataset"]
+__all__ = [
+    "DatasetError",
+    "MixedDataset",
+    "PackSampler",
+    "PackedDataset",
+    "SampleDataset",
+    "SampleSampler",
+    "single_pack",
+]
 
 # Imported on first use: the loader needs torch, and the command line must start without it.
-_HOMES = {"DatasetError": "mmprep.errors", "PackedDataset": "mmprep.runtime.dataset"}
+_HOMES = {
+    "DatasetError": "mmprep.errors",
+    "MixedDataset": "mmprep.runtime.mixing",
+    "PackSampler": "mmprep.runtime.sampler",
+    "PackedDataset": "mmprep.runtime.dataset",
+    "SampleDataset": "mmprep.runtime.samples",
+    "SampleSampler": "mmprep.runtime.sampler",
+    "single_pack": "mmprep.runtime.samples",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -69,11 +69,21 @@ def _summary_lines(summary: "Summary", options: BuildOptions) -> list[Text]:
         if summary.padding is not None:
             lines.append(_line("Padding", f"{summary.padding:.2%}"))
     if summary.packs:
-        lines.append(_line("Packs", f"{summary.packs:,}, {summary.fill:.1%} full, {counted(summary.tokens, 'token')}"))
+        content = counted(summary.tokens, "token" if summary.model else "frame")
+        lines.append(
+            _line(
+                "Packs",
+                f"{summary.packs:,}, {summary.fill:.1%} full, {content}",
+            )
+        )
     lines.append(_line("Size", size_text(summary.bytes)))
     work = f"{summary.media_decoded:,} media decoded, {summary.media_reused:,} reused"
     lines.append(
-        _line("Work", work + (f"; {summary.samples_tokenized:,} tokenized" if summary.stage != "decode" else ""))
+        _line(
+            "Work",
+            work
+            + (f"; {summary.samples_tokenized:,} tokenized" if summary.stage != "decode" and summary.model else ""),
+        )
     )
     if summary.changes:
         lines.append(_line("Because", "; ".join(summary.changes)))
@@ -86,7 +96,7 @@ def _next_step(summary: "Summary", options: BuildOptions) -> str:
     if not summary.published:
         return "run the same command with `pack` to finish and publish"
     opening = f"mmprep.PackedDataset({options.out!r})"
-    return f"train with model(**{opening}[0])"
+    return f"train with model(**{opening}[0])" if summary.model else f"read batches from {opening}"
 
 
 def _collected_text(result: "Collected") -> str:

@@ -7,6 +7,7 @@ import msgspec
 from mmprep.checkpoint import Checkpoint
 from mmprep.errors import UsageError
 from mmprep.families.base import Family
+from mmprep.families.clips import Clips
 from mmprep.families.composed import Composed
 from mmprep.families.llava_next import LlavaNext
 from mmprep.families.qwen import Qwen2VL, Qwen3VL, Qwen25VL, Qwen35
@@ -23,6 +24,7 @@ FAMILIES: tuple[type[Family], ...] = (
     Qwen2Audio,
     Whisper,
     Composed,
+    Clips,
 )
 
 
@@ -39,7 +41,8 @@ def detect_family(checkpoint: Checkpoint) -> Family:
     found = f"is a {model_type!r} model" if model_type else "has no config.json with a model_type"
     supported = ", ".join(f"{family.title} ({family.model_types[0]})" for family in FAMILIES if family.model_types)
     raise UsageError(
-        f"{checkpoint.name} {found}, which is not supported. The supported families are: {supported}. For a bare tokenizer, use --recipe composed."
+        f"{checkpoint.name} {found}, which is not supported. "
+        f"The supported families are: {supported}. For a bare tokenizer, use --recipe composed."
     )
 
 

@@ -14,7 +14,7 @@ from mmprep.errors import UsageError
 from mmprep.families.pixels import Normalization
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Kind, Plan, Size, View
-from mmprep.recipe import ImageSettings, Recipe, VideoSettings
+from mmprep.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
 
 Spell = Callable[[int], str]  # token id → its text
 Item = tuple[Plan, np.ndarray]
@@ -45,6 +45,7 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name"):
     shifts_labels: ClassVar[bool] = False  # A label is then the next token, and a sample one token shorter.
     min_audio_tokens: ClassVar[int] = 1
     pixel_keys: ClassVar[tuple[str, ...]] = ("pixel_values",)
+    fallback_template: ClassVar[str | None] = None  # for a checkpoint that has none
     default_layout: ClassVar[str] = "packed"
     position_rows: ClassVar[int] = 0  # stored rows, beside the text position
     boxes_in_pixels: ClassVar[bool] = False
@@ -69,6 +70,10 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name"):
         if bucket.by == "duration" and bucket.budget is None and recipe.task != "asr":
             raise UsageError('bucket.by is "duration". Set bucket.budget, in seconds.')
         return replace(recipe, pack=replace(recipe.pack, layout=layout))
+
+    def with_chunks(self, chunks: ChunkSettings) -> Self:
+        """Return the family that sizes media for pooling in blocks."""
+        raise UsageError(f"[chunks] is for the Qwen-VL families, not for {self.title}. Remove it.")
 
     def refuse(self, recipe: Recipe, *keys: str, because: str) -> None:
         for key in keys:
@@ -124,7 +129,25 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name"):
         """Return [position_rows, length]. `runs` gives the start and the plan of each run of media tokens."""
         raise NotImplementedError
 
+    def run_grid(self, plan: Plan) -> tuple[int, int, int]:
+        """Return the time steps, rows and columns, in patches, of one run of media tokens. Chunks need them."""
+        raise NotImplementedError
+
     # Tensors
+
+    def normalization_of(self, key: str) -> Normalization:
+        """Return how the argument `key`, one of `pixel_keys`, is normalised."""
+        assert self.normalization is not None
+        return self.normalization
+
+    def dummy_plan(self, kind: Kind) -> Plan:
+        """Return the plan of about the smallest input that the encoder takes."""
+        if kind == "audio":
+            return Plan("audio", samples=1600)
+        image = self.plan_image((64, 64), ImageSettings(min_pixels=1, max_pixels=64 * 64), 1.0)
+        return (
+            image if kind == "image" else replace(image, kind=kind, frame_indices=(0,), source_fps=1.0, source_frames=1)
+        )
 
     def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
         """Return the model's media arguments. `alone` asks also for those that only the processor's output has."""

@@ -31,7 +31,13 @@ class Probed:
 
 def settings_planned(recipe: Recipe) -> tuple[Any, ...]:
     """Return the part of the recipe that planning depends on."""
-    return recipe.image, recipe.video, recipe.audio, recipe.media
+    return (
+        recipe.image,
+        recipe.video,
+        recipe.audio,
+        recipe.media,
+        recipe.task == "clips" and (recipe.clips, recipe.seed),
+    )
 
 
 def plan_sample(family: Family, recipe: Recipe, text: Text, media: Sequence[Probed]) -> tuple[list[Plan], list[str]]:

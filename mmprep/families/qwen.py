@@ -14,7 +14,7 @@ from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelWrit
 from mmprep.families.qwen_geometry import fit_to_grid
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, Size, View
-from mmprep.recipe import ImageSettings, Recipe, VideoSettings
+from mmprep.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
 
 _IMAGE_TOKENS = 1024
 _VIDEO_TOKENS = 4096
@@ -38,6 +38,8 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
     video_token_id: int
     vision_start_token_id: int
     vision_end_token_id: int
+    focus_size: int = 1  # Grids divide by it,
+    focus_steps: int = 1  # and time steps by this.
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, **more: Any) -> Self:
@@ -62,6 +64,16 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
         """The side of one token, in pixels."""
         return self.patch_size * self.merge_size
 
+    def with_chunks(self, chunks: ChunkSettings) -> Self:
+        return replace(self, focus_size=chunks.focus_size, focus_steps=chunks.focus_size if chunks.pool_time else 1)
+
+    @property
+    def _frame_multiple(self) -> int:
+        return self.temporal_patch_size * self.focus_steps
+
+    def _fit(self, size: Size, least: float, most: float) -> Size:
+        return fit_to_grid(size, unit=self.unit * self.focus_size, min_pixels=least, max_pixels=most)
+
     def resolve(self, recipe: Recipe) -> Recipe:
         cell = self.unit**2
         image = base.with_pixel_defaults(
@@ -77,18 +89,18 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
             return size
         area = size[0] * size[1]
         most = max(area * scale, min(area, _FLOOR_TOKENS * self.unit**2))
-        return fit_to_grid(source, unit=self.unit, min_pixels=0, max_pixels=most)
+        return self._fit(source, 0, most)
 
     def plan_image(self, size: Size, settings: ImageSettings, scale: float) -> Plan:
         least, most = settings.min_pixels or self.min_pixels, settings.max_pixels or self.max_pixels
-        fitted = fit_to_grid(size, unit=self.unit, min_pixels=least, max_pixels=most)
+        fitted = self._fit(size, least, most)
         return Plan("image", size, (View((self._shrunk(size, fitted, scale),)),))
 
     def _frames_and_size(self, source: Size, count: int, settings: VideoSettings, scale: float) -> tuple[int, Size]:
         """Shrink the frames to `scale`, and where they can get no smaller, take fewer."""
-        step = self.temporal_patch_size
-        least, most = qwen_geometry.frame_pixel_limits(count=count, settings=settings, step=step, cell=self.unit**2)
-        full = fit_to_grid(source, unit=self.unit, min_pixels=least, max_pixels=most)
+        step, pair = self._frame_multiple, self.temporal_patch_size
+        least, most = qwen_geometry.frame_pixel_limits(count=count, settings=settings, step=pair, cell=self.unit**2)
+        full = self._fit(source, least, most)
         size = self._shrunk(source, full, scale)
         if size[0] * size[1] > full[0] * full[1] * scale:
             count = max(step, int(count * scale * full[0] * full[1] / (size[0] * size[1])) // step * step)
@@ -96,7 +108,7 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
 
     def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
         count, asked = qwen_geometry.frame_count(
-            frames=timeline.frames, fps=timeline.fps, settings=settings, step=self.temporal_patch_size
+            frames=timeline.frames, fps=timeline.fps, settings=settings, step=self._frame_multiple
         )
         warnings = base.frame_count_warnings(asked=asked, taken=count, timeline=timeline, settings=settings)
         count, size = self._frames_and_size(timeline.size(square_pixels=settings.square_pixels), count, settings, scale)
@@ -105,7 +117,7 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
 
     def plan_frame_list(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
         """The reference resizes frame files twice, the first time to twice the unit, and that can change the grid."""
-        step, coarse = self.temporal_patch_size, self.unit * self.merge_size
+        step, coarse = self._frame_multiple, self.unit * self.merge_size
         first = fit_to_grid(
             timeline.probe.size,
             unit=coarse,
@@ -125,8 +137,13 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
         ), []
 
     def plan_saved_frames(self, plan: Plan) -> Plan:
-        size = fit_to_grid(plan.source_size, unit=self.unit, min_pixels=0, max_pixels=math.inf)
-        return replace(plan, views=(View((size,)),))
+        repeats = -len(plan.frame_indices) % self._frame_multiple if self.focus_steps > 1 else 0
+        return replace(
+            plan,
+            views=(View((self._fit(plan.source_size, 0, math.inf),)),),
+            frame_indices=plan.frame_indices + plan.frame_indices[-1:] * repeats,
+            timestamps_seconds=plan.timestamps_seconds + plan.timestamps_seconds[-1:] * repeats,
+        )
 
     def grid(self, plan: Plan) -> tuple[int, int, int]:
         """Return time steps, rows and columns, in patches."""
@@ -155,6 +172,10 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
         """Return the time position of each step of one run of media tokens, from 0."""
         return np.arange(self.grid(plan)[0])
 
+    def run_grid(self, plan: Plan) -> tuple[int, int, int]:
+        _, rows, columns = self.grid(plan)
+        return len(self._run_times(plan)), rows, columns
+
     def positions(self, length: int, runs: Sequence[tuple[int, Plan]]) -> np.ndarray:
         result = np.empty((3, length), np.int32)
         done = position = 0
@@ -172,16 +193,18 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
         result[:, done:] = np.arange(position, position + length - done)
         return result
 
+    def normalization_of(self, key: str) -> Normalization:
+        return self.video_normalization if key == "pixel_values_videos" else super().normalization_of(key)
+
     def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
         inputs = {}
-        for kind, name, normalization in (
-            ("image", "pixel_values", self.normalization),
-            ("video", "pixel_values_videos", self.video_normalization),
-        ):
+        for kind, name in zip(self.kinds, self.pixel_keys, strict=True):
             if chosen := [item for item in items if item[0].kind == kind]:
                 grids = np.array([self.grid(plan) for plan, _ in chosen], np.int64)
                 width = 3 * self.temporal_patch_size * self.patch_size**2
-                writer = PixelWriter((int(grids.prod(axis=1).sum()), width), normalization if normalize else None)
+                writer = PixelWriter(
+                    (int(grids.prod(axis=1).sum()), width), self.normalization_of(name) if normalize else None
+                )
                 for _, frames in chosen:
                     self._write_patches(frames, writer)
                 inputs[name], inputs[f"{kind}_grid_thw"] = writer.output, grids

@@ -53,6 +53,7 @@ class _LogMelFamily(Family, frozen=True, kw_only=True):
 class Qwen2Audio(_LogMelFamily, frozen=True, kw_only=True, tag="qwen2_audio"):
     title = "Qwen2-Audio"
     model_types = ("qwen2_audio",)
+    fallback_template = _QWEN2_AUDIO_TEMPLATE
     min_audio_tokens = 2  # The model takes a lone audio token for one that is still to be expanded.
 
     audio_token_id: int
@@ -63,7 +64,7 @@ class Qwen2Audio(_LogMelFamily, frozen=True, kw_only=True, tag="qwen2_audio"):
         return cls(features=LogMel.from_checkpoint(checkpoint), audio_token_id=token)
 
     def chat_template(self, checkpoint: Checkpoint) -> str | None:
-        return checkpoint.chat_template(of_tokenizer=False) or _QWEN2_AUDIO_TEMPLATE
+        return checkpoint.chat_template(of_tokenizer=False) or self.fallback_template
 
     def media_tokens(self, plan: Plan) -> int:
         return (self.features.frames(plan.samples) + 1) // 4

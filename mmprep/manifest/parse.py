@@ -7,7 +7,7 @@ import msgspec
 
 from mmprep import jsonvalues
 from mmprep.errors import RowError, UsageError
-from mmprep.manifest.dialects import DIALECTS, read_turns, speech, unknown_shape
+from mmprep.manifest.dialects import DIALECTS, clips, read_turns, speech, unknown_shape
 from mmprep.manifest.media_entries import KINDS, ROW_LEVEL_OPTIONS, listed_media, source
 from mmprep.manifest.placeholders import pair_media
 from mmprep.manifest.prompt_template import apply_prompt_template, compile_prompt_template
@@ -18,7 +18,7 @@ from mmprep.media.types import Kind
 from mmprep.recipe import Recipe
 
 FIELD_NAMES = (
-    *dict.fromkeys(key for dialect in (*DIALECTS, speech) for shape in dialect.SHAPES for key in shape),
+    *dict.fromkeys(key for dialect in (*DIALECTS, speech, clips) for shape in dialect.SHAPES for key in shape),
     *(name for kind in KINDS for name in (kind, f"{kind}s")),
     *("id", "role", "content", "system", "history", "tools", "ground_truth", "preprocessed_video"),
     *ROW_LEVEL_OPTIONS,
@@ -46,6 +46,7 @@ def settings_read(recipe: Recipe) -> tuple[Any, ...]:
         (prompt.template, prompt.placeholders, prompt.train_on),
         (recipe.video.preprocessed, recipe.video.with_audio),
         _custom_tags(recipe),
+        (recipe.clips.windows_key, recipe.clips.caption_key),
         recipe.bucket.group_by,
     )
 
@@ -69,9 +70,10 @@ def row_group(row: Row, field: str | None) -> str:
 
 
 def parse_row(row: Row, recipe: Recipe) -> Sample:
-    if recipe.task == "asr":
-        if (sample := speech.read(row)) is None:
-            raise unknown_shape(row, list(speech.SHAPES))
+    if recipe.task in ("asr", "clips"):
+        sample = speech.read(row) if recipe.task == "asr" else clips.read(row, recipe.clips)
+        if sample is None:
+            raise unknown_shape(row, list(speech.SHAPES if recipe.task == "asr" else clips.SHAPES))
         return sample
     turns, ground_truth = read_turns(row)
     if (system := row.take("system", "system_prompt")) and turns[0].role != "system":

@@ -55,12 +55,29 @@ class Text(Struct, omit_defaults=True):
     tools: str = ""  # JSON
     ground_truth: str = ""  # JSON
     language: str = ""
+    details: str = ""  # JSON: what a clip's batch says about it
+
+
+class Window(Struct, frozen=True):
+    start: int
+    end: int | None  # exclusive; None for the video's end
+    caption: str | None
+
+
+class Clip(Struct, frozen=True):
+    """What a row says about its video, for the task "clips"."""
+
+    windows: list[Window]
+    chosen: int | None
+    stated_fps: float | None
+    stated_frames: int | None
 
 
 class Sample(Struct, omit_defaults=True):
     text: Text
     media: list[MediaRef] = []  # in prompt order
     warnings: list[str] = []  # each "code: what happened"
+    clip: Clip | None = None
 
 
 decode_sample = msgspec.msgpack.Decoder(Sample).decode

@@ -12,10 +12,11 @@ from mmprep.errors import RowError
 from mmprep.media import decord_backend, tensor_file
 from mmprep.media.audio import decode_audio
 from mmprep.media.container import open_container, video_stream
+from mmprep.media.frame_renderer import FrameRenderer
 from mmprep.media.image import animation_frames, decode_image
 from mmprep.media.probe import may_try_decord
 from mmprep.media.types import AudioProbe, MediaFile, Plan, Probe, VideoProbe
-from mmprep.media.video_frames import FrameRenderer, OutOfStep, sequential_frames, sparse_frames
+from mmprep.media.video_frames import OutOfStep, sequential_frames, sparse_frames
 from mmprep.media.video_probe import probe_video
 from mmprep.media.views import render_views
 

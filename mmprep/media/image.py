@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
-from av import VideoFrame
-from av.video.reformatter import Interpolation, VideoReformatter
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mmprep.errors import RowError
@@ -15,7 +13,7 @@ from mmprep.media.files import open_media
 from mmprep.media.limits import MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS, check_frame_size, check_source_frames
 from mmprep.media.retry import describe, is_transient
 from mmprep.media.types import ImageProbe, MediaFile, Plan
-from mmprep.media.views import render_views
+from mmprep.media.views import PlaneScaler, render_views
 
 Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS
 
@@ -121,15 +119,10 @@ def decode_image(file: MediaFile, plan: Plan) -> np.ndarray:
 
 
 def _quickly_resized(picture: Image.Image, plan: Plan) -> Image.Image:
-    """swscale is four times as fast as Pillow, and not bit for bit the same. Nor is a draft, so nothing is lost."""
-    (height, width), flags = plan.views[0].sizes[0], Interpolation[plan.filter.upper()] | Interpolation.ACCURATE_RND
-    scaler, planes = VideoReformatter(), []
-    for plane in picture.split():
-        frame = VideoFrame.from_numpy_buffer(np.asarray(plane), "gray")
-        planes.append(
-            Image.fromarray(scaler.reformat(frame, width, height, interpolation=flags, threads=1).to_ndarray())
-        )
-    return Image.merge("RGB", planes)
+    """Pillow's resize is the reference's, bit for bit. A draft is not that anyway, so it takes the faster one."""
+    scale = PlaneScaler()
+    planes = [scale(np.asarray(plane), plan.views[0].sizes[0], plan.filter) for plane in picture.split()]
+    return Image.merge("RGB", [Image.fromarray(plane) for plane in planes])
 
 
 def _upright_box(box: Sequence[float], size: tuple[int, int], orientation: int) -> tuple[float, float, float, float]:

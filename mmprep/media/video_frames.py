@@ -1,4 +1,4 @@
-"""Frames from PyAV: in order from the start, or sparsely, and their conversion to the planned size."""
+"""Frames from PyAV: in order from the start, or sparsely."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -6,21 +6,10 @@ from itertools import chain
 import av
 import numpy as np
 from av.container import InputContainer
-from av.video.reformatter import Interpolation, VideoReformatter
-from PIL import Image
 
 from mmprep.media.container import damaged
 from mmprep.media.damage import check_payload
-from mmprep.media.image import on_white
-from mmprep.media.types import FrameTable, Plan, unpack_integers
-from mmprep.media.views import render_views
-
-# Without these two flags swscale's output falls to 36 dB against the reference pipeline's.
-_ACCURATE = Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-# Reference decoders convert to RGB first, repeating chroma samples, where swscale's one step interpolates them.
-# That shows at sharp colour edges unless the frame shrinks to this share of its area. Small frames are cheap.
-_ONE_STEP_BELOW_AREA = 0.6
-_ONE_STEP_FROM_PIXELS = 200_000
+from mmprep.media.types import FrameTable, unpack_integers
 
 
 class OutOfStep(Exception):
@@ -156,51 +145,3 @@ def _decode_run(
             yield targets[frame.pts], frame
     if left:
         raise OutOfStep
-
-
-def _display_matrix(frame: av.VideoFrame) -> list[int]:
-    """Return a, b, c, d: the pixel (x, y) is shown at (a·x + c·y, b·x + d·y)."""
-    found = frame.side_data.get("DISPLAYMATRIX")
-    return [1, 0, 0, 1] if found is None else np.frombuffer(bytes(found), np.int32)[[0, 1, 3, 4]].tolist()
-
-
-def is_transposed(frame: av.VideoFrame) -> bool:
-    a, b, _, _ = _display_matrix(frame)
-    return abs(b) > abs(a)
-
-
-class FrameRenderer:
-    """Turns the frames of one stream into upright, resized RGB."""
-
-    def __init__(self) -> None:
-        self._scaler, self._converter = VideoReformatter(), VideoReformatter()
-        self._matrix: list[int] | None = None
-
-    def __call__(self, frame: av.VideoFrame, plan: Plan) -> np.ndarray:
-        """Return uint8 [tiles, H, W, 3]."""
-        self._matrix = self._matrix or _display_matrix(frame)
-        view = plan.views[0]
-        height, width = view.sizes[0]
-        area = frame.height * frame.width
-        has_alpha = any(component.is_alpha for component in frame.format.components)
-        plain = len(plan.views) == 1 and not has_alpha
-        shrinks = area >= _ONE_STEP_FROM_PIXELS and height * width <= area * _ONE_STEP_BELOW_AREA
-        if plain and shrinks and not frame.interlaced_frame:  # swscale would scale each field apart.
-            if abs(self._matrix[1]) > abs(self._matrix[0]):
-                height, width = width, height
-            flags = Interpolation[plan.filter.upper()] | _ACCURATE
-            # Scaling to planar RGB and interleaving after gives the same pixels in half the time: it has SIMD code.
-            frame = self._scaler.reformat(frame, width, height, "gbrp", interpolation=flags, threads=1)
-        rgb = self._converter.reformat(frame, format="rgba" if has_alpha else "rgb24", threads=1)
-        pixels = self._upright(rgb.to_ndarray(), self._matrix)
-        if plain and view.sizes == (pixels.shape[:2],) and view.canvas is None and view.tile is None:
-            return pixels[None]
-        picture = Image.fromarray(np.ascontiguousarray(pixels))
-        return render_views(on_white(picture) if has_alpha else picture, plan)
-
-    @staticmethod
-    def _upright(pixels: np.ndarray, matrix: list[int]) -> np.ndarray:
-        a, b, c, d = matrix
-        if abs(b) > abs(a):
-            pixels, a, d = pixels.swapaxes(0, 1), c, b
-        return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]

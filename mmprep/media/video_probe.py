@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 import av
@@ -13,9 +13,11 @@ from av.video.reformatter import ColorTrc
 from mmprep.errors import RowError
 from mmprep.media.container import damaged, open_container, video_stream
 from mmprep.media.damage import whole_packets
+from mmprep.media.files import open_media
+from mmprep.media.frame_renderer import is_transposed
 from mmprep.media.limits import check_source_frames
 from mmprep.media.types import FrameTable, MediaFile, VideoProbe, pack_integers
-from mmprep.media.video_frames import frames_in_order, is_transposed
+from mmprep.media.video_frames import frames_in_order
 
 _VARIABLE_RATE_SECONDS = 0.25
 _INDEX_ABOVE_FRAMES = 2000  # Below this, reading every packet costs next to nothing.
@@ -40,13 +42,13 @@ def rate_and_times(times: np.ndarray | None, stated_fps: float | None) -> tuple[
 
 
 def probe_video(file: MediaFile, *, use_index: bool = True) -> VideoProbe:
-    with open_container(file) as container:
+    with _open_for_probe(file) as container:
         stream = video_stream(container)
         _check_index_within(file, container, stream)
         with closing(whole_packets(container, stream)) as packets:
             scan = _scan(container, stream, packets, use_index=use_index)
         stated_fps = float(stream.average_rate or stream.guessed_rate or 0) or None
-        aspect = float(stream.sample_aspect_ratio or 1)
+        aspect = float(stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1)
         time_base = float(stream.time_base or 0)
     notes = [_CUT_OFF] if scan.cut_off else []
     if scan.table is not None and scan.first_frame is not None:
@@ -67,6 +69,22 @@ def probe_video(file: MediaFile, *, use_index: bool = True) -> VideoProbe:
         microseconds=microseconds,
         warnings=(*notes, *rate_notes),
     )
+
+
+@contextmanager
+def _open_for_probe(file: MediaFile) -> Iterator[InputContainer]:
+    """An MP4 whose header says that its frames are reordered needs no trial decode to find that out."""
+    with open_media(file) as stream:
+        is_mp4 = stream.read(8)[4:] == b"ftyp"
+    if is_mp4:
+        with open_container(file, quick=True) as container:
+            videos = container.streams.video
+            decoder = videos[0].codec_context if len(videos) == 1 else None
+            if decoder is not None and decoder.name == "h264" and decoder.has_b_frames and videos[0].average_rate:
+                yield container
+                return
+    with open_container(file) as container:
+        yield container
 
 
 def _is_mp4(container: InputContainer) -> bool:

@@ -100,7 +100,8 @@ def within_caps(loads: np.ndarray, limits: np.ndarray, *, seed: object, in_order
     heap = [(0.0, number, [0] * len(most)) for number in range(count)]
     packs = np.empty(len(loads), np.int64)
     for sample in order:
-        load, passed = loads[sample].tolist(), []
+        load = loads[sample].tolist()
+        passed: list[tuple[float, int, list[int]]] = []
         while heap and len(passed) < _PACKS_TRIED:
             entry = heapq.heappop(heap)
             number, total = entry[1], list(map(operator.add, entry[2], load))

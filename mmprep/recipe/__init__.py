@@ -124,6 +124,41 @@ class PromptSettings(Section, frozen=True):
     train_on: Literal["all", "last"] = "all"
 
 
+class ClipSettings(Section, frozen=True):
+    windows_key: Text = "t2w_windows"
+    caption_key: Text = "caption"
+    min_fps: Positive | None = None
+    max_fps: Positive | None = None
+    min_seconds: Positive | None = None
+    windows: Literal["one", "all"] = "one"
+    keep_last_window: bool = False
+    skip_first_frames: Annotated[int, Meta(ge=0)] = 0
+    num_frames: Count | None = None
+    max_stride: Count | None = None
+    every_frame: bool = False
+    resolution: str | int | None = None
+    fit: Literal["inside", "pad", "crop"] = "inside"
+    table: dict[str, dict[str, tuple[Count, Count]]] = {}
+    context_frame: bool = False
+    context_size: Literal["clip", "source"] = "clip"
+
+    def __post_init__(self) -> None:
+        self._check_order("min_fps", "max_fps")
+        if self.fit != "inside" and self.resolution is None:
+            raise ValueError(f'fit is "{self.fit}", which needs a resolution')
+
+
+class ChunkSettings(Section, frozen=True):
+    max_tokens: Count | None = None
+    focus_size: Annotated[int, Meta(ge=1, le=64)] = 1
+    focus_pool: Literal["mean", "start", "center", "end"] = "mean"
+    pool_time: bool = False
+
+    @property
+    def is_set(self) -> bool:
+        return self != ChunkSettings()
+
+
 class SplitSettings(Section, frozen=True):
     validation: Annotated[float, Meta(ge=0, lt=1)] = 0.0
 
@@ -168,7 +203,7 @@ class PackSettings(Section, frozen=True):
 
 class Recipe(Section, frozen=True):
     model: str | None = None
-    task: Literal["sft", "prompt", "asr"] = "sft"
+    task: Literal["sft", "prompt", "asr", "clips"] = "sft"
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     fields: dict[str, str] = {}
     image: ImageSettings = ImageSettings()
@@ -178,6 +213,8 @@ class Recipe(Section, frozen=True):
     media: MediaSettings = MediaSettings()
     decode: DecodeSettings = DecodeSettings()
     prompt: PromptSettings = PromptSettings()
+    clips: ClipSettings = ClipSettings()
+    chunks: ChunkSettings = ChunkSettings()
     split: SplitSettings = SplitSettings()
     bucket: BucketSettings = BucketSettings()
     pack: PackSettings = PackSettings()
@@ -187,5 +224,7 @@ class Recipe(Section, frozen=True):
             raise ValueError(f'task "{self.task}" makes padded batches; remove pack.layout = "packed"')
         if self.composed.tokenizer is None and self.composed != ComposedSettings():
             raise ValueError("the composed family needs composed.tokenizer")
+        if self.task != "clips" and self.clips != ClipSettings():
+            raise ValueError('the clips settings need task = "clips"')
         if self.task != "prompt" and self.prompt.response_prefix:
             raise ValueError('prompt.response_prefix needs task = "prompt"')

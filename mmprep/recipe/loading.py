@@ -15,6 +15,7 @@ from mmprep.recipe import Recipe
 
 _TEMPLATE_KEYS = ("prompt.template", "prompt.chat_template")
 _CHECKPOINT_KEYS = ("model", "composed.tokenizer", "composed.image_processor")
+_OPEN_TABLES = {"fields.": 1, "clips.table.": 3}  # and how deep their keys go
 _RIVALS = {"video.fps": "video.num_frames", "video.num_frames": "video.fps"}
 
 
@@ -96,9 +97,8 @@ def _parse_assignment(text: str) -> Iterator[tuple[str, Any]]:
 
 def _check_keys(values: dict[str, Any], *, origin: str) -> None:
     known = known_keys()
-    open_tables = tuple(f"{key}." for key, value in msgspec.to_builtins(Recipe()).items() if value == {})
     for key in values:
-        if key not in known and not key.startswith(open_tables):
+        if key not in known and not key.startswith(tuple(_OPEN_TABLES)):
             same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
             nearest = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0)[0]
             raise UsageError(f"{origin}: {key} is not a recipe key. Did you mean {nearest}?")
@@ -124,11 +124,13 @@ def _with_files(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 def _validate(values: dict[str, Any], *, origin: str) -> Recipe:
     table: dict[str, Any] = {}
     for key, value in values.items():
-        section, dot, rest = key.partition(".")
-        if dot:
-            table.setdefault(section, {})[rest] = value
-        else:
-            table[key] = value
+        *sections, name = key.split(
+            ".", next((depth for start, depth in _OPEN_TABLES.items() if key.startswith(start)), 1)
+        )
+        holder = table
+        for section in sections:
+            holder = holder.setdefault(section, {})
+        holder[name] = value
     try:
         return msgspec.convert(table, Recipe, strict=False)
     except msgspec.ValidationError as error:

@@ -57,10 +57,24 @@ def _placed(
     return inputs
 
 
+def padded_length(pad_to: int | str | None, layout: Layout) -> int | None:
+    if pad_to == "seq_len":
+        return layout.seq_len
+    if pad_to is not None and not (isinstance(pad_to, int) and pad_to > 0):
+        raise ValueError(f'pad_to is {pad_to!r}; it must be a number of tokens, or "seq_len"')
+    return pad_to
+
+
+def _check_room(length: int, pad_to: int | None) -> None:
+    if pad_to is not None and length > pad_to:
+        raise ValueError(f"pad_to is {pad_to:,}, and a row has {length:,} tokens; raise it")
+
+
 def packed(tokens: StoredTokens, family: Family, layout: Layout, *, pad_to: int | None = None) -> dict[str, Any]:
     """One row. A model tells its samples apart by their positions, but only with no mask and no cache."""
     sizes = round_up(tokens.lengths, layout.align)
     starts = offsets_of(sizes)
+    _check_room(int(starts[-1]), pad_to)
     if pad_to is not None and pad_to > starts[-1]:
         sizes = np.append(sizes, pad_to - starts[-1])
     bounds = offsets_of(sizes)
@@ -78,11 +92,14 @@ def packed(tokens: StoredTokens, family: Family, layout: Layout, *, pad_to: int 
     return inputs | {"use_cache": False}
 
 
-def padded(tokens: StoredTokens, family: Family, layout: Layout, *, pad_to: int | None = None) -> dict[str, Any]:
+def padded(
+    tokens: StoredTokens, family: Family, layout: Layout, *, pad_to: int | None = None, left: bool = False
+) -> dict[str, Any]:
     """A row for each sample, padded on the right for training and on the left for generation."""
+    _check_room(int(tokens.lengths.max()), pad_to)
     width = pad_to or int(round_up(tokens.lengths, layout.align).max())
     starts = np.arange(len(tokens.lengths)) * width
-    if layout.task == "prompt":
+    if layout.task == "prompt" or (left and not family.shifts_labels):
         return _placed(tokens, family, layout, starts + width - tokens.lengths, (len(starts), width))
     inputs = _placed(tokens, family, layout, starts, (len(starts), width))
     if layout.task == "asr":
@@ -115,3 +132,11 @@ def alone(tokens: StoredTokens, family: Family, layout: Layout) -> dict[str, Any
     inputs = _placed(tokens, family, layout, np.zeros(1, np.int64), (1, int(tokens.lengths[0])))
     del inputs["position_ids"]
     return inputs
+
+
+def clips(tokens: StoredTokens, details: list[dict[str, Any]]) -> dict[str, Any]:
+    """What a batch says about its clips, whose stored "tokens" are their frame numbers."""
+    indices = tokens.input_ids.astype(np.int64).reshape(len(details), -1)
+    numbers = {name: np.array([each[name] for each in details]) for name in ("source_fps", "achieved_fps", "window")}
+    ends = {"first_frame": indices[:, 0].copy(), "last_frame": indices[:, -1].copy()}
+    return {"captions": [each["caption"] for each in details], **numbers, **ends, "frame_indices": indices}

@@ -35,9 +35,8 @@ def refuse_slips(options: BuildOptions, previous: Version | None, model: str | N
         return
     mend = "Give --force to replace it, or --out another folder."
     if model != previous.model.name:
-        raise UsageError(
-            f"{options.out} holds a dataset for {previous.model.name}, and this build is for {model}. {mend}"
-        )
+        old, new = previous.model.name or "clips", model or "clips"
+        raise UsageError(f"{options.out} holds a dataset for {old}, and this build is for {new}. {mend}")
     if options.limit is not None and not previous.counts.get("limited"):
         raise UsageError(f"{options.out} holds a whole dataset, and --limit would leave {options.limit:,} rows. {mend}")
 

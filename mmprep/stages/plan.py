@@ -9,13 +9,15 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
+from mmprep import jsonvalues
 from mmprep.errors import RowError
 from mmprep.executors import Task
 from mmprep.executors.supervision import run_surely
 from mmprep.families.base import Family
+from mmprep.families.clip_planning import plan_clips
 from mmprep.families.planning import Probed, plan_sample, settings_planned
 from mmprep.hashing import checksum, key_of, unit_interval
-from mmprep.manifest.sample import MediaRef, Sample, Text, decode_sample
+from mmprep.manifest.sample import Clip, MediaRef, Sample, Text, decode_sample
 from mmprep.media.types import AudioProbe, Plan, VideoProbe, decode_probe
 from mmprep.recipe import Recipe
 from mmprep.stages.context import ALGORITHMS, Build
@@ -97,13 +99,16 @@ def _plan_chunk(folder: Folder, prefix: str, rows_name: str, planner: "_Planner"
     first_sources = list_offsets(rows["sources"]).tolist()
     records = []
     for number, row in enumerate(rows.select(["sample", "reason", "message"]).to_pylist()):
-        blank = {"row": number, "part": 0, "media": [], "warnings": []}
+        blank = {"row": number, "media": [], "warnings": []}
         try:
             if row["reason"]:
                 raise RowError(row["reason"], row["message"])
-            records.append(blank | planner.entry(decode_sample(row["sample"]), first_sources[number]))
+            entries = planner.entries(decode_sample(row["sample"]), first_sources[number])
         except RowError as error:
-            records.append(blank | {"reason": error.reason, "message": error.message})
+            entries = {0: error}
+        for part, entry in entries.items():
+            about = {"reason": entry.reason, "message": entry.message} if isinstance(entry, RowError) else entry
+            records.append(blank | {"part": part} | about)
     return write_table(folder, prefix, table_of(records, PLANS))
 
 
@@ -119,8 +124,10 @@ class _Planner:
         self._facts = self._facts or self._table.to_pylist()
         return self._facts[self._places[source]]
 
-    def entry(self, sample: Sample, first_source: int) -> dict[str, Any]:
-        media, spans, warnings = [], [], list(sample.warnings)
+    def entries(self, sample: Sample, first_source: int) -> dict[int, dict[str, Any] | RowError]:
+        """Return the row's entries by part."""
+        media: list[Probed] = []
+        spans, warnings = [], list(sample.warnings)
         self._check_kinds(sample.media)
         for ref in sample.media:
             span = range(first_source, first_source := first_source + len(ref.sources))
@@ -131,15 +138,35 @@ class _Planner:
             item, span = self._usable(ref, span, warnings)
             media.append(item)
             spans.append(span)
+        if sample.clip is not None:
+            return self._clip_entries(sample.clip, media[0], spans[0])
         plans, notes = plan_sample(self._family, self._recipe, sample.text, media) if media else ([], [])
+        entry = self._entry(sample.text, plans, media, spans, warnings + notes)
+        return {0: entry | ({"text": msgspec.msgpack.encode(sample.text)} if len(media) < len(sample.media) else {})}
+
+    def _clip_entries(self, clip: Clip, video: Probed, span: range) -> dict[int, dict[str, Any] | RowError]:
+        entries: dict[int, dict[str, Any] | RowError] = {}
+        seed = self._recipe.seed, self._fact(span[0])["content"], clip
+        for part, planned in plan_clips(clip, video, self._recipe.clips, seed).items():
+            if isinstance(planned, RowError):
+                entries[part] = planned
+                continue
+            text, plans = Text(details=jsonvalues.dumps(planned.details)), planned.plans
+            entry = self._entry(text, plans, [video] * len(plans), [span] * len(plans), planned.warnings)
+            shape = int.from_bytes(key_of([each.shape for each in plans])[:8])
+            entries[part] = entry | {"text": msgspec.msgpack.encode(text), "shape": shape}
+        return entries
+
+    def _entry(
+        self, text: Text, plans: list[Plan], media: list[Probed], spans: list[range], warnings: list[str]
+    ) -> dict[str, Any]:
         requests = [self._request(*each) for each in zip(plans, media, spans, strict=True)]
         return {
-            "text_key": key_of(sample.text, [request["plan"] for request in requests]),
-            "text": msgspec.msgpack.encode(sample.text) if len(media) < len(sample.media) else None,
+            "text_key": key_of(text, [request["plan"] for request in requests]),
             "seconds": sum(p.duration_seconds for p in plans if p.samples) or sum(p.duration_seconds for p in plans),
-            "split_point": unit_interval(self._fact(spans[0][0])["content"] if spans else sample.text),
+            "split_point": unit_interval(self._fact(spans[0][0])["content"] if spans else text),
             "media": requests,
-            "warnings": list(dict.fromkeys(warnings + notes)),
+            "warnings": list(dict.fromkeys(warnings)),
         }
 
     def _check_kinds(self, media: list[MediaRef]) -> None:

@@ -42,12 +42,13 @@ def publish_packs(
         packs = plan_packs(recipe, buckets)
     written = VersionWriter(build, ledger, media, tokenized, buckets, packs).write()
     build.done["packs_written"] += len(packs)
-    tokenizer = setup.tokenizer.file
-    definition = folder.read(tokenizer)
+    tokenizer, pad = (setup.tokenizer.file, setup.tokenizer.pad_token_id) if setup.tokenizer else (None, 0)
+    if tokenizer is not None:
+        definition = folder.read(tokenizer)
+        written.files[tokenizer] = FileInfo(len(definition), checksum(definition))
+    focus_pool = recipe.chunks.focus_pool if recipe.chunks.is_set else None
     pack = recipe.pack
-    layout = Layout(
-        recipe.task, str(pack.layout), pack.seq_len, pack.multiple, setup.tokenizer.pad_token_id, setup.family
-    )
+    layout = Layout(recipe.task, str(pack.layout), pack.seq_len, pack.multiple, pad, setup.family, focus_pool)
     model = key_of(setup.tokenizer, setup.family, settings.chat_template).hex()
     version = Version(
         fingerprint=written.fingerprint.finish(layout),
@@ -60,7 +61,7 @@ def publish_packs(
         counts=count_samples(build, ledger, tokenized, buckets, packs)
         | {"warnings": dict(written.warnings.most_common())},
         tables=written.tables,
-        files=dict(sorted((written.files | {tokenizer: FileInfo(len(definition), checksum(definition))}).items())),
+        files=dict(sorted(written.files.items())),
     )
     publish(folder, version)
     return version

@@ -9,6 +9,7 @@ from mmprep.checkpoint import Checkpoint, find_checkpoint
 from mmprep.errors import UsageError
 from mmprep.families import detect_family
 from mmprep.families.base import Family
+from mmprep.families.clips import Clips
 from mmprep.families.composed import Composed
 from mmprep.manifest.parse import check_settings
 from mmprep.media import decord_backend
@@ -28,7 +29,7 @@ class Settings:
     given: Recipe
     recipe: Recipe  # with the family's defaults
     family: Family
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | None  # None for clips
     chat_template: str
     checkpoint_folders: dict[str, str]
 
@@ -50,6 +51,11 @@ def settle(options: BuildOptions, previous: Version | None, last: LastBuild, rep
         raise UsageError(
             'decode.backend is "decord", which is not installed (it has wheels for x86-64 only). Use "auto".'
         )
+    if given.task == "clips":
+        reporter.note("Building clips, which need no model.")
+        refuse_slips(options, previous, None)
+        given = replace(given, model=None)
+        return Settings(given, Clips().resolve(given), Clips(), None, "", {})
     named = given.composed.tokenizer or given.model
     model = named or (DEFAULT_SPEECH_MODEL if given.task == "asr" else DEFAULT_MODEL)
     if named is None:
@@ -72,6 +78,8 @@ def settle(options: BuildOptions, previous: Version | None, last: LastBuild, rep
         family = Composed.from_recipe(given, others[0] if others else None)
     else:
         family = detect_family(checkpoint)
+    if given.chunks.is_set:
+        family = family.with_chunks(given.chunks)
     template = given.prompt.chat_template or family.chat_template(checkpoint)
     if template is None:
         raise UsageError(f"{model} has no chat template. Give one with --set prompt.chat_template=FILE.jinja.")

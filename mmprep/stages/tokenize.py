@@ -25,6 +25,7 @@ from mmprep.store import schemas
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder, open_folder
 from mmprep.store.tables import KEY, KEY_DTYPE, Parts, read_table, table_of, write_table
+from mmprep.text.clips import ClipEncoder
 from mmprep.text.encode import Encoder, TextSettings, Tokens
 from mmprep.text.tokenizer import Tokenizer, TokenizerInfo
 from mmprep.text.transcript import TranscriptEncoder
@@ -53,7 +54,7 @@ TOKENS = pa.schema(
 class Setup(msgspec.Struct, frozen=True):
     """Everything but the sample that tokens depend on."""
 
-    tokenizer: TokenizerInfo
+    tokenizer: TokenizerInfo | None  # None for clips
     family: dict[str, Any]
     settings: TextSettings
 
@@ -104,8 +105,10 @@ def _tasks(build: Build, ledger: Ledger, setup: Setup, keys: np.ndarray, missing
 
 
 @lru_cache(1)
-def _encoder(location: str, encoded: bytes) -> Encoder | TranscriptEncoder:
+def _encoder(location: str, encoded: bytes) -> Encoder | TranscriptEncoder | ClipEncoder:
     setup = msgspec.msgpack.decode(encoded, type=Setup)
+    if setup.tokenizer is None:
+        return ClipEncoder()
     tokenizer = Tokenizer(open_folder(location).read(setup.tokenizer.file).decode(), setup.tokenizer)
     family = family_from_settings(setup.family)
     if isinstance(family, Whisper):

@@ -22,8 +22,11 @@ from mmprep.text.tokenizer import TokenizerInfo
 
 
 @contextmanager
-def tokenizer_export(build: Build, checkpoint: Checkpoint) -> Iterator[Callable[[], TokenizerInfo]]:
+def tokenizer_export(build: Build, checkpoint: Checkpoint | None) -> Iterator[Callable[[], TokenizerInfo | None]]:
     """Yield a function that waits for the tokenizer."""
+    if checkpoint is None:
+        yield lambda: None
+        return
     folder, memo = build.folder, Memo(build.folder, "tokenizer")
     key = key_of(checkpoint.tokenizer_key(), version("transformers"), version("tokenizers"))
     if name := memo.get(key):

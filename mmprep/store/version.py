@@ -27,6 +27,7 @@ class Layout(Struct, frozen=True):
     align: int
     pad_token_id: int
     family: dict[str, Any]
+    focus_pool: str | None = None  # set where samples have chunks
 
 
 class Model(Struct, frozen=True):

@@ -14,6 +14,7 @@ from mmprep.errors import RowError
 from mmprep.families.base import TOKEN_TYPES, Family
 from mmprep.manifest.sample import Text
 from mmprep.media.types import Plan
+from mmprep.packing.chunks import ChunkPlan, Step, split_into_chunks
 from mmprep.recipe import Recipe
 from mmprep.text.cut import dropped_range
 from mmprep.text.render import Rendered, Renderer, Span
@@ -29,16 +30,20 @@ class TextSettings(Struct, frozen=True):
     enable_thinking: bool | None
     cut: tuple[Literal["left", "right"], int] | None
     language: str | None  # None unless the task is "asr"
+    chunks: tuple[int, int] | None  # the most tokens in one, and the time steps that stay together
 
     @classmethod
     def of(cls, recipe: Recipe, family: Family, chat_template: str) -> "TextSettings":
-        side = recipe.pack.overlong
+        side, chunks = recipe.pack.overlong, recipe.chunks
         return cls(
             chat_template,
             recipe.prompt.response_prefix if recipe.task == "prompt" else None,
             recipe.prompt.enable_thinking,
             (side, recipe.pack.capacity + family.shifts_labels) if side == "left" or side == "right" else None,
             recipe.audio.language if recipe.task == "asr" else None,
+            (chunks.max_tokens or recipe.pack.seq_len, chunks.focus_size if chunks.pool_time else 1)
+            if chunks.is_set
+            else None,
         )
 
 
@@ -124,11 +129,12 @@ class Encoder:
             tokens.types[start : start + length] = TOKEN_TYPES[plan.kind]
             ids[start : start + length] = self._media_ids[plan.kind]
 
-        raw_ids = None
+        raw_ids, numbers = None, [number for _, number in rendered.runs]
         if self._settings.cut is not None and len(ids) > self._settings.cut[1]:
             spans = [token_span(span) for span in rendered.media]
             closing = len(ids) if rendered.closing is None else token_span((rendered.closing, rendered.closing))[0]
             first, stop = self._cut(tokens, spans, keep_end=len(ids) - closing)
+            numbers = [number for number in numbers if number in range(*tokens.media)]
             runs = [(at - (stop - first) * (at >= stop), plan) for at, plan in runs if not first <= at < stop]
             raw_ids = self._folded_again(ids, spans, rendered.markers, first, stop)
         tokens.trained[0] = False  # Nothing predicts a sample's first token.
@@ -142,7 +148,22 @@ class Encoder:
             )
         if runs and self._family.position_rows:
             tokens.positions = self._family.positions(len(tokens.ids), runs)
+        if self._settings.chunks is not None:
+            tokens.details["chunks"] = self._chunks(tokens, runs, numbers)
         return tokens.shifted() if self._family.shifts_labels else tokens
+
+    def _chunks(self, tokens: Tokens, runs: list[tuple[int, Plan]], numbers: list[int]) -> list[ChunkPlan]:
+        """`numbers` says which media item each run belongs to."""
+        assert self._settings.chunks is not None
+        steps = []
+        for (start, plan), number in zip(runs, numbers, strict=True):
+            count, rows, columns = self._family.run_grid(plan)
+            size = self._family.media_tokens(plan) // (count * numbers.count(number))
+            steps += [
+                Step(start + n * size, start + (n + 1) * size, plan.kind, number, rows, columns) for n in range(count)
+            ]
+        max_tokens, together = self._settings.chunks
+        return split_into_chunks(len(tokens.ids), steps, max_tokens=max_tokens, steps_together=together)
 
     def _cut(self, tokens: Tokens, media: list[Span], *, keep_end: int) -> Span:
         assert self._settings.cut is not None

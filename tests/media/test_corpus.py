@@ -34,10 +34,8 @@ def test_every_video(build, corpus):
     for number, path in enumerate(paths):
         item = dataset.media(number)[0]
         plain = plain_decode(path, item.frame_indices)
-        # Colour bars differ at their edges, by how chroma is interpolated; see docs/media.md.
-        floor = 33 if "testsrc" in path.name or "bt709" in path.name else 39
         for index, frame in zip(item.frame_indices, item.data, strict=True):
-            assert psnr(frame, resized(plain[index], frame)) > floor, (path, index)
+            assert psnr(frame, resized(plain[index], frame)) > 40, (path, index)
         # In a still scene a neighbouring frame would pass that too, so at full size the frames must be the same.
         [(indices, full)] = frames_at_full_size(path, lambda _, item=item: [item.frame_indices])[1]
         assert all(np.array_equal(frame, plain[index]) for index, frame in zip(indices, full.data, strict=True)), path
@@ -99,3 +97,18 @@ def test_whisper_transcribes_stored_speech(build, corpus, processor, model):
     heard = processor(WHISPER).batch_decode(model(WHISPER).generate(features, language="en"), skip_special_tokens=True)
     words = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
     assert re.findall(r"\w+", heard[0].lower()) == words.split()
+
+
+def test_the_clips_and_chunks_recipes_on_the_benchmark_clips(build, corpus, tmp_path):
+    with open(corpus / "FILES.tsv") as file:
+        paths = [corpus / row["path"] for row in csv.DictReader(file, delimiter="\t") if row["benchmark"] == "yes"]
+    dataset = build([{"video": str(path), "caption": "A clip."} for path in paths], None, recipe="clips")
+    for number, path in enumerate(paths):
+        item = dataset.media(number)[0]
+        plain = plain_decode(path, item.frame_indices[::8])
+        assert all(
+            psnr(frame, resized(plain[index], frame)) > 45
+            for index, frame in zip(item.frame_indices[::8], item.data[::8], strict=True)
+        )
+    dataset = build([video_row(path) for path in paths], recipe="chunks", out=tmp_path / "chunks")
+    assert [dataset.chunks(number)[-1].end for number in range(len(paths))] == dataset.samples["length"].to_pylist()

@@ -3,11 +3,14 @@
 import io
 import random
 
+import av
 import pytest
 
 from mmprep.media import container, video_probe
+from mmprep.media.frame_renderer import FrameRenderer
+from mmprep.media.types import Plan, View
 from tests.support.decoding import frames_at_full_size
-from tests.support.media import number_in, plain_decode, psnr, write_video
+from tests.support.media import number_in, plain_decode, psnr, resized, scene, write_video
 
 
 def random_encoding(draw):
@@ -64,3 +67,12 @@ def test_a_window_of_a_long_video_reads_only_that_part(tmp_path, monkeypatch):
     assert (found.frames, item.method) == (4000, "sparse")
     assert [number_in(frame) for frame in item.data] == list(indices)
     assert sum(read) < path.stat().st_size / 4
+
+
+@pytest.mark.parametrize("pix_fmt", ["yuv420p", "yuv444p", "yuv420p10le"])
+def test_resizing_equals_pillows_at_every_width(pix_fmt):
+    for width in range(90, 114):
+        frame = av.VideoFrame.from_image(scene(width, 60 + width % 3)).reformat(format=pix_fmt)
+        for size in ((32, 64), (96, 160)):
+            ours = FrameRenderer()(frame, Plan("video", views=(View((size,)),)))[0]
+            assert psnr(ours, resized(frame.to_ndarray(format="rgb24"), ours)) > 43, (width, size)

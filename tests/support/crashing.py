@@ -12,6 +12,7 @@ import sys
 
 from mmprep.executors.local import LocalExecutor
 from mmprep.store.media_writer import MediaWriter
+from tests.support.evaluate import InThisProcess
 
 
 def kill_at(step):
@@ -34,8 +35,7 @@ def main(start, copies, *arguments):
     from mmprep.cli.commands import app
 
     LocalExecutor.start = lambda self, count: None
-    LocalExecutor.run = lambda self, tasks: ((task, task.function(*task.arguments)) for task in tasks)
-    LocalExecutor.on_every_worker = lambda self, function: function()
+    LocalExecutor.run, LocalExecutor.on_every_worker = InThisProcess.run, InThisProcess.on_every_worker
     for step in itertools.count():
         out = shutil.copytree(start, f"{copies}/{step}")
         if (child := os.fork()) == 0:

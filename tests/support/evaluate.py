@@ -1,5 +1,20 @@
-"""A task for workers, in a module that is quick to import."""
+"""Aids for running tasks, in a module that is quick to import."""
 
 
 def evaluate(shared, expressions):
     return [eval(expression) for expression in expressions]
+
+
+class InThisProcess:
+    """An executor whose tasks a test can watch."""
+
+    workers = 1
+
+    def run(self, tasks):
+        return ((task, task.function(*task.arguments)) for task in tasks)
+
+    def on_every_worker(self, function):
+        function()
+
+    def close(self):
+        pass

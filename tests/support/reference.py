@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import torch
+from PIL import Image
 
 os.environ["FORCE_QWENVL_VIDEO_READER"] = "decord"
 
@@ -52,7 +53,7 @@ def qwen_inputs(processor, row, *, image=None, video=None, **template_options):
 def smolvlm_inputs(processor, row, **options):
     from transformers.video_utils import load_video
 
-    messages = with_parts(row)
+    messages = with_parts(row | {"images": [Image.open(path) for path in row.get("images", ())]})
     if not row.get("videos"):
         return processor.apply_chat_template(
             messages, tokenize=True, return_dict=True, return_tensors="pt", **options

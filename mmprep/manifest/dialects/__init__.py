@@ -4,7 +4,7 @@ import difflib
 from typing import Any
 
 from mmprep.errors import RowError
-from mmprep.manifest.dialects import alpaca, chat, problem, speech
+from mmprep.manifest.dialects import alpaca, chat, clips, problem, speech
 from mmprep.manifest.row import Row
 from mmprep.manifest.turns import DraftTurn
 
@@ -18,6 +18,8 @@ def read_turns(row: Row) -> tuple[list[DraftTurn], Any]:
             return dialect.read(row)
     if row.peek(speech.SHAPES[0][0]) is not None:
         raise RowError("unknown_shape", 'it is a speech row, which needs task = "asr". Use --recipe whisper.')
+    if row.peek("video") is not None and row.peek(*clips.CAPTION_KEYS) is not None:
+        raise RowError("unknown_shape", 'it is a captioned video, which needs task = "clips". Use --recipe clips.')
     raise unknown_shape(row, [shape for dialect in DIALECTS for shape in dialect.SHAPES])
 
 

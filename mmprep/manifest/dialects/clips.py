@@ -1,0 +1,64 @@
+"""A video with a caption or with captioned windows, for the task "clips"."""
+
+from typing import Any
+
+from mmprep.errors import RowError
+from mmprep.manifest.media_entries import media_ref
+from mmprep.manifest.row import Row, as_json, as_number, as_text, bad_field
+from mmprep.manifest.sample import Clip, MediaOptions, Sample, Text, Window
+from mmprep.recipe import ClipSettings
+
+SHAPES = (("video", "caption", "chunk_index"),)
+CAPTION_KEYS = ("caption", "t2w_windows", "i2w_windows_later_frames")
+
+
+def read(row: Row, settings: ClipSettings) -> Sample | None:
+    if (entry := row.take("video", "video_path")) is None:
+        return None
+    ref = media_ref("video", entry)
+    if len(ref.sources) > 1 or ref.is_frame_list or ref.options != MediaOptions():
+        raise bad_field("video", entry, "one video file, with no settings: windows and [clips] choose its frames")
+    caption = row.take(settings.caption_key)
+    if listed := row.take(settings.windows_key):
+        windows = _windows(listed, settings, caption)
+    elif caption is not None:
+        windows = [Window(0, None, as_text(caption, settings.caption_key))]
+    else:
+        raise RowError(
+            "no_caption",
+            f'the row has neither "{settings.windows_key}" nor "{settings.caption_key}". '
+            "Add one, or name your field with clips.windows_key or clips.caption_key.",
+        )
+    clip = Clip(
+        windows,
+        as_number(row.peek("chunk_index"), "chunk_index", whole=True),
+        _stated(row.peek("fps", "framerate", "frame_rate")),
+        round(count)
+        if (count := _stated(row.peek("num_frames", "nb_frames", "total_frames", "frame_count")))
+        else None,
+    )
+    return Sample(Text(), [ref], clip=clip)
+
+
+def _stated(value: Any) -> float | None:
+    """What a row says about its file is only compared with the file, so a value that is no number is let pass."""
+    try:
+        return as_number(value, "")
+    except RowError:
+        return None
+
+
+def _windows(listed: Any, settings: ClipSettings, row_caption: Any) -> list[Window]:
+    wanted = 'a list of objects with "start_frame" and "end_frame"'
+    listed = as_json(listed, settings.windows_key, wanted)
+    if not isinstance(listed, list) or not listed or not all(isinstance(window, dict) for window in listed):
+        raise bad_field(settings.windows_key, listed, wanted)
+    windows = []
+    for window in listed:
+        start, end = (as_number(window.get(key), key, whole=True) for key in ("start_frame", "end_frame"))
+        if start is None or end is None:
+            raise bad_field(settings.windows_key, window, wanted)
+        caption = window.get(settings.caption_key)
+        caption = row_caption if caption is None else caption
+        windows.append(Window(start, end, None if caption is None else as_text(caption, settings.caption_key)))
+    return windows

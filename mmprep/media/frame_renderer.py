@@ -1,0 +1,66 @@
+"""A decoded frame → upright, resized RGB."""
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+
+from mmprep.media.image import on_white
+from mmprep.media.types import Plan, Size
+from mmprep.media.views import PlaneScaler, render_views
+
+
+def _display_matrix(frame: av.VideoFrame) -> list[int]:
+    """Return a, b, c, d: the pixel (x, y) is shown at (a·x + c·y, b·x + d·y)."""
+    found = frame.side_data.get("DISPLAYMATRIX")
+    return [1, 0, 0, 1] if found is None else np.frombuffer(bytes(found), np.int32)[[0, 1, 3, 4]].tolist()
+
+
+def is_transposed(frame: av.VideoFrame) -> bool:
+    a, b, _, _ = _display_matrix(frame)
+    return abs(b) > abs(a)
+
+
+def _plane(plane: av.video.plane.VideoPlane) -> np.ndarray:
+    return np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]  # type: ignore[call-overload]
+
+
+class FrameRenderer:
+    """Serves the frames of one stream.
+
+    Like the reference decoders it converts to RGB first and resizes after. One step from YUV would save a
+    millisecond a frame, but it places chroma differently, and falls to 30 dB where colours meet sharply.
+    """
+
+    def __init__(self) -> None:
+        self._to_planes, self._to_pixels, self._scale = VideoReformatter(), VideoReformatter(), PlaneScaler()
+        self._matrix: list[int] | None = None
+
+    def __call__(self, frame: av.VideoFrame, plan: Plan) -> np.ndarray:
+        """Return uint8 [tiles, H, W, 3]."""
+        self._matrix = a, b, c, d = self._matrix or _display_matrix(frame)
+        view, turned = plan.views[0], abs(b) > abs(a)
+        has_alpha = any(component.is_alpha for component in frame.format.components)
+        plain = len(plan.views) == 1 and not has_alpha
+        size = (view.sizes[0][1], view.sizes[0][0]) if turned else view.sizes[0]
+        if plain and size != (frame.height, frame.width):
+            frame = self._resized(frame, size, plan.filter)
+        pixels = self._to_pixels.reformat(frame, format="rgba" if has_alpha else "rgb24", threads=1).to_ndarray()
+        if turned:
+            pixels, a, d = pixels.swapaxes(0, 1), c, b
+        pixels = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+        if plain and len(view.sizes) == 1 and view.canvas is None and view.tile is None:
+            return pixels[None]
+        picture = Image.fromarray(np.ascontiguousarray(pixels))
+        return render_views(on_white(picture) if has_alpha else picture, plan)
+
+    def _resized(self, frame: av.VideoFrame, size: Size, filter_name: str) -> av.VideoFrame:
+        if frame.width % 16 or frame.height % 2:  # From YUV straight to planes, swscale leaves the last columns unset.
+            frame = self._to_pixels.reformat(frame, format="rgb24", threads=1)
+        full, resized = (
+            self._to_planes.reformat(frame, format="gbrp", threads=1),
+            av.VideoFrame(size[1], size[0], "gbrp"),
+        )
+        for source, target in zip(full.planes, resized.planes, strict=True):
+            _plane(target)[...] = self._scale(_plane(source), size, filter_name)
+        return resized

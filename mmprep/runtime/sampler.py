@@ -1,0 +1,196 @@
+"""Samplers with equal steps on every rank, and a state of a few integers that any world size can resume."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, Literal, TypeVar
+
+import numpy as np
+import torch.distributed as distributed
+from torch.utils.data import Sampler
+
+from mmprep.errors import DatasetError
+from mmprep.runtime.dataset import PackedDataset
+from mmprep.runtime.mixing import MixedDataset, Mixture
+from mmprep.runtime.samples import SampleDataset
+from mmprep.runtime.schedule import Items, Steps, plan_steps
+
+T = TypeVar("T")
+GroupOrder = Literal["shuffled", "round_robin"]
+_STATE_FORMAT = 1
+
+
+class _StepSampler(Sampler[T], Generic[T]):
+    def __init__(
+        self,
+        mixture: Mixture,
+        each: int,
+        rank: int | None,
+        world_size: int | None,
+        seed: int,
+        drop_last: bool,
+        groups: GroupOrder,
+    ) -> None:
+        joined = distributed.is_available() and distributed.is_initialized()
+        self.world_size = (distributed.get_world_size() if joined else 1) if world_size is None else world_size
+        self.rank = (distributed.get_rank() if joined else 0) if rank is None else rank
+        if not 0 <= self.rank < self.world_size:
+            raise ValueError(
+                f"rank is {self.rank} and world_size {self.world_size}; rank must be from 0 to world_size - 1"
+            )
+        if groups not in ("shuffled", "round_robin"):
+            raise ValueError(f'groups is {groups!r}; it must be "shuffled" or "round_robin"')
+        self._mixture, self._each, self._width = mixture, each, each * self.world_size
+        self._settings: dict[str, Any] = {"seed": int(seed), "drop_last": drop_last, "groups": groups}
+        self._begin(0, [], 0)
+
+    def _begin(self, epoch: int, earlier: list[list[int]], step: int) -> None:
+        """`earlier` holds the width and the steps of each stretch of this epoch that ran at another width."""
+        self._epoch, self._earlier, self._first, self._step, self._started = epoch, earlier, step, step, False
+        self._planned: tuple[Items, Steps] | None = None
+
+    def _plan(self) -> tuple[Items, Steps]:
+        if self._planned is None:
+            seed = self._settings["seed"]
+            items = self._mixture.items(seed, self._epoch)
+            turn = 0 if self._settings["groups"] == "round_robin" else None
+            for number, (width, done) in enumerate([*self._earlier, [self._width, 0]]):
+                drop_last = self._settings["drop_last"]
+                steps = plan_steps(
+                    items, width=width, drop_last=drop_last, first_turn=turn, seed=(seed, self._epoch, number)
+                )
+                if done:
+                    turn = None if turn is None else int(items.groups[steps.places[done - 1, 0]]) + 1
+                    left = np.ones(len(items.numbers), bool)
+                    left[steps.consumed(done)] = False
+                    items = items.take(left)
+            self._planned = items, steps
+        return self._planned
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order. A loaded state of this very epoch stays in force."""
+        if epoch != self._epoch:
+            self._begin(int(epoch), [], 0)
+        else:
+            self._rewind()
+
+    def _rewind(self) -> None:
+        if self._started:
+            planned = None if self._earlier else self._planned
+            self._begin(self._epoch, [], 0)
+            self._planned = planned
+
+    @property
+    def repeated(self) -> int:
+        """How many items this epoch yields a second time, over all ranks, to fill its steps."""
+        return self._plan()[1].repeated
+
+    @property
+    def dropped(self) -> int:
+        """How many items `drop_last` leaves out of this epoch."""
+        return self._plan()[1].dropped
+
+    def _steps_left(self) -> int:
+        return len(self._plan()[1].places) - self._first
+
+    def _steps(self) -> Iterator[np.ndarray]:
+        """Yield each step's items as [ranks, items of a rank]."""
+        # A DataLoader may make an iterator and drop it, so a loaded state is spent only once something is drawn.
+        self._rewind()
+        self._started = True
+        items, steps = self._plan()
+        for self._step in range(self._first + 1, len(steps.places) + 1):  # noqa: B020
+            yield items.numbers[steps.places[self._step - 1]].reshape(self._each, self.world_size).T
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """Return the state after the last step yielded. It is JSON, and the same on every rank.
+
+        A DataLoader with workers draws ahead. Then give `consumed`: the steps that training has taken since this
+        pass over the loader began.
+        """
+        step = self._step if consumed is None else self._first + consumed
+        if not self._first <= step <= self._step:
+            raise ValueError(f"consumed is {consumed}, and this pass has yielded {self._step - self._first} steps")
+        stretches = [*self._earlier, *([[self._width, step]] if step else [])]
+        return {
+            "format": _STATE_FORMAT,
+            **self._mixture.identity,
+            **self._settings,
+            "epoch": self._epoch,
+            "stretches": stretches,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, with its seed and its settings, at this sampler's rank and world size."""
+        if state.get("format") != _STATE_FORMAT:
+            raise ValueError(
+                "state does not come from the state_dict() of an mmprep sampler of this or an earlier release"
+            )
+        for key, ours in self._mixture.identity.items():
+            if state[key] != ours and key == "versions":
+                raise DatasetError(
+                    f"This state is for the version {', '.join(state[key])}, and the open one is {', '.join(ours)}. "
+                    f'Open that with PackedDataset(path, version="{state[key][0]}").'
+                )
+            if state[key] != ours:
+                raise DatasetError(f"This state has {key} {state[key]}, and this sampler {ours}. Make it as it was.")
+        self._settings = {key: state[key] for key in self._settings}
+        earlier = [list(stretch) for stretch in state["stretches"]]
+        step = earlier.pop()[1] if earlier and earlier[-1][0] == self._width else 0
+        self._begin(state["epoch"], earlier, step)
+
+
+class PackSampler(_StepSampler[int]):
+    """Yields this rank's pack numbers. The ranks of a step get packs of one group, for the same encoders, and with
+    about as many visual tokens.
+
+    Args:
+        rank, world_size: default to torch.distributed's.
+        drop_last: drop the packs that do not fill a step, in place of repeating others.
+        groups: "round_robin" lets the groups of `bucket.group_by` take turns.
+        every_rank: yield all ranks' packs in turn, for a trainer that deals them out itself.
+    """
+
+    def __init__(
+        self,
+        dataset: PackedDataset | MixedDataset,
+        rank: int | None = None,
+        world_size: int | None = None,
+        seed: int = 0,
+        *,
+        drop_last: bool = False,
+        groups: GroupOrder = "shuffled",
+        every_rank: bool = False,
+    ) -> None:
+        super().__init__(Mixture.of_packs(dataset), 1, rank, world_size, seed, drop_last, groups)
+        self._ranks = range(self.world_size) if every_rank else [self.rank]
+
+    def __len__(self) -> int:
+        return self._steps_left() * len(self._ranks)
+
+    def __iter__(self) -> Iterator[int]:
+        return (int(step[rank, 0]) for step in self._steps() for rank in self._ranks)
+
+
+class SampleSampler(_StepSampler[list[int]]):
+    """A batch sampler over single samples: yields `batch_size` of them at a time, all ranks' from one group."""
+
+    def __init__(
+        self,
+        dataset: PackedDataset | SampleDataset,
+        batch_size: int,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        seed: int = 0,
+        drop_last: bool = False,
+        groups: GroupOrder = "shuffled",
+    ) -> None:
+        if batch_size < 1:
+            raise ValueError(f"batch_size is {batch_size}; it must be at least 1")
+        super().__init__(Mixture.of_samples(dataset._source), batch_size, rank, world_size, seed, drop_last, groups)
+        self.batch_size = batch_size
+
+    def __len__(self) -> int:
+        return self._steps_left()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (step[self.rank].tolist() for step in self._steps())

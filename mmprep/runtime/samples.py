@@ -1,0 +1,56 @@
+"""Single samples, for trainers that make their own batches."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from torch.utils.data import Dataset
+
+from mmprep.runtime import collate
+from mmprep.runtime.batch import Batch
+from mmprep.runtime.collate import StoredTokens
+from mmprep.runtime.dataset import PackedDataset
+
+_OURS = ("index", "id", "group", "raw_prompt_ids", "multi_modal_data")
+
+
+class SampleDataset(Dataset[dict[str, Any]]):
+    """A dataset's samples one by one, for `DataLoader(samples, batch_sampler=…, collate_fn=samples.collate)`.
+
+    An item holds the row's other fields, its `index`, `id` and `group`, and for the task "prompt" its
+    `ground_truth`, `raw_prompt_ids` and `multi_modal_data`. Batches are padded to the longest sample, or to `pad_to`.
+    """
+
+    def __init__(self, dataset: PackedDataset, *, pad_to: int | Literal["seq_len"] | None = None) -> None:
+        self._dataset, self._source = dataset, dataset._source
+        self._pad_to = collate.padded_length(pad_to, self._source.layout)
+
+    def __len__(self) -> int:
+        return self._source.table("sample").rows
+
+    def __getitem__(self, sample: int) -> dict[str, Any]:
+        name, group = self._source.row("sample", sample, "id", "group")
+        item = {(f"row_{key}" if key in _OURS else key): value for key, value in self._dataset.extras(sample).items()}
+        item |= {"index": int(sample), "id": name, "group": group}
+        if self._source.layout.task == "prompt":
+            prompt = self._dataset.prompt(sample)
+            item |= {key: getattr(prompt, key) for key in ("ground_truth", "raw_prompt_ids", "multi_modal_data")}
+        return item
+
+    def collate(self, items: Sequence[dict[str, Any]]) -> Batch:
+        """Return the model's arguments, left-padded, and each other field as a list; None where a row lacks it."""
+        samples = [item["index"] for item in items]
+        stored = [self._source.stored([sample]) for sample in samples]
+        tokens, media = StoredTokens.joined([each for each, _ in stored]), [item for _, own in stored for item in own]
+        batch = self._source.batch(samples, tokens, media, collate.padded, pad_to=self._pad_to, left=True)
+        for key in dict.fromkeys(key for item in items for key in item):
+            batch[f"row_{key}" if key in batch else key] = [item.get(key) for item in items]
+        return batch
+
+
+def single_pack(packs: Sequence[Batch]) -> Batch:
+    """The `data_collator` for `transformers.Trainer`: a pack is a whole micro-batch already."""
+    if len(packs) != 1:
+        raise ValueError(f"a batch of {len(packs)} packs was asked for; set per_device_train_batch_size=1")
+    if not isinstance(packs[0], Batch):
+        raise ValueError("Trainer has removed columns that keep packed samples apart; set remove_unused_columns=False")
+    return packs[0]

@@ -1,0 +1,80 @@
+"""Which items each step of an epoch gets: pure functions of the items, the seed, and what has been consumed.
+
+Items of one lane may share a step. Within a lane, a step takes items of about the same weight, and the steps are then
+shuffled. So a plan depends on the step's width, and where that changes in the middle of an epoch, the rest of the
+epoch is planned anew over the items that are left.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmprep.hashing import unit_interval
+from mmprep.packing.order import members, permutation
+
+_WEIGHT_CLASSES = 40  # for each factor of e: weights within 2.5% count as equal, and mix anew each epoch
+
+
+@dataclass(frozen=True)
+class Items:
+    numbers: np.ndarray  # what the sampler yields
+    groups: np.ndarray
+    encoders: np.ndarray  # a bit for each of the three
+    weights: np.ndarray
+
+    def take(self, chosen: np.ndarray) -> "Items":
+        return Items(*(values[chosen] for values in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Steps:
+    places: np.ndarray  # [steps, width]: places among the items
+    own: np.ndarray  # for each step, how many of its places come first and are no repeats
+    dropped: int
+
+    @property
+    def repeated(self) -> int:
+        return int(self.places.size - self.own.sum())
+
+    def consumed(self, steps: int) -> np.ndarray:
+        """Return the places that the first `steps` steps have used up."""
+        return self.places[:steps][np.arange(self.places.shape[1]) < self.own[:steps, None]]
+
+
+def plan_steps(items: Items, *, width: int, drop_last: bool, first_turn: int | None, seed: tuple[object, ...]) -> Steps:
+    """With a `first_turn`, groups take turns from that one on, until each runs out."""
+    order = permutation(len(items.numbers), seed, "items")
+    classes = (np.log1p(items.weights, dtype=np.float32) * _WEIGHT_CLASSES).astype(np.int16)
+    lanes = _narrow(items.groups.astype(np.int64) * 8 + items.encoders)
+    if width > 1:
+        order = order[np.argsort(classes[order], kind="stable")]
+    pieces, own, dropped = [np.empty((0, width), np.int64)], [np.empty(0, np.int64)], 0
+    for chosen in members(lanes[order]):
+        lane = order[chosen]
+        full, short = divmod(len(lane), width)
+        # The short step lies at a seeded place, so that it is not always the heaviest items that repeat or drop.
+        at = width * int(unit_interval(seed, int(lanes[lane[0]])) * (full + 1))
+        pieces.append(np.delete(lane, slice(at, at + short)).reshape(full, width))
+        own.append(np.full(full, width))
+        if short and drop_last:
+            dropped += short
+        elif short:
+            neighbours = (
+                lane[at + short : at + width] if at + width <= len(lane) else lane[max(at + short - width, 0) : at]
+            )
+            pieces.append(np.resize(np.concatenate([lane[at : at + short], neighbours]), (1, width)))
+            own.append(np.array([short]))
+    places, owned = np.concatenate(pieces), np.concatenate(own)
+    turns = permutation(len(places), seed, "steps") if width > 1 or len(pieces) > 2 else np.arange(len(places))
+    if first_turn is not None:
+        groups = items.groups[places[turns, 0]]
+        rounds = np.empty(len(turns), np.int64)
+        for chosen in members(groups):
+            rounds[chosen] = np.arange(len(chosen)) + (groups[chosen[0]] < first_turn)
+        turns = turns[np.argsort(rounds * (int(groups.max(initial=0)) + 1) + groups)]
+    return Steps(places[turns], owned[turns], dropped)
+
+
+def _narrow(values: np.ndarray) -> np.ndarray:
+    """NumPy sorts 16-bit numbers in linear time."""
+    return values.astype(np.int16) if values.max(initial=0) < 2**15 else values
