@@ -6,7 +6,19 @@ from pathlib import Path
 
 from benchmarks.common import Bench
 
-NAMES = ("decode", "loader", "packing", "long_video", "photos", "scale", "speech", "clips", "training")
+NAMES = (
+    "decode",
+    "loader",
+    "packing",
+    "long_video",
+    "photos",
+    "scale",
+    "speech",
+    "clips",
+    "training",
+    "dry_run",
+    "cluster",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument(

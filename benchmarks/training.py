@@ -9,7 +9,7 @@ from transformers import AutoProcessor
 
 import mmprep
 from benchmarks.common import SETTINGS, VIDEO, qwen_vl_utils, show, timed
-from mmprep.store.folder import open_folder
+from mmprep.store.folders import open_folder
 from mmprep.store.reader import IndexTable
 from mmprep.store.schemas import PACKS
 from mmprep.store.tables import write_index

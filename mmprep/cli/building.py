@@ -1,5 +1,6 @@
 """Running a build or a collection, and saying how it went."""
 
+import shlex
 from contextlib import nullcontext
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -7,10 +8,10 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from mmprep.cli.charts import histogram_lines
-from mmprep.cli.output import console, exits_on_error, fail, plain, print_json
+from mmprep.cli.output import console, exits_on_error, fail, labelled, plain, print_json
 from mmprep.cli.progress import TerminalReporter
 from mmprep.errors import TooManyRejects
-from mmprep.executors import usable_cores
+from mmprep.executors import Executor, usable_cores
 from mmprep.executors.local import LocalExecutor
 from mmprep.stages.options import BuildOptions
 from mmprep.units import counted, size_text
@@ -22,9 +23,8 @@ if TYPE_CHECKING:
 
 def build(options: BuildOptions, *, as_json: bool, quiet: bool) -> None:
     with exits_on_error(as_json=as_json):
-        executor = LocalExecutor(options.workers or usable_cores(), preload=["mmprep.stages.media_tasks"])
+        executor = _executor(options)
         try:
-            executor.start(2)  # They import while this process does.
             from mmprep.stages.build import run_build
 
             summary = run_build(options, executor, TerminalReporter(quiet=quiet))
@@ -39,64 +39,83 @@ def build(options: BuildOptions, *, as_json: bool, quiet: bool) -> None:
         fail(summary.error, TooManyRejects.exit_code)
 
 
-def _line(label: str, text: str, style: str = "") -> Text:
-    return Text.assemble((f"  {label:<10}", "bold"), plain(text, style))
+def _executor(options: BuildOptions) -> Executor:
+    preload = ["mmprep.stages.media_tasks"]
+    if options.ray is not None:
+        from mmprep.executors.cluster import RayExecutor
+
+        return RayExecutor(options.ray, options.workers, preload=preload)
+    executor = LocalExecutor(options.workers or usable_cores(), preload=preload)
+    executor.start(2)  # They import while this process does.
+    return executor
 
 
 def _summary_lines(summary: "Summary", options: BuildOptions) -> list[Text]:
     if summary.published:
         state = "Published" if summary.packs_written else "Up to date:"
         title = f"{state} {summary.out} (version {str(summary.fingerprint)[:12]})"
+    elif summary.dry_run:
+        title = "Dry run: nothing was written"
     else:
         title = "Stopped" if summary.error else f"Finished {summary.stage} in {summary.out}"
     held_out = f", {count:,} of them for validation" if (count := summary.splits.get("validation")) else ""
     lines = [
         Text(),
         plain(f"{title}, {summary.seconds:.1f} s", "bold red" if summary.error else "bold green"),
-        _line("Samples", f"{summary.samples:,} from {counted(summary.rows, 'row')}{held_out}"),
-        _line("Rejected", f"{summary.rejected:,}" + (f" ({summary.new_rejects:,} new)" if summary.rejected else "")),
+        labelled("Samples", f"{summary.samples:,} from {counted(summary.rows, 'row')}{held_out}"),
+        labelled("Rejected", f"{summary.rejected:,}" + (f" ({summary.new_rejects:,} new)" if summary.rejected else "")),
     ]
     for reason, count in summary.rejects.items():
-        lines += [_line("", f"{count:,} {reason}", "yellow"), _line("", f"  {summary.examples[reason]}")]
+        lines += [labelled("", f"{count:,} {reason}", "yellow"), labelled("", f"  {summary.examples[reason]}")]
     if summary.rejects_file:
-        lines.append(_line("", f"All are listed in {summary.rejects_file}"))
+        lines.append(labelled("", f"All are listed in {summary.rejects_file}"))
     if summary.warnings:
-        lines.append(_line("Warnings", ", ".join(f"{count:,} {code}" for code, count in summary.warnings.items())))
+        lines.append(labelled("Warnings", ", ".join(f"{count:,} {code}" for code, count in summary.warnings.items())))
+    if summary.fits:
+        lines.append(
+            labelled("Would fit", ", ".join(f"{share:.1%} at {length:,}" for length, share in summary.fits.items()))
+        )
     if summary.error:
         return lines
-    if summary.stage == "bucket":
+    if summary.stage == "bucket" or summary.dry_run:
         lines += histogram_lines(summary.histogram, summary.histogram_unit)
         if summary.padding is not None:
-            lines.append(_line("Padding", f"{summary.padding:.2%}"))
+            lines.append(labelled("Padding", f"{summary.padding:.2%}"))
     if summary.packs:
         content = counted(summary.tokens, "token" if summary.model else "frame")
         lines.append(
-            _line(
+            labelled(
                 "Packs",
                 f"{summary.packs:,}, {summary.fill:.1%} full, {content}",
             )
         )
-    lines.append(_line("Size", size_text(summary.bytes)))
+    lines.append(labelled("Size", size_text(summary.bytes)))
+    if summary.dry_run:
+        return [
+            *lines,
+            labelled("Next", "run the same command without --dry-run; decoding may find more damaged files"),
+        ]
     work = f"{summary.media_decoded:,} media decoded, {summary.media_reused:,} reused"
     lines.append(
-        _line(
+        labelled(
             "Work",
             work
             + (f"; {summary.samples_tokenized:,} tokenized" if summary.stage != "decode" and summary.model else ""),
         )
     )
     if summary.changes:
-        lines.append(_line("Because", "; ".join(summary.changes)))
+        lines.append(labelled("Because", "; ".join(summary.changes)))
     if summary.gc:
-        lines.append(_line("Cleaned", _collected_text(summary.gc)))
-    return [*lines, _line("Next", _next_step(summary, options))]
+        lines.append(labelled("Cleaned", _collected_text(summary.gc)))
+    return [*lines, labelled("Next", _next_step(summary, options))]
 
 
 def _next_step(summary: "Summary", options: BuildOptions) -> str:
     if not summary.published:
         return "run the same command with `pack` to finish and publish"
     opening = f"mmprep.PackedDataset({options.out!r})"
-    return f"train with model(**{opening}[0])" if summary.model else f"read batches from {opening}"
+    look = ("mmprep info {} --rejects" if summary.rejected else "mmprep report {}").format(shlex.quote(options.out))
+    return f"{look}, or " + (f"train with model(**{opening}[0])" if summary.model else f"read batches from {opening}")
 
 
 def _collected_text(result: "Collected") -> str:
@@ -109,7 +128,7 @@ def _collected_text(result: "Collected") -> str:
 
 
 def collect_garbage(directory: str, *, keep_days: float, dry_run: bool, as_json: bool, quiet: bool) -> None:
-    from mmprep.store.folder import open_folder
+    from mmprep.store.folders import open_folder
     from mmprep.store.gc import collect
     from mmprep.store.version import load_version
 

@@ -1,11 +1,12 @@
 """The commands and their flags."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
+from mmprep.cli.output import exits_on_error
 from mmprep.stages.options import BuildOptions, Stage
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app = typer.Typer(
 
 Directory = Annotated[str, Argument(metavar="DIR", help="A dataset's folder.", show_default=False)]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
+VersionName = Annotated[str | None, Option(metavar="FINGERPRINT", help="An earlier version.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print nothing unless something fails.")]
 KeepDays = Annotated[float, Option(min=0, metavar="DAYS", help="Keep versions younger than this, and the last three.")]
 
@@ -56,6 +58,11 @@ def _build_command(stage: Stage) -> Callable[..., None]:
             bool, Option("--force", help="Replace a dataset by one for another model, or by a much smaller one.")
         ] = False,
         reuse: Annotated[str | None, Option(metavar="DIR", help="Take decoded media from this dataset.")] = None,
+        dry_run: Annotated[
+            bool, Option("--dry-run", help="Say what `pack` would make, without decoding or writing it.")
+        ] = False,
+        ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on Ray: an address, auto, or local.")] = None,
+        allow_http: Annotated[bool, Option("--allow-http", help="Fetch media that rows name by http(s).")] = False,
         gc: Annotated[bool, Option("--gc", help="Run `mmprep gc` after publishing.")] = False,
         keep_days: KeepDays = 14,
         as_json: AsJson = False,
@@ -66,7 +73,10 @@ def _build_command(stage: Stage) -> Callable[..., None]:
         options = BuildOptions(
             manifests=tuple(manifests),
             out=out,
-            until=stage,
+            until="pack" if dry_run else stage,
+            dry_run=dry_run,
+            allow_http=allow_http,
+            ray=None if dry_run else ray,
             recipe=recipe,
             model=model,
             seq_len=seq_len,
@@ -100,3 +110,84 @@ def gc(
     from mmprep.cli.building import collect_garbage
 
     collect_garbage(directory, keep_days=keep_days, dry_run=dry_run, as_json=as_json, quiet=quiet)
+
+
+@app.command()
+def info(
+    directory: Directory,
+    rejects: Annotated[bool, Option("--rejects", help="List the rejected rows, each with its cause.")] = False,
+    out: Annotated[
+        str | None, Option("--out", "-o", metavar="FILE", help="Write the rejected rows as a manifest to mend.")
+    ] = None,
+    version: VersionName = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what a dataset holds."""
+    from mmprep.cli import inspecting
+
+    with exits_on_error(as_json=as_json):
+        inspecting.info(directory, version=version, as_json=as_json, rejects=rejects, out=out)
+
+
+@app.command()
+def show(
+    directory: Directory,
+    sample: Annotated[str, Argument(help="A number, counted from 0, or an id.")],
+    frames: Annotated[str | None, Option(metavar="FILE", help="Save its frames as a contact sheet.")] = None,
+    by_id: Annotated[bool, Option("--id", help="Take SAMPLE as an id even if it is a number.")] = False,
+    split: Annotated[Literal["train", "validation"], Option()] = "train",
+    version: VersionName = None,
+) -> None:
+    """Print one sample as the model will see it."""
+    from mmprep.cli import inspecting
+
+    with exits_on_error():
+        inspecting.show(directory, sample, version=version, split=split, by_id=by_id, frames=frames)
+
+
+@app.command()
+def report(
+    directory: Directory,
+    out: Annotated[str | None, Option("--out", "-o", metavar="FILE", help="[default: DIR/report.html]")] = None,
+    version: VersionName = None,
+) -> None:
+    """Write one self-contained HTML page about a dataset."""
+    from mmprep.cli import inspecting
+
+    with exits_on_error():
+        inspecting.report(directory, version=version, out=out)
+
+
+@app.command()
+def verify(
+    directory: Directory,
+    reference: Annotated[
+        int | None, Option(min=1, metavar="N", help="Also run N samples through the model's own pipeline.")
+    ] = None,
+    model: Annotated[str | None, Option(metavar="ID|DIR", help="Compare with this model's processor.")] = None,
+    recipe_template: Annotated[
+        bool, Option("--recipe-template", help="Compare using the recipe's chat template, not the model's.")
+    ] = False,
+    as_json: AsJson = False,
+    quiet: Quiet = False,
+) -> None:
+    """Check every file, and name those that are damaged."""
+    from mmprep.cli import inspecting
+
+    with exits_on_error(as_json=as_json):
+        inspecting.verify(
+            directory, reference=reference, model=model, recipe_template=recipe_template, as_json=as_json, quiet=quiet
+        )
+
+
+@app.command()
+def recipes(name: Annotated[str | None, Argument(help="Print this one, ready to edit.")] = None) -> None:
+    """List the shipped recipes, or print one."""
+    from mmprep.recipe.loading import find_recipe, shipped_recipes
+
+    with exits_on_error():
+        if name is not None:
+            print(find_recipe(name).read_text(encoding="utf-8"), end="")
+            return
+        for each, path in shipped_recipes().items():
+            print(f"{each:<13}", path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# "))

@@ -29,6 +29,10 @@ def plain(text: str, style: str = "", *, lines: bool = False) -> Text:
     return Text(text if lines else text.replace("\n", "\\n"), style)
 
 
+def labelled(label: str, text: str, style: str = "") -> Text:
+    return Text.assemble((f"  {label:<10}", "bold"), plain(text, style))
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value))
 

@@ -25,6 +25,8 @@ class Lost:
 
 
 class Executor(Protocol):
+    is_distributed: bool
+
     @property
     def workers(self) -> int: ...
 
@@ -36,6 +38,9 @@ class Executor(Protocol):
 
     def on_every_worker(self, function: Callable[[], None]) -> None:
         """Run `function` once on each running worker."""
+
+    def on_every_node(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        """Run `function` once on each machine that workers may run on, apart from this process. Return its results."""
 
     def close(self) -> None:
         """Stop every worker at once."""

@@ -70,6 +70,8 @@ class _Worker:
 class LocalExecutor:
     """Workers start when there is work for them, and import `preload` before their first task's clock runs."""
 
+    is_distributed = False
+
     def __init__(self, workers: int, *, preload: Sequence[str] = ()) -> None:
         self.workers = workers
         self._preload = preload
@@ -144,6 +146,9 @@ class LocalExecutor:
                 worker.give(Task(function, ()))
         while any(worker.task is not None for worker in self._running):
             self._collect()
+
+    def on_every_node(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        return {}
 
     def close(self) -> None:
         for worker in self._running:

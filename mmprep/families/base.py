@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
 from mmprep.errors import UsageError
-from mmprep.families.pixels import Normalization
+from mmprep.families.pixels import Normalization, PixelOutput
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Kind, Plan, Size, View
 from mmprep.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
@@ -149,7 +149,7 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name"):
             image if kind == "image" else replace(image, kind=kind, frame_indices=(0,), source_fps=1.0, source_frames=1)
         )
 
-    def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
+    def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         """Return the model's media arguments. `alone` asks also for those that only the processor's output has."""
         raise NotImplementedError
 

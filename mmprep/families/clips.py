@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from mmprep.errors import UsageError
 from mmprep.families import base
 from mmprep.families.base import Arrays, Family, Item
+from mmprep.families.pixels import PixelOutput
 from mmprep.media.limits import MAX_SAMPLE_FRAMES
 from mmprep.media.types import Size, View
 from mmprep.recipe import ClipSettings, Recipe
@@ -85,11 +86,11 @@ class Clips(Family, frozen=True, kw_only=True, tag="clips"):
         )
         return replace(recipe, bucket=bucket, pack=replace(recipe.pack, seq_len=MAX_SAMPLE_FRAMES))
 
-    def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
+    def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         inputs = {}
         for kind, name in (("video", "video"), ("image", "image_context")):
             if clips := [data for plan, data in items if plan.kind == kind]:
-                inputs[name] = np.empty((len(clips), 3, *clips[0].shape[:3]), np.uint8)
+                inputs[name] = output.allocate((len(clips), 3, *clips[0].shape[:3]), np.uint8)
                 for target, frames in zip(inputs[name], clips, strict=True):
                     for number, frame in enumerate(frames):  # A frame at a time stays in the processor's cache.
                         target[:, number] = frame.transpose(2, 0, 1)

@@ -12,7 +12,7 @@ from mmprep.errors import UsageError
 from mmprep.families import base
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.llava_next import frames_as_images, tiled_views
-from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, channels_first
+from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, Size, View
 from mmprep.recipe import ComposedSettings, ImageSettings, Recipe, VideoSettings
@@ -119,7 +119,7 @@ class Composed(Family, frozen=True, kw_only=True, tag="composed"):
         pad = self.pad_texts(spell)[self.kinds.index(plan.kind)]
         return [Expansion({"type": "text", "text": pad}, (pad,), None, (self.media_tokens(plan),))]
 
-    def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
+    def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         images = frames_as_images([item for item in items if item[0].kind != "audio"])
         waveforms, side = [data for plan, data in items if plan.kind == "audio"], self.settings.image_size
         stacks = [np.empty((0, side, side, 3), np.uint8), *(tiles for _, tiles in images)]
@@ -128,7 +128,7 @@ class Composed(Family, frozen=True, kw_only=True, tag="composed"):
         for row, waveform in zip(audios, waveforms, strict=True):
             row[: len(waveform)] = waveform
         return {
-            "images": channels_first(stacks, self.normalization if normalize else None),
+            "images": channels_first(stacks, self.normalization, output),
             "num_image_tiles": np.array([len(tiles) for _, tiles in images], np.int32),
             "image_sizes": np.array([plan.source_size for plan, _ in images], np.int64).reshape(-1, 2),
             "audios": audios,

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mmprep.checkpoint import Checkpoint
 from mmprep.families import base
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
-from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, channels_first
+from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, Size, View
 from mmprep.recipe import ImageSettings, Recipe, VideoSettings
@@ -98,10 +98,10 @@ class LlavaNext(Family, frozen=True, kw_only=True, tag="llava_next"):
         image = Expansion({"type": "image"}, (spell(self.image_token_id),), None, (self._frame_tokens(plan),))
         return [image] * max(len(plan.frame_indices), 1)
 
-    def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
+    def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         if not (images := frames_as_images(items)):
             return {}
-        pixels = channels_first([tiles for _, tiles in images], self.normalization if normalize else None)
+        pixels = channels_first([tiles for _, tiles in images], self.normalization, output)
         if alone:  # The processor pads every image to as many tiles. The model also takes them flat.
             counts = np.array([len(tiles) for _, tiles in images])
             flat, pixels = pixels, np.zeros((len(images), counts.max(), *pixels.shape[1:]), pixels.dtype)

@@ -1,7 +1,8 @@
 """Stored uint8 pixels → a model's input, written once into one array."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -25,18 +26,26 @@ class Normalization(Struct, frozen=True):
         return cls(tuple((rescale / stds).tolist()), tuple((-means / stds).tolist()))
 
 
+@dataclass(frozen=True)
+class PixelOutput:
+    """Whether pixels are normalised or stay uint8, and where their array comes from."""
+
+    normalize: bool = True
+    allocate: Callable[[tuple[int, ...], Any], np.ndarray] = np.empty
+
+
 class PixelWriter:
     """Fills `output`, whose rows each hold three channels one after another.
 
     Callers hand over small pieces, so that each is converted and normalised while it is in the processor's cache.
     """
 
-    def __init__(self, shape: tuple[int, ...], normalization: Normalization | None) -> None:
-        self.output = np.empty(shape, np.uint8 if normalization is None else np.float32)
+    def __init__(self, shape: tuple[int, ...], normalization: Normalization | None, output: PixelOutput) -> None:
+        self.output = output.allocate(shape, np.float32 if output.normalize else np.uint8)
         self._rows = self.output.reshape(shape[0], 3, math.prod(shape[1:]) // 3)
         self._next = 0
         self._terms = None
-        if normalization is not None:
+        if output.normalize and normalization is not None:
             self._terms = [np.array(term, np.float32)[:, None] for term in (normalization.scale, normalization.shift)]
 
     def write(self, piece: np.ndarray) -> None:
@@ -49,9 +58,11 @@ class PixelWriter:
             target += self._terms[1]
 
 
-def channels_first(stacks: Sequence[np.ndarray], normalization: Normalization | None) -> np.ndarray:
+def channels_first(
+    stacks: Sequence[np.ndarray], normalization: Normalization | None, output: PixelOutput
+) -> np.ndarray:
     """Join arrays [n, H, W, 3] of one size into [N, 3, H, W]."""
-    writer = PixelWriter((sum(map(len, stacks)), 3, *stacks[0].shape[1:3]), normalization)
+    writer = PixelWriter((sum(map(len, stacks)), 3, *stacks[0].shape[1:3]), normalization, output)
     for stack in stacks:
         for tile in stack:
             writer.write(tile.reshape(1, -1, 3).swapaxes(1, 2))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mmprep.checkpoint import Checkpoint
 from mmprep.families import base, qwen_geometry
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
-from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelWriter
+from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, PixelWriter
 from mmprep.families.qwen_geometry import fit_to_grid
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, Size, View
@@ -196,15 +196,13 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
     def normalization_of(self, key: str) -> Normalization:
         return self.video_normalization if key == "pixel_values_videos" else super().normalization_of(key)
 
-    def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
+    def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         inputs = {}
         for kind, name in zip(self.kinds, self.pixel_keys, strict=True):
             if chosen := [item for item in items if item[0].kind == kind]:
                 grids = np.array([self.grid(plan) for plan, _ in chosen], np.int64)
                 width = 3 * self.temporal_patch_size * self.patch_size**2
-                writer = PixelWriter(
-                    (int(grids.prod(axis=1).sum()), width), self.normalization_of(name) if normalize else None
-                )
+                writer = PixelWriter((int(grids.prod(axis=1).sum()), width), self.normalization_of(name), output)
                 for _, frames in chosen:
                     self._write_patches(frames, writer)
                 inputs[name], inputs[f"{kind}_grid_thw"] = writer.output, grids
@@ -246,8 +244,8 @@ class Qwen25VL(Qwen2VL, frozen=True, kw_only=True, tag="qwen2_5_vl"):
         interval = np.float32(self.tokens_per_second) * self._seconds_per_step(plan)  # The model works in float32.
         return (np.arange(self.grid(plan)[0], dtype=np.float32) * interval).astype(np.int64)
 
-    def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
-        inputs = super().media_inputs(items, normalize=normalize, alone=alone)
+    def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
+        inputs = super().media_inputs(items, output, alone=alone)
         if seconds := [self._seconds_per_step(plan) for plan, _ in items if plan.kind == "video"]:
             inputs["second_per_grid_ts"] = np.array(seconds)
         return inputs

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from mmprep.checkpoint import Checkpoint
 from mmprep.families import base
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
-from mmprep.families.pixels import Normalization, channels_first
+from mmprep.families.pixels import Normalization, PixelOutput, channels_first
 from mmprep.media.limits import check_sample_frames
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Plan, Size, View
@@ -137,10 +137,10 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
         opening = f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
         return opening + "".join(frames) + "\n\n"
 
-    def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
+    def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         if not items:
             return {}
-        tiles = channels_first([data for _, data in items], self.normalization if normalize else None)
+        tiles = channels_first([data for _, data in items], self.normalization, output)
         inputs = {"pixel_values": tiles[None]}
         if alone:  # All ones, which the model assumes without it, at 2 MiB a tile.
             inputs["pixel_attention_mask"] = np.ones((1, len(tiles), self.tile, self.tile), np.int64)

@@ -9,6 +9,7 @@ from mmprep.checkpoint import Checkpoint
 from mmprep.errors import UsageError
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.log_mel import LogMel
+from mmprep.families.pixels import PixelOutput
 from mmprep.media.types import Plan
 from mmprep.recipe import Recipe
 
@@ -79,7 +80,7 @@ class Qwen2Audio(_LogMelFamily, frozen=True, kw_only=True, tag="qwen2_audio"):
         pad = spell(self.audio_token_id)
         return [Expansion({"type": "audio", "audio": ""}, (_BEGIN + pad + _END, pad), None, (self.media_tokens(plan),))]
 
-    def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
+    def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         if not items:
             return {}
         return dict(
@@ -117,6 +118,6 @@ class Whisper(_LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
     def media_tokens(self, plan: Plan) -> int:
         return 1  # The sound takes no place among the decoder's tokens, and any length will do.
 
-    def media_inputs(self, items: Sequence[Item], *, normalize: bool, alone: bool) -> Arrays:
+    def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         features, mask = self.features([data for _, data in items])
         return {"input_features": features} | ({} if alone else {"attention_mask": mask})

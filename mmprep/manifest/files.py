@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from mmprep import jsonvalues
+from mmprep import jsonvalues, locations
 from mmprep.errors import MmprepError, UsageError
 
 MAX_ROW_CHARACTERS = 256 << 20
@@ -28,28 +28,45 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 def find_manifests(names: Sequence[str]) -> list[str]:
     """Expand folders and globs. A file that is named twice is read once."""
     paths: list[str] = []
-    for name in names:
-        if os.path.isdir(name):
-            found = [
-                os.path.join(name, entry)
-                for entry in sorted(os.listdir(name))
-                if entry.lower().endswith(_SUFFIXES) and not entry.startswith(".") and entry not in _NOT_MANIFESTS
-            ]
-            if not found:
-                raise UsageError(
-                    f"The folder {name} holds no .jsonl, .json or .parquet file. Name the manifest itself."
-                )
-        else:
-            found = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
-            if not found:
-                raise UsageError(f"There is no manifest at {name}. Check the path.")
-        paths += found
-    return list({os.path.abspath(path): path for path in paths}.values())
+    for name in map(locations.checked_argument, names):
+        is_folder, found = _local_matches(name) if locations.is_local(name) else _remote_matches(name)
+        if is_folder:
+            found = [path for path in found if _is_manifest(os.path.basename(path))]
+        if not found and is_folder:
+            raise UsageError(f"The folder {name} holds no .jsonl, .json or .parquet file. Name the manifest itself.")
+        if not found:
+            raise UsageError(f"There is no manifest at {name}. Check the path.")
+        paths += sorted(found)
+    return list({locations.absolute(path): path for path in paths}.values())
+
+
+def _is_manifest(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES) and not name.startswith(".") and name not in _NOT_MANIFESTS
+
+
+def _local_matches(name: str) -> tuple[bool, list[str]]:
+    if os.path.isdir(name):
+        return True, [os.path.join(name, entry) for entry in os.listdir(name)]
+    return False, [name] if os.path.exists(name) else glob.glob(name, recursive=True)
+
+
+def _remote_matches(name: str) -> tuple[bool, list[str]]:
+    if (scheme := locations.scheme_of(name)) in locations.HTTP:
+        raise UsageError(f"{locations.redacted(name)}: a manifest is not read over http(s). Download it first.")
+    storage = locations.filesystem(name)
+    with locations.storage_errors(name):
+        try:
+            if storage.info(name)["type"] == "file":
+                return False, [name]
+            return True, [f"{scheme}://{path}" for path in storage.ls(name, detail=False)]
+        except FileNotFoundError:
+            return False, [f"{scheme}://{path}" for path in storage.glob(name)]
 
 
 def read_rows(path: str) -> Iterator[tuple[int, str]]:
     try:
-        with open(path, "rb") as file:
+        file: Any
+        with locations.open_location(path) as file:
             stream: Any = io.BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
             head = stream.peek(4096)
             if head.startswith(b"PAR1"):

@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from mmprep.errors import RowError
+from mmprep.locations import has_password
 from mmprep.manifest.row import Row, as_number, kind_of
 from mmprep.manifest.sample import MediaOptions, MediaRef
 from mmprep.media.limits import MAX_SOURCE_FRAMES
@@ -80,7 +81,7 @@ def _unwrap(kind: Kind, entry: Any) -> tuple[Any, dict[str, Any]]:
 
 def source(kind: SourceKind, entry: Any) -> Source:
     if isinstance(entry, bytes):
-        return Source(kind, data=entry)
+        return _inline(kind, entry)
     if not isinstance(entry, str) or not entry.strip():
         what = "empty" if entry in ("", []) or isinstance(entry, str) else kind_of(entry)
         raise RowError(
@@ -88,8 +89,16 @@ def source(kind: SourceKind, entry: Any) -> Source:
         )
     if entry.startswith("data:") and "," in entry:
         header, _, payload = entry.partition(",")
-        return Source(kind, data=_from_base64(payload) if header.endswith(";base64") else unquote_to_bytes(payload))
+        return _inline(kind, _from_base64(payload) if header.endswith(";base64") else unquote_to_bytes(payload))
+    if has_password(entry):
+        raise RowError("bad_media_entry", "a URL holds a password. Give credentials through the environment instead.")
     return Source(kind, entry)
+
+
+def _inline(kind: SourceKind, data: bytes) -> Source:
+    if not data:
+        raise RowError("bad_media_entry", f"the inline {kind} is empty. Encode it again.")
+    return Source(kind, data=data)
 
 
 def _from_base64(text: str) -> bytes:

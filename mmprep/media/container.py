@@ -41,9 +41,8 @@ def open_container(file: MediaFile, *, quick: bool = False) -> Iterator[InputCon
         try:
             container = av.open(_Nameless(stream), "r", container_options=options, metadata_errors="replace")
         except (av.FFmpegError, OSError) as error:
-            if is_transient(error) and not isinstance(error, av.FFmpegError):
-                raise
-            if isinstance(error, BlockingIOError | MemoryError):
+            # What the stream raised passes as it is. FFmpeg's own EIO here only means that the file ended.
+            if not isinstance(error, av.FFmpegError) or isinstance(error, BlockingIOError | MemoryError):
                 raise
             raise RowError(
                 "media_unreadable",

@@ -2,60 +2,103 @@
 
 import io
 import os
+import posixpath
 import stat
-from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import IO
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import xxhash
+from msgspec.structs import replace
 
+from mmprep import locations
 from mmprep.errors import RowError
 from mmprep.hashing import key_of
-from mmprep.media.types import MediaFile, Source
+from mmprep.media import http
+from mmprep.media.types import Download, MediaFile, Source
 
 _HASH_WHOLE_BYTES = {"video": 8 << 20, "image": 256 << 20, "audio": 256 << 20, "tensor": 256 << 20}
 _SAMPLED_BLOCKS = 16
 _BLOCK_BYTES = 1 << 16
 
 
-def locate(source: Source, roots: Sequence[str], current_folder: str) -> tuple[MediaFile, bytes]:
+@dataclass(frozen=True)
+class Search:
+    """Where a relative path is looked for, and which URLs may be read."""
+
+    roots: tuple[str, ...] = ()
+    current_folder: str = ""
+    schemes: frozenset[str] = locations.OBJECT_STORES
+    download: Download | None = None  # None refuses http(s)
+
+
+def locate(source: Source, search: Search) -> tuple[MediaFile, bytes]:
     """Return the file that `source` names, and a stamp that changes whenever the file may have."""
     if source.span is not None:
         file = MediaFile(source.kind, source.path, source.span[1], source.span)
         return file, key_of(source.kind, os.path.basename(source.path), source.span)
-    places = _places(source, [*roots, source.manifest_folder, current_folder])
+    places = _places(source, search)
     for place in places:
-        try:
-            found = os.stat(place)
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        if not stat.S_ISREG(found.st_mode):
-            what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe, a socket or a device"
-            raise RowError("not_a_file", f"it is {what} ({place}). Name a regular file.")
-        file = MediaFile(source.kind, place, found.st_size)
-        return file, key_of(file, found.st_mtime_ns, found.st_ctime_ns)
-    mend = "Mend the path" if os.path.isabs(source.path) else "Mend the path, or name its folder with --media-root"
-    raise RowError("media_missing", f"no such file. Tried {', '.join(places)}. {mend}.")
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return _found(source, place, search)
+    is_relative = locations.is_local(source.path) and not os.path.isabs(source.path)
+    mend = "Mend the path, or name its folder with --media-root" if is_relative else "Mend the path"
+    raise RowError("media_missing", f"no such file. Tried {', '.join(map(locations.redacted, places))}. {mend}.")
 
 
-def _places(source: Source, folders: Sequence[str]) -> list[str]:
-    path = source.path
+def _found(source: Source, place: str, search: Search) -> tuple[MediaFile, bytes]:
+    if (scheme := locations.scheme_of(place)) in locations.HTTP:
+        if search.download is None:
+            raise RowError(
+                "protocol_refused",
+                f"{scheme}:// is fetched only with --allow-http. Give that, if you trust the manifest.",
+            )
+        size, mark = http.describe(place, search.download)
+        stamp = key_of(source.kind, place, size, mark)
+        download = replace(search.download, path=os.path.join(search.download.path, stamp.hex()))
+        size = os.path.getsize(http.fetch(place, download)) if size is None else size
+        return MediaFile(source.kind, place, size, download=download), stamp
+    if scheme is not None:
+        size, mark = locations.describe_object(place)
+        return (file := MediaFile(source.kind, place, size)), key_of(file, mark)
+    found = os.stat(place)
+    if not stat.S_ISREG(found.st_mode):
+        what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe, a socket or a device"
+        raise RowError("not_a_file", f"it is {what} ({place}). Name a regular file.")
+    return (file := MediaFile(source.kind, place, found.st_size)), key_of(file, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def _places(source: Source, search: Search) -> list[str]:
+    path, scheme = source.path, locations.scheme_of(source.path)
     if "\0" in path:
         raise RowError("bad_media_entry", "the path holds a NUL character. Remove it.")
-    if path.startswith("file://"):
-        written = path.removeprefix("file://").removeprefix("localhost")
+    if scheme == "file":
+        written = path[len("file://") :].removeprefix("localhost")
         spellings = [written, unquote(written)]
-    elif "://" in path and (scheme := urlsplit(path.partition("://")[0] + "://").scheme):
-        raise RowError("protocol_refused", f"{scheme}:// is not read. Download the file, and give its path.")
-    else:
+    elif scheme is None:
         spellings = [path, path.replace("\\", "/"), os.path.expanduser(path)]
-    return list(dict.fromkeys(os.path.join(folder, spelling) for spelling in spellings for folder in folders))
+    elif scheme in search.schemes or scheme in locations.HTTP:
+        return [path]
+    else:
+        raise RowError("protocol_refused", f"{scheme}:// is not read. Download the file, and give its path.")
+    folders = [*search.roots, source.manifest_folder, search.current_folder]
+    return list(dict.fromkeys(_joined(folder, spelling) for spelling in spellings for folder in folders))
+
+
+def _joined(folder: str, path: str) -> str:
+    if locations.is_local(folder) or os.path.isabs(path):
+        return os.path.join(folder, path)
+    scheme, _, rest = folder.partition("://")
+    return f"{scheme}://{posixpath.normpath(f'{rest}/{path}')}"  # An object store takes "./" and ".." as names.
 
 
 def open_media(file: MediaFile) -> IO[bytes]:
+    if file.download is not None:
+        return open(http.fetch(file.location, file.download), "rb")
     if file.span is None:
-        return open(file.location, "rb")
-    with open(file.location, "rb") as stream:
+        return locations.open_location(file.location, file.size)
+    with locations.open_location(file.location, sum(file.span)) as stream:
         stream.seek(file.span[0])
         return io.BytesIO(stream.read(file.span[1]))
 

@@ -55,7 +55,8 @@ class FrameRenderer:
         return render_views(on_white(picture) if has_alpha else picture, plan)
 
     def _resized(self, frame: av.VideoFrame, size: Size, filter_name: str) -> av.VideoFrame:
-        if frame.width % 16 or frame.height % 2:  # From YUV straight to planes, swscale leaves the last columns unset.
+        # Straight to planes, swscale leaves the last columns of other widths unset, and treats other formats apart.
+        if frame.width % 16 or frame.height % 2 or frame.format.name not in ("yuv420p", "yuvj420p"):
             frame = self._to_pixels.reformat(frame, format="rgb24", threads=1)
         full, resized = (
             self._to_planes.reformat(frame, format="gbrp", threads=1),

@@ -60,7 +60,7 @@ def _opened(file: MediaFile) -> Iterator[Image.Image]:
         except Image.DecompressionBombError as error:
             raise RowError("media_too_large", f"it has over {MAX_IMAGE_PIXELS:,} pixels. Scale it down.") from error
         except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, OverflowError) as error:
-            if is_transient(error):
+            if is_transient(error) or isinstance(error, PermissionError | FileNotFoundError):
                 raise
             raise RowError("media_damaged", f"the image is damaged ({describe(error)}). Replace the file.") from error
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from mmprep.errors import RowError
+from mmprep.errors import MmprepError, RowError
 from mmprep.recipe import DecodeSettings
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ LASTING_REASONS = frozenset({"media_unreadable", "media_damaged", "media_too_lar
 
 
 def is_transient(error: BaseException) -> bool:
-    if isinstance(error, RowError):
+    if isinstance(error, RowError | MmprepError):
         return False
     if isinstance(error, MemoryError | ConnectionError | TimeoutError):
         return True
@@ -61,7 +61,10 @@ def with_retries(action: Callable[[], T], settings: DecodeSettings) -> T:
             return action()
         except Exception as error:
             if not is_transient(error):
-                if isinstance(error, OSError):
+                if isinstance(error, OSError) and error.errno not in (
+                    errno.ENOSPC,
+                    errno.EDQUOT,
+                ):  # those are the build's
                     raise RowError("media_io_error", f"{describe(error)}. Make the file readable.") from error
                 raise
             if attempts > settings.retries:

@@ -8,6 +8,8 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from mmprep.locations import redacted
+
 Kind = Literal["image", "video", "audio"]
 SourceKind = Literal["image", "video", "audio", "tensor"]
 Size = tuple[int, int]  # height, width
@@ -32,6 +34,14 @@ class Source(Struct, frozen=True, omit_defaults=True):
     span: tuple[int, int] | None = None  # offset, size
 
 
+class Download(Struct, frozen=True, array_like=True):
+    """How media is fetched over http(s)."""
+
+    path: str  # where a file is kept; for a whole build, the folder for them
+    max_bytes: int
+    timeout_seconds: float
+
+
 class MediaFile(Struct, frozen=True, array_like=True):
     """A source that was found."""
 
@@ -39,10 +49,11 @@ class MediaFile(Struct, frozen=True, array_like=True):
     location: str
     size: int
     span: tuple[int, int] | None = None
+    download: Download | None = None
 
     @property
     def name(self) -> str:
-        return self.location if self.span is None else f"the inline {self.kind}"
+        return redacted(self.location) if self.span is None else f"the inline {self.kind}"
 
 
 class FrameTable(Struct, frozen=True):

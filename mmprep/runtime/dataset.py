@@ -19,6 +19,7 @@ from mmprep.runtime.chunks import Chunk
 from mmprep.runtime.compatibility import processor_differences
 from mmprep.runtime.items import MediaItem, Prompt
 from mmprep.runtime.source import LoadOptions, Source
+from mmprep.store.range_cache import DEFAULT_BYTES, RangeCache
 from mmprep.store.version import SPLITS
 
 
@@ -33,6 +34,7 @@ class PackedDataset(Dataset[Batch]):
         pad_to: pad every row to this many tokens, or to the recipe's "seq_len".
         dummy_media: give a pack a small untrained sample for each encoder that it would leave unused.
         augment: called with each waveform (float32 [samples]) before features are made. It must keep the length.
+        cache_dir, cache_bytes: for a dataset in object storage, where its index is kept, and how much of its shards.
     """
 
     def __init__(
@@ -45,11 +47,20 @@ class PackedDataset(Dataset[Batch]):
         pad_to: int | Literal["seq_len"] | None = None,
         dummy_media: bool = False,
         augment: Callable[[np.ndarray], np.ndarray] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int = DEFAULT_BYTES,
     ) -> None:
         for name, value, choices in (("split", split, SPLITS), ("pixels", pixels, ("float32", "uint8"))):
             if value not in choices:
                 raise ValueError(f"{name} is {value!r}; it must be one of {choices}")
-        self._source = Source(os.fspath(path), version, LoadOptions(split, augment, pixels == "float32", dummy_media))
+        cache = (
+            RangeCache(max_bytes=cache_bytes)
+            if cache_dir is None
+            else RangeCache(os.path.abspath(cache_dir), cache_bytes)
+        )
+        self._source = Source(
+            os.fspath(path), version, LoadOptions(split, augment, pixels == "float32", dummy_media, cache)
+        )
         self._pad_to = collate.padded_length(pad_to, self._source.layout)
 
     def __repr__(self) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmprep.hashing import unit_interval
-from mmprep.packing.order import members, permutation
+from mmprep.packing.order import members, permutation, shuffled_within
 
 _WEIGHT_CLASSES = 40  # for each factor of e: weights within 2.5% count as equal, and mix anew each epoch
 
@@ -43,14 +43,12 @@ class Steps:
 
 def plan_steps(items: Items, *, width: int, drop_last: bool, first_turn: int | None, seed: tuple[object, ...]) -> Steps:
     """With a `first_turn`, groups take turns from that one on, until each runs out."""
-    order = permutation(len(items.numbers), seed, "items")
-    classes = (np.log1p(items.weights, dtype=np.float32) * _WEIGHT_CLASSES).astype(np.int16)
-    lanes = _narrow(items.groups.astype(np.int64) * 8 + items.encoders)
-    if width > 1:
-        order = order[np.argsort(classes[order], kind="stable")]
+    lanes = items.groups.astype(np.int64) * 8 + items.encoders
+    classes = (np.log1p(items.weights, dtype=np.float32) * (_WEIGHT_CLASSES if width > 1 else 0)).astype(np.int16)
+    order = shuffled_within(lanes * (int(classes.max(initial=0)) + 1) + classes, seed, "items")
     pieces, own, dropped = [np.empty((0, width), np.int64)], [np.empty(0, np.int64)], 0
-    for chosen in members(lanes[order]):
-        lane = order[chosen]
+    sizes = np.bincount(lanes)
+    for lane in np.split(order, np.cumsum(sizes[sizes > 0]))[:-1]:
         full, short = divmod(len(lane), width)
         # The short step lies at a seeded place, so that it is not always the heaviest items that repeat or drop.
         at = width * int(unit_interval(seed, int(lanes[lane[0]])) * (full + 1))
@@ -65,7 +63,7 @@ def plan_steps(items: Items, *, width: int, drop_last: bool, first_turn: int | N
             pieces.append(np.resize(np.concatenate([lane[at : at + short], neighbours]), (1, width)))
             own.append(np.array([short]))
     places, owned = np.concatenate(pieces), np.concatenate(own)
-    turns = permutation(len(places), seed, "steps") if width > 1 or len(pieces) > 2 else np.arange(len(places))
+    turns = permutation(len(places), seed, "steps")
     if first_turn is not None:
         groups = items.groups[places[turns, 0]]
         rounds = np.empty(len(turns), np.int64)
@@ -73,8 +71,3 @@ def plan_steps(items: Items, *, width: int, drop_last: bool, first_turn: int | N
             rounds[chosen] = np.arange(len(chosen)) + (groups[chosen[0]] < first_turn)
         turns = turns[np.argsort(rounds * (int(groups.max(initial=0)) + 1) + groups)]
     return Steps(places[turns], owned[turns], dropped)
-
-
-def _narrow(values: np.ndarray) -> np.ndarray:
-    """NumPy sorts 16-bit numbers in linear time."""
-    return values.astype(np.int16) if values.max(initial=0) < 2**15 else values

@@ -7,16 +7,18 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-import torch
 
 from mmprep import jsonvalues
 from mmprep.families import family_from_settings
 from mmprep.families.base import TOKEN_TYPES, Item
+from mmprep.families.pixels import PixelOutput
 from mmprep.media.types import Kind
 from mmprep.runtime import collate
+from mmprep.runtime.arrays import Arrays
 from mmprep.runtime.batch import Batch
 from mmprep.runtime.collate import StoredTokens
-from mmprep.store.folder import open_folder
+from mmprep.store.folders import open_folder
+from mmprep.store.range_cache import RangeCache
 from mmprep.store.reader import IndexTable, Reader
 from mmprep.store.schemas import TYPE_SHIFT
 from mmprep.store.tables import to_numpy
@@ -28,11 +30,12 @@ class LoadOptions:
     augment: Callable[[np.ndarray], np.ndarray] | None
     normalize: bool
     dummy_media: bool
+    cache: RangeCache
 
 
 class Source:
     def __init__(self, location: str, fingerprint: str | None, options: LoadOptions) -> None:
-        self.reader, self.options = Reader(open_folder(location), fingerprint), options
+        self.reader, self.options = Reader(open_folder(location, options.cache), fingerprint), options
         self.layout = self.reader.version.layout
         self.family = family_from_settings(self.layout.family)
 
@@ -86,8 +89,11 @@ class Source:
         else:
             inputs = arrange(tokens, self.family, self.layout, **options)
         alone = arrange is collate.alone
-        inputs |= self.family.media_inputs(items, normalize=alone or self.options.normalize, alone=alone)
-        return Batch(_as_tensors(inputs))
+        arrays = Arrays()
+        inputs |= self.family.media_inputs(
+            items, PixelOutput(alone or self.options.normalize, arrays.allocate), alone=alone
+        )
+        return Batch(arrays.as_tensors(inputs))
 
     def encoder(self, kind: Kind) -> Kind:
         """Return which of the model's encoder passes takes this kind of media."""
@@ -119,9 +125,3 @@ class Source:
                 tokens = StoredTokens.joined([tokens, dummy])
                 items = [*items, (plan, np.zeros(plan.shape, np.float32 if kind == "audio" else np.uint8))]
         return tokens, items
-
-
-def _as_tensors(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _as_tensors(item) for key, item in value.items()}
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value

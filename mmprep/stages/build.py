@@ -1,13 +1,15 @@
 """One build, from the first stage to the one that was asked for."""
 
+import tempfile
 import time
+import uuid
 from contextlib import ExitStack
 
 import msgspec
 import numpy as np
 
 from mmprep import jsonvalues
-from mmprep.errors import Terminated
+from mmprep.errors import Terminated, UsageError
 from mmprep.executors import Executor
 from mmprep.hashing import checksum, key_of
 from mmprep.manifest.files import find_manifests
@@ -15,17 +17,20 @@ from mmprep.stages import guards, history
 from mmprep.stages.bucket import bucket
 from mmprep.stages.context import ALGORITHMS, Build, Reporter
 from mmprep.stages.decode import Media, decode
+from mmprep.stages.estimate import expected_bytes, fit_shares
 from mmprep.stages.ledger import Ledger
 from mmprep.stages.options import BuildOptions
+from mmprep.stages.pack import plan_packs
 from mmprep.stages.plan import plan
 from mmprep.stages.probe import probe
-from mmprep.stages.publish import publish_packs
+from mmprep.stages.publish import count_samples, publish_packs
 from mmprep.stages.read import read
 from mmprep.stages.settings import Settings, settle
 from mmprep.stages.summary import Summary, count_rejects
 from mmprep.stages.tokenize import Setup, tokenize
 from mmprep.stages.tokenizer_export import tokenizer_export
-from mmprep.store.folder import Folder, open_folder
+from mmprep.store.folder import Folder
+from mmprep.store.folders import open_folder
 from mmprep.store.gc import collect, prune_work
 from mmprep.store.media_writer import recover_open_shards
 from mmprep.store.version import Version
@@ -44,12 +49,18 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
     manifests, folder = find_manifests(options.manifests), open_folder(options.out)
     last = history.load_last(folder)
     settings = settle(options, guards.published_version(folder), last, reporter)
-    with folder.locked():
+    with ExitStack() as stack:
+        if options.dry_run:
+            folder = Folder(stack.enter_context(tempfile.TemporaryDirectory(prefix="mmprep-dry-run-")))
+        stack.enter_context(folder.locked())
         try:
+            _check_shared(folder, executor)
             recover_open_shards(folder)
             folder.clear_scratch()
             build = Build(options, folder, settings.recipe, settings.family, executor, reporter)
             summary = _Run(build, settings, last).through_stages(manifests)
+            executor.on_every_node(folder.clear_scratch)
+            folder.clear_scratch()
             if summary.published and options.gc_keep_days is not None:
                 summary.gc = collect(folder, keep_days=options.gc_keep_days, dry_run=False)
         except Terminated:
@@ -62,12 +73,28 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
     return summary
 
 
+def _check_shared(folder: Folder, executor: Executor) -> None:
+    if executor.is_distributed:
+        folder.write(name := f"work/tmp/{uuid.uuid4().hex}.tmp", b"")
+        try:
+            blind = [node for node, sees in executor.on_every_node(folder.exists, name).items() if not sees]
+        finally:
+            folder.delete(name)
+        if blind:
+            raise UsageError(
+                f"The node {blind[0]} does not see {folder.location}. Give --out a folder that all nodes share, "
+                "or one in object storage that all have credentials for."
+            )
+
+
 class _Run:
     def __init__(self, build: Build, settings: Settings, last: history.LastBuild) -> None:
         self._build, self._settings, self._last = build, settings, last
         self._previous = guards.published_version(build.folder)
         self._known = guards.Known.of(build.folder, self._previous)
-        self._summary = Summary(stage=build.options.until, out=build.options.out, model=build.recipe.model)
+        self._summary = Summary(
+            stage=build.options.until, out=build.options.out, model=build.recipe.model, dry_run=build.options.dry_run
+        )
         self._hashes = {
             "the chat template": checksum(settings.chat_template.encode()),
             "the model's preprocessing settings": key_of(settings.family).hex(),
@@ -85,18 +112,22 @@ class _Run:
             self._hashes["the set of media files"] = probes.content
             try:
                 self._check(ledger)  # before hours of decoding
-                self._after_decode(ledger, decode(build, probes, ledger.plans, ledger))
+                media = None if build.options.dry_run else decode(build, probes, ledger.plans, ledger)
+                self._after_decode(ledger, media)
             except _Refused as refusal:
                 self._summary.error = f"{refusal} Nothing was published."
         return self._finish(ledger)
 
-    def _check(self, ledger: Ledger) -> None:
+    def _check(self, ledger: Ledger, *, last: bool = False) -> None:
+        if self._build.options.dry_run and ledger.alive.any() and not last:
+            return  # Going on costs little, and its figures help with the mend.
         if cause := guards.too_many_rejects(ledger, self._known, self._build.options.max_rejects):
             raise _Refused(cause)
 
-    def _after_decode(self, ledger: Ledger, media: Media) -> None:
+    def _after_decode(self, ledger: Ledger, media: Media | None) -> None:
         build, settings, summary = self._build, self._settings, self._summary
-        summary.bytes = int(media.records.column("nbytes")[media.stored_at[media.stored_at >= 0]].sum())
+        if media is not None:
+            summary.bytes = int(media.records.column("nbytes")[media.stored_at[media.stored_at >= 0]].sum())
         self._check(ledger)
         if build.options.until == "decode":
             return
@@ -104,7 +135,10 @@ class _Run:
         setup = Setup(self._tokenizer(), msgspec.to_builtins(build.family), text)
         self._hashes["the tokenizer"] = key_of(setup.tokenizer).hex()
         tokenized = tokenize(build, ledger, setup)
-        summary.tokens = int(tokenized.column("length", np.flatnonzero(ledger.alive)).sum(dtype=np.int64))
+        lengths = tokenized.column("length", np.flatnonzero(ledger.alive))
+        summary.tokens = int(lengths.sum(dtype=np.int64))
+        if media is None and len(lengths) and build.recipe.task != "clips":
+            summary.fits = fit_shares(lengths, build.recipe.pack.seq_len)
         self._check(ledger)
         if build.options.until == "tokenize":
             return
@@ -113,7 +147,12 @@ class _Run:
         assert buckets is not None
         summary.tokens, summary.padding = int(buckets.lengths.sum()), buckets.padding
         summary.histogram, summary.histogram_unit = buckets.histogram, build.recipe.bucket.by or "tokens"
-        if build.options.until == "pack":
+        if media is None:
+            packs = plan_packs(build.recipe, buckets)
+            summary.packs, summary.fill = len(packs), count_samples(build, ledger, tokenized, buckets, packs)["fill"]
+            summary.bytes = expected_bytes(build, ledger, tokenized, buckets)
+            self._check(ledger, last=True)
+        elif build.options.until == "pack":
             guards.refuse_loss(build.options, self._previous, len(buckets.entries))
             self._published(publish_packs(build, settings, setup, self._previous, ledger, media, tokenized, buckets))
 
@@ -131,6 +170,8 @@ class _Run:
         summary.rejects, summary.examples = count_rejects(ledger.rejects())
         for name, count in build.done.items():
             setattr(summary, name, count)
+        if summary.dry_run:
+            return summary
         if summary.rejected and not summary.published:
             summary.rejects_file = _list_rejects(build.folder, ledger)
         else:

@@ -17,13 +17,13 @@ from mmprep.stages.plan import Plans
 from mmprep.stages.probe import Probes
 from mmprep.stages.supervised import run_on_files
 from mmprep.store.cache import Cache
-from mmprep.store.folder import open_folder
+from mmprep.store.folders import open_folder
 from mmprep.store.media_writer import SHARD_BYTES, open_media_cache, recover_open_shards
 from mmprep.store.reuse import adopt_from_versions, take_media
 from mmprep.store.tables import KEY_DTYPE, Parts, distinct, offsets_of, ranges
 from mmprep.units import size_text
 
-JPEG_SHARE = 0.2  # of the raw size, on photographs and video
+_JPEG_SHARE = 0.2  # of the raw size, on photographs and video
 _WINDOW = 20_000
 _ROUNDS = 4
 _SORTED_FROM_SECONDS = 0.1  # Cheaper files stay in manifest order, which is kinder to a disk.
@@ -45,7 +45,7 @@ def decode(build: Build, probes: Probes, plans: Plans, ledger: Ledger) -> Media:
     stored_at = cache.find(keys)
     missing = stored_at < 0
     reused = int((~cache.parts.column("reason")[stored_at[~missing]]).sum())
-    _check_space(build, plans.requests.column("nbytes")[firsts], missing)
+    _check_space(build, plans, firsts, missing)
 
     failures: dict[bytes, RowError] = {}  # for passing reasons, so they are not stored
     for _ in range(_ROUNDS):  # A lost machine takes its open shards with it.
@@ -79,18 +79,18 @@ def _stored(build: Build, keys: np.ndarray) -> Cache:
     return cache
 
 
-def stored_size(build: Build, nbytes: np.ndarray) -> int:
-    return int(nbytes.sum() * (JPEG_SHARE if build.recipe.decode.store == "jpeg" else 1))
+def stored_size(build: Build, plans: Plans, requests: np.ndarray) -> int:
+    is_jpeg = plans.requests.column("has_pixels")[requests] & (build.recipe.decode.store == "jpeg")
+    return int((plans.requests.column("nbytes")[requests] * np.where(is_jpeg, _JPEG_SHARE, 1)).sum())
 
 
-def _check_space(build: Build, nbytes: np.ndarray, missing: np.ndarray) -> None:
+def _check_space(build: Build, plans: Plans, requests: np.ndarray, missing: np.ndarray) -> None:
     if not missing.any():
         return
-    needed, free = stored_size(build, nbytes[missing]), build.folder.free_bytes()
+    needed, free = stored_size(build, plans, requests[missing]), build.folder.free_bytes()
+    total = stored_size(build, plans, requests)
     room = "" if free is None else f"; {size_text(free)} is free"
-    build.reporter.note(
-        f"Expected size of the media: {size_text(stored_size(build, nbytes))}, {size_text(needed)} of it new{room}."
-    )
+    build.reporter.note(f"Expected size of the media: {size_text(total)}, {size_text(needed)} of it new{room}.")
     if free is not None and needed > free:
         raise MmprepError(
             f"The media needs {size_text(needed)}, and {build.folder.location} has {size_text(free)} free. "
@@ -102,7 +102,7 @@ def _run(
     build: Build, probes: Probes, plans: Plans, requests: np.ndarray, cache: Cache, failures: dict[bytes, RowError]
 ) -> None:
     count, jobs = _jobs(probes, plans, requests)
-    mean_bytes = stored_size(build, plans.requests.column("nbytes")[requests]) / len(requests)
+    mean_bytes = stored_size(build, plans, requests) / len(requests)
     shared = media_tasks.Shared(
         build.folder,
         build.recipe.decode,

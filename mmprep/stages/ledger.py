@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from mmprep.locations import storable
 from mmprep.stages.plan import Plans
 from mmprep.stages.read import Rows
 from mmprep.store.schemas import REJECTS, TEXT
@@ -36,7 +37,7 @@ class Ledger:
         """Return the `source` and `part` of one chunk's chosen entries, with these columns of their rows."""
         entries = self.plans.entries.part(number).select(["row", "part"]).take(chosen)
         table = self.rows.parts.part(number).select(columns).take(entries["row"])
-        source = pa.repeat(pa.scalar(self.rows.manifests[number].encode(errors="replace"), TEXT), len(table))
+        source = pa.repeat(pa.scalar(storable(self.rows.manifests[number]), TEXT), len(table))
         return table.append_column("source", source).append_column("part", entries["part"])
 
     def rejects(self) -> Iterator[pa.Table]:

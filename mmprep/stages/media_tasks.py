@@ -25,8 +25,7 @@ T = TypeVar("T")
 class Shared:
     folder: Folder
     settings: DecodeSettings
-    roots: tuple[str, ...] = ()
-    current_folder: str = ""
+    search: files.Search | None = None
     tensors_per_shard: int = 1
     threads: int = 1
 
@@ -54,7 +53,7 @@ def locate_files(shared: Shared, sources: list[bytes]) -> list[tuple[MediaFile, 
         source = msgspec.msgpack.decode(encoded, type=Source)
         if source.span is not None:
             source = msgspec.structs.replace(source, path=shared.folder.path(source.path))
-        return files.locate(source, shared.roots, shared.current_folder)
+        return files.locate(source, shared.search or files.Search())
 
     return [_guarded(partial(locate, source), shared.settings) for source in sources]
 

@@ -19,6 +19,9 @@ class BuildOptions:
     workers: int | None = None
     max_rejects: float | None = None
     limit: int | None = None
+    dry_run: bool = False
+    allow_http: bool = False
+    ray: str | None = None
     force: bool = False
     reuse: str | None = None
     gc_keep_days: float | None = None  # None for no garbage collection

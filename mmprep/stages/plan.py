@@ -37,6 +37,7 @@ _REQUEST = pa.struct(
         "first_source": pa.int32(),  # among the sources of this chunk's rows
         "source_count": pa.int32(),
         "nbytes": pa.int64(),
+        "has_pixels": pa.bool_(),
         "cost_seconds": pa.float32(),
     }
 )
@@ -200,6 +201,7 @@ class _Planner:
             "first_source": span[0],
             "source_count": len(span),
             "nbytes": plan.nbytes,
+            "has_pixels": plan.kind != "audio",
             "cost_seconds": _cost_seconds(plan, item),
         }
 

@@ -11,10 +11,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from mmprep import locations
 from mmprep.errors import RowError
 from mmprep.hashing import checksum, key_of
+from mmprep.media.files import Search
 from mmprep.media.retry import LASTING_REASONS
-from mmprep.media.types import MediaFile, Source
+from mmprep.media.types import Download, MediaFile, Source
 from mmprep.stages import media_tasks
 from mmprep.stages.context import ALGORITHMS, Build
 from mmprep.stages.read import ROWS, Rows
@@ -23,6 +25,7 @@ from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
 from mmprep.store.tables import KEY, KEY_DTYPE, Parts, distinct, table_of, write_table
 
+_REQUEST_SECONDS = 0.01
 _WINDOW = 50_000
 
 # A file's stamp → its content id, and a content id → its probe.
@@ -67,9 +70,8 @@ def probe(build: Build, rows: Rows) -> Iterator[Probes]:
 
 
 def _facts(build: Build, caches: dict[str, Cache], sources: list[bytes], advance: Callable[[int], None]) -> pa.Table:
-    roots = tuple(map(os.path.abspath, build.options.media_roots))
-    shared = media_tasks.Shared(build.folder, build.recipe.decode, roots, os.getcwd())
-    located = dict(run_on_files(build, media_tasks.locate_files, shared, sources, lambda _: 2e-4))
+    shared = media_tasks.Shared(build.folder, build.recipe.decode, _search(build))
+    located = dict(run_on_files(build, media_tasks.locate_files, shared, sources, _locate_seconds))
     stamped = dict(result for result in located.values() if not isinstance(result, RowError))
 
     def look_up(stage: str, keys: dict[MediaFile, bytes], function: Any, cost: Any, tick: Any) -> dict[MediaFile, Any]:
@@ -104,7 +106,9 @@ def _facts(build: Build, caches: dict[str, Cache], sources: list[bytes], advance
     for source in sources:
         result = located[source]
         if isinstance(result, RowError):
-            record: dict[str, Any] = {"name": msgspec.msgpack.decode(source, type=Source).path[:500]}
+            record: dict[str, Any] = {
+                "name": locations.redacted(msgspec.msgpack.decode(source, type=Source).path)[:500]
+            }
         else:
             file, result = result[0], probes.get(result[0], contents[result[0]])
             record = {"name": file.name, "file": msgspec.msgpack.encode(file)}
@@ -116,8 +120,24 @@ def _facts(build: Build, caches: dict[str, Cache], sources: list[bytes], advance
     return table_of(records, FACTS)
 
 
+def _search(build: Build) -> Search:
+    options, settings = build.options, build.recipe.decode
+    roots = tuple(locations.absolute(locations.checked_argument(root)) for root in options.media_roots)
+    named = {scheme for name in (*options.manifests, options.out, *roots) if (scheme := locations.scheme_of(name))}
+    download = Download(str(build.folder.scratch / "downloads"), settings.http_max_bytes, settings.http_timeout_seconds)
+    return Search(roots, os.getcwd(), locations.OBJECT_STORES | named, download if options.allow_http else None)
+
+
+def _locate_seconds(source: bytes) -> float:
+    return _REQUEST_SECONDS if b"://" in source else 2e-4
+
+
 def _identify_seconds(file: MediaFile) -> float:
-    return 2e-4 + min(file.size, 256 << 20) / 2e9
+    return (
+        2e-4 + min(file.size, 256 << 20) / 2e9
+        if locations.is_local(file.location)
+        else _REQUEST_SECONDS + file.size / 1e8
+    )
 
 
 def _probe_seconds(file: MediaFile) -> float:

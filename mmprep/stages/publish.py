@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from mmprep.hashing import checksum, key_of
+from mmprep.locations import absolute, storable
 from mmprep.stages.bucket import Buckets
 from mmprep.stages.context import ALGORITHMS, Build
 from mmprep.stages.decode import Media
@@ -16,9 +17,9 @@ from mmprep.stages.pack import Packs, plan_packs
 from mmprep.stages.settings import Settings
 from mmprep.stages.tokenize import Setup, Tokenized
 from mmprep.stages.write import VersionWriter
-from mmprep.store.folder import CURRENT
+from mmprep.store.folder import CURRENT, stated_checksum
 from mmprep.store.shards import sound_files
-from mmprep.store.tables import FileInfo, is_intact, stated_checksum
+from mmprep.store.tables import FileInfo, is_intact
 from mmprep.store.version import SPLITS, Layout, Model, Version, publish
 
 
@@ -55,6 +56,7 @@ def publish_packs(
         published_at=time.time(),
         inputs=inputs,
         model=Model(recipe.model, model, tokenizer, settings.chat_template),
+        manifests={storable(name): storable(absolute(name)) for name in ledger.rows.manifests},
         recipe=msgspec.to_builtins(recipe),
         recipe_as_given=msgspec.to_builtins(settings.given),
         layout=layout,
@@ -94,7 +96,7 @@ def _inputs(build: Build, settings: Settings, setup: Setup, ledger: Ledger, medi
         state.update(key_of(table["message"].to_pylist()))
     holders = np.unique(np.searchsorted(media.records.offsets, media.stored_at[media.stored_at >= 0], "right") - 1)
     records = sorted(media.records.names[number] for number in holders.tolist())
-    manifests = [name.encode(errors="replace") for name in ledger.rows.manifests]
+    manifests = list(map(storable, ledger.rows.manifests))
     recipes = settings.given, settings.recipe, build.options.limit is None
     return key_of(ALGORITHMS, recipes, setup, manifests, ledger.plans.entries.names, records, state.digest()).hex()
 

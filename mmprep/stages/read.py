@@ -16,6 +16,7 @@ from mmprep.errors import MmprepError, RowError
 from mmprep.executors import Task
 from mmprep.executors.supervision import run_surely
 from mmprep.hashing import checksum, key_of
+from mmprep.locations import absolute, parent_of, redacted, storable
 from mmprep.manifest.files import read_rows
 from mmprep.manifest.parse import parse_row, row_group, row_id, settings_read
 from mmprep.manifest.row import Row, parse_json
@@ -26,7 +27,7 @@ from mmprep.stages.context import ALGORITHMS, Build
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
 from mmprep.store.schemas import TEXT
-from mmprep.store.tables import KEY, Parts, table_of, write_table
+from mmprep.store.tables import KEY, Parts, is_intact, table_of, write_bytes, write_table
 
 CHUNK_ROWS = 4096
 _CHUNK_CHARACTERS = 16 << 20
@@ -67,20 +68,20 @@ def read(build: Build, manifests: list[str]) -> Rows:
     memo, settings = Memo(build.folder, "rows"), (ALGORITHMS["read"], settings_read(build.recipe))
     names: dict[int, str] = {}
     origins, content = [], xxhash.xxh3_128()
-    inline = {name.rpartition("/")[2][:32]: name for name in build.folder.entries("work/inline")}
 
     def tasks() -> Iterator[Task]:
         for number, chunk in enumerate(_chunks(manifests, build.options.limit)):
             digest = checksum("\n".join(chunk.texts).encode(errors="surrogatepass"))
             content.update(digest.encode())
             origins.append(chunk.manifest)
-            key = key_of(settings, os.path.abspath(chunk.manifest), chunk.lines, digest)
-            build.used.add(f"work/inline/{key.hex()}.blob")
-            if (name := memo.get(key)) and (key.hex() in inline or not _has_inline(build.folder, name)):
+            key = key_of(settings, storable(absolute(chunk.manifest)), chunk.lines, digest)
+            if (name := memo.get(key)) and all(
+                is_intact(build.folder, each) for each in _inline_files(build.folder, name)
+            ):
                 names[number] = name
                 advance(len(chunk.lines))
             else:
-                arguments = (build.folder, memo.prefix(key), key.hex(), build.recipe, chunk)
+                arguments = (build.folder, memo.prefix(key), build.recipe, chunk, parent_of(chunk.manifest))
                 yield Task(_read_chunk, arguments, label=(number, len(chunk.lines)))
 
     with build.reporter.progress("Reading", None, "rows") as advance:
@@ -91,12 +92,12 @@ def read(build: Build, manifests: list[str]) -> Rows:
             advance(count)
     if not names:
         raise MmprepError(f"{', '.join(manifests)}: there are no rows. Nothing was published.")
-    build.used.update(names.values())
+    build.used.update(file for name in names.values() for file in (name, *_inline_files(build.folder, name)))
     return Rows(Parts(build.folder, [names[number] for number in sorted(names)], ROWS), origins, content.hexdigest())
 
 
-def _has_inline(folder: Folder, name: str) -> bool:
-    return b"inline" in (pa.ipc.open_file(folder.map(name)).schema.metadata or {})
+def _inline_files(folder: Folder, rows_name: str) -> list[str]:
+    return [name.decode() for name in (pa.ipc.open_file(folder.map(rows_name)).schema.metadata or {}).values()]
 
 
 def _chunks(manifests: list[str], limit: int | None) -> Iterator[_Chunk]:
@@ -113,28 +114,8 @@ def _chunks(manifests: list[str], limit: int | None) -> Iterator[_Chunk]:
         yield chunk
 
 
-class _Sources:
-    """Gives a chunk's sources their place: inline media goes into one file, and a path gets its manifest's folder."""
-
-    def __init__(self, manifest: str, inline_name: str) -> None:
-        self._folder, self._inline_name = os.path.dirname(os.path.abspath(manifest)), inline_name
-        self.inline = bytearray()
-
-    def take(self, sample: Sample) -> list[dict[str, bytes]]:
-        placed = [msgspec.msgpack.encode(self._place(source)) for ref in sample.media for source in ref.sources]
-        sample.media = [replace(ref, sources=tuple(Source(each.kind) for each in ref.sources)) for ref in sample.media]
-        return [{"key": xxhash.xxh3_128_digest(source), "source": source} for source in placed]
-
-    def _place(self, source: Source) -> Source:
-        if source.data is None:
-            return replace(source, manifest_folder=self._folder)
-        self.inline += source.data
-        return Source(source.kind, self._inline_name, span=(len(self.inline) - len(source.data), len(source.data)))
-
-
-def _read_chunk(folder: Folder, prefix: str, key: str, recipe: Recipe, chunk: _Chunk) -> str:
-    sources = _Sources(chunk.manifest, inline_name := f"work/inline/{key}.blob")
-    file_name = os.path.basename(chunk.manifest).encode(errors="replace").decode()
+def _read_chunk(folder: Folder, prefix: str, recipe: Recipe, chunk: _Chunk, manifest_folder: str) -> str:
+    file_name, inline = storable(os.path.basename(chunk.manifest)), bytearray()
     records = []
     for line, text in zip(chunk.lines, chunk.texts, strict=True):
         raw = text.encode(errors="backslashreplace")
@@ -146,12 +127,34 @@ def _read_chunk(folder: Folder, prefix: str, key: str, recipe: Recipe, chunk: _C
             record["id"] = row_id(row) or record["id"]
             sample = parse_row(row, recipe)
             record |= {"group": row_group(row, recipe.bucket.group_by), "extras": jsonvalues.dumps(row.extras())}
-            record |= {"sources": sources.take(sample), "sample": msgspec.msgpack.encode(sample)}
+            record |= {
+                "sources": _take_sources(sample, manifest_folder, inline),
+                "sample": msgspec.msgpack.encode(sample),
+            }
         except RowError as error:
             record |= {"reason": error.reason, "message": error.message}
+        if record["row"] and b"://" in raw:
+            record["row"] = redacted(raw.decode())
         records.append(record)
-    table = table_of(records, ROWS)
-    if sources.inline:
-        folder.write(inline_name, sources.inline)
-        table = table.replace_schema_metadata({"inline": inline_name})
-    return write_table(folder, prefix, table)
+    metadata = {"inline": write_bytes(folder, "work/inline/", inline, ".bin")} if inline else {}
+    for record in records:
+        named = (
+            replace(source, path=metadata.get("inline", "")) if source.span else source for source in record["sources"]
+        )
+        record["sources"] = [
+            {"key": xxhash.xxh3_128_digest(each), "source": each} for each in map(msgspec.msgpack.encode, named)
+        ]
+    return write_table(folder, prefix, table_of(records, ROWS).replace_schema_metadata(metadata))
+
+
+def _take_sources(sample: Sample, manifest_folder: str, inline: bytearray) -> list[Source]:
+    """Move the sources out of `sample`. Inline media goes to the end of `inline`, and a path gets its folder."""
+    sources = []
+    for source in (source for ref in sample.media for source in ref.sources):
+        if source.data is None:
+            sources.append(replace(source, manifest_folder=storable(manifest_folder)))
+        else:
+            sources.append(Source(source.kind, span=(len(inline), len(source.data))))
+            inline += source.data
+    sample.media = [replace(ref, sources=tuple(Source(each.kind) for each in ref.sources)) for ref in sample.media]
+    return sources

@@ -11,6 +11,7 @@ from mmprep.families import detect_family
 from mmprep.families.base import Family
 from mmprep.families.clips import Clips
 from mmprep.families.composed import Composed
+from mmprep.locations import checked_argument, is_local
 from mmprep.manifest.parse import check_settings
 from mmprep.media import decord_backend
 from mmprep.recipe import DEFAULT_MODEL, DEFAULT_SPEECH_MODEL, Recipe
@@ -19,7 +20,8 @@ from mmprep.stages.context import Reporter
 from mmprep.stages.guards import refuse_slips
 from mmprep.stages.history import LastBuild
 from mmprep.stages.options import BuildOptions
-from mmprep.store.folder import CURRENT, MARKER, open_folder
+from mmprep.store.folder import CURRENT, MARKER
+from mmprep.store.folders import open_folder
 from mmprep.store.version import Version
 from mmprep.text.template import compile_chat_template
 
@@ -90,8 +92,8 @@ def settle(options: BuildOptions, previous: Version | None, last: LastBuild, rep
 
 
 def _check_folders(options: BuildOptions) -> None:
-    for root in options.media_roots:
-        if not os.path.isdir(root):
+    for root in map(checked_argument, options.media_roots):
+        if is_local(root) and not os.path.isdir(root):
             raise UsageError(f"--media-root {root} is not a folder. Check the path, and that it is mounted.")
     if options.reuse is not None and not any(map(open_folder(options.reuse).exists, (CURRENT, MARKER))):
         raise UsageError(f"--reuse {options.reuse} is not an mmprep dataset. Name the --out of an earlier build.")

@@ -37,6 +37,8 @@ class Summary:
     padding: float | None = None  # its share of padded batches
     histogram: list[dict[str, Any]] = field(default_factory=list)
     histogram_unit: str = "tokens"
+    dry_run: bool = False
+    fits: dict[int, float] = field(default_factory=dict)  # in a dry run: a length → the share of samples within it
     splits: dict[str, int] = field(default_factory=dict)
     rejects: dict[str, int] = field(default_factory=dict)  # by reason
     examples: dict[str, str] = field(default_factory=dict)  # the first reject of each reason

@@ -28,7 +28,8 @@ def run_on_files(
 
     def timeout_seconds(batch: list[T]) -> float:
         default = _BASE_TIMEOUT_SECONDS + retry_wait_seconds(settings) + _SLOWDOWN * sum(map(cost_seconds, batch))
-        return settings.timeout_seconds or default
+        fetching = build.options.allow_http * (settings.retries + 1) * settings.http_timeout_seconds
+        return settings.timeout_seconds or default + fetching
 
     def batches() -> Iterator[list[T]]:
         batch: list[T] = []

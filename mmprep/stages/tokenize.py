@@ -23,7 +23,8 @@ from mmprep.stages.context import ALGORITHMS, Build
 from mmprep.stages.ledger import Ledger
 from mmprep.store import schemas
 from mmprep.store.cache import Cache
-from mmprep.store.folder import Folder, open_folder
+from mmprep.store.folder import Folder
+from mmprep.store.folders import open_folder
 from mmprep.store.tables import KEY, KEY_DTYPE, Parts, read_table, table_of, write_table
 from mmprep.text.clips import ClipEncoder
 from mmprep.text.encode import Encoder, TextSettings, Tokens

@@ -17,7 +17,8 @@ from mmprep.errors import FolderBusy, UsageError
 CURRENT = "dataset.json"
 MARKER = ".mmprep"
 _HARMLESS = {"lost+found", ".DS_Store", ".gitignore", ".gitkeep", ".mmprep.lock"}
-_SCRATCH = re.compile(r"[0-9a-f]{32}\.(tmp|open|journal)")
+_CHECKSUM_IN_NAME = re.compile(r"(?:^|[/-])([0-9a-f]{32})\.(?:arrow|json|bin)$")
+_SCRATCH = re.compile(r"[0-9a-f]{32}\.tmp")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Entry:
 
 class Folder:
     """Names are relative to the folder, with `/` between their parts."""
+
+    open_shard_seconds: float | None = None  # how long a shard may stay open
 
     def __init__(self, location: str) -> None:
         self.location = os.path.abspath(location)
@@ -48,11 +51,16 @@ class Folder:
                         found[f"{subfolder}/{entry.name}"] = Entry(entry.stat().st_size, entry.stat().st_mtime)
         return dict(sorted(found.items(), key=lambda item: (item[1].modified, item[0])))
 
-    def open(self, name: str) -> IO[bytes]:
+    def open(self, name: str, *, cached: bool = True) -> IO[bytes]:
         return open(self.path(name), "rb")
 
     def read(self, name: str, size: int = -1) -> bytes:
         with self.open(name) as file:
+            return file.read(size)
+
+    def read_range(self, name: str, start: int, size: int) -> bytes:
+        with self.open(name) as file:
+            file.seek(start)
             return file.read(size)
 
     def map(self, name: str) -> pa.Buffer:
@@ -116,9 +124,9 @@ class Folder:
 
     def clear_scratch(self) -> None:
         for path in self.scratch.iterdir():
-            if _SCRATCH.fullmatch(path.name):
+            if _SCRATCH.fullmatch(path.name) or (path.suffix == ".journal" and not path.with_suffix(".open").exists()):
                 path.unlink(missing_ok=True)
-            elif path.name.startswith("facts-"):
+            elif path.name.startswith("facts-") or path.name == "downloads":
                 shutil.rmtree(path, ignore_errors=True)
 
     def refuse_if_foreign(self, names: list[str]) -> None:
@@ -133,19 +141,31 @@ class Folder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Create or claim the folder, and hold it against other writers. The lock dies with the process."""
-        from filelock import FileLock, Timeout
-
         if os.path.isfile(self.location):
             raise UsageError(f"{self.location} is a file. Give --out a folder.")
         os.makedirs(self.location, exist_ok=True)
         self.refuse_if_foreign(os.listdir(self.location))
         Path(self.path(MARKER)).touch()
-        try:
-            held = FileLock(self.path(".mmprep.lock")).acquire(blocking=False)
-        except Timeout:
-            raise FolderBusy(f"Another build holds {self.location}. Wait for it to end, then run this again.") from None
-        with held:
+        with held_lock(Path(self.path(".mmprep.lock")), self.location):
             yield
+
+
+@contextmanager
+def held_lock(path: Path, location: str) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    try:
+        held = FileLock(path).acquire(blocking=False)
+    except Timeout:
+        raise FolderBusy(f"Another build holds {location}. Wait for it to end, then run this again.") from None
+    with held:
+        yield
+
+
+def stated_checksum(name: str) -> str | None:
+    """Return the checksum that ends the name of every table, and of every work file."""
+    found = _CHECKSUM_IN_NAME.search(name)
+    return found[1] if found and not name.startswith("versions/") else None
 
 
 def _sync(path: Path) -> None:
@@ -154,7 +174,3 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def open_folder(location: str | os.PathLike[str]) -> Folder:
-    return Folder(os.fspath(location))

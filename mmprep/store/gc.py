@@ -30,7 +30,7 @@ _LIVE_SHARE = 0.5  # A shard with less of its bytes in use is compacted.
 _HASH = "[0-9a-f]{32}"
 _OURS = re.compile(
     rf"(media|packs)/{_HASH}\.safetensors|index/(media|rejects|(samples|packs)-(train|validation))-{_HASH}\.arrow"
-    rf"|(tokenizer|versions)/{_HASH}\.json|work/[a-z]+/({_HASH}-)?{_HASH}\.(arrow|json|blob)"
+    rf"|(tokenizer|versions)/{_HASH}\.json|work/[a-z]+/({_HASH}-)?{_HASH}\.(arrow|json|bin)"
 )
 _REMADE_CHEAPLY = ("rows", "inline", "plans", "buckets", "tokens", "tokenizer")
 

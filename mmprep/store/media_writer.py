@@ -5,10 +5,12 @@ shard leaves room for its header, takes tensors one at a time, and notes each in
 two files, so any later process can finish a shard whose writer died.
 """
 
+import fcntl
 import os
 import struct
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -67,10 +69,14 @@ def header_room(tensors: int) -> int:
 
 
 class MediaWriter:
-    """`tensors` is how many a shard should have room for. A shard is sealed when full, or `max_seconds` old."""
+    """`tensors` is how many a shard should have room for. A shard is sealed when it is full."""
 
-    def __init__(self, folder: Folder, *, tensors: int, max_seconds: float | None = None) -> None:
-        self._folder, self._capacity, self._max_seconds = folder, min(max(tensors, 1), _MAX_TENSORS), max_seconds
+    def __init__(self, folder: Folder, *, tensors: int) -> None:
+        self._folder, self._capacity, self._max_seconds = (
+            folder,
+            min(max(tensors, 1), _MAX_TENSORS),
+            folder.open_shard_seconds,
+        )
         self._files: tuple[IO[bytes], IO[bytes]] | None = None
         self._offsets: dict[str, int] = {}
         self._opened = self._synced = 0.0
@@ -102,6 +108,7 @@ class MediaWriter:
     def _open(self) -> tuple[IO[bytes], IO[bytes]]:
         path = self._folder.scratch / f"{uuid.uuid4().hex}.open"
         self._files = open(path, "wb"), open(path.with_suffix(".journal"), "wb")  # noqa: SIM115
+        fcntl.flock(self._files[0], fcntl.LOCK_EX)  # tells `recover_open_shards` that its writer lives
         self._files[0].seek(header_room(self._capacity))
         self._offsets, self._opened, self._synced = {}, time.monotonic(), time.monotonic()
         return self._files
@@ -109,15 +116,16 @@ class MediaWriter:
     def seal(self) -> None:
         if self._files is not None:
             files, self._files = self._files, None
-            for file in files:
-                file.close()
-            _seal(self._folder, Path(files[0].name), check=False)
+            with files[0], files[1]:
+                _seal(self._folder, Path(files[0].name), check=False)
 
 
 def recover_open_shards(folder: Folder) -> None:
     """Seal what writers that are no longer running left open."""
     for path in sorted(folder.scratch.glob("*.open")):
-        _seal(folder, path, check=True)
+        with suppress(FileNotFoundError, BlockingIOError), open(path, "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _seal(folder, path, check=True)
 
 
 def _read_journal(path: Path, data: IO[bytes] | None) -> list[Note]:

@@ -59,7 +59,7 @@ class Reader:
         try:
             data = self.folder.map(name)
         except FileNotFoundError:
-            raise _Gone(str(self._damaged(name, "is missing"))) from None
+            raise self._damaged(name, "is missing") from None
         head = bytes(data[:HEAD_BYTES])
         if fault := shard_fault(name, size=len(data), head=head, expected=self.version.files[name]):
             raise self._damaged(name, fault)
@@ -102,7 +102,7 @@ class Reader:
         plan_json, shard, offset, nbytes, encoding, frame_ends = self.tables["media"].row(number, _MEDIA_COLUMNS)
         try:
             stored = self._bytes(shard, offset, nbytes)
-        except _Gone:
+        except (DatasetError, FileNotFoundError):
             # Compaction moves items to new shards, and rewrites the version to say where. Rows keep their numbers.
             moved = load_version(self.folder, self.version.fingerprint)
             if moved.files == self.version.files:
@@ -111,7 +111,3 @@ class Reader:
             return self.media(number)
         plan = decode_plan(plan_json)
         return plan, media_codec.decode(stored, encoding=encoding, shape=plan.shape, frame_ends=frame_ends)
-
-
-class _Gone(DatasetError):
-    pass

@@ -36,6 +36,14 @@ def sound_files(folder: Folder, files: dict[str, FileInfo]) -> set[str]:
     }
 
 
+def note_damage(folder: Folder, names: list[str]) -> None:
+    """Record which shards a build must not trust. A shard that is written anew has another time, and is trusted."""
+    shards = {name: entry for subfolder in ("media", "packs") for name, entry in folder.entries(subfolder).items()}
+    noted = {name: shards[name].modified for name in names if name in shards}
+    if noted != _noted_damage(folder):
+        folder.write(_DAMAGED, msgspec.json.encode(noted))
+
+
 def _noted_damage(folder: Folder) -> dict[str, float]:
     try:
         return msgspec.json.decode(folder.read(_DAMAGED), type=dict[str, float])

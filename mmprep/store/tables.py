@@ -1,6 +1,5 @@
 """Arrow files: writing them under their checksum, and reading many as one table without holding them."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,23 +8,16 @@ import pyarrow as pa
 from msgspec import Struct
 
 from mmprep.hashing import checksum, file_checksum
-from mmprep.store.folder import Folder
+from mmprep.store.folder import Folder, stated_checksum
 
 KEY = pa.binary(16)
 KEY_DTYPE = np.dtype("S16")
 BATCH_ROWS = 8192
-_CHECKSUM_IN_NAME = re.compile(r"(?:^|[/-])([0-9a-f]{32})\.(?:arrow|json|bin)$")
 
 
 class FileInfo(Struct, frozen=True):
     bytes: int
     checksum: str
-
-
-def stated_checksum(name: str) -> str | None:
-    """Return the checksum that ends the name of every table, and of every file under work/."""
-    found = _CHECKSUM_IN_NAME.search(name)
-    return found[1] if found else None
 
 
 def is_intact(folder: Folder, name: str) -> bool:
@@ -47,7 +39,7 @@ def intact_files(folder: Folder, subfolder: str, *, tidy: bool = True) -> list[s
     return names
 
 
-def write_bytes(folder: Folder, prefix: str, data: bytes | pa.Buffer, suffix: str) -> str:
+def write_bytes(folder: Folder, prefix: str, data: bytes | bytearray | pa.Buffer, suffix: str) -> str:
     name = f"{prefix}{checksum(data)}{suffix}"
     folder.write(name, data)
     return name

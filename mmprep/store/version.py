@@ -47,6 +47,7 @@ class Version(Struct, frozen=True, kw_only=True):
     model: Model
     recipe: dict[str, Any]
     recipe_as_given: dict[str, Any]
+    manifests: dict[str, str] = {}  # the samples' `source` → where that file lay
     layout: Layout
     counts: dict[str, Any]
     tables: dict[str, str]  # "media", "rejects", "samples/<split>" and "packs/<split>" → file

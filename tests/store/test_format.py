@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import mmprep
-from mmprep.store.folder import open_folder
+from mmprep.store.folders import open_folder
 from mmprep.store.reader import IndexTable
 from mmprep.store.tables import Parts, write_index, write_table
 from tests.support.media import scene

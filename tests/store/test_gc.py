@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mmprep
-from mmprep.store.folder import open_folder
+from mmprep.store.folders import open_folder
 from mmprep.store.gc import collect
 from tests.support.building import run, run_json
 from tests.support.media import scene

@@ -8,13 +8,16 @@ def evaluate(shared, expressions):
 class InThisProcess:
     """An executor whose tasks a test can watch."""
 
-    workers = 1
+    workers, is_distributed = 1, False
 
     def run(self, tasks):
         return ((task, task.function(*task.arguments)) for task in tasks)
 
     def on_every_worker(self, function):
         function()
+
+    def on_every_node(self, function, *arguments):
+        return {}
 
     def close(self):
         pass

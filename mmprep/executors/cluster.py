@@ -1,0 +1,204 @@
+"""The same tasks on a Ray cluster, with an actor for each worker."""
+
+import atexit
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mmprep.errors import MmprepError, UsageError
+from mmprep.executors import Lost, Task, usable_cores
+from mmprep.executors.local import WORKER_ENVIRONMENT
+from mmprep.executors.worker import outcome
+
+_WAIT_FOR_CORES_SECONDS = 900
+_NODE_SECONDS = 120
+_FAILED_STARTS = 10
+
+
+class _Runner:
+    def load(self, modules: Sequence[str]) -> tuple[None, None]:
+        os.environ.update(WORKER_ENVIRONMENT)
+        for module in modules:
+            import_module(module)
+        return None, None
+
+    def run(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
+        return outcome(function, arguments)
+
+
+@dataclass(eq=False)
+class _Worker:
+    actor: Any
+    awaited: Any  # the reference of its start or of its task; None when idle
+    task: Task | None = None
+    deadline: float = float("inf")
+
+
+@contextmanager
+def _on_this_machine(workers: int | None) -> Iterator[dict[str, Any]]:
+    """Yield the options for a cluster that listens on loopback and contacts nobody.
+
+    Even with usage statistics off, a head node asks the clouds' metadata services where it runs, unless it finds
+    ~/ray_bootstrap_config.yaml. So it is started with a home that has one, and its workers get the real home back.
+    """
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this keeps Ray on loopback anywhere.
+    os.environ.update(WORKER_ENVIRONMENT, PYTHONUSERBASE=site.getuserbase())
+    os.environ.setdefault("RAY_AUTH_MODE", "token")  # Other users of this machine can reach loopback too.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    home, stand_in = os.path.expanduser("~"), tempfile.mkdtemp(prefix="mmprep-ray-")
+    atexit.register(shutil.rmtree, stand_in, ignore_errors=True)
+    Path(stand_in, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ["HOME"] = stand_in
+    try:
+        yield {
+            "num_cpus": workers or usable_cores(),
+            "include_dashboard": False,
+            "_node_ip_address": "127.0.0.1",
+            "runtime_env": {"env_vars": {"HOME": home}},
+        }
+    finally:
+        os.environ["HOME"] = home
+
+
+def _connect(address: str, workers: int | None) -> Any:
+    if find_spec("ray") is None:
+        raise UsageError('--ray needs the extra "ray". In mmprep\'s folder: pip install ".[ray]"')
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    handler = signal.getsignal(signal.SIGTERM)
+    with ExitStack() as stack:
+        options = stack.enter_context(_on_this_machine(workers)) if address == "local" else {}
+        import ray
+
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise UsageError(
+                f"--ray {address}: no cluster answers ({cause}). Start one, or use --ray local."
+            ) from error
+    signal.signal(signal.SIGTERM, handler)  # Ray puts in its own.
+    return ray
+
+
+class RayExecutor:
+    """Without `workers`, it takes as many as the cluster has cores. An actor that finds no room just waits."""
+
+    is_distributed = True
+
+    def __init__(self, address: str, workers: int | None, *, preload: Sequence[str] = ()) -> None:
+        self._ray, self._preload = _connect(address, workers), preload
+        self.workers = workers or max(1, int(self._ray.cluster_resources().get("CPU", 1)))
+        self._class = self._ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_Runner)
+        self._running: list[_Worker] = []
+        self._failed_starts = 0
+
+    def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Any]]:
+        pending = iter(tasks)
+        waiting: list[Task] = []
+        finished: list[tuple[Task, Any]] = []
+        while True:
+            busy = sum(worker.task is not None for worker in self._running)
+            while len(waiting) + busy < self.workers and (task := next(pending, None)) is not None:
+                waiting.append(task)
+            while len(self._running) < busy + len(waiting):
+                actor = self._class.remote()
+                self._running.append(_Worker(actor, actor.load.remote(self._preload)))
+            for worker in self._running:
+                if waiting and worker.awaited is None:
+                    self._give(worker, waiting.pop(0))
+            yield from finished
+            if not waiting and all(worker.task is None for worker in self._running):
+                return
+            finished = self._collect()
+
+    def _give(self, worker: _Worker, task: Task) -> None:
+        worker.task, worker.awaited = task, worker.actor.run.remote(task.function, task.arguments)
+        worker.deadline = time.monotonic() + (task.timeout_seconds or float("inf"))
+
+    def _collect(self) -> list[tuple[Task, Any]]:
+        awaited = {worker.awaited: worker for worker in self._running if worker.awaited is not None}
+        soonest = min(worker.deadline for worker in awaited.values()) - time.monotonic()
+        ready, _ = self._ray.wait(list(awaited), timeout=min(max(soonest, 0), _WAIT_FOR_CORES_SECONDS))
+        if not ready and all(worker.task is None for worker in self._running):
+            raise MmprepError(
+                f"The Ray cluster has had no free core for {_WAIT_FOR_CORES_SECONDS} s. Check `ray status`."
+            )
+        finished = []
+        for reference, worker in awaited.items():
+            task = worker.task
+            if reference in ready:
+                result = self._receive(worker)
+            elif task is not None and not ready and time.monotonic() > worker.deadline:
+                self._remove(worker)
+                result = Lost("timeout", f"{task.timeout_seconds:.0f} s")
+            else:
+                continue
+            if task is not None:
+                finished.append((task, result))
+        return finished
+
+    def _receive(self, worker: _Worker) -> Any:
+        try:
+            result, error = self._ray.get(worker.awaited)
+        except self._ray.exceptions.RayError as lost:
+            self._remove(worker)
+            self._failed_starts += worker.task is None
+            if self._failed_starts >= _FAILED_STARTS * self.workers:
+                raise MmprepError(
+                    f"Ray's workers do not start ({_last_line(lost)}). Install mmprep on every node."
+                ) from None
+            return Lost("crash", "its process or its node was lost")
+        worker.awaited, worker.task, worker.deadline, self._failed_starts = None, None, float("inf"), 0
+        if error is not None:
+            raise error
+        return result
+
+    def _remove(self, worker: _Worker) -> None:
+        self._running.remove(worker)
+        self._ray.kill(worker.actor)
+
+    def on_every_worker(self, function: Callable[[], None]) -> None:
+        for worker in self._running:
+            if worker.awaited is None:
+                self._give(worker, Task(function, ()))
+        while any(worker.task is not None for worker in self._running):
+            self._collect()
+
+    def on_every_node(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        remote, references = self._ray.remote(num_cpus=0, max_calls=1)(outcome), {}
+        for node in self._ray.nodes():
+            if node["Alive"] and node["Resources"].get("CPU"):
+                there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+                name = f"{node['NodeManagerAddress']} ({node['NodeID'][:8]})"
+                references[name] = remote.options(scheduling_strategy=there).remote(function, arguments)
+        results = {}
+        for name, reference in references.items():
+            try:
+                results[name] = self._ray.get(reference, timeout=_NODE_SECONDS)[0]
+            except self._ray.exceptions.RayError as error:
+                raise MmprepError(
+                    f"The node {name} cannot run mmprep ({_last_line(error)}). Install it on every node."
+                ) from None
+        return results
+
+    def close(self) -> None:
+        while self._running:
+            self._remove(self._running[0])
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().splitlines()[-1][:200]

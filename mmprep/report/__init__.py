@@ -1,0 +1,1 @@
+"""Looking into a published dataset: info, show, the HTML report, and verify."""

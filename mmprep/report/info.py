@@ -1,0 +1,72 @@
+"""A dataset's figures, and its rejects."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from mmprep.recipe.loading import dotted, known_keys
+from mmprep.store.reader import Reader
+from mmprep.store.version import SPLITS, version_files
+
+
+def count_values(*columns: pa.ChunkedArray) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for column in columns:
+        counts.update({row["values"]: row["counts"] for row in column.value_counts().to_pylist()})
+    return dict(counts.most_common())
+
+
+def describe(reader: Reader) -> dict[str, Any]:
+    """Return what `mmprep info --json` prints."""
+    version = reader.version
+    sizes: Counter[str] = Counter()
+    for name, info in version.files.items():
+        sizes[name.partition("/")[0]] += info.bytes
+    groups = count_values(*(reader.tables[f"samples/{split}"].table["group"] for split in SPLITS))
+    return {
+        "path": reader.folder.location,
+        "fingerprint": version.fingerprint,
+        "format_version": version.format_version,
+        "published_at": version.published_at,
+        "versions": [name[9:-5] for name in reversed(version_files(reader.folder))],
+        "model": version.model.name,
+        "family": version.layout.family["name"],
+        "task": version.layout.task,
+        "layout": version.layout.kind,
+        "seq_len": version.layout.seq_len,
+        "recipe": version.recipe,
+        **version.counts,
+        "media": count_values(reader.tables["media"].table["kind"]),
+        "bytes": version.size,
+        "sizes": dict(sizes.most_common()),
+        "groups": {name: count for name, count in groups.items() if name},
+        "rejects": count_values(reader.tables["rejects"].table["reason"]),
+    }
+
+
+def chosen_settings(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Return the recipe's values that the user or the family set."""
+    defaults = {
+        key: list(map(list, value)) if isinstance(value, tuple) else value for key, value in known_keys().items()
+    }
+    return {key: value for key, value in dotted(recipe) if key not in ("model", "task") and value != defaults.get(key)}
+
+
+def each_reject(reader: Reader) -> Iterator[dict[str, Any]]:
+    for batch in reader.tables["rejects"].table.drop_columns("row_hash").to_batches():
+        yield from batch.to_pylist()
+
+
+def write_rejected_rows(reader: Reader, path: str) -> tuple[int, int]:
+    """Write each rejected row once, as it stood. Return how many were written, and how many were too large to keep."""
+    written = skipped = 0
+    last = None
+    with open(path, "x", encoding="utf-8") as file:
+        for reject in each_reject(reader):
+            if last != (last := (reject["source"], reject["line"])):
+                if reject["row"]:
+                    file.write(" ".join(line.strip(" \t") for line in reject["row"].split("\n")) + "\n")
+                written, skipped = written + bool(reject["row"]), skipped + (not reject["row"])
+    return written, skipped

@@ -1,0 +1,120 @@
+"""The HTML report: one page that fetches nothing and runs nothing."""
+
+import base64
+import io
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from mmprep.packing.order import permutation
+from mmprep.report.info import chosen_settings, describe
+from mmprep.report.sample_view import Piece, SampleViewer, pictures
+from mmprep.store.reader import Reader
+from mmprep.store.tables import to_numpy
+from mmprep.units import size_text
+
+_BINS = 40
+_PACKS = 14
+_SAMPLES_A_PACK = 400
+_GALLERY = 12
+_MEDIA_A_SAMPLE = 4
+_PIECE_CHARACTERS = 700
+_PIECES = 40
+_KINDS = ("image", "video", "audio")
+
+
+def render_report(reader: Reader) -> str:
+    info = describe(reader)
+    viewer = SampleViewer(reader, "train" if info["splits"]["train"] else "validation")
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"count": "{:,.0f}".format, "percent": "{:.1%}".format, "size": size_text}
+    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
+        info=info,
+        name=info["path"].rstrip("/").rpartition("/")[2],
+        published=datetime.fromtimestamp(info["published_at"], UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        unit="frames" if info["task"] == "clips" else "tokens",
+        settings=chosen_settings(info["recipe"]),
+        lengths=_lengths(to_numpy(viewer.samples.table["length"])),
+        mix=_mix(info),
+        packs=_packs(viewer, info),
+        rejects=_rejects(reader, info["rejects"]),
+        gallery=[_card(viewer, number) for number in _spread(viewer.samples.rows, _GALLERY)],
+    )
+
+
+def _spread(total: int, count: int) -> list[int]:
+    """Return some of 0 to `total` - 1, in order. A stride could fall in step with a manifest's pattern."""
+    return sorted(permutation(total, "report")[:count].tolist())
+
+
+def _lengths(lengths: np.ndarray) -> dict[str, Any]:
+    step = max(1, -(-int(lengths.max() + 1) // _BINS))
+    counts = np.bincount(lengths // step, minlength=_BINS).tolist()
+    median, high = np.percentile(lengths, [50, 95])
+    return {"counts": counts, "step": step, "median": median, "high": high, "longest": int(lengths.max())}
+
+
+def _mix(info: dict[str, Any]) -> list[tuple[str, int]]:
+    tokens = info["tokens"]
+    parts = {"trained": tokens["trained"], "text": tokens["text"] - tokens["trained"]}
+    return [
+        (kind, count)
+        for kind, count in (parts | {kind: tokens[kind] for kind in (*_KINDS, "padding")}).items()
+        if count
+    ]
+
+
+def _packs(viewer: SampleViewer, info: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return some packs, each as its samples' parts by kind, in tokens."""
+    columns, drawn = ("length", "trained_tokens", *(f"{kind}_tokens" for kind in _KINDS)), []
+    for pack in range(min(viewer.packs.rows, _PACKS)):
+        rows = [viewer.samples.row(sample, columns) for sample in viewer.packs.row(pack, ["samples"])[0]]
+        longest, samples = max(row[0] for row in rows), []
+        for group in np.array_split(np.array(rows), min(len(rows), _SAMPLES_A_PACK)):
+            length, trained, *media = group.sum(axis=0).tolist()
+            padding = longest * len(group) - length if info["layout"] == "padded" else 0
+            parts = dict(zip(_KINDS, media, strict=True)) | {"text": length - trained - sum(media), "trained": trained}
+            parts = {"video": length} if info["task"] == "clips" else parts
+            samples.append({kind: count for kind, count in (parts | {"padding": padding}).items() if count})
+        slots = info["seq_len"] if info["layout"] == "packed" else longest * len(rows)
+        drawn.append(
+            {"number": pack, "size": len(rows), "samples": samples, "slots": slots, "used": sum(row[0] for row in rows)}
+        )
+    return drawn
+
+
+def _rejects(reader: Reader, counts: dict[str, int]) -> list[dict[str, Any]]:
+    table = reader.tables["rejects"].table.select(["reason", "source", "line", "message"])
+    return [
+        table.slice(table["reason"].index(reason).as_py(), 1).to_pylist()[0] | {"count": n}
+        for reason, n in counts.items()
+    ]
+
+
+def _card(viewer: SampleViewer, number: int) -> dict[str, Any]:
+    view = viewer.view(number)
+    items = viewer.media(view)[:_MEDIA_A_SAMPLE]
+    strips = [
+        [(_data_uri(picture), caption) for picture, caption in pictures(item, height=150, most=4)] for item in items
+    ]
+    pieces: list[Piece] = [(kind, _shortened(text)) for kind, text in view.pieces]
+    if len(pieces) > _PIECES:
+        pieces[_PIECES // 2 : -_PIECES // 2] = [("text", "\n…\n")]
+    notes = {name: _shortened(str(value)) for name, value in view.notes.items()}
+    return {"number": number, "row": view.row, "pieces": pieces, "notes": notes, "strips": strips}
+
+
+def _shortened(text: str) -> str:
+    half = _PIECE_CHARACTERS // 2
+    return text if len(text) <= _PIECE_CHARACTERS else f"{text[:half]} … {text[-half:]}"
+
+
+def _data_uri(picture: Image.Image) -> str:
+    picture.save(buffer := io.BytesIO(), "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,147 @@
+"""One sample as the model will see it: its text in pieces, and its media as small pictures."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow.compute as compute
+import tokenizers
+from PIL import Image, ImageDraw
+
+from mmprep import jsonvalues
+from mmprep.errors import UsageError
+from mmprep.families import family_from_settings
+from mmprep.families.base import Item
+from mmprep.media.types import Plan, decode_plan
+from mmprep.store.reader import Reader
+from mmprep.store.schemas import SAMPLES, TRAINED, TYPE_SHIFT
+
+Piece = tuple[Literal["text", "trained", "media"], str]
+
+
+@dataclass(frozen=True)
+class SampleView:
+    number: int
+    row: dict[str, Any]  # of the samples table
+    pieces: list[Piece]
+    notes: dict[str, Any]  # a prompt's ground truth, a clip's window
+
+
+def media_label(plan: Plan, tokens: int | None) -> str:
+    if plan.kind == "audio":
+        size = f"{plan.samples / plan.sample_rate:.2f} s"
+    else:
+        size = "×".join(map(str, plan.shape[plan.shape[0] == 1 and plan.kind == "image" : 3]))
+    return f"<{plan.kind} {size}{'' if tokens is None else f': {tokens:,} tokens'}>"
+
+
+class SampleViewer:
+    def __init__(self, reader: Reader, split: str = "train") -> None:
+        self._reader, self._family = reader, family_from_settings(reader.version.layout.family)
+        self.samples, self.packs = reader.tables[f"samples/{split}"], reader.tables[f"packs/{split}"]
+
+    @cached_property
+    def _tokenizer(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(
+            self._reader.folder.read(str(self._reader.version.model.tokenizer)).decode()
+        )
+
+    def find(self, name: str, *, by_id: bool) -> list[int]:
+        """Return the sample with this number, or else those with this id."""
+        if not by_id and name.isascii() and name.isdigit() and int(name) < self.samples.rows:
+            return [int(name)]
+        found = compute.indices_nonzero(compute.equal(self.samples.table["id"], name)).to_pylist()
+        if not found:
+            rejects = self._reader.tables["rejects"].table
+            for row in rejects.filter(compute.equal(rejects["id"], name)).slice(0, 1).to_pylist():
+                raise UsageError(f"That row was rejected. {row['source']}:{row['line']}: {row['message']}")
+            raise UsageError(
+                f"No sample has the number or id {name!r}. This split has {self.samples.rows:,}, counted from 0."
+            )
+        return found
+
+    def media(self, view: SampleView) -> list[Item]:
+        return [self._reader.media(number) for number in view.row["media"]]
+
+    def view(self, number: int) -> SampleView:
+        row = dict(zip(SAMPLES.names, self.samples.row(number, SAMPLES.names), strict=True))
+        details, task = jsonvalues.loads(row["details"]), self._reader.version.layout.task
+        plans = [decode_plan(self._reader.tables["media"].row(item, ["plan"])[0]) for item in row["media"]]
+        pieces: list[Piece] = [("media", media_label(plan, None)) for plan in plans if task in ("asr", "clips")]
+        if task == "clips":
+            frames = plans[0].frame_indices
+            notes = {"window": details["window"], "frames": f"{frames[0]} to {frames[-1]}"}
+            return SampleView(number, row, [*pieces, ("text", details["caption"])], notes)
+        shard = self.packs.row(row["pack"], ["shard"])[0]
+        tokens = self._reader.tokens(shard, row["token_start"], row["token_start"] + row["length"])
+        ids, types, trained = (
+            tokens["input_ids"].tolist(),
+            tokens["token_flags"] >> TYPE_SHIFT,
+            tokens["token_flags"] & TRAINED,
+        )
+        if "last_token" in details:  # The flags then speak of the next token.
+            ids, trained = [*ids, details["last_token"]], np.append(0, trained)
+        places, done = np.flatnonzero(types), 0
+        for plan in plans if task != "asr" else ():
+            own, places = np.split(places, [self._family.media_tokens(plan)])
+            pieces += [*self._text(ids[done : own[0]], trained[done : own[0]]), ("media", media_label(plan, len(own)))]
+            done = own[-1] + 1
+        notes = {"ground truth": details["ground_truth"]} if "ground_truth" in details else {}
+        return SampleView(number, row, pieces + self._text(ids[done:], trained[done:]), notes)
+
+    def _text(self, ids: list[int], trained: np.ndarray) -> list[Piece]:
+        runs = groupby(zip(ids, trained.tolist(), strict=True), key=lambda pair: pair[1])
+        return [
+            (
+                "trained" if is_trained else "text",
+                self._tokenizer.decode([token for token, _ in run], skip_special_tokens=False),
+            )
+            for is_trained, run in runs
+        ]
+
+
+def pictures(item: Item, *, height: int, most: int | None = None) -> list[tuple[Image.Image, str]]:
+    """Return an item's frames or tiles, each with a caption; for sound, its waveform."""
+    plan, data = item
+    if plan.kind == "audio":
+        return [(_waveform(data, 3 * height, height), media_label(plan, None))]
+    tiles = len(data) // max(len(plan.frame_indices), 1)
+    shown = []
+    for at in np.unique(np.linspace(0, len(data) - 1, min(len(data), most or len(data))).round().astype(int)).tolist():
+        picture = Image.fromarray(data[at])
+        picture.thumbnail((4 * height, height))
+        caption = f"tile {at + 1}" if len(data) > 1 else "image"
+        if plan.timestamps_seconds:
+            caption = f"frame {plan.frame_indices[at // tiles]}, {plan.timestamps_seconds[at // tiles]:.2f} s"
+        shown.append((picture, caption))
+    return shown
+
+
+def _waveform(samples: np.ndarray, width: int, height: int) -> Image.Image:
+    picture = Image.new("RGB", (width, height), "#1b2333")
+    draw, scale = ImageDraw.Draw(picture), 0.45 * height / max(float(np.abs(samples).max()), 1e-3)
+    for x, column in enumerate(np.array_split(samples, width)):
+        draw.line(
+            (x, height / 2 - scale * column.max(initial=0), x, height / 2 - scale * column.min(initial=0)), "#f2b24c"
+        )
+    return picture
+
+
+def contact_sheet(items: list[Item], *, width: int = 1600, height: int = 200) -> Image.Image:
+    """Lay out every frame, with a new row for each media item."""
+    places, y = [], 6
+    for item in items:
+        x = 6
+        for picture, caption in pictures(item, height=height):
+            if x + picture.width > width:
+                x, y = 6, y + picture.height + 22
+            places.append((x, y, picture, caption))
+            x += max(picture.width, 100) + 6
+        y += places[-1][2].height + 22
+    sheet = Image.new("RGB", (max(x + max(picture.width, 100) for x, _, picture, _ in places) + 6, y), "#e8e8e8")
+    for x, y, picture, caption in places:
+        sheet.paste(picture, (x, y))
+        ImageDraw.Draw(sheet).text((x, y + picture.height + 2), caption, "black")
+    return sheet

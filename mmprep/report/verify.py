@@ -1,0 +1,121 @@
+"""Checking every stored byte, and the index against the shards."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mmprep.errors import DatasetError
+from mmprep.hashing import file_checksum
+from mmprep.media.types import decode_plan
+from mmprep.packing.order import members
+from mmprep.store.folder import CURRENT, Folder, stated_checksum
+from mmprep.store.shards import note_damage
+from mmprep.store.tables import list_offsets, one_array, read_table, to_numpy
+from mmprep.store.version import SPLITS, NewerFormat, Version, load_version, read_version_file, version_files
+
+_WORK = ("rows", "inline", "files", "probes", "plans", "media", "tokenizer", "tokens", "buckets", "last")
+
+
+@dataclass
+class Verified:
+    files: int = 0
+    bytes: int = 0
+    damaged: dict[str, str] = field(default_factory=dict)  # file → what is wrong
+
+
+def verify(folder: Folder, advance: Callable[[int], None]) -> Verified:
+    """Check the files of every kept version, and the work files. Note the damage, for the next build to mend."""
+    result, versions = Verified(), {}
+    if not folder.exists(CURRENT):
+        load_version(folder)
+    for name in [*version_files(folder), CURRENT]:
+        try:
+            versions[name] = read_version_file(folder, name)
+        except NewerFormat:
+            raise
+        except DatasetError:
+            result.damaged[name] = "is damaged: its checksum is wrong"
+    current = versions.get(CURRENT)
+    if current is not None and not folder.exists(current.name):
+        result.damaged[current.name] = "is missing"
+    work = {name: stated_checksum(name) for stage in _WORK for name in folder.entries(f"work/{stage}")}
+    listed = {name: info.checksum for version in versions.values() for name, info in version.files.items()}
+    for name, expected in ({name: value for name, value in work.items() if value} | listed).items():
+        try:
+            with folder.open(name, cached=False) as file:
+                found, size = file_checksum(file), file.tell()
+        except FileNotFoundError:
+            if name in listed:  # A build may be running, and tidying its work files.
+                result.damaged[name] = "is missing"
+            continue
+        result.files, result.bytes = result.files + 1, result.bytes + size
+        advance(1)
+        if found != expected:
+            result.damaged[name] = "is damaged: its checksum is wrong"
+    if current is not None and not result.damaged.keys() & current.files.keys():
+        result.damaged |= dict(_media_faults(folder, current))
+        for split in SPLITS:
+            result.damaged |= dict(_pack_faults(folder, current, split))
+    with suppress(OSError):  # A dataset may be read-only.
+        note_damage(folder, list(result.damaged))
+    return result
+
+
+def _header(folder: Folder, name: str) -> tuple[dict[str, Any], int]:
+    """Return a shard's header, and where its tensors start."""
+    with folder.open(name) as file:
+        size = int.from_bytes(file.read(8), "little")
+        return json.loads(file.read(size)), 8 + size
+
+
+def _by_shard(table: pa.Table) -> Iterator[tuple[str, np.ndarray]]:
+    coded = one_array(table["shard"]).dictionary_encode()
+    return zip(coded.dictionary.to_pylist(), members(to_numpy(coded.indices)), strict=True)
+
+
+def _media_faults(folder: Folder, version: Version) -> Iterator[tuple[str, str]]:
+    table = read_table(folder, index := version.tables["media"]).select(
+        ["shard", "tensor", "offset", "nbytes", "plan", "encoding"]
+    )
+    for shard, rows in _by_shard(table):
+        header, start = _header(folder, shard) if shard in version.files else ({}, 0)
+        for number in rows.tolist():
+            row = table.slice(number, 1).to_pylist()[0]
+            about = header.get(row["tensor"], {})
+            shape = list(decode_plan(row["plan"]).shape) if row["encoding"] == "raw" else [row["nbytes"]]
+            if (about.get("shape"), about.get("data_offsets")) != (
+                shape,
+                [row["offset"] - start, row["offset"] - start + row["nbytes"]],
+            ):
+                yield index, f"disagrees with {shard} about media item {number:,}"
+                return
+
+
+def _pack_faults(folder: Folder, version: Version, split: str) -> Iterator[tuple[str, str]]:
+    names = version.tables[f"samples/{split}"], version.tables[f"packs/{split}"]
+    samples, packs = (read_table(folder, name) for name in names)
+    listed, counts = to_numpy(one_array(packs["samples"]).flatten()), np.diff(list_offsets(packs["samples"]))
+    owners = to_numpy(samples["pack"])
+    if (
+        not np.array_equal(np.sort(listed), np.arange(len(samples)))
+        or (owners[listed] != np.arange(len(packs)).repeat(counts)).any()
+    ):
+        yield names[1], "does not hold each sample exactly once"
+        return
+    media = to_numpy(one_array(samples["media"]).flatten())
+    if len(media) and not 0 <= media.min() <= media.max() < len(read_table(folder, version.tables["media"])):
+        yield names[0], "names media that the media table lacks"
+    starts, lengths = to_numpy(samples["token_start"]), to_numpy(samples["length"])
+    for shard, rows in _by_shard(packs):
+        header, start = _header(folder, shard)
+        first, stop = (start + offset for offset in header["sample_offsets"]["data_offsets"])
+        offsets = np.frombuffer(folder.read_range(shard, first, stop - first), np.int64)
+        own = np.flatnonzero(np.isin(owners, rows))
+        at = np.searchsorted(offsets, starts[own]).clip(0, len(offsets) - 2)
+        if (offsets[at] != starts[own]).any() or (np.diff(offsets)[at] != lengths[own]).any():
+            yield names[0], f"disagrees with {shard} about where its samples lie"

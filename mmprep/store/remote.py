@@ -1,0 +1,227 @@
+"""A dataset's folder in object storage. An object appears whole by itself, so nothing here needs a rename."""
+
+import errno
+import os
+import shutil
+import socket
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import msgspec
+import pyarrow as pa
+
+from mmprep import locations
+from mmprep.errors import FolderBusy, UsageError
+from mmprep.hashing import file_checksum, key_of
+from mmprep.store.folder import CURRENT, MARKER, Entry, Folder, held_lock, stated_checksum
+from mmprep.store.range_cache import RangeCache
+
+T = TypeVar("T")
+
+_LEASE = "work/lease.json"
+_LEASE_SECONDS = 120
+_ATTEMPTS = 4
+_PASSING = (errno.EAGAIN, errno.EBUSY, errno.ECONNRESET, errno.EIO, errno.ETIMEDOUT)
+
+
+class RemoteShard:
+    """Stands in for a mapped file: it has a length, and slices."""
+
+    def __init__(self, folder: "RemoteFolder", name: str, size: int) -> None:
+        self._folder, self._name, self._size = folder, name, size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, span: slice) -> bytes:
+        start, stop, _ = span.indices(self._size)
+        fetch = lambda: self._folder.read_range(self._name, start, stop - start)  # noqa: E731
+        # The first bytes say which shard this is, so they come from the object itself.
+        return fetch() if span.start is None else self._folder.cache.get(self._name, start, stop - start, fetch)
+
+
+class RemoteFolder(Folder):
+    """Tables are copied to this machine when first used. Shards are read by range."""
+
+    open_shard_seconds = 60  # An open shard lies on its worker's machine, and is lost with it.
+
+    def __init__(self, location: str, cache: RangeCache) -> None:
+        self.location, self.cache = locations.absolute(location), cache
+        self._id = key_of(self.location, os.environ.get("AWS_ENDPOINT_URL")).hex()
+        self._seen: str | None = None  # dataset.json's ETag when the lock was taken
+
+    def _call(self, name: str, action: Callable[[Any, str], T]) -> T:
+        for attempt in range(_ATTEMPTS):
+            try:
+                with locations.storage_errors(self.path(name)):
+                    return action(locations.filesystem(self.location), self.path(name))
+            except OSError as error:
+                if error.errno not in _PASSING or attempt + 1 == _ATTEMPTS:
+                    raise
+            time.sleep(2**attempt)
+        raise AssertionError
+
+    def _about(self, name: str) -> tuple[int, str] | None:
+        try:
+            return self._call(name, lambda _, path: locations.describe_object(path))
+        except FileNotFoundError:
+            return None
+
+    def exists(self, name: str) -> bool:
+        return self._about(name) is not None
+
+    def _listing(self, subfolder: str) -> list[dict[str, Any]]:
+        try:
+            return self._call(subfolder, lambda storage, path: storage.ls(path, detail=True))
+        except FileNotFoundError:
+            return []
+
+    def entries(self, subfolder: str) -> dict[str, Entry]:
+        found = []
+        for about in self._listing(subfolder):
+            if about["type"] == "file":
+                when = next(
+                    (about[key] for key in ("LastModified", "mtime", "last_modified", "created") if about.get(key)), 0
+                )
+                seconds = when.timestamp() if isinstance(when, datetime) else float(when)
+                found.append((seconds, f"{subfolder}/{about['name'].rpartition('/')[2]}", about["size"]))
+        return {name: Entry(size, seconds) for seconds, name, size in sorted(found)}
+
+    def _copy_path(self, name: str) -> Path:
+        return Path(self.cache.folder, "tables", self._id, name)
+
+    def _local_copy(self, name: str) -> Path:
+        if not (path := self._copy_path(name)).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_name(uuid.uuid4().hex)
+            try:
+                self._call(name, lambda storage, remote: storage.get_file(remote, str(partial)))
+                with open(partial, "rb") as file:
+                    if file_checksum(file) != stated_checksum(name):
+                        raise OSError(errno.EBADMSG, "Its checksum is wrong", self.path(name))
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+        return path
+
+    def open(self, name: str, *, cached: bool = True) -> IO[bytes]:
+        if cached and stated_checksum(name):
+            with suppress(OSError):
+                return open(self._local_copy(name), "rb")
+        return self._call(name, lambda _, path: locations.open_location(path))
+
+    def read(self, name: str, size: int = -1) -> bytes:
+        if stated_checksum(name):
+            return super().read(name, size)
+        return (
+            self._call(name, lambda storage, path: storage.cat_file(path))
+            if size < 0
+            else self.read_range(name, 0, size)
+        )
+
+    def read_range(self, name: str, start: int, size: int) -> bytes:
+        return self._call(name, lambda _, path: locations.read_range(path, start, size))
+
+    def map(self, name: str) -> Any:
+        if not name.endswith(".safetensors"):
+            with pa.memory_map(str(self._local_copy(name))) as file:
+                return file.read_buffer()
+        return RemoteShard(self, name, self._call(name, lambda _, path: locations.describe_object(path))[0])
+
+    @property
+    def scratch(self) -> Path:
+        path = Path(tempfile.gettempdir(), f"mmprep-{os.getuid()}-{self._id}")
+        path.mkdir(mode=0o700, exist_ok=True)
+        if path.is_symlink() or path.stat().st_uid != os.getuid():
+            raise UsageError(f"{path} belongs to another user. Set TMPDIR to a folder of your own.")
+        return path
+
+    def adopt(self, finished: Path, name: str) -> None:
+        self._call(name, lambda storage, path: storage.put_file(str(finished), path))
+        finished.unlink()
+
+    def _current_tag(self) -> str | None:
+        return about[1] if (about := self._about(CURRENT)) else None
+
+    def commit(self, data: bytes) -> None:
+        """Replace dataset.json only if it is still the one that this build began with."""
+        conflict = FolderBusy(f"Another build has published to {self.location} meanwhile. Run this one again.")
+        if self._current_tag() != self._seen:
+            raise conflict
+        # S3 itself refuses a late write. Elsewhere the check above and the lease must do.
+        is_s3 = str(locations.scheme_of(self.location)).startswith("s3")
+        condition = {"mode": "create"} if self._seen is None else {"IfMatch": self._seen} if is_s3 else {}
+        try:
+            self._call(CURRENT, lambda storage, path: _put_if(storage, path, data, condition))
+        except FileExistsError:
+            if self.read(CURRENT) != data:  # A retry may have met its own first attempt.
+                raise conflict from None
+        self._seen = self._current_tag()
+
+    def touch(self, name: str) -> None:
+        pass
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._call(name, lambda storage, path: storage.rm_file(path))
+        self._copy_path(name).unlink(missing_ok=True)
+
+    def free_bytes(self) -> int | None:
+        return None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """A file lock holds off this machine's builds, and a lease that is renewed holds off the others'."""
+        with held_lock(self.scratch / "lock", self.location):
+            self.refuse_if_foreign([about["name"].rstrip("/").rpartition("/")[2] for about in self._listing("")])
+            self.write(MARKER, b"")
+            holder, stop = f"{socket.gethostname()}:{self.scratch}", threading.Event()
+            self._take_lease(holder)
+            self._seen = self._current_tag()
+
+            def renew() -> None:
+                while not stop.wait(_LEASE_SECONDS / 6):
+                    with suppress(OSError):
+                        self._write_lease(holder, {})
+
+            threading.Thread(target=renew, daemon=True).start()
+            # Work files may have changed since this machine last built here.
+            shutil.rmtree(self._copy_path(""), ignore_errors=True)
+            try:
+                yield
+            finally:
+                stop.set()
+                shutil.rmtree(self._copy_path("work"), ignore_errors=True)
+                with suppress(OSError):
+                    self.delete(_LEASE)
+
+    def _write_lease(self, holder: str, condition: dict[str, Any]) -> None:
+        data = msgspec.json.encode({"holder": holder, "until": time.time() + _LEASE_SECONDS})
+        self._call(_LEASE, lambda storage, path: _put_if(storage, path, data, condition))
+
+    def _take_lease(self, holder: str) -> None:
+        busy = FolderBusy(
+            f"Another build holds {self.location}. If it has died, its lease ends within {_LEASE_SECONDS} s."
+        )
+        with suppress(FileNotFoundError):
+            lease = msgspec.json.decode(self.read(_LEASE))
+            if lease["holder"] != holder and lease["until"] > time.time():
+                raise busy
+            self.delete(_LEASE)
+        try:
+            self._write_lease(holder, {"mode": "create"})
+        except FileExistsError:
+            raise busy from None
+
+
+def _put_if(storage: Any, path: str, data: bytes, condition: dict[str, Any]) -> None:
+    if "IfMatch" in condition:  # One request, also for a large file: an upload in parts would check too early.
+        condition = condition | {"chunksize": 2 << 30}
+    storage.pipe_file(path, data, **condition)

@@ -1,0 +1,207 @@
+"""Against a real S3-protocol server, behind a proxy that counts requests and injects faults."""
+
+import http.client
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import mmprep
+from mmprep import locations
+from mmprep.errors import FolderBusy
+from mmprep.store.folders import open_folder
+from mmprep.store.version import load_version
+from tests.support.building import run, run_json
+from tests.support.cluster import free_port
+from tests.support.media import scene, write_video
+from tests.support.processes import started, wait_for
+from tests.support.rows import chat, image_row, reasons, video_row, write_rows
+
+SECRET = "very-secret-key-0123"
+
+
+class Proxy(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        fault = self.server.fault(self.command, self.path)
+        status, headers, data = fault, [("Content-Length", "0")], b""
+        if fault == "drop":
+            self.close_connection = True
+            return
+        if fault is None:
+            upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
+            upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
+            response = upstream.getresponse()
+            status, headers, data = response.status, response.getheaders(), response.read()
+        self.server.log.append((self.command, self.path, len(data)))
+        self.send_response_only(status)
+        for name, value in headers:
+            if name != "Connection":
+                self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    proxy = ThreadingHTTPServer(("127.0.0.1", 0), Proxy)
+    proxy.upstream, proxy.log, proxy.fault = free_port(), [], lambda *_: None
+    threading.Thread(target=proxy.serve_forever, daemon=True).start()
+    command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(proxy.upstream)]
+    log = tmp_path_factory.mktemp("s3") / "log"
+    with (
+        open(log, "w") as file,
+        subprocess.Popen(command, stdout=file, stderr=file) as moto,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name, value in {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_port}",
+            "AWS_ACCESS_KEY_ID": "tester",
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_MAX_ATTEMPTS": "1",
+            "XDG_CACHE_HOME": str(log.parent),
+            "TMPDIR": str(log.parent),
+        }.items():
+            patch.setenv(name, value)
+        try:
+            wait_for(lambda: "Running on" in log.read_text())
+            proxy.storage = locations.filesystem("s3://")
+            proxy.storage.mkdir("data")
+            yield proxy
+        finally:
+            moto.kill()
+            proxy.shutdown()
+
+
+@pytest.fixture
+def bucket(server, build, tmp_path):
+    """A manifest and its media, here and in the bucket. Return the command that builds the bucket's."""
+    server.fault = lambda *_: None
+    (media := tmp_path / "media").mkdir()
+    for number in range(3):
+        scene(320, 256, number).save(media / f"{number}.png")
+        write_video(media / f"{number}.mp4", 40, (320, 192), seed=number)
+    rows = [chat("a", "b"), image_row("media/gone.png")]
+    rows += [row for n in range(3) for row in (image_row(f"./media/{n}.png"), video_row(f"media/{n}.mp4"))]
+    build.local = build(rows, seq_len=300)
+    build.url = f"s3://data/{tmp_path.name}"
+    for path in (build.manifest, *media.iterdir()):
+        server.storage.put_file(path, f"{build.url}/{path.relative_to(tmp_path)}")
+    return [
+        "pack",
+        f"{build.url}/train.jsonl",
+        "--out",
+        f"{build.url}/out",
+        "--model",
+        build.checkpoint("qwen3_vl"),
+        "--seq-len",
+        300,
+    ]
+
+
+def test_everything_in_the_bucket(server, bucket, build, tmp_path):
+    done = run(*bucket, "--json")
+    assert build.local.fingerprint in done.stdout and SECRET not in done.stderr + done.stdout
+    assert not any(
+        SECRET.encode() in data
+        for data in server.storage.cat(f"{build.url}/out", recursive=True, on_error="omit").values()
+    )
+    server.log.clear()
+    again = run_json(*bucket)
+    assert (again["media_decoded"], again["packs_written"]) == (0, 0)
+    assert not [path for method, path, _ in server.log if method == "GET" and path.endswith((".mp4", ".png"))]
+
+    options = {"cache_dir": tmp_path / "cache", "cache_bytes": 20_000_000}
+    dataset = pickle.loads(pickle.dumps(mmprep.PackedDataset(f"{build.url}/out", **options)))
+    dataset[0]  # The workers are forked from a process that has a connection open.
+    for ours, theirs in zip(DataLoader(dataset, batch_size=None, num_workers=2), build.local, strict=True):
+        assert all(torch.equal(*map(torch.as_tensor, (ours[key], value))) for key, value in theirs.items())
+    server.log.clear()
+    list(dataset)
+    assert sum(size for *_, size in server.log) < 1000
+    list(mmprep.PackedDataset(f"{build.url}/out", cache_dir=tmp_path / "small", cache_bytes=1_500_000))
+    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("small/ranges/??/*")) <= 1_500_000
+
+    scene(320, 256, 9).save(tmp_path / "new.png")
+    server.storage.put_file(tmp_path / "new.png", f"{build.url}/media/0.png")
+    assert run_json(*bucket, "--gc")["media_decoded"] == 1
+    assert "are sound" in run("verify", f"{build.url}/out").stdout
+
+
+def test_a_killed_build_resumes(server, bucket, build):
+    release, reached = threading.Event(), threading.Event()
+
+    def hold(method, path):
+        if method == "PUT" and "/out/media/" in path:
+            reached.set()
+            release.wait(60)
+            return "drop"
+
+    server.fault = hold
+    with started(bucket, start_new_session=True) as process:
+        assert reached.wait(60)
+        assert "Another build holds" in run(*bucket, code=4).stderr
+        os.killpg(process.pid, signal.SIGKILL)
+    release.set()
+    server.fault = lambda *_: None
+    again = run_json(*bucket)
+    assert again["fingerprint"] == build.local.fingerprint and again["media_decoded"] == 0
+
+
+def test_passing_faults_are_retried_and_refusals_are_not(server, bucket, build):
+    faults, asked = {"0.png": [503, 500], "1.mp4": ["drop", 429, "drop"], "dataset.json": [503]}, []
+
+    def inject(method, path):
+        name = path.rpartition("/")[2]
+        if name == "2.png" and method == "GET":
+            asked.append(name)
+            return 403
+        return faults[name].pop() if faults.get(name) else None
+
+    server.fault = inject
+    run(*bucket, "--set", "decode.retry_delay_seconds=0.01")
+    assert reasons(mmprep.PackedDataset(f"{build.url}/out")) == {2: "media_missing", 7: "media_io_error"}
+    assert not any(faults.values()) and len(asked) == 1
+
+
+def test_a_window_of_a_long_video_is_read_by_range(server, bucket, build, tmp_path):
+    options = {"g": "50", "preset": "ultrafast", "crf": "1"}
+    long = write_video(tmp_path / "long.mp4", 2500, (640, 360), fps=25, options=options)
+    server.storage.put_file(long, f"{build.url}/long.mp4")
+    write_rows(build.manifest, [video_row({"video": f"{build.url}/long.mp4", "video_start": 60, "video_end": 62})])
+    server.log.clear()
+    assert run_json(*build.command(stage="decode"))["media_decoded"] == 1
+    assert sum(size for *_, size in server.log) < long.stat().st_size / 3
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_two_builds_cannot_overwrite_each_others_commit(first, server, build, monkeypatch):
+    build([chat("a", "b")])
+    server.fault, url = lambda *_: None, f"s3://data/race-{first}"
+    theirs, slow = (build.out / "dataset.json").read_bytes(), open_folder(url)
+    if not first:
+        server.storage.pipe_file(f"{url}/dataset.json", theirs + b" ")
+    with slow.locked():
+        seen = slow._current_tag()
+        server.storage.pipe_file(f"{url}/dataset.json", theirs)
+        monkeypatch.setattr(slow, "_current_tag", lambda: seen)  # The other's commit lands just after our check.
+        with pytest.raises(FolderBusy, match="published"):
+            slow.commit(b"ours")
+    assert load_version(open_folder(url)).fingerprint == build.last.fingerprint
