@@ -1,6 +1,5 @@
 """A dry run against the build that it predicts."""
 
-
 from benchmarks.common import SETTINGS, show
 from tests.support.rows import chat, video_row
 

@@ -20,7 +20,7 @@ _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.:-]*)://")
 _USER = re.compile(r"(?<=://)[^/@\s\"]*:[^/@\s\"]*@")
 _QUERY = re.compile(r"(\bhttps?://[^\s\"?]*)\?[^\s\"]*")
 _DROPPED = re.compile("Connect|Timeout|Payload|Incomplete|Disconnect|Streaming|HTTPClient|Throttl")
-_FIRST_READ, _LARGEST_READ = 1 << 17, 1 << 23
+_FIRST_READ, _LARGEST_READ = 1 << 16, 1 << 23
 
 
 def scheme_of(location: str) -> str | None:

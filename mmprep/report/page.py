@@ -55,6 +55,8 @@ def _spread(total: int, count: int) -> list[int]:
 
 def _lengths(lengths: np.ndarray) -> dict[str, Any]:
     step = max(1, -(-int(lengths.max() + 1) // _BINS))
+    round_to = 10 ** (len(str(step)) - 1)
+    step = -(-step // round_to) * round_to
     counts = np.bincount(lengths // step, minlength=_BINS).tolist()
     median, high = np.percentile(lengths, [50, 95])
     return {"counts": counts, "step": step, "median": median, "high": high, "longest": int(lengths.max())}

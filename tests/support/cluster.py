@@ -1,6 +1,7 @@
 """A real Ray cluster of several nodes on 127.0.0.1, with no dashboard, statistics or look-ups of a cloud."""
 
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -30,7 +31,12 @@ def ray_cluster():
         Path(home, "ray_bootstrap_config.yaml").write_text(
             "{}"
         )  # Without it the head asks the clouds' metadata services.
-        environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "disabled", "RAY_TMPDIR": home}
+        environment = os.environ | {
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_TMPDIR": home,
+        }
         environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # loopback only
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
         with psutil.Popen(
