@@ -28,9 +28,8 @@ def kill_tree(process):
 def ray_cluster():
     """Yield the address, the environment for a driver, and each node's process. Each of two nodes has one core."""
     with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text(
-            "{}"
-        )  # Without it the head asks the clouds' metadata services.
+        # Without this file the head asks the clouds' metadata services where it runs.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         environment = os.environ | {
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_MODE": "token",
@@ -39,8 +38,10 @@ def ray_cluster():
         }
         environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # loopback only
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+        command = [sys.executable, "-P", __file__]
+        # In a session of its own, because Ray cleans up by signalling whole process groups.
         with psutil.Popen(
-            [sys.executable, "-P", __file__], env=environment | {"HOME": home}, cwd=home, **pipes
+            command, env=environment | {"HOME": home}, cwd=home, start_new_session=True, **pipes
         ) as owner:
             try:
                 _, address, *raylets = next(line for line in owner.stdout if line.startswith("ready")).split()
