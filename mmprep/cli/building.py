@@ -1,7 +1,8 @@
 """Running a build or a collection, and saying how it went."""
 
 import shlex
-from contextlib import nullcontext
+import sys
+from contextlib import closing, nullcontext, redirect_stdout
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -23,13 +24,11 @@ if TYPE_CHECKING:
 
 def build(options: BuildOptions, *, as_json: bool, quiet: bool) -> None:
     with exits_on_error(as_json=as_json):
-        executor = _executor(options)
-        try:
+        # Ray prints its news of lost nodes on stdout, which belongs to --json.
+        with redirect_stdout(sys.stderr), closing(_executor(options)) as executor:
             from mmprep.stages.build import run_build
 
             summary = run_build(options, executor, TerminalReporter(quiet=quiet))
-        finally:
-            executor.close()
         if as_json:
             print_json(asdict(summary))
         if summary.error or not quiet:

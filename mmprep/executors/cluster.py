@@ -185,11 +185,15 @@ class RayExecutor:
                 there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
                 name = f"{node['NodeManagerAddress']} ({node['NodeID'][:8]})"
                 references[name] = remote.options(scheduling_strategy=there).remote(function, arguments)
-        results = {}
+        results, errors = {}, self._ray.exceptions
         for name, reference in references.items():
             try:
                 results[name] = self._ray.get(reference, timeout=_NODE_SECONDS)[0]
-            except self._ray.exceptions.RayError as error:
+            except (errors.TaskUnschedulableError, errors.NodeDiedError, errors.WorkerCrashedError):
+                continue  # The node is lost, and Ray had not noticed yet.
+            except errors.GetTimeoutError:
+                results[name] = None
+            except errors.RayError as error:
                 raise MmprepError(
                     f"The node {name} cannot run mmprep ({_last_line(error)}). Install it on every node."
                 ) from None
@@ -198,6 +202,7 @@ class RayExecutor:
     def close(self) -> None:
         while self._running:
             self._remove(self._running[0])
+        self._ray.shutdown()
 
 
 def _last_line(error: Exception) -> str:

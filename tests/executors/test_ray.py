@@ -1,6 +1,8 @@
 import json
+import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
@@ -8,7 +10,7 @@ import mmprep
 from tests.support.building import run, run_json
 from tests.support.cluster import kill_tree, ray_cluster
 from tests.support.media import scene, write_video
-from tests.support.processes import never_answering, reader_of, started, wait_for
+from tests.support.processes import never_answering, started, wait_for
 from tests.support.rows import chat, image_row, reasons, video_row, write_rows
 
 
@@ -30,12 +32,19 @@ def test_two_nodes_build_what_one_machine_does_also_when_one_is_lost(build, tmp_
         again = run_json(*build.command("--ray", address), env=environment)
         assert (again["fingerprint"], again["media_decoded"]) == (fingerprint, 1)
 
-        out = tmp_path / "disturbed"
-        with started(build.command("--ray", address, "--json", out=out), env=environment) as process:
-            wait_for(lambda: sum(path.stat().st_size > 0 for path in out.glob("work/tmp/*.journal")) == 2)
-            wait_for(lambda: any(reader_of(nodes[1], path) for path in videos))
+        # With the probes known, only decoding opens a video. Each node's worker is held at one, with a shard open.
+        command = build.command("--ray", address, "--json", out=(out := tmp_path / "disturbed"))
+        for name in ("work/files", "work/probes"):
+            shutil.copytree(build.out / name, out / name)
+        with ExitStack() as held, started(command, env=environment) as process:
+            waiting = [held.enter_context(never_answering(videos[number])) for number in (5, 7)]
+            wait_for(lambda: all(is_waiting() for is_waiting in waiting))
+            assert len(list(out.glob("work/tmp/*.open"))) == 2
             kill_tree(nodes[1])
-            summary = json.loads(process.communicate(timeout=120)[0])
+            held.close()
+            printed, logged = process.communicate(timeout=120)
+        assert process.returncode == 0, logged
+        summary = json.loads(printed)
         assert (summary["fingerprint"], summary["rejected"]) == (fingerprint, 1)
 
 
