@@ -44,9 +44,14 @@ def dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             yield f"{prefix}{key}", value
 
 
+def as_table(recipe: Recipe) -> dict[str, Any]:
+    """Return the recipe as it comes back from a file: with lists, where `to_builtins` would leave tuples."""
+    return msgspec.json.decode(msgspec.json.encode(recipe))
+
+
 def known_keys() -> dict[str, Any]:
     """Return every dotted key with its default. The keys of the open tables, such as `fields`, are the user's."""
-    return dict(dotted(msgspec.to_builtins(Recipe())))
+    return dict(dotted(as_table(Recipe())))
 
 
 def load_recipe(

@@ -48,9 +48,7 @@ def describe(reader: Reader) -> dict[str, Any]:
 
 def chosen_settings(recipe: dict[str, Any]) -> dict[str, Any]:
     """Return the recipe's values that the user or the family set."""
-    defaults = {
-        key: list(map(list, value)) if isinstance(value, tuple) else value for key, value in known_keys().items()
-    }
+    defaults = known_keys()
     return {key: value for key, value in dotted(recipe) if key not in ("model", "task") and value != defaults.get(key)}
 
 

@@ -13,6 +13,7 @@ from mmprep.errors import Terminated, UsageError
 from mmprep.executors import Executor
 from mmprep.hashing import checksum, key_of
 from mmprep.manifest.files import find_manifests
+from mmprep.recipe.loading import as_table
 from mmprep.stages import guards, history
 from mmprep.stages.bucket import bucket
 from mmprep.stages.context import ALGORITHMS, Build, Reporter
@@ -177,9 +178,9 @@ class _Run:
         else:
             build.folder.delete(_REJECTS_FILE)
         now = history.LastBuild(
-            msgspec.to_builtins(settings.given),
+            as_table(settings.given),
             settings.checkpoint_folders,
-            msgspec.to_builtins(build.recipe),
+            as_table(build.recipe),
             ALGORITHMS,
             self._last.hashes | self._hashes,
         )

@@ -3,12 +3,12 @@
 import time
 from typing import Any
 
-import msgspec
 import numpy as np
 import xxhash
 
 from mmprep.hashing import checksum, key_of
 from mmprep.locations import absolute, storable
+from mmprep.recipe.loading import as_table
 from mmprep.stages.bucket import Buckets
 from mmprep.stages.context import ALGORITHMS, Build
 from mmprep.stages.decode import Media
@@ -57,8 +57,8 @@ def publish_packs(
         inputs=inputs,
         model=Model(recipe.model, model, tokenizer, settings.chat_template),
         manifests={storable(name): storable(absolute(name)) for name in ledger.rows.manifests},
-        recipe=msgspec.to_builtins(recipe),
-        recipe_as_given=msgspec.to_builtins(settings.given),
+        recipe=as_table(recipe),
+        recipe_as_given=as_table(settings.given),
         layout=layout,
         counts=count_samples(build, ledger, tokenized, buckets, packs)
         | {"warnings": dict(written.warnings.most_common())},

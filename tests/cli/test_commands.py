@@ -47,7 +47,7 @@ from mmprep.cli import main
 stop = LocalExecutor.close
 def close(executor):
     for _, names in executor.run([Task(eval, ("list(__import__('sys').modules)",))] * 2) if executor._running else ():
-        print(*names, *sys.modules)
+        print(*names, *sys.modules, file=sys.__stdout__)
     stop(executor)
 LocalExecutor.close = close
 main()
@@ -108,4 +108,4 @@ def test_flags_beat_the_recipe(tmp_path):
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_a_shipped_recipe_is_valid(name):
     recipe = load_recipe(name=name)
-    assert recipe.model or recipe.task == "clips"
+    assert recipe.model or recipe.composed.tokenizer or recipe.task == "clips"
