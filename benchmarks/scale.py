@@ -51,7 +51,7 @@ def small_images(bench, count, side):
 
 def run(bench):
     results = []
-    for count in (20, 100_000):
+    for count in (20, 50_000, 100_000):
         start(bench, small_images(bench, count, 64))
         first, again = (command(bench, "pack", "--set", "image.min_pixels=4096") for _ in range(2))
         results.append((f"{count:,}", first[0], f"{first[2] / first[0] / os.cpu_count():.0%}", again[0]))

@@ -31,7 +31,7 @@ class TerminalReporter:
     @contextmanager
     def progress(self, title: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
         started = logged = time.monotonic()
-        done = 0
+        done, is_terminal = 0, self._console.is_terminal  # Asking costs system calls, and `advance` runs for each file.
 
         def status(*, running: bool = True) -> str:
             return _status(done, total, unit, time.monotonic() - started, running=running)
@@ -39,11 +39,11 @@ class TerminalReporter:
         def advance(amount: int) -> None:
             nonlocal done, logged
             done += amount
-            if not self._console.is_terminal and time.monotonic() - logged > _LOG_EVERY_SECONDS:
+            if not is_terminal and time.monotonic() - logged > _LOG_EVERY_SECONDS:
                 logged = time.monotonic()
                 self.note(f"{title}: {status()}")
 
-        if self._console.is_terminal and not self._console.quiet:
+        if is_terminal and not self._console.quiet:
             from rich.live import Live
             from rich.progress_bar import ProgressBar
             from rich.table import Table

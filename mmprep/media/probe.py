@@ -13,11 +13,13 @@ _PLAYLIST_SIGNATURES = (b"#extm3u", b"ffconcat", b"v=0", b"[playlist]")
 
 
 def probe(file: MediaFile, backend: str) -> Probe:
-    with open_media(file) as stream:
-        head = stream.read(256)
-    _refuse_non_media(head)
     if file.kind == "image":
-        return probe_image(file)
+        try:
+            return probe_image(file)
+        except RowError:
+            _checked_head(file)  # It may know a more telling cause.
+            raise
+    head = _checked_head(file)
     if file.kind == "audio":
         return probe_audio(file)
     if file.kind == "tensor":
@@ -44,7 +46,10 @@ def may_try_decord(error: RowError, backend: str) -> bool:
     return backend == "auto" and error.reason == "media_unreadable" and decord_backend.is_available()
 
 
-def _refuse_non_media(head: bytes) -> None:
+def _checked_head(file: MediaFile) -> bytes:
+    """Return the file's first bytes, unless they show that it is no media at all."""
+    with open_media(file) as stream:
+        head = stream.read(256)
     text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not head:
         raise RowError("media_unreadable", "the file is empty. Download it again.")
@@ -54,3 +59,4 @@ def _refuse_non_media(head: bytes) -> None:
         raise RowError("media_unreadable", "it is an HTML or XML page, as a failed download leaves. Download it again.")
     if text.startswith(b"version https://git-lfs"):
         raise RowError("media_unreadable", "it is a Git LFS pointer. Run `git lfs pull`.")
+    return head

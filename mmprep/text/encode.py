@@ -1,13 +1,13 @@
 """Samples → token ids, flags and positions, in batches."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from msgspec import Struct
+from tokenizers import Encoding
 
 from mmprep import jsonvalues
 from mmprep.errors import RowError
@@ -88,7 +88,7 @@ class Encoder:
         encodings = self._tokenizer.encode([rendered.text for rendered in renders.values()])
         for (number, rendered), encoding in zip(renders.items(), encodings, strict=True):
             try:
-                results[number] = self._tokens(rendered, encoding.ids, encoding.offsets, *samples[number])
+                results[number] = self._tokens(rendered, encoding, *samples[number])
             except RowError as error:
                 results[number] = error
         return [results[number] for number in range(len(samples))]
@@ -99,12 +99,10 @@ class Encoder:
         begins = "bos_token" in info.special_tokens and text.startswith(info.special_tokens["bos_token"])
         return ((), ()) if begins else (info.prefix_ids, info.suffix_ids)
 
-    def _tokens(
-        self, rendered: Rendered, folded: list[int], offsets: list[Span], text: Text, plans: Sequence[Plan]
-    ) -> Tokens:
+    def _tokens(self, rendered: Rendered, encoding: Encoding, text: Text, plans: Sequence[Plan]) -> Tokens:
         prefix, suffix = self._wrapping(rendered.text)
-        folded = [*prefix, *folded, *suffix]
-        pads = [place for place, token in enumerate(folded) if token in self._pad_ids]
+        folded = [*prefix, *encoding.ids, *suffix]
+        pads = [] if self._pad_ids.isdisjoint(folded) else [at for at, id_ in enumerate(folded) if id_ in self._pad_ids]
         if len(pads) != len(rendered.runs):
             raise RowError(
                 "template_error",
@@ -113,11 +111,15 @@ class Encoder:
             )
         repeats = np.ones(len(folded), np.int64)
         repeats[pads] = [length for length, _ in rendered.runs]
-        starts = [0, *np.cumsum(repeats).tolist()]
+        starts = [0, *np.cumsum(repeats).tolist()] if pads else range(len(folded) + 1)
+
+        # Listing every token's characters would add a fifth to the cost of tokenizing.
+        places, characters = range(len(encoding)), cast("Callable[[int], Span]", encoding.token_to_chars)
 
         def token_span(span: Span) -> Span:
-            first = bisect_right(offsets, span[0], key=itemgetter(1))
-            return starts[len(prefix) + first], starts[len(prefix) + bisect_left(offsets, span[1], key=itemgetter(0))]
+            first = bisect_right(places, span[0], key=lambda place: characters(place)[1])
+            stop = bisect_left(places, span[1], key=lambda place: characters(place)[0])
+            return starts[len(prefix) + first], starts[len(prefix) + stop]
 
         ids = np.repeat(np.array(folded, np.int32), repeats)
         tokens = Tokens(ids, np.zeros(len(ids), np.uint8), np.zeros(len(ids), bool), (0, len(plans)))
