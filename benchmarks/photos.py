@@ -34,7 +34,7 @@ def run(bench):
         dataset = mmprep.PackedDataset(bench.out)
         frames = [dataset.media(sample)[0].data for sample in range(len(bench.videos))]
         size = sum(path.stat().st_size for path in bench.out.glob("media/*")) / 2**20
-        stores[store] = frames, size, timed(lambda dataset=dataset: list(dataset)).cpu
+        stores[store] = frames, size, min(timed(lambda dataset=dataset: sum(map(len, dataset))).cpu for _ in range(5))
     (raw, raw_size, raw_cpu), (jpeg, jpeg_size, jpeg_cpu) = stores.values()
     show(
         "The videos, stored raw and as JPEG",
