@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import time
+from functools import partial
 
 import mmprep
 from benchmarks.common import SETTINGS, VIDEO, Cost, qwen_vl_utils, show, timed
@@ -49,12 +50,9 @@ def run(bench):
     measures = {"mmprep": lambda: bench.build(rows, SETTINGS), "qwen-vl-utils on decord": lambda: timed(fetch)}
     if peer := torchcodec_peer(bench.videos, items):
         measures["torchcodec with its Resize, one thread"] = peer
-    *costs, two, command_one, command_two = bench.medians(
-        *measures.values(),
-        lambda: bench.build(rows, SETTINGS, workers=2),
-        lambda: whole_command(bench, 1),
-        lambda: whole_command(bench, 2),
-    )
+    costs = bench.medians(*measures.values())
+    one, two = bench.medians(*(partial(bench.build, rows, SETTINGS, workers=count) for count in (1, 2)))
+    command_one, command_two = bench.medians(*(partial(whole_command, bench, count) for count in (1, 2)))
     show(
         f"Decode: {len(rows)} videos, {sum(len(item.data) for item in items)} frames kept",
         ("", "CPU s", "× mmprep"),
@@ -64,7 +62,7 @@ def run(bench):
         "Workers",
         ("Wall s", "One", "Two", "Speed-up"),
         [
-            ("The build, after imports", costs[0].wall, two.wall, costs[0].wall / two.wall),
+            ("The build, after imports", one.wall, two.wall, one.wall / two.wall),
             ("The whole command", command_one.wall, command_two.wall, command_one.wall / command_two.wall),
         ],
     )

@@ -19,18 +19,23 @@ from tests.support.reference import with_parts
 from tests.support.rows import chat, image_row
 
 # A small launcher, because a child's peak memory starts from its parent's.
-_METER = (
-    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
-    "usage = resource.getrusage(resource.RUSAGE_CHILDREN); print(usage.ru_maxrss, usage.ru_utime + usage.ru_stime)"
-)
+_METER = """
+import os, resource, subprocess, sys, psutil
+driver = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL)
+os.waitid(os.P_PID, driver.pid, os.WEXITED | os.WNOWAIT)
+own = sum(psutil.Process(driver.pid).cpu_times()[:2])
+assert driver.wait() == 0
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_maxrss, usage.ru_utime + usage.ru_stime, own)
+"""
 
 
 def command(bench, stage, *flags):
-    """Return the wall seconds, the peak MiB of the largest process, and the CPU seconds of all."""
+    """Return the wall seconds, the peak MiB of the largest process, and the CPU seconds of all and of the driver."""
     arguments = [stage, bench.scratch / "rows.jsonl", "--out", bench.out, "--model", bench.model, "--quiet", *flags]
     started = time.perf_counter()
-    peak, cpu = subprocess.check_output([sys.executable, "-c", _METER, *COMMAND, *arguments]).split()
-    return time.perf_counter() - started, int(peak) / 1024, float(cpu)
+    peak, cpu, own = subprocess.check_output([sys.executable, "-c", _METER, *COMMAND, *arguments]).split()
+    return time.perf_counter() - started, int(peak) / 1024, float(cpu), float(own)
 
 
 def start(bench, rows):
@@ -54,8 +59,8 @@ def run(bench):
     for count in (20, 50_000, 100_000):
         start(bench, small_images(bench, count, 64))
         first, again = (command(bench, "pack", "--set", "image.min_pixels=4096") for _ in range(2))
-        results.append((f"{count:,}", first[0], f"{first[2] / first[0] / os.cpu_count():.0%}", again[0]))
-    show("Small images", ("Files", "Build: s", "Cores busy", "Rerun with nothing changed: s"), results)
+        results.append((f"{count:,}", first[0], f"{first[2] / first[0] / os.cpu_count():.0%}", first[3], again[0]))
+    show("Small images", ("Files", "Build: s", "Cores busy", "Driver: CPU s", "Rerun with nothing changed: s"), results)
 
     results = []
     for count in (100_000, 1_000_000):
@@ -63,11 +68,11 @@ def run(bench):
             bench,
             (chat(f"What is {n} plus {n % 97}?", f"It is {n + n % 97}." + " Yes." * (n % 7)) for n in range(count)),
         )
-        seconds, peak, _ = command(bench, "pack")
+        seconds, peak, _, own = command(bench, "pack")
         load = mmprep.PackedDataset
-        results.append((f"{count:,}", seconds, peak, 1000 * timed(lambda load=load: len(load(bench.out))).wall))
+        results.append((f"{count:,}", seconds, own, peak, 1000 * timed(lambda load=load: len(load(bench.out))).wall))
     results.append(("Ratio", *(large / small for small, large in zip(results[0][1:], results[1][1:], strict=True))))
-    show("Short text rows", ("Rows", "Build: s", "Largest process: MiB", "Opening: ms"), results)
+    show("Short text rows", ("Rows", "Build: s", "Driver: CPU s", "Largest process: MiB", "Opening: ms"), results)
 
     scene(640, 480).save(path := bench.scratch / "picture.jpg")
     rows = [
