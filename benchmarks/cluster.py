@@ -11,7 +11,7 @@ from tests.support.building import COMMAND
 from tests.support.cluster import ray_cluster
 from tests.support.rows import video_row
 
-COPIES = 40
+COPIES = 48
 
 
 def run(bench):

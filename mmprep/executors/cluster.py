@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from typing import Any
 from mmprep.errors import MmprepError, UsageError
 from mmprep.executors import Lost, Task, usable_cores
 from mmprep.executors.local import WORKER_ENVIRONMENT
-from mmprep.executors.worker import outcome
+from mmprep.executors.worker import outcome, prepare
 
 _WAIT_FOR_CORES_SECONDS = 900
 _NODE_SECONDS = 120
@@ -30,8 +29,7 @@ _FAILED_STARTS = 10
 class _Runner:
     def load(self, modules: Sequence[str]) -> tuple[None, None]:
         os.environ.update(WORKER_ENVIRONMENT)
-        for module in modules:
-            import_module(module)
+        prepare(modules)
         return None, None
 
     def run(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:

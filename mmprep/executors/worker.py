@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from mmprep.errors import MmprepError
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
@@ -41,12 +42,21 @@ def die_with_parent(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def prepare(modules: Sequence[str]) -> None:
+    """Make this process ready for tasks."""
+    # glibc would hand each frame's buffer back to the kernel, and fault in new pages for the next.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+    for module in modules:
+        import_module(module)
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver decides what Ctrl-C does.
     die_with_parent(int(sys.argv[2]))
     connection = Connection(int(sys.argv[1]))
-    for module in sys.argv[3:]:
-        import_module(module)
+    prepare(sys.argv[3:])
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # C libraries print there, and errors travel over the connection.
     try:
         connection.send(None)
