@@ -18,6 +18,7 @@ NAMES = (
     "training",
     "dry_run",
     "cluster",
+    "ten_million",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

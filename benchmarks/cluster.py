@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 from benchmarks.common import SETTINGS, show
 from benchmarks.scale import small_images, start
@@ -12,6 +13,16 @@ from tests.support.cluster import ray_cluster
 from tests.support.rows import video_row
 
 COPIES = 48
+_DISPATCH = """
+import sys, time
+from mmprep.executors import Task
+from mmprep.executors.cluster import RayExecutor
+executor = RayExecutor(sys.argv[1], None)
+list(executor.run([Task(len, (bytes(2000),))] * 100))
+started = time.process_time()
+list(executor.run([Task(len, (bytes(2000),))] * 2000))
+print((time.process_time() - started) / 2)
+"""
 
 
 def run(bench):
@@ -37,9 +48,10 @@ def run(bench):
     local, busy = build("--workers=2")
     with ray_cluster() as (address, environment, _):
         ray, _ = build("--ray", address, environment=environment)
+        dispatch = subprocess.check_output([sys.executable, "-c", _DISPATCH, address], env=environment)
     assert ray["fingerprint"] == local["fingerprint"]
     show(
         f"{len(rows) - 2000} videos and 2,000 images",
-        ("Local: s", "Local: cores busy", "Ray: s", "Ratio"),
-        [(local["seconds"], f"{busy:.0%}", ray["seconds"], ray["seconds"] / local["seconds"])],
+        ("Local: s", "Local: cores busy", "Ray: s", "Ratio", "Driver: CPU ms a task"),
+        [(local["seconds"], f"{busy:.0%}", ray["seconds"], ray["seconds"] / local["seconds"], float(dispatch))],
     )

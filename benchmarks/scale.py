@@ -54,6 +54,16 @@ def small_images(bench, count, side):
     return [image_row(folder / f"{number}.jpg") for number in range(count)]
 
 
+def text_rows(bench, *counts):
+    results, load = [], mmprep.PackedDataset
+    for count in counts:
+        rows = (chat(f"What is {n} plus {n % 97}?", f"It is {n + n % 97}." + " Yes." * (n % 7)) for n in range(count))
+        start(bench, rows)
+        seconds, peak, _, own = command(bench, "pack")
+        results.append((f"{count:,}", seconds, own, peak, 1000 * timed(lambda: len(load(bench.out))).wall))
+    show("Short text rows", ("Rows", "Build: s", "Driver: CPU s", "Largest process: MiB", "Opening: ms"), results)
+
+
 def run(bench):
     results = []
     for count in (20, 50_000, 100_000):
@@ -62,17 +72,7 @@ def run(bench):
         results.append((f"{count:,}", first[0], f"{first[2] / first[0] / os.cpu_count():.0%}", first[3], again[0]))
     show("Small images", ("Files", "Build: s", "Cores busy", "Driver: CPU s", "Rerun with nothing changed: s"), results)
 
-    results = []
-    for count in (100_000, 1_000_000):
-        start(
-            bench,
-            (chat(f"What is {n} plus {n % 97}?", f"It is {n + n % 97}." + " Yes." * (n % 7)) for n in range(count)),
-        )
-        seconds, peak, _, own = command(bench, "pack")
-        load = mmprep.PackedDataset
-        results.append((f"{count:,}", seconds, own, peak, 1000 * timed(lambda load=load: len(load(bench.out))).wall))
-    results.append(("Ratio", *(large / small for small, large in zip(results[0][1:], results[1][1:], strict=True))))
-    show("Short text rows", ("Rows", "Build: s", "Driver: CPU s", "Largest process: MiB", "Opening: ms"), results)
+    text_rows(bench, 100_000, 1_000_000)
 
     scene(640, 480).save(path := bench.scratch / "picture.jpg")
     rows = [

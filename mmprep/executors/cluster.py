@@ -129,7 +129,9 @@ class RayExecutor:
         awaited = {worker.awaited: worker for worker in self._running if worker.awaited is not None}
         soonest = min(worker.deadline for worker in awaited.values()) - time.monotonic()
         ready, _ = self._ray.wait(list(awaited), timeout=min(max(soonest, 0), _WAIT_FOR_CORES_SECONDS))
-        if not ready and all(worker.task is None for worker in self._running):
+        if ready:  # Take all that have finished, so that one pass over many workers serves them all.
+            ready = set(self._ray.wait(list(awaited), num_returns=len(awaited), timeout=0)[0])
+        elif all(worker.task is None for worker in self._running):
             raise MmprepError(
                 f"The Ray cluster has had no free core for {_WAIT_FOR_CORES_SECONDS} s. Check `ray status`."
             )
