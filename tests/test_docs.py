@@ -1,0 +1,80 @@
+"""The manual's examples run, and its tables are whole."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mmprep.recipe.loading import known_keys
+from tests.support.checkpoints import SMOLVLM, tiny_smolvlm
+from tests.support.media import scene, write_video
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
+
+
+def first_cells(page):
+    """Return the names in the first column of a page's tables."""
+    cells = re.findall(r"^\| (.*?) \|", text_of(page), re.MULTILINE)
+    return {name for cell in cells for name in re.findall("`(.*?)`", cell)}
+
+
+def test_the_readmes_examples(tmp_path):
+    (tmp_path / "manifest.jsonl").write_text(blocks("README.md", "json")[0])
+    scene(400, 100).save(tmp_path / "cat.jpg")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    shown = subprocess.check_output(["sh", "-ec", blocks("README.md", "sh")[1]], cwd=tmp_path, env=environment)
+    assert "⟦ A cat.<end_of_utterance>⟧" in shown.decode()
+
+    tiny_smolvlm().save_pretrained(tmp_path / SMOLVLM)  # A folder of that name is found first, and trains quicker.
+    check = f"assert not torch.equal(model.lm_head.weight, type(model).from_pretrained({SMOLVLM!r}).lm_head.weight)"
+    subprocess.run([sys.executable, "-c", blocks("README.md", "python")[0] + check], cwd=tmp_path, check=True)
+
+
+def test_every_recipe_key_is_documented():
+    assert first_cells("docs/recipes.md") == {*known_keys(), "fields", "clips.table"}
+
+
+def test_every_reason_and_warning_is_documented():
+    source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("mmprep/**/*.py"))
+    reasons = re.findall(r'(?:RowError|\breject)\(\s*"(\w+)"', source)
+    warnings = re.findall(r'(?:append\(\s*|\[|= )f?"([a-z_]+): ', source)
+    documented = first_cells("docs/rejects.md")
+    assert len(reasons) > 40 and len(warnings) > 10 and documented >= {*reasons, *warnings}
+    assert all(f'"{code}' in source for code in documented)
+
+
+def test_the_row_shapes_are_read(build, tmp_path):
+    rows = re.findall(r"\| `(\{.*\})` \|", text_of("docs/manifests.md").partition("## Media entries")[0])
+    scene(64, 64).save(tmp_path / "a.jpg")
+    write_video(tmp_path / "a.mp4", 12)
+    assert build(rows).samples.num_rows == len(rows) > 5
+
+
+def test_the_formats_reader_agrees_with_the_loader(build, mixed_rows):
+    dataset, names = build(mixed_rows), {}
+    exec(blocks("docs/format.md", "python")[0], names)
+    for number in range(len(mixed_rows)):
+        ids, labels, media = names["read_sample"](build.out, number)
+        sample = dataset.sample(number)
+        assert [ids.tolist(), labels.tolist()] == [sample[key][0].tolist() for key in ("input_ids", "labels")]
+        assert all(np.array_equal(ours, item.data) for ours, item in zip(media, dataset.media(number), strict=True))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text_of(page)):
+        headings = re.findall("^#+ (.*)", text_of(page.parent / path if path else page), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
