@@ -17,8 +17,7 @@ NAMES = (
     "clips",
     "training",
     "dry_run",
-    "cluster",
-    "ten_million",
+    "cluster"
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

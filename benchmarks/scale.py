@@ -54,9 +54,9 @@ def small_images(bench, count, side):
     return [image_row(folder / f"{number}.jpg") for number in range(count)]
 
 
-def text_rows(bench, *counts):
+def text_rows(bench):
     results, load = [], mmprep.PackedDataset
-    for count in counts:
+    for count in (100_000, 1_000_000):
         rows = (chat(f"What is {n} plus {n % 97}?", f"It is {n + n % 97}." + " Yes." * (n % 7)) for n in range(count))
         start(bench, rows)
         seconds, peak, _, own = command(bench, "pack")
@@ -72,7 +72,7 @@ def run(bench):
         results.append((f"{count:,}", first[0], f"{first[2] / first[0] / os.cpu_count():.0%}", first[3], again[0]))
     show("Small images", ("Files", "Build: s", "Cores busy", "Driver: CPU s", "Rerun with nothing changed: s"), results)
 
-    text_rows(bench, 100_000, 1_000_000)
+    text_rows(bench)
 
     scene(640, 480).save(path := bench.scratch / "picture.jpg")
     rows = [
