@@ -17,7 +17,7 @@ NAMES = (
     "clips",
     "training",
     "dry_run",
-    "cluster"
+    "cluster",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -82,12 +82,7 @@ def _summary_lines(summary: "Summary", options: BuildOptions) -> list[Text]:
             lines.append(labelled("Padding", f"{summary.padding:.2%}"))
     if summary.packs:
         content = counted(summary.tokens, "token" if summary.model else "frame")
-        lines.append(
-            labelled(
-                "Packs",
-                f"{summary.packs:,}, {summary.fill:.1%} full, {content}",
-            )
-        )
+        lines.append(labelled("Packs", f"{summary.packs:,}, {summary.fill:.1%} full, {content}"))
     lines.append(labelled("Size", size_text(summary.bytes)))
     if summary.dry_run:
         return [
@@ -95,13 +90,9 @@ def _summary_lines(summary: "Summary", options: BuildOptions) -> list[Text]:
             labelled("Next", "run the same command without --dry-run; decoding may find more damaged files"),
         ]
     work = f"{summary.media_decoded:,} media decoded, {summary.media_reused:,} reused"
-    lines.append(
-        labelled(
-            "Work",
-            work
-            + (f"; {summary.samples_tokenized:,} tokenized" if summary.stage != "decode" and summary.model else ""),
-        )
-    )
+    if summary.stage != "decode" and summary.model:
+        work += f"; {summary.samples_tokenized:,} tokenized"
+    lines.append(labelled("Work", work))
     if summary.changes:
         lines.append(labelled("Because", "; ".join(summary.changes)))
     if summary.gc:

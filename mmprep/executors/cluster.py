@@ -8,22 +8,19 @@ import shutil
 import signal
 import site
 import tempfile
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from mmprep.errors import MmprepError, UsageError
-from mmprep.executors import Lost, Task, usable_cores
+from mmprep.executors import Executor, Lost, Task, Worker, usable_cores
 from mmprep.executors.local import WORKER_ENVIRONMENT
 from mmprep.executors.worker import outcome, prepare
 
 _WAIT_FOR_CORES_SECONDS = 900
 _NODE_SECONDS = 120
-_FAILED_STARTS = 10
 
 
 class _Runner:
@@ -36,12 +33,23 @@ class _Runner:
         return outcome(function, arguments)
 
 
-@dataclass(eq=False)
-class _Worker:
-    actor: Any
-    awaited: Any  # the reference of its start or of its task; None when idle
-    task: Task | None = None
-    deadline: float = float("inf")
+class _Actor(Worker):
+    def __init__(self, ray: Any, actor: Any, preload: Sequence[str]) -> None:
+        self._ray, self._actor = ray, actor
+        self.awaited = actor.load.remote(preload)  # the reference of its start or of its task; None when idle
+
+    def send(self, task: Task) -> None:
+        self.awaited = self._actor.run.remote(task.function, task.arguments)
+
+    def receive(self) -> tuple[Any, Exception | None] | Lost:
+        reference, self.awaited = self.awaited, None
+        try:
+            return self._ray.get(reference)
+        except self._ray.exceptions.RayError as error:
+            return Lost("crash", "its process or its node was lost" if self.ready else _last_line(error))
+
+    def stop(self) -> None:
+        self._ray.kill(self._actor)
 
 
 @contextmanager
@@ -90,91 +98,28 @@ def _connect(address: str, workers: int | None) -> Any:
     return ray
 
 
-class RayExecutor:
+class RayExecutor(Executor[_Actor]):
     """Without `workers`, it takes as many as the cluster has cores. An actor that finds no room just waits."""
 
     is_distributed = True
+    _start_mend = "Install mmprep on every node."
 
     def __init__(self, address: str, workers: int | None, *, preload: Sequence[str] = ()) -> None:
         self._ray, self._preload = _connect(address, workers), preload
-        self.workers = workers or max(1, int(self._ray.cluster_resources().get("CPU", 1)))
+        super().__init__(workers or max(1, int(self._ray.cluster_resources().get("CPU", 1))))
         self._class = self._ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_Runner)
-        self._running: list[_Worker] = []
-        self._failed_starts = 0
 
-    def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Any]]:
-        pending = iter(tasks)
-        waiting: list[Task] = []
-        finished: list[tuple[Task, Any]] = []
-        while True:
-            busy = sum(worker.task is not None for worker in self._running)
-            while len(waiting) + busy < self.workers and (task := next(pending, None)) is not None:
-                waiting.append(task)
-            while len(self._running) < busy + len(waiting):
-                actor = self._class.remote()
-                self._running.append(_Worker(actor, actor.load.remote(self._preload)))
-            for worker in self._running:
-                if waiting and worker.awaited is None:
-                    self._give(worker, waiting.pop(0))
-            yield from finished
-            if not waiting and all(worker.task is None for worker in self._running):
-                return
-            finished = self._collect()
+    def _new_worker(self) -> _Actor:
+        return _Actor(self._ray, self._class.remote(), self._preload)
 
-    def _give(self, worker: _Worker, task: Task) -> None:
-        worker.task, worker.awaited = task, worker.actor.run.remote(task.function, task.arguments)
-        worker.deadline = time.monotonic() + (task.timeout_seconds or float("inf"))
-
-    def _collect(self) -> list[tuple[Task, Any]]:
+    def _wait(self, seconds: float) -> list[_Actor]:
         awaited = {worker.awaited: worker for worker in self._running if worker.awaited is not None}
-        soonest = min(worker.deadline for worker in awaited.values()) - time.monotonic()
-        ready, _ = self._ray.wait(list(awaited), timeout=min(max(soonest, 0), _WAIT_FOR_CORES_SECONDS))
-        if ready:  # Take all that have finished, so that one pass over many workers serves them all.
-            ready = set(self._ray.wait(list(awaited), num_returns=len(awaited), timeout=0)[0])
-        elif all(worker.task is None for worker in self._running):
+        if not self._ray.wait(list(awaited), timeout=min(seconds, _WAIT_FOR_CORES_SECONDS))[0] and not self._busy():
             raise MmprepError(
                 f"The Ray cluster has had no free core for {_WAIT_FOR_CORES_SECONDS} s. Check `ray status`."
             )
-        finished = []
-        for reference, worker in awaited.items():
-            task = worker.task
-            if reference in ready:
-                result = self._receive(worker)
-            elif task is not None and not ready and time.monotonic() > worker.deadline:
-                self._remove(worker)
-                result = Lost("timeout", f"{task.timeout_seconds:.0f} s")
-            else:
-                continue
-            if task is not None:
-                finished.append((task, result))
-        return finished
-
-    def _receive(self, worker: _Worker) -> Any:
-        try:
-            result, error = self._ray.get(worker.awaited)
-        except self._ray.exceptions.RayError as lost:
-            self._remove(worker)
-            self._failed_starts += worker.task is None
-            if self._failed_starts >= _FAILED_STARTS * self.workers:
-                raise MmprepError(
-                    f"Ray's workers do not start ({_last_line(lost)}). Install mmprep on every node."
-                ) from None
-            return Lost("crash", "its process or its node was lost")
-        worker.awaited, worker.task, worker.deadline, self._failed_starts = None, None, float("inf"), 0
-        if error is not None:
-            raise error
-        return result
-
-    def _remove(self, worker: _Worker) -> None:
-        self._running.remove(worker)
-        self._ray.kill(worker.actor)
-
-    def on_every_worker(self, function: Callable[[], None]) -> None:
-        for worker in self._running:
-            if worker.awaited is None:
-                self._give(worker, Task(function, ()))
-        while any(worker.task is not None for worker in self._running):
-            self._collect()
+        # Take all that have finished, so that one pass over many workers serves them all.
+        return [awaited[each] for each in self._ray.wait(list(awaited), num_returns=len(awaited), timeout=0)[0]]
 
     def on_every_node(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -200,8 +145,7 @@ class RayExecutor:
         return results
 
     def close(self) -> None:
-        while self._running:
-            self._remove(self._running[0])
+        super().close()
         self._ray.shutdown()
 
 

@@ -59,7 +59,7 @@ def main() -> None:
     prepare(sys.argv[3:])
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # C libraries print there, and errors travel over the connection.
     try:
-        connection.send(None)
+        connection.send((None, None))
         while True:
             connection.send(outcome(*connection.recv()))
     except (EOFError, ConnectionError):

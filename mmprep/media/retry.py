@@ -61,10 +61,8 @@ def with_retries(action: Callable[[], T], settings: DecodeSettings) -> T:
             return action()
         except Exception as error:
             if not is_transient(error):
-                if isinstance(error, OSError) and error.errno not in (
-                    errno.ENOSPC,
-                    errno.EDQUOT,
-                ):  # those are the build's
+                # A full disk is the build's fault, not the file's.
+                if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise RowError("media_io_error", f"{describe(error)}. Make the file readable.") from error
                 raise
             if attempts > settings.retries:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from mmprep.recipe.loading import dotted, known_keys
 from mmprep.store.reader import Reader
-from mmprep.store.version import SPLITS, version_files
+from mmprep.store.version import SPLITS, fingerprint_in, version_files
 
 
 def count_values(*columns: pa.ChunkedArray) -> dict[str, int]:
@@ -30,7 +30,7 @@ def describe(reader: Reader) -> dict[str, Any]:
         "fingerprint": version.fingerprint,
         "format_version": version.format_version,
         "published_at": version.published_at,
-        "versions": [name[9:-5] for name in reversed(version_files(reader.folder))],
+        "versions": list(map(fingerprint_in, reversed(version_files(reader.folder)))),
         "model": version.model.name,
         "family": version.layout.family["name"],
         "task": version.layout.task,

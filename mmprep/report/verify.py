@@ -1,20 +1,16 @@
 """Checking every stored byte, and the index against the shards."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from mmprep.errors import DatasetError
 from mmprep.hashing import file_checksum
 from mmprep.media.types import decode_plan
-from mmprep.packing.order import members
 from mmprep.store.folder import CURRENT, Folder, stated_checksum
-from mmprep.store.shards import note_damage
+from mmprep.store.shards import note_damage, read_header, rows_by_shard
 from mmprep.store.tables import list_offsets, one_array, read_table, to_numpy
 from mmprep.store.version import SPLITS, NewerFormat, Version, load_version, read_version_file, version_files
 
@@ -66,24 +62,12 @@ def verify(folder: Folder, advance: Callable[[int], None]) -> Verified:
     return result
 
 
-def _header(folder: Folder, name: str) -> tuple[dict[str, Any], int]:
-    """Return a shard's header, and where its tensors start."""
-    with folder.open(name) as file:
-        size = int.from_bytes(file.read(8), "little")
-        return json.loads(file.read(size)), 8 + size
-
-
-def _by_shard(table: pa.Table) -> Iterator[tuple[str, np.ndarray]]:
-    coded = one_array(table["shard"]).dictionary_encode()
-    return zip(coded.dictionary.to_pylist(), members(to_numpy(coded.indices)), strict=True)
-
-
 def _media_faults(folder: Folder, version: Version) -> Iterator[tuple[str, str]]:
     table = read_table(folder, index := version.tables["media"]).select(
         ["shard", "tensor", "offset", "nbytes", "plan", "encoding"]
     )
-    for shard, rows in _by_shard(table):
-        header, start = _header(folder, shard) if shard in version.files else ({}, 0)
+    for shard, rows in rows_by_shard(table):
+        header, start = read_header(folder, shard) if shard in version.files else ({}, 0)
         for number in rows.tolist():
             row = table.slice(number, 1).to_pylist()[0]
             about = header.get(row["tensor"], {})
@@ -111,8 +95,8 @@ def _pack_faults(folder: Folder, version: Version, split: str) -> Iterator[tuple
     if len(media) and not 0 <= media.min() <= media.max() < len(read_table(folder, version.tables["media"])):
         yield names[0], "names media that the media table lacks"
     starts, lengths = to_numpy(samples["token_start"]), to_numpy(samples["length"])
-    for shard, rows in _by_shard(packs):
-        header, start = _header(folder, shard)
+    for shard, rows in rows_by_shard(packs):
+        header, start = read_header(folder, shard)
         first, stop = (start + offset for offset in header["sample_offsets"]["data_offsets"])
         offsets = np.frombuffer(folder.read_range(shard, first, stop - first), np.int64)
         own = np.flatnonzero(np.isin(owners, rows))

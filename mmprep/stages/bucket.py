@@ -165,7 +165,6 @@ def make_batches(recipe: Recipe, sizes: np.ndarray, visual: np.ndarray, labels: 
         batches[chosen] = count + own
         count += int(own[-1]) + 1
         if settings.drop_last:
-            batches[
-                chosen[length_buckets.in_incomplete_batch(sizes[chosen], own, budget=budget, max_samples=most)]
-            ] = -1
+            dropped = length_buckets.in_incomplete_batch(sizes[chosen], own, budget=budget, max_samples=most)
+            batches[chosen[dropped]] = -1
     return batches

@@ -1,6 +1,5 @@
 """Removing what no kept version needs, and compacting shards that are mostly dead."""
 
-import json
 import re
 import time
 from collections.abc import Iterator
@@ -21,9 +20,9 @@ from mmprep.store.media_writer import (
     tensor_name,
 )
 from mmprep.store.schemas import MEDIA
-from mmprep.store.shards import sound_files
+from mmprep.store.shards import read_header, sound_files
 from mmprep.store.tables import KEY_DTYPE, Parts, intact_files, read_table, to_numpy, write_index
-from mmprep.store.version import NewerFormat, Version, load_version, read_version_file, version_files
+from mmprep.store.version import NewerFormat, Version, fingerprint_in, load_version, read_version_file, version_files
 
 KEEP_VERSIONS = 3
 _LIVE_SHARE = 0.5  # A shard with less of its bytes in use is compacted.
@@ -60,7 +59,7 @@ def collect(folder: Folder, *, keep_days: float, dry_run: bool) -> Collected:
         folder.clear_scratch()
     current = load_version(folder)
     kept, removed = _versions(folder, current, keep_days)
-    result = Collected(dry_run, [version.fingerprint for version in kept], [name[9:-5] for name in removed])
+    result = Collected(dry_run, [version.fingerprint for version in kept], list(map(fingerprint_in, removed)))
     before = _our_files(folder)
     records = Parts(folder, intact_files(folder, "work/media", tidy=False), RECORDS)
     holders = {name: shards_of(table).keys() for name, table in zip(records.names, records, strict=True)}
@@ -176,8 +175,8 @@ def _compact(folder: Folder, kept: list[Version], current: Version, live: dict[s
 
 
 def _tensors(folder: Folder, shard: str, rows: pa.Table) -> Iterator[np.ndarray]:
+    header, _ = read_header(folder, shard)
     with folder.open(shard) as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         for row in rows.select(["tensor", "offset", "nbytes"]).to_pylist():
             about = header[row["tensor"]]
             file.seek(row["offset"])

@@ -72,11 +72,8 @@ class MediaWriter:
     """`tensors` is how many a shard should have room for. A shard is sealed when it is full."""
 
     def __init__(self, folder: Folder, *, tensors: int) -> None:
-        self._folder, self._capacity, self._max_seconds = (
-            folder,
-            min(max(tensors, 1), _MAX_TENSORS),
-            folder.open_shard_seconds,
-        )
+        self._folder, self._max_seconds = folder, folder.open_shard_seconds
+        self._capacity = min(max(tensors, 1), _MAX_TENSORS)
         self._files: tuple[IO[bytes], IO[bytes]] | None = None
         self._offsets: dict[str, int] = {}
         self._opened = self._synced = 0.0
@@ -173,9 +170,8 @@ def _seal(folder: Folder, path: Path, *, check: bool) -> None:
 def shards_of(records: pa.Table) -> dict[str, FileInfo]:
     """Return the shards that `records` point to."""
     columns = records.select(["shard", "shard_bytes", "shard_checksum"])
-    firsts = np.unique(columns["shard"].combine_chunks().dictionary_encode().indices.fill_null(-1), return_index=True)[
-        1
-    ]
+    numbers = columns["shard"].combine_chunks().dictionary_encode().indices.fill_null(-1)
+    firsts = np.unique(numbers, return_index=True)[1]
     rows = columns.take(firsts).to_pylist() if len(firsts) else []
     return {row["shard"]: FileInfo(row["shard_bytes"], row["shard_checksum"]) for row in rows if row["shard"]}
 

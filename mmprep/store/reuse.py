@@ -9,16 +9,9 @@ import pyarrow as pa
 from mmprep.errors import DatasetError
 from mmprep.store.folder import Folder
 from mmprep.store.media_writer import RECORDS, open_media_cache, shards_of
-from mmprep.store.shards import sound_files
+from mmprep.store.shards import rows_by_shard, sound_files
 from mmprep.store.tables import is_intact, read_table, to_numpy, write_table
 from mmprep.store.version import load_version
-
-
-def _by_shard(table: pa.Table) -> Iterator[pa.Table]:
-    numbers = table["shard"].combine_chunks().dictionary_encode().indices.to_numpy()
-    order = np.argsort(numbers, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else []:
-        yield table.take(rows)
 
 
 def _published_records(folder: Folder, keys: np.ndarray) -> Iterator[pa.Table]:
@@ -27,8 +20,9 @@ def _published_records(folder: Folder, keys: np.ndarray) -> Iterator[pa.Table]:
         version = load_version(folder)
         if is_intact(folder, name := version.tables["media"]):
             table = read_table(folder, name).drop_columns(["kind", "path", "plan"])
-            for rows in _by_shard(table.filter(np.isin(to_numpy(table["key"]), keys))):
-                info = version.files[shard := rows["shard"][0].as_py()]
+            table = table.filter(np.isin(to_numpy(table["key"]), keys))
+            for shard, numbers in rows_by_shard(table):
+                rows, info = table.take(numbers), version.files[shard]
                 if sound_files(folder, {shard: info}):
                     more = {"shard_bytes": info.bytes, "shard_checksum": info.checksum, "reason": None, "message": None}
                     for column, value in more.items():

@@ -1,9 +1,14 @@
 """What media shards and pack shards share: a name that is also in their header, and how they are checked."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import msgspec
+import numpy as np
+import pyarrow as pa
 
 from mmprep.store.folder import Folder
-from mmprep.store.tables import FileInfo
+from mmprep.store.tables import FileInfo, one_array, to_numpy
 
 HEAD_BYTES = 96
 _DAMAGED = "work/damaged.json"
@@ -11,6 +16,21 @@ _DAMAGED = "work/damaged.json"
 
 def shard_id(name: str) -> str:
     return name.rpartition("/")[2].removesuffix(".safetensors")
+
+
+def read_header(folder: Folder, name: str) -> tuple[dict[str, Any], int]:
+    """Return a shard's header, and where its tensors start."""
+    with folder.open(name) as file:
+        size = int.from_bytes(file.read(8), "little")
+        return msgspec.json.decode(file.read(size)), 8 + size
+
+
+def rows_by_shard(table: pa.Table) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each shard that the table names, with the rows that name it."""
+    coded = one_array(table["shard"]).dictionary_encode()
+    numbers = to_numpy(coded.indices)
+    rows = np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers)))[:-1]
+    return zip(coded.dictionary.to_pylist(), rows, strict=True)
 
 
 def shard_fault(name: str, *, size: int, head: bytes, expected: FileInfo) -> str | None:

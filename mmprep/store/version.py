@@ -96,6 +96,10 @@ def version_files(folder: Folder) -> list[str]:
     return [name for name in folder.entries("versions") if re.fullmatch(r"versions/[0-9a-f]{32}\.json", name)]
 
 
+def fingerprint_in(name: str) -> str:
+    return name.removeprefix("versions/").removesuffix(".json")
+
+
 def load_version(folder: Folder, fingerprint: str | None = None) -> Version:
     """Return the current version, or the one whose fingerprint starts with `fingerprint`."""
     if fingerprint is None:
@@ -110,7 +114,7 @@ def load_version(folder: Folder, fingerprint: str | None = None) -> Version:
         name for name in names if _FINGERPRINT.fullmatch(fingerprint) and name.startswith(f"versions/{fingerprint}")
     ]
     if len(found) != 1:
-        kept = ", ".join(name[9:-5] for name in names[-5:]) or "none"
+        kept = ", ".join(map(fingerprint_in, names[-5:])) or "none"
         raise DatasetError(
             f"{folder.location} has no single version {fingerprint!r}; `mmprep gc` may have removed it. "
             f"Its latest versions: {kept}."
