@@ -10,24 +10,45 @@ import mmprep
 from mmprep.store.folders import open_folder
 from mmprep.store.reader import IndexTable
 from mmprep.store.tables import Parts, write_index, write_table
+from tests.support.building import run
 from tests.support.media import scene
 from tests.support.rows import chat, image_row
 
 STORED = Path(__file__).parent / "format-1"
 
 
-def test_a_dataset_stored_in_format_1_opens_whole():
-    """The folder is never rebuilt: it stands for what users have on disk."""
-    dataset, expected = mmprep.PackedDataset(STORED / "dataset"), np.load(STORED / "expected.npz")
-    found = {f"{pack}/{key}": value for pack in range(len(dataset)) for key, value in dataset[pack].items()}
+def arrays(value, name=""):
+    if not isinstance(value, dict):
+        return {name: np.asarray(value)}
+    return {path: array for key, part in value.items() for path, array in arrays(part, f"{name}/{key}").items()}
+
+
+# These folders are never rebuilt: they stand for what users have on disk.
+@pytest.mark.parametrize("name", ["sft", "prompt", "composed", "clips"])
+def test_a_dataset_stored_in_format_1_opens_whole(name, tmp_path):
+    dataset, expected = mmprep.PackedDataset(STORED / name), np.load(STORED / f"{name}.npz")
+    found = arrays(dict(enumerate(dataset)))
     assert found.keys() == expected.keys()
-    assert all(np.allclose(found[key], expected[key], atol=1e-6) for key in found)
+    for key, array in found.items():
+        if array.dtype.kind == "f":
+            np.testing.assert_allclose(array, expected[key], atol=1e-6)
+        else:
+            np.testing.assert_array_equal(array, expected[key])
+    assert dataset.rejects["reason"].to_pylist() == ["bad_json"]
+    copy = shutil.copytree(STORED / name, tmp_path / "copy")
+    run("verify", copy)
+    run("report", copy, "--out", tmp_path / "report.html")
+
+
+def test_the_index_of_format_1_keeps_its_meaning():
+    dataset = mmprep.PackedDataset(STORED / "sft")
     assert dataset.samples["id"].to_pylist() == ["text", "image", "video"] and dataset.extras(1) == {"score": 0.5}
-    assert dataset.rejects["reason"].to_pylist() == ["bad_json"] and dataset.media(2)[0].frame_indices == [0, 9]
+    assert dataset.media(2)[0].frame_indices == [0, 9]
+    assert mmprep.PackedDataset(STORED / "prompt").prompt(1).ground_truth == "A picture."
 
 
 def test_a_newer_format_names_the_file(tmp_path):
-    path = shutil.copytree(STORED / "dataset", tmp_path / "copy") / "dataset.json"
+    path = shutil.copytree(STORED / "sft", tmp_path / "copy") / "dataset.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99, "tables": "changed"}))
     with pytest.raises(mmprep.DatasetError, match=r"copy/dataset\.json has format version 99.*Upgrade"):
         mmprep.PackedDataset(path.parent)
