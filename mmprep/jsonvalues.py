@@ -33,7 +33,7 @@ def _tagged(value: Any) -> Any:
 def _untagged(value: dict[str, Any]) -> Any:
     try:
         return _TYPES[value[_TAG]][2](value["value"])
-    except (KeyError, TypeError, ValueError, ArithmeticError):
+    except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError):
         return value
 
 

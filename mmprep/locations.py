@@ -17,8 +17,9 @@ OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss
 HTTP = ("http", "https")
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.:-]*)://")
+# These also run over rows as JSON text, where an escape may spell part of a URL, or end it.
 _USER = re.compile(r"(?<=://)[^/@\s\"]*:[^/@\s\"]*@")
-_QUERY = re.compile(r"(\bhttps?://[^\s\"?]*)\?[^\s\"]*")
+_QUERY = re.compile(r"(\bhttps?://(?:[^\s\"?\\]|\\u)*)\?(?:[^\s\"\\]|\\u)*")
 _DROPPED = re.compile("Connect|Timeout|Payload|Incomplete|Disconnect|Streaming|HTTPClient|Throttl")
 _FIRST_READ, _LARGEST_READ = 1 << 16, 1 << 23
 

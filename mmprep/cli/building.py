@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from mmprep.cli.charts import histogram_lines
-from mmprep.cli.output import console, exits_on_error, fail, labelled, plain, print_json
+from mmprep.cli.output import console, exits_on_error, fail, labelled, plain, print_json, warning_lines
 from mmprep.cli.progress import TerminalReporter
 from mmprep.errors import TooManyRejects
 from mmprep.executors import Executor, usable_cores
@@ -69,7 +69,7 @@ def _summary_lines(summary: "Summary", options: BuildOptions) -> list[Text]:
     if summary.rejects_file:
         lines.append(labelled("", f"All are listed in {summary.rejects_file}"))
     if summary.warnings:
-        lines.append(labelled("Warnings", ", ".join(f"{count:,} {code}" for code, count in summary.warnings.items())))
+        lines += warning_lines(summary.warnings, summary.warning_examples)
     if summary.fits:
         lines.append(
             labelled("Would fit", ", ".join(f"{share:.1%} at {length:,}" for length, share in summary.fits.items()))

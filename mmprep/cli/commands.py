@@ -33,6 +33,21 @@ _STAGES: dict[Stage, str] = {
 }
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"mmprep {version('mmprep')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 def _build_command(stage: Stage) -> Callable[..., None]:
     def command(
         manifests: Annotated[

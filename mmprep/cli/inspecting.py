@@ -10,11 +10,12 @@ from typing import Any
 
 from rich.text import Text
 
-from mmprep.cli.output import console, fail, labelled, plain, print_json
+from mmprep.cli.output import console, fail, labelled, plain, print_json, warning_lines
 from mmprep.cli.progress import TerminalReporter
 from mmprep.errors import UsageError
 from mmprep.locations import is_local, parent_of
-from mmprep.report.info import chosen_settings, describe, each_reject, write_rejected_rows
+from mmprep.report.info import chosen_settings, describe
+from mmprep.report.rejects import each_reject, write_rejected_rows
 from mmprep.store.folders import open_folder
 from mmprep.store.reader import Reader
 from mmprep.units import counted, size_text
@@ -54,7 +55,7 @@ def _write_rejects(reader: Reader, out: str) -> None:
         raise UsageError(f"{out} exists already. Give --out a new file.")
     written, skipped = write_rejected_rows(reader, out)
     roots = ", ".join(dict.fromkeys(map(parent_of, reader.version.manifests.values())))
-    large = f" Left out: {counted(skipped, 'row')} of over 1 MiB." if skipped else ""
+    large = f" Left out: {counted(skipped, 'row')} of over 1 MiB, no longer in their manifests." if skipped else ""
     console(stderr=True).print(
         plain(f"Wrote {counted(written, 'row')} to {out}.{large} Their manifests lie in {roots}.")
     )
@@ -74,11 +75,11 @@ def _info_lines(about: dict[str, Any]) -> list[Text]:
         "Media": _tally(about["media"]),
         "Size": f"{size_text(about['bytes'])}: {_tally(about['sizes'], size_text)}",
         "Groups": _tally(about["groups"]),
-        "Warnings": _tally(about["warnings"]),
         "Rejects": _tally(about["rejects"]) + (" (list them with --rejects)" if about["rejects"] else ""),
     }
+    warnings = warning_lines(about["warnings"], about["warning_examples"]) or [labelled("Warnings", "none")]
     title = f"{about['path']}, version {about['fingerprint']} ({len(about['versions'])} kept)"
-    return [plain(title, "bold"), *(labelled(label, text) for label, text in rows.items())]
+    return [plain(title, "bold"), *(labelled(label, text) for label, text in rows.items()), *warnings]
 
 
 def show(directory: str, sample: str, *, version: str | None, split: str, by_id: bool, frames: str | None) -> None:
@@ -130,7 +131,7 @@ def verify(
     reporter, findings = TerminalReporter(quiet=quiet), []
     with reporter.progress("Checking", None, "files") as advance:
         result = verify_files(folder := open_folder(directory), advance)
-    if reference and not result.damaged:
+    if reference and (result.damaged_earlier or not result.damaged):
         from mmprep.report.reference import Reference
 
         with reporter.progress("Comparing", reference, "samples") as advance:
@@ -138,12 +139,17 @@ def verify(
                 findings.append(finding)
                 advance(1)
     verdicts = Counter(finding.verdict for finding in findings)
-    if result.damaged:
+    if verdicts["differs"]:
+        fault = f"{counted(verdicts['differs'], 'sample')} of {len(findings):,} differ from the reference."
+    elif result.damaged_earlier:
+        fault = (
+            f"{counted(len(result.damaged), 'file')} of earlier versions damaged; the current version is sound. "
+            f"To give those up, delete {', '.join(map(folder.path, result.damaged_earlier))}, and run `mmprep gc`."
+        )
+    elif result.damaged:
         fault = (
             f"{counted(len(result.damaged), 'file')} damaged. Run the build again: it makes the current version's anew."
         )
-    elif verdicts["differs"]:
-        fault = f"{counted(verdicts['differs'], 'sample')} of {len(findings):,} differ from the model's own pipeline."
     else:
         fault = (
             "No sample could be compared with its source." if findings and verdicts["skipped"] == len(findings) else ""
@@ -167,7 +173,7 @@ def verify(
                 )
             )
         if findings:
-            screen.print(plain(f"Against the model's own pipeline: {_tally(dict(verdicts.most_common()))}."))
+            screen.print(plain(f"Against the reference: {_tally(dict(verdicts.most_common()))}."))
     if fault:
         sys.stdout.flush()
         fail(fault, 1)

@@ -72,3 +72,13 @@ def exits_on_error(*, as_json: bool = False) -> Iterator[None]:
     if as_json:
         print_json({"error": message, "published": False})
     fail(message, code)
+
+
+def warning_lines(counts: dict[str, int], examples: dict[str, str]) -> list[Text]:
+    lines: list[Text] = []
+    for code, count in counts.items():
+        lines += [
+            labelled("" if lines else "Warnings", f"{count:,} {code}", "yellow"),
+            labelled("", f"  {examples[code]}"),
+        ]
+    return lines

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from mmprep.checkpoint import Checkpoint
 from mmprep.errors import UsageError
 from mmprep.families.pixels import Normalization, PixelOutput
-from mmprep.media.timeline import Timeline
+from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Kind, Plan, Size, View
 from mmprep.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
 
@@ -67,6 +67,8 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name"):
         bucket = recipe.bucket
         if layout == "packed" and (bucket.count > 1 or bucket.by == "duration" or bucket.drop_last):
             raise UsageError('Length buckets would ruin the fill of packs. Set pack.layout = "padded", or remove them.')
+        if layout == "packed" and bucket.budget is not None:
+            raise UsageError('bucket.budget sizes padded batches. Set pack.layout = "padded", or use --seq-len.')
         if bucket.by == "duration" and bucket.budget is None and recipe.task != "asr":
             raise UsageError('bucket.by is "duration". Set bucket.budget, in seconds.')
         return replace(recipe, pack=replace(recipe.pack, layout=layout))
@@ -96,10 +98,10 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name"):
         """Plan frame files, which are sampled already: `settings.num_frames` of them are kept."""
         return self.plan_video(timeline, settings, scale)
 
-    def plan_saved_frames(self, plan: Plan) -> Plan:
+    def plan_saved_frames(self, plan: Plan, scale: float) -> Plan:
         """Give a size to frames that are sampled and resized already."""
         image = self.plan_image(plan.source_size, ImageSettings(), 1.0)
-        return replace(plan, views=image.views, filter=image.filter)
+        return replace(thinned(plan, int(len(plan.frame_indices) * scale)), views=image.views, filter=image.filter)
 
     def audio_window(self) -> int | None:
         """Return the most samples that the encoder takes, if there is a most."""
@@ -167,6 +169,17 @@ def video_plan(timeline: Timeline, indices: list[int], settings: VideoSettings, 
         source_frames=timeline.frames,
         duration_seconds=timeline.duration_seconds,
         **more,
+    )
+
+
+def thinned(plan: Plan, count: int) -> Plan:
+    """Keep at most `count` of a plan's frames, and at least one, evenly spaced."""
+    frames = len(plan.frame_indices)
+    places = spread_indices(first=0, last=frames - 1, count=max(1, min(count, frames)))
+    return replace(
+        plan,
+        frame_indices=tuple(plan.frame_indices[place] for place in places),
+        timestamps_seconds=tuple(plan.timestamps_seconds[place] for place in places),
     )
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from mmprep.errors import RowError
 from mmprep.families.clips import clip_view
 from mmprep.families.planning import Probed
@@ -11,7 +13,7 @@ from mmprep.manifest.sample import Clip
 from mmprep.media import limits
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Plan, VideoProbe, View
-from mmprep.recipe import ClipSettings
+from mmprep.recipe import ClipSettings, Recipe
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,11 @@ def window_indices(frames: range, settings: ClipSettings) -> range:
     return range(first, first + settings.num_frames * stride, stride)
 
 
-def plan_clips(clip: Clip, video: Probed, settings: ClipSettings, seed: Any) -> dict[int, PlannedClip | RowError]:
+def plan_clips(clip: Clip, video: Probed, recipe: Recipe, seed: Any) -> dict[int, PlannedClip | RowError]:
     """Return the row's clips by part: the window's number where all are taken, else 0."""
-    probe, count = video.probe, len(clip.windows)
+    probe, count, settings = video.probe, len(clip.windows), recipe.clips
     assert isinstance(probe, VideoProbe)
+    probe = replace(probe, size=Timeline.between(probe, None, None).size(square_pixels=recipe.video.square_pixels))
     for key, beyond in (
         ("min_fps", probe.fps < (settings.min_fps or 0)),
         ("max_fps", probe.fps > (settings.max_fps or 1e9)),
@@ -54,7 +57,13 @@ def plan_clips(clip: Clip, video: Probed, settings: ClipSettings, seed: Any) -> 
     if settings.windows == "all":
         return results
     good = [result for result in results.values() if not isinstance(result, RowError)]
-    return {0: good[int(unit_interval(seed, "window") * len(good))] if good else results[numbers[0]]}
+    if good:
+        return {0: good[int(unit_interval(seed, "window") * len(good))]}
+    first = results[numbers[0]]
+    assert isinstance(first, RowError)
+    left_out = clip.chosen is None and len(numbers) < count
+    note = " The last window is left out unless clips.keep_last_window is set." if left_out else ""
+    return {0: RowError(first.reason, first.message + note)}
 
 
 def _frames_of(clip: Clip, number: int, probe: VideoProbe) -> range:

@@ -76,6 +76,8 @@ class Clips(Family, frozen=True, kw_only=True, tag="clips"):
             "chunks.max_tokens",
             because="which take their frames and sizes from [clips]",
         )
+        if recipe.video.snap_seconds:
+            raise UsageError("video.snap_seconds would break the even stride of clips. Remove it.")
         if recipe.clips.resolution is not None:
             sizes_by_ratio(recipe.clips)
         recipe = super().resolve(recipe)

@@ -12,11 +12,12 @@ from mmprep.families.base import Family
 from mmprep.manifest.sample import MediaOptions, MediaRef, Text
 from mmprep.media import limits
 from mmprep.media.timeline import Timeline
-from mmprep.media.types import AudioProbe, Plan, Probe, Size, VideoProbe
+from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, Size, VideoProbe
 from mmprep.recipe import AudioSettings, Recipe, VideoSettings
 
 _FRAME_LIST_FPS = 2.0
 _ROUNDED_SECONDS = 0.01  # Manifests round a file's duration, up as often as down.
+_OUR_SETTINGS = {"start": "video_start or offset", "end": "video_end or duration", "resized": "max_pixels"}
 _BOX = re.compile(r"bbox_2d|point_2d|<\|box_start\|>|<points? |\[\s*\d+\s*(,\s*\d+\s*){3}\]")
 
 
@@ -70,6 +71,8 @@ def plan_sample(family: Family, recipe: Recipe, text: Text, media: Sequence[Prob
     limits.check_sample_bytes(sum(plan.nbytes for plan in plans))
     if family.boxes_in_pixels and _has_boxes_on_resized_image(text, plans):
         warnings.append("boxes_not_rescaled: the text holds boxes in pixels, and the image was resized")
+    for name in (name for item in media for name in item.ref.options.ignored):
+        warnings.append(f"setting_ignored: a media entry has {name!r}; write {_OUR_SETTINGS[name.split('_')[0]]}")
     return plans, warnings + [note for item in media for note in item.probe.warnings]
 
 
@@ -83,23 +86,43 @@ def _plan_one(family: Family, recipe: Recipe, item: Probed, scale: float) -> tup
     ref, probe, options = item.ref, item.probe, item.ref.options
     try:
         if isinstance(probe, AudioProbe):
-            return _plan_audio(family, recipe.audio, probe, options)
+            return _plan_audio(
+                family, recipe.audio, probe, _on_track(options, probe) if ref.is_sound_track else options
+            )
         if ref.kind == "image":
             return family.plan_image(probe.size, _with_row_pixels(recipe.image, options), scale), []
-        settings = _with_row_settings(recipe.video, options)
-        if not isinstance(probe, VideoProbe):
-            return _plan_frame_list(family, ref, probe.size, settings, scale)
-        if probe.backend == "torch":
-            return family.plan_saved_frames(_saved_frames(probe)), []
-        timeline = Timeline.between(probe, options.start_seconds, options.end_seconds)
-        plan, warnings = family.plan_video(timeline, settings, scale)
+        if isinstance(probe, VideoProbe) and probe.backend == "torch":
+            return family.plan_saved_frames(_saved_frames(probe), scale), []
+        plan, warnings = _plan_video(family, ref, probe, _with_row_settings(recipe.video, options), scale)
         if options.min_pixels and recipe.video.total_pixels and plan.nbytes / 6 > recipe.video.total_pixels:
             # A minimum overrides the total (which counts pairs of frames), and a row may not raise a limit.
             lowered = _with_row_settings(recipe.video, replace(options, min_pixels=None))
-            return family.plan_video(timeline, lowered, scale)
+            return _plan_video(family, ref, probe, lowered, scale)
         return plan, warnings
     except RowError as error:
         raise RowError(error.reason, f"{item.name}: {error.message}") from error
+
+
+def _plan_video(
+    family: Family, ref: MediaRef, probe: ImageProbe | VideoProbe, settings: VideoSettings, scale: float
+) -> tuple[Plan, list[str]]:
+    if isinstance(probe, ImageProbe):
+        return _plan_frame_list(family, ref, probe.size, settings, scale)
+    timeline = Timeline.between(probe, ref.options.start_seconds, ref.options.end_seconds)
+    plan, warnings = family.plan_video(timeline, settings, scale)
+    if (asked := ref.options.num_frames or 0) > (settings.num_frames or asked):
+        warnings.append(f"frames_capped: the row asks for {asked} frames, and the recipe allows {settings.num_frames}")
+    return plan, warnings
+
+
+def _on_track(options: MediaOptions, probe: AudioProbe) -> MediaOptions:
+    """Turn a part of a video, counted from its first picture, into that part of its sound."""
+    start, end = options.start_seconds, options.end_seconds
+    return replace(
+        options,
+        start_seconds=start and max(0.0, start - probe.delay_seconds),
+        end_seconds=end and end - probe.delay_seconds,
+    )
 
 
 def _plan_audio(

@@ -97,11 +97,13 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
         return Plan("image", size, (View((self._shrunk(size, fitted, scale),)),))
 
     def _frames_and_size(self, source: Size, count: int, settings: VideoSettings, scale: float) -> tuple[int, Size]:
-        """Shrink the frames to `scale`, and where they can get no smaller, take fewer."""
-        step, pair = self._frame_multiple, self.temporal_patch_size
+        pair = self.temporal_patch_size
         least, most = qwen_geometry.frame_pixel_limits(count=count, settings=settings, step=pair, cell=self.unit**2)
-        full = self._fit(source, least, most)
-        size = self._shrunk(source, full, scale)
+        return self._scaled(source, self._fit(source, least, most), count, scale)
+
+    def _scaled(self, source: Size, full: Size, count: int, scale: float) -> tuple[int, Size]:
+        """Shrink the frames to `scale`, and where they can get no smaller, take fewer."""
+        step, size = self._frame_multiple, self._shrunk(source, full, scale)
         if size[0] * size[1] > full[0] * full[1] * scale:
             count = max(step, int(count * scale * full[0] * full[1] / (size[0] * size[1])) // step * step)
         return count, size
@@ -136,11 +138,14 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
             source_frames=plan.source_frames + len(repeats),
         ), []
 
-    def plan_saved_frames(self, plan: Plan) -> Plan:
+    def plan_saved_frames(self, plan: Plan, scale: float) -> Plan:
+        source = plan.source_size
+        count, size = self._scaled(source, self._fit(source, 0, math.inf), len(plan.frame_indices), scale)
+        plan = base.thinned(plan, count)
         repeats = -len(plan.frame_indices) % self._frame_multiple if self.focus_steps > 1 else 0
         return replace(
             plan,
-            views=(View((self._fit(plan.source_size, 0, math.inf),)),),
+            views=(View((size,)),),
             frame_indices=plan.frame_indices + plan.frame_indices[-1:] * repeats,
             timestamps_seconds=plan.timestamps_seconds + plan.timestamps_seconds[-1:] * repeats,
         )

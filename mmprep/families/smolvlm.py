@@ -101,7 +101,8 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
         view = self._frame_view(timeline.size(square_pixels=settings.square_pixels))
         return base.video_plan(timeline, indices, settings, view, filter=self.filter), warnings
 
-    def plan_saved_frames(self, plan: Plan) -> Plan:
+    def plan_saved_frames(self, plan: Plan, scale: float) -> Plan:
+        plan = base.thinned(plan, int(len(plan.frame_indices) * scale))
         return replace(plan, views=(self._frame_view(plan.source_size),), filter=self.filter)
 
     def media_tokens(self, plan: Plan) -> int:

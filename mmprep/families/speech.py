@@ -108,6 +108,12 @@ class Whisper(_LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
         return ""
 
     def resolve(self, recipe: Recipe) -> Recipe:
+        if recipe.pack.layout == "packed" or recipe.pack.multiple > self.max_tokens:
+            raise UsageError(
+                f"Whisper takes padded batches of up to {self.max_tokens} tokens. Remove pack.layout and pack.align."
+            )
+        if recipe.pack.overlong in ("right", "left"):
+            raise UsageError("A cut transcript would not match its sound. Remove pack.overlong.")
         recipe = super().resolve(replace(recipe, task="asr") if recipe.task == "sft" else recipe)
         bucket = replace(recipe.bucket, by=recipe.bucket.by or "duration")
         bucket = replace(bucket, budget=bucket.budget or (200.0 if bucket.by == "duration" else recipe.pack.seq_len))

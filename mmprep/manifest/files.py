@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import pyarrow as pa
+import xxhash
 
 from mmprep import jsonvalues, locations
 from mmprep.errors import MmprepError, UsageError
@@ -73,16 +74,22 @@ def read_rows(path: str) -> Iterator[tuple[int, str]]:
                 yield from _parquet_rows(stream)
                 return
             encoding = _encoding(head)
-            # Bytes that are not UTF-8 become lone surrogates, which reject their own row only.
-            errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
+            # Bytes that are not text become lone surrogates, which reject their own row only.
+            errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
             text = io.TextIOWrapper(stream, encoding, errors)
             start = head.decode(encoding, "ignore").lstrip()
+            if path.lower().removesuffix(".gz").endswith((".csv", ".tsv")) and not start.startswith(("{", "[")):
+                raise UsageError(f"{path}: CSV is not read. Save its rows as JSONL or Parquet.")
             if _is_array(start) or re.match(r"\{\s*\n\s+\"", start):
                 yield from _JsonValues(text, path).rows()
             else:
                 yield from _lines(text)
     except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
         raise MmprepError(f"{path} cannot be read to its end: {error}. Write or copy the manifest again.") from error
+
+
+def row_hash(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace"))
 
 
 def _encoding(head: bytes) -> str:
@@ -96,9 +103,10 @@ def _encoding(head: bytes) -> str:
 
 
 def _is_array(start: str) -> bool:
-    """Tell a JSON array from a JSONL file whose first row is, by mistake, a list."""
+    """Tell a JSON array from a JSONL file whose first line is, by mistake, a list or a line of a log."""
     first, _, rest = start.partition("\n")
-    return start.startswith("[") and not (first.rstrip().endswith("]") and rest.lstrip().startswith(("{", "[")))
+    is_closed = first.rstrip().endswith("]") or ("]" in first and "{" not in first)
+    return start.startswith("[") and not (is_closed and rest.lstrip().startswith(("{", "[")))
 
 
 def _lines(text: IO[str]) -> Iterator[tuple[int, str]]:
@@ -118,9 +126,25 @@ def _parquet_rows(stream: IO[bytes]) -> Iterator[tuple[int, str]]:
 
     number = 0
     for batch in pq.ParquetFile(stream, buffer_size=_BLOCK, pre_buffer=False).iter_batches(batch_size=128):
-        for row in batch.to_pylist():
+        try:
+            rows = batch.to_pylist()
+        except (ValueError, OverflowError):
+            rows = list(map(_python_value, batch.to_struct_array()))
+        for row in rows:
             number += 1
             yield number, jsonvalues.dumps({key: value for key, value in row.items() if value is not None})
+
+
+def _python_value(scalar: pa.Scalar) -> Any:
+    """A time that Python's types cannot hold, such as one in nanoseconds, becomes its text."""
+    try:
+        return scalar.as_py()
+    except (ValueError, OverflowError):
+        if isinstance(scalar, pa.StructScalar):
+            return {key: _python_value(value) for key, value in scalar.items()}
+        if isinstance(scalar, pa.ListScalar):
+            return list(map(_python_value, scalar.values))
+        return scalar.cast(pa.string()).as_py()
 
 
 class _JsonValues:

@@ -29,6 +29,9 @@ _OPTIONS = (
 )
 # Beside the media lists, a bare `fps` usually describes the file and asks for nothing.
 ROW_LEVEL_OPTIONS = ("video_fps", "sample_fps", "nframes", "video_start", "video_end")
+# Other tools' names for settings, which would be wrong to pass over in silence.
+_FOREIGN_OPTIONS = ("start", "end", "start_time", "end_time", "resized_height", "resized_width")
+_STILLS = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".heic")
 
 
 def listed_media(row: Row) -> dict[Kind, list[MediaRef]]:
@@ -47,8 +50,11 @@ def listed_media(row: Row) -> dict[Kind, list[MediaRef]]:
 
 
 def _looks_like_frames(entries: list[Any]) -> bool:
-    stills = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff")
-    return all(isinstance(entry, str) and entry.lower().endswith(stills) for entry in entries)
+    """Tell one video's frames from several videos. Nothing is opened yet, so only their names can say."""
+    names = (entry.get("path") or entry.get("image") if isinstance(entry, dict) else entry for entry in entries)
+    return all(
+        isinstance(name, str) and (name.lower().endswith(_STILLS) or name.startswith("data:image/")) for name in names
+    )
 
 
 def media_ref(kind: Kind, entry: Any, shared: dict[str, Any] | None = None) -> MediaRef:
@@ -117,4 +123,4 @@ def _options(kind: Kind, settings: dict[str, Any]) -> MediaOptions:
                 values[ours] = number
     if "fps" in values and "num_frames" in values:
         raise RowError("bad_media_entry", 'a video has both "fps" and "nframes". Keep one.')
-    return MediaOptions(**values)
+    return MediaOptions(**values, ignored=tuple(name for name in _FOREIGN_OPTIONS if name in settings))

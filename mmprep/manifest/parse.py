@@ -11,7 +11,7 @@ from mmprep.manifest.dialects import DIALECTS, clips, read_turns, speech, unknow
 from mmprep.manifest.media_entries import KINDS, ROW_LEVEL_OPTIONS, listed_media, source
 from mmprep.manifest.placeholders import pair_media
 from mmprep.manifest.prompt_template import apply_prompt_template, compile_prompt_template
-from mmprep.manifest.row import Row, kind_of
+from mmprep.manifest.row import Row, bad_field, kind_of
 from mmprep.manifest.sample import MediaRef, Sample, Text, Turn
 from mmprep.manifest.turns import DraftTurn, read_tools, turn_of
 from mmprep.media.types import Kind
@@ -76,7 +76,7 @@ def parse_row(row: Row, recipe: Recipe) -> Sample:
             raise unknown_shape(row, list(speech.SHAPES if recipe.task == "asr" else clips.SHAPES))
         return sample
     turns, ground_truth = read_turns(row)
-    if (system := row.take("system", "system_prompt")) and turns[0].role != "system":
+    if turns[0].role != "system" and (system := row.take("system", "system_prompt")):
         turns.insert(0, turn_of("system", system, "system"))
     tools = read_tools(value) if (value := row.take("tools")) else []
     listed = listed_media(row)
@@ -86,12 +86,13 @@ def parse_row(row: Row, recipe: Recipe) -> Sample:
         truth_json = ""
         _choose_trained(turns, row, ground_truth, recipe.prompt.train_on)
     _refuse_object_tags(row, turns)
-    if recipe.prompt.template is not None:
-        apply_prompt_template(recipe.prompt.template, row, turns, listed)
+    template = recipe.prompt.template
+    warnings = [] if template is None else apply_prompt_template(template, row, turns, listed)
     _use_preprocessed(row, turns, listed, recipe.video.preprocessed)
-    paired, media, warnings = pair_media(
-        turns, listed, strict=recipe.prompt.placeholders == "strict", custom_tags=_custom_tags(recipe)
+    paired, media, notes = pair_media(
+        turns, listed, row, strict=recipe.prompt.placeholders == "strict", custom_tags=_custom_tags(recipe)
     )
+    warnings += notes
     if recipe.video.with_audio:
         media = _with_sound_tracks(paired, media)
     if any(turn.role == "assistant" and turn.weight not in (0, 1) for turn in turns):
@@ -140,6 +141,8 @@ def _end_at_question(turns: list[DraftTurn], row: Row, ground_truth: Any) -> str
 
 def _choose_trained(turns: list[DraftTurn], row: Row, ground_truth: Any, train_on: str) -> None:
     if turns[-1].role == "user" and (answer := _stated_truth(row, ground_truth)) is not None:
+        if isinstance(answer, list) and sum(not isinstance(part, dict) for part in answer) > 1:
+            raise bad_field("answer", answer, "one text to train on, or keep the list with --set task=prompt")
         turns.append(turn_of("assistant", answer, "answer"))
     answers = [turn for turn in turns if turn.role == "assistant"]
     if train_on == "last":

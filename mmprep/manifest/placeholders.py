@@ -7,15 +7,17 @@ from typing import cast
 from mmprep import jsonvalues
 from mmprep.errors import RowError
 from mmprep.manifest.media_entries import KINDS
+from mmprep.manifest.row import Row
 from mmprep.manifest.sample import MediaRef, Turn
 from mmprep.manifest.turns import DraftTurn, Slot
 from mmprep.media.types import Kind
 
 _TAG = re.compile(r"<(image|video|audio)>")
+_PLACED = r"\A<%s>[\w\n]|\n<%s>\s*\Z"  # where a placeholder stands, and a word about HTML does not
 
 
 def pair_media(
-    drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]], *, strict: bool, custom_tags: dict[Kind, str]
+    drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]], row: Row, *, strict: bool, custom_tags: dict[Kind, str]
 ) -> tuple[list[Turn], list[MediaRef], list[str]]:
     """Return the turns, the media in prompt order, and warnings."""
     warnings: list[str] = []
@@ -40,7 +42,11 @@ def pair_media(
         meaning["image"] = "video"
     for kind in KINDS:
         if tags[kind] and kind not in meaning:
-            mismatch("", f"a <{kind}> tag but no {kind}", f"List the {kind}, or remove the tag", "")
+            field = next((key for key, value in row.extras().items() if value and kind in key.lower()), None)
+            mend = f"Map its field: --set fields.{kind}s={field[:50]}" if field else f'List it under "{kind}s"'
+            is_meant = field or any(re.search(_PLACED % (kind, kind), t) for draft in drafts for t in _texts(draft))
+            cause = f"{'a' if kind == 'video' else 'an'} <{kind}> tag but no {kind}"
+            mismatch("tag_without_media" if is_meant else "", cause, mend, f"it stays as text. {mend}")
     if tags:
         for draft in drafts:
             _split_tags(draft, meaning)

@@ -1,41 +1,69 @@
 """`prompt.template`: rewrites a row's last question. The row's text is only ever a value in it."""
 
 from functools import cache
+from typing import Any
 
-from jinja2 import Template, TemplateSyntaxError
+from jinja2 import Template, TemplateSyntaxError, Undefined, pass_context
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mmprep.errors import RowError, UsageError
-from mmprep.manifest.media_entries import KINDS
 from mmprep.manifest.row import Row
 from mmprep.manifest.sample import MediaRef
-from mmprep.manifest.turns import DraftTurn
+from mmprep.manifest.turns import DraftTurn, Slot
 from mmprep.media.types import Kind
+
+_MISSING = "missing fields"  # a key of the context that no template can spell
+
+
+@pass_context
+def _note_missing(context: Context, value: Any) -> Any:
+    if isinstance(value, Undefined) and value._undefined_name is not None:
+        context[_MISSING].append(value._undefined_name)
+    return value
 
 
 @cache
 def compile_prompt_template(source: str) -> Template:
+    environment = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"], finalize=_note_missing)
     try:
-        return ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"]).from_string(source.strip())
+        return environment.from_string(source.strip())
     except TemplateSyntaxError as error:
         raise UsageError(f"prompt.template, line {error.lineno}: {error.message} Mend the template.") from error
 
 
-def apply_prompt_template(source: str, row: Row, turns: list[DraftTurn], listed: dict[Kind, list[MediaRef]]) -> None:
-    """The template sees the question as text, so media given inline becomes a tag and joins `listed`."""
-    turn = next((turn for turn in reversed(turns) if turn.role == "user"), None)
-    if turn is None:
+def apply_prompt_template(
+    source: str, row: Row, turns: list[DraftTurn], listed: dict[Kind, list[MediaRef]]
+) -> list[str]:
+    """Return warnings. The template sees the question as text, so inline media becomes a tag and joins `listed`."""
+    place = next((place for place in reversed(range(len(turns))) if turns[place].role == "user"), None)
+    if place is None:
         raise RowError("template_error", "prompt.template needs a user turn, and the row has none. Add one.")
-    content = "".join(part if isinstance(part, str) else f"<{part.kind}>" for part in turn.parts)
-    for kind in KINDS:
-        listed[kind] += [part for part in turn.parts if isinstance(part, MediaRef) and part.kind == kind]
+    earlier = "".join(
+        _as_text(part)
+        for turn in turns[:place]
+        if turn.role != "assistant"
+        for part in turn.parts
+        if not isinstance(part, MediaRef)
+    )
+    content = ""
+    for part in turns[place].parts:
+        if isinstance(part, MediaRef):
+            listed[part.kind].insert((earlier + content).count(_as_text(part)), part)
+        content += _as_text(part)
     template = compile_prompt_template(source)
     fields = {key: value for key, value in row.values.items() if value is not None}
+    missing: list[str] = []
     try:
-        text = template.render(fields | {"row": fields, "content": content, "problem": content})
+        text = template.render(fields | {"row": fields, "content": content, "problem": content, _MISSING: missing})
         text.encode()
     except Exception as error:  # The user's template may fail in any way on the user's row.
         raise RowError(
             "template_error", f"prompt.template fails on this row ({error}). Mend the row or the template."
         ) from error
-    turn.parts = [text]
+    turns[place].parts = [text]
+    return [f"template_field_missing: prompt.template prints {name!r}, which the row lacks" for name in missing[:1]]
+
+
+def _as_text(part: str | Slot | MediaRef) -> str:
+    return part if isinstance(part, str) else f"<{part.kind}>"

@@ -28,6 +28,9 @@ def parse_json(text: str) -> dict[str, Any]:
             "bad_encoding", "the row holds bytes that are not UTF-8, or half a surrogate pair. Save the file as UTF-8."
         ) from None
     except json.JSONDecodeError as error:
+        if text[: error.pos].rstrip().endswith(",") and text.startswith(("}", "]"), error.pos):
+            cause = f"a comma stands before the closing {text[error.pos]} at column {error.colno}"
+            raise RowError("bad_json", f"not valid JSON ({cause}). Remove that comma.") from None
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise RowError("bad_json", f"not valid JSON ({cause}). Write one whole JSON object a line.") from None
     except ValueError:

@@ -24,6 +24,7 @@ class MediaOptions(Struct, frozen=True, omit_defaults=True):
     start_seconds: float | None = None
     end_seconds: float | None = None
     duration_seconds: float | None = None
+    ignored: tuple[str, ...] = ()  # the entry's keys that look like settings, and are none
 
 
 class MediaRef(Struct, frozen=True, omit_defaults=True):

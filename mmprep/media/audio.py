@@ -8,12 +8,16 @@ from av.container import InputContainer
 
 from mmprep.errors import RowError
 from mmprep.media.container import damaged, open_container
+from mmprep.media.damage import CUT_OFF
+from mmprep.media.files import open_media
 from mmprep.media.types import AudioProbe, MediaFile, Plan
 
 _BLOCK_SAMPLES = 1 << 16
 # swresample's default filter of 32 taps lets tones just above the new Nyquist rate through.
 _RESAMPLER = {"filter_size": "128", "cutoff": "0.95", "kaiser_beta": "12"}
 _MAX_RATE = 768_000
+_GAP_SECONDS = 0.1
+_SHORTFALL_SECONDS = 0.5
 
 
 def _stream(container: InputContainer) -> av.AudioStream:
@@ -43,16 +47,45 @@ def probe_audio(file: MediaFile) -> AudioProbe:
         rate, channels = stream.rate, stream.layout.nb_channels
         lossless = container.format.name in ("wav", "flac") and stream.codec_context.name.startswith(("pcm", "flac"))
         if lossless and stream.duration and stream.time_base:
-            return AudioProbe(rate, round(stream.duration * stream.time_base * rate), channels)
+            samples = round(stream.duration * stream.time_base * rate)
+            return AudioProbe(rate, samples, channels, warnings=(CUT_OFF,) if _is_cut_wav(file) else ())
         # Other headers leave out the encoder's delay and padding, or guess from the bit rate.
-        samples = 0
+        samples, start, end = 0, 0.0, 0.0
+        warnings: list[str] = []
         for frame in _frames(container, stream):
+            time = end if frame.time is None else frame.time
             if not samples:
-                rate, channels = frame.rate, frame.layout.nb_channels
-            samples += frame.samples
-    if not samples:
-        raise damaged("it holds no sound")
-    return AudioProbe(rate, samples, channels)
+                rate, channels, start = frame.rate, frame.layout.nb_channels, time
+            elif time - end > _GAP_SECONDS and not warnings:
+                cause = f"{time - end:.2f} s of sound are missing at {end - start:.2f} s"
+                if container.format.name == "ogg":  # Its times count samples, so only a lost page leaves a gap.
+                    raise damaged(cause)
+                warnings.append(f"sound_gap: {cause}; what follows comes that much earlier")
+            samples, end = samples + frame.samples, time + frame.samples / frame.rate
+        if not samples:
+            raise damaged("it holds no sound")
+        if _promised_seconds(container, stream) - end > _SHORTFALL_SECONDS:
+            warnings.append(CUT_OFF)
+        video = container.streams.best("video")
+        origin = start if video is None or video.start_time is None else video.start_time * (video.time_base or 0)
+        return AudioProbe(rate, samples, channels, start - float(origin), tuple(warnings))
+
+
+def _is_cut_wav(file: MediaFile) -> bool:
+    """FFmpeg shortens a cut WAV's duration to fit the file. One written to a pipe states a size near a 32-bit limit."""
+    with open_media(file) as stream:
+        head = stream.read(8)
+    return head.startswith(b"RIFF") and file.size + 1024 < int.from_bytes(head[4:], "little") < 0x7F000000
+
+
+def _promised_seconds(container: InputContainer, stream: av.AudioStream) -> float:
+    """Return the length that the header states, or 0 where that is a guess."""
+    name = container.format.name
+    if name.startswith("mov") or (name == "mp3" and stream.start_time):  # An MP3's delay comes from that same header.
+        return float((stream.duration or 0) * (stream.time_base or 0))
+    return (
+        (container.duration or 0) / av.time_base if name.startswith("matroska") and len(container.streams) == 1 else 0
+    )
 
 
 def _mono(frame: av.AudioFrame, channel: int | None) -> np.ndarray:

@@ -10,6 +10,8 @@ from av.container import InputContainer
 
 from mmprep.media.container import damaged
 
+CUT_OFF = "cut_off: the file ends early; only its whole part is used"
+
 _ZEROS = bytes(64)
 _ZEROS_THEN_DATA = re.compile(rb"\0{64}[^\0\x01]")
 _RESYNC = re.compile("EBML|exceeds containing")

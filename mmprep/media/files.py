@@ -18,6 +18,8 @@ from mmprep.hashing import key_of
 from mmprep.media import http
 from mmprep.media.types import Download, MediaFile, Source
 
+NAMELESS_BYTES = 8
+
 _HASH_WHOLE_BYTES = {"video": 8 << 20, "image": 256 << 20, "audio": 256 << 20, "tensor": 256 << 20}
 _SAMPLED_BLOCKS = 16
 _BLOCK_BYTES = 1 << 16
@@ -103,20 +105,25 @@ def open_media(file: MediaFile) -> IO[bytes]:
         return io.BytesIO(stream.read(file.span[1]))
 
 
+def is_sampled(file: MediaFile) -> bool:
+    return file.size > _HASH_WHOLE_BYTES[file.kind] and file.span is None
+
+
 def content_id(file: MediaFile) -> bytes:
     """Return a hash of the file's content that survives a move or a copy.
 
     Of a large file only some blocks are read. Its name then counts too, so that two files which differ only
-    between those blocks are never taken for each other.
+    between those blocks are never taken for each other. The first `NAMELESS_BYTES` never depend on the name.
     """
     state = xxhash.xxh3_128(f"{file.kind}:{file.size}:".encode())
     with open_media(file) as stream:
-        if file.size <= _HASH_WHOLE_BYTES[file.kind] or file.span is not None:
+        if not is_sampled(file):
             while block := stream.read(1 << 20):
                 state.update(block)
-        else:
-            state.update(os.fsencode(os.path.basename(file.location)))
-            for number in range(_SAMPLED_BLOCKS):
-                stream.seek((file.size - _BLOCK_BYTES) * number // (_SAMPLED_BLOCKS - 1))
-                state.update(stream.read(_BLOCK_BYTES))
-    return state.digest()
+            return state.digest()
+        for number in range(_SAMPLED_BLOCKS):
+            stream.seek((file.size - _BLOCK_BYTES) * number // (_SAMPLED_BLOCKS - 1))
+            state.update(stream.read(_BLOCK_BYTES))
+    nameless = state.digest()[:NAMELESS_BYTES]
+    state.update(os.fsencode(os.path.basename(file.location)))
+    return nameless + state.digest()[NAMELESS_BYTES:]

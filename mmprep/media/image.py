@@ -80,7 +80,13 @@ def _orientation(picture: Image.Image) -> int:
 def _to_rgb(picture: Image.Image) -> Image.Image:
     if picture.mode.startswith("I") or picture.mode == "F":
         values = np.nan_to_num(np.asarray(picture, np.float32))
-        white = 65535 if picture.mode != "F" else 1 if values.max() <= 1 else max(255, float(values.max()))
+        brightest = float(values.max())
+        if picture.mode == "F":
+            white = 1 if brightest <= 1 else max(255, brightest)
+        else:  # A TIFF of 32-bit integers states no range.
+            white = (
+                255 if (picture.mode, picture.format) == ("I", "TIFF") and brightest <= 255 else max(65535, brightest)
+            )
         picture = Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
     if picture.has_transparency_data:
         return on_white(picture.convert("RGBA"))

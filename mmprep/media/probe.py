@@ -1,5 +1,7 @@
 """Any media file → its probe."""
 
+import re
+
 from mmprep.errors import RowError
 from mmprep.media import decord_backend, tensor_file
 from mmprep.media.audio import probe_audio
@@ -9,6 +11,7 @@ from mmprep.media.types import MediaFile, Probe, VideoProbe
 from mmprep.media.video_probe import probe_video, rate_and_times
 
 _PICTURE_SIGNATURES = (b"GIF8", b"\x89PNG", b"\xff\xd8\xff")
+_VIDEO_SIGNATURE = re.compile(rb"....ftyp(isom|mp4|qt|M4V|avc1)|\x1aE\xdf\xa3|RIFF....AVI ", re.DOTALL)
 _PLAYLIST_SIGNATURES = (b"#extm3u", b"ffconcat", b"v=0", b"[playlist]")
 
 
@@ -16,8 +19,10 @@ def probe(file: MediaFile, backend: str) -> Probe:
     if file.kind == "image":
         try:
             return probe_image(file)
-        except RowError:
-            _checked_head(file)  # It may know a more telling cause.
+        except RowError as error:
+            head = _checked_head(file)  # It may know a more telling cause.
+            if error.reason == "media_unreadable" and _VIDEO_SIGNATURE.match(head):
+                raise RowError(error.reason, 'it is a video, not an image. List it under "videos".') from error
             raise
     head = _checked_head(file)
     if file.kind == "audio":

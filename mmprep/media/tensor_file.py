@@ -39,7 +39,7 @@ def load_frames(file: MediaFile) -> tuple[np.ndarray, VideoProbe]:
     check_sample_frames(len(frames))
     if frames.shape[1] == 3:
         frames = frames.permute(0, 2, 3, 1)
-    if frames.shape[3] != 3 or frames.min() < -64:
+    if frames.shape[3] != 3 or frames.min().item() < -64:
         raise _unreadable("its frames are not RGB")
     if frames.is_floating_point():
         if frames.min() < -0.25 and frames.max() < 8:

@@ -86,6 +86,7 @@ class AudioProbe(Struct, frozen=True, tag="audio", omit_defaults=True):
     sample_rate: int
     samples: int
     channels: int
+    delay_seconds: float = 0.0  # from the file's first picture to its first sample
     warnings: tuple[str, ...] = ()
 
 

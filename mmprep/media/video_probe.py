@@ -12,7 +12,7 @@ from av.video.reformatter import ColorTrc
 
 from mmprep.errors import RowError
 from mmprep.media.container import damaged, open_container, video_stream
-from mmprep.media.damage import whole_packets
+from mmprep.media.damage import CUT_OFF, whole_packets
 from mmprep.media.files import open_media
 from mmprep.media.frame_renderer import is_transposed
 from mmprep.media.limits import check_source_frames
@@ -24,7 +24,6 @@ _INDEX_ABOVE_FRAMES = 2000  # Below this, reading every packet costs next to not
 # Containers that give each packet a presentation time, and codecs where `_shows_a_frame` knows the exceptions.
 _TIMED_CONTAINERS = ("mov", "matroska", "mpegts", "flv", "ivf", "nut")
 _PLAIN_CODECS = {"h264", "hevc", "av1", "vp8", "vp9", "mpeg4", "mpeg2video", "mpeg1video", "mjpeg", "prores", "ffv1"}
-_CUT_OFF = "cut_off: the file ends early; only its sound part is used"
 
 
 def rate_and_times(times: np.ndarray | None, stated_fps: float | None) -> tuple[float, bytes | None, tuple[str, ...]]:
@@ -50,12 +49,12 @@ def probe_video(file: MediaFile, *, use_index: bool = True) -> VideoProbe:
         stated_fps = float(stream.average_rate or stream.guessed_rate or 0) or None
         aspect = float(stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1)
         time_base = float(stream.time_base or 0)
-    notes = [_CUT_OFF] if scan.cut_off else []
+    notes = [CUT_OFF] if scan.cut_off else []
     if scan.table is not None and scan.first_frame is not None:
         first, frames, times = scan.first_frame, len(scan.pts), scan.pts * time_base
     else:
         first, frames, times, ended_early = _count_by_decoding(file, scan.packets)
-        notes = [_CUT_OFF] if ended_early else notes
+        notes = [CUT_OFF] if ended_early else notes
     if first.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67):
         notes.append("hdr: HDR video is stored without tone mapping, so it looks flat")
     fps, microseconds, rate_notes = rate_and_times(times, stated_fps)

@@ -230,3 +230,7 @@ class Recipe(Section, frozen=True):
             raise ValueError('the clips settings need task = "clips"')
         if self.task != "prompt" and self.prompt.response_prefix:
             raise ValueError('prompt.response_prefix needs task = "prompt"')
+
+    @property
+    def max_samples(self) -> int | None:
+        return min((limit for limit in (self.bucket.max_samples, self.pack.max_samples) if limit), default=None)

@@ -134,7 +134,8 @@ def _validate(values: dict[str, Any], *, origin: str) -> Recipe:
         )
         holder = table
         for section in sections:
-            holder = holder.setdefault(section, {})
+            if not isinstance(holder := holder.setdefault(section, {}), dict):
+                raise UsageError(f"{origin}: {key} lies within a key that has a value of its own. Remove that one.")
         holder[name] = value
     try:
         return msgspec.convert(table, Recipe, strict=False)

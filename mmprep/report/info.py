@@ -1,7 +1,6 @@
-"""A dataset's figures, and its rejects."""
+"""A dataset's figures."""
 
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -9,6 +8,7 @@ import pyarrow as pa
 from mmprep.recipe.loading import dotted, known_keys
 from mmprep.store.reader import Reader
 from mmprep.store.version import SPLITS, fingerprint_in, version_files
+from mmprep.store.warnings import warning_examples
 
 
 def count_values(*columns: pa.ChunkedArray) -> dict[str, int]:
@@ -38,6 +38,7 @@ def describe(reader: Reader) -> dict[str, Any]:
         "seq_len": version.layout.seq_len,
         "recipe": version.recipe,
         **version.counts,
+        "warning_examples": warning_examples(reader.folder, version),
         "media": count_values(reader.tables["media"].table["kind"]),
         "bytes": version.size,
         "sizes": dict(sizes.most_common()),
@@ -50,21 +51,3 @@ def chosen_settings(recipe: dict[str, Any]) -> dict[str, Any]:
     """Return the recipe's values that the user or the family set."""
     defaults = known_keys()
     return {key: value for key, value in dotted(recipe) if key not in ("model", "task") and value != defaults.get(key)}
-
-
-def each_reject(reader: Reader) -> Iterator[dict[str, Any]]:
-    for batch in reader.tables["rejects"].table.drop_columns("row_hash").to_batches():
-        yield from batch.to_pylist()
-
-
-def write_rejected_rows(reader: Reader, path: str) -> tuple[int, int]:
-    """Write each rejected row once, as it stood. Return how many were written, and how many were too large to keep."""
-    written = skipped = 0
-    last = None
-    with open(path, "x", encoding="utf-8") as file:
-        for reject in each_reject(reader):
-            if last != (last := (reject["source"], reject["line"])):
-                if reject["row"]:
-                    file.write(" ".join(line.strip(" \t") for line in reject["row"].split("\n")) + "\n")
-                written, skipped = written + bool(reject["row"]), skipped + (not reject["row"])
-    return written, skipped

@@ -22,6 +22,8 @@ class Verified:
     files: int = 0
     bytes: int = 0
     damaged: dict[str, str] = field(default_factory=dict)  # file → what is wrong
+    # Where only earlier versions need the damaged files: those versions. No build mends them.
+    damaged_earlier: list[str] = field(default_factory=list)
 
 
 def verify(folder: Folder, advance: Callable[[int], None]) -> Verified:
@@ -29,7 +31,7 @@ def verify(folder: Folder, advance: Callable[[int], None]) -> Verified:
     result, versions = Verified(), {}
     if not folder.exists(CURRENT):
         load_version(folder)
-    for name in [*version_files(folder), CURRENT]:
+    for name in (names := [*version_files(folder), CURRENT]):
         try:
             versions[name] = read_version_file(folder, name)
         except NewerFormat:
@@ -57,6 +59,9 @@ def verify(folder: Folder, advance: Callable[[int], None]) -> Verified:
         result.damaged |= dict(_media_faults(folder, current))
         for split in SPLITS:
             result.damaged |= dict(_pack_faults(folder, current, split))
+    needed = {name: {name, *version.files} for name, version in versions.items()}
+    if current is not None and not result.damaged.keys() & {current.name, *current.files, *work}:
+        result.damaged_earlier = [name for name in names if result.damaged.keys() & needed.get(name, {name})]
     with suppress(OSError):  # A dataset may be read-only.
         note_damage(folder, list(result.damaged))
     return result

@@ -154,6 +154,8 @@ class PackedDataset(Dataset[Batch]):
 
     def check_processor(self, processor: Any) -> None:
         """Raise `DatasetError` unless this dataset was built for `processor`, or for this bare tokenizer."""
+        if not hasattr(getattr(processor, "tokenizer", processor), "backend_tokenizer"):
+            raise TypeError("processor must be a processor or a tokenizer, as AutoProcessor.from_pretrained returns")
         if differences := processor_differences(self._source.reader, self._source.family, processor):
             raise DatasetError(
                 f"{self._source.reader.folder.location} was built for {self._source.reader.version.model.name}, "

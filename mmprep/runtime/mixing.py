@@ -1,13 +1,14 @@
 """Several datasets as one, and the items that an epoch takes from each."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as compute
+import torch
 from torch.utils.data import ConcatDataset
 
 from mmprep.errors import DatasetError
@@ -36,7 +37,10 @@ class MixedDataset(ConcatDataset[Batch]):
         *,
         packs_per_epoch: int | None = None,
     ) -> None:
+        if not all(isinstance(dataset, PackedDataset) for dataset in datasets):
+            raise TypeError("datasets must be PackedDatasets: open each folder with mmprep.PackedDataset(path)")
         super().__init__(datasets)
+        self._first = datasets[0]
         self._sources = [dataset._source for dataset in datasets]
         first = self._sources[0]
         for source in self._sources[1:]:
@@ -55,6 +59,19 @@ class MixedDataset(ConcatDataset[Batch]):
             raise ValueError("a dataset with no packs has a weight; give it 0")
         ends = np.rint(np.cumsum(shares) / shares.sum() * (packs_per_epoch or len(self)))
         self._counts = np.diff(ends, prepend=0).astype(int).tolist()
+
+    def to_device(
+        self,
+        batch: Mapping[str, Any],
+        device: torch.device | str | int,
+        dtype: torch.dtype = torch.float32,
+        *,
+        non_blocking: bool = True,
+    ) -> Batch:
+        """Move a batch to `device`, and there turn its pixels into normalised `dtype`."""
+        if any(source.family.normalization != self._sources[0].family.normalization for source in self._sources):
+            raise DatasetError("These datasets normalise pixels differently. Build them with the same --model.")
+        return self._first.to_device(batch, device, dtype, non_blocking=non_blocking)
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ class _StepSampler(Sampler[T], Generic[T]):
         """`earlier` holds the width and the steps of each stretch of this epoch that ran at another width."""
         self._epoch, self._earlier, self._first, self._step, self._started = epoch, earlier, step, step, False
         self._planned: tuple[Items, Steps] | None = None
+        self._is_chosen = False  # by `set_epoch`
 
     def _plan(self) -> tuple[Items, Steps]:
         if self._planned is None:
@@ -71,6 +72,7 @@ class _StepSampler(Sampler[T], Generic[T]):
             self._begin(int(epoch), [], 0)
         else:
             self._rewind()
+        self._is_chosen = True
 
     def _rewind(self) -> None:
         if self._started:
@@ -135,7 +137,11 @@ class _StepSampler(Sampler[T], Generic[T]):
         self._settings = {key: state[key] for key in self._settings}
         earlier = [list(stretch) for stretch in state["stretches"]]
         step = earlier.pop()[1] if earlier and earlier[-1][0] == self._width else 0
+        chosen = self._epoch if self._is_chosen and not self._started else 0
         self._begin(state["epoch"], earlier, step)
+        # StatefulDataLoader loads only as a pass begins: after the training loop has chosen the next epoch.
+        if chosen > self._epoch and not self._steps_left():
+            self.set_epoch(chosen)
 
 
 class PackSampler(_StepSampler[int]):

@@ -93,13 +93,14 @@ def _reject_misfits(
 
     pack, settings = recipe.pack, recipe.bucket
     unit = "s" if settings.by == "duration" else "tokens"
-    mend = "shrink its media with media.max_tokens_per_sample, or cut it with pack.overlong"
+    mend = "Raise --seq-len, shrink its media with media.max_tokens_per_sample, or cut it with pack.overlong"
+    mend = "Split it with offset and duration" if recipe.task == "asr" else mend
     limit, cap = pack.capacity, pack.max_visual_tokens or np.inf
     reject(
         "overlong",
         lengths > limit,
         lengths,
-        lambda n: f"{n:,} tokens, and the limit is {limit:,}. Raise --seq-len, {mend}.",
+        lambda n: f"{n:,} tokens, and the limit is {limit:,}. {mend}.",
     )
     reject(
         "too_many_visual_tokens",
@@ -150,8 +151,7 @@ def _stored_batches(build: Build, sizes: np.ndarray, visual: np.ndarray, labels:
 def make_batches(recipe: Recipe, sizes: np.ndarray, visual: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Return each sample's batch, or -1 where it is dropped."""
     settings, pack = recipe.bucket, recipe.pack
-    most = min((limit for limit in (settings.max_samples, pack.max_samples) if limit), default=None)
-    budget = settings.budget or pack.seq_len
+    most, budget = recipe.max_samples, settings.budget or pack.seq_len
     batches, count = np.empty(len(sizes), np.int64), 0
     for chosen in members(labels):
         if pack.order != "manifest":

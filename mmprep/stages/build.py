@@ -30,14 +30,13 @@ from mmprep.stages.settings import Settings, settle
 from mmprep.stages.summary import Summary, count_rejects
 from mmprep.stages.tokenize import Setup, tokenize
 from mmprep.stages.tokenizer_export import tokenizer_export
-from mmprep.store.folder import Folder
+from mmprep.store.folder import REJECTS_FILE, Folder
 from mmprep.store.folders import open_folder
 from mmprep.store.gc import collect, prune_work
 from mmprep.store.media_writer import recover_open_shards
 from mmprep.store.version import Version
+from mmprep.store.warnings import warning_examples
 from mmprep.text.encode import TextSettings
-
-_REJECTS_FILE = "work/rejects.jsonl"
 
 
 class _Refused(Exception):
@@ -49,9 +48,15 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
     started = time.monotonic()
     manifests, folder = find_manifests(options.manifests), open_folder(options.out)
     last = history.load_last(folder)
-    settings = settle(options, guards.published_version(folder), last, reporter)
+    previous = guards.published_version(folder)
+    settings = settle(options, previous, last, reporter)
     with ExitStack() as stack:
         if options.dry_run:
+            try:
+                folder.refuse_if_foreign()
+                guards.refuse_slips(options, previous, settings.given.model)
+            except UsageError as error:
+                reporter.note(f"The real build would stop: {error}")
             folder = Folder(stack.enter_context(tempfile.TemporaryDirectory(prefix="mmprep-dry-run-")))
         stack.enter_context(folder.locked())
         try:
@@ -162,6 +167,7 @@ class _Run:
         summary.published, summary.fingerprint, summary.bytes = True, version.fingerprint, version.size
         summary.packs, summary.fill = counts["packs"], counts["fill"]
         summary.splits, summary.warnings = counts["splits"], counts["warnings"]
+        summary.warning_examples = warning_examples(self._build.folder, version)
         prune_work(self._build.folder, self._build.used)
 
     def _finish(self, ledger: Ledger) -> Summary:
@@ -176,7 +182,7 @@ class _Run:
         if summary.rejected and not summary.published:
             summary.rejects_file = _list_rejects(build.folder, ledger)
         else:
-            build.folder.delete(_REJECTS_FILE)
+            build.folder.delete(REJECTS_FILE)
         now = history.LastBuild(
             as_table(settings.given),
             settings.checkpoint_folders,
@@ -196,5 +202,5 @@ def _list_rejects(folder: Folder, ledger: Ledger) -> str:
             for table in ledger.rejects():
                 rows = table.select(["source", "line", "id", "reason", "message"]).to_pylist()
                 file.writelines(jsonvalues.dumps(row) + "\n" for row in rows)
-        folder.adopt(path, _REJECTS_FILE)
-    return folder.path(_REJECTS_FILE)
+        folder.adopt(path, REJECTS_FILE)
+    return folder.path(REJECTS_FILE)

@@ -14,7 +14,7 @@ from mmprep.stages.context import Build
 from mmprep.stages.ledger import Ledger
 from mmprep.stages.media_tasks import DecodeJob
 from mmprep.stages.plan import Plans
-from mmprep.stages.probe import Probes
+from mmprep.stages.probe import Probes, failure_keys, failure_record
 from mmprep.stages.supervised import run_on_files
 from mmprep.store.cache import Cache
 from mmprep.store.folders import open_folder
@@ -41,8 +41,15 @@ def decode(build: Build, probes: Probes, plans: Plans, ledger: Ledger) -> Media:
     keys = plans.requests.column("key")
     firsts, numbers = distinct(keys)
     keys = keys[firsts]
+    salted = failure_keys(keys, probes.facts.column("salt")[probes.numbers[_first_sources(probes, plans, firsts)]])
+
+    def find(cache: Cache) -> np.ndarray:
+        at = cache.find(keys)
+        at[at < 0] = cache.find(salted[at < 0])
+        return at
+
     cache = _stored(build, keys)
-    stored_at = cache.find(keys)
+    stored_at = find(cache)
     missing = stored_at < 0
     reused = int((~cache.parts.column("reason")[stored_at[~missing]]).sum())
     _check_space(build, plans, firsts, missing)
@@ -53,7 +60,7 @@ def decode(build: Build, probes: Probes, plans: Plans, ledger: Ledger) -> Media:
             break
         _run(build, probes, plans, firsts[missing], cache, failures)
         cache = open_media_cache(build.folder)
-        stored_at = cache.find(keys)
+        stored_at = find(cache)
         missing = (stored_at < 0) & ~np.isin(keys, np.array(list(failures), KEY_DTYPE))
     if missing.any():
         raise MmprepError(
@@ -115,7 +122,7 @@ def _run(
                 dict.fromkeys(range(len(job.keys)), errors) if isinstance(errors, RowError) else errors
             ).items():
                 if error.reason in LASTING_REASONS:
-                    cache.add({"key": job.keys[number], "reason": error.reason, "message": error.message})
+                    cache.add(failure_record(job.keys[number], job.salt, error))
                 else:
                     failures[job.keys[number]] = error
             advance(len(job.keys))
@@ -124,10 +131,14 @@ def _run(
         cache.flush()
 
 
+def _first_sources(probes: Probes, plans: Plans, requests: np.ndarray) -> np.ndarray:
+    chunks = np.searchsorted(plans.requests.offsets, requests, "right") - 1
+    return plans.requests.column("first_source")[requests] + probes.sources.offsets[chunks]
+
+
 def _jobs(probes: Probes, plans: Plans, requests: np.ndarray) -> tuple[int, Iterator[DecodeJob]]:
     """Group the requests by file. Return the number of jobs, and the jobs, costliest first."""
-    chunks = np.searchsorted(plans.requests.offsets, requests, "right") - 1
-    sources = plans.requests.column("first_source")[requests] + probes.sources.offsets[chunks]
+    sources = _first_sources(probes, plans, requests)
     source_counts = plans.requests.column("source_count")[requests]
     # A list of frame files is a job of its own, even if its first frame is also an image.
     _, job_numbers = distinct(np.where(source_counts > 1, -1 - np.arange(len(requests)), probes.numbers[sources]))
@@ -142,7 +153,7 @@ def _jobs(probes: Probes, plans: Plans, requests: np.ndarray) -> tuple[int, Iter
             wanted = plans.requests.take(requests[order[starts[0] : starts[-1]]], ["key", "plan"]).to_pydict()
             leaders = order[starts[:-1]]
             fact_rows = probes.numbers[ranges(sources[leaders], source_counts[leaders])]
-            facts = probes.facts.take(fact_rows, ["file", "probe"]).to_pydict()
+            facts = probes.facts.take(fact_rows, ["file", "probe", "salt"]).to_pydict()
             files_from, plans_from = offsets_of(source_counts[leaders]).tolist(), (starts - starts[0]).tolist()
             for at in range(len(leaders)):
                 own = slice(plans_from[at], plans_from[at + 1])
@@ -152,6 +163,7 @@ def _jobs(probes: Probes, plans: Plans, requests: np.ndarray) -> tuple[int, Iter
                         for f in facts["file"][files_from[at] : files_from[at + 1]]
                     ],
                     facts["probe"][files_from[at]],
+                    facts["salt"][files_from[at]],
                     wanted["key"][own],
                     wanted["plan"][own],
                     float(costs[job_order[first + at]]),

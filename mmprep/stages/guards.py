@@ -31,7 +31,7 @@ def published_version(folder: Folder) -> Version | None:
 
 
 def refuse_slips(options: BuildOptions, previous: Version | None, model: str | None) -> None:
-    if previous is None or options.force or options.dry_run or options.until != "pack":
+    if previous is None or options.force or options.until != "pack":
         return
     mend = "Give --force to replace it, or --out another folder."
     if model != previous.model.name:

@@ -36,6 +36,7 @@ class DecodeJob:
 
     files: list[MediaFile]
     probe: bytes
+    salt: bytes
     keys: list[bytes]
     plans: list[str]
     cost_seconds: float

@@ -60,7 +60,7 @@ def _fill(recipe: Recipe, sizes: np.ndarray, visual: np.ndarray) -> np.ndarray:
     settings, in_order = recipe.pack, recipe.pack.order == "manifest"
     units, capacity = sizes // settings.multiple, settings.seq_len // settings.multiple
     packs = next_fit(units, capacity) if in_order else subset_sum(units, capacity, seed=recipe.seed)
-    caps = [settings.max_visual_tokens or settings.seq_len, settings.max_samples or settings.seq_len]
+    caps = [settings.max_visual_tokens or settings.seq_len, recipe.max_samples or settings.seq_len]
     if np.bincount(packs, visual).max() <= caps[0] and np.bincount(packs).max() <= caps[1]:
         return packs
     loads = np.stack([units, visual, np.ones_like(units)], axis=1)

@@ -18,6 +18,7 @@ from mmprep.families.clip_planning import plan_clips
 from mmprep.families.planning import Probed, plan_sample, settings_planned
 from mmprep.hashing import checksum, key_of, unit_interval
 from mmprep.manifest.sample import Clip, MediaRef, Sample, Text, decode_sample
+from mmprep.media.files import NAMELESS_BYTES
 from mmprep.media.types import AudioProbe, Plan, VideoProbe, decode_probe
 from mmprep.recipe import Recipe
 from mmprep.stages.context import ALGORITHMS, Build
@@ -129,6 +130,7 @@ class _Planner:
         """Return the row's entries by part."""
         media: list[Probed] = []
         spans, warnings = [], list(sample.warnings)
+        side = self._split_point(sample, first_source)
         self._check_kinds(sample.media)
         for ref in sample.media:
             span = range(first_source, first_source := first_source + len(ref.sources))
@@ -140,32 +142,42 @@ class _Planner:
             media.append(item)
             spans.append(span)
         if sample.clip is not None:
-            return self._clip_entries(sample.clip, media[0], spans[0])
+            return self._clip_entries(sample.clip, media[0], spans[0], side)
         plans, notes = plan_sample(self._family, self._recipe, sample.text, media) if media else ([], [])
-        entry = self._entry(sample.text, plans, media, spans, warnings + notes)
+        entry = self._entry(sample.text, plans, media, spans, warnings + notes, side)
         return {0: entry | ({"text": msgspec.msgpack.encode(sample.text)} if len(media) < len(sample.media) else {})}
 
-    def _clip_entries(self, clip: Clip, video: Probed, span: range) -> dict[int, dict[str, Any] | RowError]:
+    def _split_point(self, sample: Sample, first_source: int) -> float:
+        if not sample.media:
+            return unit_interval(sample.text)
+        sources = sample.media[0].sources
+        if sources[0].kind == "tensor" and len(sources) > 1 and not self._fact(first_source + 1)["reason"]:
+            first_source += 1  # Saved frames stand on their video's side.
+        return unit_interval(self._fact(first_source)["content"][:NAMELESS_BYTES])
+
+    def _clip_entries(
+        self, clip: Clip, video: Probed, span: range, side: float
+    ) -> dict[int, dict[str, Any] | RowError]:
         entries: dict[int, dict[str, Any] | RowError] = {}
         seed = self._recipe.seed, self._fact(span[0])["content"], clip
-        for part, planned in plan_clips(clip, video, self._recipe.clips, seed).items():
+        for part, planned in plan_clips(clip, video, self._recipe, seed).items():
             if isinstance(planned, RowError):
                 entries[part] = planned
                 continue
             text, plans = Text(details=jsonvalues.dumps(planned.details)), planned.plans
-            entry = self._entry(text, plans, [video] * len(plans), [span] * len(plans), planned.warnings)
+            entry = self._entry(text, plans, [video] * len(plans), [span] * len(plans), planned.warnings, side)
             shape = int.from_bytes(key_of([each.shape for each in plans])[:8])
             entries[part] = entry | {"text": msgspec.msgpack.encode(text), "shape": shape}
         return entries
 
     def _entry(
-        self, text: Text, plans: list[Plan], media: list[Probed], spans: list[range], warnings: list[str]
+        self, text: Text, plans: list[Plan], media: list[Probed], spans: list[range], warnings: list[str], side: float
     ) -> dict[str, Any]:
         requests = [self._request(*each) for each in zip(plans, media, spans, strict=True)]
         return {
             "text_key": key_of(text, [request["plan"] for request in requests]),
             "seconds": sum(p.duration_seconds for p in plans if p.samples) or sum(p.duration_seconds for p in plans),
-            "split_point": unit_interval(self._fact(spans[0][0])["content"] if spans else text),
+            "split_point": side,
             "media": requests,
             "warnings": list(dict.fromkeys(warnings)),
         }

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ import pyarrow as pa
 from mmprep import locations
 from mmprep.errors import RowError
 from mmprep.hashing import checksum, key_of
-from mmprep.media.files import Search
+from mmprep.media.files import Search, is_sampled
 from mmprep.media.retry import LASTING_REASONS
 from mmprep.media.types import Download, MediaFile, Source
 from mmprep.stages import media_tasks
@@ -27,6 +28,7 @@ from mmprep.store.tables import KEY, KEY_DTYPE, Parts, distinct, table_of, write
 
 _REQUEST_SECONDS = 0.01
 _WINDOW = 50_000
+_NO_SALT = bytes(16)
 
 # A file's stamp → its content id, and a content id → its probe.
 LOOKUPS = pa.schema({"key": KEY, "value": pa.large_binary(), "reason": pa.string(), "message": pa.string()})
@@ -36,6 +38,7 @@ FACTS = pa.schema(
         "name": pa.large_string(),
         "file": pa.large_binary(),
         "content": KEY,
+        "salt": KEY,  # for `failure_keys`
         "probe": pa.large_binary(),
         "reason": pa.string(),
         "message": pa.large_string(),
@@ -53,6 +56,19 @@ class Probes:
     def content(self) -> str:
         """A hash of the set of files, wherever they lie."""
         return checksum(np.unique(self.facts.column("content")).tobytes())
+
+
+def failure_keys(keys: np.ndarray, salts: np.ndarray) -> np.ndarray:
+    """Return the keys that lasting failures are kept under.
+
+    A large file can be mended without a change in its sampled hash, so its salt is its stamp. Any other's is zeros.
+    """
+    return (keys.view(np.uint8) ^ salts.view(np.uint8)).view(KEY_DTYPE)
+
+
+def failure_record(key: bytes, salt: bytes, error: RowError) -> dict[str, Any]:
+    salted = failure_keys(np.frombuffer(key, KEY_DTYPE), np.frombuffer(salt, KEY_DTYPE)).tobytes()
+    return {"key": salted, "reason": error.reason, "message": error.message}
 
 
 @contextmanager
@@ -73,12 +89,17 @@ def _facts(build: Build, caches: dict[str, Cache], sources: list[bytes], advance
     shared = media_tasks.Shared(build.folder, build.recipe.decode, _search(build))
     located = dict(run_on_files(build, media_tasks.locate_files, shared, sources, _locate_seconds))
     stamped = dict(result for result in located.values() if not isinstance(result, RowError))
+    salts = {file: stamp for file, stamp in stamped.items() if is_sampled(file)}
 
     def look_up(stage: str, keys: dict[MediaFile, bytes], function: Any, cost: Any, tick: Any) -> dict[MediaFile, Any]:
         cache, wanted = caches[stage], {key: file for file, key in keys.items()}
-        at = cache.find(np.array(list(wanted), KEY_DTYPE))
-        columns = cache.parts.take(at[at >= 0]).to_pydict().values()
-        results = {key: RowError(*error) if error[0] else value for key, value, *error in zip(*columns, strict=True)}
+        plain = np.array(list(wanted), KEY_DTYPE)
+        salted = failure_keys(plain, np.array([salts.get(file, _NO_SALT) for file in wanted.values()], KEY_DTYPE))
+        at = cache.find(plain)
+        at[at < 0] = cache.find(salted[at < 0])
+        columns = cache.parts.take(at[at >= 0], ["value", "reason", "message"]).to_pydict().values()
+        found = zip(compress(wanted, (at >= 0).tolist()), *columns, strict=True)
+        results = {key: RowError(*error) if error[0] else value for key, value, *error in found}
         missing = [file for key, file in wanted.items() if key not in results]
         tick(len(keys) - len(missing))
         for file, result in run_on_files(build, function, shared, missing, cost):
@@ -88,7 +109,7 @@ def _facts(build: Build, caches: dict[str, Cache], sources: list[bytes], advance
             if not isinstance(result, RowError):
                 cache.add({"key": keys[file], "value": result})
             elif result.reason in LASTING_REASONS:
-                cache.add({"key": keys[file], "reason": result.reason, "message": result.message})
+                cache.add(failure_record(keys[file], salts.get(file, _NO_SALT), result))
         cache.flush()
         return {file: results[key] for file, key in keys.items()}
 
@@ -104,19 +125,20 @@ def _facts(build: Build, caches: dict[str, Cache], sources: list[bytes], advance
 
     records = []
     for source in sources:
-        result = located[source]
+        result, salt = located[source], _NO_SALT
         if isinstance(result, RowError):
             record: dict[str, Any] = {
                 "name": locations.redacted(msgspec.msgpack.decode(source, type=Source).path)[:500]
             }
         else:
             file, result = result[0], probes.get(result[0], contents[result[0]])
-            record = {"name": file.name, "file": msgspec.msgpack.encode(file)}
+            record, salt = {"name": file.name, "file": msgspec.msgpack.encode(file)}, salts.get(file, _NO_SALT)
         if isinstance(result, RowError):
             record |= {"content": bytes(16), "reason": result.reason, "message": result.message}
         else:
             record |= {"content": contents[file], "probe": result}
-        records.append(record | {"digest": key_of(*(value for key, value in record.items() if key != "file"))})
+        digest = key_of(*(value for key, value in record.items() if key != "file"))
+        records.append(record | {"digest": digest, "salt": salt})
     return table_of(records, FACTS)
 
 

@@ -1,6 +1,7 @@
 """Read: manifests → work/rows, one file for each chunk of rows."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -17,7 +18,7 @@ from mmprep.executors import Task
 from mmprep.executors.supervision import run_surely
 from mmprep.hashing import checksum, key_of
 from mmprep.locations import absolute, parent_of, redacted, storable
-from mmprep.manifest.files import read_rows
+from mmprep.manifest.files import read_rows, row_hash
 from mmprep.manifest.parse import parse_row, row_group, row_id, settings_read
 from mmprep.manifest.row import Row, parse_json
 from mmprep.manifest.sample import Sample
@@ -32,6 +33,7 @@ from mmprep.store.tables import KEY, Parts, is_intact, table_of, write_bytes, wr
 CHUNK_ROWS = 4096
 _CHUNK_CHARACTERS = 16 << 20
 _KEPT_ROW_CHARACTERS = 1 << 20
+_ESCAPE = re.compile(r"\\(?:(/)|.)")  # pandas and PHP escape every slash, which would hide a URL
 
 ROWS = pa.schema(
     {
@@ -120,7 +122,7 @@ def _read_chunk(folder: Folder, prefix: str, recipe: Recipe, chunk: _Chunk, mani
     for line, text in zip(chunk.lines, chunk.texts, strict=True):
         raw = text.encode(errors="backslashreplace")
         record: dict[str, Any] = {"id": f"{file_name}:{line}", "line": line, "sources": [], "group": ""}
-        record["row_hash"] = xxhash.xxh3_64_intdigest(raw)
+        record["row_hash"] = row_hash(text)
         record["row"] = raw if len(raw) <= _KEPT_ROW_CHARACTERS else None
         try:
             row = Row(parse_json(text), recipe.fields)
@@ -133,8 +135,8 @@ def _read_chunk(folder: Folder, prefix: str, recipe: Recipe, chunk: _Chunk, mani
             }
         except RowError as error:
             record |= {"reason": error.reason, "message": error.message}
-        if record["row"] and b"://" in raw:
-            record["row"] = redacted(raw.decode())
+        if record["row"] and (b"://" in raw or rb":\/\/" in raw):
+            record["row"] = redacted(_ESCAPE.sub(lambda found: found[1] or found[0], raw.decode()))
         records.append(record)
     metadata = {"inline": write_bytes(folder, "work/inline/", inline, ".bin")} if inline else {}
     for record in records:

@@ -55,7 +55,8 @@ def settle(options: BuildOptions, previous: Version | None, last: LastBuild, rep
         )
     if given.task == "clips":
         reporter.note("Building clips, which need no model.")
-        refuse_slips(options, previous, None)
+        if not options.dry_run:
+            refuse_slips(options, previous, None)
         given = replace(given, model=None)
         return Settings(given, Clips().resolve(given), Clips(), None, "", {})
     named = given.composed.tokenizer or given.model
@@ -69,7 +70,8 @@ def settle(options: BuildOptions, previous: Version | None, last: LastBuild, rep
     else:
         reporter.note(f"Building for {model}.")
     given = replace(given, model=model)
-    refuse_slips(options, previous, model)
+    if not options.dry_run:
+        refuse_slips(options, previous, model)
 
     names = [name for name in (model, given.composed.image_checkpoint) if name]
     checkpoint, *others = found = [

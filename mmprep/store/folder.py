@@ -16,6 +16,7 @@ from mmprep.errors import FolderBusy, UsageError
 
 CURRENT = "dataset.json"
 MARKER = ".mmprep"
+REJECTS_FILE = "work/rejects.jsonl"  # of a build that published nothing
 _HARMLESS = {"lost+found", ".DS_Store", ".gitignore", ".gitkeep", ".mmprep.lock"}
 _CHECKSUM_IN_NAME = re.compile(r"(?:^|[/-])([0-9a-f]{32})\.(?:arrow|json|bin)$")
 _SCRATCH = re.compile(r"[0-9a-f]{32}\.tmp")
@@ -129,7 +130,13 @@ class Folder:
             elif path.name.startswith("facts-") or path.name == "downloads":
                 shutil.rmtree(path, ignore_errors=True)
 
-    def refuse_if_foreign(self, names: list[str]) -> None:
+    def top_names(self) -> list[str]:
+        if os.path.isfile(self.location):
+            raise UsageError(f"{self.location} is a file. Give --out a folder.")
+        return os.listdir(self.location) if os.path.exists(self.location) else []
+
+    def refuse_if_foreign(self) -> None:
+        names = self.top_names()
         foreign = sorted(set(names) - _HARMLESS)
         ours = MARKER in names or (CURRENT in names and b'"mmprep"' in self.read(CURRENT, 200))
         if foreign and not ours:
@@ -141,10 +148,8 @@ class Folder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Create or claim the folder, and hold it against other writers. The lock dies with the process."""
-        if os.path.isfile(self.location):
-            raise UsageError(f"{self.location} is a file. Give --out a folder.")
+        self.refuse_if_foreign()
         os.makedirs(self.location, exist_ok=True)
-        self.refuse_if_foreign(os.listdir(self.location))
         Path(self.path(MARKER)).touch()
         with held_lock(Path(self.path(".mmprep.lock")), self.location):
             yield

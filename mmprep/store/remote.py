@@ -173,6 +173,9 @@ class RemoteFolder(Folder):
             self._call(name, lambda storage, path: storage.rm_file(path))
         self._copy_path(name).unlink(missing_ok=True)
 
+    def top_names(self) -> list[str]:
+        return [about["name"].rstrip("/").rpartition("/")[2] for about in self._listing("")]
+
     def free_bytes(self) -> int | None:
         return None
 
@@ -180,7 +183,7 @@ class RemoteFolder(Folder):
     def locked(self) -> Iterator[None]:
         """A file lock holds off this machine's builds, and a lease that is renewed holds off the others'."""
         with held_lock(self.scratch / "lock", self.location):
-            self.refuse_if_foreign([about["name"].rstrip("/").rpartition("/")[2] for about in self._listing("")])
+            self.refuse_if_foreign()
             self.write(MARKER, b"")
             holder, stop = f"{socket.gethostname()}:{self.scratch}", threading.Event()
             self._take_lease(holder)

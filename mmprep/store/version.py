@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from mmprep.errors import DatasetError
 from mmprep.hashing import checksum
-from mmprep.store.folder import CURRENT, Folder
+from mmprep.store.folder import CURRENT, REJECTS_FILE, Folder
 from mmprep.store.tables import FileInfo
 
 FORMAT_VERSION = 1
@@ -106,9 +106,12 @@ def load_version(folder: Folder, fingerprint: str | None = None) -> Version:
         try:
             return read_version_file(folder, CURRENT)
         except (FileNotFoundError, NotADirectoryError):
-            raise DatasetError(
-                f"{folder.path(CURRENT)} does not exist. Build the dataset with: mmprep pack MANIFEST --out DIR"
-            ) from None
+            if folder.location.endswith(CURRENT):
+                raise DatasetError(f"{folder.location}: name the dataset's folder, not this file.") from None
+            mend = "Build the dataset with: mmprep pack MANIFEST --out DIR"
+            if folder.exists(REJECTS_FILE):
+                mend = f"The last build published nothing; its rejects are in {folder.path(REJECTS_FILE)}"
+            raise DatasetError(f"{folder.path(CURRENT)} does not exist. {mend}") from None
     names = version_files(folder)
     found = [
         name for name in names if _FINGERPRINT.fullmatch(fingerprint) and name.startswith(f"versions/{fingerprint}")

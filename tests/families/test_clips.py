@@ -128,3 +128,12 @@ def test_every_window_and_context_frame_comes_from_one_pass(clips, build, monkey
     monkeypatch.setattr(decode, "open_container", lambda file, **options: opened.append(file) or real(file, **options))
     monkeypatch.setattr(build, "executor", InThisProcess())
     assert clips(windows="all", num_frames=4, context_frame=True).samples.num_rows == 4 and len(opened) == 1
+
+
+def test_a_part_in_seconds_is_refused_and_pixels_can_be_made_square(build, corpus):
+    row = {"video": str(next(corpus.rglob("sar_2x1.mp4"))), "caption": "a"}
+    dataset = build([row, row | {"video_start": 1}], None, task="clips", clips__num_frames=2)
+    assert reasons(dataset) == {2: "bad_field"}
+    height, width = dataset[0]["video"].shape[-2:]
+    square = build(None, None, task="clips", clips__num_frames=2, video__square_pixels=True)
+    assert square[0]["video"].shape[-2:] == (height, 2 * width)

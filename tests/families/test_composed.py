@@ -165,3 +165,11 @@ def test_llava_next_equals_its_processor_and_its_samples_alone(build, mixed_rows
         answers = [f" {turn['content']}<|im_end|>" for turn in row["messages"][1::2]]
         assert reference.trained_texts(processor("llava_next").tokenizer, dataset.sample(number)["labels"]) == answers
     reference.assert_packs_equal_samples_alone(model("llava_next"), dataset)
+
+
+def test_a_sound_track_that_starts_late_stays_in_step_with_its_picture(build, tmp_path):
+    write_sound(tmp_path / "a.mkv", sound := chirp(4, 16_000), codec="flac", with_video=True, delay=2)
+    rows = [video_row({"video": "a.mkv", "video_start": start, "video_end": start + 1}) for start in (3, 4.5, 1.5)]
+    dataset = build(rows, None, composed__tokenizer=VOCABULARY, video__with_audio=True)
+    for number, (first, stop) in enumerate([(16_000, 32_000), (40_000, 56_000), (0, 8000)]):
+        np.testing.assert_allclose(dataset.media(number)[1].data, sound[first:stop], atol=1e-4)

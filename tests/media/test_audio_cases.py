@@ -1,3 +1,4 @@
+import av
 import numpy as np
 import pytest
 
@@ -72,3 +73,27 @@ def test_sound_that_is_too_long_short_or_absent(build, tmp_path):
     dataset = build(None, WHISPER, audio__overlong="cut", decode__store="jpeg")
     assert len(waveform(dataset, 1)) == 480_000 and warning_codes(dataset, 1) == {"audio_cut"}
     assert (build.last.media_decoded, build.table("media")["nbytes"][1].as_py()) == (1, 960_000)
+
+
+def test_sound_that_is_cut_off_or_has_a_hole(build, tmp_path):
+    rows = []
+    for name, codec in (("a.wav", "pcm_s16le"), ("a.mp3", "libmp3lame"), ("a.mka", "flac"), ("a.opus", "libopus")):
+        data = write_sound(tmp_path / name, chirp(9, 48_000), 48_000, codec=codec).read_bytes()
+        half = len(data) // 4 * 2
+        rest = bytes(2000) + data[half + 2000 :] if name == "a.opus" else b""
+        (tmp_path / f"bad-{name}").write_bytes(data[:half] + rest)
+        rows += [speech(name), speech(f"bad-{name}")]
+    dataset = build(rows, WHISPER)
+    assert [warning_codes(dataset, number) for number in range(7)] == [set(), {"cut_off"}] * 3 + [set()]
+    assert reasons(dataset) == {8: "media_damaged"}
+
+
+def test_a_gap_in_a_sound_track_is_a_warning(build, tmp_path):
+    whole = write_sound(tmp_path / "whole.mka", chirp(6, 16_000), codec="flac")
+    with av.open(str(whole)) as source, av.open(str(tmp_path / "gap.mka"), "w") as target:
+        copy = target.add_stream_from_template(source.streams.audio[0])
+        for packet in source.demux():
+            if packet.size and not 2 < packet.pts * packet.time_base < 3:
+                packet.stream = copy
+                target.mux(packet)
+    assert warning_codes(build([speech("gap.mka")], WHISPER), 0) == {"sound_gap"}

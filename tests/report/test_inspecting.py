@@ -118,3 +118,20 @@ def test_recipes_are_listed_and_printed():
     printed = run("recipes", "clips").stdout
     assert printed.startswith("#") and tomllib.loads(printed)["task"] == "clips"
     assert json.loads(run("info", "nowhere", "--json", code=1).stdout)["error"]
+
+
+def test_a_rejected_row_is_stored_without_its_queries_and_written_out_whole(build, tmp_path):
+    text = 'See "https://example.com/watch?v=secret"\nThanks'
+    rows = [json.dumps(chat(text, "b", images=["gone.png"])), json.dumps(chat(text, "")).replace("/", "\\/")]
+    dataset = build([chat("a", "b"), *rows])
+    stored = [json.loads(row)["messages"][0]["content"] for row in dataset.rejects["row"].to_pylist()]
+    assert stored == ['See "https://example.com/watch?…"\nThanks'] * 2
+    run("info", build.out, "--rejects", "--out", tmp_path / "mend.jsonl")
+    assert (tmp_path / "mend.jsonl").read_text().splitlines() == rows
+
+
+def test_a_dry_run_says_what_would_stop_the_build(build, tmp_path):
+    build([chat("a", "b"), chat("c", "d")])
+    assert "would stop" not in run(*build.command("--dry-run")).stderr
+    assert "--limit would leave" in run(*build.command("--dry-run", "--limit=1")).stderr
+    assert "mmprep did not write" in run(*build.command("--dry-run", out=tmp_path)).stderr

@@ -130,3 +130,16 @@ def test_the_reference_says_where_we_differ_on_purpose_and_catches_changed_pixel
 def test_a_wrong_frame_from_their_decoder_is_said_to_be_theirs(build, corpus):
     build([video_row(corpus / "llamafactory/data/mllm_demo_data/2.avi")])
     assert findings(build) == [("on purpose", "their decoder gives other frames than a start-to-end decode")]
+
+
+def test_damage_in_an_earlier_version_alone_has_a_mend_that_works(build, mixed_rows):
+    first = build(mixed_rows[1:2]).fingerprint
+    shard = next((build.out / "media").iterdir())
+    build(mixed_rows[3:4])
+    flip(shard, random.Random(0))
+    said = run("verify", build.out, code=1).stderr
+    earlier = build.out / f"versions/{first}.json"
+    assert "the current version is sound" in said and str(earlier) in said
+    earlier.unlink()
+    run("gc", build.out)
+    run("verify", build.out)

@@ -156,3 +156,26 @@ def test_batches_of_single_samples_for_rl(build, mixed_rows, model):
     halves = [list(mmprep.SampleSampler(dataset, 3, rank=rank, world_size=2)) for rank in range(2)]
     assert {number for half in halves for batch in half for number in batch} == set(range(23))
     assert samples.collate([samples[0], samples[1]])["score"] == [None, 0.5]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_resuming_at_the_end_of_an_epoch_goes_on_with_the_next(workers, datasets):
+    first, second = (
+        StatefulDataLoader(Numbers(), batch_size=None, sampler=mmprep.PackSampler(datasets[0]), num_workers=workers)
+        for _ in range(2)
+    )
+    earlier = list(first)
+    second.load_state_dict(first.state_dict())
+    for loader in (first, second):
+        loader.sampler.set_epoch(1)
+    assert list(second) == list(first) != earlier
+
+
+def test_a_mixture_normalises_on_the_device(datasets):
+    paths = [dataset._source.reader.folder.location for dataset in datasets]
+    mixed = mmprep.MixedDataset([mmprep.PackedDataset(path, pixels="uint8") for path in paths])
+    pack = next(pack for pack in range(len(datasets[1])) if about(datasets[1], pack)[1])
+    moved = mixed.to_device(mixed[len(datasets[0]) + pack], "cpu")
+    torch.testing.assert_close(moved["pixel_values"], datasets[1][pack]["pixel_values"])
+    with pytest.raises(TypeError, match="PackedDataset"):
+        mmprep.MixedDataset(paths)

@@ -4,10 +4,14 @@ import json
 import os
 import shutil
 
+import av
 import numpy as np
 import pytest
+import torch
 
 import mmprep
+from mmprep.media.files import content_id
+from mmprep.media.types import MediaFile
 from mmprep.stages.context import ALGORITHMS
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, image_row, reasons, video_row
@@ -138,3 +142,38 @@ def test_a_truncated_file_is_made_again(pattern, built):
     for path in built.out.glob(pattern):
         path.write_bytes(path.read_bytes()[:-9])
     assert "pixel_values_videos" in built()[0] and built.last.fingerprint == fingerprint
+
+
+def large_video(path):
+    """Its content hash covers only some blocks."""
+    noise = np.random.default_rng(0).integers(0, 256, (12, 512, 768, 3), np.uint8)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(
+            "libx264", rate=2, width=768, height=512, options={"qp": "1", "preset": "ultrafast"}
+        )
+        stream.pix_fmt = "yuv444p"
+        for frame in (*map(av.VideoFrame.from_ndarray, noise), None):
+            container.mux(stream.encode(frame))
+    assert path.stat().st_size > 10 << 20
+    return path
+
+
+@pytest.mark.parametrize("at", [100_000, 5_000_000], ids=["in the first frame", "in a later frame"])
+def test_a_large_video_that_is_mended_in_place_is_tried_again(at, build, tmp_path):
+    whole = (path := large_video(tmp_path / "a.mp4")).read_bytes()
+    file = MediaFile("video", str(path), len(whole))
+    sound_id = content_id(file)
+    path.write_bytes(whole[:at] + bytes(20_000) + whole[at + 20_000 :])
+    assert content_id(file) == sound_id
+    assert reasons(build([chat("a", "b"), video_row(path)])) == {2: "media_damaged"}
+    assert work(build) == (0, 0, 0, False)
+    path.write_bytes(whole)
+    assert reasons(build()) == {}
+
+
+def test_a_video_keeps_its_side_under_another_name_and_as_saved_frames(build, tmp_path):
+    (tmp_path / "b.mp4").symlink_to(large_video(tmp_path / "a.mp4"))
+    torch.save({"frames": torch.zeros(2, 3, 64, 64), "metadata": {"fps": 1}}, tmp_path / "a.pt")
+    rows = [video_row("a.mp4"), video_row("b.mp4"), video_row("a.mp4", preprocessed_video="a.pt")]
+    for share in np.arange(0.05, 1, 0.1).tolist():
+        assert set(build.summary(rows, split__validation=share).splits.values()) == {0, 3}

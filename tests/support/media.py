@@ -96,7 +96,7 @@ def chirp(seconds, rate, *, start_hertz=200):
     return 0.4 * np.sin(2 * np.pi * (start_hertz + 20 * times) * times)
 
 
-def write_sound(path, channels, rate=16_000, *, codec="pcm_s16le", with_video=False):
+def write_sound(path, channels, rate=16_000, *, codec="pcm_s16le", with_video=False, delay=0):
     """`channels` is [samples] or [channels, samples], from -1 to 1."""
     channels = np.atleast_2d(channels)
     layout = ("mono", "stereo")[len(channels) - 1]
@@ -104,11 +104,11 @@ def write_sound(path, channels, rate=16_000, *, codec="pcm_s16le", with_video=Fa
         stream = container.add_stream(codec, rate=rate, layout=layout)
         if with_video:
             video = container.add_stream("libx264", rate=10, width=96, height=64)
-            for number in range(channels.shape[1] * 10 // rate):
+            for number in range(channels.shape[1] * 10 // rate + 10 * delay):
                 container.mux(video.encode(av.VideoFrame.from_ndarray(numbered(number, np.asarray(scene(96, 64))))))
             container.mux(video.encode())
         frame = av.AudioFrame.from_ndarray(np.rint(channels * 32768).astype(np.int16), "s16p", layout)
-        frame.rate, frame.pts = rate, 0
+        frame.rate, frame.pts = rate, delay * rate
         container.mux(stream.encode(frame) + stream.encode())
     return path
 

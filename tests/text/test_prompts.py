@@ -120,3 +120,26 @@ def test_preprocessed_frames_stand_in_for_decoding(build, tmp_path):
     }
     assert first_numbers(build(None, task="prompt", video__preprocessed="never")) == [0, 0, 0]
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "smolvlm"])
+def test_saved_frames_in_uint8_shrink_to_the_budget(name, build, tmp_path):
+    frames = np.stack([numbered(number, np.asarray(scene(256, 256))) for number in range(16)])
+    torch.save({"frames": torch.tensor(frames).permute(0, 3, 1, 2), "metadata": {"fps": 2}}, tmp_path / "a.pt")
+    rows = [{"problem": "<video>a", "preprocessed_video": "a.pt"}]
+    assert len(build(rows, name, task="prompt").media(0)[0].data) == 16
+    dataset = build(None, name, task="prompt", media__max_tokens_per_sample=300)
+    assert 150 < dataset.samples["video_tokens"][0].as_py() <= 300 and warning_codes(dataset, 0) == {"media_shrunk"}
+    video = dataset.media(0)[0]
+    assert [number_in(frame) for frame in video.data] == video.frame_indices
+
+
+def test_a_template_keeps_the_order_of_media_and_warns_of_a_missing_field(build, tmp_path):
+    for name, width in (("inline", 512), ("listed", 768)):
+        scene(width, 256).save(tmp_path / f"{name}.png")
+    parts = [{"type": "image", "path": "inline.png"}, {"type": "image"}, {"type": "text", "text": "Which?"}]
+    row = {"prompt": [{"role": "user", "content": parts}], "images": ["listed.png"]}
+    template = "{{ content }}{{ hint }}{{ '!' if loud }}{{ more | default('') }}"
+    dataset = build([row | {"hint": "Look."}, row], task="prompt", prompt__template=template)
+    assert [item.data.shape[2] for item in dataset.media(0)] == [512, 768]
+    assert [warning_codes(dataset, number) for number in range(2)] == [set(), {"template_field_missing"}]

@@ -6,6 +6,7 @@ from mmprep.manifest.row import Row, as_json, as_text, bad_field
 from mmprep.manifest.turns import DraftTurn, turn_of
 
 SHAPES = (("instruction", "input", "output"), ("query", "response"))
+ANSWER_KEYS = ("output", "response")
 
 
 def read(row: Row) -> tuple[list[DraftTurn], Any]:
@@ -22,6 +23,6 @@ def read(row: Row) -> tuple[list[DraftTurn], Any]:
         turns.append(turn_of("user", "\n".join(line for line in lines if line), "instruction"))
     else:
         turns.append(turn_of("user", row.take("query"), "query"))
-    if (answer := row.take("output", "response")) is not None:
+    if (answer := row.take(*ANSWER_KEYS)) is not None:
         turns.append(turn_of("assistant", answer, "output"))
     return turns, None

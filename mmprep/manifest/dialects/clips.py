@@ -18,6 +18,11 @@ def read(row: Row, settings: ClipSettings) -> Sample | None:
     ref = media_ref("video", entry)
     if len(ref.sources) > 1 or ref.is_frame_list or ref.options != MediaOptions():
         raise bad_field("video", entry, "one video file, with no settings: windows and [clips] choose its frames")
+    for name in ("video_start", "video_end"):
+        if row.peek(name) not in (None, ""):
+            raise RowError(
+                "bad_field", f'clips take no "{name}". Give that part as a window, in "{settings.windows_key}".'
+            )
     caption = row.take(settings.caption_key)
     if listed := row.take(settings.windows_key):
         windows = _windows(listed, settings, caption)

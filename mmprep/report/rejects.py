@@ -1,0 +1,32 @@
+"""A dataset's rejects, and their rows as a manifest to mend."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from mmprep.errors import MmprepError
+from mmprep.manifest.files import read_rows, row_hash
+from mmprep.store.reader import Reader
+
+
+def each_reject(reader: Reader) -> Iterator[dict[str, Any]]:
+    for batch in reader.tables["rejects"].table.drop_columns("row_hash").to_batches():
+        yield from batch.to_pylist()
+
+
+def write_rejected_rows(reader: Reader, path: str) -> tuple[int, int]:
+    """Write each rejected row once, as it stood. Return how many were written, and how many were too large to keep."""
+    rejects = reader.tables["rejects"].table.select(["source", "line", "row", "row_hash"]).to_pylist()
+    rows = {(reject["source"], reject["line"], reject["row_hash"]): reject["row"] for reject in rejects}
+    # A stored row lacks its URLs' queries, and a large one is not stored. Those are taken from their manifests.
+    altered = {place for place, row in rows.items() if row is None or row_hash(row) != place[2]}
+    originals, hashes = {}, {place[2] for place in altered}
+    for source in {place[0] for place in altered}:
+        with suppress(MmprepError):
+            for _, text in read_rows(reader.version.manifests[source]):
+                if (found := row_hash(text)) in hashes:
+                    originals[found] = text
+    texts = [text for place, row in rows.items() if (text := originals.get(place[2], row))]
+    with open(path, "x", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(" ".join(line.strip(" \t") for line in text.split("\n")) + "\n" for text in texts)
+    return len(texts), len(rows) - len(texts)

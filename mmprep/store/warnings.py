@@ -1,0 +1,23 @@
+"""An example of each of a version's warnings."""
+
+import pyarrow.compute as compute
+
+from mmprep.store.folder import Folder
+from mmprep.store.tables import read_table
+from mmprep.store.version import SPLITS, Version
+
+
+def warning_examples(folder: Folder, version: Version) -> dict[str, str]:
+    """Return, by code, the first sample's place and what happened to it."""
+    left, examples = list(version.counts["warnings"]), {}
+    for split in SPLITS if left else ():
+        for batch in read_table(folder, version.tables[f"samples/{split}"]).to_batches():
+            notes = batch["warnings"].flatten()
+            for code in list(left):
+                if (at := compute.index(compute.starts_with(notes, f"{code}:"), True).as_py()) >= 0:
+                    row = compute.list_parent_indices(batch["warnings"])[at].as_py()
+                    examples[code] = (
+                        f"{batch['source'][row]}:{batch['line'][row]}{notes[at].as_py().removeprefix(code)}"
+                    )
+                    left.remove(code)
+    return examples
