@@ -60,8 +60,10 @@ def text_rows(bench):
         rows = (chat(f"What is {n} plus {n % 97}?", f"It is {n + n % 97}." + " Yes." * (n % 7)) for n in range(count))
         start(bench, rows)
         seconds, peak, _, own = command(bench, "pack")
-        results.append((f"{count:,}", seconds, own, peak, 1000 * timed(lambda: len(load(bench.out))).wall))
-    show("Short text rows", ("Rows", "Build: s", "Driver: CPU s", "Largest process: MiB", "Opening: ms"), results)
+        report = timed(lambda: subprocess.check_output([*COMMAND, "report", bench.out])).wall
+        results.append((f"{count:,}", seconds, own, peak, 1000 * timed(lambda: len(load(bench.out))).wall, report))
+    columns = ("Rows", "Build: s", "Driver: CPU s", "Largest process: MiB", "Opening: ms", "Report: s")
+    show("Short text rows", columns, results)
 
 
 def run(bench):

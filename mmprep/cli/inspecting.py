@@ -91,7 +91,8 @@ def show(directory: str, sample: str, *, version: str | None, split: str, by_id:
     row = view.row
     screen.print(plain(f"Sample {number}, id {row['id']}", "bold"))
     facts = {"Source": f"{row['source']}:{row['line']}", "Pack": f"{row['pack']:,}"}
-    facts["Length"] = f"{row['length']:,}, of which {row['trained_tokens']:,} are trained on"
+    trained = f", of which {row['trained_tokens']:,} are trained on" if row["trained_tokens"] else ""
+    facts["Length"] = counted(row["length"], "frame" if "frames" in view.notes else "token") + trained
     facts |= {"Same id": ", ".join(map(str, others[:_LISTED])), "Group": row["group"]}
     for label, text in [
         *facts.items(),
