@@ -13,6 +13,8 @@ _LOG_EVERY_SECONDS = 60
 def _status(done: int, total: int | None, unit: str, seconds: float, *, running: bool) -> str:
     if not unit:
         return f"{seconds:.1f} s"
+    if done == 1 and not (total and running):
+        unit = unit.removesuffix("s")
     rate = done / max(seconds, 1e-9)
     text = f"{done:,}{f'/{total:,}' if total and running else ''} {unit}, {rate:,.{1 if rate < 100 else 0}f}/s"
     if not running:
