@@ -66,16 +66,20 @@ def test_frame_settings(settings, expected, clips):
 
 
 def test_one_window_is_a_seeded_choice_unless_the_row_fixes_it(clips):
-    def window(dataset):
-        return dataset.sample(0)["window"].item()
+    """The draws depend on the video's bytes, so there are enough of them to reach every window whatever those are."""
+    rows = [{"video": "a.mp4", "t2w_windows": [w | {"caption": f"Row {n}."} for w in WINDOWS]} for n in range(80)]
 
-    chosen = [window(clips(num_frames=8, seed=seed)) for seed in range(12)]
-    assert set(chosen) == {0, 1, 3} and window(clips(num_frames=8, seed=5)) == chosen[5]
-    assert 4 in {window(clips(num_frames=8, seed=seed, keep_last_window=True)) for seed in range(12)}
+    def windows(**settings):
+        dataset = clips(rows, num_frames=8, **settings)
+        return [dataset.sample(number)["window"].item() for number in range(len(rows))]
+
+    chosen = windows(seed=5)
+    assert set(chosen) == {0, 1, 3} and windows(seed=6) != chosen == windows(seed=5)
+    assert set(windows(keep_last_window=True)) == {0, 1, 3, 4}
     dataset = clips(
         [{"video": "a.mp4", "t2w_windows": WINDOWS, "chunk_index": index} for index in (4, 2, 9)], num_frames=8
     )
-    assert window(dataset) == 4 and reasons(dataset) == {2: "window_too_short", 3: "bad_field"}
+    assert dataset.sample(0)["window"].item() == 4 and reasons(dataset) == {2: "window_too_short", 3: "bad_field"}
 
 
 def test_filters_use_the_files_own_rate_and_warn_where_the_row_disagrees(clips, tmp_path):
