@@ -22,7 +22,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# The tests start many processes. Where Python may not write bytecode, each would compile the package again.
 test: lint
+	$(BIN)/python -m compileall -q mmprep
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 5
 
 # make bench [VIDEOS=folder] [ONLY="decode loader"]
