@@ -25,7 +25,7 @@ lint: install
 # The tests start many processes. Where Python may not write bytecode, each would compile the package again.
 test: lint
 	$(BIN)/python -m compileall -q mmprep
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 5
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 5
 
 # make bench [VIDEOS=folder] [ONLY="decode loader"]
 bench: $(VENV)/.bench
