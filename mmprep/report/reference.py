@@ -10,13 +10,12 @@ import msgspec
 import numpy as np
 import torch
 import transformers
-import xxhash
 from PIL import Image
 
 from mmprep import jsonvalues
 from mmprep.errors import MmprepError, UsageError
 from mmprep.families.base import Item
-from mmprep.manifest.files import read_rows
+from mmprep.manifest.files import read_rows, row_hash
 from mmprep.manifest.parse import parse_row
 from mmprep.manifest.row import Row, parse_json
 from mmprep.manifest.sample import MediaRef, Sample
@@ -77,7 +76,7 @@ class Reference:
                 f"sample {number} ({row['source']}:{row['line']})",
                 texts.get((row["source"], row["line"]), ""),
             )
-            if xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace")) != row["row_hash"]:
+            if row_hash(text) != row["row_hash"]:
                 yield Finding(place, "skipped", "its manifest has changed or moved since the build")
                 continue
             try:

@@ -1,6 +1,5 @@
 """The loader."""
 
-import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -140,17 +139,7 @@ class PackedDataset(Dataset[Batch]):
         non_blocking: bool = True,
     ) -> Batch:
         """Move a batch to `device`, and there turn its pixels into normalised `dtype`."""
-        moved, family = Batch(batch).to(device, non_blocking=non_blocking and str(device) != "cpu"), self._source.family
-        for key in moved.keys() & family.pixel_keys:
-            pixels, terms = moved[key], family.normalization_of(key)
-            if pixels.dtype == torch.uint8 and pixels.numel():
-                values = pixels.shape[1] // 3 if pixels.ndim == 2 else math.prod(pixels.shape[-2:])
-                scale, shift = (
-                    torch.tensor(term, device=pixels.device)[:, None] for term in (terms.scale, terms.shift)
-                )
-                pixels = torch.addcmul(shift, pixels.reshape(-1, 3, values), scale).view(pixels.shape)
-            moved[key] = pixels.to(dtype)
-        return moved
+        return self._source.to_device(batch, device, dtype, non_blocking=non_blocking)
 
     def check_processor(self, processor: Any) -> None:
         """Raise `DatasetError` unless this dataset was built for `processor`, or for this bare tokenizer."""

@@ -40,7 +40,6 @@ class MixedDataset(ConcatDataset[Batch]):
         if not all(isinstance(dataset, PackedDataset) for dataset in datasets):
             raise TypeError("datasets must be PackedDatasets: open each folder with mmprep.PackedDataset(path)")
         super().__init__(datasets)
-        self._first = datasets[0]
         self._sources = [dataset._source for dataset in datasets]
         first = self._sources[0]
         for source in self._sources[1:]:
@@ -71,7 +70,7 @@ class MixedDataset(ConcatDataset[Batch]):
         """Move a batch to `device`, and there turn its pixels into normalised `dtype`."""
         if any(source.family.normalization != self._sources[0].family.normalization for source in self._sources):
             raise DatasetError("These datasets normalise pixels differently. Build them with the same --model.")
-        return self._first.to_device(batch, device, dtype, non_blocking=non_blocking)
+        return self._sources[0].to_device(batch, device, dtype, non_blocking=non_blocking)
 
 
 @dataclass(frozen=True)

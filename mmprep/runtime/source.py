@@ -1,12 +1,14 @@
 """One split of one version: stored samples in, batches out. `PackedDataset` and `SampleDataset` are views of it."""
 
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from mmprep import jsonvalues
 from mmprep.families import family_from_settings
@@ -125,3 +127,18 @@ class Source:
                 tokens = StoredTokens.joined([tokens, dummy])
                 items = [*items, (plan, np.zeros(plan.shape, np.float32 if kind == "audio" else np.uint8))]
         return tokens, items
+
+    def to_device(
+        self, batch: Mapping[str, Any], device: torch.device | str | int, dtype: torch.dtype, *, non_blocking: bool
+    ) -> Batch:
+        moved, family = Batch(batch).to(device, non_blocking=non_blocking and str(device) != "cpu"), self.family
+        for key in moved.keys() & family.pixel_keys:
+            pixels, terms = moved[key], family.normalization_of(key)
+            if pixels.dtype == torch.uint8 and pixels.numel():
+                values = pixels.shape[1] // 3 if pixels.ndim == 2 else math.prod(pixels.shape[-2:])
+                scale, shift = (
+                    torch.tensor(term, device=pixels.device)[:, None] for term in (terms.scale, terms.shift)
+                )
+                pixels = torch.addcmul(shift, pixels.reshape(-1, 3, values), scale).view(pixels.shape)
+            moved[key] = pixels.to(dtype)
+        return moved

@@ -14,7 +14,7 @@ from mmprep.stages.context import Build
 from mmprep.stages.ledger import Ledger
 from mmprep.stages.media_tasks import DecodeJob
 from mmprep.stages.plan import Plans
-from mmprep.stages.probe import Probes, failure_keys, failure_record
+from mmprep.stages.probe import Probes, failure_record, find_outcomes
 from mmprep.stages.supervised import run_on_files
 from mmprep.store.cache import Cache
 from mmprep.store.folders import open_folder
@@ -41,15 +41,9 @@ def decode(build: Build, probes: Probes, plans: Plans, ledger: Ledger) -> Media:
     keys = plans.requests.column("key")
     firsts, numbers = distinct(keys)
     keys = keys[firsts]
-    salted = failure_keys(keys, probes.facts.column("salt")[probes.numbers[_first_sources(probes, plans, firsts)]])
-
-    def find(cache: Cache) -> np.ndarray:
-        at = cache.find(keys)
-        at[at < 0] = cache.find(salted[at < 0])
-        return at
-
+    salts = probes.facts.column("salt")[probes.numbers[_first_sources(probes, plans, firsts)]]
     cache = _stored(build, keys)
-    stored_at = find(cache)
+    stored_at = find_outcomes(cache, keys, salts)
     missing = stored_at < 0
     reused = int((~cache.parts.column("reason")[stored_at[~missing]]).sum())
     _check_space(build, plans, firsts, missing)
@@ -60,7 +54,7 @@ def decode(build: Build, probes: Probes, plans: Plans, ledger: Ledger) -> Media:
             break
         _run(build, probes, plans, firsts[missing], cache, failures)
         cache = open_media_cache(build.folder)
-        stored_at = find(cache)
+        stored_at = find_outcomes(cache, keys, salts)
         missing = (stored_at < 0) & ~np.isin(keys, np.array(list(failures), KEY_DTYPE))
     if missing.any():
         raise MmprepError(

@@ -38,7 +38,7 @@ FACTS = pa.schema(
         "name": pa.large_string(),
         "file": pa.large_binary(),
         "content": KEY,
-        "salt": KEY,  # for `failure_keys`
+        "salt": KEY,  # for `_failure_keys`
         "probe": pa.large_binary(),
         "reason": pa.string(),
         "message": pa.large_string(),
@@ -58,7 +58,7 @@ class Probes:
         return checksum(np.unique(self.facts.column("content")).tobytes())
 
 
-def failure_keys(keys: np.ndarray, salts: np.ndarray) -> np.ndarray:
+def _failure_keys(keys: np.ndarray, salts: np.ndarray) -> np.ndarray:
     """Return the keys that lasting failures are kept under.
 
     A large file can be mended without a change in its sampled hash, so its salt is its stamp. Any other's is zeros.
@@ -66,8 +66,16 @@ def failure_keys(keys: np.ndarray, salts: np.ndarray) -> np.ndarray:
     return (keys.view(np.uint8) ^ salts.view(np.uint8)).view(KEY_DTYPE)
 
 
+def find_outcomes(cache: Cache, keys: np.ndarray, salts: np.ndarray) -> np.ndarray:
+    """Return the row of each key's result, else of its lasting failure, else -1."""
+    at = cache.find(keys)
+    missing = at < 0
+    at[missing] = cache.find(_failure_keys(keys[missing], salts[missing]))
+    return at
+
+
 def failure_record(key: bytes, salt: bytes, error: RowError) -> dict[str, Any]:
-    salted = failure_keys(np.frombuffer(key, KEY_DTYPE), np.frombuffer(salt, KEY_DTYPE)).tobytes()
+    salted = _failure_keys(np.frombuffer(key, KEY_DTYPE), np.frombuffer(salt, KEY_DTYPE)).tobytes()
     return {"key": salted, "reason": error.reason, "message": error.message}
 
 
@@ -93,10 +101,8 @@ def _facts(build: Build, caches: dict[str, Cache], sources: list[bytes], advance
 
     def look_up(stage: str, keys: dict[MediaFile, bytes], function: Any, cost: Any, tick: Any) -> dict[MediaFile, Any]:
         cache, wanted = caches[stage], {key: file for file, key in keys.items()}
-        plain = np.array(list(wanted), KEY_DTYPE)
-        salted = failure_keys(plain, np.array([salts.get(file, _NO_SALT) for file in wanted.values()], KEY_DTYPE))
-        at = cache.find(plain)
-        at[at < 0] = cache.find(salted[at < 0])
+        own_salts = np.array([salts.get(file, _NO_SALT) for file in wanted.values()], KEY_DTYPE)
+        at = find_outcomes(cache, np.array(list(wanted), KEY_DTYPE), own_salts)
         columns = cache.parts.take(at[at >= 0], ["value", "reason", "message"]).to_pydict().values()
         found = zip(compress(wanted, (at >= 0).tolist()), *columns, strict=True)
         results = {key: RowError(*error) if error[0] else value for key, value, *error in found}
