@@ -53,25 +53,12 @@ def settle(options: BuildOptions, previous: Version | None, last: LastBuild, rep
         raise UsageError(
             'decode.backend is "decord", which is not installed (it has wheels for x86-64 only). Use "auto".'
         )
-    if given.task == "clips":
-        reporter.note("Building clips, which need no model.")
-        if not options.dry_run:
-            refuse_slips(options, previous, None)
-        given = replace(given, model=None)
-        return Settings(given, Clips().resolve(given), Clips(), None, "", {})
-    named = given.composed.tokenizer or given.model
-    model = named or (DEFAULT_SPEECH_MODEL if given.task == "asr" else DEFAULT_MODEL)
-    if named is None:
-        reporter.note(f"Building for {model}, the default. Choose another with --model or --recipe.")
-    elif stored:
-        reporter.note(
-            f"Building for {model}, with the recipe stored in {options.out}. --model or --recipe replaces it."
-        )
-    else:
-        reporter.note(f"Building for {model}.")
+    model = _announced_model(given, options, reporter, is_stored=bool(stored))
     given = replace(given, model=model)
     if not options.dry_run:
         refuse_slips(options, previous, model)
+    if model is None:
+        return Settings(given, Clips().resolve(given), Clips(), None, "", {})
 
     names = [name for name in (model, given.composed.image_checkpoint) if name]
     checkpoint, *others = found = [
@@ -91,6 +78,24 @@ def settle(options: BuildOptions, previous: Version | None, last: LastBuild, rep
     return Settings(
         given, family.resolve(given), family, checkpoint, template, {each.name: str(each.folder) for each in found}
     )
+
+
+def _announced_model(given: Recipe, options: BuildOptions, reporter: Reporter, *, is_stored: bool) -> str | None:
+    """Say which model the build is for, and return it: None for clips."""
+    if given.task == "clips":
+        reporter.note("Building clips, which need no model.")
+        return None
+    named = given.composed.tokenizer or given.model
+    model = named or (DEFAULT_SPEECH_MODEL if given.task == "asr" else DEFAULT_MODEL)
+    if named is None:
+        reporter.note(f"Building for {model}, the default. Choose another with --model or --recipe.")
+    elif is_stored:
+        reporter.note(
+            f"Building for {model}, with the recipe stored in {options.out}. --model or --recipe replaces it."
+        )
+    else:
+        reporter.note(f"Building for {model}.")
+    return model
 
 
 def _check_folders(options: BuildOptions) -> None:
