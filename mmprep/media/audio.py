@@ -48,7 +48,8 @@ def probe_audio(file: MediaFile) -> AudioProbe:
         lossless = container.format.name in ("wav", "flac") and stream.codec_context.name.startswith(("pcm", "flac"))
         if lossless and stream.duration and stream.time_base:
             samples = round(stream.duration * stream.time_base * rate)
-            return AudioProbe(rate, samples, channels, warnings=(CUT_OFF,) if _is_cut_wav(file) else ())
+            is_cut = container.format.name == "wav" and _is_cut_wav(file)
+            return AudioProbe(rate, samples, channels, warnings=(CUT_OFF,) if is_cut else ())
         # Other headers leave out the encoder's delay and padding, or guess from the bit rate.
         samples, start, end = 0, 0.0, 0.0
         warnings: list[str] = []
