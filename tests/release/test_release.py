@@ -1,0 +1,147 @@
+"""The two promises: programs written against the release keep working, and what it stored opens whole.
+
+These tests use only the public surface. When one fails, fix the code: the fixtures are never made again.
+"""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mmprep
+from tests.release import observing
+from tests.release.stored import (
+    INPUT_FOLDERS,
+    RELEASE_COMMIT,
+    STORED,
+    build_with_release,
+    expected_of,
+    is_release,
+    pack_arguments,
+    stored_cases,
+)
+from tests.support.building import run, run_json
+
+each_case = pytest.mark.parametrize("case", stored_cases())
+COUNTS = ("fingerprint", "published", "rows", "samples", "rejected", "packs", "fill", "splits", "rejects", "warnings")
+
+
+def copy_of_inputs(folder):
+    for name in INPUT_FOLDERS:
+        shutil.copytree(STORED / name, folder / name)
+    return folder
+
+
+def copy_of_dataset(case, folder):
+    return shutil.copytree(STORED / "datasets" / case, folder / "datasets" / case)
+
+
+def pack(folder, case, **options):
+    """Build a case in `folder` with today's code, and return the summary."""
+    return run_json(*pack_arguments(folder, case, **options), cwd=folder, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+
+
+def counts_of(summary):
+    return {key: summary[key] for key in COUNTS}
+
+
+def assert_same(found, expected):
+    lines = list(observing.differences(found, expected))
+    assert not lines, f"{len(lines)} differences from the release. The first are:\n" + "\n".join(lines[:10])
+
+
+@each_case
+def test_the_loader_gives_the_same_batches(case):
+    assert_same(observing.loader_notes(STORED / "datasets" / case), expected_of(case)["loader"])
+
+
+@each_case
+def test_samplers_give_the_same_orders_and_states(case):
+    dataset, expected = STORED / "datasets" / case, expected_of(case)
+    assert_same(observing.order_notes(dataset), expected["orders"])
+    assert_same(observing.saved_states(dataset), expected["states"])
+
+
+@each_case
+def test_the_releases_sampler_states_resume(case):
+    expected = expected_of(case)
+    assert_same(observing.resumed_notes(STORED / "datasets" / case, expected["states"]), expected["resumed"])
+
+
+@each_case
+def test_a_stored_dataset_passes_verify(case, tmp_path):
+    run("verify", copy_of_dataset(case, tmp_path))
+
+
+@each_case
+@pytest.mark.parametrize("with_work", [True, False], ids=["with_work", "without_work"])
+def test_a_rerun_decodes_nothing(case, with_work, tmp_path):
+    """With work/, the release's command is run again. Without it, the recipe comes from the dataset too."""
+    dataset, expected = copy_of_dataset(case, copy_of_inputs(tmp_path)), expected_of(case)
+    if not with_work:
+        shutil.rmtree(dataset / "work")
+    summary = pack(tmp_path, case, with_recipe=with_work)
+    assert summary["media_decoded"] == 0 < summary["media_reused"]
+    assert counts_of(summary) == counts_of(expected["summary"])
+    assert summary.keys() >= expected["summary"].keys()
+
+    # A message may be worded better today. All else in the dataset is as it was.
+    found = observing.loader_notes(dataset)
+    for notes in (found, expected["loader"]):
+        for reject in (*notes["train.rejects"], *notes["validation.rejects"]):
+            del reject["message"]
+    assert_same(found, expected["loader"])
+
+
+def test_the_cases_cover_every_task_and_family_of_the_release():
+    layouts = [json.loads(path.read_text())["layout"] for path in STORED.glob("datasets/*/dataset.json")]
+    assert len(layouts) == len(stored_cases())
+    assert {layout["task"] for layout in layouts} == {"sft", "prompt", "asr", "clips"}
+    assert {layout["family"]["name"] for layout in layouts} == {
+        *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "smolvlm", "llava_next"),
+        *("qwen2_audio", "whisper", "composed", "clips"),
+    }
+
+
+def test_the_comparison_allows_rounding_and_nothing_more():
+    pixels = mmprep.PackedDataset(STORED / "datasets/qwen3_vl-chunks").sample(6)["pixel_values_videos"].numpy()
+    one_level_off = pixels.copy()
+    one_level_off[3, 5] += 2 / 255
+
+    def differs(changed):
+        return any(observing.differences(observing.as_json(changed), observing.as_json(pixels)))
+
+    assert not differs(np.nextafter(pixels, np.float32(2)))
+    assert differs(one_level_off) and differs(pixels[::-1]) and differs(pixels.astype(np.float64))
+
+
+@pytest.fixture(scope="module")
+def release_package(tmp_path_factory):
+    """Return the folder of the release's package, taken from git."""
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
+    command = ["git", "archive", RELEASE_COMMIT, "mmprep"]
+    archive = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"the release's commit {RELEASE_COMMIT[:7]} is not in this checkout")
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    assert is_release(folder / "mmprep")
+    return folder / "mmprep"
+
+
+@pytest.mark.slow
+@each_case
+def test_a_fresh_build_has_the_releases_fingerprint(case, release_package, tmp_path):
+    """Both build here and now, because another FFmpeg or Pillow may give other pixels than the stored ones."""
+    theirs = build_with_release(release_package, copy_of_inputs(tmp_path / "release"), case)
+    ours = pack(copy_of_inputs(tmp_path / "today"), case)
+    assert counts_of(ours) == counts_of(theirs)
+    assert ours["media_decoded"] == theirs["media_decoded"] > 0
