@@ -1,17 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 5
 
-.PHONY: install demo lint test bench data decode tokenize bucket pack
+.PHONY: install demo lint test test-all bench data decode tokenize bucket pack
 
 install: $(VENV)/.dev
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml
+# Each file marks an install: of the product alone, or with the extra of that name, which includes the product.
+$(VENV)/.product $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
-	touch $@
+	$(BIN)/python -m pip install --quiet --editable '.$(if $(filter product,$*),,[$*])'
+	touch $@ $(VENV)/.product
 
-demo: install
+demo: $(VENV)/.product
 	$(BIN)/python examples/make_demo_data.py demo
 	$(BIN)/mmprep pack demo/manifest.jsonl --out demo/shards
 	$(BIN)/python examples/read_back.py demo/shards
@@ -25,7 +27,10 @@ lint: install
 # The tests start many processes. Where Python may not write bytecode, each would compile the package again.
 test: lint
 	$(BIN)/python -m compileall -q mmprep
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 5
+	$(PYTEST) -m "not slow"
+
+test-all: test
+	$(PYTEST) -m slow
 
 # make bench [VIDEOS=folder] [ONLY="decode loader"]
 bench: $(VENV)/.bench
@@ -35,6 +40,6 @@ bench: $(VENV)/.bench
 OUT ?= shards
 data: pack
 
-decode tokenize bucket pack: install
+decode tokenize bucket pack: $(VENV)/.product
 	$(if $(MANIFEST),,$(error Name the manifest: make $@ MANIFEST=train.jsonl OUT=shards))
 	$(BIN)/mmprep $@ $(MANIFEST) --out "$(OUT)" $(if $(RECIPE),--recipe "$(RECIPE)") $(FLAGS)
