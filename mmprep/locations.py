@@ -103,7 +103,7 @@ def storage_errors(location: str) -> Iterator[None]:
         elif isinstance(error, OSError) and error.errno in errno.errorcode:
             number = error.errno or errno.EIO
         else:
-            number = errno.ECONNRESET if _DROPPED.search(name) or name == "URLError" else errno.EINVAL
+            number = errno.ECONNRESET if _DROPPED.search(name) else errno.EINVAL
         # The client's own text may quote a signed request, so it is left out.
         detail = f" (HTTP {status})" if isinstance(status, int) else "" if isinstance(error, OSError) else f" ({name})"
         raise OSError(number, os.strerror(number) + detail, redacted(location)) from None
