@@ -125,7 +125,13 @@ def read_range(location: str, start: int, size: int) -> bytes:
 
 
 class _RangeReader(io.RawIOBase):
-    """Reads little after a seek, and more and more while reading goes straight on."""
+    """A remote file that reads little after a seek, and more and more while reading goes straight on.
+
+    fsspec's own file measured worse against an S3 server. s3fs asks for an object's details on each open, which
+    doubles the requests for a small file. And no one block size suits both uses: with 64 KiB, reading a 12 MiB video
+    through takes 97 requests in place of 7; with 1 MiB, hashing and probing it fetches 15 MiB in place of 2. fsspec's
+    "adaptive" cache made still more requests.
+    """
 
     def __init__(self, location: str, size: int) -> None:
         self._location, self._size, self._position = location, size, 0
