@@ -1,5 +1,7 @@
 """Faults in the input or the surroundings. Any other exception is a bug, and stops the run with a traceback."""
 
+from mmprep.codes import Reason
+
 
 class MmprepError(Exception):
     """A fault that the user can mend. The command line prints its message and exits with `exit_code`."""
@@ -28,7 +30,7 @@ class DatasetError(MmprepError):
 class RowError(Exception):
     """Rejects one row. `reason` is a stable code; `message` gives the cause and the mend."""
 
-    def __init__(self, reason: str, message: str) -> None:
+    def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(reason, message)
         self.reason = reason
         self.message = message

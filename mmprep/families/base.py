@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
+from mmprep.codes import SampleWarning, WarningCode
 from mmprep.errors import UsageError
 from mmprep.families.pixels import Normalization, PixelOutput
 from mmprep.media.timeline import Timeline, spread_indices
@@ -90,11 +91,13 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name"):
     def plan_image(self, size: Size, settings: ImageSettings, scale: float) -> Plan:
         raise NotImplementedError
 
-    def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
+    def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[SampleWarning]]:
         """Return the plan, and warnings."""
         raise NotImplementedError
 
-    def plan_frame_list(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
+    def plan_frame_list(
+        self, timeline: Timeline, settings: VideoSettings, scale: float
+    ) -> tuple[Plan, list[SampleWarning]]:
         """Plan frame files, which are sampled already: `settings.num_frames` of them are kept."""
         return self.plan_video(timeline, settings, scale)
 
@@ -183,12 +186,22 @@ def thinned(plan: Plan, count: int) -> Plan:
     )
 
 
-def frame_count_warnings(*, asked: float, taken: int, timeline: Timeline, settings: VideoSettings) -> list[str]:
+def frame_count_warnings(
+    *, asked: float, taken: int, timeline: Timeline, settings: VideoSettings
+) -> list[SampleWarning]:
     if timeline.frames < min(int(asked), settings.max_frames or int(asked)):
-        return [f"frames_clamped: {int(asked)} frames were asked for, and the video has {timeline.frames}"]
+        return [
+            SampleWarning(
+                WarningCode.FRAMES_CLAMPED, f"{int(asked)} frames were asked for, and the video has {timeline.frames}"
+            )
+        ]
     if settings.max_frames is not None and int(asked) > settings.max_frames + 1:
         rate = taken / timeline.duration_seconds
-        return [f"frames_capped: video.max_frames keeps {taken} of {int(asked)} frames, {rate:.2g} a second"]
+        return [
+            SampleWarning(
+                WarningCode.FRAMES_CAPPED, f"video.max_frames keeps {taken} of {int(asked)} frames, {rate:.2g} a second"
+            )
+        ]
     return []
 
 
@@ -210,7 +223,7 @@ def with_frame_count(video: VideoSettings, default: int) -> VideoSettings:
     return with_frame_defaults(video, fps=1.0, min_frames=1, max_frames=32)
 
 
-def frame_count(timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[int, list[str]]:
+def frame_count(timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[int, list[SampleWarning]]:
     """Return how many single frames to take, and warnings."""
     asked = settings.num_frames or max(round((settings.fps or 0) * timeline.duration_seconds), settings.min_frames or 1)
     count = min(asked, settings.max_frames or asked, timeline.frames)

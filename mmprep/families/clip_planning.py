@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.families.clips import clip_view
 from mmprep.families.planning import Probed
@@ -20,7 +21,7 @@ from mmprep.recipe import ClipSettings, Recipe
 class PlannedClip:
     plans: list[Plan]  # the clip, and perhaps its context frame
     details: dict[str, Any]
-    warnings: list[str]
+    warnings: list[SampleWarning]
 
 
 def window_indices(frames: range, settings: ClipSettings) -> range:
@@ -43,9 +44,11 @@ def plan_clips(clip: Clip, video: Probed, recipe: Recipe, seed: Any) -> dict[int
     ):
         if beyond:
             cause = f"{video.name} has {probe.fps:.5g} frames a second, and clips.{key} is {getattr(settings, key):g}"
-            raise RowError("fps_out_of_range", f"{cause}. Change that to keep it.")
+            raise RowError(Reason.FPS_OUT_OF_RANGE, f"{cause}. Change that to keep it.")
     if clip.chosen is not None and clip.chosen >= count:
-        raise RowError("bad_field", f'"chunk_index" is {clip.chosen}, and the row has {count} window(s). Count from 0.')
+        raise RowError(
+            Reason.BAD_FIELD, f'"chunk_index" is {clip.chosen}, and the row has {count} window(s). Count from 0.'
+        )
     numbers = range(count - (count > 1 and not settings.keep_last_window)) if clip.chosen is None else [clip.chosen]
 
     results: dict[int, PlannedClip | RowError] = {}
@@ -74,15 +77,15 @@ def _frames_of(clip: Clip, number: int, probe: VideoProbe) -> range:
 def _plan_window(clip: Clip, number: int, probe: VideoProbe, settings: ClipSettings, seed: Any) -> PlannedClip:
     window, listed = clip.windows[number], _frames_of(clip, number, probe)
     if not (window.caption or "").strip():
-        raise RowError("no_caption", f'it has no "{settings.caption_key}". Add it, or set clips.caption_key.')
+        raise RowError(Reason.NO_CAPTION, f'it has no "{settings.caption_key}". Add it, or set clips.caption_key.')
     frames = listed[settings.skip_first_frames :]
     needed = 1 if settings.every_frame else settings.num_frames or 1
     if len(frames) < needed:
         raise RowError(
-            "window_too_short", f"it has {len(frames)} frames, and {needed} are needed. Lower clips.num_frames."
+            Reason.WINDOW_TOO_SHORT, f"it has {len(frames)} frames, and {needed} are needed. Lower clips.num_frames."
         )
     if (seconds := Timeline(probe, listed[0], listed[-1]).duration_seconds) < (settings.min_seconds or 0) - 1e-9:
-        raise RowError("window_too_short", f"it lasts {seconds:.2f} s. Lower clips.min_seconds to keep it.")
+        raise RowError(Reason.WINDOW_TOO_SHORT, f"it lasts {seconds:.2f} s. Lower clips.min_seconds to keep it.")
     indices = window_indices(frames, settings)
     limits.check_sample_frames(len(indices))
     span = Timeline(probe, indices.start, indices.start + len(indices) * indices.step - 1)
@@ -114,12 +117,25 @@ def _context_index(clip: Clip, number: int, probe: VideoProbe, settings: ClipSet
     return frames[int(unit_interval(seed, "context frame", number) * len(frames))]
 
 
-def _disagreements(clip: Clip, number: int, probe: VideoProbe) -> list[str]:
+def _disagreements(clip: Clip, number: int, probe: VideoProbe) -> list[SampleWarning]:
     found = []
     if clip.stated_fps and abs(clip.stated_fps - probe.fps) > 0.005 * probe.fps:
-        found.append(f"row_disagrees: it says {clip.stated_fps:g} frames a second, and the file has {probe.fps:.5g}")
+        found.append(
+            SampleWarning(
+                WarningCode.ROW_DISAGREES,
+                f"it says {clip.stated_fps:g} frames a second, and the file has {probe.fps:.5g}",
+            )
+        )
     if clip.stated_frames not in (None, probe.frames):
-        found.append(f"row_disagrees: it says {clip.stated_frames:,} frames, and the file has {probe.frames:,}")
+        found.append(
+            SampleWarning(
+                WarningCode.ROW_DISAGREES, f"it says {clip.stated_frames:,} frames, and the file has {probe.frames:,}"
+            )
+        )
     if (end := clip.windows[number].end or 0) > probe.frames:
-        found.append(f"row_disagrees: the window ends at frame {end:,}, and the file has {probe.frames:,}")
+        found.append(
+            SampleWarning(
+                WarningCode.ROW_DISAGREES, f"the window ends at frame {end:,}, and the file has {probe.frames:,}"
+            )
+        )
     return found

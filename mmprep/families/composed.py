@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
+from mmprep.codes import SampleWarning
 from mmprep.errors import UsageError
 from mmprep.families import base
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
@@ -75,7 +76,7 @@ class Composed(Family, frozen=True, kw_only=True, tag="composed"):
     def plan_image(self, size: Size, settings: ImageSettings, scale: float) -> Plan:
         return Plan("image", size, self._views(size), self.filter)
 
-    def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
+    def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[SampleWarning]]:
         count, warnings = base.frame_count(timeline, settings, scale)
         ends = int(timeline.frames >= count + 2)  # The two ends are left out, if that leaves enough.
         indices = spread_indices(first=timeline.first, last=timeline.last, count=count + 2 * ends)[ends : ends + count]

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
+from mmprep.codes import SampleWarning
 from mmprep.families import base
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
@@ -72,7 +73,7 @@ class LlavaNext(Family, frozen=True, kw_only=True, tag="llava_next"):
     def plan_image(self, size: Size, settings: ImageSettings, scale: float) -> Plan:
         return Plan("image", size, tiled_views(size, self.canvases, self.tile))
 
-    def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
+    def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[SampleWarning]]:
         count, warnings = base.frame_count(timeline, settings, scale)
         views = tiled_views(timeline.size(square_pixels=settings.square_pixels), self.canvases, self.tile)
         indices = spread_indices(first=timeline.first, last=timeline.last, count=count)

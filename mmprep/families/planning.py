@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.families.base import Family
 from mmprep.manifest.sample import MediaOptions, MediaRef, Text
@@ -41,10 +42,12 @@ def settings_planned(recipe: Recipe) -> tuple[Any, ...]:
     )
 
 
-def plan_sample(family: Family, recipe: Recipe, text: Text, media: Sequence[Probed]) -> tuple[list[Plan], list[str]]:
+def plan_sample(
+    family: Family, recipe: Recipe, text: Text, media: Sequence[Probed]
+) -> tuple[list[Plan], list[SampleWarning]]:
     """Return a plan for each media item, and warnings."""
 
-    def at(scale: float) -> tuple[list[Plan], list[str], int]:
+    def at(scale: float) -> tuple[list[Plan], list[SampleWarning], int]:
         planned = [_plan_one(family, recipe, item, scale) for item in media]
         plans = [plan for plan, _ in planned]
         return plans, [note for _, notes in planned for note in notes], sum(map(family.media_tokens, plans))
@@ -55,7 +58,7 @@ def plan_sample(family: Family, recipe: Recipe, text: Text, media: Sequence[Prob
         plans, _, fewer = at(0.0)
         if fewer > budget:
             raise RowError(
-                "media_over_budget",
+                Reason.MEDIA_OVER_BUDGET,
                 f"its media takes {fewer:,} tokens at the smallest, and media.max_tokens_per_sample is {budget:,}. "
                 "Raise that, or split the row.",
             )
@@ -66,13 +69,23 @@ def plan_sample(family: Family, recipe: Recipe, text: Text, media: Sequence[Prob
                 low, (plans, _, fewer) = middle, trial
             else:
                 high = middle
-        warnings.append(f"media_shrunk: from {tokens:,} to {fewer:,} tokens, for media.max_tokens_per_sample")
+        warnings.append(
+            SampleWarning(
+                WarningCode.MEDIA_SHRUNK, f"from {tokens:,} to {fewer:,} tokens, for media.max_tokens_per_sample"
+            )
+        )
     limits.check_sample_frames(sum(len(plan.frame_indices) for plan in plans))
     limits.check_sample_bytes(sum(plan.nbytes for plan in plans))
     if family.boxes_in_pixels and _has_boxes_on_resized_image(text, plans):
-        warnings.append("boxes_not_rescaled: the text holds boxes in pixels, and the image was resized")
+        warnings.append(
+            SampleWarning(WarningCode.BOXES_NOT_RESCALED, "the text holds boxes in pixels, and the image was resized")
+        )
     for name in (name for item in media for name in item.ref.options.ignored):
-        warnings.append(f"setting_ignored: a media entry has {name!r}; write {_OUR_SETTINGS[name.split('_')[0]]}")
+        warnings.append(
+            SampleWarning(
+                WarningCode.SETTING_IGNORED, f"a media entry has {name!r}; write {_OUR_SETTINGS[name.split('_')[0]]}"
+            )
+        )
     return plans, warnings + [note for item in media for note in item.probe.warnings]
 
 
@@ -82,7 +95,7 @@ def _has_boxes_on_resized_image(text: Text, plans: list[Plan]) -> bool:
     )
 
 
-def _plan_one(family: Family, recipe: Recipe, item: Probed, scale: float) -> tuple[Plan, list[str]]:
+def _plan_one(family: Family, recipe: Recipe, item: Probed, scale: float) -> tuple[Plan, list[SampleWarning]]:
     ref, probe, options = item.ref, item.probe, item.ref.options
     try:
         if isinstance(probe, AudioProbe):
@@ -105,13 +118,18 @@ def _plan_one(family: Family, recipe: Recipe, item: Probed, scale: float) -> tup
 
 def _plan_video(
     family: Family, ref: MediaRef, probe: ImageProbe | VideoProbe, settings: VideoSettings, scale: float
-) -> tuple[Plan, list[str]]:
+) -> tuple[Plan, list[SampleWarning]]:
     if isinstance(probe, ImageProbe):
         return _plan_frame_list(family, ref, probe.size, settings, scale)
     timeline = Timeline.between(probe, ref.options.start_seconds, ref.options.end_seconds)
     plan, warnings = family.plan_video(timeline, settings, scale)
     if (asked := ref.options.num_frames or 0) > (settings.num_frames or asked):
-        warnings.append(f"frames_capped: the row asks for {asked} frames, and the recipe allows {settings.num_frames}")
+        warnings.append(
+            SampleWarning(
+                WarningCode.FRAMES_CAPPED,
+                f"the row asks for {asked} frames, and the recipe allows {settings.num_frames}",
+            )
+        )
     return plan, warnings
 
 
@@ -127,10 +145,12 @@ def _on_track(options: MediaOptions, probe: AudioProbe) -> MediaOptions:
 
 def _plan_audio(
     family: Family, settings: AudioSettings, probe: AudioProbe, options: MediaOptions
-) -> tuple[Plan, list[str]]:
+) -> tuple[Plan, list[SampleWarning]]:
     rate, warnings = settings.sample_rate or probe.sample_rate, []
     if settings.channel is not None and settings.channel >= probe.channels:
-        raise RowError("no_such_channel", f"it has {probe.channels} channel(s), counted from 0. Lower audio.channel.")
+        raise RowError(
+            Reason.NO_SUCH_CHANNEL, f"it has {probe.channels} channel(s), counted from 0. Lower audio.channel."
+        )
     total, first = round(probe.samples * rate / probe.sample_rate), round((options.start_seconds or 0) * rate)
     if options.duration_seconds is not None:
         asked = round(options.duration_seconds * rate)
@@ -138,38 +158,54 @@ def _plan_audio(
         asked = (total if options.end_seconds is None else min(total, round(options.end_seconds * rate))) - first
     if (count := min(asked, total - first)) <= 0:
         raise RowError(
-            "empty_window", f"no sound lies at {first / rate:g} s; it lasts {total / rate:.2f} s. Mend the offset."
+            Reason.EMPTY_WINDOW, f"no sound lies at {first / rate:g} s; it lasts {total / rate:.2f} s. Mend the offset."
         )
     if asked - count > _ROUNDED_SECONDS * rate:
-        warnings.append(f"audio_ends_early: {asked / rate:.2f} s were asked for, and {count / rate:.2f} s are there")
+        warnings.append(
+            SampleWarning(
+                WarningCode.AUDIO_ENDS_EARLY, f"{asked / rate:.2f} s were asked for, and {count / rate:.2f} s are there"
+            )
+        )
     if (window := family.audio_window()) is not None and count > window:
         cause = f"it lasts {count / rate:.2f} s, and the encoder takes {window / rate:g} s"
         if settings.overlong == "reject":
             raise RowError(
-                "audio_too_long", f'{cause}. Split it with offset and duration, or set audio.overlong = "cut".'
+                Reason.AUDIO_TOO_LONG, f'{cause}. Split it with offset and duration, or set audio.overlong = "cut".'
             )
         count = window
-        warnings.append(f"audio_cut: {cause}")
+        warnings.append(SampleWarning(WarningCode.AUDIO_CUT, f"{cause}"))
     channel = settings.channel if probe.channels > 1 else None
     plan = Plan(
         "audio", sample_rate=rate, first_sample=first, samples=count, channel=channel, duration_seconds=count / rate
     )
     if family.media_tokens(plan) < family.min_audio_tokens:
-        raise RowError("audio_too_short", f"{count / rate:.3f} s are too short for the encoder. Give a longer segment.")
+        raise RowError(
+            Reason.AUDIO_TOO_SHORT, f"{count / rate:.3f} s are too short for the encoder. Give a longer segment."
+        )
     return plan, warnings
 
 
 def _plan_frame_list(
     family: Family, ref: MediaRef, size: Size, settings: VideoSettings, scale: float
-) -> tuple[Plan, list[str]]:
+) -> tuple[Plan, list[SampleWarning]]:
     options = ref.options
     fps = options.sample_fps or options.fps
-    warnings = [] if fps else [f"frame_rate_assumed: a list of frames has no sample_fps; {_FRAME_LIST_FPS:g} is used"]
+    warnings = (
+        []
+        if fps
+        else [
+            SampleWarning(
+                WarningCode.FRAME_RATE_ASSUMED, f"a list of frames has no sample_fps; {_FRAME_LIST_FPS:g} is used"
+            )
+        ]
+    )
     probe = VideoProbe(size, len(ref.sources), fps or _FRAME_LIST_FPS)
     timeline = Timeline.between(probe, options.start_seconds, options.end_seconds)
     count = min(timeline.frames, settings.num_frames or timeline.frames, settings.max_frames or timeline.frames)
     if count < timeline.frames:
-        warnings.append(f"frames_capped: {count} of the {timeline.frames} listed frames are kept")
+        warnings.append(
+            SampleWarning(WarningCode.FRAMES_CAPPED, f"{count} of the {timeline.frames} listed frames are kept")
+        )
     plan, more = family.plan_frame_list(timeline, replace(settings, fps=None, num_frames=count), scale)
     return plan, warnings + more
 

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
+from mmprep.codes import SampleWarning
 from mmprep.families import base, qwen_geometry
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, PixelWriter
@@ -108,7 +109,7 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
             count = max(step, int(count * scale * full[0] * full[1] / (size[0] * size[1])) // step * step)
         return count, size
 
-    def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
+    def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[SampleWarning]]:
         count, asked = qwen_geometry.frame_count(
             frames=timeline.frames, fps=timeline.fps, settings=settings, step=self._frame_multiple
         )
@@ -117,7 +118,9 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
         indices = spread_indices(first=timeline.first, last=timeline.last, count=count)
         return base.video_plan(timeline, indices, settings, View((size,))), warnings
 
-    def plan_frame_list(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
+    def plan_frame_list(
+        self, timeline: Timeline, settings: VideoSettings, scale: float
+    ) -> tuple[Plan, list[SampleWarning]]:
         """The reference resizes frame files twice, the first time to twice the unit, and that can change the grid."""
         step, coarse = self._frame_multiple, self.unit * self.merge_size
         first = fit_to_grid(

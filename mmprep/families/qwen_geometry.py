@@ -2,6 +2,7 @@
 
 import math
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media.types import Size
 from mmprep.recipe import VideoSettings
@@ -14,7 +15,7 @@ def fit_to_grid(size: Size, *, unit: int, min_pixels: float, max_pixels: float) 
     """Return the nearest size whose sides are multiples of `unit` and whose area is within the limits."""
     if max(size) > MAX_ASPECT_RATIO * min(size):
         raise RowError(
-            "media_shape",
+            Reason.MEDIA_SHAPE,
             f"{size[1]}×{size[0]} is thinner than 1 to {MAX_ASPECT_RATIO}, which the model refuses. Crop or pad it.",
         )
     area = size[0] * size[1]

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
+from mmprep.codes import SampleWarning
 from mmprep.families import base
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.pixels import Normalization, PixelOutput, channels_first
@@ -89,7 +90,7 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
         first, last = _with_longest_edge(size, self.video_longest_edge), (self.tile, self.tile)
         return View((last,) if first[0] >= size[0] and first[1] >= size[1] else (first, last))
 
-    def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[str]]:
+    def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[SampleWarning]]:
         seconds, most = timeline.duration_seconds, settings.max_frames or self.max_frames
         count, warnings = base.frame_count(timeline, settings, scale)
         first, last = timeline.first, timeline.last

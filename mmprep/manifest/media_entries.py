@@ -5,6 +5,7 @@ import binascii
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.locations import has_password
 from mmprep.manifest.row import Row, as_number, kind_of
@@ -77,7 +78,7 @@ def _unwrap(kind: Kind, entry: Any) -> tuple[Any, dict[str, Any]]:
         key = next((key for key in entry_keys(kind) if entry.get(key)), None)
         if key is None:
             raise RowError(
-                "bad_media_entry", f'a {kind} entry has the keys {list(entry)[:8]}. Give it "path" or "bytes".'
+                Reason.BAD_MEDIA_ENTRY, f'a {kind} entry has the keys {list(entry)[:8]}. Give it "path" or "bytes".'
             )
         entry = entry[key]
         if key in ("bytes", "data") and isinstance(entry, str) and not entry.startswith("data:"):
@@ -91,19 +92,21 @@ def source(kind: SourceKind, entry: Any) -> Source:
     if not isinstance(entry, str) or not entry.strip():
         what = "empty" if entry in ("", []) or isinstance(entry, str) else kind_of(entry)
         raise RowError(
-            "bad_media_entry", f"a {kind} entry is {what}. Give a path, a data URI or an object with a path."
+            Reason.BAD_MEDIA_ENTRY, f"a {kind} entry is {what}. Give a path, a data URI or an object with a path."
         )
     if entry.startswith("data:") and "," in entry:
         header, _, payload = entry.partition(",")
         return _inline(kind, _from_base64(payload) if header.endswith(";base64") else unquote_to_bytes(payload))
     if has_password(entry):
-        raise RowError("bad_media_entry", "a URL holds a password. Give credentials through the environment instead.")
+        raise RowError(
+            Reason.BAD_MEDIA_ENTRY, "a URL holds a password. Give credentials through the environment instead."
+        )
     return Source(kind, entry)
 
 
 def _inline(kind: SourceKind, data: bytes) -> Source:
     if not data:
-        raise RowError("bad_media_entry", f"the inline {kind} is empty. Encode it again.")
+        raise RowError(Reason.BAD_MEDIA_ENTRY, f"the inline {kind} is empty. Encode it again.")
     return Source(kind, data=data)
 
 
@@ -112,7 +115,7 @@ def _from_base64(text: str) -> bytes:
         compact = "".join(text.split()).replace("-", "+").replace("_", "/").rstrip("=")
         return base64.b64decode(compact + "=" * (-len(compact) % 4), validate=True)
     except (binascii.Error, ValueError):
-        raise RowError("bad_media_entry", "inline media is not valid base64. Encode it again.") from None
+        raise RowError(Reason.BAD_MEDIA_ENTRY, "inline media is not valid base64. Encode it again.") from None
 
 
 def _options(kind: Kind, settings: dict[str, Any]) -> MediaOptions:
@@ -122,5 +125,5 @@ def _options(kind: Kind, settings: dict[str, Any]) -> MediaOptions:
             if (number := as_number(settings.get(name), name, least=least, whole=whole)) is not None:
                 values[ours] = number
     if "fps" in values and "num_frames" in values:
-        raise RowError("bad_media_entry", 'a video has both "fps" and "nframes". Keep one.')
+        raise RowError(Reason.BAD_MEDIA_ENTRY, 'a video has both "fps" and "nframes". Keep one.')
     return MediaOptions(**values, ignored=tuple(name for name in _FOREIGN_OPTIONS if name in settings))

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from mmprep import jsonvalues
+from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError, UsageError
 from mmprep.manifest.dialects import DIALECTS, clips, read_turns, speech, unknown_shape
 from mmprep.manifest.media_entries import KINDS, ROW_LEVEL_OPTIONS, listed_media, source
@@ -66,7 +67,9 @@ def row_group(row: Row, field: str | None) -> str:
         fault = "null" if field in row.values else "missing"
     else:
         fault = "empty" if isinstance(value, str) else f"{kind_of(value)}, not a string"
-    raise RowError("bad_group", f'bucket.group_by needs the field "{field}", which is {fault}. Give it a text value.')
+    raise RowError(
+        Reason.BAD_GROUP, f'bucket.group_by needs the field "{field}", which is {fault}. Give it a text value.'
+    )
 
 
 def parse_row(row: Row, recipe: Recipe) -> Sample:
@@ -96,7 +99,11 @@ def parse_row(row: Row, recipe: Recipe) -> Sample:
     if recipe.video.with_audio:
         media = _with_sound_tracks(paired, media)
     if any(turn.role == "assistant" and turn.weight not in (0, 1) for turn in turns):
-        warnings.append("weight_rounded: a turn has a loss weight other than 0 or 1; it is trained on in full")
+        warnings.append(
+            SampleWarning(
+                WarningCode.WEIGHT_ROUNDED, "a turn has a loss weight other than 0 or 1; it is trained on in full"
+            )
+        )
     return Sample(Text(paired, jsonvalues.dumps(tools) if tools else "", truth_json), media, warnings)
 
 
@@ -135,7 +142,7 @@ def _end_at_question(turns: list[DraftTurn], row: Row, ground_truth: Any) -> str
         answer = "".join(part for part in turns.pop().parts if isinstance(part, str))
         ground_truth = answer if ground_truth is None else ground_truth
     if not any(turn.role == "user" and any(turn.parts) for turn in turns):
-        raise RowError("empty_prompt", "the row has no question. Add a user turn.")
+        raise RowError(Reason.EMPTY_PROMPT, "the row has no question. Add a user turn.")
     return jsonvalues.dumps(ground_truth)
 
 
@@ -150,7 +157,9 @@ def _choose_trained(turns: list[DraftTurn], row: Row, ground_truth: Any, train_o
             turn.weight = 0.0
     if not any(turn.weight and _says_something(turn) for turn in answers):
         cause = "every assistant turn is empty or marked as not trained on" if answers else "it has no assistant turn"
-        raise RowError("nothing_to_train", f"{cause}. Add an answer, or prepare prompts alone with --set task=prompt.")
+        raise RowError(
+            Reason.NOTHING_TO_TRAIN, f"{cause}. Add an answer, or prepare prompts alone with --set task=prompt."
+        )
 
 
 def _says_something(turn: DraftTurn) -> bool:
@@ -162,7 +171,7 @@ def _refuse_object_tags(row: Row, turns: list[DraftTurn]) -> None:
         texts = (part for turn in turns for part in turn.parts if isinstance(part, str))
         if any("<bbox>" in text or "<ref-object>" in text for text in texts):
             raise RowError(
-                "grounding_tags",
+                Reason.GROUNDING_TAGS,
                 '<bbox> and <ref-object> tags are not expanded from "objects". '
                 "Write the names and boxes into the text, in the model's own format.",
             )
@@ -185,7 +194,7 @@ def _use_preprocessed(row: Row, turns: list[DraftTurn], listed: dict[Kind, list[
             holder[place] = msgspec.structs.replace(holder[place], sources=(entry, *fallback))
     elif saved or mode == "only":
         raise RowError(
-            "preprocessed_missing",
+            Reason.PREPROCESSED_MISSING,
             f'{len(places)} video(s) but {len(saved)} "preprocessed_video" file(s). '
             'Give one for each video, or set video.preprocessed = "never".',
         )

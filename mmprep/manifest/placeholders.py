@@ -5,6 +5,7 @@ from collections import Counter
 from typing import cast
 
 from mmprep import jsonvalues
+from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.manifest.media_entries import KINDS
 from mmprep.manifest.row import Row
@@ -18,19 +19,19 @@ _PLACED = r"\A<%s>[\w\n]|\n<%s>\s*\Z"  # where a placeholder stands, and a word 
 
 def pair_media(
     drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]], row: Row, *, strict: bool, custom_tags: dict[Kind, str]
-) -> tuple[list[Turn], list[MediaRef], list[str]]:
+) -> tuple[list[Turn], list[MediaRef], list[SampleWarning]]:
     """Return the turns, the media in prompt order, and warnings."""
-    warnings: list[str] = []
+    warnings: list[SampleWarning] = []
 
-    def mismatch(code: str, cause: str, mend: str, done: str | None) -> None:
+    def mismatch(code: WarningCode | None, cause: str, mend: str, done: str | None) -> None:
         if strict or done is None:
-            raise RowError("placeholder_mismatch", f"{cause}. {mend}.")
+            raise RowError(Reason.PLACEHOLDER_MISMATCH, f"{cause}. {mend}.")
         if code:
-            warnings.append(f"{code}: {cause}; {done}")
+            warnings.append(SampleWarning(code, f"{cause}; {done}"))
 
     inline = Counter(part.kind for draft in drafts for part in draft.parts if isinstance(part, MediaRef))
     if any(isinstance(part, Slot | MediaRef) for draft in drafts if draft.role == "assistant" for part in draft.parts):
-        raise RowError("placeholder_mismatch", "an assistant turn holds media. Move it to a user turn.")
+        raise RowError(Reason.PLACEHOLDER_MISMATCH, "an assistant turn holds media. Move it to a user turn.")
     for kind, tag in custom_tags.items():
         for draft in drafts if listed[kind] else ():
             if draft.role != "assistant":
@@ -38,7 +39,7 @@ def pair_media(
     tags = Counter(tag for draft in drafts for text in _texts(draft) for tag in _TAG.findall(text))
     meaning = {kind: kind for kind in KINDS if listed[kind] or inline[kind]}
     if len(listed["video"]) == 1 and "image" not in meaning and tags["image"] == 1 and not tags["video"]:
-        mismatch("", "1 video but an <image> tag", "Write <video>", "")
+        mismatch(None, "1 video but an <image> tag", "Write <video>", "")
         meaning["image"] = "video"
     for kind in KINDS:
         if tags[kind] and kind not in meaning:
@@ -46,7 +47,7 @@ def pair_media(
             mend = f"Map its field: --set fields.{kind}s={field[:50]}" if field else f'List it under "{kind}s"'
             is_meant = field or any(re.search(_PLACED % (kind, kind), t) for draft in drafts for t in _texts(draft))
             cause = f"{'a' if kind == 'video' else 'an'} <{kind}> tag but no {kind}"
-            mismatch("tag_without_media" if is_meant else "", cause, mend, f"it stays as text. {mend}")
+            mismatch(WarningCode.TAG_WITHOUT_MEDIA if is_meant else None, cause, mend, f"it stays as text. {mend}")
     if tags:
         for draft in drafts:
             _split_tags(draft, meaning)
@@ -60,16 +61,18 @@ def pair_media(
         cause = f"{_counted(have + inline[kind], kind)} but {_counted(places + inline[kind], f'<{kind}> tag')}"
         if places > have:
             done = "the last tags were removed" if have or inline[kind] else None
-            mismatch("tags_removed", cause, f"Remove a tag, or list another {kind}", done)
+            mismatch(WarningCode.TAGS_REMOVED, cause, f"Remove a tag, or list another {kind}", done)
         elif places:
-            mismatch("", cause, f"Add a tag where each {kind} belongs", None)
+            mismatch(None, cause, f"Add a tag where each {kind} belongs", None)
         else:
-            mismatch("tags_added", cause, f"Add a tag where each {kind} belongs", "put before the first question")
+            mismatch(
+                WarningCode.TAGS_ADDED, cause, f"Add a tag where each {kind} belongs", "put before the first question"
+            )
             leading += [Slot(kind)] * have
     if leading:
         first = next((draft for draft in drafts if draft.role == "user"), None)
         if first is None:
-            raise RowError("placeholder_mismatch", "the row has media but no user turn. Add one.")
+            raise RowError(Reason.PLACEHOLDER_MISMATCH, "the row has media but no user turn. Add one.")
         first.parts[:0] = leading
     return (*_fill_slots(drafts, listed), warnings)
 

@@ -7,6 +7,7 @@ from jinja2 import Template, TemplateSyntaxError, Undefined, pass_context
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError, UsageError
 from mmprep.manifest.row import Row
 from mmprep.manifest.sample import MediaRef
@@ -34,11 +35,11 @@ def compile_prompt_template(source: str) -> Template:
 
 def apply_prompt_template(
     source: str, row: Row, turns: list[DraftTurn], listed: dict[Kind, list[MediaRef]]
-) -> list[str]:
+) -> list[SampleWarning]:
     """Return warnings. The template sees the question as text, so inline media becomes a tag and joins `listed`."""
     place = next((place for place in reversed(range(len(turns))) if turns[place].role == "user"), None)
     if place is None:
-        raise RowError("template_error", "prompt.template needs a user turn, and the row has none. Add one.")
+        raise RowError(Reason.TEMPLATE_ERROR, "prompt.template needs a user turn, and the row has none. Add one.")
     earlier = "".join(
         _as_text(part)
         for turn in turns[:place]
@@ -59,10 +60,13 @@ def apply_prompt_template(
         text.encode()
     except Exception as error:  # The user's template may fail in any way on the user's row.
         raise RowError(
-            "template_error", f"prompt.template fails on this row ({error}). Mend the row or the template."
+            Reason.TEMPLATE_ERROR, f"prompt.template fails on this row ({error}). Mend the row or the template."
         ) from error
     turns[place].parts = [text]
-    return [f"template_field_missing: prompt.template prints {name!r}, which the row lacks" for name in missing[:1]]
+    return [
+        SampleWarning(WarningCode.TEMPLATE_FIELD_MISSING, f"prompt.template prints {name!r}, which the row lacks")
+        for name in missing[:1]
+    ]
 
 
 def _as_text(part: str | Slot | MediaRef) -> str:

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from mmprep import jsonvalues
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest.files import MAX_ROW_CHARACTERS, TOO_LONG
 
@@ -13,8 +14,10 @@ MAX_NESTING = 100
 
 def parse_json(text: str) -> dict[str, Any]:
     if text == TOO_LONG:
-        raise RowError("row_too_large", f"the line is over {MAX_ROW_CHARACTERS >> 20} MiB. Put its media in files.")
-    too_deep = RowError("row_too_large", f"the row is nested over {MAX_NESTING} levels deep. Flatten it.")
+        raise RowError(
+            Reason.ROW_TOO_LARGE, f"the line is over {MAX_ROW_CHARACTERS >> 20} MiB. Put its media in files."
+        )
+    too_deep = RowError(Reason.ROW_TOO_LARGE, f"the row is nested over {MAX_NESTING} levels deep. Flatten it.")
     try:
         value = jsonvalues.loads(text)
         if text.count("[") + text.count("{") > MAX_NESTING and _depth(value) > MAX_NESTING:
@@ -25,18 +28,19 @@ def parse_json(text: str) -> dict[str, Any]:
         raise too_deep from None
     except UnicodeError:
         raise RowError(
-            "bad_encoding", "the row holds bytes that are not UTF-8, or half a surrogate pair. Save the file as UTF-8."
+            Reason.BAD_ENCODING,
+            "the row holds bytes that are not UTF-8, or half a surrogate pair. Save the file as UTF-8.",
         ) from None
     except json.JSONDecodeError as error:
         if text[: error.pos].rstrip().endswith(",") and text.startswith(("}", "]"), error.pos):
             cause = f"a comma stands before the closing {text[error.pos]} at column {error.colno}"
-            raise RowError("bad_json", f"not valid JSON ({cause}). Remove that comma.") from None
+            raise RowError(Reason.BAD_JSON, f"not valid JSON ({cause}). Remove that comma.") from None
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise RowError("bad_json", f"not valid JSON ({cause}). Write one whole JSON object a line.") from None
+        raise RowError(Reason.BAD_JSON, f"not valid JSON ({cause}). Write one whole JSON object a line.") from None
     except ValueError:
-        raise RowError("bad_json", "a number has thousands of digits. Write it as a string.") from None
+        raise RowError(Reason.BAD_JSON, "a number has thousands of digits. Write it as a string.") from None
     if not isinstance(value, dict):
-        raise RowError("unknown_shape", f"the row is {kind_of(value)}. Write each row as a JSON object.")
+        raise RowError(Reason.UNKNOWN_SHAPE, f"the row is {kind_of(value)}. Write each row as a JSON object.")
     return value
 
 
@@ -60,7 +64,7 @@ def kind_of(value: Any) -> str:
 
 def bad_field(name: str, value: Any, wanted: str) -> RowError:
     shown = jsonvalues.dumps(value)
-    return RowError("bad_field", f'"{name}" is {shown if len(shown) <= 40 else kind_of(value)}. Make it {wanted}.')
+    return RowError(Reason.BAD_FIELD, f'"{name}" is {shown if len(shown) <= 40 else kind_of(value)}. Make it {wanted}.')
 
 
 def as_text(value: Any, name: str) -> str:

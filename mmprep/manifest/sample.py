@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from mmprep.codes import SampleWarning
 from mmprep.media.types import Kind, Source
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -77,7 +78,7 @@ class Clip(Struct, frozen=True):
 class Sample(Struct, omit_defaults=True):
     text: Text
     media: list[MediaRef] = []  # in prompt order
-    warnings: list[str] = []  # each "code: what happened"
+    warnings: list[SampleWarning] = []
     clip: Clip | None = None
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest.media_entries import KINDS, entry_keys, media_ref
 from mmprep.manifest.row import as_json, as_number, as_text, bad_field, without_nulls
@@ -52,7 +53,7 @@ def read_messages(messages: Any, name: str, renames: dict[str, str]) -> list[Dra
         spelling = spelling.strip().lower() if isinstance(spelling, str) else spelling
         if not isinstance(spelling, str) or spelling not in _ROLES:
             found = "no role" if spelling is None else f"the role {str(spelling)[:40]!r}"
-            raise RowError("bad_role", f"turn {len(turns) + 1} has {found}. Use system, user, assistant or tool.")
+            raise RowError(Reason.BAD_ROLE, f"turn {len(turns) + 1} has {found}. Use system, user, assistant or tool.")
         content = _first(message, renames.get("content"), "content", "value", "text")
         if spelling in ("function_call", "tool_call"):
             if not turns or turns[-1].role != "assistant":
@@ -76,7 +77,7 @@ def _read_message(role: Role, content: Any, message: dict[str, Any], number: int
     if content is not None:
         _add_content(turn, content, "content")
     elif not turn.tool_calls and not turn.reasoning:
-        raise RowError("bad_field", f'turn {number} has no "content". Give it its text, or remove the turn.')
+        raise RowError(Reason.BAD_FIELD, f'turn {number} has no "content". Give it its text, or remove the turn.')
     turn.details = {key: as_text(message[key], key) for key in ("name", "tool_call_id") if message.get(key)}
     return turn
 
@@ -107,7 +108,7 @@ def _add_content(turn: DraftTurn, content: Any, name: str) -> None:
             turn.parts.append(media_ref(kind, part) if any(part.get(key) for key in entry_keys(kind)) else Slot(kind))
         else:
             raise RowError(
-                "bad_field",
+                Reason.BAD_FIELD,
                 f"a content part has the type {spelling[:40]!r}. "
                 "Use text, image, video, audio, reasoning or tool_call.",
             )

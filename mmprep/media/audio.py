@@ -6,6 +6,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 
+from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.media.container import damaged, open_container
 from mmprep.media.damage import CUT_OFF
@@ -23,9 +24,9 @@ _SHORTFALL_SECONDS = 0.5
 def _stream(container: InputContainer) -> av.AudioStream:
     stream = container.streams.best("audio")
     if not isinstance(stream, av.AudioStream):
-        raise RowError("no_audio", "it has no sound track. Name a file with sound.")
+        raise RowError(Reason.NO_AUDIO, "it has no sound track. Name a file with sound.")
     if stream.codec_context is None or not 0 < stream.rate <= _MAX_RATE:
-        raise RowError("media_unreadable", "its sound cannot be decoded. Encode it again, as FLAC.")
+        raise RowError(Reason.MEDIA_UNREADABLE, "its sound cannot be decoded. Encode it again, as FLAC.")
     return stream
 
 
@@ -52,7 +53,7 @@ def probe_audio(file: MediaFile) -> AudioProbe:
             return AudioProbe(rate, samples, channels, warnings=(CUT_OFF,) if is_cut else ())
         # Other headers leave out the encoder's delay and padding, or guess from the bit rate.
         samples, start, end = 0, 0.0, 0.0
-        warnings: list[str] = []
+        warnings: list[SampleWarning] = []
         for frame in _frames(container, stream):
             time = end if frame.time is None else frame.time
             if not samples:
@@ -61,7 +62,7 @@ def probe_audio(file: MediaFile) -> AudioProbe:
                 cause = f"{time - end:.2f} s of sound are missing at {end - start:.2f} s"
                 if container.format.name == "ogg":  # Its times count samples, so only a lost page leaves a gap.
                     raise damaged(cause)
-                warnings.append(f"sound_gap: {cause}; what follows comes that much earlier")
+                warnings.append(SampleWarning(WarningCode.SOUND_GAP, f"{cause}; what follows comes that much earlier"))
             samples, end = samples + frame.samples, time + frame.samples / frame.rate
         if not samples:
             raise damaged("it holds no sound")

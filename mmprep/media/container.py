@@ -7,6 +7,7 @@ import av
 from av.container import InputContainer
 from av.stream import Disposition
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media.files import open_media
 from mmprep.media.limits import MAX_VIDEO_PIXELS, check_frame_size
@@ -45,7 +46,7 @@ def open_container(file: MediaFile, *, quick: bool = False) -> Iterator[InputCon
             if not isinstance(error, av.FFmpegError) or isinstance(error, BlockingIOError | MemoryError):
                 raise
             raise RowError(
-                "media_unreadable",
+                Reason.MEDIA_UNREADABLE,
                 f"it is cut off, or not {file.kind} in a known format ({describe(error)}). Replace the file.",
             ) from error
         with container:
@@ -58,19 +59,19 @@ def open_container(file: MediaFile, *, quick: bool = False) -> Iterator[InputCon
 
 
 def damaged(cause: str) -> RowError:
-    return RowError("media_damaged", f"the file is damaged or cut off ({cause}). Replace it, or encode it again.")
+    return RowError(Reason.MEDIA_DAMAGED, f"the file is damaged or cut off ({cause}). Replace it, or encode it again.")
 
 
 def video_stream(container: InputContainer, *, threads: int = 1) -> av.VideoStream:
     """Return the best stream that is not cover art, with a decoder that reports damage and does not conceal it."""
     streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
     if not streams:
-        raise RowError("media_unreadable", "it has no video stream (cover art is not one). Name a video file.")
+        raise RowError(Reason.MEDIA_UNREADABLE, "it has no video stream (cover art is not one). Name a video file.")
     best = container.streams.best("video")
     stream = next((stream for stream in streams if best is not None and stream.index == best.index), streams[0])
     decoder = stream.codec_context
     if decoder is None:
-        raise RowError("media_unreadable", "there is no decoder for its codec. Encode it again, as H.264.")
+        raise RowError(Reason.MEDIA_UNREADABLE, "there is no decoder for its codec. Encode it again, as H.264.")
     check_frame_size((decoder.height, decoder.width), MAX_VIDEO_PIXELS)
     decoder.options = {"err_detect": "crccheck+explode", "max_pixels": str(2 * MAX_VIDEO_PIXELS)}
     decoder.thread_count = threads

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media.files import open_media
 from mmprep.media.limits import MAX_VIDEO_PIXELS, check_frame_size, check_source_frames
@@ -27,13 +28,13 @@ def _reader(file: MediaFile) -> Iterator[Any]:
     import decord
 
     if file.size > _MAX_FILE_BYTES:
-        raise RowError("media_unreadable", "it is over 2 GiB, too large for decord. Use the pyav backend.")
+        raise RowError(Reason.MEDIA_UNREADABLE, "it is over 2 GiB, too large for decord. Use the pyav backend.")
     decord.logging.set_level(decord.logging.QUIET)
     with open_media(file) as stream:
         # decord cannot be told which formats to accept. Playlists are text, perhaps behind an ID3 tag.
         head = stream.read(256)
         if b"\0" not in head or head.startswith(b"ID3") or b"c=IN IP" in head:
-            raise RowError("media_unreadable", "it is not a video container. Replace the file.")
+            raise RowError(Reason.MEDIA_UNREADABLE, "it is not a video container. Replace the file.")
         stream.seek(0)
         try:
             yield decord.VideoReader(stream, num_threads=1, fault_tol=0)
@@ -47,7 +48,7 @@ def _reader(file: MediaFile) -> Iterator[Any]:
             if is_transient(error):
                 raise
             raise RowError(
-                "media_unreadable", f"decord cannot read it ({describe(error)}). Encode it again."
+                Reason.MEDIA_UNREADABLE, f"decord cannot read it ({describe(error)}). Encode it again."
             ) from error
 
 

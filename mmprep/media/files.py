@@ -13,6 +13,7 @@ import xxhash
 from msgspec.structs import replace
 
 from mmprep import locations
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.hashing import key_of
 from mmprep.media import http
@@ -46,14 +47,14 @@ def locate(source: Source, search: Search) -> tuple[MediaFile, bytes]:
             return _found(source, place, search)
     is_relative = locations.is_local(source.path) and not os.path.isabs(source.path)
     mend = "Mend the path, or name its folder with --media-root" if is_relative else "Mend the path"
-    raise RowError("media_missing", f"no such file. Tried {', '.join(map(locations.redacted, places))}. {mend}.")
+    raise RowError(Reason.MEDIA_MISSING, f"no such file. Tried {', '.join(map(locations.redacted, places))}. {mend}.")
 
 
 def _found(source: Source, place: str, search: Search) -> tuple[MediaFile, bytes]:
     if (scheme := locations.scheme_of(place)) in locations.HTTP:
         if search.download is None:
             raise RowError(
-                "protocol_refused",
+                Reason.PROTOCOL_REFUSED,
                 f"{scheme}:// is fetched only with --allow-http. Give that, if you trust the manifest.",
             )
         size, mark = http.describe(place, search.download)
@@ -67,14 +68,14 @@ def _found(source: Source, place: str, search: Search) -> tuple[MediaFile, bytes
     found = os.stat(place)
     if not stat.S_ISREG(found.st_mode):
         what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe, a socket or a device"
-        raise RowError("not_a_file", f"it is {what} ({place}). Name a regular file.")
+        raise RowError(Reason.NOT_A_FILE, f"it is {what} ({place}). Name a regular file.")
     return (file := MediaFile(source.kind, place, found.st_size)), key_of(file, found.st_mtime_ns, found.st_ctime_ns)
 
 
 def _places(source: Source, search: Search) -> list[str]:
     path, scheme = source.path, locations.scheme_of(source.path)
     if "\0" in path:
-        raise RowError("bad_media_entry", "the path holds a NUL character. Remove it.")
+        raise RowError(Reason.BAD_MEDIA_ENTRY, "the path holds a NUL character. Remove it.")
     if scheme == "file":
         written = path[len("file://") :].removeprefix("localhost")
         spellings = [written, unquote(written)]
@@ -83,7 +84,7 @@ def _places(source: Source, search: Search) -> list[str]:
     elif scheme in search.schemes or scheme in locations.HTTP:
         return [path]
     else:
-        raise RowError("protocol_refused", f"{scheme}:// is not read. Download the file, and give its path.")
+        raise RowError(Reason.PROTOCOL_REFUSED, f"{scheme}:// is not read. Download the file, and give its path.")
     folders = [*search.roots, source.manifest_folder, search.current_folder]
     return list(dict.fromkeys(_joined(folder, spelling) for spelling in spellings for folder in folders))
 

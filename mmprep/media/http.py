@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote, urljoin
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.locations import HTTP, storage_errors
 from mmprep.media.types import Download
@@ -78,7 +79,9 @@ def is_link_local(address: str) -> bool:
 
 def _check_size(size: int, download: Download) -> None:
     if size > download.max_bytes:
-        raise RowError("download_too_large", f"it is over {download.max_bytes:,} bytes. Raise decode.http_max_bytes.")
+        raise RowError(
+            Reason.DOWNLOAD_TOO_LARGE, f"it is over {download.max_bytes:,} bytes. Raise decode.http_max_bytes."
+        )
 
 
 def _seconds_left(deadline: float) -> float:

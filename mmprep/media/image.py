@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media.files import open_media
 from mmprep.media.limits import MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS, check_frame_size, check_source_frames
@@ -56,13 +57,19 @@ def _opened(file: MediaFile) -> Iterator[Image.Image]:
                 check_frame_size(picture.size[::-1], MAX_IMAGE_PIXELS)
                 yield picture
         except UnidentifiedImageError as error:
-            raise RowError("media_unreadable", "it is not an image in a known format. Replace the file.") from error
+            raise RowError(
+                Reason.MEDIA_UNREADABLE, "it is not an image in a known format. Replace the file."
+            ) from error
         except Image.DecompressionBombError as error:
-            raise RowError("media_too_large", f"it has over {MAX_IMAGE_PIXELS:,} pixels. Scale it down.") from error
+            raise RowError(
+                Reason.MEDIA_TOO_LARGE, f"it has over {MAX_IMAGE_PIXELS:,} pixels. Scale it down."
+            ) from error
         except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, OverflowError) as error:
             if is_transient(error) or isinstance(error, PermissionError | FileNotFoundError):
                 raise
-            raise RowError("media_damaged", f"the image is damaged ({describe(error)}). Replace the file.") from error
+            raise RowError(
+                Reason.MEDIA_DAMAGED, f"the image is damaged ({describe(error)}). Replace the file."
+            ) from error
 
 
 def _orientation(picture: Image.Image) -> int:

@@ -1,5 +1,6 @@
 """Limits that keep one hostile or mistaken file from exhausting a machine. docs/media.md states them."""
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media.types import Size
 
@@ -13,18 +14,20 @@ MAX_SAMPLE_BYTES = 4 << 30
 def check_frame_size(size: Size, limit: int) -> None:
     height, width = size
     if height * width > limit:
-        raise RowError("media_too_large", f"{width}×{height} is over the limit of {limit:,} pixels. Scale it down.")
+        raise RowError(
+            Reason.MEDIA_TOO_LARGE, f"{width}×{height} is over the limit of {limit:,} pixels. Scale it down."
+        )
 
 
 def check_source_frames(count: int) -> None:
     if count > MAX_SOURCE_FRAMES:
-        raise RowError("media_too_large", f"it has over {MAX_SOURCE_FRAMES:,} frames. Split it.")
+        raise RowError(Reason.MEDIA_TOO_LARGE, f"it has over {MAX_SOURCE_FRAMES:,} frames. Split it.")
 
 
 def check_sample_frames(count: int) -> None:
     if count > MAX_SAMPLE_FRAMES:
         raise RowError(
-            "media_too_large",
+            Reason.MEDIA_TOO_LARGE,
             f"{count:,} frames are over the limit of {MAX_SAMPLE_FRAMES:,} a sample. Ask for fewer frames.",
         )
 
@@ -32,7 +35,7 @@ def check_sample_frames(count: int) -> None:
 def check_sample_bytes(count: int) -> None:
     if count > MAX_SAMPLE_BYTES:
         raise RowError(
-            "media_too_large",
+            Reason.MEDIA_TOO_LARGE,
             f"its decoded media would take {count / 2**30:,.1f} GiB, and the limit is {MAX_SAMPLE_BYTES >> 30} GiB "
             "a sample. Ask for fewer frames or pixels.",
         )

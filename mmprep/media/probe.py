@@ -2,6 +2,7 @@
 
 import re
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media import decord_backend, tensor_file
 from mmprep.media.audio import probe_audio
@@ -21,7 +22,7 @@ def probe(file: MediaFile, backend: str) -> Probe:
             return probe_image(file)
         except RowError as error:
             head = _checked_head(file)  # It may know a more telling cause.
-            if error.reason == "media_unreadable" and _VIDEO_SIGNATURE.match(head):
+            if error.reason == Reason.MEDIA_UNREADABLE and _VIDEO_SIGNATURE.match(head):
                 raise RowError(error.reason, 'it is a video, not an image. List it under "videos".') from error
             raise
     head = _checked_head(file)
@@ -48,7 +49,7 @@ def probe(file: MediaFile, backend: str) -> Probe:
 
 def may_try_decord(error: RowError, backend: str) -> bool:
     """Damage is not handed to decord, which would conceal it with grey or repeated blocks."""
-    return backend == "auto" and error.reason == "media_unreadable" and decord_backend.is_available()
+    return backend == "auto" and error.reason == Reason.MEDIA_UNREADABLE and decord_backend.is_available()
 
 
 def _checked_head(file: MediaFile) -> bytes:
@@ -57,11 +58,13 @@ def _checked_head(file: MediaFile) -> bytes:
         head = stream.read(256)
     text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not head:
-        raise RowError("media_unreadable", "the file is empty. Download it again.")
+        raise RowError(Reason.MEDIA_UNREADABLE, "the file is empty. Download it again.")
     if text.startswith(_PLAYLIST_SIGNATURES) or b"<mpd" in text:
-        raise RowError("protocol_refused", "it is a playlist that names other files. Name the media file itself.")
+        raise RowError(Reason.PROTOCOL_REFUSED, "it is a playlist that names other files. Name the media file itself.")
     if text.startswith((b"<!doctype html", b"<html", b"<?xml")):
-        raise RowError("media_unreadable", "it is an HTML or XML page, as a failed download leaves. Download it again.")
+        raise RowError(
+            Reason.MEDIA_UNREADABLE, "it is an HTML or XML page, as a failed download leaves. Download it again."
+        )
     if text.startswith(b"version https://git-lfs"):
-        raise RowError("media_unreadable", "it is a Git LFS pointer. Run `git lfs pull`.")
+        raise RowError(Reason.MEDIA_UNREADABLE, "it is a Git LFS pointer. Run `git lfs pull`.")
     return head

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from mmprep.codes import Reason
 from mmprep.errors import MmprepError, RowError
 from mmprep.recipe import DecodeSettings
 
@@ -34,7 +35,7 @@ _TRANSIENT_PHRASES = (
     "stale file handle",
 )
 # These depend on the file's content alone, so a later build need not try again.
-LASTING_REASONS = frozenset({"media_unreadable", "media_damaged", "media_too_large", "no_audio"})
+LASTING_REASONS = frozenset({Reason.MEDIA_UNREADABLE, Reason.MEDIA_DAMAGED, Reason.MEDIA_TOO_LARGE, Reason.NO_AUDIO})
 
 
 def is_transient(error: BaseException) -> bool:
@@ -63,11 +64,11 @@ def with_retries(action: Callable[[], T], settings: DecodeSettings) -> T:
             if not is_transient(error):
                 # A full disk is the build's fault, not the file's.
                 if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                    raise RowError("media_io_error", f"{describe(error)}. Make the file readable.") from error
+                    raise RowError(Reason.MEDIA_IO_ERROR, f"{describe(error)}. Make the file readable.") from error
                 raise
             if attempts > settings.retries:
                 raise RowError(
-                    "media_io_error",
+                    Reason.MEDIA_IO_ERROR,
                     f"{describe(error)}, after {attempts} attempt{'s' if attempts > 1 else ''}. "
                     "The next build tries again; check the disk or the mount, or raise decode.retries.",
                 ) from error

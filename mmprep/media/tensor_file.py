@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media.files import open_media
 from mmprep.media.limits import MAX_SAMPLE_BYTES, check_sample_bytes, check_sample_frames
@@ -14,7 +15,7 @@ from mmprep.media.types import MediaFile, VideoProbe
 
 def _unreadable(cause: str) -> RowError:
     return RowError(
-        "media_unreadable",
+        Reason.MEDIA_UNREADABLE,
         f'{cause}. Save {{"frames": a [T, 3, H, W] tensor, "metadata": {{"fps": …, "frames_indices": […]}}}}, '
         'or set video.preprocessed = "never".',
     )

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media.limits import check_sample_frames
 from mmprep.media.types import Size, VideoProbe, unpack_integers
@@ -49,7 +50,7 @@ class Timeline:
             first, last = (int(np.searchsorted(whole._real_times, time, "right")) - 1 for time in (start, end))
         if first > last or start >= end:
             raise RowError(
-                "empty_window",
+                Reason.EMPTY_WINDOW,
                 f"no frame lies between video_start ({start_seconds}) and video_end ({end_seconds}); "
                 f"the video lasts {length:.2f} s. Give both in seconds, within the video.",
             )

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from mmprep.codes import SampleWarning
 from mmprep.locations import redacted
 
 Kind = Literal["image", "video", "audio"]
@@ -66,7 +67,7 @@ class FrameTable(Struct, frozen=True):
 
 class ImageProbe(Struct, frozen=True, tag="image", omit_defaults=True):
     size: Size  # upright
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[SampleWarning, ...] = ()
 
 
 class VideoProbe(Struct, frozen=True, tag="video", omit_defaults=True):
@@ -79,7 +80,7 @@ class VideoProbe(Struct, frozen=True, tag="video", omit_defaults=True):
     microseconds: bytes | None = None  # Each frame's time, only where the rate is variable.
     saved_indices: tuple[int, ...] = ()  # For frames saved as a tensor: their numbers in the video,
     saved_total: int = 0  # and that video's frame count.
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[SampleWarning, ...] = ()
 
 
 class AudioProbe(Struct, frozen=True, tag="audio", omit_defaults=True):
@@ -87,7 +88,7 @@ class AudioProbe(Struct, frozen=True, tag="audio", omit_defaults=True):
     samples: int
     channels: int
     delay_seconds: float = 0.0  # from the file's first picture to its first sample
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[SampleWarning, ...] = ()
 
 
 Probe = ImageProbe | VideoProbe | AudioProbe

@@ -10,6 +10,7 @@ import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import ColorTrc
 
+from mmprep.codes import SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.media.container import damaged, open_container, video_stream
 from mmprep.media.damage import CUT_OFF, whole_packets
@@ -26,7 +27,9 @@ _TIMED_CONTAINERS = ("mov", "matroska", "mpegts", "flv", "ivf", "nut")
 _PLAIN_CODECS = {"h264", "hevc", "av1", "vp8", "vp9", "mpeg4", "mpeg2video", "mpeg1video", "mjpeg", "prores", "ffv1"}
 
 
-def rate_and_times(times: np.ndarray | None, stated_fps: float | None) -> tuple[float, bytes | None, tuple[str, ...]]:
+def rate_and_times(
+    times: np.ndarray | None, stated_fps: float | None
+) -> tuple[float, bytes | None, tuple[SampleWarning, ...]]:
     """Return the average rate, each frame's time if index / rate will not do for it, and warnings."""
     if times is None or len(times) < 2 or times[-1] <= times[0]:
         return stated_fps or 25.0, None, ()
@@ -36,7 +39,7 @@ def rate_and_times(times: np.ndarray | None, stated_fps: float | None) -> tuple[
         if fps and np.abs(times - np.arange(len(times)) / fps).max() <= _VARIABLE_RATE_SECONDS:
             # In a very short clip any rate stays within the margin, even a time base of 1,000 mistaken for one.
             return (fps if 0.75 < fps / measured_fps < 1.5 else measured_fps), None, ()
-    warning = "variable_frame_rate: frames are sampled by their real times"
+    warning = SampleWarning(WarningCode.VARIABLE_FRAME_RATE, "frames are sampled by their real times")
     return measured_fps, pack_integers(np.rint(times * 1e6)), (warning,)
 
 
@@ -56,7 +59,7 @@ def probe_video(file: MediaFile, *, use_index: bool = True) -> VideoProbe:
         first, frames, times, ended_early = _count_by_decoding(file, scan.packets)
         notes = [CUT_OFF] if ended_early else notes
     if first.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67):
-        notes.append("hdr: HDR video is stored without tone mapping, so it looks flat")
+        notes.append(SampleWarning(WarningCode.HDR, "HDR video is stored without tone mapping, so it looks flat"))
     fps, microseconds, rate_notes = rate_and_times(times, stated_fps)
     turned = is_transposed(first)
     return VideoProbe(

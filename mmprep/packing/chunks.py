@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 
 
@@ -39,7 +40,7 @@ def split_into_chunks(length: int, steps: Sequence[Step], *, max_tokens: int, st
     for unit in units:
         if (size := unit[-1].end - unit[0].start) > max_tokens:
             raise RowError(
-                "chunk_too_small",
+                Reason.CHUNK_TOO_SMALL,
                 f"a {unit[0].kind} has {size:,} tokens that must stay together, and chunks.max_tokens is "
                 f"{max_tokens:,}. Raise that, or lower {unit[0].kind}.max_pixels.",
             )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mmprep.codes import Reason
 from mmprep.errors import MmprepError
 from mmprep.hashing import checksum, key_of
 from mmprep.packing import buckets as length_buckets
@@ -66,7 +67,7 @@ def bucket(build: Build, ledger: Ledger, tokenized: Tokenized) -> Buckets | None
     if batches is not None:
         dropped = batches < 0
         message = "its batch is incomplete, and bucket.drop_last is set. Unset it to keep every sample."
-        ledger.reject(entries[dropped], ["incomplete_batch"] * dropped.sum(), [message] * dropped.sum())
+        ledger.reject(entries[dropped], [Reason.INCOMPLETE_BATCH] * dropped.sum(), [message] * dropped.sum())
         if dropped.all():
             return None
         entries, lengths, visual, sizes, slots, splits, groups, labels, batches = (
@@ -86,7 +87,7 @@ def _reject_misfits(
     def reject(reason: str, misfits: np.ndarray, values: np.ndarray, message: Callable[[Any], str]) -> None:
         chosen = misfits & ledger.alive[entries]
         messages = [message(value) for value in values[chosen].tolist()]
-        if messages and reason == "overlong" and pack.overlong == "error":
+        if messages and reason == Reason.OVERLONG and pack.overlong == "error":
             place = ledger.place(entries[chosen][0])
             raise MmprepError(f'{place}: {messages[0]} (pack.overlong is "error"; {len(messages):,} in all.)')
         ledger.reject(entries[chosen], [reason] * len(messages), messages)
@@ -97,19 +98,19 @@ def _reject_misfits(
     mend = "Split it with offset and duration" if recipe.task == "asr" else mend
     limit, cap = pack.capacity, pack.max_visual_tokens or np.inf
     reject(
-        "overlong",
+        Reason.OVERLONG,
         lengths > limit,
         lengths,
         lambda n: f"{n:,} tokens, and the limit is {limit:,}. {mend}.",
     )
     reject(
-        "too_many_visual_tokens",
+        Reason.TOO_MANY_VISUAL_TOKENS,
         visual > cap,
         visual,
         lambda n: f"{n:,} visual tokens, over pack.max_visual_tokens. Set media.max_tokens_per_sample to {cap:,}.",
     )
     reject(
-        "out_of_range",
+        Reason.OUT_OF_RANGE,
         sizes == 0,
         sizes,
         lambda _: 'it has no sound or video, and bucket.by is "duration". Use "tokens".',
@@ -121,7 +122,7 @@ def _reject_misfits(
         ("budget", slots > ((pack.layout == "padded" and settings.budget) or np.inf)),
     ):
         text = f"and bucket.{key} is {getattr(settings, key) or 0:g}. Change that to keep it."
-        reject("out_of_range", misfits, sizes, lambda size, text=text: f"{size:,g} {unit}, {text}")  # type: ignore[misc]
+        reject(Reason.OUT_OF_RANGE, misfits, sizes, lambda size, text=text: f"{size:,g} {unit}, {text}")  # type: ignore[misc]
 
 
 def _groups(ledger: Ledger) -> tuple[list[str], np.ndarray]:

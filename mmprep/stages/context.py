@@ -13,7 +13,7 @@ from mmprep.stages.options import BuildOptions
 from mmprep.store.folder import Folder
 
 # Raise a number when that stage's results or its work files change, so that the next build redoes it.
-ALGORITHMS = {"read": 1, "probe": 1, "plan": 1, "decode": 1, "tokenize": 1, "bucket": 1, "pack": 1}
+ALGORITHMS = {"read": 2, "probe": 2, "plan": 2, "decode": 1, "tokenize": 1, "bucket": 1, "pack": 1}
 
 
 class Reporter(Protocol):

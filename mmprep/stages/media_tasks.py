@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media import files
 from mmprep.media.decode import Decoded, decode
@@ -107,7 +108,7 @@ def _decode_job(shared: Shared, job: DecodeJob, left: list[int], writer: MediaWr
     while left:
         result = _guarded(next_item, settings)
         if isinstance(result, RowError):
-            if len(left) == 1 or result.reason != "media_damaged":
+            if len(left) == 1 or result.reason != Reason.MEDIA_DAMAGED:
                 return dict.fromkeys(left, result)
             # Damage in one clip of a file need not cost the others.
             return {number: error for one in left for number, error in _decode_job(shared, job, [one], writer).items()}

@@ -10,6 +10,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from mmprep import jsonvalues
+from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.executors import Task
 from mmprep.executors.supervision import run_surely
@@ -134,8 +135,10 @@ class _Planner:
         self._check_kinds(sample.media)
         for ref in sample.media:
             span = range(first_source, first_source := first_source + len(ref.sources))
-            if ref.is_sound_track and self._fact(span[0])["reason"] == "no_audio":
-                warnings.append("no_sound_track: video.with_audio is set, and a video is silent")
+            if ref.is_sound_track and self._fact(span[0])["reason"] == Reason.NO_AUDIO:
+                warnings.append(
+                    SampleWarning(WarningCode.NO_SOUND_TRACK, "video.with_audio is set, and a video is silent")
+                )
                 _drop_media(sample.text, len(media))
                 continue
             item, span = self._usable(ref, span, warnings)
@@ -171,7 +174,13 @@ class _Planner:
         return entries
 
     def _entry(
-        self, text: Text, plans: list[Plan], media: list[Probed], spans: list[range], warnings: list[str], side: float
+        self,
+        text: Text,
+        plans: list[Plan],
+        media: list[Probed],
+        spans: list[range],
+        warnings: list[SampleWarning],
+        side: float,
     ) -> dict[str, Any]:
         requests = [self._request(*each) for each in zip(plans, media, spans, strict=True)]
         return {
@@ -179,7 +188,7 @@ class _Planner:
             "seconds": sum(p.duration_seconds for p in plans if p.samples) or sum(p.duration_seconds for p in plans),
             "split_point": side,
             "media": requests,
-            "warnings": list(dict.fromkeys(warnings)),
+            "warnings": list(map(str, dict.fromkeys(warnings))),
         }
 
     def _check_kinds(self, media: list[MediaRef]) -> None:
@@ -187,12 +196,14 @@ class _Planner:
         if foreign := kinds.difference(self._family.kinds):
             recipe = "qwen3-vl" if "audio" not in kinds else "qwen2-audio" if len(kinds) == 1 else "composed"
             cause = f"{self._family.title} takes no {' or '.join(sorted(foreign))}"
-            raise RowError("unsupported_media", f"{cause}. Use --recipe {recipe} for this row.")
+            raise RowError(Reason.UNSUPPORTED_MEDIA, f"{cause}. Use --recipe {recipe} for this row.")
 
-    def _usable(self, ref: MediaRef, span: range, warnings: list[str]) -> tuple[Probed, range]:
+    def _usable(self, ref: MediaRef, span: range, warnings: list[SampleWarning]) -> tuple[Probed, range]:
         if ref.sources[0].kind == "tensor" and len(span) > 1:
             if reason := self._fact(span[0])["reason"]:
-                warnings.append(f"preprocessed_unusable: {reason}; the video itself was decoded")
+                warnings.append(
+                    SampleWarning(WarningCode.PREPROCESSED_UNUSABLE, f"{reason}; the video itself was decoded")
+                )
             chosen = slice(1, None) if reason else slice(1)
             ref, span = replace(ref, sources=ref.sources[chosen]), span[chosen]
         for fact in map(self._fact, span):

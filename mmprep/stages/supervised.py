@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.executors import Lost
 from mmprep.executors.supervision import run_items
@@ -51,12 +52,12 @@ def run_on_files(
 def _worded(lost: Lost) -> RowError:
     if lost.how == "timeout":
         return RowError(
-            "decode_timeout",
+            Reason.DECODE_TIMEOUT,
             f"no answer within {lost.detail}. "
             "The next build tries again; check the file, or raise decode.timeout_seconds.",
         )
     return RowError(
-        "decode_crash",
+        Reason.DECODE_CRASH,
         f"the worker died each time it read this file ({lost.detail}). "
         "The next build tries again; replace the file, or lower --workers if memory is short.",
     )

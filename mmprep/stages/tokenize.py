@@ -148,9 +148,9 @@ def _record(result: Tokens | RowError) -> dict[str, Any]:
     flags = result.types << schemas.TYPE_SHIFT | result.trained
     positions = np.empty(0, np.int32) if result.positions is None else result.positions.T.ravel()
     by_type = np.bincount(result.types, minlength=4).tolist()
-    details = jsonvalues.dumps(result.details)
+    details, warnings = jsonvalues.dumps(result.details), list(map(str, result.warnings))
     return {
-        "digest": key_of(result.ids.tobytes(), flags.tobytes(), positions.tobytes(), details, result.warnings),
+        "digest": key_of(result.ids.tobytes(), flags.tobytes(), positions.tobytes(), details, warnings),
         "input_ids": result.ids,
         "token_flags": flags,
         "positions": positions,
@@ -160,5 +160,5 @@ def _record(result: Tokens | RowError) -> dict[str, Any]:
         "first_media": result.media[0],
         "media_count": result.media[1] - result.media[0],
         "details": details,
-        "warnings": result.warnings,
+        "warnings": warnings,
     }

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from mmprep.codes import code_of
 from mmprep.hashing import key_of
 from mmprep.stages.bucket import Buckets
 from mmprep.stages.context import Build
@@ -169,7 +170,7 @@ class VersionWriter:
         if not list_offsets(planned)[-1] and not list_offsets(tokenized)[-1]:
             return one_array(planned)
         joined = [first + second for first, second in zip(planned.to_pylist(), tokenized.to_pylist(), strict=True)]
-        self._written.warnings.update(code for notes in joined for code in {note.partition(":")[0] for note in notes})
+        self._written.warnings.update(code for notes in joined for code in {code_of(note) for note in notes})
         return pa.array(joined, schemas.WARNINGS)
 
     def _pack_pieces(self, split: int) -> Iterator[pa.Table]:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from tokenizers import Encoding
 
 from mmprep import jsonvalues
+from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.families.base import TOKEN_TYPES, Family
 from mmprep.manifest.sample import Text
@@ -55,7 +56,7 @@ class Tokens:
     media: Span  # the sample's media items that are kept
     positions: np.ndarray | None = None  # None where they only count up
     details: dict[str, Any] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[SampleWarning] = field(default_factory=list)
 
     def shifted(self) -> "Tokens":
         """Drop the last token, which is only ever a label. `trained` then marks the tokens whose next is trained on."""
@@ -105,7 +106,7 @@ class Encoder:
         pads = [] if self._pad_ids.isdisjoint(folded) else [at for at, id_ in enumerate(folded) if id_ in self._pad_ids]
         if len(pads) != len(rendered.runs):
             raise RowError(
-                "template_error",
+                Reason.TEMPLATE_ERROR,
                 f"the chat template wrote {len(pads)} media tokens where {len(rendered.runs)} belong. "
                 "Give a template that writes one for each media part with prompt.chat_template.",
             )
@@ -145,7 +146,7 @@ class Encoder:
             tokens.details = {"ground_truth": jsonvalues.loads(text.ground_truth), "raw_prompt_ids": raw_ids}
         elif not tokens.trained.any():
             raise RowError(
-                "nothing_to_train",
+                Reason.NOTHING_TO_TRAIN,
                 f"cut from {len(ids):,} to {len(tokens.ids):,} tokens, no answer is left. Raise --seq-len.",
             )
         if runs and self._family.position_rows:
@@ -173,7 +174,7 @@ class Encoder:
         first, stop = dropped_range(length=length, limit=limit, side=side, media=media, keep_end=keep_end)
         if length - (stop - first) <= keep_end:
             raise RowError(
-                "nothing_to_train", f"cut to {limit:,} tokens, nothing of the sample is left. Raise --seq-len."
+                Reason.NOTHING_TO_TRAIN, f"cut to {limit:,} tokens, nothing of the sample is left. Raise --seq-len."
             )
         tokens.ids, tokens.types, tokens.trained = (
             np.delete(values, slice(first, stop)) for values in (tokens.ids, tokens.types, tokens.trained)
@@ -181,7 +182,11 @@ class Encoder:
         kept = [number for number, (start, _) in enumerate(media) if not first <= start < stop]
         tokens.media = (kept[0], kept[-1] + 1) if kept else (0, 0)
         lost = f", dropping {len(media) - len(kept)} media item(s)" if len(kept) < len(media) else ""
-        tokens.warnings.append(f"truncated: cut on the {side} from {length:,} to {len(tokens.ids):,} tokens{lost}")
+        tokens.warnings.append(
+            SampleWarning(
+                WarningCode.TRUNCATED, f"cut on the {side} from {length:,} to {len(tokens.ids):,} tokens{lost}"
+            )
+        )
         return first, stop
 
     def _folded_again(self, ids: np.ndarray, media: list[Span], markers: list[str], first: int, stop: int) -> list[int]:

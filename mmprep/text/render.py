@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mmprep import jsonvalues
+from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.families.base import Expansion, Family, Spell
 from mmprep.manifest.sample import Text, Turn
@@ -28,7 +29,7 @@ class Rendered:
     markers: list[str] = field(default_factory=list)  # what stands for each media item in `unexpanded`
     runs: list[tuple[int, int]] = field(default_factory=list)  # length, media number
     closing: int | None = None  # where the generation prompt starts
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[SampleWarning] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Renderer:
         }
         if ignored := [name for name, needed in needs.items() if needed and name in self.template.ignores]:
             raise RowError(
-                "template_ignores_tools" if "tool" in ignored[0] else "template_error",
+                Reason.TEMPLATE_IGNORES_TOOLS if "tool" in ignored[0] else Reason.TEMPLATE_ERROR,
                 f"the chat template ignores {' and '.join(ignored)}, which this row has. Use a model whose template "
                 "renders them, or give one with prompt.chat_template, as --recipe tool-use does.",
             )
@@ -106,7 +107,7 @@ class Renderer:
         spans = self.template.assistant_spans(rendered.text)
         if len(spans) != len(answers):
             raise RowError(
-                "template_error",
+                Reason.TEMPLATE_ERROR,
                 f"the row has {len(answers)} assistant turns, and the chat template wrote {len(spans)}. "
                 "Let user and assistant turns alternate.",
             )
@@ -122,7 +123,9 @@ class Renderer:
                 rendered.trained.append((start, end))
         if dropped:
             rendered.warnings.append(
-                f"reasoning_dropped: the chat template leaves out the reasoning of {dropped} turn(s)"
+                SampleWarning(
+                    WarningCode.REASONING_DROPPED, f"the chat template leaves out the reasoning of {dropped} turn(s)"
+                )
             )
 
 
@@ -138,7 +141,7 @@ def _expand(written: str, expansions: list[list[Expansion]]) -> Rendered:
             found = re.compile("|".join(map(re.escape, expansion.markers))).search(written, at)
             if found is None:
                 raise RowError(
-                    "template_error",
+                    Reason.TEMPLATE_ERROR,
                     "the chat template leaves out or reorders this row's media. Put the media in user turns.",
                 )
             length += found.start() - at

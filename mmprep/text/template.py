@@ -17,6 +17,7 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError, UsageError
 
 Message = dict[str, Any]
@@ -145,7 +146,7 @@ class ChatTemplate:
             )
         except Exception as error:  # The template is the checkpoint's or the user's, and may fail in any way.
             raise RowError(
-                "template_error", f"the chat template fails on this row ({error}). Mend the row's turns."
+                Reason.TEMPLATE_ERROR, f"the chat template fails on this row ({error}). Mend the row's turns."
             ) from error
 
     def assistant_spans(self, text: str) -> list[tuple[int, int]]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError, UsageError
 from mmprep.manifest.sample import Text
 from mmprep.media.types import Plan
@@ -29,7 +30,8 @@ class TranscriptEncoder:
             return "<|startoftranscript|><|notimestamps|>"
         if not self._multilingual or code not in known.values() or self._tokenizer.id_of(f"<|{code}|>") is None:
             raise RowError(
-                "bad_language", f'this model does not know the language {language[:40]!r}. Give a code such as "en".'
+                Reason.BAD_LANGUAGE,
+                f'this model does not know the language {language[:40]!r}. Give a code such as "en".',
             )
         return f"<|startoftranscript|><|{code}|><|transcribe|><|notimestamps|>"
 

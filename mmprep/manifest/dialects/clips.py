@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest.media_entries import media_ref
 from mmprep.manifest.row import Row, as_json, as_number, as_text, bad_field
@@ -21,7 +22,7 @@ def read(row: Row, settings: ClipSettings) -> Sample | None:
     for name in ("video_start", "video_end"):
         if row.peek(name) not in (None, ""):
             raise RowError(
-                "bad_field", f'clips take no "{name}". Give that part as a window, in "{settings.windows_key}".'
+                Reason.BAD_FIELD, f'clips take no "{name}". Give that part as a window, in "{settings.windows_key}".'
             )
     caption = row.take(settings.caption_key)
     if listed := row.take(settings.windows_key):
@@ -30,7 +31,7 @@ def read(row: Row, settings: ClipSettings) -> Sample | None:
         windows = [Window(0, None, as_text(caption, settings.caption_key))]
     else:
         raise RowError(
-            "no_caption",
+            Reason.NO_CAPTION,
             f'the row has neither "{settings.windows_key}" nor "{settings.caption_key}". '
             "Add one, or name your field with clips.windows_key or clips.caption_key.",
         )

@@ -1,5 +1,6 @@
 """NeMo-style speech rows, for the task "asr"."""
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest.media_entries import media_ref
 from mmprep.manifest.row import Row, as_text
@@ -14,7 +15,7 @@ def read(row: Row) -> Sample | None:
     ref = media_ref("audio", entry, {name: row.take(name) for name in ("offset", "duration")})
     if (transcript := row.take("text", "sentence", "transcription")) is None:
         raise RowError(
-            "nothing_to_train", 'the row has no "text". Add its transcript, or map it: --set fields.text=NAME'
+            Reason.NOTHING_TO_TRAIN, 'the row has no "text". Add its transcript, or map it: --set fields.text=NAME'
         )
     language = as_text(row.take("language", "lang", "source_lang") or "", "language")
     return Sample(Text([Turn("user", [0]), Turn("assistant", [as_text(transcript, "text")])], language=language), [ref])

@@ -1,0 +1,112 @@
+"""Every reason for a reject and every warning is listed here, with its meaning.
+
+The codes are stored in datasets and read by users' scripts, so a released one never changes. A test holds the tables
+of docs/rejects.md to this module.
+"""
+
+from enum import StrEnum
+from typing import Self
+
+from msgspec import Struct
+
+
+class _Code(StrEnum):
+    meaning: str
+
+    def __new__(cls, code: str, meaning: str = "") -> Self:
+        member = str.__new__(cls, code)
+        member._value_ = code
+        member.meaning = meaning
+        return member
+
+
+class Reason(_Code):
+    """A reason says why a row was rejected."""
+
+    BAD_JSON = "bad_json", "The line is not JSON"
+    BAD_ENCODING = "bad_encoding", "The line is not UTF-8"
+    ROW_TOO_LARGE = "row_too_large", "The row is over 256 MiB, or nested over 100 levels"
+    UNKNOWN_SHAPE = "unknown_shape", "The row's keys fit no known shape"
+    BAD_FIELD = "bad_field", "A field is missing, or its value is of the wrong kind"
+    BAD_ROLE = "bad_role", "A turn has no role, or an unknown one"
+    BAD_MEDIA_ENTRY = "bad_media_entry", "A media entry is no path, URL or inline file"
+    BAD_GROUP = "bad_group", "The field that `bucket.group_by` names is missing, or is not text"
+    BAD_LANGUAGE = "bad_language", "The model does not know the row's language"
+    PLACEHOLDER_MISMATCH = "placeholder_mismatch", "The row's tags and its media do not pair"
+    GROUNDING_TAGS = "grounding_tags", "The row has ms-swift's `<bbox>` or `<ref-object>` tags"
+    NOTHING_TO_TRAIN = "nothing_to_train", "The row has no answer, or none is left after a cut"
+    EMPTY_PROMPT = "empty_prompt", "The row has no question"
+    NO_CAPTION = "no_caption", "The clip has no caption"
+    TEMPLATE_ERROR = "template_error", "A template fails on the row, or drops part of it"
+    TEMPLATE_IGNORES_TOOLS = "template_ignores_tools", "The chat template drops the row's tools, calls or tool replies"
+    UNSUPPORTED_MEDIA = "unsupported_media", "The model does not take that kind of media"
+    MEDIA_MISSING = "media_missing", "The file is not there"
+    NOT_A_FILE = "not_a_file", "The path names a folder, a pipe or a device"
+    PREPROCESSED_MISSING = "preprocessed_missing", "A video lacks its saved frames"
+    PROTOCOL_REFUSED = "protocol_refused", "The row names a playlist, or a URL that may not be read"
+    MEDIA_UNREADABLE = "media_unreadable", "The file is in no known format"
+    MEDIA_DAMAGED = "media_damaged", "The file is cut off or corrupt"
+    MEDIA_IO_ERROR = "media_io_error", "Reading the file kept failing"
+    DECODE_TIMEOUT = "decode_timeout", "Reading the file hung"
+    DECODE_CRASH = "decode_crash", "Reading the file kept killing its worker"
+    MEDIA_TOO_LARGE = "media_too_large", "The media is over a limit on pixels, frames or bytes"
+    DOWNLOAD_TOO_LARGE = "download_too_large", "The download is over `decode.http_max_bytes`"
+    MEDIA_SHAPE = "media_shape", "The picture is thinner than the model takes"
+    MEDIA_OVER_BUDGET = "media_over_budget", "Even at its smallest, the media is over `media.max_tokens_per_sample`"
+    NO_AUDIO = "no_audio", "The file has no audio"
+    NO_SUCH_CHANNEL = "no_such_channel", "The audio lacks the channel that was asked for"
+    AUDIO_TOO_LONG = "audio_too_long", "The audio is longer than the encoder's window"
+    AUDIO_TOO_SHORT = "audio_too_short", "The audio is too short for the encoder"
+    EMPTY_WINDOW = "empty_window", "The time range that was asked for lies outside the file"
+    FPS_OUT_OF_RANGE = "fps_out_of_range", "`clips.min_fps` or `clips.max_fps` drops the video"
+    WINDOW_TOO_SHORT = "window_too_short", "The window has too few frames or seconds for `[clips]`"
+    CHUNK_TOO_SMALL = "chunk_too_small", "An image or a time step is over `chunks.max_tokens`"
+    OVERLONG = "overlong", "The sample has more tokens than a pack"
+    TOO_MANY_VISUAL_TOKENS = "too_many_visual_tokens", "The sample is over `pack.max_visual_tokens`"
+    OUT_OF_RANGE = "out_of_range", "The sample's size lies outside the limits of `[bucket]`"
+    INCOMPLETE_BATCH = "incomplete_batch", "`bucket.drop_last` drops the sample's batch"
+
+
+class WarningCode(_Code):
+    """A warning code says how a sample differs from what its row asked for."""
+
+    TAGS_ADDED = "tags_added", "Placeholders were added for media that had none"
+    TAGS_REMOVED = "tags_removed", "Placeholders that had no media were removed"
+    TAG_WITHOUT_MEDIA = (
+        "tag_without_media",
+        "A tag looks like a placeholder, and the row lists no such media; it stays as text",
+    )
+    TEMPLATE_FIELD_MISSING = "template_field_missing", "`prompt.template` prints a field that the row lacks, as nothing"
+    SETTING_IGNORED = "setting_ignored", "A media entry has another tool's name for a setting, such as `start`"
+    TRUNCATED = "truncated", "The sample was cut by `pack.overlong`"
+    MEDIA_SHRUNK = "media_shrunk", "The media was shrunk to `media.max_tokens_per_sample`"
+    FRAMES_CAPPED = "frames_capped", "A limit of the recipe left fewer frames than were asked for"
+    FRAMES_CLAMPED = "frames_clamped", "The video has fewer frames than were asked for"
+    FRAME_RATE_ASSUMED = "frame_rate_assumed", "A list of frames has no `sample_fps`, so 2 was taken"
+    VARIABLE_FRAME_RATE = "variable_frame_rate", "Frames were sampled by their real times"
+    CUT_OFF = "cut_off", "The file ends early, and only its intact part was used"
+    SOUND_GAP = "sound_gap", "The audio has a gap, which was closed, so later offsets are shifted"
+    HDR = "hdr", "HDR video was stored without tone mapping"
+    AUDIO_CUT = "audio_cut", "The audio was cut by `audio.overlong`"
+    AUDIO_ENDS_EARLY = "audio_ends_early", "The file ends before the segment that was asked for"
+    NO_SOUND_TRACK = "no_sound_track", "`video.with_audio` is set, and the video is silent"
+    PREPROCESSED_UNUSABLE = "preprocessed_unusable", "The video was decoded in place of its saved frames"
+    ROW_DISAGREES = "row_disagrees", "The row states another rate or frame count than its file has; the file's was used"
+    REASONING_DROPPED = "reasoning_dropped", "The chat template left out a turn's reasoning"
+    WEIGHT_ROUNDED = "weight_rounded", "A turn's loss weight is neither 0 nor 1; it is trained on in full"
+    BOXES_NOT_RESCALED = "boxes_not_rescaled", "The text holds Qwen2.5-VL's boxes in pixels, and the image was resized"
+
+
+class SampleWarning(Struct, frozen=True, array_like=True):
+    """A warning about one sample. A dataset stores it as its text, "code: what happened"."""
+
+    code: WarningCode
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+
+def code_of(stored_warning: str) -> str:
+    """Return the code of a warning as a dataset stores it. A later release may have written one that we lack."""
+    return stored_warning.partition(":")[0]
