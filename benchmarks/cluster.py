@@ -15,12 +15,12 @@ from tests.support.rows import video_row
 COPIES = 48
 _DISPATCH = """
 import sys, time
-from mmprep.executors import Task
+from mmprep.executors.base import Job
 from mmprep.executors.cluster import RayExecutor
 executor = RayExecutor(sys.argv[1], None)
-list(executor.run([Task(len, (bytes(2000),))] * 100))
+list(executor.run([Job(len, (bytes(2000),))] * 100))
 started = time.process_time()
-list(executor.run([Task(len, (bytes(2000),))] * 2000))
+list(executor.run([Job(len, (bytes(2000),))] * 2000))
 print((time.process_time() - started) / 2)
 """
 

@@ -15,7 +15,7 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from mmprep.executors import Task
+from mmprep.executors.base import Job
 from mmprep.executors.local import LocalExecutor
 from mmprep.stages.build import run_build
 from mmprep.stages.options import BuildOptions
@@ -65,7 +65,7 @@ class _MeteredWorkers(LocalExecutor):
         super().__init__(workers, preload=[f"mmprep.stages.{name}" for name in _WORKER_MODULES])
         self.start(workers)
         while not all(worker.ready for worker in self._running):
-            list(self.run([Task(time.sleep, (0.05,))] * workers))
+            list(self.run([Job(time.sleep, (0.05,))] * workers))
         self._before, self.cpu, self.peak = self._cpu(), None, 0
 
     def _cpu(self):

@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.common import show
 from mmprep.packing.buckets import bucket_edges, bucket_numbers, padded_sizes
-from mmprep.recipe import BucketSettings, Recipe
+from mmprep.recipe.schema import BucketSettings, Recipe
 from mmprep.stages.bucket import make_batches
 
 BUDGET, BUCKETS = 200, 20

@@ -12,7 +12,7 @@ from mmprep.cli.charts import histogram_lines
 from mmprep.cli.output import console, exits_on_error, fail, labelled, plain, print_json, warning_lines
 from mmprep.cli.progress import TerminalReporter
 from mmprep.errors import TooManyRejects
-from mmprep.executors import Executor, usable_cores
+from mmprep.executors.base import Executor, usable_cores
 from mmprep.executors.local import LocalExecutor
 from mmprep.stages.options import BuildOptions
 from mmprep.units import counted, size_text

@@ -67,7 +67,7 @@ def _info_lines(about: dict[str, Any]) -> list[Text]:
     settings = {key: json.dumps(value) for key, value in chosen_settings(about["recipe"]).items()}
     rows = {
         "Model": f"{about['model']} ({about['family']})" if about["model"] else "none",
-        "Task": about["task"],
+        "Job": about["task"],
         "Recipe": ", ".join(f"{key}={value if len(value) < 40 else '…'}" for key, value in settings.items()),
         "Samples": f"{about['samples']:,} from {counted(about['rows'], 'row')}: {_tally(about['splits'])}",
         "Packs": f"{about['packs']:,}, {about['layout']}, {about['fill']:.1%} full",

@@ -1,4 +1,4 @@
-"""The same tasks on a Ray cluster, with an actor for each worker."""
+"""The same jobs on a Ray cluster, with an actor for each worker."""
 
 import atexit
 import logging
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from mmprep.errors import MmprepError, UsageError
-from mmprep.executors import Executor, Lost, Task, Worker, usable_cores
+from mmprep.executors.base import Executor, Job, Lost, Worker, usable_cores
 from mmprep.executors.local import WORKER_ENVIRONMENT
 from mmprep.executors.worker import outcome, prepare
 
@@ -36,10 +36,10 @@ class _Runner:
 class _Actor(Worker):
     def __init__(self, ray: Any, actor: Any, preload: Sequence[str]) -> None:
         self._ray, self._actor = ray, actor
-        self.awaited = actor.load.remote(preload)  # the reference of its start or of its task; None when idle
+        self.awaited = actor.load.remote(preload)  # the reference of its start or of its job; None when idle
 
-    def send(self, task: Task) -> None:
-        self.awaited = self._actor.run.remote(task.function, task.arguments)
+    def send(self, job: Job) -> None:
+        self.awaited = self._actor.run.remote(job.function, job.arguments)
 
     def receive(self) -> tuple[Any, Exception | None] | Lost:
         reference, self.awaited = self.awaited, None

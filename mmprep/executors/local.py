@@ -14,7 +14,7 @@ from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 from typing import Any
 
-from mmprep.executors import Executor, Lost, Task, Worker
+from mmprep.executors.base import Executor, Job, Lost, Worker
 
 # One thread a worker. Telemetry stays off in whatever a worker imports.
 WORKER_ENVIRONMENT = {
@@ -41,9 +41,9 @@ class _Process(Worker):
             arguments = (str(theirs.fileno()), str(os.getpid()), *preload)
             self.process = start_module("mmprep.executors.worker", *arguments, pass_fds=[theirs.fileno()])
 
-    def send(self, task: Task) -> None:
+    def send(self, job: Job) -> None:
         with suppress(ConnectionError):  # It is dead, which reading from it will show.
-            self.connection.send((task.function, task.arguments))
+            self.connection.send((job.function, job.arguments))
 
     def receive(self) -> tuple[Any, Exception | None] | Lost:
         try:

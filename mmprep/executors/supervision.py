@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from mmprep.errors import MmprepError
-from mmprep.executors import Executor, Lost, Task
+from mmprep.executors.base import Executor, Job, Lost
 
 T = TypeVar("T")
 
@@ -25,10 +25,10 @@ def run_items(
     """
     tries: Iterable[tuple[list[T], int]] = ((batch, 0) for batch in batches)
     while tries:
-        tasks = (Task(function, (shared, batch), timeout_seconds(batch), (batch, done)) for batch, done in tries)
+        jobs = (Job(function, (shared, batch), timeout_seconds(batch), (batch, done)) for batch, done in tries)
         again = []
-        for task, results in executor.run(tasks):
-            batch, done = task.label
+        for job, results in executor.run(jobs):
+            batch, done = job.label
             if not isinstance(results, Lost):
                 yield from zip(batch, results, strict=True)
             elif len(batch) > 1:
@@ -40,16 +40,16 @@ def run_items(
         tries = again
 
 
-def run_surely(executor: Executor, tasks: Iterable[Task]) -> Iterator[tuple[Task, Any]]:
-    """Run tasks that no file can be blamed for. One that loses three workers stops the build."""
+def run_or_stop(executor: Executor, jobs: Iterable[Job]) -> Iterator[tuple[Job, Any]]:
+    """Run jobs that no file can be blamed for. One that loses three workers stops the build."""
     for _ in range(3):
         again, ending = [], ""
-        for task, result in executor.run(tasks):
+        for job, result in executor.run(jobs):
             if isinstance(result, Lost):
-                again.append(task)
+                again.append(job)
                 ending = result.detail
             else:
-                yield task, result
-        if not (tasks := again):
+                yield job, result
+        if not (jobs := again):
             return
     raise MmprepError(f"A worker died three times on the same rows ({ending}). If memory is short, lower --workers.")

@@ -19,7 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
-    """Return a task's result, or an exception that is safe to send and that the driver should raise."""
+    """Return a job's result, or an exception that is safe to send and that the driver should raise."""
     try:
         return function(*arguments), None
     except MmprepError as error:
@@ -43,7 +43,7 @@ def die_with_parent(parent: int) -> None:
 
 
 def prepare(modules: Sequence[str]) -> None:
-    """Make this process ready for tasks."""
+    """Make this process ready for jobs."""
     # glibc would hand each frame's buffer back to the kernel, and fault in new pages for the next.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

@@ -15,7 +15,7 @@ from mmprep.errors import UsageError
 from mmprep.families.pixels import Normalization, PixelOutput
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Kind, Plan, Size, View
-from mmprep.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
+from mmprep.recipe.schema import ChunkSettings, ImageSettings, Recipe, VideoSettings
 
 Spell = Callable[[int], str]  # token id → its text
 Item = tuple[Plan, np.ndarray]
@@ -161,7 +161,7 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name"):
 
 def video_plan(timeline: Timeline, indices: list[int], settings: VideoSettings, *views: View, **more: Any) -> Plan:
     """Return the plan that takes these evenly spaced frames."""
-    indices = timeline.settle(indices, snap_seconds=settings.snap_seconds)
+    indices = timeline.frames_to_decode(indices, snap_seconds=settings.snap_seconds)
     return Plan(
         "video",
         timeline.size(square_pixels=settings.square_pixels),

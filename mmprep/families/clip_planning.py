@@ -14,7 +14,7 @@ from mmprep.manifest.sample import Clip
 from mmprep.media import limits
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Plan, VideoProbe, View
-from mmprep.recipe import ClipSettings, Recipe
+from mmprep.recipe.schema import ClipSettings, Recipe
 
 
 @dataclass(frozen=True)

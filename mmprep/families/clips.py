@@ -13,7 +13,7 @@ from mmprep.families.base import Arrays, Family, Item
 from mmprep.families.pixels import PixelOutput
 from mmprep.media.limits import MAX_SAMPLE_FRAMES
 from mmprep.media.types import Size, View
-from mmprep.recipe import ClipSettings, Recipe
+from mmprep.recipe.schema import ClipSettings, Recipe
 
 # NVIDIA Cosmos's sizes, as width and height for 16:9, 4:3 and 1:1.
 _COSMOS = {

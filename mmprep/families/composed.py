@@ -16,7 +16,7 @@ from mmprep.families.llava_next import frames_as_images, tiled_views
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, Size, View
-from mmprep.recipe import ComposedSettings, ImageSettings, Recipe, VideoSettings
+from mmprep.recipe.schema import ComposedSettings, ImageSettings, Recipe, VideoSettings
 
 _WAVLM_LAYERS = ((10, 5), *[(3, 2)] * 4, *[(2, 2)] * 2)  # kernel, stride
 _AST_WINDOW_SECONDS, _AST_STRIDE_SECONDS = 0.025, 0.01

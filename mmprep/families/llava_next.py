@@ -14,7 +14,7 @@ from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, Size, View
-from mmprep.recipe import ImageSettings, Recipe, VideoSettings
+from mmprep.recipe.schema import ImageSettings, Recipe, VideoSettings
 
 _FRAMES = 3  # A frame takes some 2,000 tokens, so more would not fit the default length.
 

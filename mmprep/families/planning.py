@@ -14,7 +14,7 @@ from mmprep.manifest.sample import MediaOptions, MediaRef, Text
 from mmprep.media import limits
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, Size, VideoProbe
-from mmprep.recipe import AudioSettings, Recipe, VideoSettings
+from mmprep.recipe.schema import AudioSettings, Recipe, VideoSettings
 
 _FRAME_LIST_FPS = 2.0
 _ROUNDED_SECONDS = 0.01  # Manifests round a file's duration, up as often as down.

@@ -15,7 +15,7 @@ from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutp
 from mmprep.families.qwen_geometry import fit_to_grid
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, Size, View
-from mmprep.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
+from mmprep.recipe.schema import ChunkSettings, ImageSettings, Recipe, VideoSettings
 
 _IMAGE_TOKENS = 1024
 _VIDEO_TOKENS = 4096

@@ -5,7 +5,7 @@ import math
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media.types import Size
-from mmprep.recipe import VideoSettings
+from mmprep.recipe.schema import VideoSettings
 
 MAX_ASPECT_RATIO = 200
 MAX_FRAME_TOKENS = 768

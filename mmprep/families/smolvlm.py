@@ -16,7 +16,7 @@ from mmprep.families.pixels import Normalization, PixelOutput, channels_first
 from mmprep.media.limits import check_sample_frames
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Plan, Size, View
-from mmprep.recipe import ImageSettings, Recipe, VideoSettings
+from mmprep.recipe.schema import ImageSettings, Recipe, VideoSettings
 
 _MAX_EDGE = 4096
 _AROUND, _OVERVIEW, _VIDEO = "<fake_token_around_image>", "<global-img>", "<video>"

@@ -11,7 +11,7 @@ from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.log_mel import LogMel
 from mmprep.families.pixels import PixelOutput
 from mmprep.media.types import Plan
-from mmprep.recipe import Recipe
+from mmprep.recipe.schema import Recipe
 
 _BEGIN, _END = "<|audio_bos|>", "<|audio_eos|>"
 # What the processor renders with where the checkpoint gives it no template.

@@ -11,7 +11,7 @@ from mmprep.locations import has_password
 from mmprep.manifest.row import Row, as_number, kind_of
 from mmprep.manifest.sample import MediaOptions, MediaRef
 from mmprep.media.limits import MAX_SOURCE_FRAMES
-from mmprep.media.types import Kind, Source, SourceKind
+from mmprep.media.types import Kind, MediaSource, SourceKind
 
 KINDS: tuple[Kind, ...] = ("image", "video", "audio")
 # Our name, the rows' names, the least value, and whether it is whole.
@@ -86,7 +86,7 @@ def _unwrap(kind: Kind, entry: Any) -> tuple[Any, dict[str, Any]]:
     return entry, settings
 
 
-def source(kind: SourceKind, entry: Any) -> Source:
+def source(kind: SourceKind, entry: Any) -> MediaSource:
     if isinstance(entry, bytes):
         return _inline(kind, entry)
     if not isinstance(entry, str) or not entry.strip():
@@ -101,13 +101,13 @@ def source(kind: SourceKind, entry: Any) -> Source:
         raise RowError(
             Reason.BAD_MEDIA_ENTRY, "a URL holds a password. Give credentials through the environment instead."
         )
-    return Source(kind, entry)
+    return MediaSource(kind, entry)
 
 
-def _inline(kind: SourceKind, data: bytes) -> Source:
+def _inline(kind: SourceKind, data: bytes) -> MediaSource:
     if not data:
         raise RowError(Reason.BAD_MEDIA_ENTRY, f"the inline {kind} is empty. Encode it again.")
-    return Source(kind, data=data)
+    return MediaSource(kind, data=data)
 
 
 def _from_base64(text: str) -> bytes:

@@ -16,7 +16,7 @@ from mmprep.manifest.row import Row, bad_field, kind_of
 from mmprep.manifest.sample import MediaRef, Sample, Text, Turn
 from mmprep.manifest.turns import DraftTurn, read_tools, turn_of
 from mmprep.media.types import Kind
-from mmprep.recipe import Recipe
+from mmprep.recipe.schema import Recipe
 
 FIELD_NAMES = (
     *dict.fromkeys(key for dialect in (*DIALECTS, speech, clips) for shape in dialect.SHAPES for key in shape),

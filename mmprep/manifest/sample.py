@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from mmprep.codes import SampleWarning
-from mmprep.media.types import Kind, Source
+from mmprep.media.types import Kind, MediaSource
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -32,7 +32,7 @@ class MediaRef(Struct, frozen=True, omit_defaults=True):
     """`sources` holds one file, or the frame files of a video. Frames saved as a tensor stand before their video."""
 
     kind: Kind
-    sources: tuple[Source, ...]
+    sources: tuple[MediaSource, ...]
     options: MediaOptions = MediaOptions()
     is_sound_track: bool = False  # Added for `video.with_audio`, and left out if the video is silent.
 

@@ -17,7 +17,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.hashing import key_of
 from mmprep.media import http
-from mmprep.media.types import Download, MediaFile, Source
+from mmprep.media.types import Download, MediaFile, MediaSource
 
 NAMELESS_BYTES = 8
 
@@ -36,7 +36,7 @@ class Search:
     download: Download | None = None  # None refuses http(s)
 
 
-def locate(source: Source, search: Search) -> tuple[MediaFile, bytes]:
+def locate(source: MediaSource, search: Search) -> tuple[MediaFile, bytes]:
     """Return the file that `source` names, and a stamp that changes whenever the file may have."""
     if source.span is not None:
         file = MediaFile(source.kind, source.path, source.span[1], source.span)
@@ -50,7 +50,7 @@ def locate(source: Source, search: Search) -> tuple[MediaFile, bytes]:
     raise RowError(Reason.MEDIA_MISSING, f"no such file. Tried {', '.join(map(locations.redacted, places))}. {mend}.")
 
 
-def _found(source: Source, place: str, search: Search) -> tuple[MediaFile, bytes]:
+def _found(source: MediaSource, place: str, search: Search) -> tuple[MediaFile, bytes]:
     if (scheme := locations.scheme_of(place)) in locations.HTTP:
         if search.download is None:
             raise RowError(
@@ -72,7 +72,7 @@ def _found(source: Source, place: str, search: Search) -> tuple[MediaFile, bytes
     return (file := MediaFile(source.kind, place, found.st_size)), key_of(file, found.st_mtime_ns, found.st_ctime_ns)
 
 
-def _places(source: Source, search: Search) -> list[str]:
+def _places(source: MediaSource, search: Search) -> list[str]:
     path, scheme = source.path, locations.scheme_of(source.path)
     if "\0" in path:
         raise RowError(Reason.BAD_MEDIA_ENTRY, "the path holds a NUL character. Remove it.")

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from mmprep.codes import Reason
 from mmprep.errors import MmprepError, RowError
-from mmprep.recipe import DecodeSettings
+from mmprep.recipe.schema import DecodeSettings
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ _TRANSIENT_PHRASES = (
     "stale file handle",
 )
 # These depend on the file's content alone, so a later build need not try again.
-LASTING_REASONS = frozenset({Reason.MEDIA_UNREADABLE, Reason.MEDIA_DAMAGED, Reason.MEDIA_TOO_LARGE, Reason.NO_AUDIO})
+PERMANENT_REASONS = frozenset({Reason.MEDIA_UNREADABLE, Reason.MEDIA_DAMAGED, Reason.MEDIA_TOO_LARGE, Reason.NO_AUDIO})
 
 
 def is_transient(error: BaseException) -> bool:

@@ -84,7 +84,7 @@ class Timeline:
             return [index / self.probe.fps for index in indices]
         return self._real_times[list(indices)].tolist()
 
-    def settle(self, indices: Sequence[int], *, snap_seconds: float) -> list[int]:
+    def frames_to_decode(self, indices: Sequence[int], *, snap_seconds: float) -> list[int]:
         """Turn evenly spaced frame numbers into the frames to decode: evenly spaced in time, then snapped."""
         chosen = list(indices)
         if self._real_times is not None and self.frames > 1:

@@ -25,7 +25,7 @@ def unpack_integers(data: bytes) -> np.ndarray:
     return np.cumsum(np.frombuffer(zlib.decompress(data), np.int64))
 
 
-class Source(Struct, frozen=True, omit_defaults=True):
+class MediaSource(Struct, frozen=True, omit_defaults=True):
     """A media file as a row names it. `kind` says how to read it."""
 
     kind: SourceKind

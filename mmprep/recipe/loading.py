@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from mmprep.errors import UsageError
-from mmprep.recipe import Recipe
+from mmprep.recipe.schema import Recipe
 
 _TEMPLATE_KEYS = ("prompt.template", "prompt.chat_template")
 _CHECKPOINT_KEYS = ("model", "composed.tokenizer", "composed.image_processor")

@@ -21,7 +21,7 @@ from mmprep.manifest.row import Row, parse_json
 from mmprep.manifest.sample import MediaRef, Sample
 from mmprep.media.views import render_views
 from mmprep.packing.order import permutation
-from mmprep.recipe import Recipe
+from mmprep.recipe.schema import Recipe
 from mmprep.report import reference_media as media
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.runtime.items import MediaItem

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 
 from mmprep.locations import is_local, open_location
 from mmprep.manifest.sample import MediaOptions
-from mmprep.media.types import Source
+from mmprep.media.types import MediaSource
 
 
 def psnr(ours: Any, theirs: Any, peak: float = 255.0) -> float:
@@ -23,7 +23,7 @@ def psnr(ours: Any, theirs: Any, peak: float = 255.0) -> float:
 
 
 @contextmanager
-def as_file(source: Source, location: str) -> Iterator[str]:
+def as_file(source: MediaSource, location: str) -> Iterator[str]:
     """Yield a local path to a source's bytes."""
     if source.data is None and is_local(location):
         if not os.path.isfile(location):

@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 _MADV_POPULATE_WRITE = 23
 
 
-class Arrays:
+class TensorAllocator:
     """A worker sends tensors through shared memory, so there the large ones are built in it from the start."""
 
     def __init__(self) -> None:

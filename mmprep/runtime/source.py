@@ -16,7 +16,7 @@ from mmprep.families.base import TOKEN_TYPES, Item
 from mmprep.families.pixels import PixelOutput
 from mmprep.media.types import Kind
 from mmprep.runtime import collate
-from mmprep.runtime.arrays import Arrays
+from mmprep.runtime.arrays import TensorAllocator
 from mmprep.runtime.batch import Batch
 from mmprep.runtime.collate import StoredTokens
 from mmprep.store.folders import open_folder
@@ -91,7 +91,7 @@ class Source:
         else:
             inputs = arrange(tokens, self.family, self.layout, **options)
         alone = arrange is collate.alone
-        arrays = Arrays()
+        arrays = TensorAllocator()
         inputs |= self.family.media_inputs(
             items, PixelOutput(alone or self.options.normalize, arrays.allocate), alone=alone
         )

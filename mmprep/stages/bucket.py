@@ -13,7 +13,7 @@ from mmprep.hashing import checksum, key_of
 from mmprep.packing import buckets as length_buckets
 from mmprep.packing.batches import fill_batches, round_up
 from mmprep.packing.order import by_length, members, permutation
-from mmprep.recipe import Recipe
+from mmprep.recipe.schema import Recipe
 from mmprep.stages.context import ALGORITHMS, Build
 from mmprep.stages.ledger import Ledger
 from mmprep.stages.tokenize import Tokenized

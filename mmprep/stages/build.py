@@ -10,7 +10,7 @@ import numpy as np
 
 from mmprep import jsonvalues
 from mmprep.errors import Terminated, UsageError
-from mmprep.executors import Executor
+from mmprep.executors.base import Executor
 from mmprep.hashing import checksum, key_of
 from mmprep.manifest.files import find_manifests
 from mmprep.recipe.loading import as_table

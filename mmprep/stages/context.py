@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from mmprep.executors import Executor
+from mmprep.executors.base import Executor
 from mmprep.families.base import Family
-from mmprep.recipe import Recipe
+from mmprep.recipe.schema import Recipe
 from mmprep.stages.options import BuildOptions
 from mmprep.store.folder import Folder
 

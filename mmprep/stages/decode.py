@@ -7,12 +7,12 @@ import msgspec
 import numpy as np
 
 from mmprep.errors import MmprepError, RowError
-from mmprep.media.retry import LASTING_REASONS
+from mmprep.media.retry import PERMANENT_REASONS
 from mmprep.media.types import MediaFile
 from mmprep.stages import media_tasks
 from mmprep.stages.context import Build
 from mmprep.stages.ledger import Ledger
-from mmprep.stages.media_tasks import DecodeJob
+from mmprep.stages.media_tasks import FileRequests
 from mmprep.stages.plan import Plans
 from mmprep.stages.probe import Probes, failure_record, find_outcomes
 from mmprep.stages.supervised import run_on_files
@@ -20,7 +20,7 @@ from mmprep.store.cache import Cache
 from mmprep.store.folders import open_folder
 from mmprep.store.media_writer import SHARD_BYTES, open_media_cache, recover_open_shards
 from mmprep.store.reuse import adopt_from_versions, take_media
-from mmprep.store.tables import KEY_DTYPE, Parts, distinct, offsets_of, ranges
+from mmprep.store.tables import KEY_DTYPE, FragmentedTable, distinct, offsets_of, ranges
 from mmprep.units import size_text
 
 _JPEG_SHARE = 0.2  # of the raw size, on photographs and video
@@ -33,7 +33,7 @@ _SORTED_FROM_SECONDS = 0.1  # Cheaper files stay in manifest order, which is kin
 class Media:
     firsts: np.ndarray  # for each distinct item, the first request for it
     numbers: np.ndarray  # for each request, its distinct item
-    records: Parts
+    records: FragmentedTable
     stored_at: np.ndarray  # for each distinct item, its row in `records`
 
 
@@ -45,7 +45,7 @@ def decode(build: Build, probes: Probes, plans: Plans, ledger: Ledger) -> Media:
     cache = _stored(build, keys)
     stored_at = find_outcomes(cache, keys, salts)
     missing = stored_at < 0
-    reused = int((~cache.parts.column("reason")[stored_at[~missing]]).sum())
+    reused = int((~cache.records.is_set("reason")[stored_at[~missing]]).sum())
     _check_space(build, plans, firsts, missing)
 
     failures: dict[bytes, RowError] = {}  # for passing reasons, so they are not stored
@@ -61,10 +61,10 @@ def decode(build: Build, probes: Probes, plans: Plans, ledger: Ledger) -> Media:
             f"Decoded media keeps vanishing from {build.folder.location}. Check the disk and the workers."
         )
 
-    failed = np.append(cache.parts.column("reason"), True)[stored_at]
+    failed = np.append(cache.records.is_set("reason"), True)[stored_at]
     build.done["media_reused"] += reused
     build.done["media_decoded"] += int((~failed).sum()) - reused
-    media = Media(firsts, numbers, cache.parts, stored_at)
+    media = Media(firsts, numbers, cache.records, stored_at)
     _reject_failed(plans, ledger, media, failed, failures)
     return media
 
@@ -115,7 +115,7 @@ def _run(
             for number, error in (
                 dict.fromkeys(range(len(job.keys)), errors) if isinstance(errors, RowError) else errors
             ).items():
-                if error.reason in LASTING_REASONS:
+                if error.reason in PERMANENT_REASONS:
                     cache.add(failure_record(job.keys[number], job.salt, error))
                 else:
                     failures[job.keys[number]] = error
@@ -130,7 +130,7 @@ def _first_sources(probes: Probes, plans: Plans, requests: np.ndarray) -> np.nda
     return plans.requests.column("first_source")[requests] + probes.sources.offsets[chunks]
 
 
-def _jobs(probes: Probes, plans: Plans, requests: np.ndarray) -> tuple[int, Iterator[DecodeJob]]:
+def _jobs(probes: Probes, plans: Plans, requests: np.ndarray) -> tuple[int, Iterator[FileRequests]]:
     """Group the requests by file. Return the number of jobs, and the jobs, costliest first."""
     sources = _first_sources(probes, plans, requests)
     source_counts = plans.requests.column("source_count")[requests]
@@ -141,7 +141,7 @@ def _jobs(probes: Probes, plans: Plans, requests: np.ndarray) -> tuple[int, Iter
     order = np.argsort(np.argsort(job_order)[job_numbers], kind="stable")
     bounds = offsets_of(np.bincount(job_numbers)[job_order])
 
-    def jobs() -> Iterator[DecodeJob]:
+    def jobs() -> Iterator[FileRequests]:
         for first in range(0, len(job_order), _WINDOW):
             starts = bounds[first : first + _WINDOW + 1]
             wanted = plans.requests.take(requests[order[starts[0] : starts[-1]]], ["key", "plan"]).to_pydict()
@@ -151,7 +151,7 @@ def _jobs(probes: Probes, plans: Plans, requests: np.ndarray) -> tuple[int, Iter
             files_from, plans_from = offsets_of(source_counts[leaders]).tolist(), (starts - starts[0]).tolist()
             for at in range(len(leaders)):
                 own = slice(plans_from[at], plans_from[at + 1])
-                yield DecodeJob(
+                yield FileRequests(
                     [
                         msgspec.msgpack.decode(f, type=MediaFile)
                         for f in facts["file"][files_from[at] : files_from[at + 1]]

@@ -16,7 +16,7 @@ class Ledger:
     def __init__(self, rows: Rows, plans: Plans) -> None:
         self.rows, self.plans = rows, plans
         entries = plans.entries
-        self.alive = ~entries.column("reason")
+        self.alive = ~entries.is_set("reason")
         self.row_numbers = entries.column("row") + np.repeat(rows.parts.offsets[:-1], np.diff(entries.offsets))
         self.row_hashes = rows.parts.column("row_hash")
         self._later: list[pa.Table] = []  # the rejects of the stages after planning
@@ -35,8 +35,8 @@ class Ledger:
 
     def chunk(self, number: int, chosen: np.ndarray, columns: list[str]) -> pa.Table:
         """Return the `source` and `part` of one chunk's chosen entries, with these columns of their rows."""
-        entries = self.plans.entries.part(number).select(["row", "part"]).take(chosen)
-        table = self.rows.parts.part(number).select(columns).take(entries["row"])
+        entries = self.plans.entries.fragment(number).select(["row", "part"]).take(chosen)
+        table = self.rows.parts.fragment(number).select(columns).take(entries["row"])
         source = pa.repeat(pa.scalar(storable(self.rows.manifests[number]), TEXT), len(table))
         return table.append_column("source", source).append_column("part", entries["part"])
 
@@ -48,7 +48,7 @@ class Ledger:
             span = self.plans.entries.span(number)
             if not len(chosen := np.flatnonzero(~self.alive[span])):
                 continue
-            causes = self.plans.entries.part(number).select(["reason", "message"]).take(chosen).to_pydict()
+            causes = self.plans.entries.fragment(number).select(["reason", "message"]).take(chosen).to_pydict()
             for cause in [] if later is None else later[bounds[number] : bounds[number + 1]].to_pylist():
                 at = int(np.searchsorted(chosen, cause["entry"] - span.start))
                 causes["reason"][at], causes["message"][at] = cause["reason"], cause["message"]

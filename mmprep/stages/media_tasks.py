@@ -13,8 +13,8 @@ from mmprep.media import files
 from mmprep.media.decode import Decoded, decode
 from mmprep.media.probe import probe
 from mmprep.media.retry import with_retries
-from mmprep.media.types import MediaFile, Source, decode_plan, decode_probe
-from mmprep.recipe import DecodeSettings
+from mmprep.media.types import MediaFile, MediaSource, decode_plan, decode_probe
+from mmprep.recipe.schema import DecodeSettings
 from mmprep.store import media_codec
 from mmprep.store.folder import Folder
 from mmprep.store.media_writer import MediaWriter
@@ -32,7 +32,7 @@ class Shared:
 
 
 @dataclass(frozen=True)
-class DecodeJob:
+class FileRequests:
     """All that is wanted from one file, or from one list of frame files."""
 
     files: list[MediaFile]
@@ -52,7 +52,7 @@ def _guarded(action: Callable[[], T], settings: DecodeSettings) -> T | RowError:
 
 def locate_files(shared: Shared, sources: list[bytes]) -> list[tuple[MediaFile, bytes] | RowError]:
     def locate(encoded: bytes) -> tuple[MediaFile, bytes]:
-        source = msgspec.msgpack.decode(encoded, type=Source)
+        source = msgspec.msgpack.decode(encoded, type=MediaSource)
         if source.span is not None:
             source = msgspec.structs.replace(source, path=shared.folder.path(source.path))
         return files.locate(source, shared.search or files.Search())
@@ -74,7 +74,7 @@ def probe_files(shared: Shared, found: list[MediaFile]) -> list[bytes | RowError
 _writer: MediaWriter | None = None  # A worker's open shard outlives its tasks.
 
 
-def decode_files(shared: Shared, jobs: list[DecodeJob]) -> list[dict[int, RowError]]:
+def decode_files(shared: Shared, jobs: list[FileRequests]) -> list[dict[int, RowError]]:
     """Store each job's items. Return, for each job, the errors of the plans that failed."""
     global _writer
     _writer = _writer or MediaWriter(shared.folder, tensors=shared.tensors_per_shard)
@@ -88,7 +88,7 @@ def seal_shard() -> None:
         writer.seal()
 
 
-def _decode_job(shared: Shared, job: DecodeJob, left: list[int], writer: MediaWriter) -> dict[int, RowError]:
+def _decode_job(shared: Shared, job: FileRequests, left: list[int], writer: MediaWriter) -> dict[int, RowError]:
     settings, found = shared.settings, decode_probe(job.probe)
     running: list[Any] = []  # the plans of the pass under way, and the pass
 

@@ -7,7 +7,7 @@ import numpy as np
 from mmprep.packing.batches import round_up
 from mmprep.packing.bins import next_fit, subset_sum, within_caps
 from mmprep.packing.order import members, permutation
-from mmprep.recipe import Recipe
+from mmprep.recipe.schema import Recipe
 from mmprep.stages.bucket import Buckets
 from mmprep.store.tables import offsets_of
 

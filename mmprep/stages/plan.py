@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from mmprep import jsonvalues
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
-from mmprep.executors import Task
-from mmprep.executors.supervision import run_surely
+from mmprep.executors.base import Job
+from mmprep.executors.supervision import run_or_stop
 from mmprep.families.base import Family
 from mmprep.families.clip_planning import plan_clips
 from mmprep.families.planning import Probed, plan_sample, settings_planned
@@ -21,14 +21,14 @@ from mmprep.hashing import checksum, key_of, unit_interval
 from mmprep.manifest.sample import Clip, MediaRef, Sample, Text, decode_sample
 from mmprep.media.files import NAMELESS_BYTES
 from mmprep.media.types import AudioProbe, Plan, VideoProbe, decode_probe
-from mmprep.recipe import Recipe
+from mmprep.recipe.schema import Recipe
 from mmprep.stages.context import ALGORITHMS, Build
 from mmprep.stages.probe import Probes
 from mmprep.stages.read import Rows
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
 from mmprep.store.schemas import TEXT, WARNINGS
-from mmprep.store.tables import KEY, Parts, list_offsets, read_table, table_of, write_table
+from mmprep.store.tables import KEY, FragmentedTable, list_offsets, read_table, table_of, write_table
 
 _REQUEST = pa.struct(
     {
@@ -62,8 +62,8 @@ PLANS = pa.schema(
 
 @dataclass(frozen=True)
 class Plans:
-    entries: Parts  # a file for each file of rows
-    requests: Parts  # the media of every entry
+    entries: FragmentedTable  # a file for each file of rows
+    requests: FragmentedTable  # the media of every entry
     request_offsets: np.ndarray  # entry n has the requests from [n] to [n + 1]
 
 
@@ -74,7 +74,7 @@ def plan(build: Build, rows: Rows, probes: Probes) -> Plans:
     digests = probes.facts.column("digest")
     names: dict[int, str] = {}
 
-    def tasks() -> Iterator[Task]:
+    def tasks() -> Iterator[Job]:
         for number, rows_name in enumerate(rows.parts.names):
             numbers = probes.numbers[probes.sources.span(number)]
             key = key_of(settings, rows_name, checksum(digests[numbers].tobytes()))
@@ -84,15 +84,15 @@ def plan(build: Build, rows: Rows, probes: Probes) -> Plans:
             needed, places = np.unique(numbers, return_inverse=True)
             facts = probes.facts.take(needed, ["name", "content", "probe", "reason", "message"])
             arguments = (build.folder, memo.prefix(key), rows_name, _Planner(build.family, recipe, facts, places))
-            yield Task(_plan_chunk, arguments, label=number)
+            yield Job(_plan_chunk, arguments, label=number)
 
     with build.reporter.progress("Planning", len(rows.parts), "rows") as advance:
-        for task, name in run_surely(build.executor, tasks()):
+        for task, name in run_or_stop(build.executor, tasks()):
             names[task.label] = name
             advance(int(rows.parts.offsets[task.label + 1] - rows.parts.offsets[task.label]))
     build.used.update(names.values())
-    entries = Parts(build.folder, [names[number] for number in sorted(names)], PLANS)
-    requests = Parts(build.folder, entries.names, PLANS, inner="media")
+    entries = FragmentedTable(build.folder, [names[number] for number in sorted(names)], PLANS)
+    requests = FragmentedTable(build.folder, entries.names, PLANS, inner="media")
     starts = [list_offsets(table["media"])[:-1] + requests.offsets[number] for number, table in enumerate(entries)]
     return Plans(entries, requests, np.concatenate([*starts, [len(requests)]]))
 

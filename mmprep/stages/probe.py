@@ -16,15 +16,15 @@ from mmprep import locations
 from mmprep.errors import RowError
 from mmprep.hashing import checksum, key_of
 from mmprep.media.files import Search, is_sampled
-from mmprep.media.retry import LASTING_REASONS
-from mmprep.media.types import Download, MediaFile, Source
+from mmprep.media.retry import PERMANENT_REASONS
+from mmprep.media.types import Download, MediaFile, MediaSource
 from mmprep.stages import media_tasks
 from mmprep.stages.context import ALGORITHMS, Build
 from mmprep.stages.read import ROWS, Rows
 from mmprep.stages.supervised import run_on_files
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
-from mmprep.store.tables import KEY, KEY_DTYPE, Parts, distinct, table_of, write_table
+from mmprep.store.tables import KEY, KEY_DTYPE, FragmentedTable, distinct, table_of, write_table
 
 _REQUEST_SECONDS = 0.01
 _WINDOW = 50_000
@@ -48,8 +48,8 @@ FACTS = pa.schema(
 
 @dataclass(frozen=True)
 class Probes:
-    facts: Parts  # a row for each distinct source
-    sources: Parts  # every source of every row
+    facts: FragmentedTable  # a row for each distinct source
+    sources: FragmentedTable  # every source of every row
     numbers: np.ndarray  # the row in `facts` for each of `sources`
 
     @property
@@ -81,7 +81,7 @@ def failure_record(key: bytes, salt: bytes, error: RowError) -> dict[str, Any]:
 
 @contextmanager
 def probe(build: Build, rows: Rows) -> Iterator[Probes]:
-    sources = Parts(build.folder, rows.parts.names, ROWS, inner="sources")
+    sources = FragmentedTable(build.folder, rows.parts.names, ROWS, inner="sources")
     firsts, numbers = distinct(sources.column("key"))
     caches = {stage: Cache(build.folder, stage, LOOKUPS) for stage in ("files", "probes")}
     with tempfile.TemporaryDirectory(dir=build.folder.scratch, prefix="facts-") as path:
@@ -90,7 +90,7 @@ def probe(build: Build, rows: Rows) -> Iterator[Probes]:
             for start in range(0, len(firsts), _WINDOW):
                 window = sources.take(firsts[start : start + _WINDOW], ["source"])["source"].to_pylist()
                 names.append(write_table(scratch, "", _facts(build, caches, window, advance)))
-        yield Probes(Parts(scratch, names, FACTS), sources, numbers)
+        yield Probes(FragmentedTable(scratch, names, FACTS), sources, numbers)
 
 
 def _facts(build: Build, caches: dict[str, Cache], sources: list[bytes], advance: Callable[[int], None]) -> pa.Table:
@@ -103,7 +103,7 @@ def _facts(build: Build, caches: dict[str, Cache], sources: list[bytes], advance
         cache, wanted = caches[stage], {key: file for file, key in keys.items()}
         own_salts = np.array([salts.get(file, _NO_SALT) for file in wanted.values()], KEY_DTYPE)
         at = find_outcomes(cache, np.array(list(wanted), KEY_DTYPE), own_salts)
-        columns = cache.parts.take(at[at >= 0], ["value", "reason", "message"]).to_pydict().values()
+        columns = cache.records.take(at[at >= 0], ["value", "reason", "message"]).to_pydict().values()
         found = zip(compress(wanted, (at >= 0).tolist()), *columns, strict=True)
         results = {key: RowError(*error) if error[0] else value for key, value, *error in found}
         missing = [file for key, file in wanted.items() if key not in results]
@@ -114,7 +114,7 @@ def _facts(build: Build, caches: dict[str, Cache], sources: list[bytes], advance
             tick(1)
             if not isinstance(result, RowError):
                 cache.add({"key": keys[file], "value": result})
-            elif result.reason in LASTING_REASONS:
+            elif result.reason in PERMANENT_REASONS:
                 cache.add(failure_record(keys[file], salts.get(file, _NO_SALT), result))
         cache.flush()
         return {file: results[key] for file, key in keys.items()}
@@ -134,7 +134,7 @@ def _facts(build: Build, caches: dict[str, Cache], sources: list[bytes], advance
         result, salt = located[source], _NO_SALT
         if isinstance(result, RowError):
             record: dict[str, Any] = {
-                "name": locations.redacted(msgspec.msgpack.decode(source, type=Source).path)[:500]
+                "name": locations.redacted(msgspec.msgpack.decode(source, type=MediaSource).path)[:500]
             }
         else:
             file, result = result[0], probes.get(result[0], contents[result[0]])

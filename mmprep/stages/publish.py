@@ -18,7 +18,7 @@ from mmprep.stages.settings import Settings
 from mmprep.stages.tokenize import Setup, Tokenized
 from mmprep.stages.write import VersionWriter
 from mmprep.store.folder import CURRENT, stated_checksum
-from mmprep.store.shards import sound_files
+from mmprep.store.shards import usable_files
 from mmprep.store.tables import FileInfo, is_intact
 from mmprep.store.version import SPLITS, Layout, Model, Version, publish
 
@@ -105,6 +105,6 @@ def _is_whole(build: Build, version: Version) -> bool:
     folder = build.folder
     return (
         all(folder.exists(name) and folder.read(name) == version.encode() for name in (CURRENT, version.name))
-        and sound_files(folder, version.files) == version.files.keys()
+        and usable_files(folder, version.files) == version.files.keys()
         and all(is_intact(folder, name) for name in version.files if stated_checksum(name))
     )

@@ -14,21 +14,21 @@ from msgspec.structs import replace
 
 from mmprep import jsonvalues
 from mmprep.errors import MmprepError, RowError
-from mmprep.executors import Task
-from mmprep.executors.supervision import run_surely
+from mmprep.executors.base import Job
+from mmprep.executors.supervision import run_or_stop
 from mmprep.hashing import checksum, key_of
 from mmprep.locations import absolute, parent_of, redacted, storable
 from mmprep.manifest.files import read_rows, row_hash
 from mmprep.manifest.parse import parse_row, row_group, row_id, settings_read
 from mmprep.manifest.row import Row, parse_json
 from mmprep.manifest.sample import Sample
-from mmprep.media.types import Source
-from mmprep.recipe import Recipe
+from mmprep.media.types import MediaSource
+from mmprep.recipe.schema import Recipe
 from mmprep.stages.context import ALGORITHMS, Build
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
 from mmprep.store.schemas import TEXT
-from mmprep.store.tables import KEY, Parts, is_intact, table_of, write_bytes, write_table
+from mmprep.store.tables import KEY, FragmentedTable, is_intact, table_of, write_bytes, write_table
 
 CHUNK_ROWS = 4096
 _CHUNK_CHARACTERS = 16 << 20
@@ -61,7 +61,7 @@ class _Chunk:
 
 @dataclass(frozen=True)
 class Rows:
-    parts: Parts
+    parts: FragmentedTable
     manifests: list[str]  # for each part
     content: str  # a hash of the manifests' rows
 
@@ -71,7 +71,7 @@ def read(build: Build, manifests: list[str]) -> Rows:
     names: dict[int, str] = {}
     origins, content = [], xxhash.xxh3_128()
 
-    def tasks() -> Iterator[Task]:
+    def tasks() -> Iterator[Job]:
         for number, chunk in enumerate(_chunks(manifests, build.options.limit)):
             digest = checksum("\n".join(chunk.texts).encode(errors="surrogatepass"))
             content.update(digest.encode())
@@ -84,10 +84,10 @@ def read(build: Build, manifests: list[str]) -> Rows:
                 advance(len(chunk.lines))
             else:
                 arguments = (build.folder, memo.prefix(key), build.recipe, chunk, parent_of(chunk.manifest))
-                yield Task(_read_chunk, arguments, label=(number, len(chunk.lines)))
+                yield Job(_read_chunk, arguments, label=(number, len(chunk.lines)))
 
     with build.reporter.progress("Reading", None, "rows") as advance:
-        for task, name in run_surely(build.executor, tasks()):
+        for task, name in run_or_stop(build.executor, tasks()):
             number, count = task.label
             names[number] = name
             build.done["rows_read"] += count
@@ -95,7 +95,9 @@ def read(build: Build, manifests: list[str]) -> Rows:
     if not names:
         raise MmprepError(f"{', '.join(manifests)}: there are no rows. Nothing was published.")
     build.used.update(file for name in names.values() for file in (name, *_inline_files(build.folder, name)))
-    return Rows(Parts(build.folder, [names[number] for number in sorted(names)], ROWS), origins, content.hexdigest())
+    return Rows(
+        FragmentedTable(build.folder, [names[number] for number in sorted(names)], ROWS), origins, content.hexdigest()
+    )
 
 
 def _inline_files(folder: Folder, rows_name: str) -> list[str]:
@@ -149,14 +151,14 @@ def _read_chunk(folder: Folder, prefix: str, recipe: Recipe, chunk: _Chunk, mani
     return write_table(folder, prefix, table_of(records, ROWS).replace_schema_metadata(metadata))
 
 
-def _take_sources(sample: Sample, manifest_folder: str, inline: bytearray) -> list[Source]:
+def _take_sources(sample: Sample, manifest_folder: str, inline: bytearray) -> list[MediaSource]:
     """Move the sources out of `sample`. Inline media goes to the end of `inline`, and a path gets its folder."""
     sources = []
     for source in (source for ref in sample.media for source in ref.sources):
         if source.data is None:
             sources.append(replace(source, manifest_folder=storable(manifest_folder)))
         else:
-            sources.append(Source(source.kind, span=(len(inline), len(source.data))))
+            sources.append(MediaSource(source.kind, span=(len(inline), len(source.data))))
             inline += source.data
-    sample.media = [replace(ref, sources=tuple(Source(each.kind) for each in ref.sources)) for ref in sample.media]
+    sample.media = [replace(ref, sources=tuple(MediaSource(each.kind) for each in ref.sources)) for ref in sample.media]
     return sources

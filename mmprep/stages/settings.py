@@ -14,8 +14,8 @@ from mmprep.families.composed import Composed
 from mmprep.locations import checked_argument, is_local
 from mmprep.manifest.parse import check_settings
 from mmprep.media import decord_backend
-from mmprep.recipe import DEFAULT_MODEL, DEFAULT_SPEECH_MODEL, Recipe
 from mmprep.recipe.loading import load_recipe
+from mmprep.recipe.schema import DEFAULT_MODEL, DEFAULT_SPEECH_MODEL, Recipe
 from mmprep.stages.context import Reporter
 from mmprep.stages.guards import refuse_slips
 from mmprep.stages.history import LastBuild

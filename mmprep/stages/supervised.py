@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.executors import Lost
+from mmprep.executors.base import Lost
 from mmprep.executors.supervision import run_items
 from mmprep.media.retry import retry_wait_seconds
 from mmprep.stages.context import Build

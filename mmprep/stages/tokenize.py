@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from mmprep import jsonvalues
 from mmprep.errors import RowError
-from mmprep.executors import Task
-from mmprep.executors.supervision import run_surely
+from mmprep.executors.base import Job
+from mmprep.executors.supervision import run_or_stop
 from mmprep.families import family_from_settings
 from mmprep.families.base import TOKEN_TYPES
 from mmprep.families.speech import Whisper
@@ -25,7 +25,7 @@ from mmprep.store import schemas
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
 from mmprep.store.folders import open_folder
-from mmprep.store.tables import KEY, KEY_DTYPE, Parts, read_table, table_of, write_table
+from mmprep.store.tables import KEY, KEY_DTYPE, FragmentedTable, read_table, table_of, write_table
 from mmprep.text.clips import ClipEncoder
 from mmprep.text.encode import Encoder, TextSettings, Tokens
 from mmprep.text.tokenizer import Tokenizer, TokenizerInfo
@@ -62,7 +62,7 @@ class Setup(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Tokenized:
-    records: Parts
+    records: FragmentedTable
     stored_at: np.ndarray  # for each entry, its row in `records`, or -1
 
     def column(self, name: str, entries: np.ndarray) -> np.ndarray:
@@ -79,22 +79,22 @@ def tokenize(build: Build, ledger: Ledger, setup: Setup) -> Tokenized:
     if len(missing):
         missing = np.sort(missing[np.unique(keys[missing], return_index=True)[1]])
         with build.reporter.progress("Tokenizing", len(missing), "samples") as advance:
-            for task, _ in run_surely(build.executor, _tasks(build, ledger, setup, keys, missing)):
+            for task, _ in run_or_stop(build.executor, _tasks(build, ledger, setup, keys, missing)):
                 advance(task.label)
         cache = Cache(build.folder, "tokens", TOKENS)
         stored_at = cache.find(keys)
-    tokenized = Tokenized(cache.parts, stored_at)
+    tokenized = Tokenized(cache.records, stored_at)
     alive = np.flatnonzero(ledger.alive)
-    files = np.unique(np.searchsorted(cache.parts.offsets, stored_at[alive], "right") - 1)
-    build.used.update(cache.parts.names[number] for number in files.tolist())
-    failed = alive[tokenized.column("reason", alive)]
+    files = np.unique(np.searchsorted(cache.records.offsets, stored_at[alive], "right") - 1)
+    build.used.update(cache.records.names[number] for number in files.tolist())
+    failed = alive[cache.records.is_set("reason")[stored_at[alive]]]
     for start in range(0, len(failed), _WINDOW):
         entries = failed[start : start + _WINDOW]
-        ledger.reject(entries, *cache.parts.take(stored_at[entries], ["reason", "message"]).to_pydict().values())
+        ledger.reject(entries, *cache.records.take(stored_at[entries], ["reason", "message"]).to_pydict().values())
     return tokenized
 
 
-def _tasks(build: Build, ledger: Ledger, setup: Setup, keys: np.ndarray, missing: np.ndarray) -> Iterator[Task]:
+def _tasks(build: Build, ledger: Ledger, setup: Setup, keys: np.ndarray, missing: np.ndarray) -> Iterator[Job]:
     entries, encoded = ledger.plans.entries, msgspec.msgpack.encode(setup)
     share = max(_BATCH, -(-len(missing) // build.executor.workers))
     bounds = np.searchsorted(missing, entries.offsets)
@@ -102,7 +102,7 @@ def _tasks(build: Build, ledger: Ledger, setup: Setup, keys: np.ndarray, missing
         for start in range(bounds[number], bounds[number + 1], share):
             chosen = missing[start : min(start + share, bounds[number + 1])]
             arguments = (build.folder, encoded, *names, chosen - entries.offsets[number], keys[chosen].tobytes())
-            yield Task(_tokenize_entries, arguments, label=len(chosen))
+            yield Job(_tokenize_entries, arguments, label=len(chosen))
 
 
 @lru_cache(1)

@@ -155,7 +155,7 @@ class VersionWriter:
             counts = self._media_offsets[samples + 1] - self._media_offsets[samples]
             media = self._media_rows[ranges(self._media_offsets[samples], counts)]
             own = {
-                "warnings": self._warnings(entries.part(number)["warnings"].take(chosen), tokens["warnings"]),
+                "warnings": self._warnings(entries.fragment(number)["warnings"].take(chosen), tokens["warnings"]),
                 "pack": self._packs.numbers[samples] - first_pack,
                 "token_start": self._token_starts[samples],
                 "media": pa.LargeListArray.from_arrays(offsets_of(counts), media),

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.store.folder import Folder
-from mmprep.store.tables import Parts, intact_files, is_intact, table_of, write_table
+from mmprep.store.tables import FragmentedTable, intact_files, is_intact, table_of, write_table
 
 _FLUSH_SECONDS = 30
 _FLUSH_ROWS = 50_000
@@ -34,8 +34,8 @@ class Cache:
     def __init__(self, folder: Folder, stage: str, schema: pa.Schema, *, names: list[str] | None = None) -> None:
         self.prefix = f"work/{stage}/"
         names = intact_files(folder, f"work/{stage}") if names is None else names
-        self.parts = Parts(folder, names, schema)
-        keys = self.parts.column("key")
+        self.records = FragmentedTable(folder, names, schema)
+        keys = self.records.column("key")
         self._order = np.argsort(keys, kind="stable")
         self._sorted = keys[self._order]
         self._waiting: list[dict[str, Any]] = []
@@ -46,7 +46,7 @@ class Cache:
         self._order, self._sorted = self._order[kept], self._sorted[kept]
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """Return each key's row in `parts`, or -1. Records added since this cache was opened are not found."""
+        """Return each key's row in `records`, or -1. Records added since this cache was opened are not found."""
         if not len(self._sorted):
             return np.full(len(keys), -1)
         at = np.searchsorted(self._sorted, keys, "right") - 1
@@ -59,5 +59,5 @@ class Cache:
 
     def flush(self) -> None:
         if self._waiting:
-            write_table(self.parts.folder, self.prefix, table_of(self._waiting, self.parts.schema))
+            write_table(self.records.folder, self.prefix, table_of(self._waiting, self.records.schema))
         self._waiting, self._flushed = [], time.monotonic()

@@ -20,8 +20,8 @@ from mmprep.store.media_writer import (
     tensor_name,
 )
 from mmprep.store.schemas import MEDIA
-from mmprep.store.shards import read_header, sound_files
-from mmprep.store.tables import KEY_DTYPE, Parts, intact_files, read_table, to_numpy, write_index
+from mmprep.store.shards import read_header, usable_files
+from mmprep.store.tables import KEY_DTYPE, FragmentedTable, intact_files, read_table, to_numpy, write_index
 from mmprep.store.version import NewerFormat, Version, fingerprint_in, load_version, read_version_file, version_files
 
 KEEP_VERSIONS = 3
@@ -61,7 +61,7 @@ def collect(folder: Folder, *, keep_days: float, dry_run: bool) -> Collected:
     kept, removed = _versions(folder, current, keep_days)
     result = Collected(dry_run, [version.fingerprint for version in kept], list(map(fingerprint_in, removed)))
     before = _our_files(folder)
-    records = Parts(folder, intact_files(folder, "work/media", tidy=False), RECORDS)
+    records = FragmentedTable(folder, intact_files(folder, "work/media", tidy=False), RECORDS)
     holders = {name: shards_of(table).keys() for name, table in zip(records.names, records, strict=True)}
 
     # Media decoded since the last publication belongs to a build that is still to be finished.
@@ -119,20 +119,20 @@ def _versions(folder: Folder, current: Version, keep_days: float) -> tuple[list[
 def _mostly_dead(folder: Folder, kept: list[Version]) -> dict[str, pa.Table]:
     """Return the media shards that are worth compacting, with their rows that are in use."""
     names = dict.fromkeys(version.tables["media"] for version in kept)
-    parts = Parts(folder, list(names), MEDIA)
+    media = FragmentedTable(folder, list(names), MEDIA)
     shards = {name: info for version in kept for name, info in version.files.items() if name.startswith("media/")}
     numbers = {name: number for number, name in enumerate(shards)}
     owners = np.concatenate(
-        [np.array([numbers[name] for name in table["shard"].to_pylist()], np.int64) for table in parts]
+        [np.array([numbers[name] for name in table["shard"].to_pylist()], np.int64) for table in media]
     )
-    places = np.rec.fromarrays([owners, parts.column("key")])
+    places = np.rec.fromarrays([owners, media.column("key")])
     rows = np.unique(places, return_index=True)[1]
-    used = np.bincount(owners[rows], parts.column("nbytes")[rows], len(shards))
+    used = np.bincount(owners[rows], media.column("nbytes")[rows], len(shards))
     sparse = {}
     for name, info in shards.items():
         payload = info.bytes - 8 - int.from_bytes(folder.read(name, 8), "little") if folder.exists(name) else 0
-        if used[numbers[name]] < _LIVE_SHARE * payload and sound_files(folder, {name: info}):
-            sparse[name] = parts.take(rows[owners[rows] == numbers[name]])
+        if used[numbers[name]] < _LIVE_SHARE * payload and usable_files(folder, {name: info}):
+            sparse[name] = media.take(rows[owners[rows] == numbers[name]])
     return sparse
 
 
@@ -147,7 +147,7 @@ def _compact(folder: Folder, kept: list[Version], current: Version, live: dict[s
     writer.seal()
     cache = open_media_cache(folder)
     cache.keep_only(
-        np.repeat([not shards_of(t).keys() & live.keys() for t in cache.parts], np.diff(cache.parts.offsets))
+        np.repeat([not shards_of(t).keys() & live.keys() for t in cache.records], np.diff(cache.records.offsets))
     )
 
     rewritten = []
@@ -159,7 +159,7 @@ def _compact(folder: Folder, kept: list[Version], current: Version, live: dict[s
                 for batch in read_table(folder, version.tables["media"]).to_batches():
                     rows = batch.to_pylist()
                     moving = [row for row in rows if row["shard"] in live]
-                    found = cache.parts.take(cache.find(np.array([row["key"] for row in moving], KEY_DTYPE)))
+                    found = cache.records.take(cache.find(np.array([row["key"] for row in moving], KEY_DTYPE)))
                     files.update(shards_of(found))
                     for row, place in zip(moving, found.select(["shard", "offset"]).to_pylist(), strict=True):
                         row.update(place)

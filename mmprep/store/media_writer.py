@@ -24,7 +24,7 @@ from mmprep.hashing import file_checksum, key_of
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
 from mmprep.store.schemas import MEDIA
-from mmprep.store.shards import sound_files
+from mmprep.store.shards import usable_files
 from mmprep.store.tables import FileInfo, intact_files, table_of, write_table
 
 SHARD_BYTES = 512 << 20
@@ -179,9 +179,9 @@ def shards_of(records: pa.Table) -> dict[str, FileInfo]:
 def open_media_cache(folder: Folder, *, tidy: bool = True) -> Cache:
     """Return the records of the lasting failures, and of the items whose shards are sound."""
     cache = Cache(folder, "media", RECORDS, names=intact_files(folder, "work/media", tidy=tidy))
-    by_part = [shards_of(table) for table in cache.parts]  # Each file holds one shard's records, or failures.
-    sound = sound_files(folder, {name: info for shards in by_part for name, info in shards.items()})
+    by_fragment = [shards_of(table) for table in cache.records]  # Each file holds one shard's records, or failures.
+    sound = usable_files(folder, {name: info for shards in by_fragment for name, info in shards.items()})
     cache.keep_only(
-        np.repeat([shards.keys() <= sound for shards in by_part], np.diff(cache.parts.offsets)).astype(bool)
+        np.repeat([shards.keys() <= sound for shards in by_fragment], np.diff(cache.records.offsets)).astype(bool)
     )
     return cache

@@ -9,7 +9,7 @@ import pyarrow as pa
 from mmprep.errors import DatasetError
 from mmprep.store.folder import Folder
 from mmprep.store.media_writer import RECORDS, open_media_cache, shards_of
-from mmprep.store.shards import rows_by_shard, sound_files
+from mmprep.store.shards import rows_by_shard, usable_files
 from mmprep.store.tables import is_intact, read_table, to_numpy, write_table
 from mmprep.store.version import load_version
 
@@ -23,7 +23,7 @@ def _published_records(folder: Folder, keys: np.ndarray) -> Iterator[pa.Table]:
             table = table.filter(np.isin(to_numpy(table["key"]), keys))
             for shard, numbers in rows_by_shard(table):
                 rows, info = table.take(numbers), version.files[shard]
-                if sound_files(folder, {shard: info}):
+                if usable_files(folder, {shard: info}):
                     more = {"shard_bytes": info.bytes, "shard_checksum": info.checksum, "reason": None, "message": None}
                     for column, value in more.items():
                         rows = rows.append_column(
@@ -41,8 +41,8 @@ def take_media(folder: Folder, other: Folder, keys: np.ndarray) -> None:
     """Link or copy the shards of `other` that hold any of `keys`. Nothing in `other` changes."""
     cache = open_media_cache(other, tidy=False)
     found = cache.find(keys)
-    parts = np.unique(np.searchsorted(cache.parts.offsets, found[found >= 0], "right") - 1)
-    for group in (map(cache.parts.part, parts.tolist()), _published_records(other, keys[found < 0])):
+    fragments = np.unique(cache.records.fragments_of(found[found >= 0]))
+    for group in (map(cache.records.fragment, fragments.tolist()), _published_records(other, keys[found < 0])):
         for records in group:
             for shard in shards_of(records):
                 write_table(folder, "work/media/", records)

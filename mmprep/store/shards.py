@@ -42,7 +42,7 @@ def shard_fault(name: str, *, size: int, head: bytes, expected: FileInfo) -> str
     return None
 
 
-def sound_files(folder: Folder, files: dict[str, FileInfo]) -> set[str]:
+def usable_files(folder: Folder, files: dict[str, FileInfo]) -> set[str]:
     """Return those of `files` that pass the quick checks, and that `verify` has not found damaged."""
     subfolders = {name.partition("/")[0] for name in files}
     entries = {name: entry for subfolder in subfolders for name, entry in folder.entries(subfolder).items()}

@@ -90,13 +90,11 @@ def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """Return a copy. Keys become "S16", null numbers 0, and text whether it is there."""
+    """Return a copy. Keys become "S16", and null numbers 0."""
     array = one_array(column)
     if array.type == KEY:
         data = array.buffers()[1] or b""
         return np.frombuffer(data, KEY_DTYPE, len(array), array.offset * 16).copy()
-    if pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
-        array = array.is_valid()
     return (array.fill_null(0) if array.null_count else array).to_numpy(zero_copy_only=False, writable=True)
 
 
@@ -106,60 +104,85 @@ def list_offsets(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 
 def offsets_of(counts: np.ndarray | Sequence[int]) -> np.ndarray:
+    """Return where each run starts, and where the last ends: the counts 2, 3 give 0 2 5."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Return the ranges [start, start + count) one after another."""
+    """Return the ranges [start, start + count) one after another: starts 5, 0 and counts 2, 3 give 5 6 0 1 2."""
     offsets = offsets_of(counts)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
 
 
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Number the distinct keys in order of appearance. Return where each first stands, and every key's number."""
+    """Number the distinct keys in order of appearance. Return where each first stands, and every key's number.
+
+    For the keys b, a, b, c that is [0, 1, 3] and [0, 1, 0, 2].
+    """
     _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
     order = np.argsort(firsts)
     return firsts[order], np.argsort(order)[inverse]
 
 
-class Parts:
-    """Several files of one schema, addressed as one table. With `inner`, the table is that list column's elements.
+class FragmentedTable:
+    """Several files of one schema, its fragments, are addressed as one table.
 
-    A file is mapped only while it is read, so that resident memory does not grow with the data.
+    With `inner`, the table's rows are the elements of that list column. A fragment is mapped only while it is read,
+    so that resident memory does not grow with the data.
     """
 
     def __init__(self, folder: Folder, names: Sequence[str], schema: pa.Schema, *, inner: str | None = None) -> None:
         self.folder, self.names, self._inner = folder, list(names), inner
         self.schema = schema if inner is None else pa.schema(schema.field(inner).type.value_type)
-        self.offsets = offsets_of([len(table) for table in self])
+        self.offsets = offsets_of([len(table) for table in self])  # Fragment n holds the rows from [n] to [n + 1].
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
 
     def __iter__(self) -> Iterator[pa.Table]:
-        return map(self.part, range(len(self.names)))
+        return map(self.fragment, range(len(self.names)))
 
-    def part(self, number: int) -> pa.Table:
+    def fragment(self, number: int) -> pa.Table:
         table = read_table(self.folder, self.names[number])
         return table if self._inner is None else pa.Table.from_struct_array(one_array(table[self._inner]).flatten())
 
-    def span(self, number: int) -> slice:
-        return slice(int(self.offsets[number]), int(self.offsets[number + 1]))
+    def span(self, fragment: int) -> slice:
+        """Return the rows that a fragment holds."""
+        return slice(int(self.offsets[fragment]), int(self.offsets[fragment + 1]))
+
+    def fragments_of(self, rows: np.ndarray) -> np.ndarray:
+        """Return the number of the fragment that holds each row."""
+        return np.searchsorted(self.offsets, rows, "right") - 1
+
+    def names_holding(self, rows: np.ndarray) -> list[str]:
+        """Return the files that hold any of these rows."""
+        return [self.names[number] for number in np.unique(self.fragments_of(rows)).tolist()]
+
+    def by_fragment(self, sorted_rows: np.ndarray) -> Iterator[tuple[int, slice]]:
+        """Yield each fragment that holds some of `sorted_rows`, with the slice of `sorted_rows` that it holds."""
+        bounds = np.searchsorted(sorted_rows, self.offsets)
+        for number in np.flatnonzero(np.diff(bounds)).tolist():
+            yield number, slice(bounds[number], bounds[number + 1])
 
     def column(self, name: str) -> np.ndarray:
         """Return a column of small values, whole; see `to_numpy`."""
         return np.concatenate([to_numpy(table[name]) for table in self] or [to_numpy(self.schema.empty_table()[name])])
 
+    def is_set(self, name: str) -> np.ndarray:
+        """Return whether each row has a value in this column."""
+        flags = [one_array(table[name]).is_valid().to_numpy(zero_copy_only=False) for table in self]
+        return np.concatenate([np.empty(0, bool), *flags])
+
     def take(self, rows: np.ndarray, columns: Sequence[str] | None = None) -> pa.Table:
+        """Return these rows in the order given. Each fragment is opened once."""
         columns = list(columns or self.schema.names)
         if not len(rows):
             return self.schema.empty_table().select(columns)
         order = np.argsort(rows, kind="stable")
-        bounds = np.searchsorted(rows[order], self.offsets)
-        pieces = [
-            self.part(number).select(columns).take(rows[order[bounds[number] : bounds[number + 1]]] - start)
-            for number in np.flatnonzero(np.diff(bounds)).tolist()
-            for start in [self.offsets[number]]
-        ]
-        joined = pa.concat_tables(pieces)
-        return joined.combine_chunks() if (np.diff(order) > 0).all() else joined.take(np.argsort(order))
+        sorted_rows = rows[order]
+        joined = pa.concat_tables(
+            self.fragment(number).select(columns).take(sorted_rows[held] - self.offsets[number])
+            for number, held in self.by_fragment(sorted_rows)
+        )
+        was_sorted = (np.diff(order) > 0).all()
+        return joined.combine_chunks() if was_sorted else joined.take(np.argsort(order))

@@ -16,7 +16,7 @@ from mmprep.families.base import TOKEN_TYPES, Family
 from mmprep.manifest.sample import Text
 from mmprep.media.types import Plan
 from mmprep.packing.chunks import ChunkPlan, Step, split_into_chunks
-from mmprep.recipe import Recipe
+from mmprep.recipe.schema import Recipe
 from mmprep.text.cut import dropped_range
 from mmprep.text.render import Rendered, Renderer, Span
 from mmprep.text.template import ChatTemplate

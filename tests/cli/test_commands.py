@@ -41,12 +41,12 @@ def test_decode_and_its_workers_import_neither_torch_nor_transformers(build, mix
     write_rows(build.manifest, mixed_rows)
     script = """
 import sys
-from mmprep.executors import Task
+from mmprep.executors.base import Job
 from mmprep.executors.local import LocalExecutor
 from mmprep.cli import main
 stop = LocalExecutor.close
 def close(executor):
-    for _, names in executor.run([Task(eval, ("list(__import__('sys').modules)",))] * 2) if executor._running else ():
+    for _, names in executor.run([Job(eval, ("list(__import__('sys').modules)",))] * 2) if executor._running else ():
         print(*names, *sys.modules, file=sys.__stdout__)
     stop(executor)
 LocalExecutor.close = close

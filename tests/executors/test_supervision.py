@@ -6,7 +6,7 @@ import time
 import pytest
 
 import mmprep
-from mmprep.executors import Lost, Task
+from mmprep.executors.base import Job, Lost
 from mmprep.executors.local import LocalExecutor
 from mmprep.executors.supervision import run_items
 from tests.support.evaluate import evaluate
@@ -22,7 +22,7 @@ def test_a_worker_that_hangs_holding_the_lock_or_crashes_costs_only_its_item():
         batches = [["1", hang, "2"], ["3", crash], ["4"]]
         results = dict(run_items(executor, evaluate, None, batches, timeout_seconds=lambda _: 4, retries=1))
         with pytest.raises(RuntimeError, match="ZeroDivisionError"):  # A bug stops the run.
-            list(executor.run([Task(eval, ("1 / 0",))]))
+            list(executor.run([Job(eval, ("1 / 0",))]))
     finally:
         executor.close()
     assert results == {"1": 1, "2": 2, "3": 3, "4": 4, hang: Lost("timeout", "4 s"), crash: Lost("crash", "SIGSEGV")}

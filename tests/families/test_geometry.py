@@ -7,7 +7,7 @@ from mmprep.checkpoint import find_checkpoint
 from mmprep.families import detect_family
 from mmprep.families.qwen_geometry import fit_to_grid, frame_count
 from mmprep.media.timeline import spread_indices
-from mmprep.recipe import ImageSettings, VideoSettings
+from mmprep.recipe.schema import ImageSettings, VideoSettings
 
 sides = st.integers(1, 6000)
 

@@ -12,7 +12,7 @@ from mmprep.media import container, decord_backend, retry
 from mmprep.media.decode import decode
 from mmprep.media.probe import probe
 from mmprep.media.types import MediaFile, Plan, View
-from mmprep.recipe import DecodeSettings
+from mmprep.recipe.schema import DecodeSettings
 from tests.support.media import write_video
 from tests.support.rows import chat, image_row
 

@@ -9,7 +9,7 @@ import pytest
 import mmprep
 from mmprep.store.folders import open_folder
 from mmprep.store.reader import IndexTable
-from mmprep.store.tables import Parts, write_index, write_table
+from mmprep.store.tables import FragmentedTable, write_index, write_table
 from tests.support.building import run
 from tests.support.media import scene
 from tests.support.rows import chat, image_row
@@ -73,6 +73,8 @@ def test_over_2_gib_in_one_column(tmp_path):
     block = pa.table([pa.array(["x" * (1 << 20)] * 100)], names=["extras"]).cast(schema)
     name, info = write_index(folder, "index/big-", schema, [*[block] * 21, pa.table({"extras": ["last"]})])
     assert info.bytes > 2**31 and IndexTable(folder.map(name)).row(2100, ["extras"]) == ["last"]
-    parts = Parts(folder, [name, write_table(folder, "work/", pa.table({"extras": ["next"]}, schema))], schema)
+    parts = FragmentedTable(
+        folder, [name, write_table(folder, "work/", pa.table({"extras": ["next"]}, schema))], schema
+    )
     assert parts.take(np.array([2101, 2100]))["extras"].to_pylist() == ["next", "last"]
     folder.delete(name)

@@ -31,7 +31,7 @@ def run_json(*arguments, **options):
 
 class KeptWorkers(LocalExecutor):
     def close(self):
-        if any(worker.task for worker in self._running):
+        if any(worker.job for worker in self._running):
             super().close()
 
 

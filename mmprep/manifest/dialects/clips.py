@@ -7,7 +7,7 @@ from mmprep.errors import RowError
 from mmprep.manifest.media_entries import media_ref
 from mmprep.manifest.row import Row, as_json, as_number, as_text, bad_field
 from mmprep.manifest.sample import Clip, MediaOptions, Sample, Text, Window
-from mmprep.recipe import ClipSettings
+from mmprep.recipe.schema import ClipSettings
 
 SHAPES = (("video", "caption", "chunk_index"),)
 CAPTION_KEYS = ("caption", "t2w_windows", "i2w_windows_later_frames")

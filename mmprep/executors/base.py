@@ -1,0 +1,165 @@
+"""Running jobs on workers that may hang or die."""
+
+import math
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from mmprep.errors import MmprepError
+
+_FAILED_STARTS = 10  # in a row, for each worker
+
+
+@dataclass(frozen=True)
+class Job:
+    """`function(*arguments)`, to be run by a worker. `label` stays with the caller."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    timeout_seconds: float | None = None
+    label: Any = None
+
+
+@dataclass(frozen=True)
+class Lost:
+    """Stands for the result of a job whose worker did not answer. The worker has been replaced."""
+
+    how: Literal["timeout", "crash"]
+    detail: str
+
+
+class Worker(ABC):
+    """A process that runs one job at a time. Its first answer only says that it has started."""
+
+    ready = False
+    job: Job | None = None
+    deadline = math.inf
+
+    def give(self, job: Job) -> None:
+        self.job = job
+        self.send(job)
+        self.deadline = time.monotonic() + (job.timeout_seconds or math.inf)
+
+    @abstractmethod
+    def send(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def receive(self) -> tuple[Any, Exception | None] | Lost: ...
+
+    @abstractmethod
+    def stop(self) -> None: ...
+
+
+W = TypeVar("W", bound=Worker)
+
+
+class Executor(ABC, Generic[W]):
+    """Workers start when there is work for them, and a job's clock runs only once its worker is ready."""
+
+    is_distributed: ClassVar[bool]
+    _start_mend: ClassVar[str]  # what to do about workers that cannot start
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+        self._running: list[W] = []
+        self._failed_starts = 0
+
+    @abstractmethod
+    def _new_worker(self) -> W: ...
+
+    @abstractmethod
+    def _wait(self, seconds: float) -> list[W]:
+        """Return the workers that have answered or died, after waiting at most `seconds` for the first."""
+
+    @abstractmethod
+    def on_every_node(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        """Run `function` once on each machine that workers may run on, apart from this process. Return its results."""
+
+    def start(self, count: int) -> None:
+        while len(self._running) < min(count, self.workers):
+            self._running.append(self._new_worker())
+
+    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Any]]:
+        """Yield each job with its result or `Lost`, as they finish. An exception in a job is raised here.
+
+        `jobs` is read only as workers come free, so the work in flight is bounded.
+        """
+        pending = iter(jobs)
+        waiting: list[Job] = []
+        finished: list[tuple[Job, Any]] = []
+        while True:
+            # Free workers get their next job before the caller spends time on results.
+            busy = self._busy()
+            while len(waiting) + busy < self.workers and (job := next(pending, None)) is not None:
+                waiting.append(job)
+            self.start(busy + len(waiting))
+            for worker in self._running:
+                if waiting and worker.ready and worker.job is None:
+                    worker.give(waiting.pop(0))
+            yield from finished
+            if not waiting and not self._busy():
+                return
+            finished = self._collect()
+
+    def on_every_worker(self, function: Callable[[], None]) -> None:
+        """Run `function` once on each running worker."""
+        for worker in self._running:
+            if worker.ready:
+                worker.give(Job(function, ()))
+        while self._busy():
+            self._collect()
+
+    def close(self) -> None:
+        """Stop every worker at once."""
+        while self._running:
+            self._remove(self._running[0])
+
+    def _busy(self) -> int:
+        return sum(worker.job is not None for worker in self._running)
+
+    def _collect(self) -> list[tuple[Job, Any]]:
+        answered = set(self._wait(max(min(worker.deadline for worker in self._running) - time.monotonic(), 0)))
+        finished, now = [], time.monotonic()
+        for worker in list(self._running):
+            job = worker.job
+            if worker in answered:
+                result = self._receive(worker)
+            elif job is not None and now > worker.deadline:
+                self._remove(worker)
+                result = Lost("timeout", f"{job.timeout_seconds:.0f} s")
+            else:
+                continue
+            if job is not None:
+                finished.append((job, result))
+        return finished
+
+    def _receive(self, worker: W) -> Any:
+        if isinstance(answer := worker.receive(), Lost):
+            self._remove(worker)
+            self._failed_starts += not worker.ready
+            if self._failed_starts >= _FAILED_STARTS * self.workers:
+                raise MmprepError(f"Workers end while they start ({answer.detail}). {self._start_mend}")
+            return answer
+        worker.ready, worker.job, worker.deadline, self._failed_starts = True, None, math.inf, 0
+        result, error = answer
+        if error is not None:
+            raise error
+        return result
+
+    def _remove(self, worker: W) -> None:
+        self._running.remove(worker)
+        worker.stop()
+
+
+def usable_cores() -> int:
+    """Return the cores that this process may use: its affinity, lowered to a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        with open("/sys/fs/cgroup/cpu.max") as file:
+            quota, period = file.read().split()
+        return max(1, min(cores, -(-int(quota) // int(period))))
+    except (OSError, ValueError):
+        return cores
