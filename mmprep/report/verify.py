@@ -72,15 +72,12 @@ def _media_faults(folder: Folder, version: Version) -> Iterator[tuple[str, str]]
         ["shard", "tensor", "offset", "nbytes", "plan", "encoding"]
     )
     for shard, rows in rows_by_shard(table):
-        header, start = read_header(folder, shard) if shard in version.files else ({}, 0)
+        header = read_header(folder, shard) if shard in version.files else {}
         for number in rows.tolist():
             row = table.slice(number, 1).to_pylist()[0]
-            about = header.get(row["tensor"], {})
-            shape = list(decode_plan(row["plan"]).shape) if row["encoding"] == "raw" else [row["nbytes"]]
-            if (about.get("shape"), about.get("data_offsets")) != (
-                shape,
-                [row["offset"] - start, row["offset"] - start + row["nbytes"]],
-            ):
+            tensor = header.get(row["tensor"])
+            shape = decode_plan(row["plan"]).shape if row["encoding"] == "raw" else (row["nbytes"],)
+            if tensor is None or (tensor.shape, tensor.offset, tensor.nbytes) != (shape, row["offset"], row["nbytes"]):
                 yield index, f"disagrees with {shard} about media item {number:,}"
                 return
 
@@ -101,9 +98,8 @@ def _pack_faults(folder: Folder, version: Version, split: str) -> Iterator[tuple
         yield names[0], "names media that the media table lacks"
     starts, lengths = to_numpy(samples["token_start"]), to_numpy(samples["length"])
     for shard, rows in rows_by_shard(packs):
-        header, start = read_header(folder, shard)
-        first, stop = (start + offset for offset in header["sample_offsets"]["data_offsets"])
-        offsets = np.frombuffer(folder.read_range(shard, first, stop - first), np.int64)
+        tensor = read_header(folder, shard)["sample_offsets"]
+        offsets = np.frombuffer(folder.read_range(shard, tensor.offset, tensor.nbytes), np.int64)
         own = np.flatnonzero(np.isin(owners, rows))
         at = np.searchsorted(offsets, starts[own]).clip(0, len(offsets) - 2)
         if (offsets[at] != starts[own]).any() or (np.diff(offsets)[at] != lengths[own]).any():

@@ -21,7 +21,7 @@ from mmprep.store.media_writer import (
 )
 from mmprep.store.schemas import MEDIA
 from mmprep.store.shards import read_header, usable_files
-from mmprep.store.tables import KEY_DTYPE, FragmentedTable, intact_files, read_table, to_numpy, write_index
+from mmprep.store.tables import KEY_DTYPE, FileInfo, FragmentedTable, intact_files, read_table, to_numpy, write_index
 from mmprep.store.version import NewerFormat, Version, fingerprint_in, load_version, read_version_file, version_files
 
 KEEP_VERSIONS = 3
@@ -130,10 +130,20 @@ def _mostly_dead(folder: Folder, kept: list[Version]) -> dict[str, pa.Table]:
     used = np.bincount(owners[rows], media.column("nbytes")[rows], len(shards))
     sparse = {}
     for name, info in shards.items():
-        payload = info.bytes - 8 - int.from_bytes(folder.read(name, 8), "little") if folder.exists(name) else 0
-        if used[numbers[name]] < _LIVE_SHARE * payload and usable_files(folder, {name: info}):
+        used_bytes = used[numbers[name]]
+        if used_bytes < _LIVE_SHARE * info.bytes and used_bytes < _LIVE_SHARE * _tensor_bytes(folder, name, info):
             sparse[name] = media.take(rows[owners[rows] == numbers[name]])
     return sparse
+
+
+def _tensor_bytes(folder: Folder, shard: str, info: FileInfo) -> int:
+    """Return the size of a shard without its header, or 0 for a damaged one, which must not be compacted."""
+    if not usable_files(folder, {shard: info}):
+        return 0
+    try:
+        return sum(tensor.nbytes for tensor in read_header(folder, shard).values())
+    except ValueError:
+        return 0
 
 
 def _compact(folder: Folder, kept: list[Version], current: Version, live: dict[str, pa.Table]) -> list[Version]:
@@ -175,12 +185,12 @@ def _compact(folder: Folder, kept: list[Version], current: Version, live: dict[s
 
 
 def _tensors(folder: Folder, shard: str, rows: pa.Table) -> Iterator[np.ndarray]:
-    header, _ = read_header(folder, shard)
+    header = read_header(folder, shard)
     with folder.open(shard) as file:
         for row in rows.select(["tensor", "offset", "nbytes"]).to_pylist():
             about = header[row["tensor"]]
             file.seek(row["offset"])
             data = file.read(row["nbytes"])
-            if tensor_name(about["dtype"], tuple(about["shape"]), data) != row["tensor"]:
+            if tensor_name(about.dtype, about.shape, data) != row["tensor"]:
                 raise DatasetError(f"{folder.path(shard)} is damaged. Run `mmprep verify`, then build again.")
-            yield np.frombuffer(data, np.uint8 if about["dtype"] == "U8" else np.int16).reshape(about["shape"])
+            yield np.frombuffer(data, about.numpy_dtype).reshape(about.shape)

@@ -1,8 +1,8 @@
 """Reading one version of a dataset: its tables, its tokens and its media."""
 
-import json
+import math
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,11 @@ from mmprep.errors import DatasetError
 from mmprep.media.types import Plan, decode_plan
 from mmprep.store import media_codec
 from mmprep.store.folder import Folder
-from mmprep.store.shards import HEAD_BYTES, shard_fault
+from mmprep.store.shards import HEAD_BYTES, TensorInfo, parse_header, shard_fault
 from mmprep.store.tables import BATCH_ROWS
 from mmprep.store.version import Version, load_version
 
 MAPPED_SHARDS = 256
-_DTYPES = {"U8": np.uint8, "U16": np.uint16, "I32": np.int32, "I64": np.int64}
 _MEDIA_COLUMNS = ("plan", "shard", "offset", "nbytes", "encoding", "frame_ends")
 
 
@@ -74,27 +73,20 @@ class Reader:
     def _bytes(self, name: str, offset: int, size: int) -> np.ndarray:
         return np.frombuffer(self._shard(name)[offset : offset + size], np.uint8)
 
-    def _pack_header(self, name: str) -> dict[str, tuple[np.dtype, int, int]]:
-        """Return each tensor's type, its values per token, and its offset in the file."""
-        size = int.from_bytes(self._bytes(name, 0, 8).tobytes(), "little")
+    def _pack_header(self, name: str) -> dict[str, TensorInfo]:
         try:
-            header = json.loads(self._bytes(name, 8, size).tobytes())
-            return {
-                key: (np.dtype(_DTYPES[about["dtype"]]), [*about["shape"], 1][1], 8 + size + about["data_offsets"][0])
-                for key, about in header.items()
-                if key != "__metadata__"
-            }
-        except (ValueError, KeyError) as error:
+            return parse_header(partial(self._bytes, name))
+        except ValueError as error:
             raise self._damaged(name, "has a damaged header") from error
 
     def tokens(self, shard: str, start: int, stop: int) -> dict[str, np.ndarray]:
         """Return `input_ids`, `token_flags` and, where the model has them, `positions` [tokens, rows]."""
         found = {}
-        for key, (dtype, width, offset) in self._tensors(shard).items():
-            if key != "sample_offsets":
-                step = dtype.itemsize * width
-                values = self._bytes(shard, offset + start * step, (stop - start) * step).view(dtype)
-                found[key] = values.reshape(-1, width) if key == "positions" else values
+        for name, tensor in self._tensors(shard).items():
+            if name != "sample_offsets":
+                token_bytes = tensor.numpy_dtype.itemsize * math.prod(tensor.shape[1:])
+                data = self._bytes(shard, tensor.offset + start * token_bytes, (stop - start) * token_bytes)
+                found[name] = data.view(tensor.numpy_dtype).reshape(-1, *tensor.shape[1:])
         return found
 
     def media(self, number: int) -> tuple[Plan, np.ndarray]:

@@ -1,7 +1,8 @@
 """What media shards and pack shards share: a name that is also in their header, and how they are checked."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -11,6 +12,8 @@ from mmprep.store.folder import Folder
 from mmprep.store.tables import FileInfo, one_array, to_numpy
 
 HEAD_BYTES = 96
+DTYPES = {"U8": np.uint8, "I16": np.int16, "U16": np.uint16, "I32": np.int32, "I64": np.int64}
+_MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
 _DAMAGED = "work/damaged.json"
 
 
@@ -18,11 +21,42 @@ def shard_id(name: str) -> str:
     return name.rpartition("/")[2].removesuffix(".safetensors")
 
 
-def read_header(folder: Folder, name: str) -> tuple[dict[str, Any], int]:
-    """Return a shard's header, and where its tensors start."""
-    with folder.open(name) as file:
-        size = int.from_bytes(file.read(8), "little")
-        return msgspec.json.decode(file.read(size)), 8 + size
+class TensorInfo(NamedTuple):
+    """One tensor of a safetensors file lies at `offset`, counted from the start of the file."""
+
+    dtype: str  # as safetensors names it, such as "U8"
+    shape: tuple[int, ...]
+    offset: int
+    nbytes: int
+
+    @property
+    def numpy_dtype(self) -> np.dtype:
+        return np.dtype(DTYPES[self.dtype])
+
+
+def parse_header(read_range: Callable[[int, int], Any]) -> dict[str, TensorInfo]:
+    """Return a shard's tensors by name, given a function from an offset and a size to its bytes.
+
+    The safetensors library does not tell offsets, which reading by range needs. Raises `ValueError` on damage.
+    """
+    size = int.from_bytes(bytes(read_range(0, 8)), "little")
+    try:
+        header = msgspec.json.decode(bytes(read_range(8, min(size, _MAX_HEADER_BYTES))))
+        header.pop("__metadata__", None)
+        tensors = {}
+        for name, about in header.items():
+            start, end = about["data_offsets"]
+            if about["dtype"] not in DTYPES:
+                raise ValueError(f"{name} has an unknown type")
+            tensors[name] = TensorInfo(about["dtype"], tuple(about["shape"]), 8 + size + start, end - start)
+    except (msgspec.DecodeError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError("the header is damaged") from error
+    return tensors
+
+
+def read_header(folder: Folder, name: str) -> dict[str, TensorInfo]:
+    """Return the tensors of a shard in `folder`, by name."""
+    return parse_header(partial(folder.read_range, name))
 
 
 def rows_by_shard(table: pa.Table) -> Iterator[tuple[str, np.ndarray]]:
