@@ -27,6 +27,10 @@ class DatasetError(MmprepError):
     """A dataset is missing, damaged, or not the one that was asked for."""
 
 
+class UnknownName(DatasetError):
+    """A dataset uses a format version, a task, a family or a codec that this mmprep does not know."""
+
+
 class RowError(Exception):
     """Rejects one row. `reason` is a stable code; `message` gives the cause and the mend."""
 

@@ -112,7 +112,7 @@ class DecodeSettings(Section, frozen=True):
     retries: Annotated[int, Meta(ge=0, le=100)] = 2
     retry_delay_seconds: Annotated[float, Meta(ge=0, le=3600)] = 1.0
     timeout_seconds: Positive | None = None
-    store: Literal["raw", "jpeg"] = "raw"
+    store: str = "raw"  # the name of a codec
     http_max_bytes: Annotated[int, Meta(ge=1, le=2**50)] = 1 << 30
     http_timeout_seconds: Positive = 120.0
 

@@ -25,9 +25,9 @@ from mmprep.recipe.schema import Recipe
 from mmprep.report import reference_media as media
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.runtime.items import MediaItem
+from mmprep.store.codecs.registry import CODECS
 
 Verdict = Literal["same", "on purpose", "differs", "skipped"]
-_DECIBELS = {"raw": 40, "jpeg": 35}
 _SOUND_DECIBELS = 25  # Resamplers differ in what they keep near the highest frequency.
 _FEATURE_TOLERANCE = 0.01
 _PURPOSES = {
@@ -220,7 +220,7 @@ class Reference:
                     return f"its sound is not that of a start-to-end decode of {path}"
                 continue
             frames = [render_views(frame, plan) for frame in media.plain_frames(path, plan.frame_indices)]
-            if (score := media.psnr(data, np.concatenate(frames))) < _DECIBELS[self._recipe.decode.store]:
+            if (score := media.psnr(data, np.concatenate(frames))) < CODECS[self._recipe.decode.store].min_decibels:
                 return f"its frames are {score:.0f} dB from those of a start-to-end decode of {path}"
         return None
 
@@ -284,7 +284,7 @@ class Reference:
                 return f"{key} has the shape {shape}, and theirs {list(theirs[key].shape)}"
             if key in family.pixel_keys:
                 score = media.psnr(ours[key], theirs[key], 255 * max(family.normalization_of(key).scale))
-                if score < _DECIBELS[self._recipe.decode.store]:
+                if score < CODECS[self._recipe.decode.store].min_decibels:
                     return f"{key} are {score:.0f} dB from theirs"
             elif not torch.allclose(ours[key], theirs[key].to(ours[key].dtype), rtol=0, atol=_FEATURE_TOLERANCE):
                 return f"{key} differ"

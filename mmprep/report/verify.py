@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mmprep.errors import DatasetError
+from mmprep.errors import DatasetError, UnknownName
 from mmprep.hashing import file_checksum
 from mmprep.media.types import decode_plan
+from mmprep.store.codecs.registry import CODECS
 from mmprep.store.folder import CURRENT, Folder, stated_checksum
 from mmprep.store.shards import note_damage, read_header, rows_by_shard
 from mmprep.store.tables import list_offsets, one_array, read_table, to_numpy
-from mmprep.store.version import SPLITS, NewerFormat, Version, load_version, read_version_file, version_files
+from mmprep.store.version import SPLITS, Version, load_version, read_version_file, version_files
 
 _WORK = ("rows", "inline", "files", "probes", "plans", "media", "tokenizer", "tokens", "buckets", "last")
 
@@ -34,7 +35,7 @@ def verify(folder: Folder, advance: Callable[[int], None]) -> Verified:
     for name in (names := [*version_files(folder), CURRENT]):
         try:
             versions[name] = read_version_file(folder, name)
-        except NewerFormat:
+        except UnknownName:
             raise
         except DatasetError:
             result.damaged[name] = "is damaged: its checksum is wrong"
@@ -76,7 +77,7 @@ def _media_faults(folder: Folder, version: Version) -> Iterator[tuple[str, str]]
         for number in rows.tolist():
             row = table.slice(number, 1).to_pylist()[0]
             tensor = header.get(row["tensor"])
-            shape = decode_plan(row["plan"]).shape if row["encoding"] == "raw" else (row["nbytes"],)
+            shape = CODECS[row["encoding"]].tensor_shape(decode_plan(row["plan"]).shape, row["nbytes"])
             if tensor is None or (tensor.shape, tensor.offset, tensor.nbytes) != (shape, row["offset"], row["nbytes"]):
                 yield index, f"disagrees with {shard} about media item {number:,}"
                 return

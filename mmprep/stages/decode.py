@@ -23,7 +23,6 @@ from mmprep.store.reuse import adopt_from_versions, take_media
 from mmprep.store.tables import KEY_DTYPE, FragmentedTable, distinct, offsets_of, ranges
 from mmprep.units import size_text
 
-_JPEG_SHARE = 0.2  # of the raw size, on photographs and video
 _WINDOW = 20_000
 _ROUNDS = 4
 _SORTED_FROM_SECONDS = 0.1  # Cheaper files stay in manifest order, which is kinder to a disk.
@@ -81,8 +80,7 @@ def _stored(build: Build, keys: np.ndarray) -> Cache:
 
 
 def stored_size(build: Build, plans: Plans, requests: np.ndarray) -> int:
-    is_jpeg = plans.requests.column("has_pixels")[requests] & (build.recipe.decode.store == "jpeg")
-    return int((plans.requests.column("nbytes")[requests] * np.where(is_jpeg, _JPEG_SHARE, 1)).sum())
+    return int(plans.requests.column("nbytes")[requests].sum())
 
 
 def _check_space(build: Build, plans: Plans, requests: np.ndarray, missing: np.ndarray) -> None:

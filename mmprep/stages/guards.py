@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmprep.errors import DatasetError, MmprepError, UsageError
+from mmprep.errors import DatasetError, MmprepError, UnknownName, UsageError
 from mmprep.stages.ledger import Ledger
 from mmprep.stages.options import BuildOptions
 from mmprep.store.folder import CURRENT, Folder
 from mmprep.store.tables import is_intact, read_table, to_numpy
-from mmprep.store.version import NewerFormat, Version, read_version_file, version_files
+from mmprep.store.version import Version, read_version_file, version_files
 
 _FEW_ROWS = 10
 _REJECT_SHARE = 0.05
@@ -23,7 +23,7 @@ def published_version(folder: Folder) -> Version | None:
     for name in [CURRENT, *reversed(version_files(folder))]:
         try:
             return read_version_file(folder, name)
-        except NewerFormat:
+        except UnknownName:
             raise
         except DatasetError:
             continue

@@ -15,7 +15,7 @@ from mmprep.media.probe import probe
 from mmprep.media.retry import with_retries
 from mmprep.media.types import MediaFile, MediaSource, decode_plan, decode_probe
 from mmprep.recipe.schema import DecodeSettings
-from mmprep.store import media_codec
+from mmprep.store.codecs.registry import CODECS, encoding_for
 from mmprep.store.folder import Folder
 from mmprep.store.media_writer import MediaWriter
 
@@ -113,13 +113,13 @@ def _decode_job(shared: Shared, job: FileRequests, left: list[int], writer: Medi
             # Damage in one clip of a file need not cost the others.
             return {number: error for one in left for number, error in _decode_job(shared, job, [one], writer).items()}
         number, item = result
-        encoding = settings.store if item.data.ndim > 1 else "raw"
-        tensor, frame_ends = media_codec.encode(item.data, encoding)
+        encoding = encoding_for(settings.store, decode_plan(job.plans[number]).kind)
+        stored = CODECS[encoding].encode(item.data)
         writer.add(
             job.keys[number],
-            tensor,
+            stored.tensor,
             encoding=encoding,
-            frame_ends=frame_ends,
+            frame_ends=stored.frame_ends,
             backend=item.backend,
             method=item.method,
         )

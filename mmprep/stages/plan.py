@@ -26,6 +26,7 @@ from mmprep.stages.context import ALGORITHMS, Build
 from mmprep.stages.probe import Probes
 from mmprep.stages.read import Rows
 from mmprep.store.cache import Memo
+from mmprep.store.codecs.registry import CODECS, encoding_for, encoding_key
 from mmprep.store.folder import Folder
 from mmprep.store.schemas import TEXT, WARNINGS
 from mmprep.store.tables import KEY, FragmentedTable, list_offsets, read_table, table_of, write_table
@@ -39,7 +40,6 @@ _REQUEST = pa.struct(
         "first_source": pa.int32(),  # among the sources of this chunk's rows
         "source_count": pa.int32(),
         "nbytes": pa.int64(),
-        "has_pixels": pa.bool_(),
         "cost_seconds": pa.float32(),
     }
 )
@@ -217,14 +217,13 @@ class _Planner:
         contents = [self._fact(source)["content"] for source in span]
         backend = item.probe.backend if isinstance(item.probe, VideoProbe) else None
         return {
-            "key": key_of(self._algorithm, contents, text, plan.kind == "audio" or settings.store, backend),
+            "key": key_of(self._algorithm, contents, text, encoding_key(settings.store, plan.kind), backend),
             "kind": plan.kind,
             "path": item.name,
             "plan": text,
             "first_source": span[0],
             "source_count": len(span),
-            "nbytes": plan.nbytes,
-            "has_pixels": plan.kind != "audio",
+            "nbytes": round(plan.nbytes * CODECS[encoding_for(settings.store, plan.kind)].size_share),
             "cost_seconds": _cost_seconds(plan, item),
         }
 

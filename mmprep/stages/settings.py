@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,10 +17,12 @@ from mmprep.manifest.parse import check_settings
 from mmprep.media import decord_backend
 from mmprep.recipe.loading import load_recipe
 from mmprep.recipe.schema import DEFAULT_MODEL, DEFAULT_SPEECH_MODEL, Recipe
+from mmprep.registry import Registry
 from mmprep.stages.context import Reporter
 from mmprep.stages.guards import refuse_slips
 from mmprep.stages.history import LastBuild
 from mmprep.stages.options import BuildOptions
+from mmprep.store.codecs.registry import CODECS
 from mmprep.store.folder import CURRENT, MARKER
 from mmprep.store.folders import open_folder
 from mmprep.store.version import Version
@@ -48,6 +51,7 @@ def settle(options: BuildOptions, previous: Version | None, last: LastBuild, rep
         seq_len=options.seq_len,
         assignments=options.assignments,
     )
+    _check_choice("decode.store", given.decode.store, CODECS)
     check_settings(given)
     if given.decode.backend == "decord" and not decord_backend.is_available():
         raise UsageError(
@@ -78,6 +82,11 @@ def settle(options: BuildOptions, previous: Version | None, last: LastBuild, rep
     return Settings(
         given, family.resolve(given), family, checkpoint, template, {each.name: str(each.folder) for each in found}
     )
+
+
+def _check_choice(key: str, name: str, registry: Registry[Any]) -> None:
+    if name not in registry:
+        raise UsageError(f"The recipe: {key}: {name!r} will not do. Choose one of: {', '.join(registry)}.")
 
 
 def _announced_model(given: Recipe, options: BuildOptions, reporter: Reporter, *, is_stored: bool) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from mmprep.errors import DatasetError
+from mmprep.errors import DatasetError, UnknownName
 from mmprep.store.folder import Folder
 from mmprep.store.media_writer import (
     RECORDS,
@@ -22,7 +22,7 @@ from mmprep.store.media_writer import (
 from mmprep.store.schemas import MEDIA
 from mmprep.store.shards import read_header, usable_files
 from mmprep.store.tables import KEY_DTYPE, FileInfo, FragmentedTable, intact_files, read_table, to_numpy, write_index
-from mmprep.store.version import NewerFormat, Version, fingerprint_in, load_version, read_version_file, version_files
+from mmprep.store.version import Version, fingerprint_in, load_version, read_version_file, version_files
 
 KEEP_VERSIONS = 3
 _LIVE_SHARE = 0.5  # A shard with less of its bytes in use is compacted.
@@ -106,7 +106,7 @@ def _versions(folder: Folder, current: Version, keep_days: float) -> tuple[list[
         try:
             if name != current.name:
                 versions.append(read_version_file(folder, name))
-        except NewerFormat:
+        except UnknownName:
             raise
         except DatasetError:
             removed.append(name)

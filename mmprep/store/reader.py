@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from mmprep.errors import DatasetError
 from mmprep.media.types import Plan, decode_plan
-from mmprep.store import media_codec
+from mmprep.store.codecs.base import StoredItem
+from mmprep.store.codecs.registry import CODECS
 from mmprep.store.folder import Folder
 from mmprep.store.shards import HEAD_BYTES, TensorInfo, parse_header, shard_fault
 from mmprep.store.tables import BATCH_ROWS
@@ -90,7 +91,7 @@ class Reader:
         return found
 
     def media(self, number: int) -> tuple[Plan, np.ndarray]:
-        """Return a row of the media table. Raw data is a read-only view of its shard."""
+        """Return a row of the media table. Raw pixels are a read-only view of their shard; audio is float32."""
         plan_json, shard, offset, nbytes, encoding, frame_ends = self.tables["media"].row(number, _MEDIA_COLUMNS)
         try:
             stored = self._bytes(shard, offset, nbytes)
@@ -102,4 +103,5 @@ class Reader:
             self._open(moved)
             return self.media(number)
         plan = decode_plan(plan_json)
-        return plan, media_codec.decode(stored, encoding=encoding, shape=plan.shape, frame_ends=frame_ends)
+        data = CODECS[encoding].decode(StoredItem(stored, frame_ends), plan.shape)
+        return plan, data / np.float32(32768) if plan.kind == "audio" else data

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from mmprep.errors import DatasetError
+from mmprep.errors import DatasetError, UnknownName
 from mmprep.hashing import checksum
 from mmprep.store.folder import CURRENT, REJECTS_FILE, Folder
 from mmprep.store.tables import FileInfo
@@ -74,7 +74,7 @@ def read_version_file(folder: Folder, name: str) -> Version:
         if stated.get("format") != "mmprep":
             raise DatasetError(f"{path} does not describe an mmprep dataset. {mend}")
         if stated["format_version"] > FORMAT_VERSION:
-            raise NewerFormat(
+            raise UnknownName(
                 f"{path} has format version {stated['format_version']}, and this mmprep reads up to "
                 f"{FORMAT_VERSION}. Upgrade mmprep."
             )
@@ -86,10 +86,6 @@ def read_version_file(folder: Folder, name: str) -> Version:
     if not all(_FILE_NAME.fullmatch(file) for file in (*version.files, *version.tables.values())):
         raise DatasetError(f"{path} names files outside the dataset. {mend}")
     return version
-
-
-class NewerFormat(DatasetError):
-    pass
 
 
 def version_files(folder: Folder) -> list[str]:

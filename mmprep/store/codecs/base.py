@@ -1,0 +1,37 @@
+"""This is the interface of a codec."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from mmprep.media.types import Kind
+
+
+@dataclass(frozen=True)
+class StoredItem:
+    """A media item as it lies in a shard."""
+
+    tensor: np.ndarray  # uint8 or int16 when it is written; its bytes, as flat uint8, when it is read back
+    frame_ends: list[int] = field(default_factory=list)  # where each frame's bytes end, if the codec needs that
+
+
+class Codec(ABC):
+    """A codec takes pixels as uint8 [T, H, W, 3] and audio as int16 [samples], and gives the same back."""
+
+    kinds: ClassVar[tuple[Kind, ...]]  # Media of another kind is stored raw.
+    size_share: ClassVar[float]  # the expected size, as a share of the raw one
+    min_decibels: ClassVar[float] = 40  # how near `verify --reference` expects its pixels to be to the reference's
+
+    @abstractmethod
+    def encode(self, data: np.ndarray) -> StoredItem:
+        """Return what to store."""
+
+    @abstractmethod
+    def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
+        """Return the item, whose shape is known from its plan. This runs in the loader."""
+
+    def tensor_shape(self, shape: tuple[int, ...], nbytes: int) -> tuple[int, ...]:
+        """Return the shape that a shard's header states for an item of `shape`: by default, a flat run of bytes."""
+        return (nbytes,)
