@@ -15,10 +15,10 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
+from mmprep.build.options import BuildOptions
+from mmprep.build.run import run_build
 from mmprep.executors.base import Job
 from mmprep.executors.local import LocalExecutor
-from mmprep.stages.build import run_build
-from mmprep.stages.options import BuildOptions
 from tests.support.building import Notes
 from tests.support.media import write_video
 from tests.support.rows import write_rows
@@ -26,7 +26,7 @@ from tests.support.rows import write_rows
 # 2 frames a second, at most 128 frames, at most 131,072 pixels a frame; the total never binds.
 VIDEO = {"fps": 2, "max_frames": 128, "min_pixels": 4096, "max_pixels": 131_072, "total_pixels": 2**27}
 SETTINGS = {f"video.{key}": value for key, value in VIDEO.items()}
-_WORKER_MODULES = ("media_tasks", "read", "plan", "tokenize")
+_WORKER_MODULES = ("read", "probe", "plan", "decode", "tokenize")
 
 
 @dataclass(frozen=True)

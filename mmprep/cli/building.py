@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
+from mmprep.build.options import BuildOptions
 from mmprep.cli.charts import histogram_lines
 from mmprep.cli.output import console, exits_on_error, fail, labelled, plain, print_json, warning_lines
 from mmprep.cli.progress import TerminalReporter
 from mmprep.errors import TooManyRejects
 from mmprep.executors.base import Executor, usable_cores
 from mmprep.executors.local import LocalExecutor
-from mmprep.stages.options import BuildOptions
 from mmprep.units import counted, size_text
 
 if TYPE_CHECKING:
-    from mmprep.stages.summary import Summary
+    from mmprep.build.summary import Summary
     from mmprep.store.gc import Collected
 
 
@@ -26,7 +26,7 @@ def build(options: BuildOptions, *, as_json: bool, quiet: bool) -> None:
     with exits_on_error(as_json=as_json):
         # Ray prints its news of lost nodes on stdout, which belongs to --json.
         with redirect_stdout(sys.stderr), closing(_executor(options)) as executor:
-            from mmprep.stages.build import run_build
+            from mmprep.build.run import run_build
 
             summary = run_build(options, executor, TerminalReporter(quiet=quiet))
         if as_json:
@@ -39,7 +39,7 @@ def build(options: BuildOptions, *, as_json: bool, quiet: bool) -> None:
 
 
 def _executor(options: BuildOptions) -> Executor:
-    preload = ["mmprep.stages.media_tasks"]
+    preload = ["mmprep.stages.probe", "mmprep.stages.decode"]
     if options.ray is not None:
         from mmprep.executors.cluster import RayExecutor
 

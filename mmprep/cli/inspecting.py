@@ -62,7 +62,7 @@ def _write_rejects(reader: Reader, out: str) -> None:
 
 
 def _info_lines(about: dict[str, Any]) -> list[Text]:
-    tokens, is_clips = dict(about["tokens"]), about["task"] == "clips"
+    tokens = dict(about["tokens"])
     total = tokens.pop("total")
     settings = {key: json.dumps(value) for key, value in chosen_settings(about["recipe"]).items()}
     rows = {
@@ -71,7 +71,7 @@ def _info_lines(about: dict[str, Any]) -> list[Text]:
         "Recipe": ", ".join(f"{key}={value if len(value) < 40 else '…'}" for key, value in settings.items()),
         "Samples": f"{about['samples']:,} from {counted(about['rows'], 'row')}: {_tally(about['splits'])}",
         "Packs": f"{about['packs']:,}, {about['layout']}, {about['fill']:.1%} full",
-        "Frames" if is_clips else "Tokens": f"{total:,}" + ("" if is_clips else f": {_tally(tokens)}"),
+        f"{about['unit'].capitalize()}s": f"{total:,}" + (f": {_tally(tokens)}" if about["model"] else ""),
         "Media": _tally(about["media"]),
         "Size": f"{size_text(about['bytes'])}: {_tally(about['sizes'], size_text)}",
         "Groups": _tally(about["groups"]),
@@ -92,7 +92,7 @@ def show(directory: str, sample: str, *, version: str | None, split: str, by_id:
     screen.print(plain(f"Sample {number}, id {row['id']}", "bold"))
     facts = {"Source": f"{row['source']}:{row['line']}", "Pack": f"{row['pack']:,}"}
     trained = f", of which {row['trained_tokens']:,} are trained on" if row["trained_tokens"] else ""
-    facts["Length"] = counted(row["length"], "frame" if "frames" in view.notes else "token") + trained
+    facts["Length"] = counted(row["length"], viewer.task.unit) + trained
     facts |= {"Same id": ", ".join(map(str, others[:_LISTED])), "Group": row["group"]}
     for label, text in [
         *facts.items(),
@@ -133,10 +133,10 @@ def verify(
     with reporter.progress("Checking", None, "files") as advance:
         result = verify_files(folder := open_folder(directory), advance)
     if reference and (result.damaged_earlier or not result.damaged):
-        from mmprep.report.reference import Reference
+        from mmprep.report.reference import Comparison
 
         with reporter.progress("Comparing", reference, "samples") as advance:
-            for finding in Reference(directory, model=model, recipe_template=recipe_template).check(reference):
+            for finding in Comparison(directory, model=model, recipe_template=recipe_template).check(reference):
                 findings.append(finding)
                 advance(1)
     verdicts = Counter(finding.verdict for finding in findings)

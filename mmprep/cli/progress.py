@@ -1,11 +1,12 @@
 """Progress on stderr: bars in a terminal, sparse lines in a log."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
 from mmprep.cli.output import console, plain
+from mmprep.reporter import Advance, Reporter
 
 _LOG_EVERY_SECONDS = 60
 
@@ -22,7 +23,7 @@ def _status(done: int, total: int | None, unit: str, seconds: float, *, running:
     return f"{text}, {timedelta(seconds=round((total - done) / rate))} left" if total and done else text
 
 
-class TerminalReporter:
+class TerminalReporter(Reporter):
     def __init__(self, *, quiet: bool) -> None:
         self._console = console(stderr=True)
         self._console.quiet = quiet
@@ -31,7 +32,7 @@ class TerminalReporter:
         self._console.print(plain(text))
 
     @contextmanager
-    def progress(self, title: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
+    def progress(self, title: str, total: int | None, unit: str) -> Iterator[Advance]:
         started = logged = time.monotonic()
         done, is_terminal = 0, self._console.is_terminal  # Asking costs system calls, and `advance` runs for each file.
 

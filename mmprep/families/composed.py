@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,13 +10,17 @@ from msgspec.structs import replace
 from mmprep.checkpoint import Checkpoint
 from mmprep.codes import SampleWarning
 from mmprep.errors import UsageError
-from mmprep.families import base
+from mmprep.families import sampling
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
+from mmprep.families.batch_formats import MegatronFormat
 from mmprep.families.llava_next import frames_as_images, tiled_views
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, Size, View
 from mmprep.recipe.schema import ComposedSettings, ImageSettings, Recipe, VideoSettings
+
+if TYPE_CHECKING:
+    from mmprep.families.references.base import Reference
 
 _WAVLM_LAYERS = ((10, 5), *[(3, 2)] * 4, *[(2, 2)] * 2)  # kernel, stride
 _AST_WINDOW_SECONDS, _AST_STRIDE_SECONDS = 0.025, 0.01
@@ -27,8 +31,7 @@ class Composed(Family, frozen=True, kw_only=True, tag="composed"):
     title = "the composed family"
     model_types = ()
     kinds = ("image", "video", "audio")
-    tasks = ("sft",)
-    shifts_labels = True
+    batch_format = MegatronFormat()
     pixel_keys = ("images",)
 
     settings: ComposedSettings
@@ -51,12 +54,11 @@ class Composed(Family, frozen=True, kw_only=True, tag="composed"):
         )
 
     def resolve(self, recipe: Recipe) -> Recipe:
-        self.refuse(recipe, *base.PIXEL_KEYS, because="which takes its sizes from composed.image_size")
-        recipe = super().resolve(recipe)
+        self.refuse(recipe, *sampling.PIXEL_KEYS, because="which takes its sizes from composed.image_size")
         default = _MEGATRON_ALIGN if recipe.pack.layout == "packed" else 1
         return replace(
             recipe,
-            video=base.with_frame_count(recipe.video, 8),
+            video=sampling.with_frame_count(recipe.video, 8),
             audio=replace(recipe.audio, sample_rate=self.sample_rate),
             pack=replace(recipe.pack, align=recipe.pack.align or min(default, recipe.pack.seq_len)),
         )
@@ -77,11 +79,11 @@ class Composed(Family, frozen=True, kw_only=True, tag="composed"):
         return Plan("image", size, self._views(size), self.filter)
 
     def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[SampleWarning]]:
-        count, warnings = base.frame_count(timeline, settings, scale)
+        count, warnings = sampling.frame_count(timeline, settings, scale)
         ends = int(timeline.frames >= count + 2)  # The two ends are left out, if that leaves enough.
         indices = spread_indices(first=timeline.first, last=timeline.last, count=count + 2 * ends)[ends : ends + count]
         views = self._views(timeline.size(square_pixels=settings.square_pixels))
-        return base.video_plan(timeline, indices, settings, *views, filter=self.filter), warnings
+        return sampling.video_plan(timeline, indices, settings, *views, filter=self.filter), warnings
 
     def audio_window(self) -> int | None:
         settings = self.settings
@@ -135,6 +137,11 @@ class Composed(Family, frozen=True, kw_only=True, tag="composed"):
             "audios": audios,
             "audio_lengths": np.array([len(waveform) for waveform in waveforms], np.int64),
         }
+
+    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
+        from mmprep.families.references.composed import ComposedReference
+
+        return ComposedReference(self, recipe, model)
 
 
 def _with_processor(settings: ComposedSettings, image: dict[str, Any], name: str) -> ComposedSettings:

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
 from mmprep.codes import SampleWarning
-from mmprep.families import base
+from mmprep.families import sampling
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, Size, View
 from mmprep.recipe.schema import ImageSettings, Recipe, VideoSettings
+
+if TYPE_CHECKING:
+    from mmprep.families.references.base import Reference
 
 _FRAMES = 3  # A frame takes some 2,000 tokens, so more would not fit the default length.
 
@@ -67,17 +70,17 @@ class LlavaNext(Family, frozen=True, kw_only=True, tag="llava_next"):
         )
 
     def resolve(self, recipe: Recipe) -> Recipe:
-        self.refuse(recipe, *base.PIXEL_KEYS, because="whose checkpoint fixes its tiles")
-        return replace(super().resolve(recipe), video=base.with_frame_count(recipe.video, _FRAMES))
+        self.refuse(recipe, *sampling.PIXEL_KEYS, because="whose checkpoint fixes its tiles")
+        return replace(recipe, video=sampling.with_frame_count(recipe.video, _FRAMES))
 
     def plan_image(self, size: Size, settings: ImageSettings, scale: float) -> Plan:
         return Plan("image", size, tiled_views(size, self.canvases, self.tile))
 
     def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[SampleWarning]]:
-        count, warnings = base.frame_count(timeline, settings, scale)
+        count, warnings = sampling.frame_count(timeline, settings, scale)
         views = tiled_views(timeline.size(square_pixels=settings.square_pixels), self.canvases, self.tile)
         indices = spread_indices(first=timeline.first, last=timeline.last, count=count)
-        return base.video_plan(timeline, indices, settings, *views), warnings
+        return sampling.video_plan(timeline, indices, settings, *views), warnings
 
     def _frame_tokens(self, plan: Plan) -> int:
         """The model drops the rows or columns of features that hold only padding, and ends each row with a token."""
@@ -108,3 +111,11 @@ class LlavaNext(Family, frozen=True, kw_only=True, tag="llava_next"):
             flat, pixels = pixels, np.zeros((len(images), counts.max(), *pixels.shape[1:]), pixels.dtype)
             pixels[np.arange(counts.max()) < counts[:, None]] = flat
         return {"pixel_values": pixels, "image_sizes": np.array([plan.source_size for plan, _ in images], np.int64)}
+
+    def processor_settings(self) -> dict[str, Any]:
+        return {"image_processor.patch_size": self.patch_size, "image_processor.image_grid_pinpoints": self.canvases}
+
+    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
+        from mmprep.families.references.llava_next import LlavaNextReference
+
+        return LlavaNextReference(self, recipe, model)

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
+from mmprep.errors import UsageError
+from mmprep.families.base import Family
+from mmprep.recipe.schema import Recipe
 
 _LOG_STEP = np.log(6.4) / 27  # Slaney's scale: linear up to 1 kHz, which is mel 15, and logarithmic above.
 _TOP_HERTZ = 8000
@@ -58,3 +62,28 @@ class LogMel(Struct, frozen=True):
             row[:] = (np.maximum(row, row.max() - 8) + 4) / 4
         lengths = np.array([self.frames(len(waveform)) for waveform in waveforms])
         return features, (np.arange(total) < lengths[:, None]).astype(np.int32)
+
+
+class LogMelFamily(Family, frozen=True, kw_only=True):
+    """These models take audio as Whisper's features."""
+
+    kinds = ("audio",)
+
+    features: LogMel
+
+    def resolve(self, recipe: Recipe) -> Recipe:
+        rate = self.features.sample_rate
+        if recipe.audio.sample_rate not in (None, rate):
+            raise UsageError(
+                f"audio.sample_rate is {recipe.audio.sample_rate}, and {self.title} takes {rate}. Remove it."
+            )
+        return replace(recipe, audio=replace(recipe.audio, sample_rate=rate))
+
+    def audio_window(self) -> int | None:
+        return self.features.max_samples
+
+    def processor_settings(self) -> dict[str, Any]:
+        return {
+            "feature_extractor.feature_size": self.features.mels,
+            "feature_extractor.sampling_rate": self.features.sample_rate,
+        }

@@ -1,115 +1,134 @@
-"""A sample's media and their probes → plans, within the sample's token budget."""
+"""A sample's probed media gets its plans from the family, within the row's and the recipe's limits."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.families.base import Family
-from mmprep.manifest.sample import MediaOptions, MediaRef, Text
+from mmprep.manifest.sample import MediaOptions, MediaRef
 from mmprep.media import limits
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, Size, VideoProbe
-from mmprep.recipe.schema import AudioSettings, Recipe, VideoSettings
+from mmprep.recipe.schema import AudioSettings, ClipSettings, ImageSettings, MediaSettings, Recipe, VideoSettings
 
 _FRAME_LIST_FPS = 2.0
 _ROUNDED_SECONDS = 0.01  # Manifests round a file's duration, up as often as down.
 _OUR_SETTINGS = {"start": "video_start or offset", "end": "video_end or duration", "resized": "max_pixels"}
-_BOX = re.compile(r"bbox_2d|point_2d|<\|box_start\|>|<points? |\[\s*\d+\s*(,\s*\d+\s*){3}\]")
+
+
+class PlanSettings(Struct, frozen=True, kw_only=True):
+    """A worker is given this struct in place of the recipe, and the hash of all of it is the plan stage's cache key."""
+
+    task: str
+    family: dict[str, Any]
+    image: ImageSettings
+    video: VideoSettings
+    audio: AudioSettings
+    media: MediaSettings
+    clips: ClipSettings
+    seed: int
+    store: str
+
+    @classmethod
+    def of(cls, recipe: Recipe, family: Family) -> Self:
+        return cls(
+            task=recipe.task,
+            family=to_builtins(family),
+            image=recipe.image,
+            video=recipe.video,
+            audio=recipe.audio,
+            media=recipe.media,
+            clips=recipe.clips,
+            seed=recipe.seed,
+            store=recipe.decode.store,
+        )
 
 
 @dataclass(frozen=True)
 class Probed:
-    """A media reference, narrowed to the sources that will be read, and the probe of the first."""
+    """This is one of a sample's media, narrowed to the files that will be read, all of which can be."""
 
     ref: MediaRef
-    probe: Probe
-    name: str
+    number: int  # its place in the sample's media
+    probe: Probe  # of the first file
+    name: str  # of the first file
+    content_ids: list[bytes]  # of each file
+    first_mention: int  # by which the decode stage finds the files
 
 
-def settings_planned(recipe: Recipe) -> tuple[Any, ...]:
-    """Return the part of the recipe that planning depends on."""
-    return (
-        recipe.image,
-        recipe.video,
-        recipe.audio,
-        recipe.media,
-        recipe.task == "clips" and (recipe.clips, recipe.seed),
-    )
-
-
-def plan_sample(
-    family: Family, recipe: Recipe, text: Text, media: Sequence[Probed]
+def plan_media(
+    family: Family, settings: PlanSettings, media: Sequence[Probed]
 ) -> tuple[list[Plan], list[SampleWarning]]:
-    """Return a plan for each media item, and warnings."""
-
-    def at(scale: float) -> tuple[list[Plan], list[SampleWarning], int]:
-        planned = [_plan_one(family, recipe, item, scale) for item in media]
-        plans = [plan for plan, _ in planned]
-        return plans, [note for _, notes in planned for note in notes], sum(map(family.media_tokens, plans))
-
-    plans, warnings, tokens = at(1.0)
-    budget = recipe.media.max_tokens_per_sample
+    """Return a plan for each of a sample's media, and warnings. Together they keep to `media.max_tokens_per_sample`."""
+    planned = [_plan_one(family, settings, item, 1.0) for item in media]
+    plans, warnings = [plan for plan, _ in planned], [warning for _, own in planned for warning in own]
+    tokens, budget = _tokens(family, plans), settings.media.max_tokens_per_sample
     if budget is not None and tokens > budget:
-        plans, _, fewer = at(0.0)
-        if fewer > budget:
-            raise RowError(
-                Reason.MEDIA_OVER_BUDGET,
-                f"its media takes {fewer:,} tokens at the smallest, and media.max_tokens_per_sample is {budget:,}. "
-                "Raise that, or split the row.",
-            )
-        low, high = 0.0, 1.0
-        for _ in range(16):
-            middle = (low + high) / 2
-            if (trial := at(middle))[2] <= budget:
-                low, (plans, _, fewer) = middle, trial
-            else:
-                high = middle
-        warnings.append(
-            SampleWarning(
-                WarningCode.MEDIA_SHRUNK, f"from {tokens:,} to {fewer:,} tokens, for media.max_tokens_per_sample"
-            )
-        )
+        plans = _shrunk_plans(family, settings, media, budget)
+        message = f"from {tokens:,} to {_tokens(family, plans):,} tokens, for media.max_tokens_per_sample"
+        warnings.append(SampleWarning(WarningCode.MEDIA_SHRUNK, message))
     limits.check_sample_frames(sum(len(plan.frame_indices) for plan in plans))
     limits.check_sample_bytes(sum(plan.nbytes for plan in plans))
-    if family.boxes_in_pixels and _has_boxes_on_resized_image(text, plans):
-        warnings.append(
-            SampleWarning(WarningCode.BOXES_NOT_RESCALED, "the text holds boxes in pixels, and the image was resized")
-        )
+    return plans, warnings
+
+
+def source_warnings(media: Sequence[Probed]) -> list[SampleWarning]:
+    """Return the warnings about the media entries and their files, whatever is planned for them."""
+    warnings = []
     for name in (name for item in media for name in item.ref.options.ignored):
-        warnings.append(
-            SampleWarning(
-                WarningCode.SETTING_IGNORED, f"a media entry has {name!r}; write {_OUR_SETTINGS[name.split('_')[0]]}"
-            )
+        message = f"a media entry has {name!r}; write {_OUR_SETTINGS[name.split('_')[0]]}"
+        warnings.append(SampleWarning(WarningCode.SETTING_IGNORED, message))
+    return warnings + [warning for item in media for warning in item.probe.warnings]
+
+
+def _tokens(family: Family, plans: list[Plan]) -> int:
+    return sum(map(family.media_tokens, plans))
+
+
+def _shrunk_plans(family: Family, settings: PlanSettings, media: Sequence[Probed], budget: int) -> list[Plan]:
+    """Find by bisection the largest scale at which the media fits the budget."""
+
+    def at(scale: float) -> list[Plan]:
+        return [_plan_one(family, settings, item, scale)[0] for item in media]
+
+    fitting = at(0.0)
+    if _tokens(family, fitting) > budget:
+        raise RowError(
+            Reason.MEDIA_OVER_BUDGET,
+            f"its media takes {_tokens(family, fitting):,} tokens at the smallest, "
+            f"and media.max_tokens_per_sample is {budget:,}. Raise that, or split the row.",
         )
-    return plans, warnings + [note for item in media for note in item.probe.warnings]
+    low, high = 0.0, 1.0
+    for _ in range(16):
+        middle = (low + high) / 2
+        trial = at(middle)
+        if _tokens(family, trial) <= budget:
+            low, fitting = middle, trial
+        else:
+            high = middle
+    return fitting
 
 
-def _has_boxes_on_resized_image(text: Text, plans: list[Plan]) -> bool:
-    return any(plan.kind == "image" and plan.shape[1:3] != plan.source_size for plan in plans) and any(
-        isinstance(part, str) and _BOX.search(part) for turn in text.turns for part in turn.parts
-    )
-
-
-def _plan_one(family: Family, recipe: Recipe, item: Probed, scale: float) -> tuple[Plan, list[SampleWarning]]:
+def _plan_one(family: Family, settings: PlanSettings, item: Probed, scale: float) -> tuple[Plan, list[SampleWarning]]:
     ref, probe, options = item.ref, item.probe, item.ref.options
     try:
         if isinstance(probe, AudioProbe):
             return _plan_audio(
-                family, recipe.audio, probe, _on_track(options, probe) if ref.is_sound_track else options
+                family, settings.audio, probe, _on_track(options, probe) if ref.is_audio_track else options
             )
         if ref.kind == "image":
-            return family.plan_image(probe.size, _with_row_pixels(recipe.image, options), scale), []
+            return family.plan_image(probe.size, _with_row_pixels(settings.image, options), scale), []
         if isinstance(probe, VideoProbe) and probe.backend == "torch":
             return family.plan_saved_frames(_saved_frames(probe), scale), []
-        plan, warnings = _plan_video(family, ref, probe, _with_row_settings(recipe.video, options), scale)
-        if options.min_pixels and recipe.video.total_pixels and plan.nbytes / 6 > recipe.video.total_pixels:
+        plan, warnings = _plan_video(family, ref, probe, _with_row_settings(settings.video, options), scale)
+        if options.min_pixels and settings.video.total_pixels and plan.nbytes / 6 > settings.video.total_pixels:
             # A minimum overrides the total (which counts pairs of frames), and a row may not raise a limit.
-            lowered = _with_row_settings(recipe.video, replace(options, min_pixels=None))
+            lowered = _with_row_settings(settings.video, replace(options, min_pixels=None))
             return _plan_video(family, ref, probe, lowered, scale)
         return plan, warnings
     except RowError as error:

@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
 from mmprep.codes import SampleWarning
-from mmprep.families import base, qwen_geometry
-from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
+from mmprep.families import qwen_geometry, sampling
+from mmprep.families.base import Arrays, BlockShape, Expansion, Family, Item, Spell
+from mmprep.families.batch_formats import TransformersFormat
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, PixelWriter
 from mmprep.families.qwen_geometry import fit_to_grid
 from mmprep.media.timeline import Timeline, spread_indices
-from mmprep.media.types import Plan, Size, View
+from mmprep.media.types import Kind, Plan, Size, View
 from mmprep.recipe.schema import ChunkSettings, ImageSettings, Recipe, VideoSettings
+
+if TYPE_CHECKING:
+    from mmprep.families.references.base import Reference
 
 _IMAGE_TOKENS = 1024
 _VIDEO_TOKENS = 4096
@@ -27,7 +31,7 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl",)
     position_rows = 3
     pixel_keys = ("pixel_values", "pixel_values_videos")
-    extra_token_inputs: ClassVar[tuple[str, ...]] = ("mm_token_type_ids",)
+    batch_format = TransformersFormat(with_token_types=True)
 
     patch_size: int
     merge_size: int
@@ -77,13 +81,13 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
 
     def resolve(self, recipe: Recipe) -> Recipe:
         cell = self.unit**2
-        image = base.with_pixel_defaults(
+        image = sampling.with_pixel_defaults(
             recipe.image, min_pixels=self.min_pixels, max_pixels=min(self.max_pixels, _IMAGE_TOKENS * cell)
         )
-        video = base.with_frame_defaults(recipe.video, fps=2.0, min_frames=4, max_frames=128)
+        video = sampling.with_frame_defaults(recipe.video, fps=2.0, min_frames=4, max_frames=128)
         least = video.min_pixels or min(_FLOOR_TOKENS * cell, video.max_pixels or _FLOOR_TOKENS * cell)
         video = replace(video, min_pixels=least, total_pixels=video.total_pixels or _VIDEO_TOKENS * cell)
-        return replace(super().resolve(recipe), image=image, video=video)
+        return replace(recipe, image=image, video=video)
 
     def _shrunk(self, source: Size, size: Size, scale: float) -> Size:
         if scale == 1:
@@ -113,10 +117,10 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
         count, asked = qwen_geometry.frame_count(
             frames=timeline.frames, fps=timeline.fps, settings=settings, step=self._frame_multiple
         )
-        warnings = base.frame_count_warnings(asked=asked, taken=count, timeline=timeline, settings=settings)
+        warnings = sampling.frame_count_warnings(asked=asked, taken=count, timeline=timeline, settings=settings)
         count, size = self._frames_and_size(timeline.size(square_pixels=settings.square_pixels), count, settings, scale)
         indices = spread_indices(first=timeline.first, last=timeline.last, count=count)
-        return base.video_plan(timeline, indices, settings, View((size,))), warnings
+        return sampling.video_plan(timeline, indices, settings, View((size,))), warnings
 
     def plan_frame_list(
         self, timeline: Timeline, settings: VideoSettings, scale: float
@@ -132,7 +136,7 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
         wanted = settings.num_frames or timeline.frames
         count, size = self._frames_and_size(first, math.ceil(wanted / step) * step, settings, scale)
         indices = spread_indices(first=timeline.first, last=timeline.last, count=min(count, timeline.frames))
-        plan = base.video_plan(timeline, indices, settings, View((first, size) if first != size else (size,)))
+        plan = sampling.video_plan(timeline, indices, settings, View((first, size) if first != size else (size,)))
         repeats = range(1, count - len(indices) + 1)
         return replace(
             plan,
@@ -144,7 +148,7 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
     def plan_saved_frames(self, plan: Plan, scale: float) -> Plan:
         source = plan.source_size
         count, size = self._scaled(source, self._fit(source, 0, math.inf), len(plan.frame_indices), scale)
-        plan = base.thinned(plan, count)
+        plan = sampling.thinned(plan, count)
         repeats = -len(plan.frame_indices) % self._frame_multiple if self.focus_steps > 1 else 0
         return replace(
             plan,
@@ -184,6 +188,9 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
         _, rows, columns = self.grid(plan)
         return len(self._run_times(plan)), rows, columns
 
+    def block_shape(self) -> BlockShape:
+        return BlockShape(self.merge_size, self.focus_size, self.focus_steps)
+
     def positions(self, length: int, runs: Sequence[tuple[int, Plan]]) -> np.ndarray:
         result = np.empty((3, length), np.int32)
         done = position = 0
@@ -200,6 +207,9 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
             position += max(int(times[-1]) + 1, rows, columns)
         result[:, done:] = np.arange(position, position + length - done)
         return result
+
+    def encoder_of(self, kind: Kind) -> Kind:
+        return kind
 
     def normalization_of(self, key: str) -> Normalization:
         return self.video_normalization if key == "pixel_values_videos" else super().normalization_of(key)
@@ -229,6 +239,18 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
                 planes[:, offset] = frames[min(start + offset, count - 1)].transpose(2, 0, 1)
             for row in lines:
                 writer.write(np.ascontiguousarray(row).view(np.uint8).reshape(columns * merge**2, 3, -1))
+
+    def processor_settings(self) -> dict[str, Any]:
+        return {
+            "image_processor.patch_size": self.patch_size,
+            "image_processor.merge_size": self.merge_size,
+            "video_processor.temporal_patch_size": self.temporal_patch_size,
+        }
+
+    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
+        from mmprep.families.references.qwen import QwenReference
+
+        return QwenReference(self, recipe, model)
 
 
 class Qwen25VL(Qwen2VL, frozen=True, kw_only=True, tag="qwen2_5_vl"):
@@ -286,4 +308,4 @@ class Qwen35(Qwen3VL, frozen=True, kw_only=True, tag="qwen3_5"):
     title = "Qwen3.5"
     model_types = ("qwen3_5", "qwen3_5_moe")
     default_layout = "padded"
-    extra_token_inputs = ("mm_token_type_ids", "seq_idx")
+    batch_format = TransformersFormat(with_token_types=True, with_seq_idx=True)

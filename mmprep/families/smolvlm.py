@@ -3,20 +3,23 @@
 import math
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
 from mmprep.codes import SampleWarning
-from mmprep.families import base
+from mmprep.families import sampling
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.pixels import Normalization, PixelOutput, channels_first
 from mmprep.media.limits import check_sample_frames
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Plan, Size, View
 from mmprep.recipe.schema import ImageSettings, Recipe, VideoSettings
+
+if TYPE_CHECKING:
+    from mmprep.families.references.base import Reference
 
 _MAX_EDGE = 4096
 _AROUND, _OVERVIEW, _VIDEO = "<fake_token_around_image>", "<global-img>", "<video>"
@@ -64,10 +67,10 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
 
     def resolve(self, recipe: Recipe) -> Recipe:
         because = f"whose tiles are always {self.tile}×{self.tile} (image.max_pixels limits their number)"
-        self.refuse(recipe, *(key for key in base.PIXEL_KEYS if key != "image.max_pixels"), because=because)
+        self.refuse(recipe, *(key for key in sampling.PIXEL_KEYS if key != "image.max_pixels"), because=because)
         image = replace(recipe.image, max_pixels=recipe.image.max_pixels or self.longest_edge**2)
-        video = base.with_frame_defaults(recipe.video, fps=self.fps, min_frames=1, max_frames=self.max_frames)
-        return replace(super().resolve(recipe), image=image, video=video)
+        video = sampling.with_frame_defaults(recipe.video, fps=self.fps, min_frames=1, max_frames=self.max_frames)
+        return replace(recipe, image=image, video=video)
 
     def plan_image(self, size: Size, settings: ImageSettings, scale: float) -> Plan:
         tile, edge = self.tile, self.longest_edge
@@ -92,7 +95,7 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
 
     def plan_video(self, timeline: Timeline, settings: VideoSettings, scale: float) -> tuple[Plan, list[SampleWarning]]:
         seconds, most = timeline.duration_seconds, settings.max_frames or self.max_frames
-        count, warnings = base.frame_count(timeline, settings, scale)
+        count, warnings = sampling.frame_count(timeline, settings, scale)
         first, last = timeline.first, timeline.last
         if settings.fps is not None and seconds - 2 > most * settings.fps:  # A long video loses a second at each end.
             inner = first + int(timeline.fps), min(first + int(timeline.frames - timeline.fps), last)
@@ -100,10 +103,10 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
         check_sample_frames(count)
         indices = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
         view = self._frame_view(timeline.size(square_pixels=settings.square_pixels))
-        return base.video_plan(timeline, indices, settings, view, filter=self.filter), warnings
+        return sampling.video_plan(timeline, indices, settings, view, filter=self.filter), warnings
 
     def plan_saved_frames(self, plan: Plan, scale: float) -> Plan:
-        plan = base.thinned(plan, int(len(plan.frame_indices) * scale))
+        plan = sampling.thinned(plan, int(len(plan.frame_indices) * scale))
         return replace(plan, views=(self._frame_view(plan.source_size),), filter=self.filter)
 
     def media_tokens(self, plan: Plan) -> int:
@@ -147,3 +150,11 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
         if alone:  # All ones, which the model assumes without it, at 2 MiB a tile.
             inputs["pixel_attention_mask"] = np.ones((1, len(tiles), self.tile, self.tile), np.int64)
         return inputs
+
+    def processor_settings(self) -> dict[str, Any]:
+        return {"image_seq_len": self.tokens_per_tile}
+
+    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
+        from mmprep.families.references.smolvlm import SmolVLMReference
+
+        return SmolVLMReference(self, recipe, model)

@@ -1,56 +1,23 @@
 """A parsed row that remembers which fields were used, and readers for values as people spell them."""
 
-import json
 import math
 from typing import Any
 
 from mmprep import jsonvalues
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.manifest.files import MAX_ROW_CHARACTERS, TOO_LONG
 
 MAX_NESTING = 100
 
 
-def parse_json(text: str) -> dict[str, Any]:
-    if text == TOO_LONG:
-        raise RowError(
-            Reason.ROW_TOO_LARGE, f"the line is over {MAX_ROW_CHARACTERS >> 20} MiB. Put its media in files."
-        )
-    too_deep = RowError(Reason.ROW_TOO_LARGE, f"the row is nested over {MAX_NESTING} levels deep. Flatten it.")
-    try:
-        value = jsonvalues.loads(text)
-        if text.count("[") + text.count("{") > MAX_NESTING and _depth(value) > MAX_NESTING:
-            raise too_deep
-        if not text.isascii() or "\\ud" in text or "\\uD" in text:
-            jsonvalues.dumps(value).encode()
-    except RecursionError:
-        raise too_deep from None
-    except UnicodeError:
-        raise RowError(
-            Reason.BAD_ENCODING,
-            "the row holds bytes that are not UTF-8, or half a surrogate pair. Save the file as UTF-8.",
-        ) from None
-    except json.JSONDecodeError as error:
-        if text[: error.pos].rstrip().endswith(",") and text.startswith(("}", "]"), error.pos):
-            cause = f"a comma stands before the closing {text[error.pos]} at column {error.colno}"
-            raise RowError(Reason.BAD_JSON, f"not valid JSON ({cause}). Remove that comma.") from None
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise RowError(Reason.BAD_JSON, f"not valid JSON ({cause}). Write one whole JSON object a line.") from None
-    except ValueError:
-        raise RowError(Reason.BAD_JSON, "a number has thousands of digits. Write it as a string.") from None
-    if not isinstance(value, dict):
-        raise RowError(Reason.UNKNOWN_SHAPE, f"the row is {kind_of(value)}. Write each row as a JSON object.")
-    return value
-
-
-def _depth(value: Any) -> int:
+def is_too_deep(value: Any) -> bool:
+    """Say whether lists and objects are nested more than `MAX_NESTING` levels deep."""
     depth, level = 0, [value]
     while level and depth <= MAX_NESTING:
         depth += 1
         children = (child for node in level for child in _children(node))
         level = [child for child in children if isinstance(child, dict | list)]
-    return depth
+    return depth > MAX_NESTING
 
 
 def _children(node: Any) -> Any:
@@ -99,7 +66,7 @@ def as_json(value: Any, name: str, wanted: str) -> Any:
         jsonvalues.dumps(parsed).encode()
     except (ValueError, RecursionError):
         raise bad_field(name, value, wanted) from None
-    if _depth(parsed) > MAX_NESTING:
+    if is_too_deep(parsed):
         raise bad_field(name, value, wanted)
     return parsed
 
@@ -152,3 +119,25 @@ class Row:
 
     def extras(self) -> dict[str, Any]:
         return {key: value for key, value in self.values.items() if key not in self._used}
+
+
+def row_id(row: Row) -> str | None:
+    """Return the row's own id as text, if it has one."""
+    value = row.take("id")
+    return value if value is None or isinstance(value, str) else jsonvalues.dumps(value)
+
+
+def row_group(row: Row, field: str | None) -> str:
+    """Return the value of the field that `bucket.group_by` names."""
+    if field is None:
+        return ""
+    value = row.nested(field)
+    if isinstance(value, str) and value.strip():
+        return value
+    if value is None:
+        fault = "null" if field in row.values else "missing"
+    else:
+        fault = "empty" if isinstance(value, str) else f"{kind_of(value)}, not a string"
+    raise RowError(
+        Reason.BAD_GROUP, f'bucket.group_by needs the field "{field}", which is {fault}. Give it a text value.'
+    )

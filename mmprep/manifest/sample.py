@@ -1,14 +1,14 @@
-"""The one type that every dialect is read into."""
+"""A row is parsed into a `Sample`: its media, and content of a kind that depends on the task."""
 
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
-import msgspec
 from msgspec import Struct
 
 from mmprep.codes import SampleWarning
 from mmprep.media.types import Kind, MediaSource
 
 Role = Literal["system", "user", "assistant", "tool"]
+Content = TypeVar("Content")
 
 
 class MediaOptions(Struct, frozen=True, omit_defaults=True):
@@ -34,14 +34,21 @@ class MediaRef(Struct, frozen=True, omit_defaults=True):
     kind: Kind
     sources: tuple[MediaSource, ...]
     options: MediaOptions = MediaOptions()
-    is_sound_track: bool = False  # Added for `video.with_audio`, and left out if the video is silent.
+    is_audio_track: bool = False  # Added for `video.with_audio`, and left out if the video is silent.
 
     @property
     def is_frame_list(self) -> bool:
         return self.kind == "video" and self.sources[0].kind == "image"
 
+    @property
+    def has_video_behind_saved_frames(self) -> bool:
+        """If so, the video is decoded only where its saved frames cannot be used."""
+        return self.sources[0].kind == "tensor" and len(self.sources) > 1
+
 
 class Turn(Struct, omit_defaults=True):
+    """One turn of a conversation has its media paired with its placeholders."""
+
     role: Role
     parts: list[str | int]  # text, or the number of one of the sample's media
     reasoning: str = ""
@@ -50,14 +57,23 @@ class Turn(Struct, omit_defaults=True):
     trained: bool = True
 
 
-class Text(Struct, omit_defaults=True):
-    """All of a sample that its tokens depend on, apart from its media."""
+class Conversation(Struct, omit_defaults=True):
+    """This is the content of a chat sample.
+
+    The hash of its encoding decides the split of a row without media. So a new field needs a default that says
+    "absent", and no field here or in `Turn` may be renamed or moved, or rows would change sides.
+    """
 
     turns: list[Turn] = []
     tools: str = ""  # JSON
     ground_truth: str = ""  # JSON
-    language: str = ""
-    details: str = ""  # JSON: what a clip's batch says about it
+
+
+class Transcript(Struct, omit_defaults=True):
+    """This is the content of a speech sample, whose one media item is the audio."""
+
+    text: str
+    language: str = ""  # as the row spells it; empty if it names none
 
 
 class Window(Struct, frozen=True):
@@ -67,7 +83,7 @@ class Window(Struct, frozen=True):
 
 
 class Clip(Struct, frozen=True):
-    """What a row says about its video, for the task "clips"."""
+    """This is the content of a captioned video. Its encoding seeds the choice of windows, so its fields must stay."""
 
     windows: list[Window]
     chosen: int | None
@@ -75,12 +91,9 @@ class Clip(Struct, frozen=True):
     stated_frames: int | None
 
 
-class Sample(Struct, omit_defaults=True):
-    text: Text
+class Sample(Struct, Generic[Content], omit_defaults=True):
+    """This is all that the later stages know of a row. `content` holds no media, only the numbers of some."""
+
+    content: Content
     media: list[MediaRef] = []  # in prompt order
     warnings: list[SampleWarning] = []
-    clip: Clip | None = None
-
-
-decode_sample = msgspec.msgpack.Decoder(Sample).decode
-decode_text = msgspec.msgpack.Decoder(Text).decode

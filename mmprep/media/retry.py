@@ -75,6 +75,14 @@ def with_retries(action: Callable[[], T], settings: DecodeSettings) -> T:
         time.sleep(min(settings.retry_delay_seconds * 2 ** (attempts - 1), 3600))
 
 
+def result_or_error(action: Callable[[], T], settings: DecodeSettings) -> T | RowError:
+    """Run `action` with retries. The file's fault is returned, and any other exception stops the build."""
+    try:
+        return with_retries(action, settings)
+    except RowError as error:
+        return error
+
+
 def retry_wait_seconds(settings: DecodeSettings) -> float:
     """Return how long `with_retries` sleeps at most."""
     return sum(min(settings.retry_delay_seconds * 2**attempt, 3600) for attempt in range(settings.retries))

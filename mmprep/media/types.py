@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -141,6 +141,18 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     @property
     def achieved_fps(self) -> float:
         return len(self.frame_indices) / self.source_frames * self.source_fps
+
+
+def video_metadata(plan: Plan) -> dict[str, Any]:
+    """Return a video's metadata, as transformers' `VideoMetadata` takes it.
+
+    A processor takes a frame's time to be its index / fps. Where that is not so, count in microseconds instead.
+    """
+    fps, indices, total = plan.source_fps, list(plan.frame_indices), plan.source_frames
+    if any(index / fps != time for index, time in zip(indices, plan.timestamps_seconds, strict=True)):
+        fps, indices = 1e6, [round(time * 1e6) for time in plan.timestamps_seconds]
+        total = round(total / plan.source_fps * 1e6)
+    return {"fps": fps, "frames_indices": indices, "total_num_frames": total, "duration": plan.duration_seconds}
 
 
 decode_plan = msgspec.json.Decoder(Plan).decode

@@ -43,6 +43,13 @@ def by_length(lengths: np.ndarray, *seed: object) -> np.ndarray:
     return shuffled[np.argsort(lengths[shuffled], kind="stable")]
 
 
+def inverse(order: np.ndarray) -> np.ndarray:
+    """Return the place that each number has in `order`: for the order 2 0 1, that is 1 2 0."""
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return places
+
+
 def members(labels: np.ndarray) -> list[np.ndarray]:
     """Return the places of each distinct label, in the labels' order."""
     order = np.argsort(labels, kind="stable")

@@ -4,9 +4,6 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-DEFAULT_SPEECH_MODEL = "openai/whisper-tiny"
-
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -205,7 +202,7 @@ class PackSettings(Section, frozen=True):
 
 class Recipe(Section, frozen=True):
     model: str | None = None
-    task: Literal["sft", "prompt", "asr", "clips"] = "sft"
+    task: str = "sft"  # the name of a task
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     fields: dict[str, str] = {}
     image: ImageSettings = ImageSettings()
@@ -222,14 +219,8 @@ class Recipe(Section, frozen=True):
     pack: PackSettings = PackSettings()
 
     def __post_init__(self) -> None:
-        if self.task != "sft" and self.pack.layout == "packed":
-            raise ValueError(f'task "{self.task}" makes padded batches; remove pack.layout = "packed"')
         if self.composed.tokenizer is None and self.composed != ComposedSettings():
             raise ValueError("the composed family needs composed.tokenizer")
-        if self.task != "clips" and self.clips != ClipSettings():
-            raise ValueError('the clips settings need task = "clips"')
-        if self.task != "prompt" and self.prompt.response_prefix:
-            raise ValueError('prompt.response_prefix needs task = "prompt"')
 
     @property
     def max_samples(self) -> int | None:

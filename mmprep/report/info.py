@@ -9,6 +9,7 @@ from mmprep.recipe.loading import dotted, known_keys
 from mmprep.store.reader import Reader
 from mmprep.store.version import SPLITS, fingerprint_in, version_files
 from mmprep.store.warnings import warning_examples
+from mmprep.tasks.registry import TASKS
 
 
 def count_values(*columns: pa.ChunkedArray) -> dict[str, int]:
@@ -34,6 +35,7 @@ def describe(reader: Reader) -> dict[str, Any]:
         "model": version.model.name,
         "family": version.layout.family["name"],
         "task": version.layout.task,
+        "unit": TASKS[version.layout.task].unit,
         "layout": version.layout.kind,
         "seq_len": version.layout.seq_len,
         "recipe": version.recipe,

@@ -38,7 +38,8 @@ def render_report(reader: Reader) -> str:
         info=info,
         name=info["path"].rstrip("/").rpartition("/")[2],
         published=datetime.fromtimestamp(info["published_at"], UTC).strftime("%Y-%m-%d %H:%M UTC"),
-        unit="frames" if info["task"] == "clips" else "tokens",
+        unit=f"{viewer.task.unit}s",
+        has_tokens=viewer.task.needs_model,
         settings=chosen_settings(info["recipe"]),
         lengths=_lengths(to_numpy(viewer.samples.table["length"])),
         mix=_mix(info),
@@ -82,7 +83,7 @@ def _packs(viewer: SampleViewer, info: dict[str, Any]) -> list[dict[str, Any]]:
             length, trained, *media = group.sum(axis=0).tolist()
             padding = longest * len(group) - length if info["layout"] == "padded" else 0
             parts = dict(zip(_KINDS, media, strict=True)) | {"text": length - trained - sum(media), "trained": trained}
-            parts = {"video": length} if info["task"] == "clips" else parts
+            parts = parts if viewer.task.needs_model else {"video": length}
             samples.append({kind: count for kind, count in (parts | {"padding": padding}).items() if count})
         slots = info["seq_len"] if info["layout"] == "packed" else longest * len(rows)
         drawn.append(

@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from mmprep.errors import MmprepError
-from mmprep.manifest.files import read_rows, row_hash
+from mmprep.inputs.reading import read_records
+from mmprep.inputs.records import row_hash
 from mmprep.store.reader import Reader
 
 
@@ -23,9 +24,9 @@ def write_rejected_rows(reader: Reader, path: str) -> tuple[int, int]:
     originals, hashes = {}, {place[2] for place in altered}
     for source in {place[0] for place in altered}:
         with suppress(MmprepError):
-            for _, text in read_rows(reader.version.manifests[source]):
-                if (found := row_hash(text)) in hashes:
-                    originals[found] = text
+            for record in read_records(reader.version.manifests[source]):
+                if (found := row_hash(record.text)) in hashes:
+                    originals[found] = record.text
     texts = [text for place, row in rows.items() if (text := originals.get(place[2], row))]
     with open(path, "x", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(" ".join(line.strip(" \t") for line in text.split("\n")) + "\n" for text in texts)

@@ -10,13 +10,13 @@ import pyarrow.compute as compute
 import tokenizers
 from PIL import Image, ImageDraw
 
-from mmprep import jsonvalues
 from mmprep.errors import UsageError
-from mmprep.families import family_from_settings
 from mmprep.families.base import Item
+from mmprep.families.registry import family_from_settings
 from mmprep.media.types import Plan, decode_plan
 from mmprep.store.reader import Reader
 from mmprep.store.schemas import SAMPLES, TRAINED, TYPE_SHIFT
+from mmprep.tasks.registry import TASKS
 
 Piece = tuple[Literal["text", "trained", "media"], str]
 
@@ -40,6 +40,7 @@ def media_label(plan: Plan, tokens: int | None) -> str:
 class SampleViewer:
     def __init__(self, reader: Reader, split: str = "train") -> None:
         self._reader, self._family = reader, family_from_settings(reader.version.layout.family)
+        self.task = TASKS[reader.version.layout.task]
         self.samples, self.packs = reader.tables[f"samples/{split}"], reader.tables[f"packs/{split}"]
 
     @cached_property
@@ -67,29 +68,30 @@ class SampleViewer:
 
     def view(self, number: int) -> SampleView:
         row = dict(zip(SAMPLES.names, self.samples.row(number, SAMPLES.names), strict=True))
-        details, task = jsonvalues.loads(row["details"]), self._reader.version.layout.task
+        details = self.task.details_type.from_json(row["details"])
         plans = [decode_plan(self._reader.tables["media"].row(item, ["plan"])[0]) for item in row["media"]]
-        pieces: list[Piece] = [("media", media_label(plan, None)) for plan in plans if task in ("asr", "clips")]
-        if task == "clips":
-            frames = plans[0].frame_indices
-            notes = {"window": details["window"], "frames": f"{frames[0]} to {frames[-1]}"}
-            return SampleView(number, row, [*pieces, ("text", details["caption"])], notes)
-        shard = self.packs.row(row["pack"], ["shard"])[0]
+        among_tokens = plans if self._family.batch_format.has_media_tokens else []
+        pieces: list[Piece] = [] if among_tokens else [("media", media_label(plan, None)) for plan in plans]
+        if self.task.needs_model:
+            pieces += self._token_pieces(row, among_tokens, details.last_token)
+        else:
+            pieces.append(("text", self.task.caption(details)))
+        return SampleView(number, row, pieces, self.task.notes(details, plans))
+
+    def _token_pieces(self, row: dict[str, Any], plans: list[Plan], last_token: int | None) -> list[Piece]:
+        """Spell out a sample's tokens, with a label in place of each media item's."""
+        (shard,) = self.packs.row(row["pack"], ["shard"])
         tokens = self._reader.tokens(shard, row["token_start"], row["token_start"] + row["length"])
-        ids, types, trained = (
-            tokens["input_ids"].tolist(),
-            tokens["token_flags"] >> TYPE_SHIFT,
-            tokens["token_flags"] & TRAINED,
-        )
-        if "last_token" in details:  # The flags then speak of the next token.
-            ids, trained = [*ids, details["last_token"]], np.append(0, trained)
-        places, done = np.flatnonzero(types), 0
-        for plan in plans if task != "asr" else ():
-            own, places = np.split(places, [self._family.media_tokens(plan)])
+        ids, trained = tokens["input_ids"].tolist(), tokens["token_flags"] & TRAINED
+        if last_token is not None:  # Labels are shifted, so each flag speaks of the next token.
+            ids, trained = [*ids, last_token], np.append(0, trained)
+        pieces: list[Piece] = []
+        media_places, done = np.flatnonzero(tokens["token_flags"] >> TYPE_SHIFT), 0
+        for plan in plans:
+            own, media_places = np.split(media_places, [self._family.media_tokens(plan)])
             pieces += [*self._text(ids[done : own[0]], trained[done : own[0]]), ("media", media_label(plan, len(own)))]
             done = own[-1] + 1
-        notes = {"ground truth": details["ground_truth"]} if "ground_truth" in details else {}
-        return SampleView(number, row, pieces + self._text(ids[done:], trained[done:]), notes)
+        return pieces + self._text(ids[done:], trained[done:])
 
     def _text(self, ids: list[int], trained: np.ndarray) -> list[Piece]:
         runs = groupby(zip(ids, trained.tolist(), strict=True), key=lambda pair: pair[1])

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from mmprep.families.base import BlockShape
 from mmprep.packing.chunks import ChunkPlan, blocks, focus
-from mmprep.store.version import Layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,18 +23,18 @@ class Chunk:
     video_focus_idx: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, plan: ChunkPlan, layout: Layout) -> "Chunk":
-        merge, size = layout.family["merge_size"], layout.family["focus_size"]
+    def of(cls, plan: ChunkPlan, shape: BlockShape, pool: str) -> "Chunk":
+        merge, size = shape.merge_size, shape.focus_size
         fields: dict[str, Any] = {}
         for kind, grids, steps in (
             ("image", plan.image_grids, 1),
-            ("video", plan.video_grids, layout.family["focus_steps"]),
+            ("video", plan.video_grids, shape.focus_steps),
         ):
             if grids:
                 tokens = blocks(
                     [(times, rows // merge, columns // merge) for times, rows, columns in grids], size=size, steps=steps
                 )
-                chosen = focus(tokens, str(layout.focus_pool))
+                chosen = focus(tokens, pool)
                 fields[f"{kind}_grid_thws"] = torch.tensor(grids)
                 fields[f"{kind}_fold_idx"] = torch.from_numpy(tokens.ravel())
                 fields[f"{kind}_focus_idx"] = None if chosen is None else torch.from_numpy(chosen)

@@ -1,6 +1,7 @@
 """Whether a dataset fits a processor, or another dataset."""
 
 import json
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,6 @@ import numpy as np
 from mmprep.families.base import Family
 from mmprep.families.pixels import Normalization
 from mmprep.store.reader import Reader
-
-# A family's setting, the part of a processor that has it too, and its name there.
-_SETTINGS = (
-    ("patch_size", "image_processor", "patch_size"),
-    ("merge_size", "image_processor", "merge_size"),
-    ("temporal_patch_size", "video_processor", "temporal_patch_size"),
-    ("tokens_per_tile", None, "image_seq_len"),
-    ("canvases", "image_processor", "image_grid_pinpoints"),
-)
 
 
 def _essentials(definition: str | bytes) -> list[Any]:
@@ -54,15 +46,12 @@ def processor_differences(reader: Reader, family: Family, processor: Any) -> lis
         and model.chat_template != processor.chat_template
     ):
         differences.append("chat template")
-    for ours, part, name in _SETTINGS:
-        theirs = getattr(getattr(processor, part, None) if part else processor, name, None)
-        if theirs is not None and hasattr(family, ours) and not np.array_equal(getattr(family, ours), theirs):
-            differences.append(name)
+    for name, ours in family.processor_settings().items():
+        theirs = reduce(lambda holder, key: getattr(holder, key, None), name.split("."), processor)
+        if theirs is not None and not np.array_equal(ours, theirs):
+            differences.append(name.rpartition(".")[2])
     if (images := getattr(processor, "image_processor", None)) is not None and family.normalization is not None:
         terms = Normalization.from_settings(images.to_dict(), mean=images.image_mean, std=images.image_std)
         if not np.allclose([terms.scale, terms.shift], [family.normalization.scale, family.normalization.shift]):
             differences.append("image mean or deviation")
-    sound, features = getattr(processor, "feature_extractor", None), getattr(family, "features", None)
-    if sound and features and (sound.feature_size, sound.sampling_rate) != (features.mels, features.sample_rate):
-        differences.append("feature extractor")
     return differences

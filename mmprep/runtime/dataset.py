@@ -1,4 +1,4 @@
-"""The loader."""
+"""The loader gives a dataset's packs, and its samples one by one."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -11,15 +11,14 @@ from torch.utils.data import Dataset
 
 from mmprep import jsonvalues
 from mmprep.errors import DatasetError
-from mmprep.packing.chunks import ChunkPlan
-from mmprep.runtime import collate
 from mmprep.runtime.batch import Batch
 from mmprep.runtime.chunks import Chunk
 from mmprep.runtime.compatibility import processor_differences
 from mmprep.runtime.items import MediaItem, Prompt
-from mmprep.runtime.source import LoadOptions, Source
+from mmprep.runtime.stored_split import LoadOptions, StoredSplit
 from mmprep.store.range_cache import DEFAULT_BYTES, RangeCache
 from mmprep.store.version import SPLITS
+from mmprep.tasks.prompt import PromptDetails
 
 
 class PackedDataset(Dataset[Batch]):
@@ -57,73 +56,72 @@ class PackedDataset(Dataset[Batch]):
             if cache_dir is None
             else RangeCache(os.path.abspath(cache_dir), cache_bytes)
         )
-        self._source = Source(
+        self._split = StoredSplit(
             os.fspath(path), version, LoadOptions(split, augment, pixels == "float32", dummy_media, cache)
         )
-        self._pad_to = collate.padded_length(pad_to, self._source.layout)
+        self._arrangement = self._split.arrangement(self._split.layout.kind, pad_to=self._split.padded_length(pad_to))
 
     def __repr__(self) -> str:
-        source = self._source
+        stored = self._split
         return (
-            f"PackedDataset({source.reader.folder.location!r}, version={self.fingerprint[:12]!r}, "
-            f"split={source.options.split!r}): {len(self):,} packs of {source.table('sample').rows:,} samples"
+            f"PackedDataset({stored.reader.folder.location!r}, version={self.fingerprint[:12]!r}, "
+            f"split={stored.options.split!r}): {len(self):,} packs of {stored.table('sample').rows:,} samples"
         )
 
     @property
     def fingerprint(self) -> str:
         """Names this version: it is a hash of the content."""
-        return self._source.reader.version.fingerprint
+        return self._split.reader.version.fingerprint
 
     @property
     def samples(self) -> pa.Table:
         """This split's samples, in manifest order. The methods that take a sample take its row here."""
-        return self._source.table("sample").table
+        return self._split.table("sample").table
 
     @property
     def rejects(self) -> pa.Table:
-        return self._source.reader.tables["rejects"].table
+        return self._split.reader.tables["rejects"].table
 
     def __len__(self) -> int:
-        return self._source.table("pack").rows
+        return self._split.table("pack").rows
 
     def __getitem__(self, pack: int) -> Batch:
-        source, samples = self._source, self.pack_samples(pack)
-        tokens, items = source.stored(samples)
-        if source.options.dummy_media:
-            tokens, items = source.with_dummies(tokens, items)
-        arrange = collate.packed if source.layout.kind == "packed" else collate.padded
-        return source.batch(samples, tokens, items, arrange, pad_to=self._pad_to)
+        stored, samples = self._split, self.pack_samples(pack)
+        tokens, items = stored.read(samples)
+        if stored.options.dummy_media:
+            tokens, items = stored.with_dummies(tokens, items)
+        return stored.batch(samples, tokens, items, self._arrangement)
 
     def pack_samples(self, pack: int) -> list[int]:
         """Return the rows of `samples` in a pack, in order."""
-        return self._source.row("pack", pack, "samples")[0]
+        return self._split.row("pack", pack, "samples")[0]
 
     def sample(self, sample: int) -> Batch:
         """Return one sample as the model's own processor would, with its labels."""
-        return self._source.batch([sample], *self._source.stored([sample]), collate.alone)
+        return self._split.batch([sample], *self._split.read([sample]), self._split.arrangement("alone"))
 
     def media(self, sample: int) -> list[MediaItem]:
         """Return a sample's stored media, in prompt order."""
-        return [
-            MediaItem.of(*self._source.reader.media(item)) for item in self._source.row("sample", sample, "media")[0]
-        ]
+        return [MediaItem.of(*self._split.reader.media(item)) for item in self._split.row("sample", sample, "media")[0]]
 
     def extras(self, sample: int) -> dict[str, Any]:
         """Return the fields of a sample's row that mmprep did not use."""
-        return jsonvalues.loads(self._source.row("sample", sample, "extras")[0])
+        return jsonvalues.loads(self._split.row("sample", sample, "extras")[0])
 
     def prompt(self, sample: int) -> Prompt:
         """Return what a rollout engine needs. The dataset's task must be "prompt"."""
-        if (task := self._source.layout.task) != "prompt":
-            raise DatasetError(f'This dataset\'s task is "{task}". Build it with --set task=prompt.')
-        details = self._source.details(sample)
-        return Prompt(details["ground_truth"], details["raw_prompt_ids"], self.media(sample))
+        details = self._split.details(sample)
+        if not isinstance(details, PromptDetails):
+            raise DatasetError(f'This dataset\'s task is "{self._split.layout.task}". Build it with --set task=prompt.')
+        return Prompt(details.ground_truth, details.raw_prompt_ids, self.media(sample))
 
     def chunks(self, sample: int) -> list[Chunk]:
         """Return a sample's chunks. The recipe must have had a [chunks] section."""
-        if self._source.layout.focus_pool is None:
+        pool = self._split.layout.focus_pool
+        if pool is None:
             raise DatasetError("This dataset has no chunks. Build it with --set chunks.max_tokens=N.")
-        return [Chunk.of(ChunkPlan(*plan), self._source.layout) for plan in self._source.details(sample)["chunks"]]
+        shape = self._split.family.block_shape()
+        return [Chunk.of(plan, shape, pool) for plan in self._split.details(sample).chunks]
 
     def pack_chunks(self, pack: int) -> list[list[Chunk]]:
         """Return the chunks of each sample of a pack. Shorter lists end in empty chunks, so all are as long."""
@@ -139,14 +137,14 @@ class PackedDataset(Dataset[Batch]):
         non_blocking: bool = True,
     ) -> Batch:
         """Move a batch to `device`, and there turn its pixels into normalised `dtype`."""
-        return self._source.to_device(batch, device, dtype, non_blocking=non_blocking)
+        return self._split.to_device(batch, device, dtype, non_blocking=non_blocking)
 
     def check_processor(self, processor: Any) -> None:
         """Raise `DatasetError` unless this dataset was built for `processor`, or for this bare tokenizer."""
         if not hasattr(getattr(processor, "tokenizer", processor), "backend_tokenizer"):
             raise TypeError("processor must be a processor or a tokenizer, as AutoProcessor.from_pretrained returns")
-        if differences := processor_differences(self._source.reader, self._source.family, processor):
+        if differences := processor_differences(self._split.reader, self._split.family, processor):
             raise DatasetError(
-                f"{self._source.reader.folder.location} was built for {self._source.reader.version.model.name}, "
+                f"{self._split.reader.folder.location} was built for {self._split.reader.version.model.name}, "
                 f"and this processor has another {', '.join(differences)}. Build the dataset again with --model."
             )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmprep.media.types import Plan
+from mmprep.media.types import Plan, video_metadata
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,16 +22,7 @@ class MediaItem:
         data = data if data.flags.writeable and data.flags.owndata else data.copy()
         if plan.kind != "video":
             return cls(plan.kind, data, list(plan.frame_indices) or None, sample_rate=plan.sample_rate or None)
-        return cls(plan.kind, data, list(plan.frame_indices), list(plan.timestamps_seconds), _metadata(plan))
-
-
-def _metadata(plan: Plan) -> dict[str, Any]:
-    """A processor takes a frame's time to be its index / fps. Where that is not so, count in microseconds instead."""
-    fps, indices, total = plan.source_fps, list(plan.frame_indices), plan.source_frames
-    if any(index / fps != time for index, time in zip(indices, plan.timestamps_seconds, strict=True)):
-        fps, indices = 1e6, [round(time * 1e6) for time in plan.timestamps_seconds]
-        total = round(total / plan.source_fps * 1e6)
-    return {"fps": fps, "frames_indices": indices, "total_num_frames": total, "duration": plan.duration_seconds}
+        return cls(plan.kind, data, list(plan.frame_indices), list(plan.timestamps_seconds), video_metadata(plan))
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from mmprep.runtime.batch import Batch
 from mmprep.runtime.compatibility import same_tokenizer
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.runtime.schedule import Items
-from mmprep.runtime.source import Source
+from mmprep.runtime.stored_split import StoredSplit
 from mmprep.store.tables import to_numpy
 
 
@@ -40,13 +40,13 @@ class MixedDataset(ConcatDataset[Batch]):
         if not all(isinstance(dataset, PackedDataset) for dataset in datasets):
             raise TypeError("datasets must be PackedDatasets: open each folder with mmprep.PackedDataset(path)")
         super().__init__(datasets)
-        self._sources = [dataset._source for dataset in datasets]
-        first = self._sources[0]
-        for source in self._sources[1:]:
-            same_model = type(source.family) is type(first.family)
-            if not same_model or not same_tokenizer(first.reader, source.reader):
+        self._splits = [dataset._split for dataset in datasets]
+        first = self._splits[0]
+        for stored in self._splits[1:]:
+            same_model = type(stored.family) is type(first.family)
+            if not same_model or not same_tokenizer(first.reader, stored.reader):
                 raise DatasetError(
-                    f"{first.reader.folder.location} and {source.reader.folder.location} were built for different "
+                    f"{first.reader.folder.location} and {stored.reader.folder.location} were built for different "
                     f"{'' if same_model else 'model families and '}tokenizers. Build both with the same --model."
                 )
         shares = np.array([len(dataset) for dataset in datasets] if weights is None else weights, float)
@@ -68,9 +68,9 @@ class MixedDataset(ConcatDataset[Batch]):
         non_blocking: bool = True,
     ) -> Batch:
         """Move a batch to `device`, and there turn its pixels into normalised `dtype`."""
-        if any(source.family.normalization != self._sources[0].family.normalization for source in self._sources):
+        if any(stored.family.normalization != self._splits[0].family.normalization for stored in self._splits):
             raise DatasetError("These datasets normalise pixels differently. Build them with the same --model.")
-        return self._sources[0].to_device(batch, device, dtype, non_blocking=non_blocking)
+        return self._splits[0].to_device(batch, device, dtype, non_blocking=non_blocking)
 
 
 @dataclass(frozen=True)
@@ -82,26 +82,26 @@ class Mixture:
 
     @classmethod
     def of_packs(cls, dataset: PackedDataset | MixedDataset) -> "Mixture":
-        sources = dataset._sources if isinstance(dataset, MixedDataset) else [dataset._source]
-        sizes = [source.table("pack").rows for source in sources]
+        splits = dataset._splits if isinstance(dataset, MixedDataset) else [dataset._split]
+        sizes = [stored.table("pack").rows for stored in splits]
         counts = dataset._counts if isinstance(dataset, MixedDataset) else sizes
-        encoders, weights = map(np.concatenate, zip(*map(_loads, sources), strict=True))
-        groups = _group_numbers([source.table("pack").table["group"] for source in sources])
-        identity = _identity(sources, "packs", counts) | {
-            "dummy_media": [source.options.dummy_media for source in sources]
+        encoders, weights = map(np.concatenate, zip(*map(_loads, splits), strict=True))
+        groups = _group_numbers([stored.table("pack").table["group"] for stored in splits])
+        identity = _identity(splits, "packs", counts) | {
+            "dummy_media": [stored.options.dummy_media for stored in splits]
         }
         return cls(Items(np.arange(sum(sizes)), groups, encoders, weights), sizes, counts, identity)
 
     @classmethod
-    def of_samples(cls, source: Source) -> "Mixture":
-        table, count = source.table("sample").table, source.table("sample").rows
-        if source.layout.task == "clips":
+    def of_samples(cls, stored: StoredSplit) -> "Mixture":
+        table, count = stored.table("sample").table, stored.table("sample").rows
+        if stored.task.has_varied_shapes:
             raise DatasetError(
-                "Clips of different shapes cannot share a batch. Use PackSampler, with bucket.max_samples."
+                "Samples of different shapes cannot share a batch. Use PackSampler, with bucket.max_samples."
             )
         nothing = np.zeros(count, np.uint8)
         items = Items(np.arange(count), _group_numbers([table["group"]]), nothing, nothing)
-        return cls(items, [count], [count], _identity([source], "samples", [count]))
+        return cls(items, [count], [count], _identity([stored], "samples", [count]))
 
     def items(self, seed: int, epoch: int) -> Items:
         if self.counts == self.sizes:
@@ -117,22 +117,22 @@ class Mixture:
         return self.everything.take(np.concatenate(chosen))
 
 
-def _identity(sources: list[Source], unit: str, counts: list[int]) -> dict[str, Any]:
-    versions = [source.reader.version.fingerprint for source in sources]
+def _identity(splits: list[StoredSplit], unit: str, counts: list[int]) -> dict[str, Any]:
+    versions = [stored.reader.version.fingerprint for stored in splits]
     return {
         "versions": versions,
-        "splits": [source.options.split for source in sources],
+        "splits": [stored.options.split for stored in splits],
         "unit": unit,
         "counts": counts,
     }
 
 
-def _loads(source: Source) -> tuple[np.ndarray, np.ndarray]:
+def _loads(stored: StoredSplit) -> tuple[np.ndarray, np.ndarray]:
     """Return each pack's encoders, as bits, and its visual tokens."""
-    tokens = {kind: source.pack_column(f"{kind}_tokens") for kind in TOKEN_TYPES}
-    encoders = np.zeros(source.table("pack").rows, np.uint8)
-    for kind, counts in {} if source.options.dummy_media else tokens.items():
-        encoders |= (counts > 0).view(np.uint8) << (TOKEN_TYPES[source.encoder(kind)] - 1)
+    tokens = {kind: stored.pack_column(f"{kind}_tokens") for kind in TOKEN_TYPES}
+    encoders = np.zeros(stored.table("pack").rows, np.uint8)
+    for kind, counts in {} if stored.options.dummy_media else tokens.items():
+        encoders |= (counts > 0).view(np.uint8) << (TOKEN_TYPES[stored.family.encoder_of(kind)] - 1)
     return encoders, tokens["image"] + tokens["video"]
 
 

@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 from torch.utils.data import Dataset
 
-from mmprep.runtime import collate
+from mmprep.families.batch_formats import StoredTokens
 from mmprep.runtime.batch import Batch
-from mmprep.runtime.collate import StoredTokens
 from mmprep.runtime.dataset import PackedDataset
 
 _OURS = ("index", "id", "group", "raw_prompt_ids", "multi_modal_data")
@@ -21,17 +20,19 @@ class SampleDataset(Dataset[dict[str, Any]]):
     """
 
     def __init__(self, dataset: PackedDataset, *, pad_to: int | Literal["seq_len"] | None = None) -> None:
-        self._dataset, self._source = dataset, dataset._source
-        self._pad_to = collate.padded_length(pad_to, self._source.layout)
+        self._dataset, self._split = dataset, dataset._split
+        self._arrangement = self._split.arrangement(
+            "padded", pad_to=self._split.padded_length(pad_to), for_generation=True
+        )
 
     def __len__(self) -> int:
-        return self._source.table("sample").rows
+        return self._split.table("sample").rows
 
     def __getitem__(self, sample: int) -> dict[str, Any]:
-        name, group = self._source.row("sample", sample, "id", "group")
+        name, group = self._split.row("sample", sample, "id", "group")
         item = {(f"row_{key}" if key in _OURS else key): value for key, value in self._dataset.extras(sample).items()}
         item |= {"index": int(sample), "id": name, "group": group}
-        if self._source.layout.task == "prompt":
+        if self._split.task.ends_with_generation_prompt:
             prompt = self._dataset.prompt(sample)
             item |= {key: getattr(prompt, key) for key in ("ground_truth", "raw_prompt_ids", "multi_modal_data")}
         return item
@@ -39,9 +40,9 @@ class SampleDataset(Dataset[dict[str, Any]]):
     def collate(self, items: Sequence[dict[str, Any]]) -> Batch:
         """Return the model's arguments, left-padded, and each other field as a list; None where a row lacks it."""
         samples = [item["index"] for item in items]
-        stored = [self._source.stored([sample]) for sample in samples]
+        stored = [self._split.read([sample]) for sample in samples]
         tokens, media = StoredTokens.joined([each for each, _ in stored]), [item for _, own in stored for item in own]
-        batch = self._source.batch(samples, tokens, media, collate.padded, pad_to=self._pad_to, left=True)
+        batch = self._split.batch(samples, tokens, media, self._arrangement)
         for key in dict.fromkeys(key for item in items for key in item):
             batch[f"row_{key}" if key in batch else key] = [item.get(key) for item in items]
         return batch

@@ -1,1 +1,1 @@
-"""The build: read, probe, plan, decode, tokenize, bucket, pack. docs/architecture.md shows how they fit."""
+"""Each stage of a build is one module: read, probe, plan, decode, tokenize, bucket and pack, in that order."""

@@ -1,8 +1,8 @@
-"""Bucket: samples → groups that may share a pack, and for the padded layout → batches."""
+"""The bucket stage takes `Tokens`, and makes `Samples`: it says which may share a pack, and cuts padded batches."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,160 +12,195 @@ from mmprep.errors import MmprepError
 from mmprep.hashing import checksum, key_of
 from mmprep.packing import buckets as length_buckets
 from mmprep.packing.batches import fill_batches, round_up
-from mmprep.packing.order import by_length, members, permutation
+from mmprep.packing.order import by_length, inverse, members, permutation
 from mmprep.recipe.schema import Recipe
-from mmprep.stages.context import ALGORITHMS, Build
-from mmprep.stages.ledger import Ledger
-from mmprep.stages.tokenize import Tokenized
 from mmprep.store.cache import Memo
 from mmprep.store.tables import one_array, read_table, to_numpy, write_table
+from mmprep.work.context import ALGORITHMS, Context
+from mmprep.work.ledger import Ledger
+from mmprep.work.rows import Rows
+from mmprep.work.samples import Samples
+from mmprep.work.tokens import Tokens
 
 _HISTOGRAM_BINS = 10
 
 
 @dataclass(frozen=True)
-class Buckets:
-    """The arrays have a value for each sample, in manifest order."""
+class _Candidates:
+    """These entries are still in the running. Each array has a value for each of them."""
 
     entries: np.ndarray
     lengths: np.ndarray
     visual_tokens: np.ndarray
-    splits: np.ndarray  # 0 for train, 1 for validation
-    groups: np.ndarray  # a place in `group_names`
-    group_names: list[str]
-    buckets: np.ndarray  # Samples of different buckets never share a pack.
-    batches: np.ndarray | None  # for the padded layout
-    histogram: list[dict[str, Any]]
-    padding: float | None  # its share of the batches, in the unit of `bucket.by`
+    sizes: np.ndarray  # in the unit of `bucket.by`: tokens or seconds
+    aligned_sizes: np.ndarray  # what each takes of a batch's budget
+    splits: np.ndarray
+    groups: np.ndarray
+
+    def where(self, is_kept: np.ndarray) -> Self:
+        return type(self)(*(getattr(self, field.name)[is_kept] for field in fields(self)))
 
 
-def bucket(build: Build, ledger: Ledger, tokenized: Tokenized) -> Buckets | None:
-    """Return None if no sample is left."""
-    recipe, settings, plans = build.recipe, build.recipe.bucket, ledger.plans.entries
-    entries = np.flatnonzero(ledger.alive)
-    lengths = tokenized.column("length", entries).astype(np.int64)
-    visual = (tokenized.column("image_tokens", entries) + tokenized.column("video_tokens", entries)).astype(np.int64)
-    sizes = plans.column("seconds")[entries] if settings.by == "duration" else lengths
-    _reject_misfits(recipe, ledger, entries, lengths, sizes, visual)
-    if not (kept := ledger.alive[entries]).any():
+def bucket(context: Context, ledger: Ledger, tokens: Tokens) -> Samples | None:
+    """Reject the entries that fit no pack, and sort the others into buckets. Return None if none is left."""
+    settings = context.recipe.bucket
+    group_names, group_of_row = _groups(ledger.rows)
+    kept = _candidates(context.recipe, ledger, tokens, group_of_row)
+    _reject_misfits(context, ledger, kept)
+    kept = kept.where(ledger.is_accepted[kept.entries])
+    if not len(kept.entries):
         return None
-    entries, lengths, visual, sizes = entries[kept], lengths[kept], visual[kept], sizes[kept]
 
-    splits = (plans.column("split_point")[entries] < recipe.split.validation).astype(np.int8)
-    group_names, groups = _groups(ledger)
-    groups = groups[ledger.row_numbers[entries]]
-    spread = {"low": settings.min, "high": settings.max, "spacing": settings.spacing}
-    edges = length_buckets.bucket_edges(sizes, count=settings.count, **spread)  # type: ignore[arg-type]
-    shapes = np.unique(plans.column("shape")[entries], return_inverse=True)[1]
-    labels = np.zeros(len(entries), np.int64)
-    for values in (splits, groups, shapes, length_buckets.bucket_numbers(sizes, edges)):
-        labels = np.unique(labels * (int(values.max()) + 1) + values, return_inverse=True)[1]
-    slots = sizes if settings.by == "duration" else round_up(lengths, recipe.pack.multiple)
-    batches = _stored_batches(build, slots, visual, labels)
+    edges = length_buckets.bucket_edges(
+        kept.sizes, count=settings.count, low=settings.min, high=settings.max, spacing=settings.spacing
+    )
+    _, shapes = np.unique(ledger.plans.entries.column("shape")[kept.entries], return_inverse=True)
+    buckets = _combinations(kept.splits, kept.groups, shapes, length_buckets.bucket_numbers(kept.sizes, edges))
 
-    padded = None
-    if batches is not None:
-        dropped = batches < 0
+    batches = padded_sizes = padding = None
+    if context.recipe.pack.layout == "padded":
+        batches = _cached_batches(context, kept, buckets)
+        is_batched = batches >= 0
+        dropped = kept.entries[~is_batched]
         message = "its batch is incomplete, and bucket.drop_last is set. Unset it to keep every sample."
-        ledger.reject(entries[dropped], [Reason.INCOMPLETE_BATCH] * dropped.sum(), [message] * dropped.sum())
-        if dropped.all():
+        ledger.reject(dropped, [Reason.INCOMPLETE_BATCH] * len(dropped), [message] * len(dropped))
+        if not is_batched.any():
             return None
-        entries, lengths, visual, sizes, slots, splits, groups, labels, batches = (
-            values[~dropped] for values in (entries, lengths, visual, sizes, slots, splits, groups, labels, batches)
-        )
-        padded = length_buckets.padded_sizes(slots, batches)
-    if settings.count == 1:
-        edges = np.linspace(sizes.min(), sizes.max(), 1 + min(_HISTOGRAM_BINS, len(np.unique(sizes))))
-    histogram = length_buckets.histogram(sizes, edges, padded)
-    padding = None if padded is None else float(1 - sizes.sum() / padded.sum())
-    return Buckets(entries, lengths, visual, splits, groups, group_names, labels, batches, histogram, padding)
+        kept, buckets, batches = kept.where(is_batched), buckets[is_batched], batches[is_batched]
+        padded_sizes = length_buckets.padded_sizes(kept.aligned_sizes, batches)
+        padding = float(1 - kept.sizes.sum() / padded_sizes.sum())
 
-
-def _reject_misfits(
-    recipe: Recipe, ledger: Ledger, entries: np.ndarray, lengths: np.ndarray, sizes: np.ndarray, visual: np.ndarray
-) -> None:
-    def reject(reason: str, misfits: np.ndarray, values: np.ndarray, message: Callable[[Any], str]) -> None:
-        chosen = misfits & ledger.alive[entries]
-        messages = [message(value) for value in values[chosen].tolist()]
-        if messages and reason == Reason.OVERLONG and pack.overlong == "error":
-            place = ledger.place(entries[chosen][0])
-            raise MmprepError(f'{place}: {messages[0]} (pack.overlong is "error"; {len(messages):,} in all.)')
-        ledger.reject(entries[chosen], [reason] * len(messages), messages)
-
-    pack, settings = recipe.pack, recipe.bucket
-    unit = "s" if settings.by == "duration" else "tokens"
-    mend = "Raise --seq-len, shrink its media with media.max_tokens_per_sample, or cut it with pack.overlong"
-    mend = "Split it with offset and duration" if recipe.task == "asr" else mend
-    limit, cap = pack.capacity, pack.max_visual_tokens or np.inf
-    reject(
-        Reason.OVERLONG,
-        lengths > limit,
-        lengths,
-        lambda n: f"{n:,} tokens, and the limit is {limit:,}. {mend}.",
+    if settings.count == 1:  # One bucket would make a histogram of one bar.
+        edges = np.linspace(kept.sizes.min(), kept.sizes.max(), 1 + min(_HISTOGRAM_BINS, len(np.unique(kept.sizes))))
+    return Samples(
+        entries=kept.entries,
+        lengths=kept.lengths,
+        visual_tokens=kept.visual_tokens,
+        splits=kept.splits,
+        groups=kept.groups,
+        group_names=group_names,
+        buckets=buckets,
+        batches=batches,
+        histogram=length_buckets.histogram(kept.sizes, edges, padded_sizes),
+        padding=padding,
     )
-    reject(
-        Reason.TOO_MANY_VISUAL_TOKENS,
-        visual > cap,
-        visual,
-        lambda n: f"{n:,} visual tokens, over pack.max_visual_tokens. Set media.max_tokens_per_sample to {cap:,}.",
-    )
-    reject(
-        Reason.OUT_OF_RANGE,
-        sizes == 0,
-        sizes,
-        lambda _: 'it has no sound or video, and bucket.by is "duration". Use "tokens".',
-    )
-    slots = sizes if settings.by == "duration" else round_up(lengths, pack.multiple)
-    for key, misfits in (
-        ("min", sizes < (settings.min or 0)),
-        ("max", sizes > (settings.max or np.inf)),
-        ("budget", slots > ((pack.layout == "padded" and settings.budget) or np.inf)),
-    ):
-        text = f"and bucket.{key} is {getattr(settings, key) or 0:g}. Change that to keep it."
-        reject(Reason.OUT_OF_RANGE, misfits, sizes, lambda size, text=text: f"{size:,g} {unit}, {text}")  # type: ignore[misc]
 
 
-def _groups(ledger: Ledger) -> tuple[list[str], np.ndarray]:
+def _groups(rows: Rows) -> tuple[list[str], np.ndarray]:
     """Return the groups' names, sorted, and each row's place among them."""
-    seen: dict[str, int] = {}
+    number_of_name: dict[str, int] = {}  # in order of appearance
     pieces = []
-    for table in ledger.rows.parts:
-        coded = one_array(table["group"]).dictionary_encode()
-        numbers = [seen.setdefault(name, len(seen)) for name in coded.dictionary.to_pylist()]
+    for fragment in rows.table:
+        coded = one_array(fragment["group"]).dictionary_encode()
+        numbers = [number_of_name.setdefault(name, len(number_of_name)) for name in coded.dictionary.to_pylist()]
         pieces.append(np.array(numbers, np.int32)[coded.indices.to_numpy()])
-    names = sorted(seen)
-    return names, np.argsort([seen[name] for name in names]).astype(np.int32)[np.concatenate(pieces)]
+    names = sorted(number_of_name)
+    place_of_number = inverse(np.array([number_of_name[name] for name in names], np.int32))
+    return names, place_of_number[np.concatenate(pieces)]
 
 
-def _stored_batches(build: Build, sizes: np.ndarray, visual: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
-    recipe, memo = build.recipe, Memo(build.folder, "buckets")
-    inputs = [checksum(np.ascontiguousarray(values).data) for values in (sizes, visual, labels)]
-    key = key_of(ALGORITHMS["bucket"], recipe.bucket, recipe.pack, recipe.seed, inputs)
-    if (name := memo.get(key)) is None:
-        batches = {"batch": make_batches(recipe, sizes, visual, labels)} if recipe.pack.layout == "padded" else {}
-        name = write_table(build.folder, memo.prefix(key), pa.table({"bucket": labels} | batches))
-    build.used.add(name)
-    table = read_table(build.folder, name)
-    return to_numpy(table["batch"]) if "batch" in table.column_names else None
+def _candidates(recipe: Recipe, ledger: Ledger, tokens: Tokens, group_of_row: np.ndarray) -> _Candidates:
+    entries, planned = ledger.accepted(), ledger.plans.entries
+    lengths = tokens.column("length", entries)
+    if recipe.bucket.by == "duration":
+        sizes = aligned_sizes = planned.column("seconds")[entries]
+    else:
+        sizes, aligned_sizes = lengths, round_up(lengths, recipe.pack.multiple)
+    return _Candidates(
+        entries=entries,
+        lengths=lengths,
+        visual_tokens=tokens.column("image_tokens", entries) + tokens.column("video_tokens", entries),
+        sizes=sizes,
+        aligned_sizes=aligned_sizes,
+        splits=(planned.column("split_point")[entries] < recipe.split.validation).astype(np.int8),
+        groups=group_of_row[ledger.plans.row_of_entry[entries]],
+    )
 
 
-def make_batches(recipe: Recipe, sizes: np.ndarray, visual: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Return each sample's batch, or -1 where it is dropped."""
-    settings, pack = recipe.bucket, recipe.pack
+def _reject_misfits(context: Context, ledger: Ledger, found: _Candidates) -> None:
+    pack, settings = context.recipe.pack, context.recipe.bucket
+
+    def reject(reason: Reason, is_misfit: np.ndarray, values: np.ndarray, message: Callable[[Any], str]) -> None:
+        chosen = is_misfit & ledger.is_accepted[found.entries]
+        messages = [message(value) for value in values[chosen].tolist()]
+        ledger.reject(found.entries[chosen], [reason] * len(messages), messages)
+
+    def too_long(length: int) -> str:
+        return f"{length:,} tokens, and the limit is {pack.capacity:,}. {context.task.overlong_fix}."
+
+    is_overlong = found.lengths > pack.capacity
+    if pack.overlong == "error" and is_overlong.any():
+        first = is_overlong.argmax()
+        raise MmprepError(
+            f"{ledger.place(found.entries[first])}: {too_long(found.lengths[first])} "
+            f'(pack.overlong is "error"; {is_overlong.sum():,} in all.)'
+        )
+    reject(Reason.OVERLONG, is_overlong, found.lengths, too_long)
+
+    if (most := pack.max_visual_tokens) is not None:
+        fix = f"over pack.max_visual_tokens. Set media.max_tokens_per_sample to {most:,}."
+        visual = found.visual_tokens
+        reject(Reason.TOO_MANY_VISUAL_TOKENS, visual > most, visual, lambda count: f"{count:,} visual tokens, {fix}")
+
+    no_duration = 'it has no audio or video, and bucket.by is "duration". Use "tokens".'
+    reject(Reason.OUT_OF_RANGE, found.sizes == 0, found.sizes, lambda _: no_duration)
+
+    def reject_beyond(key: str, limit: float, is_beyond: np.ndarray) -> None:
+        unit = "s" if settings.by == "duration" else "tokens"
+        cause = f"{unit}, and bucket.{key} is {limit:g}. Change that to keep it."
+        reject(Reason.OUT_OF_RANGE, is_beyond, found.sizes, lambda size: f"{size:,g} {cause}")
+
+    if settings.min is not None:
+        reject_beyond("min", settings.min, found.sizes < settings.min)
+    if settings.max is not None:
+        reject_beyond("max", settings.max, found.sizes > settings.max)
+    if settings.budget is not None:
+        reject_beyond("budget", settings.budget, found.aligned_sizes > settings.budget)
+
+
+def _combinations(*columns: np.ndarray) -> np.ndarray:
+    """Number the distinct rows of some columns of small whole numbers, in sorted order.
+
+    The columns 0 0 1 1 and 5 2 2 2 give 1 0 2 2. Numbering again after each column keeps the products small.
+    """
+    numbers = np.zeros(len(columns[0]), np.int64)
+    for values in columns:
+        _, numbers = np.unique(numbers * (int(values.max()) + 1) + values, return_inverse=True)
+    return numbers
+
+
+def _cached_batches(context: Context, kept: _Candidates, buckets: np.ndarray) -> np.ndarray:
+    """Cutting batches is a loop in Python, so its result is kept for the next build."""
+    recipe, memo = context.recipe, Memo(context.folder, "buckets")
+    arrays = kept.aligned_sizes, kept.visual_tokens, buckets
+    checksums = [checksum(np.ascontiguousarray(values).data) for values in arrays]
+    key = key_of(ALGORITHMS["bucket"], recipe, checksums)
+    name = memo.get(key) or write_table(
+        context.folder, memo.prefix(key), pa.table({"batch": make_batches(recipe, *arrays)})
+    )
+    context.used_files.add(name)
+    return to_numpy(read_table(context.folder, name)["batch"])
+
+
+def make_batches(recipe: Recipe, sizes: np.ndarray, visual_tokens: np.ndarray, buckets: np.ndarray) -> np.ndarray:
+    """Return each sample's batch, or -1 where `bucket.drop_last` drops it."""
+    settings, pack, seed = recipe.bucket, recipe.pack, (recipe.seed, "batches")
     most, budget = recipe.max_samples, settings.budget or pack.seq_len
     batches, count = np.empty(len(sizes), np.int64), 0
-    for chosen in members(labels):
+    for chosen in members(buckets):
         if pack.order != "manifest":
-            seed = recipe.seed, "batches"
-            chosen = chosen[
-                by_length(sizes[chosen], *seed) if settings.order == "sorted" else permutation(len(chosen), *seed)
-            ]
+            order = by_length(sizes[chosen], *seed) if settings.order == "sorted" else permutation(len(chosen), *seed)
+            chosen = chosen[order]
         own = fill_batches(
-            sizes[chosen], budget=budget, max_samples=most, visual=visual[chosen], max_visual=pack.max_visual_tokens
+            sizes[chosen],
+            budget=budget,
+            max_samples=most,
+            visual=visual_tokens[chosen],
+            max_visual=pack.max_visual_tokens,
         )
         batches[chosen] = count + own
         count += int(own[-1]) + 1
         if settings.drop_last:
-            dropped = length_buckets.in_incomplete_batch(sizes[chosen], own, budget=budget, max_samples=most)
-            batches[chosen[dropped]] = -1
+            is_dropped = length_buckets.in_incomplete_batch(sizes[chosen], own, budget=budget, max_samples=most)
+            batches[chosen[is_dropped]] = -1
     return batches

@@ -1,4 +1,4 @@
-"""Decode: each distinct media request that is not stored yet → media/*.safetensors."""
+"""The decode stage takes `Plans`, and makes `Items`: it stores each distinct request that is not stored yet."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,176 +6,256 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
+from mmprep.codes import Reason
 from mmprep.errors import MmprepError, RowError
-from mmprep.media.retry import PERMANENT_REASONS
-from mmprep.media.types import MediaFile
-from mmprep.stages import media_tasks
-from mmprep.stages.context import Build
-from mmprep.stages.ledger import Ledger
-from mmprep.stages.media_tasks import FileRequests
-from mmprep.stages.plan import Plans
-from mmprep.stages.probe import Probes, failure_record, find_outcomes
-from mmprep.stages.supervised import run_on_files
+from mmprep.media.decode import Decoded
+from mmprep.media.decode import decode as decode_plans
+from mmprep.media.retry import PERMANENT_REASONS, result_or_error
+from mmprep.media.types import MediaFile, decode_plan, decode_probe
+from mmprep.packing.order import inverse
+from mmprep.recipe.schema import DecodeSettings
 from mmprep.store.cache import Cache
-from mmprep.store.folders import open_folder
-from mmprep.store.media_writer import SHARD_BYTES, open_media_cache, recover_open_shards
-from mmprep.store.reuse import adopt_from_versions, take_media
-from mmprep.store.tables import KEY_DTYPE, FragmentedTable, distinct, offsets_of, ranges
+from mmprep.store.codecs.registry import CODECS, encoding_for
+from mmprep.store.folder import Folder
+from mmprep.store.media_writer import SHARD_BYTES, MediaWriter, open_media_cache, recover_open_shards
+from mmprep.store.reuse import media_cache_with
+from mmprep.store.tables import KEY_DTYPE, distinct, offsets_of, ranges, windows
 from mmprep.units import size_text
+from mmprep.work.context import Context
+from mmprep.work.failures import failure_record, find_outcomes
+from mmprep.work.files import Files
+from mmprep.work.items import Items
+from mmprep.work.ledger import Ledger
+from mmprep.work.plans import Plans
+from mmprep.work.supervised import run_on_files
 
 _WINDOW = 20_000
-_ROUNDS = 4
+_ROUNDS = 4  # A lost machine takes its open shards with it, and their items are then decoded again.
 _SORTED_FROM_SECONDS = 0.1  # Cheaper files stay in manifest order, which is kinder to a disk.
+_decode_media_file = msgspec.msgpack.Decoder(MediaFile).decode
+
+_Failures = dict[bytes, RowError]  # the transient failures of this run, by the request's key
 
 
 @dataclass(frozen=True)
-class Media:
-    firsts: np.ndarray  # for each distinct item, the first request for it
-    numbers: np.ndarray  # for each request, its distinct item
-    records: FragmentedTable
-    stored_at: np.ndarray  # for each distinct item, its row in `records`
+class _Shared:
+    """Every job of this stage is given this."""
+
+    folder: Folder
+    settings: DecodeSettings
+    tensors_per_shard: int
+    threads: int
 
 
-def decode(build: Build, probes: Probes, plans: Plans, ledger: Ledger) -> Media:
-    keys = plans.requests.column("key")
-    firsts, numbers = distinct(keys)
-    keys = keys[firsts]
-    salts = probes.facts.column("salt")[probes.numbers[_first_sources(probes, plans, firsts)]]
-    cache = _stored(build, keys)
-    stored_at = find_outcomes(cache, keys, salts)
-    missing = stored_at < 0
-    reused = int((~cache.records.is_set("reason")[stored_at[~missing]]).sum())
-    _check_space(build, plans, firsts, missing)
+@dataclass(frozen=True)
+class _Pass:
+    """All that is wanted from one file, or from one list of frame files, is decoded in one pass."""
 
-    failures: dict[bytes, RowError] = {}  # for passing reasons, so they are not stored
-    for _ in range(_ROUNDS):  # A lost machine takes its open shards with it.
-        if not missing.any():
-            break
-        _run(build, probes, plans, firsts[missing], cache, failures)
-        cache = open_media_cache(build.folder)
-        stored_at = find_outcomes(cache, keys, salts)
-        missing = (stored_at < 0) & ~np.isin(keys, np.array(list(failures), KEY_DTYPE))
-    if missing.any():
-        raise MmprepError(
-            f"Decoded media keeps vanishing from {build.folder.location}. Check the disk and the workers."
+    files: list[MediaFile]
+    probe: bytes
+    salt: bytes
+    keys: list[bytes]
+    plans: list[str]
+    cost_seconds: float
+
+
+def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | None) -> Items:
+    """Store the media, and reject the entries whose media cannot be decoded. `reuse` is a dataset to take from."""
+    plans = ledger.plans
+    request_keys = plans.requests.column("key")
+    request_of_item, item_of_request = distinct(request_keys)
+    keys = request_keys[request_of_item]
+    salts = files.table.column("salt")[files.file_of_mention[plans.first_mentions_of(request_of_item)]]
+
+    cache = media_cache_with(context.folder, keys, reuse)
+    record_of_item = find_outcomes(cache, keys, salts)
+    reused = int(_is_stored(cache, record_of_item).sum())
+    is_missing = record_of_item < 0
+    if is_missing.any():
+        _check_space(
+            context, total=plans.stored_bytes(request_of_item), needed=plans.stored_bytes(request_of_item[is_missing])
         )
 
-    failed = np.append(cache.records.is_set("reason"), True)[stored_at]
-    build.done["media_reused"] += reused
-    build.done["media_decoded"] += int((~failed).sum()) - reused
-    media = Media(firsts, numbers, cache.records, stored_at)
-    _reject_failed(plans, ledger, media, failed, failures)
-    return media
+    failures: _Failures = {}
+    for _ in range(_ROUNDS):
+        if not is_missing.any():
+            break
+        failures |= _decode_requests(context, files, plans, request_of_item[is_missing], cache)
+        cache = open_media_cache(context.folder)
+        record_of_item = find_outcomes(cache, keys, salts)
+        is_missing = (record_of_item < 0) & ~np.isin(keys, np.array(list(failures), KEY_DTYPE))
+    if is_missing.any():
+        location = context.folder.location
+        raise MmprepError(f"Decoded media keeps vanishing from {location}. Check the disk and the workers.")
+
+    is_stored = _is_stored(cache, record_of_item)
+    context.done.media_reused += reused
+    context.done.media_decoded += int(is_stored.sum()) - reused
+    items = Items(item_of_request, record_of_item, cache.records)
+    _reject_entries(ledger, items, np.flatnonzero(~is_stored[item_of_request]), failures)
+    return items
 
 
-def _stored(build: Build, keys: np.ndarray) -> Cache:
-    """Return what is stored, after taking what is missing from published versions and from `--reuse`."""
-    cache = open_media_cache(build.folder)
-    if (missing := cache.find(keys) < 0).any() and adopt_from_versions(build.folder, keys[missing]):
-        cache = open_media_cache(build.folder)
-    if build.options.reuse is not None and (missing := cache.find(keys) < 0).any():
-        take_media(build.folder, open_folder(build.options.reuse), keys[missing])
-        cache = open_media_cache(build.folder)
-    return cache
+def _is_stored(cache: Cache, records: np.ndarray) -> np.ndarray:
+    """Say of each record, which may be -1 for none, whether it is that of a stored item and not of a failure."""
+    is_stored = records >= 0
+    is_stored[is_stored] = ~cache.records.is_set("reason")[records[is_stored]]
+    return is_stored
 
 
-def stored_size(build: Build, plans: Plans, requests: np.ndarray) -> int:
-    return int(plans.requests.column("nbytes")[requests].sum())
-
-
-def _check_space(build: Build, plans: Plans, requests: np.ndarray, missing: np.ndarray) -> None:
-    if not missing.any():
-        return
-    needed, free = stored_size(build, plans, requests[missing]), build.folder.free_bytes()
-    total = stored_size(build, plans, requests)
+def _check_space(context: Context, *, total: int, needed: int) -> None:
+    free = context.folder.free_bytes()
     room = "" if free is None else f"; {size_text(free)} is free"
-    build.reporter.note(f"Expected size of the media: {size_text(total)}, {size_text(needed)} of it new{room}.")
+    context.reporter.note(f"Expected size of the media: {size_text(total)}, {size_text(needed)} of it new{room}.")
     if free is not None and needed > free:
         raise MmprepError(
-            f"The media needs {size_text(needed)}, and {build.folder.location} has {size_text(free)} free. "
+            f"The media needs {size_text(needed)}, and {context.folder.location} has {size_text(free)} free. "
             "Free some space (`mmprep gc`), ask for fewer pixels or frames, or --set decode.store=jpeg."
         )
 
 
-def _run(
-    build: Build, probes: Probes, plans: Plans, requests: np.ndarray, cache: Cache, failures: dict[bytes, RowError]
-) -> None:
-    count, jobs = _jobs(probes, plans, requests)
-    mean_bytes = stored_size(build, plans, requests) / len(requests)
-    shared = media_tasks.Shared(
-        build.folder,
-        build.recipe.decode,
+def _decode_requests(context: Context, files: Files, plans: Plans, requests: np.ndarray, cache: Cache) -> _Failures:
+    """Have the workers store these requests. Permanent failures go into `cache`, and the others are returned."""
+    pass_count, passes = _passes(files, plans, requests)
+    mean_bytes = plans.stored_bytes(requests) / len(requests)
+    shared = _Shared(
+        context.folder,
+        context.recipe.decode,
         tensors_per_shard=min(len(requests), 16 + int(4 * SHARD_BYTES / max(mean_bytes, 1))),
-        threads=min(max(1, build.executor.workers // count), 16),
+        threads=min(max(1, context.executor.workers // pass_count), 16),  # With few files, each gets several cores.
     )
-    with build.reporter.progress("Decoding", len(requests), "media") as advance:
-        for job, errors in run_on_files(build, media_tasks.decode_files, shared, jobs, lambda job: job.cost_seconds):
-            for number, error in (
-                dict.fromkeys(range(len(job.keys)), errors) if isinstance(errors, RowError) else errors
-            ).items():
+    failures = {}
+    with context.reporter.progress("Decoding", len(requests), "media") as advance:
+        for done, result in run_on_files(context, _run_passes, shared, passes, lambda each: each.cost_seconds):
+            errors = dict.fromkeys(done.keys, result) if isinstance(result, RowError) else result
+            for key, error in errors.items():
                 if error.reason in PERMANENT_REASONS:
-                    cache.add(failure_record(job.keys[number], job.salt, error))
+                    cache.add(failure_record(key, done.salt, error))
                 else:
-                    failures[job.keys[number]] = error
-            advance(len(job.keys))
-        build.executor.on_every_worker(media_tasks.seal_shard)
-        recover_open_shards(build.folder)
+                    failures[key] = error
+            advance(len(done.keys))
+        context.executor.on_every_worker(_seal_shard)
+        recover_open_shards(context.folder)
         cache.flush()
+    return failures
 
 
-def _first_sources(probes: Probes, plans: Plans, requests: np.ndarray) -> np.ndarray:
-    chunks = np.searchsorted(plans.requests.offsets, requests, "right") - 1
-    return plans.requests.column("first_source")[requests] + probes.sources.offsets[chunks]
+def _passes(files: Files, plans: Plans, requests: np.ndarray) -> tuple[int, Iterator[_Pass]]:
+    """Group the requests by file. Return the number of passes, and the passes, costliest first."""
+    first_mentions = plans.first_mentions_of(requests)
+    file_counts = plans.requests.column("mention_count")[requests]
+    # A list of frame files is a pass of its own, even if its first frame is also an image. So it gets a negative label.
+    labels = np.where(file_counts > 1, -1 - np.arange(len(requests)), files.file_of_mention[first_mentions])
+    _, pass_of_request = distinct(labels)
 
+    # The passes are numbered again in the order that they will run, and the requests are sorted by their pass.
+    costs = np.bincount(pass_of_request, plans.requests.column("cost_seconds")[requests])
+    running_order = np.argsort(np.where(costs < _SORTED_FROM_SECONDS, 0, -costs), kind="stable")
+    pass_of_request, costs = inverse(running_order)[pass_of_request], costs[running_order]
+    by_pass = np.argsort(pass_of_request, kind="stable")
+    offsets = offsets_of(np.bincount(pass_of_request))
 
-def _jobs(probes: Probes, plans: Plans, requests: np.ndarray) -> tuple[int, Iterator[FileRequests]]:
-    """Group the requests by file. Return the number of jobs, and the jobs, costliest first."""
-    sources = _first_sources(probes, plans, requests)
-    source_counts = plans.requests.column("source_count")[requests]
-    # A list of frame files is a job of its own, even if its first frame is also an image.
-    _, job_numbers = distinct(np.where(source_counts > 1, -1 - np.arange(len(requests)), probes.numbers[sources]))
-    costs = np.bincount(job_numbers, plans.requests.column("cost_seconds")[requests])
-    job_order = np.argsort(np.where(costs < _SORTED_FROM_SECONDS, 0, -costs), kind="stable")
-    order = np.argsort(np.argsort(job_order)[job_numbers], kind="stable")
-    bounds = offsets_of(np.bincount(job_numbers)[job_order])
-
-    def jobs() -> Iterator[FileRequests]:
-        for first in range(0, len(job_order), _WINDOW):
-            starts = bounds[first : first + _WINDOW + 1]
-            wanted = plans.requests.take(requests[order[starts[0] : starts[-1]]], ["key", "plan"]).to_pydict()
-            leaders = order[starts[:-1]]
-            fact_rows = probes.numbers[ranges(sources[leaders], source_counts[leaders])]
-            facts = probes.facts.take(fact_rows, ["file", "probe", "salt"]).to_pydict()
-            files_from, plans_from = offsets_of(source_counts[leaders]).tolist(), (starts - starts[0]).tolist()
-            for at in range(len(leaders)):
-                own = slice(plans_from[at], plans_from[at + 1])
-                yield FileRequests(
-                    [
-                        msgspec.msgpack.decode(f, type=MediaFile)
-                        for f in facts["file"][files_from[at] : files_from[at + 1]]
-                    ],
-                    facts["probe"][files_from[at]],
-                    facts["salt"][files_from[at]],
-                    wanted["key"][own],
-                    wanted["plan"][own],
-                    float(costs[job_order[first + at]]),
+    def passes() -> Iterator[_Pass]:
+        for window in windows(len(costs), _WINDOW):
+            bounds = offsets[window.start : window.stop + 1]
+            wanted = plans.requests.take(requests[by_pass[bounds[0] : bounds[-1]]], ["key", "plan"]).to_pydict()
+            leaders = by_pass[bounds[:-1]]  # A pass's first request names its files.
+            mentions = ranges(first_mentions[leaders], file_counts[leaders])
+            found = files.table.take(files.file_of_mention[mentions], ["file", "probe", "salt"]).to_pydict()
+            file_bounds, request_bounds = offsets_of(file_counts[leaders]).tolist(), (bounds - bounds[0]).tolist()
+            for number, cost in enumerate(costs[window].tolist()):
+                first_file, own_requests = file_bounds[number], slice(*request_bounds[number : number + 2])
+                yield _Pass(
+                    files=list(map(_decode_media_file, found["file"][first_file : file_bounds[number + 1]])),
+                    probe=found["probe"][first_file],
+                    salt=found["salt"][first_file],
+                    keys=wanted["key"][own_requests],
+                    plans=wanted["plan"][own_requests],
+                    cost_seconds=cost,
                 )
 
-    return len(job_order), jobs()
+    return len(costs), passes()
 
 
-def _reject_failed(
-    plans: Plans, ledger: Ledger, media: Media, failed: np.ndarray, failures: dict[bytes, RowError]
-) -> None:
-    requests = np.flatnonzero(failed[media.numbers])
-    entries, firsts = np.unique(np.searchsorted(plans.request_offsets, requests, "right") - 1, return_index=True)
-    for start in range(0, len(entries), _WINDOW):
-        chosen = requests[firsts[start : start + _WINDOW]]
-        stored_at = media.stored_at[media.numbers[chosen]]
-        lasting = iter(media.records.take(stored_at[stored_at >= 0], ["reason", "message"]).to_pylist())
+def _reject_entries(ledger: Ledger, items: Items, failed_requests: np.ndarray, failures: _Failures) -> None:
+    """Reject each entry that made one of these requests, with the cause of its first."""
+    entries, firsts = np.unique(ledger.plans.entries_of(failed_requests), return_index=True)
+    for window in windows(len(entries), _WINDOW):
+        requests = failed_requests[firsts[window]]
+        records = items.record_of_item[items.item_of_request[requests]]
+        recorded = iter(items.records.take(records[records >= 0], ["reason", "message"]).to_pylist())
         reasons, messages = [], []
-        for request, at in zip(plans.requests.take(chosen, ["key", "path"]).to_pylist(), stored_at, strict=True):
-            error = RowError(**next(lasting)) if at >= 0 else failures[request["key"]]
+        for request, record in zip(
+            ledger.plans.requests.take(requests, ["key", "path"]).to_pylist(), records, strict=True
+        ):
+            error = RowError(**next(recorded)) if record >= 0 else failures[request["key"]]
             reasons.append(error.reason)
             messages.append(f"{request['path']}: {error.message}")
-        ledger.reject(entries[start : start + _WINDOW], reasons, messages)
+        ledger.reject(entries[window], reasons, messages)
+
+
+# What follows runs in a worker.
+
+_writer: MediaWriter | None = None  # A worker's open shard outlives its jobs.
+
+
+def _run_passes(shared: _Shared, passes: list[_Pass]) -> list[_Failures]:
+    global _writer
+    _writer = _writer or MediaWriter(shared.folder, tensors=shared.tensors_per_shard)
+    return [_run_pass(shared, each, each.keys, _writer) for each in passes]
+
+
+def _seal_shard() -> None:
+    global _writer
+    writer, _writer = _writer, None
+    if writer is not None:
+        writer.seal()
+
+
+def _run_pass(shared: _Shared, wanted: _Pass, keys: list[bytes], writer: MediaWriter) -> _Failures:
+    """Store the items of a pass that have these keys. Return the errors of those that failed."""
+    decoder = _Decoder(shared, wanted, keys)
+    while decoder.left:
+        # Only reading is retried and blamed on the file. A failure to store, such as a full disk, is the build's.
+        result = result_or_error(decoder.next_item, shared.settings)
+        if isinstance(result, RowError):
+            if len(decoder.left) == 1 or result.reason != Reason.MEDIA_DAMAGED:
+                return dict.fromkeys(decoder.left, result)
+            failures: _Failures = {}
+            for key in decoder.left:  # Damage in one clip of a file need not cost the others.
+                failures |= _run_pass(shared, wanted, [key], writer)
+            return failures
+        key, item = result
+        encoding = encoding_for(shared.settings.store, decoder.left.pop(key).kind)
+        stored = CODECS[encoding].encode(item.data)
+        writer.add(
+            key,
+            stored.tensor,
+            encoding=encoding,
+            frame_ends=stored.frame_ends,
+            backend=item.backend,
+            method=item.method,
+        )
+    return {}
+
+
+class _Decoder:
+    """This decodes a pass item by item. After an exception it starts again, with the plans that are still `left`."""
+
+    def __init__(self, shared: _Shared, wanted: _Pass, keys: list[bytes]) -> None:
+        self._shared, self._files, self._probe = shared, wanted.files, decode_probe(wanted.probe)
+        plans = dict(zip(wanted.keys, wanted.plans, strict=True))
+        self.left = {key: decode_plan(plans[key]) for key in keys}
+        self._running: Iterator[tuple[bytes, Decoded]] | None = None
+
+    def next_item(self) -> tuple[bytes, Decoded]:
+        running, self._running = self._running or self._start(), None
+        result = next(running)
+        self._running = running
+        return result
+
+    def _start(self) -> Iterator[tuple[bytes, Decoded]]:
+        keys, plans = list(self.left), list(self.left.values())
+        backend, threads = self._shared.settings.backend, self._shared.threads
+        items = decode_plans(self._files, self._probe, plans, backend=backend, threads=threads)
+        return ((keys[item.number], item) for item in items)

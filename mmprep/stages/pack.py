@@ -1,67 +1,51 @@
-"""Pack: buckets → packs, in the order that they are stored."""
-
-from dataclasses import dataclass
+"""The pack stage takes `Samples`, and makes `Packs`: which samples share each micro-batch, and the order of those."""
 
 import numpy as np
 
 from mmprep.packing.batches import round_up
 from mmprep.packing.bins import next_fit, subset_sum, within_caps
-from mmprep.packing.order import members, permutation
+from mmprep.packing.order import inverse, members, permutation
 from mmprep.recipe.schema import Recipe
-from mmprep.stages.bucket import Buckets
 from mmprep.store.tables import offsets_of
+from mmprep.work.packs import Packs
+from mmprep.work.samples import Samples
 
 
-@dataclass(frozen=True)
-class Packs:
-    """The train split's packs come first."""
-
-    numbers: np.ndarray  # each sample's pack
-    order: np.ndarray  # the samples, pack by pack
-    offsets: np.ndarray  # pack n is order[offsets[n] : offsets[n + 1]]
-    slots: int  # tokens and padding together
-
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def sums(self, values: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(values[self.order].astype(np.int64), self.offsets[:-1])
-
-    @property
-    def leaders(self) -> np.ndarray:
-        return self.order[self.offsets[:-1]]
-
-
-def plan_packs(recipe: Recipe, buckets: Buckets) -> Packs:
-    settings = recipe.pack
-    sizes = round_up(buckets.lengths, settings.multiple)
-    numbers, count = np.empty(len(sizes), np.int64), 0
-    for chosen in members(buckets.buckets):
-        if buckets.batches is not None:
-            within = np.unique(buckets.batches[chosen], return_inverse=True)[1]
+def pack(recipe: Recipe, samples: Samples) -> Packs:
+    """Fill the packs of each bucket. In the padded layout, each of the bucket stage's batches is a pack."""
+    sizes = round_up(samples.lengths, recipe.pack.multiple)
+    pack_of_sample, count = np.empty(len(samples), np.int64), 0
+    for chosen in members(samples.buckets):
+        if samples.batches is not None:
+            _, within_bucket = np.unique(samples.batches[chosen], return_inverse=True)
         else:
-            within = _fill(recipe, sizes[chosen], buckets.visual_tokens[chosen])
-        numbers[chosen] = count + within
-        count += int(within.max()) + 1
+            within_bucket = _fill(recipe, sizes[chosen], samples.visual_tokens[chosen])
+        pack_of_sample[chosen] = count + within_bucket
+        count += int(within_bucket.max()) + 1
 
-    firsts = np.unique(numbers, return_index=True)[1]
-    ranks = firsts if settings.order == "manifest" else permutation(count, recipe.seed, "packs")
-    numbers = np.argsort(np.lexsort((ranks, buckets.splits[firsts])))[numbers]
-    order, counts = np.argsort(numbers, kind="stable"), np.bincount(numbers)
-    offsets = offsets_of(counts)
-    if settings.layout == "padded":
-        slots = int((np.maximum.reduceat(sizes[order], offsets[:-1]) * counts).sum())
+    # The packs are numbered again in the order that they are stored: by split, and then shuffled or as in the manifest.
+    _, first_samples = np.unique(pack_of_sample, return_index=True)
+    ranks = first_samples if recipe.pack.order == "manifest" else permutation(count, recipe.seed, "packs")
+    stored_order = np.lexsort((ranks, samples.splits[first_samples]))
+    pack_of_sample = inverse(stored_order)[pack_of_sample]
+
+    by_pack, sample_counts = np.argsort(pack_of_sample, kind="stable"), np.bincount(pack_of_sample)
+    offsets = offsets_of(sample_counts)
+    if samples.batches is not None:
+        longest = np.maximum.reduceat(sizes[by_pack], offsets[:-1])
+        slots = int((longest * sample_counts).sum())
     else:
-        slots = count * settings.seq_len
-    return Packs(numbers, order, offsets, slots)
+        slots = count * recipe.pack.seq_len
+    return Packs(pack_of_sample, by_pack, offsets, slots)
 
 
-def _fill(recipe: Recipe, sizes: np.ndarray, visual: np.ndarray) -> np.ndarray:
+def _fill(recipe: Recipe, sizes: np.ndarray, visual_tokens: np.ndarray) -> np.ndarray:
+    """Return each sample's pack. The slower search under several limits runs only if the plain one breaks a limit."""
     settings, in_order = recipe.pack, recipe.pack.order == "manifest"
     units, capacity = sizes // settings.multiple, settings.seq_len // settings.multiple
     packs = next_fit(units, capacity) if in_order else subset_sum(units, capacity, seed=recipe.seed)
-    caps = [settings.max_visual_tokens or settings.seq_len, recipe.max_samples or settings.seq_len]
-    if np.bincount(packs, visual).max() <= caps[0] and np.bincount(packs).max() <= caps[1]:
+    max_visual, max_samples = settings.max_visual_tokens or settings.seq_len, recipe.max_samples or settings.seq_len
+    if np.bincount(packs, visual_tokens).max() <= max_visual and np.bincount(packs).max() <= max_samples:
         return packs
-    loads = np.stack([units, visual, np.ones_like(units)], axis=1)
-    return within_caps(loads, np.array([capacity, *caps]), seed=recipe.seed, in_order=in_order)
+    loads = np.stack([units, visual_tokens, np.ones_like(units)], axis=1)
+    return within_caps(loads, np.array([capacity, max_visual, max_samples]), seed=recipe.seed, in_order=in_order)

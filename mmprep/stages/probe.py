@@ -1,10 +1,15 @@
-"""Probe: find each distinct media file, identify its content, and learn its size and frames."""
+"""The probe stage takes `Rows`, and makes `Files`: each distinct media file, found, identified and measured.
+
+A file goes through three steps. Locating gives its place and a stamp of its size and times. Identifying gives a hash
+of its content, and is cached by the stamp. Probing gives its size and its frames, and is cached by the content.
+"""
 
 import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -14,149 +19,144 @@ import pyarrow as pa
 
 from mmprep import locations
 from mmprep.errors import RowError
-from mmprep.hashing import checksum, key_of
-from mmprep.media.files import Search, is_sampled
-from mmprep.media.retry import PERMANENT_REASONS
+from mmprep.hashing import key_of
+from mmprep.media.files import Search, content_id, is_sampled, locate
+from mmprep.media.probe import probe as probe_file
+from mmprep.media.retry import PERMANENT_REASONS, result_or_error
 from mmprep.media.types import Download, MediaFile, MediaSource
-from mmprep.stages import media_tasks
-from mmprep.stages.context import ALGORITHMS, Build
-from mmprep.stages.read import ROWS, Rows
-from mmprep.stages.supervised import run_on_files
+from mmprep.recipe.schema import DecodeSettings
+from mmprep.reporter import Advance
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
-from mmprep.store.tables import KEY, KEY_DTYPE, FragmentedTable, distinct, table_of, write_table
+from mmprep.store.tables import KEY, KEY_DTYPE, FragmentedTable, distinct, table_of, windows, write_table
+from mmprep.work.context import ALGORITHMS, Context
+from mmprep.work.failures import NO_SALT, failure_record, find_outcomes
+from mmprep.work.files import FILES, Files
+from mmprep.work.rows import Rows
+from mmprep.work.supervised import run_on_files
 
 _REQUEST_SECONDS = 0.01
 _WINDOW = 50_000
-_NO_SALT = bytes(16)
+_LOOKUPS = pa.schema({"key": KEY, "value": pa.large_binary(), "reason": pa.string(), "message": pa.string()})
 
-# A file's stamp → its content id, and a content id → its probe.
-LOOKUPS = pa.schema({"key": KEY, "value": pa.large_binary(), "reason": pa.string(), "message": pa.string()})
-FACTS = pa.schema(
-    {
-        "digest": KEY,  # of all that plans depend on
-        "name": pa.large_string(),
-        "file": pa.large_binary(),
-        "content": KEY,
-        "salt": KEY,  # for `_failure_keys`
-        "probe": pa.large_binary(),
-        "reason": pa.string(),
-        "message": pa.large_string(),
-    }
-)
+_Outcomes = dict[MediaFile, bytes | RowError]
 
 
 @dataclass(frozen=True)
-class Probes:
-    facts: FragmentedTable  # a row for each distinct source
-    sources: FragmentedTable  # every source of every row
-    numbers: np.ndarray  # the row in `facts` for each of `sources`
+class _Shared:
+    """Every job of this stage is given this."""
 
-    @property
-    def content(self) -> str:
-        """A hash of the set of files, wherever they lie."""
-        return checksum(np.unique(self.facts.column("content")).tobytes())
-
-
-def _failure_keys(keys: np.ndarray, salts: np.ndarray) -> np.ndarray:
-    """Return the keys that lasting failures are kept under.
-
-    A large file can be mended without a change in its sampled hash, so its salt is its stamp. Any other's is zeros.
-    """
-    return (keys.view(np.uint8) ^ salts.view(np.uint8)).view(KEY_DTYPE)
-
-
-def find_outcomes(cache: Cache, keys: np.ndarray, salts: np.ndarray) -> np.ndarray:
-    """Return the row of each key's result, else of its lasting failure, else -1."""
-    at = cache.find(keys)
-    missing = at < 0
-    at[missing] = cache.find(_failure_keys(keys[missing], salts[missing]))
-    return at
-
-
-def failure_record(key: bytes, salt: bytes, error: RowError) -> dict[str, Any]:
-    salted = _failure_keys(np.frombuffer(key, KEY_DTYPE), np.frombuffer(salt, KEY_DTYPE)).tobytes()
-    return {"key": salted, "reason": error.reason, "message": error.message}
+    folder: Folder
+    settings: DecodeSettings
+    search: Search
 
 
 @contextmanager
-def probe(build: Build, rows: Rows) -> Iterator[Probes]:
-    sources = FragmentedTable(build.folder, rows.parts.names, ROWS, inner="sources")
-    firsts, numbers = distinct(sources.column("key"))
-    caches = {stage: Cache(build.folder, stage, LOOKUPS) for stage in ("files", "probes")}
-    with tempfile.TemporaryDirectory(dir=build.folder.scratch, prefix="facts-") as path:
+def probe(context: Context, rows: Rows, search: Search) -> Iterator[Files]:
+    """Yield the files. Their table is made anew by every build, and lies in scratch files until the block ends."""
+    first_mentions, file_of_mention = distinct(rows.mentions.column("key"))
+    with tempfile.TemporaryDirectory(dir=context.folder.scratch, prefix="facts-") as path:
         scratch, names = Folder(path), []
-        with build.reporter.progress("Probing", len(firsts), "files") as advance:
-            for start in range(0, len(firsts), _WINDOW):
-                window = sources.take(firsts[start : start + _WINDOW], ["source"])["source"].to_pylist()
-                names.append(write_table(scratch, "", _facts(build, caches, window, advance)))
-        yield Probes(FragmentedTable(scratch, names, FACTS), sources, numbers)
+        with context.reporter.progress("Probing", len(first_mentions), "files") as advance:
+            prober = _Prober(context, search, advance)
+            for window in windows(len(first_mentions), _WINDOW):
+                sources = rows.mentions.take(first_mentions[window], ["source"])["source"].to_pylist()
+                names.append(write_table(scratch, "", prober.table(sources)))
+        yield Files(FragmentedTable(scratch, names, FILES), file_of_mention)
 
 
-def _facts(build: Build, caches: dict[str, Cache], sources: list[bytes], advance: Callable[[int], None]) -> pa.Table:
-    shared = media_tasks.Shared(build.folder, build.recipe.decode, _search(build))
-    located = dict(run_on_files(build, media_tasks.locate_files, shared, sources, _locate_seconds))
-    stamped = dict(result for result in located.values() if not isinstance(result, RowError))
-    salts = {file: stamp for file, stamp in stamped.items() if is_sampled(file)}
+def media_search(context: Context, media_roots: tuple[str, ...], other_locations: list[str]) -> Search:
+    """Say where media is looked for. Rows may use the object stores, and any scheme that the user has named."""
+    roots = tuple(locations.absolute(locations.checked_argument(root)) for root in media_roots)
+    named_schemes = {scheme for name in (*other_locations, *roots) if (scheme := locations.scheme_of(name))}
+    settings = context.recipe.decode
+    download = Download(
+        str(context.folder.scratch / "downloads"), settings.http_max_bytes, settings.http_timeout_seconds
+    )
+    return Search(roots, os.getcwd(), locations.OBJECT_STORES | named_schemes, download if context.allow_http else None)
 
-    def look_up(stage: str, keys: dict[MediaFile, bytes], function: Any, cost: Any, tick: Any) -> dict[MediaFile, Any]:
-        cache, wanted = caches[stage], {key: file for file, key in keys.items()}
-        own_salts = np.array([salts.get(file, _NO_SALT) for file in wanted.values()], KEY_DTYPE)
-        at = find_outcomes(cache, np.array(list(wanted), KEY_DTYPE), own_salts)
-        columns = cache.records.take(at[at >= 0], ["value", "reason", "message"]).to_pydict().values()
-        found = zip(compress(wanted, (at >= 0).tolist()), *columns, strict=True)
-        results = {key: RowError(*error) if error[0] else value for key, value, *error in found}
-        missing = [file for key, file in wanted.items() if key not in results]
-        tick(len(keys) - len(missing))
-        for file, result in run_on_files(build, function, shared, missing, cost):
-            results[keys[file]] = result
-            build.done["files_probed"] += stage == "probes"
-            tick(1)
-            if not isinstance(result, RowError):
-                cache.add({"key": keys[file], "value": result})
-            elif result.reason in PERMANENT_REASONS:
-                cache.add(failure_record(keys[file], salts.get(file, _NO_SALT), result))
+
+class _Prober:
+    def __init__(self, context: Context, search: Search, advance: Advance) -> None:
+        self._context, self._advance = context, advance
+        self._shared = _Shared(context.folder, context.recipe.decode, search)
+        self._content_cache = Cache(context.folder, "files", _LOOKUPS)
+        self._probe_cache = Cache(context.folder, "probes", _LOOKUPS)
+
+    def table(self, sources: list[bytes]) -> pa.Table:
+        """Return a row of `FILES` for each encoded `MediaSource`."""
+        located = dict(run_on_files(self._context, _locate_files, self._shared, sources, _locate_seconds))
+        stamps = dict(result for result in located.values() if not isinstance(result, RowError))
+        salts = {file: stamp if is_sampled(file) else NO_SALT for file, stamp in stamps.items()}
+        contents, _ = self._look_up(self._content_cache, stamps, salts, _identify_files, _identify_seconds, None)
+
+        backend = self._context.recipe.decode.backend
+        probe_keys = {
+            file: key_of(ALGORITHMS["probe"], content, backend if file.kind == "video" else None)
+            for file, content in contents.items()
+            if not isinstance(content, RowError)
+        }
+        probes, count = self._look_up(self._probe_cache, probe_keys, salts, _probe_files, _probe_seconds, self._advance)
+        self._context.done.files_probed += count
+        self._advance(len(sources) - count)
+
+        rows = []
+        for source in sources:
+            if isinstance(result := located[source], RowError):
+                path = msgspec.msgpack.decode(source, type=MediaSource).path
+                rows.append(_file_row(locations.redacted(path)[:500], result, None) | {"salt": NO_SALT})
+            else:
+                file, _ = result
+                about = {"file": msgspec.msgpack.encode(file), "salt": salts[file]}
+                rows.append(_file_row(file.name, contents[file], probes.get(file)) | about)
+        return table_of(rows, FILES)
+
+    def _look_up(
+        self,
+        cache: Cache,
+        keys: dict[MediaFile, bytes],
+        salts: dict[MediaFile, bytes],
+        function: Callable[[_Shared, list[MediaFile]], list[Any]],
+        cost_seconds: Callable[[MediaFile], float],
+        advance: Advance | None,
+    ) -> tuple[_Outcomes, int]:
+        """Return each file's outcome, from the cache or else from `function`, and on how many files that ran."""
+        file_of_key = {key: file for file, key in keys.items()}
+        outcomes = _cached_outcomes(cache, list(file_of_key), [salts[file] for file in file_of_key.values()])
+        missing = [file for key, file in file_of_key.items() if key not in outcomes]
+        for file, outcome in run_on_files(self._context, function, self._shared, missing, cost_seconds):
+            outcomes[keys[file]] = outcome
+            if not isinstance(outcome, RowError):
+                cache.add({"key": keys[file], "value": outcome})
+            elif outcome.reason in PERMANENT_REASONS:
+                cache.add(failure_record(keys[file], salts[file], outcome))
+            if advance is not None:
+                advance(1)
         cache.flush()
-        return {file: results[key] for file, key in keys.items()}
-
-    contents = look_up("files", stamped, media_tasks.identify_files, _identify_seconds, lambda _: None)
-    backend = build.recipe.decode.backend
-    probe_keys = {
-        file: key_of(ALGORITHMS["probe"], content, backend if file.kind == "video" else None)
-        for file, content in contents.items()
-        if not isinstance(content, RowError)
-    }
-    probes = look_up("probes", probe_keys, media_tasks.probe_files, _probe_seconds, advance)
-    advance(len(sources) - len(probe_keys))
-
-    records = []
-    for source in sources:
-        result, salt = located[source], _NO_SALT
-        if isinstance(result, RowError):
-            record: dict[str, Any] = {
-                "name": locations.redacted(msgspec.msgpack.decode(source, type=MediaSource).path)[:500]
-            }
-        else:
-            file, result = result[0], probes.get(result[0], contents[result[0]])
-            record, salt = {"name": file.name, "file": msgspec.msgpack.encode(file)}, salts.get(file, _NO_SALT)
-        if isinstance(result, RowError):
-            record |= {"content": bytes(16), "reason": result.reason, "message": result.message}
-        else:
-            record |= {"content": contents[file], "probe": result}
-        digest = key_of(*(value for key, value in record.items() if key != "file"))
-        records.append(record | {"digest": digest, "salt": salt})
-    return table_of(records, FACTS)
+        return {file: outcomes[key] for file, key in keys.items()}, len(missing)
 
 
-def _search(build: Build) -> Search:
-    options, settings = build.options, build.recipe.decode
-    roots = tuple(locations.absolute(locations.checked_argument(root)) for root in options.media_roots)
-    named = {scheme for name in (*options.manifests, options.out, *roots) if (scheme := locations.scheme_of(name))}
-    download = Download(str(build.folder.scratch / "downloads"), settings.http_max_bytes, settings.http_timeout_seconds)
-    return Search(roots, os.getcwd(), locations.OBJECT_STORES | named, download if options.allow_http else None)
+def _cached_outcomes(cache: Cache, keys: list[bytes], salts: list[bytes]) -> dict[bytes, bytes | RowError]:
+    records = find_outcomes(cache, np.array(keys, KEY_DTYPE), np.array(salts, KEY_DTYPE))
+    is_found = records >= 0
+    columns = cache.records.take(records[is_found], ["value", "reason", "message"]).to_pydict().values()
+    found = zip(compress(keys, is_found.tolist()), *columns, strict=True)
+    return {key: RowError(reason, message) if reason else value for key, value, reason, message in found}
+
+
+def _file_row(name: str, content: bytes | RowError, probed: bytes | RowError | None) -> dict[str, Any]:
+    """Return the columns of `FILES` that plans depend on, with their digest. The first step that failed counts."""
+    error = content if isinstance(content, RowError) else probed
+    if isinstance(error, RowError):
+        row: dict[str, Any] = {"name": name, "content": bytes(16), "reason": error.reason, "message": error.message}
+    else:
+        row = {"name": name, "content": content, "probe": probed}
+    row["digest"] = key_of(*row.values())
+    return row
 
 
 def _locate_seconds(source: bytes) -> float:
+    """This and the next two estimate a step's time, for the size of batches and for their time limits."""
     return _REQUEST_SECONDS if b"://" in source else 2e-4
 
 
@@ -171,3 +171,27 @@ def _identify_seconds(file: MediaFile) -> float:
 def _probe_seconds(file: MediaFile) -> float:
     """A video whose packets cannot be trusted is decoded whole, so its time limit must allow for that."""
     return 5e-4 if file.kind == "image" else (0.01 if file.kind != "audio" else 1e-3) + file.size / 1e7
+
+
+# What follows runs in a worker.
+
+
+def _locate_files(shared: _Shared, sources: list[bytes]) -> list[tuple[MediaFile, bytes] | RowError]:
+    def located(encoded: bytes) -> tuple[MediaFile, bytes]:
+        source = msgspec.msgpack.decode(encoded, type=MediaSource)
+        if source.span is not None:  # Inline media lies in one of the dataset's work files.
+            source = msgspec.structs.replace(source, path=shared.folder.path(source.path))
+        return locate(source, shared.search)
+
+    return [result_or_error(partial(located, source), shared.settings) for source in sources]
+
+
+def _identify_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | RowError]:
+    return [result_or_error(partial(content_id, file), shared.settings) for file in files]
+
+
+def _probe_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | RowError]:
+    def encoded_probe(file: MediaFile) -> bytes:
+        return msgspec.msgpack.encode(probe_file(file, shared.settings.backend))
+
+    return [result_or_error(partial(encoded_probe, file), shared.settings) for file in files]

@@ -1,164 +1,176 @@
-"""Read: manifests → work/rows, one file for each chunk of rows."""
+"""The read stage takes manifests, and makes `Rows`: each row parsed into a sample, or rejected."""
 
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import xxhash
-from msgspec.structs import replace
 
 from mmprep import jsonvalues
 from mmprep.errors import MmprepError, RowError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
-from mmprep.hashing import checksum, key_of
-from mmprep.locations import absolute, parent_of, redacted, storable
-from mmprep.manifest.files import read_rows, row_hash
-from mmprep.manifest.parse import parse_row, row_group, row_id, settings_read
-from mmprep.manifest.row import Row, parse_json
+from mmprep.hashing import key_of
+from mmprep.inputs.base import SLICE_BYTES
+from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, slices_of
+from mmprep.inputs.records import Record, row_hash
+from mmprep.locations import parent_of, redacted, storable
+from mmprep.manifest.row import Row, row_group, row_id
 from mmprep.manifest.sample import Sample
+from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import MediaSource
-from mmprep.recipe.schema import Recipe
-from mmprep.stages.context import ALGORITHMS, Build
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
-from mmprep.store.schemas import TEXT
-from mmprep.store.tables import KEY, FragmentedTable, is_intact, table_of, write_bytes, write_table
+from mmprep.store.tables import FragmentedTable, is_intact, table_of, write_bytes, write_table
+from mmprep.tasks.registry import TASKS
+from mmprep.work.context import ALGORITHMS, Context
+from mmprep.work.rows import ROWS, Rows
 
-CHUNK_ROWS = 4096
-_CHUNK_CHARACTERS = 16 << 20
-_KEPT_ROW_CHARACTERS = 1 << 20
+_KEPT_ROW_BYTES = 1 << 20
 _ESCAPE = re.compile(r"\\(?:(/)|.)")  # pandas and PHP escape every slash, which would hide a URL
 
-ROWS = pa.schema(
-    {
-        "id": TEXT,
-        "line": pa.int64(),
-        "row_hash": pa.uint64(),
-        "row": TEXT,  # kept for the rejects table
-        "group": TEXT,
-        "extras": TEXT,
-        "sample": pa.large_binary(),
-        "sources": pa.list_(pa.struct({"key": KEY, "source": pa.binary()})),
-        "reason": pa.string(),
-        "message": TEXT,
-    }
-)
+# A fragment's slices, each with the folder of its manifest, which a worker on another machine could not work out.
+_Slices = list[tuple[ManifestSlice, str]]
 
 
-@dataclass
-class _Chunk:
-    manifest: str
-    lines: list[int] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)
-    characters: int = 0
-
-
-@dataclass(frozen=True)
-class Rows:
-    parts: FragmentedTable
-    manifests: list[str]  # for each part
-    content: str  # a hash of the manifests' rows
-
-
-def read(build: Build, manifests: list[str]) -> Rows:
-    memo, settings = Memo(build.folder, "rows"), (ALGORITHMS["read"], settings_read(build.recipe))
+def read(context: Context, manifests: list[str], *, limit: int | None) -> Rows:
+    """Read the first `limit` rows, or all. Slices that an earlier build has read are not parsed again."""
+    folder, memo, settings = context.folder, Memo(context.folder, "rows"), ParseSettings.of(context.recipe)
     names: dict[int, str] = {}
-    origins, content = [], xxhash.xxh3_128()
+    read_from: dict[str, None] = {}
+    content = xxhash.xxh3_128()
 
-    def tasks() -> Iterator[Job]:
-        for number, chunk in enumerate(_chunks(manifests, build.options.limit)):
-            digest = checksum("\n".join(chunk.texts).encode(errors="surrogatepass"))
-            content.update(digest.encode())
-            origins.append(chunk.manifest)
-            key = key_of(settings, storable(absolute(chunk.manifest)), chunk.lines, digest)
-            if (name := memo.get(key)) and all(
-                is_intact(build.folder, each) for each in _inline_files(build.folder, name)
-            ):
+    def jobs() -> Iterator[Job]:
+        for number, slices in enumerate(_grouped(_slices(manifests, limit))):
+            read_from.update((piece.manifest, None) for piece, _ in slices)
+            stamps = [(piece.input_name, piece.slice.stamp, piece.slice.rows) for piece, _ in slices]
+            places = [(storable(piece.manifest), storable(manifest_folder)) for piece, manifest_folder in slices]
+            content.update(key_of(stamps))
+            key = key_of(ALGORITHMS["read"], settings, places, stamps)
+            name, count = memo.get(key), sum(piece.slice.rows for piece, _ in slices)
+            if name and all(is_intact(folder, inline) for inline in _inline_files(folder, name)):
                 names[number] = name
-                advance(len(chunk.lines))
+                advance(count)
             else:
-                arguments = (build.folder, memo.prefix(key), build.recipe, chunk, parent_of(chunk.manifest))
-                yield Job(_read_chunk, arguments, label=(number, len(chunk.lines)))
+                yield Job(_read_fragment, (folder, memo.prefix(key), settings, slices), label=(number, count))
 
-    with build.reporter.progress("Reading", None, "rows") as advance:
-        for task, name in run_or_stop(build.executor, tasks()):
-            number, count = task.label
+    with context.reporter.progress("Reading", None, "rows") as advance:
+        for job, name in run_or_stop(context.executor, jobs()):
+            number, count = job.label
             names[number] = name
-            build.done["rows_read"] += count
+            context.done.rows_read += count
             advance(count)
     if not names:
         raise MmprepError(f"{', '.join(manifests)}: there are no rows. Nothing was published.")
-    build.used.update(file for name in names.values() for file in (name, *_inline_files(build.folder, name)))
-    return Rows(
-        FragmentedTable(build.folder, [names[number] for number in sorted(names)], ROWS), origins, content.hexdigest()
-    )
+    for name in names.values():
+        context.used_files.update([name, *_inline_files(folder, name)])
+    table = FragmentedTable(folder, [names[number] for number in sorted(names)], ROWS)
+    return Rows(table, list(read_from), content.hexdigest())
 
 
-def _inline_files(folder: Folder, rows_name: str) -> list[str]:
-    return [name.decode() for name in (pa.ipc.open_file(folder.map(rows_name)).schema.metadata or {}).values()]
+def _slices(manifests: list[str], limit: int | None) -> Iterator[ManifestSlice]:
+    rows_left = limit
+    for manifest in manifests:
+        for piece in slices_of(manifest, min(SLICE_ROWS, rows_left or SLICE_ROWS)):
+            if rows_left is not None:
+                if piece.slice.rows >= rows_left:
+                    yield replace(piece, slice=replace(piece.slice, rows=rows_left))
+                    return
+                rows_left -= piece.slice.rows
+            yield piece
 
 
-def _chunks(manifests: list[str], limit: int | None) -> Iterator[_Chunk]:
-    chunk = _Chunk(manifests[0])
-    for manifest, line, text in islice(((path, *row) for path in manifests for row in read_rows(path)), limit):
-        if manifest != chunk.manifest or len(chunk.lines) == CHUNK_ROWS or chunk.characters > _CHUNK_CHARACTERS:
-            if chunk.lines:
-                yield chunk
-            chunk = _Chunk(manifest)
-        chunk.lines.append(line)
-        chunk.texts.append(text)
-        chunk.characters += len(text)
-    if chunk.lines:
-        yield chunk
+def _grouped(slices: Iterator[ManifestSlice]) -> Iterator[_Slices]:
+    """Join small slices, so that many small manifests do not make as many jobs and work files."""
+    group: _Slices = []
+    rows = size = 0
+    for piece in slices:
+        if group and (rows + piece.slice.rows > SLICE_ROWS or size + piece.slice.nbytes > SLICE_BYTES):
+            yield group
+            group, rows, size = [], 0, 0
+        group.append((piece, parent_of(piece.manifest)))
+        rows += piece.slice.rows
+        size += piece.slice.nbytes
+    if group:
+        yield group
 
 
-def _read_chunk(folder: Folder, prefix: str, recipe: Recipe, chunk: _Chunk, manifest_folder: str) -> str:
-    file_name, inline = storable(os.path.basename(chunk.manifest)), bytearray()
-    records = []
-    for line, text in zip(chunk.lines, chunk.texts, strict=True):
-        raw = text.encode(errors="backslashreplace")
-        record: dict[str, Any] = {"id": f"{file_name}:{line}", "line": line, "sources": [], "group": ""}
-        record["row_hash"] = row_hash(text)
-        record["row"] = raw if len(raw) <= _KEPT_ROW_CHARACTERS else None
-        try:
-            row = Row(parse_json(text), recipe.fields)
-            record["id"] = row_id(row) or record["id"]
-            sample = parse_row(row, recipe)
-            record |= {"group": row_group(row, recipe.bucket.group_by), "extras": jsonvalues.dumps(row.extras())}
-            record |= {
-                "sources": _take_sources(sample, manifest_folder, inline),
-                "sample": msgspec.msgpack.encode(sample),
-            }
-        except RowError as error:
-            record |= {"reason": error.reason, "message": error.message}
-        if record["row"] and (b"://" in raw or rb":\/\/" in raw):
-            record["row"] = redacted(_ESCAPE.sub(lambda found: found[1] or found[0], raw.decode()))
-        records.append(record)
+def _inline_files(folder: Folder, fragment: str) -> list[str]:
+    """Return the file with a fragment's inline media, which its schema's metadata names, if it has any."""
+    metadata = pa.ipc.open_file(folder.map(fragment)).schema.metadata or {}
+    return [name.decode() for name in metadata.values()]
+
+
+# What follows runs in a worker.
+
+
+def _read_fragment(folder: Folder, prefix: str, settings: ParseSettings, slices: _Slices) -> str:
+    rows, inline = [], bytearray()
+    for piece, manifest_folder in slices:
+        manifest, manifest_folder = storable(piece.manifest), storable(manifest_folder)
+        rows += [_read_row(record, manifest, manifest_folder, settings, inline) for record in piece.records()]
+    # The inline media's file is named by its content, so only now can the rows name it.
     metadata = {"inline": write_bytes(folder, "work/inline/", inline, ".bin")} if inline else {}
-    for record in records:
-        named = (
-            replace(source, path=metadata.get("inline", "")) if source.span else source for source in record["sources"]
-        )
-        record["sources"] = [
-            {"key": xxhash.xxh3_128_digest(each), "source": each} for each in map(msgspec.msgpack.encode, named)
-        ]
-    return write_table(folder, prefix, table_of(records, ROWS).replace_schema_metadata(metadata))
+    for row in rows:
+        row["mentions"] = [_mention(source, metadata.get("inline", "")) for source in row["mentions"]]
+    return write_table(folder, prefix, table_of(rows, ROWS).replace_schema_metadata(metadata))
 
 
-def _take_sources(sample: Sample, manifest_folder: str, inline: bytearray) -> list[MediaSource]:
+def _read_row(
+    record: Record, manifest: str, manifest_folder: str, settings: ParseSettings, inline: bytearray
+) -> dict[str, Any]:
+    """Return a row of the table `ROWS`, whose mentions are still sources."""
+    columns: dict[str, Any] = {
+        "id": f"{os.path.basename(manifest)}:{record.line}",
+        "source": manifest,
+        "line": record.line,
+        "row_hash": row_hash(record.text),
+        "row": _text_to_keep(record.text),
+        "group": "",
+        "mentions": [],
+    }
+    try:
+        row = Row(record.fields(), settings.fields)
+        columns["id"] = row_id(row) or columns["id"]
+        sample = TASKS[settings.task].parse(row, settings)
+        columns["group"] = row_group(row, settings.group_by)
+        columns["extras"] = jsonvalues.dumps(row.extras())
+        columns["mentions"] = _take_sources(sample, manifest_folder, inline)
+        columns["sample"] = msgspec.msgpack.encode(sample)
+    except RowError as error:
+        columns["reason"], columns["message"] = error.reason, error.message
+    return columns
+
+
+def _text_to_keep(text: str) -> bytes | str | None:
+    """Return a row's text for the rejects table, without credentials; None if it is large."""
+    encoded = text.encode(errors="backslashreplace")
+    if len(encoded) > _KEPT_ROW_BYTES:
+        return None
+    if b"://" in encoded or rb":\/\/" in encoded:
+        return redacted(_ESCAPE.sub(lambda found: found[1] or found[0], encoded.decode()))
+    return encoded
+
+
+def _take_sources(sample: Sample[Any], manifest_folder: str, inline: bytearray) -> list[MediaSource]:
     """Move the sources out of `sample`. Inline media goes to the end of `inline`, and a path gets its folder."""
     sources = []
-    for source in (source for ref in sample.media for source in ref.sources):
-        if source.data is None:
-            sources.append(replace(source, manifest_folder=storable(manifest_folder)))
-        else:
-            sources.append(MediaSource(source.kind, span=(len(inline), len(source.data))))
-            inline += source.data
-    sample.media = [replace(ref, sources=tuple(MediaSource(each.kind) for each in ref.sources)) for ref in sample.media]
+    for number, ref in enumerate(sample.media):
+        for source in ref.sources:
+            if source.data is None:
+                sources.append(msgspec.structs.replace(source, manifest_folder=manifest_folder))
+            else:
+                sources.append(MediaSource(source.kind, span=(len(inline), len(source.data))))
+                inline += source.data
+        kinds_alone = tuple(MediaSource(source.kind) for source in ref.sources)
+        sample.media[number] = msgspec.structs.replace(ref, sources=kinds_alone)
     return sources
+
+
+def _mention(source: MediaSource, inline_file: str) -> dict[str, bytes]:
+    encoded = msgspec.msgpack.encode(msgspec.structs.replace(source, path=inline_file) if source.span else source)
+    return {"key": xxhash.xxh3_128_digest(encoded), "source": encoded}

@@ -1,164 +1,131 @@
-"""Tokenize: each distinct text and set of plans that has no tokens yet → work/tokens."""
+"""The tokenize stage takes `Plans`, and makes `Tokens`. It works from content and plans, and never from pixels."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 
-from mmprep import jsonvalues
 from mmprep.errors import RowError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
-from mmprep.families import family_from_settings
 from mmprep.families.base import TOKEN_TYPES
-from mmprep.families.speech import Whisper
 from mmprep.hashing import key_of
-from mmprep.manifest.sample import decode_sample, decode_text
 from mmprep.media.types import decode_plan
-from mmprep.stages.context import ALGORITHMS, Build
-from mmprep.stages.ledger import Ledger
 from mmprep.store import schemas
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
 from mmprep.store.folders import open_folder
-from mmprep.store.tables import KEY, KEY_DTYPE, FragmentedTable, read_table, table_of, write_table
-from mmprep.text.clips import ClipEncoder
-from mmprep.text.encode import Encoder, TextSettings, Tokens
-from mmprep.text.tokenizer import Tokenizer, TokenizerInfo
-from mmprep.text.transcript import TranscriptEncoder
+from mmprep.store.tables import KEY_DTYPE, mixed_keys, read_table, table_of, windows, write_table
+from mmprep.tasks.registry import TASKS
+from mmprep.text.encoded import Encoded
+from mmprep.text.encoder import TextEncoder
+from mmprep.text.settings import TokenSettings
+from mmprep.text.tokenizer import Tokenizer
+from mmprep.work.context import ALGORITHMS, Context
+from mmprep.work.ledger import Ledger
+from mmprep.work.plans import Plans
+from mmprep.work.tokens import TOKENS, Tokens
 
 _BATCH = 256
 _FILE_TOKENS = 1 << 22
 _WINDOW = 50_000
 
-TOKENS = pa.schema(
-    {
-        "key": KEY,
-        "digest": KEY,  # of the result
-        "input_ids": pa.large_list(pa.int32()),
-        "token_flags": pa.large_list(pa.uint8()),
-        "positions": pa.large_list(pa.int32()),  # [tokens, rows]; empty where they only count up
-        **dict.fromkeys(("length", "trained_tokens", "image_tokens", "video_tokens", "audio_tokens"), pa.int32()),
-        **dict.fromkeys(("first_media", "media_count"), pa.int32()),
-        "details": schemas.TEXT,
-        "warnings": schemas.WARNINGS,
-        "reason": pa.string(),
-        "message": schemas.TEXT,
-    }
-)
 
-
-class Setup(msgspec.Struct, frozen=True):
-    """Everything but the sample that tokens depend on."""
-
-    tokenizer: TokenizerInfo | None  # None for clips
-    family: dict[str, Any]
-    settings: TextSettings
-
-
-@dataclass(frozen=True)
-class Tokenized:
-    records: FragmentedTable
-    stored_at: np.ndarray  # for each entry, its row in `records`, or -1
-
-    def column(self, name: str, entries: np.ndarray) -> np.ndarray:
-        return self.records.column(name)[self.stored_at[entries]]
-
-
-def tokenize(build: Build, ledger: Ledger, setup: Setup) -> Tokenized:
-    salt = np.frombuffer(key_of(ALGORITHMS["tokenize"], setup), np.uint64)
-    keys = (ledger.plans.entries.column("text_key").view(np.uint64).reshape(-1, 2) ^ salt).view(KEY_DTYPE).ravel()
-    cache = Cache(build.folder, "tokens", TOKENS)
-    stored_at = cache.find(keys)
-    missing = np.flatnonzero(ledger.alive & (stored_at < 0))
-    build.done["samples_tokenized"] += len(missing)
+def tokenize(context: Context, ledger: Ledger, settings: TokenSettings) -> Tokens:
+    """Encode each distinct entry that the cache lacks, and reject those that cannot be encoded."""
+    settings_key = np.frombuffer(key_of(ALGORITHMS["tokenize"], settings), KEY_DTYPE)
+    keys = mixed_keys(ledger.plans.entries.column("content_key"), settings_key)
+    cache = Cache(context.folder, "tokens", TOKENS)
+    record_of_entry, accepted = cache.find(keys), ledger.accepted()
+    missing = accepted[record_of_entry[accepted] < 0]
+    context.done.samples_tokenized += len(missing)
     if len(missing):
-        missing = np.sort(missing[np.unique(keys[missing], return_index=True)[1]])
-        with build.reporter.progress("Tokenizing", len(missing), "samples") as advance:
-            for task, _ in run_or_stop(build.executor, _tasks(build, ledger, setup, keys, missing)):
-                advance(task.label)
-        cache = Cache(build.folder, "tokens", TOKENS)
-        stored_at = cache.find(keys)
-    tokenized = Tokenized(cache.records, stored_at)
-    alive = np.flatnonzero(ledger.alive)
-    files = np.unique(np.searchsorted(cache.records.offsets, stored_at[alive], "right") - 1)
-    build.used.update(cache.records.names[number] for number in files.tolist())
-    failed = alive[cache.records.is_set("reason")[stored_at[alive]]]
-    for start in range(0, len(failed), _WINDOW):
-        entries = failed[start : start + _WINDOW]
-        ledger.reject(entries, *cache.records.take(stored_at[entries], ["reason", "message"]).to_pydict().values())
-    return tokenized
+        one_of_each = np.sort(missing[np.unique(keys[missing], return_index=True)[1]])
+        with context.reporter.progress("Tokenizing", len(one_of_each), "samples") as advance:
+            for job, _ in run_or_stop(context.executor, _jobs(context, ledger.plans, settings, keys, one_of_each)):
+                advance(job.label)
+        cache = Cache(context.folder, "tokens", TOKENS)
+        record_of_entry = cache.find(keys)
+
+    tokens = Tokens(cache.records, record_of_entry)
+    context.used_files.update(cache.records.names_holding(record_of_entry[accepted]))
+    failed = accepted[cache.records.is_set("reason")[record_of_entry[accepted]]]
+    for window in windows(len(failed), _WINDOW):
+        causes = tokens.take(failed[window], ["reason", "message"]).to_pydict()
+        ledger.reject(failed[window], causes["reason"], causes["message"])
+    return tokens
 
 
-def _tasks(build: Build, ledger: Ledger, setup: Setup, keys: np.ndarray, missing: np.ndarray) -> Iterator[Job]:
-    entries, encoded = ledger.plans.entries, msgspec.msgpack.encode(setup)
-    share = max(_BATCH, -(-len(missing) // build.executor.workers))
-    bounds = np.searchsorted(missing, entries.offsets)
-    for number, names in enumerate(zip(ledger.rows.parts.names, entries.names, strict=True)):
-        for start in range(bounds[number], bounds[number + 1], share):
-            chosen = missing[start : min(start + share, bounds[number + 1])]
-            arguments = (build.folder, encoded, *names, chosen - entries.offsets[number], keys[chosen].tobytes())
+def _jobs(
+    context: Context, plans: Plans, settings: TokenSettings, keys: np.ndarray, entries: np.ndarray
+) -> Iterator[Job]:
+    """Yield a job for each fragment; or several, where there would otherwise be fewer jobs than workers."""
+    encoded_settings = msgspec.msgpack.encode(settings)
+    job_size = max(_BATCH, -(-len(entries) // context.executor.workers))
+    for fragment, held in plans.entries.by_fragment(entries):
+        names = plans.rows.table.names[fragment], plans.entries.names[fragment]
+        for window in windows(len(entries[held]), job_size):
+            chosen = entries[held][window]
+            places = chosen - plans.entries.offsets[fragment]
+            arguments = (context.folder, encoded_settings, *names, places, keys[chosen].tobytes())
             yield Job(_tokenize_entries, arguments, label=len(chosen))
 
 
+# What follows runs in a worker.
+
+
 @lru_cache(1)
-def _encoder(location: str, encoded: bytes) -> Encoder | TranscriptEncoder | ClipEncoder:
-    setup = msgspec.msgpack.decode(encoded, type=Setup)
-    if setup.tokenizer is None:
-        return ClipEncoder()
-    tokenizer = Tokenizer(open_folder(location).read(setup.tokenizer.file).decode(), setup.tokenizer)
-    family = family_from_settings(setup.family)
-    if isinstance(family, Whisper):
-        return TranscriptEncoder(tokenizer, multilingual=family.multilingual, language=setup.settings.language or "en")
-    return Encoder(tokenizer, family, setup.settings)
+def _text_encoder(location: str, encoded_settings: bytes) -> TextEncoder:
+    """Loading a tokenizer takes longer than most jobs, so a worker keeps it."""
+    settings = msgspec.msgpack.decode(encoded_settings, type=TokenSettings)
+    info = settings.tokenizer
+    tokenizer = None if info is None else Tokenizer(open_folder(location).read(info.file).decode(), info)
+    return TextEncoder(settings, tokenizer)
 
 
-def _tokenize_entries(folder: Folder, setup: bytes, rows: str, plans: str, chosen: np.ndarray, keys: bytes) -> None:
-    encoder = _encoder(folder.location, setup)
-    entries = read_table(folder, plans).select(["row", "media", "text"]).take(chosen)
-    samples = read_table(folder, rows)["sample"].take(entries["row"])
+def _tokenize_entries(
+    folder: Folder, encoded_settings: bytes, rows_name: str, entries_name: str, places: np.ndarray, keys: bytes
+) -> None:
+    """Add the entries at `places` of one fragment to the cache. `keys` holds 16 bytes for each."""
+    text = _text_encoder(folder.location, encoded_settings)
+    task = TASKS[text.settings.task]
+    entries = read_table(folder, entries_name).select(["row", "requests", "content"]).take(places)
+    entries = entries.append_column("sample", read_table(folder, rows_name)["sample"].take(entries["row"]))
     records: list[dict[str, Any]] = []
-    tokens = 0
-    for start in range(0, len(chosen), _BATCH):
-        batch = zip(
-            samples[start : start + _BATCH].to_pylist(), entries[start : start + _BATCH].to_pylist(), strict=True
-        )
-        inputs = [
-            (
-                decode_text(entry["text"]) if entry["text"] else decode_sample(sample).text,
-                [decode_plan(each["plan"]) for each in entry["media"]],
-            )
-            for sample, entry in batch
-        ]
-        for number, result in enumerate(encoder.encode(inputs), start):
-            records.append({"key": keys[16 * number : 16 * number + 16]} | _record(result))
-            tokens += records[-1].get("length", 0)
-        if tokens >= _FILE_TOKENS or start + _BATCH >= len(chosen):
+    waiting_tokens = 0
+    for batch in windows(len(entries), _BATCH):
+        for number, entry in enumerate(entries[batch].to_pylist(), batch.start):
+            own_content = entry["content"]
+            content = task.decode_planned(own_content) if own_content else task.decode_sample(entry["sample"]).content
+            try:
+                record = _record(task.encode(content, [decode_plan(each["plan"]) for each in entry["requests"]], text))
+            except RowError as error:
+                record = {"reason": error.reason, "message": error.message}
+            record["key"] = keys[16 * number : 16 * (number + 1)]
+            records.append(record)
+            waiting_tokens += record.get("length", 0)
+        if waiting_tokens >= _FILE_TOKENS or batch.stop == len(entries):
             write_table(folder, "work/tokens/", table_of(records, TOKENS))
-            records, tokens = [], 0
+            records, waiting_tokens = [], 0
 
 
-def _record(result: Tokens | RowError) -> dict[str, Any]:
-    if isinstance(result, RowError):
-        return {"reason": result.reason, "message": result.message}
-    flags = result.types << schemas.TYPE_SHIFT | result.trained
-    positions = np.empty(0, np.int32) if result.positions is None else result.positions.T.ravel()
-    by_type = np.bincount(result.types, minlength=4).tolist()
-    details, warnings = jsonvalues.dumps(result.details), list(map(str, result.warnings))
+def _record(encoded: Encoded) -> dict[str, Any]:
+    flags = encoded.types << schemas.TYPE_SHIFT | encoded.trained
+    positions = np.empty(0, np.int32) if encoded.positions is None else encoded.positions.T.ravel()
+    counts_by_type = np.bincount(encoded.types, minlength=4).tolist()
+    details, warnings = encoded.details.to_json(), list(map(str, encoded.warnings))
     return {
-        "digest": key_of(result.ids.tobytes(), flags.tobytes(), positions.tobytes(), details, warnings),
-        "input_ids": result.ids,
+        "digest": key_of(encoded.ids.tobytes(), flags.tobytes(), positions.tobytes(), details, warnings),
+        "input_ids": encoded.ids,
         "token_flags": flags,
         "positions": positions,
-        "length": len(result.ids),
-        "trained_tokens": np.count_nonzero(result.trained),
-        **{f"{kind}_tokens": by_type[number] for kind, number in TOKEN_TYPES.items()},
-        "first_media": result.media[0],
-        "media_count": result.media[1] - result.media[0],
+        "length": len(encoded.ids),
+        "trained_tokens": np.count_nonzero(encoded.trained),
+        **{f"{kind}_tokens": counts_by_type[number] for kind, number in TOKEN_TYPES.items()},
+        "first_media": encoded.media.start,
+        "media_count": len(encoded.media),
         "details": details,
         "warnings": warnings,
     }

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.errors import DatasetError
+from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
 from mmprep.store.media_writer import RECORDS, open_media_cache, shards_of
 from mmprep.store.shards import rows_by_shard, usable_files
@@ -32,12 +33,25 @@ def _published_records(folder: Folder, keys: np.ndarray) -> Iterator[pa.Table]:
                     yield rows.select(RECORDS.names)
 
 
-def adopt_from_versions(folder: Folder, keys: np.ndarray) -> bool:
+def media_cache_with(folder: Folder, keys: np.ndarray, other: Folder | None) -> Cache:
+    """Open the media cache, after taking the `keys` that it lacks from the published version, and then from `other`."""
+    cache = open_media_cache(folder)
+    missing = keys[cache.find(keys) < 0]
+    if len(missing) and _adopt_from_versions(folder, missing):
+        cache = open_media_cache(folder)
+        missing = keys[cache.find(keys) < 0]
+    if len(missing) and other is not None:
+        _take_media(folder, other, missing)
+        cache = open_media_cache(folder)
+    return cache
+
+
+def _adopt_from_versions(folder: Folder, keys: np.ndarray) -> bool:
     """Record published items again, as after work/ was deleted. Return whether there were any."""
     return bool([write_table(folder, "work/media/", records) for records in _published_records(folder, keys)])
 
 
-def take_media(folder: Folder, other: Folder, keys: np.ndarray) -> None:
+def _take_media(folder: Folder, other: Folder, keys: np.ndarray) -> None:
     """Link or copy the shards of `other` that hold any of `keys`. Nothing in `other` changes."""
     cache = open_media_cache(other, tidy=False)
     found = cache.find(keys)

@@ -114,6 +114,17 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
 
 
+def mixed_keys(keys: np.ndarray, salts: np.ndarray) -> np.ndarray:
+    """Return keys that depend on both arguments. `salts` holds one for each key, or one for all."""
+    mixed = keys.view(np.uint64).reshape(-1, 2) ^ salts.view(np.uint64).reshape(-1, 2)
+    return mixed.view(KEY_DTYPE).ravel()
+
+
+def windows(count: int, size: int) -> Iterator[slice]:
+    """Yield slices that cover `count` things, `size` at a time, for work whose memory must stay bounded."""
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Number the distinct keys in order of appearance. Return where each first stands, and every key's number.
 

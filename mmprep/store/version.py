@@ -4,14 +4,14 @@ import re
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from mmprep.errors import DatasetError, UnknownName
 from mmprep.hashing import checksum
 from mmprep.store.folder import CURRENT, REJECTS_FILE, Folder
+from mmprep.store.requirements import NEWEST_FORMAT, refuse_unknown, requirements_of
 from mmprep.store.tables import FileInfo
 
-FORMAT_VERSION = 1
 SPLITS = ("train", "validation")
 _FINGERPRINT = re.compile(r"[0-9a-f]{4,32}")
 _FILE_NAME = re.compile(r"(media|packs|index|tokenizer)/[a-z0-9-]+\.(safetensors|arrow|json)")
@@ -39,7 +39,8 @@ class Model(Struct, frozen=True):
 
 class Version(Struct, frozen=True, kw_only=True):
     format: str = "mmprep"
-    format_version: int = FORMAT_VERSION
+    format_version: int
+    requires: list[str] | UnsetType = UNSET  # from format 2 on; see requirements.py
     checksum: str = _BLANK.decode()  # of this file, with zeros here
     fingerprint: str
     published_at: float  # seconds since 1970
@@ -67,24 +68,27 @@ class Version(Struct, frozen=True, kw_only=True):
 
 
 def read_version_file(folder: Folder, name: str) -> Version:
+    """Return a version. Raises `UnknownName` if it needs a later mmprep, and `DatasetError` if it is damaged."""
     path, data = folder.path(name), folder.read(name)
-    mend = "Open another version from versions/, or build the dataset again."
+    fix = "Open another version from versions/, or build the dataset again."
     try:
         stated = msgspec.json.decode(data, type=dict)
         if stated.get("format") != "mmprep":
-            raise DatasetError(f"{path} does not describe an mmprep dataset. {mend}")
-        if stated["format_version"] > FORMAT_VERSION:
+            raise DatasetError(f"{path} does not describe an mmprep dataset. {fix}")
+        if stated["format_version"] > NEWEST_FORMAT:
             raise UnknownName(
                 f"{path} has format version {stated['format_version']}, and this mmprep reads up to "
-                f"{FORMAT_VERSION}. Upgrade mmprep."
+                f"{NEWEST_FORMAT}. Upgrade mmprep."
             )
+        if checksum(data.replace(stated["checksum"].encode(), _BLANK, 1)) != stated["checksum"]:
+            raise DatasetError(f"{path} is damaged or was edited: its checksum is wrong. {fix}")
+        refuse_unknown(path, stated.get("requires", ()))  # What is unknown may have changed the other keys.
         version = msgspec.convert(stated, Version)
-    except (msgspec.DecodeError, UnicodeError, KeyError, TypeError) as error:
-        raise DatasetError(f"{path} is damaged ({error}). {mend}") from error
-    if checksum(data.replace(version.checksum.encode(), _BLANK, 1)) != version.checksum:
-        raise DatasetError(f"{path} is damaged or was edited: its checksum is wrong. {mend}")
+        refuse_unknown(path, requirements_of(task=version.layout.task, family=version.layout.family["name"]))
+    except (msgspec.DecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
+        raise DatasetError(f"{path} is damaged ({error}). {fix}") from error
     if not all(_FILE_NAME.fullmatch(file) for file in (*version.files, *version.tables.values())):
-        raise DatasetError(f"{path} names files outside the dataset. {mend}")
+        raise DatasetError(f"{path} names files outside the dataset. {fix}")
     return version
 
 

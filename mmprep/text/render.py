@@ -1,4 +1,4 @@
-"""A sample's turns and media plans → its text, with the places of its answers and its media."""
+"""A conversation and its media plans become one text, with the places of its answers and its media."""
 
 import re
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ from mmprep import jsonvalues
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.families.base import Expansion, Family, Spell
-from mmprep.manifest.sample import Text, Turn
+from mmprep.manifest.sample import Conversation, Turn
 from mmprep.media.types import Plan
+from mmprep.text.guard import Guard
 from mmprep.text.template import ChatTemplate, Message
-from mmprep.text.tokenizer import Guard
 
 Span = tuple[int, int]
 _EMPTY_THOUGHT = re.compile(r"\s*<think>\s*</think>\s*")
@@ -38,30 +38,36 @@ class Renderer:
     family: Family
     spell: Spell
     guard: Guard
-    response_prefix: str | None  # None unless the task is "prompt"
 
-    def __call__(self, text: Text, plans: Sequence[Plan]) -> Rendered:
-        self._refuse_ignored(text)
-        expansions = [self.family.expand(plan, self.spell) for plan in plans]
-        is_prompt = self.response_prefix is not None
-        written = self.template.render(
-            [self._message(turn, expansions) for turn in text.turns],
-            tools=self._guarded_json(text.tools),
-            add_generation_prompt=is_prompt,
-        )
-        rendered = _expand(written + (self.response_prefix or ""), expansions)
-        if is_prompt:
-            rendered.closing = self.template.generation_prompt_start(rendered.text)
-        else:
-            self._find_answers(rendered, [turn for turn in text.turns if turn.role == "assistant"])
+    def with_answers(self, conversation: Conversation, plans: Sequence[Plan]) -> Rendered:
+        """Render a conversation to train on."""
+        rendered = _expand(*self._written(conversation, plans, add_generation_prompt=False))
+        self._find_answers(rendered, [turn for turn in conversation.turns if turn.role == "assistant"])
         return rendered
 
-    def _refuse_ignored(self, text: Text) -> None:
+    def with_generation_prompt(self, conversation: Conversation, plans: Sequence[Plan], prefix: str) -> Rendered:
+        """Render a conversation for the model to go on with, after the start of its response, `prefix`."""
+        written, expansions = self._written(conversation, plans, add_generation_prompt=True)
+        rendered = _expand(written + prefix, expansions)
+        rendered.closing = self.template.generation_prompt_start(rendered.text)
+        return rendered
+
+    def _written(
+        self, conversation: Conversation, plans: Sequence[Plan], *, add_generation_prompt: bool
+    ) -> tuple[str, list[list[Expansion]]]:
+        """Return what the template writes, and what then takes the place of each media item in it."""
+        self._refuse_ignored(conversation)
+        expansions = [self.family.expand(plan, self.spell) for plan in plans]
+        messages = [self._message(turn, expansions) for turn in conversation.turns]
+        tools = self._guarded_json(conversation.tools)
+        return self.template.render(messages, tools=tools, add_generation_prompt=add_generation_prompt), expansions
+
+    def _refuse_ignored(self, conversation: Conversation) -> None:
         needs = {
-            "tools": bool(text.tools),
-            "tool calls": any(turn.tool_calls for turn in text.turns),
-            "tool replies": any(turn.role == "tool" for turn in text.turns),
-            "system prompts": text.turns[0].role == "system",
+            "tools": bool(conversation.tools),
+            "tool calls": any(turn.tool_calls for turn in conversation.turns),
+            "tool replies": any(turn.role == "tool" for turn in conversation.turns),
+            "system prompts": conversation.turns[0].role == "system",
         }
         if ignored := [name for name, needed in needs.items() if needed and name in self.template.ignores]:
             raise RowError(

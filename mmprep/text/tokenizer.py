@@ -1,37 +1,14 @@
-"""The exported tokenizer, and the guard that keeps control tokens in users' text as plain text."""
+"""This is the exported tokenizer. No other module of a build imports the `tokenizers` library."""
 
 import json
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import tokenizers
-from msgspec import Struct
 
 from mmprep.errors import UsageError
-
-# Two Unicode noncharacters. Inside a control token they stop it from matching, and the normaliser then drops them.
-GUARD = "\ufdd0\ufdef"
-
-
-class TokenizerInfo(Struct, frozen=True):
-    file: str  # in the dataset's folder
-    special_tokens: dict[str, str]
-    pad_token_id: int
-    prefix_ids: tuple[int, ...]  # what `add_special_tokens` puts around a text
-    suffix_ids: tuple[int, ...]
-    languages: dict[str, str] = {}  # Whisper's, name → code
-
-
-class Guard:
-    def __init__(self, control_texts: Iterable[str]) -> None:
-        texts = sorted({text for text in control_texts if len(text) > 1}, key=len, reverse=True)
-        # Each match is one character long, so that control texts which overlap are all broken up.
-        self._pattern = re.compile(f"(?=(?:{'|'.join(map(re.escape, texts)) or '(?!)'})).", re.DOTALL)
-        self._any = re.compile("|".join(map(re.escape, texts)) or "(?!)")
-
-    def __call__(self, text: str) -> str:
-        return self._pattern.sub(lambda match: match[0] + GUARD, text) if self._any.search(text) else text
+from mmprep.text.guard import GUARD
+from mmprep.text.settings import TokenizerInfo
 
 
 class Tokenizer:
@@ -67,8 +44,6 @@ class Tokenizer:
             raise UsageError(f"The model uses token {token_id}, which its tokenizer lacks. Save both together again.")
         return text
 
-    def encode(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
-        plain = iter(self._plain.encode_batch([text for text in texts if GUARD not in text], add_special_tokens=False))
-        return [
-            self._guarded.encode(text, add_special_tokens=False) if GUARD in text else next(plain) for text in texts
-        ]
+    def encode(self, text: str) -> tokenizers.Encoding:
+        """Tokenize `text`, and add nothing around it."""
+        return (self._guarded if GUARD in text else self._plain).encode(text, add_special_tokens=False)

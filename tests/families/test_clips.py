@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from mmprep.errors import UsageError
-from mmprep.families.clips import clip_view
 from mmprep.media import decode
 from mmprep.recipe.schema import ClipSettings
+from mmprep.tasks.clip_sizes import clip_view
 from tests.support.evaluate import InThisProcess
 from tests.support.media import number_in, plain_decode, psnr, resized, write_video
 from tests.support.rows import reasons, warning_codes

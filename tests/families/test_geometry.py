@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from qwen_vl_utils import vision_process
 
 from mmprep.checkpoint import find_checkpoint
-from mmprep.families import detect_family
+from mmprep.families.choosing import detect_family
 from mmprep.families.qwen_geometry import fit_to_grid, frame_count
 from mmprep.media.timeline import spread_indices
 from mmprep.recipe.schema import ImageSettings, VideoSettings

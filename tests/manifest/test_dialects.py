@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmprep.errors import MmprepError, UsageError
-from mmprep.manifest import files
+from mmprep.inputs.reading import read_records
 from tests.support import reference
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, image_row, reasons, video_row, warning_codes, write_rows
@@ -108,18 +108,18 @@ def test_every_file_form_gives_the_same_tokens(build, picture, tmp_path):
 
 
 def test_a_json_array_is_read_across_blocks_and_a_fault_names_its_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_BLOCK", 7)
+    monkeypatch.setattr("mmprep.inputs.json_array.BLOCK_CHARACTERS", 7)
     rows = [chat("é" * n, "]},", score=math.inf, count=10**30) for n in range(30)]
     (path := tmp_path / "a.json").write_text(text := json.dumps(rows, indent=1))
-    assert [(line, json.loads(row)) for line, row in files.read_rows(str(path))] == list(enumerate(rows, 1))
+    assert [(row.line, json.loads(row.text)) for row in read_records(str(path))] == list(enumerate(rows, 1))
     for broken, line in ((text[:-200], text[:-200].count("\n") + 1), (text.replace('"role"', "role", 1), 5)):
         path.write_text(broken)
         with pytest.raises(MmprepError, match=rf"a\.json:{line}: not valid JSON"):
-            list(files.read_rows(str(path)))
+            list(read_records(str(path)))
 
 
 def test_a_bad_row_costs_only_itself(build, monkeypatch):
-    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 30_000)
+    monkeypatch.setattr("mmprep.inputs.records.MAX_ROW_CHARACTERS", 30_000)
     bad = {
         '{"messages": [': "bad_json",
         "[1, 2]": "unknown_shape",

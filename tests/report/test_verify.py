@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
-from mmprep.report.reference import Reference
+from mmprep.report.reference import Comparison
 from mmprep.report.verify import verify
 from mmprep.store.folders import open_folder
 from mmprep.store.tables import write_index
@@ -29,7 +29,7 @@ def flip(path, draw):
 
 
 def findings(build, **options):
-    found = Reference(str(build.out), **{"model": None, "recipe_template": False} | options).check(99)
+    found = Comparison(str(build.out), **{"model": None, "recipe_template": False} | options).check(99)
     return [(finding.verdict, finding.detail) for finding in found]
 
 

@@ -12,7 +12,7 @@ import torch
 import mmprep
 from mmprep.media.files import content_id
 from mmprep.media.types import MediaFile
-from mmprep.stages.context import ALGORITHMS
+from mmprep.work.context import ALGORITHMS
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, image_row, reasons, video_row
 

@@ -118,14 +118,14 @@ def test_many_chunks_and_token_shards_give_the_same_dataset_as_one(build, mixed_
     rows = [*texts(30), "{", *mixed_rows, image_row("missing.png"), chat("a", "word " * 600), *mixed_rows]
     whole = build(rows, seq_len=512, split__validation=0.2)
     for setting, value in {
-        "read.CHUNK_ROWS": 4,
-        "write.SHARD_TOKENS": 900,
-        "write._WINDOW": 2,
-        "write._WINDOW_TOKENS": 300,
-        "probe._WINDOW": 2,
-        "decode._WINDOW": 1,
+        "stages.read.SLICE_ROWS": 4,
+        "work.version_writer.SHARD_TOKENS": 900,
+        "work.version_writer._WINDOW": 2,
+        "work.version_writer._WINDOW_TOKENS": 300,
+        "stages.probe._WINDOW": 2,
+        "stages.decode._WINDOW": 1,
     }.items():
-        monkeypatch.setattr(f"mmprep.stages.{setting}", value)
+        monkeypatch.setattr(f"mmprep.{setting}", value)
     pieces = build(None, seq_len=512, split__validation=0.2, out=tmp_path / "pieces")
     assert len(list(tmp_path.glob("pieces/packs/*"))) > 2
     assert pieces.fingerprint == whole.fingerprint and pieces.rejects == whole.rejects

@@ -10,9 +10,9 @@ from pathlib import Path
 import pyarrow as pa
 
 import mmprep
+from mmprep.build.options import BuildOptions
+from mmprep.build.run import run_build
 from mmprep.executors.local import LocalExecutor
-from mmprep.stages.build import run_build
-from mmprep.stages.options import BuildOptions
 from tests.support.rows import write_rows
 
 COMMAND = [str(Path(sys.executable).with_name("mmprep"))]

@@ -30,8 +30,6 @@ def kill_at(step):
 
 
 def main(start, copies, *arguments):
-    import mmprep.cli.building
-    import mmprep.stages.build  # noqa: F401
     from mmprep.cli.commands import app
 
     LocalExecutor.start = lambda self, count: None

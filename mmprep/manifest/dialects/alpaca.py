@@ -2,11 +2,19 @@
 
 from typing import Any
 
+from mmprep.manifest.dialects import problem
 from mmprep.manifest.row import Row, as_json, as_text, bad_field
 from mmprep.manifest.turns import DraftTurn, turn_of
 
 SHAPES = (("instruction", "input", "output"), ("query", "response"))
-ANSWER_KEYS = ("output", "response")
+_ANSWER_KEYS = ("output", "response")
+
+
+def recognises(row: Row) -> bool:
+    """Beside another question, an "instruction" or a "query" that has no answer is only one more field."""
+    if row.peek("instruction", "query") is None:
+        return False
+    return row.peek(*_ANSWER_KEYS) is not None or not problem.recognises(row)
 
 
 def read(row: Row) -> tuple[list[DraftTurn], Any]:
@@ -23,6 +31,6 @@ def read(row: Row) -> tuple[list[DraftTurn], Any]:
         turns.append(turn_of("user", "\n".join(line for line in lines if line), "instruction"))
     else:
         turns.append(turn_of("user", row.take("query"), "query"))
-    if (answer := row.take(*ANSWER_KEYS)) is not None:
+    if (answer := row.take(*_ANSWER_KEYS)) is not None:
         turns.append(turn_of("assistant", answer, "output"))
     return turns, None

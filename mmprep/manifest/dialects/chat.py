@@ -8,6 +8,10 @@ from mmprep.manifest.turns import DraftTurn, read_messages
 SHAPES = (("messages",), ("conversations",))
 
 
+def recognises(row: Row) -> bool:
+    return row.peek("messages", "conversations") is not None
+
+
 def read(row: Row) -> tuple[list[DraftTurn], Any]:
     name = "messages" if row.peek("messages") is not None else "conversations"
     return read_messages(row.take("messages", "conversations"), name, row.renames), None

@@ -4,18 +4,19 @@ from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
+from mmprep.manifest.dialects.unknown import unknown_shape
 from mmprep.manifest.media_entries import media_ref
 from mmprep.manifest.row import Row, as_json, as_number, as_text, bad_field
-from mmprep.manifest.sample import Clip, MediaOptions, Sample, Text, Window
-from mmprep.recipe.schema import ClipSettings
+from mmprep.manifest.sample import Clip, MediaOptions, Sample, Window
+from mmprep.manifest.settings import ParseSettings
 
 SHAPES = (("video", "caption", "chunk_index"),)
 CAPTION_KEYS = ("caption", "t2w_windows", "i2w_windows_later_frames")
 
 
-def read(row: Row, settings: ClipSettings) -> Sample | None:
+def read(row: Row, settings: ParseSettings) -> Sample[Clip]:
     if (entry := row.take("video", "video_path")) is None:
-        return None
+        raise unknown_shape(row, list(SHAPES))
     ref = media_ref("video", entry)
     if len(ref.sources) > 1 or ref.is_frame_list or ref.options != MediaOptions():
         raise bad_field("video", entry, "one video file, with no settings: windows and [clips] choose its frames")
@@ -43,7 +44,7 @@ def read(row: Row, settings: ClipSettings) -> Sample | None:
         if (count := _stated(row.peek("num_frames", "nb_frames", "total_frames", "frame_count")))
         else None,
     )
-    return Sample(Text(), [ref], clip=clip)
+    return Sample(clip, [ref])
 
 
 def _stated(value: Any) -> float | None:
@@ -54,7 +55,7 @@ def _stated(value: Any) -> float | None:
         return None
 
 
-def _windows(listed: Any, settings: ClipSettings, row_caption: Any) -> list[Window]:
+def _windows(listed: Any, settings: ParseSettings, row_caption: Any) -> list[Window]:
     wanted = 'a list of objects with "start_frame" and "end_frame"'
     listed = as_json(listed, settings.windows_key, wanted)
     if not isinstance(listed, list) or not listed or not all(isinstance(window, dict) for window in listed):

@@ -9,6 +9,10 @@ from mmprep.manifest.turns import DraftTurn, read_messages, turn_of
 SHAPES = (("prompt", "completion"), ("problem", "answer"), ("question", "answer"))
 
 
+def recognises(row: Row) -> bool:
+    return row.peek("prompt", "problem", "question") is not None
+
+
 def read(row: Row) -> tuple[list[DraftTurn], Any]:
     turns = _turns(row, "user", row.take("prompt", "problem", "question"), "prompt")
     for turn in turns:

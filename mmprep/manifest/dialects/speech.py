@@ -2,20 +2,21 @@
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
+from mmprep.manifest.dialects.unknown import unknown_shape
 from mmprep.manifest.media_entries import media_ref
 from mmprep.manifest.row import Row, as_text
-from mmprep.manifest.sample import Sample, Text, Turn
+from mmprep.manifest.sample import Sample, Transcript
 
 SHAPES = (("audio_filepath", "text", "offset", "duration", "language"),)
 
 
-def read(row: Row) -> Sample | None:
+def read(row: Row) -> Sample[Transcript]:
     if (entry := row.take("audio_filepath", "audio")) is None:
-        return None
+        raise unknown_shape(row, list(SHAPES))
     ref = media_ref("audio", entry, {name: row.take(name) for name in ("offset", "duration")})
     if (transcript := row.take("text", "sentence", "transcription")) is None:
         raise RowError(
             Reason.NOTHING_TO_TRAIN, 'the row has no "text". Add its transcript, or map it: --set fields.text=NAME'
         )
     language = as_text(row.take("language", "lang", "source_lang") or "", "language")
-    return Sample(Text([Turn("user", [0]), Turn("assistant", [as_text(transcript, "text")])], language=language), [ref])
+    return Sample(Transcript(as_text(transcript, "text"), language), [ref])

@@ -1,0 +1,105 @@
+"""These must hold before a build may replace a published dataset."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmprep.build.options import BuildOptions
+from mmprep.errors import DatasetError, MmprepError, TooManyRejects, UnknownName, UsageError
+from mmprep.reporter import Reporter
+from mmprep.store.folder import CURRENT, Folder
+from mmprep.store.tables import is_intact, read_table, to_numpy
+from mmprep.store.version import Version, read_version_file, version_files
+from mmprep.work.ledger import Ledger
+
+_FEW_ROWS = 10
+_REJECT_SHARE = 0.05
+_LOST_SHARE = 0.2
+
+
+def published_version(folder: Folder) -> Version | None:
+    """Return the current version; if dataset.json is damaged, the latest one that is not."""
+    if not folder.exists(CURRENT):
+        return None
+    for name in [CURRENT, *reversed(version_files(folder))]:
+        try:
+            return read_version_file(folder, name)
+        except UnknownName:
+            raise
+        except DatasetError:
+            continue
+    return None
+
+
+def stop_or_warn(error: UsageError, options: BuildOptions, reporter: Reporter) -> None:
+    """Raise `error`. A dry run harms nothing, so it only says that the real build would stop."""
+    if not options.dry_run:
+        raise error
+    reporter.note(f"The real build would stop: {error}")
+
+
+def refuse_replacement(options: BuildOptions, previous: Version | None, model: str | None, reporter: Reporter) -> None:
+    """Stop a build that would, most likely by mistake, put another model's dataset or a trial over a real one."""
+    if previous is None or options.force or options.until != "pack":
+        return
+    if model != previous.model.name:
+        cause = f"a dataset for {previous.model.name or 'no model'}, and this build is for {model or 'no model'}"
+    elif options.limit is not None and not previous.counts.get("limited"):
+        cause = f"a whole dataset, and --limit would leave {options.limit:,} rows"
+    else:
+        return
+    error = UsageError(f"{options.out} holds {cause}. Give --force to replace it, or --out another folder.")
+    stop_or_warn(error, options, reporter)
+
+
+def refuse_loss(options: BuildOptions, previous: Version | None, samples: int) -> None:
+    """Stop a build that has lost many samples, as it does when a manifest is only half written."""
+    if previous is not None and not options.force and samples < (1 - _LOST_SHARE) * previous.counts["samples"]:
+        raise MmprepError(
+            f"The published dataset has {previous.counts['samples']:,} samples, and this build has {samples:,}. "
+            "Nothing was published. If the manifest is whole and that is meant, give --force."
+        )
+
+
+@dataclass(frozen=True)
+class KnownRows:
+    """These are the hashes of the published version's rows."""
+
+    rows: np.ndarray
+    rejected: np.ndarray
+
+    @classmethod
+    def of(cls, folder: Folder, previous: Version | None) -> "KnownRows":
+        hashes = {
+            title: to_numpy(read_table(folder, name)["row_hash"])
+            for title, name in (previous.tables if previous else {}).items()
+            if title.startswith(("samples", "rejects")) and is_intact(folder, name)
+        }
+        none = np.empty(0, np.uint64)
+        return cls(np.concatenate([none, *hashes.values()]), hashes.get("rejects", none))
+
+    def new_rejects(self, ledger: Ledger) -> int:
+        """Return how many of the rejects are of rows that the published version did not reject."""
+        hashes = ledger.rows.hashes[ledger.plans.row_of_entry[ledger.rejected()]]
+        return int((~np.isin(hashes, self.rejected)).sum())
+
+
+def check_rejects(ledger: Ledger, known: KnownRows, allowed_share: float | None) -> None:
+    """Raise `TooManyRejects` if they are. A row counts as rejected when none of its entries is kept."""
+    is_rejected = np.ones(len(ledger.rows), bool)
+    is_rejected[ledger.plans.row_of_entry[ledger.accepted()]] = False
+    if is_rejected.all():
+        raise TooManyRejects("Every row was rejected.")
+    share = _REJECT_SHARE if allowed_share is None else allowed_share
+    _check_share("rows", is_rejected, share, always_allowed=_FEW_ROWS if allowed_share is None else 0)
+    if is_rejected.any() and len(known.rows):
+        is_new = ~np.isin(ledger.rows.hashes, known.rows)
+        _check_share("new or changed rows", is_rejected[is_new], share, always_allowed=_FEW_ROWS)
+
+
+def _check_share(title: str, is_rejected: np.ndarray, share: float, *, always_allowed: int) -> None:
+    count, total = int(is_rejected.sum()), len(is_rejected)
+    if count > always_allowed and count > share * total:
+        raise TooManyRejects(
+            f"{count:,} of {total:,} {title} were rejected, over the {share:.0%} that --max-rejects allows."
+        )

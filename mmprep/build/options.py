@@ -1,0 +1,27 @@
+"""The options say what the user asked of one build. They come from flags, or from `mmprep.pack`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Stage = Literal["decode", "tokenize", "bucket", "pack"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions:
+    manifests: tuple[str, ...]
+    out: str
+    until: Stage = "pack"
+    recipe: str | None = None
+    model: str | None = None
+    seq_len: int | None = None
+    assignments: tuple[str, ...] = ()
+    media_roots: tuple[str, ...] = ()
+    workers: int | None = None
+    max_rejects: float | None = None
+    limit: int | None = None
+    dry_run: bool = False
+    allow_http: bool = False
+    ray: str | None = None
+    force: bool = False
+    reuse: str | None = None
+    gc_keep_days: float | None = None  # None for no garbage collection

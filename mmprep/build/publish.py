@@ -1,0 +1,119 @@
+"""A build publishes a version, unless the current one was made from the same inputs."""
+
+import time
+from typing import Any
+
+import xxhash
+
+from mmprep.build.settings import Settings
+from mmprep.hashing import checksum, key_of
+from mmprep.locations import absolute, storable
+from mmprep.recipe.loading import as_table
+from mmprep.stages.pack import pack
+from mmprep.store.folder import CURRENT, Folder, stated_checksum
+from mmprep.store.requirements import format_fields
+from mmprep.store.shards import usable_files
+from mmprep.store.tables import FileInfo, is_intact
+from mmprep.store.version import SPLITS, Layout, Model, Version, publish
+from mmprep.text.settings import TokenSettings
+from mmprep.work.context import ALGORITHMS, Context
+from mmprep.work.ledger import Ledger
+from mmprep.work.packs import Packs
+from mmprep.work.samples import Samples
+from mmprep.work.tokens import Tokens
+from mmprep.work.version_writer import Results, VersionWriter
+
+
+def publish_packs(
+    context: Context,
+    settings: Settings,
+    token_settings: TokenSettings,
+    results: Results,
+    previous: Version | None,
+    *,
+    is_limited: bool,
+) -> Version:
+    """Run the pack stage, write the files, and commit. Return the version that is then current."""
+    folder, recipe, tokenizer = context.folder, context.recipe, token_settings.tokenizer
+    inputs = key_of(ALGORITHMS, settings.given, recipe, token_settings, is_limited, _results_key(results)).hex()
+    if previous is not None and previous.inputs == inputs and _is_intact(folder, previous):
+        folder.touch(CURRENT)  # Make compares its time with the manifest's.
+        return previous
+
+    with context.reporter.progress("Packing", None, ""):
+        packs = pack(recipe, results.samples)
+    written = VersionWriter(context, results, packs).write()
+    context.done.packs_written += len(packs)
+    if tokenizer is not None:
+        definition = folder.read(tokenizer.file)
+        written.files[tokenizer.file] = FileInfo(len(definition), checksum(definition))
+
+    layout = Layout(
+        task=recipe.task,
+        kind=str(recipe.pack.layout),
+        seq_len=recipe.pack.seq_len,
+        align=recipe.pack.multiple,
+        pad_token_id=0 if tokenizer is None else tokenizer.pad_token_id,
+        family=token_settings.family,
+        focus_pool=recipe.chunks.focus_pool if recipe.chunks.is_set else None,
+    )
+    model = Model(
+        name=recipe.model,
+        fingerprint=key_of(tokenizer, token_settings.family, settings.chat_template).hex(),
+        tokenizer=None if tokenizer is None else tokenizer.file,
+        chat_template=settings.chat_template,
+    )
+    counts = count_samples(results.ledger, results.tokens, results.samples, packs)
+    version = Version(
+        **format_fields(task=layout.task, family=layout.family["name"], codecs=written.encodings),
+        fingerprint=written.fingerprint.finish(layout),
+        published_at=time.time(),
+        inputs=inputs,
+        model=model,
+        manifests={storable(name): storable(absolute(name)) for name in results.ledger.rows.manifests},
+        recipe=as_table(recipe),
+        recipe_as_given=as_table(settings.given),
+        layout=layout,
+        counts=counts | {"limited": is_limited, "warnings": dict(written.warnings.most_common())},
+        tables=written.tables,
+        files=dict(sorted(written.files.items())),
+    )
+    publish(folder, version)
+    return version
+
+
+def count_samples(ledger: Ledger, tokens: Tokens, samples: Samples, packs: Packs) -> dict[str, Any]:
+    """Return the figures that dataset.json keeps under `counts`."""
+    total = int(samples.lengths.sum())
+    by_kind = {
+        kind: int(tokens.column(f"{kind}_tokens", samples.entries).sum())
+        for kind in ("trained", "image", "video", "audio")
+    }
+    text = total - by_kind["image"] - by_kind["video"] - by_kind["audio"]
+    return {
+        "rows": len(ledger.rows),
+        "samples": len(samples),
+        "rejected": len(ledger.rejected()),
+        "packs": len(packs),
+        "fill": total / packs.slots if samples.padding is None else 1 - samples.padding,
+        "histogram": samples.histogram,
+        "tokens": {"total": total, "text": text, **by_kind, "padding": packs.slots - total},
+        "splits": {name: int((samples.splits == number).sum()) for number, name in enumerate(SPLITS)},
+    }
+
+
+def _results_key(results: Results) -> bytes:
+    """Return a hash of the stages' results. A work file's name is its checksum, so the names stand for the content."""
+    ledger = results.ledger
+    rejects = xxhash.xxh3_128(ledger.is_accepted.tobytes())
+    for table in ledger.rejects():
+        rejects.update(key_of(table["message"].to_pylist()))
+    return key_of(ledger.plans.entries.names, results.items.record_files, rejects.digest())
+
+
+def _is_intact(folder: Folder, version: Version) -> bool:
+    return (
+        all(folder.exists(name) and folder.read(name) == version.encode() for name in (CURRENT, version.name))
+        and usable_files(folder, version.files) == version.files.keys()
+        and all(is_intact(folder, name) for name in version.files if stated_checksum(name))
+    )

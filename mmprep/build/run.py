@@ -1,0 +1,212 @@
+"""One build runs from the first stage to the one that was asked for."""
+
+import tempfile
+import time
+import uuid
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+
+from mmprep.build import estimate, guards, history
+from mmprep.build.options import BuildOptions
+from mmprep.build.publish import count_samples, publish_packs
+from mmprep.build.settings import Settings, resolve_settings
+from mmprep.build.summary import Summary, count_rejects, list_rejects
+from mmprep.build.tokenizer_export import tokenizer_export
+from mmprep.errors import Terminated, TooManyRejects, UsageError
+from mmprep.executors.base import Executor
+from mmprep.hashing import checksum, key_of
+from mmprep.inputs.finding import find_manifests
+from mmprep.recipe.loading import as_table
+from mmprep.reporter import Reporter
+from mmprep.stages.bucket import bucket
+from mmprep.stages.decode import decode
+from mmprep.stages.pack import pack
+from mmprep.stages.plan import plan
+from mmprep.stages.probe import media_search, probe
+from mmprep.stages.read import read
+from mmprep.stages.tokenize import tokenize
+from mmprep.store.folder import REJECTS_FILE, Folder
+from mmprep.store.folders import open_folder
+from mmprep.store.gc import collect, prune_work
+from mmprep.store.media_writer import recover_open_shards
+from mmprep.store.version import Version
+from mmprep.store.warnings import warning_examples
+from mmprep.text.settings import TokenizerInfo, TokenSettings
+from mmprep.work.context import ALGORITHMS, Context
+from mmprep.work.files import Files
+from mmprep.work.items import Items
+from mmprep.work.ledger import Ledger
+from mmprep.work.samples import Samples
+from mmprep.work.tokens import Tokens
+from mmprep.work.version_writer import Results
+
+
+def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> Summary:
+    """Build, and stop `executor`. Where there are too many rejects, the summary has an `error`."""
+    started = time.monotonic()
+    manifests, folder = find_manifests(options.manifests), open_folder(options.out)
+    last = history.load_last(folder)
+    settings = resolve_settings(options, guards.published_version(folder), last, reporter)
+    with ExitStack() as stack:
+        if options.dry_run:
+            try:
+                folder.refuse_if_foreign()
+            except UsageError as error:
+                guards.stop_or_warn(error, options, reporter)
+            folder = Folder(stack.enter_context(tempfile.TemporaryDirectory(prefix="mmprep-dry-run-")))
+        stack.enter_context(folder.locked())
+        try:
+            _check_shared(folder, executor)
+            recover_open_shards(folder)
+            folder.clear_scratch()
+            context = Context(
+                folder, settings.recipe, settings.task, settings.family, executor, reporter, options.allow_http
+            )
+            summary = _Run(context, options, settings, last).through_stages(manifests)
+            executor.on_every_node(folder.clear_scratch)
+            folder.clear_scratch()
+            if summary.published and options.gc_keep_days is not None:
+                summary.gc = collect(folder, keep_days=options.gc_keep_days, dry_run=False)
+        except Terminated:
+            executor.close()
+            recover_open_shards(folder)
+            raise
+        finally:
+            executor.close()  # No worker may write once the lock is given up.
+    summary.seconds = round(time.monotonic() - started, 3)
+    return summary
+
+
+def _check_shared(folder: Folder, executor: Executor) -> None:
+    """Make sure that every node of a cluster sees a file that the driver writes."""
+    if not executor.is_distributed:
+        return
+    name = f"work/tmp/{uuid.uuid4().hex}.tmp"
+    folder.write(name, b"")
+    try:
+        blind = [node for node, sees in executor.on_every_node(folder.exists, name).items() if not sees]
+    finally:
+        folder.delete(name)
+    if blind:
+        raise UsageError(
+            f"The node {blind[0]} does not see {folder.location}. Give --out a folder that all nodes share, "
+            "or one in object storage that all have credentials for."
+        )
+
+
+class _Run:
+    """This calls the stages in turn, checks the rejects between them, and fills in the summary."""
+
+    def __init__(self, context: Context, options: BuildOptions, settings: Settings, last: history.LastBuild) -> None:
+        self._context, self._options, self._settings, self._last = context, options, settings, last
+        self._previous = guards.published_version(context.folder)
+        self._known = guards.KnownRows.of(context.folder, self._previous)
+        self._summary = Summary(
+            stage=options.until, out=options.out, model=context.recipe.model, dry_run=options.dry_run
+        )
+        self._hashes = {  # of what the next build compares with its own, to say what changed
+            "the chat template": checksum(settings.chat_template.encode()),
+            "the model's preprocessing settings": key_of(settings.family).hex(),
+        }
+
+    def through_stages(self, manifests: list[str]) -> Summary:
+        context, options = self._context, self._options
+        checkpoint = None if options.until == "decode" else self._settings.checkpoint
+        search = media_search(context, options.media_roots, [*options.manifests, options.out])
+        with tokenizer_export(context, checkpoint) as wait_for_tokenizer:
+            rows = read(context, manifests, limit=options.limit)
+            with probe(context, rows, search) as files:
+                ledger = Ledger(plan(context, rows, files))
+                self._hashes |= {"the manifest": rows.content_hash, "the set of media files": files.content_hash}
+                try:
+                    self._check_rejects(ledger)  # before hours of decoding
+                    items = None if options.dry_run else self._decode(files, ledger)
+                    if options.until != "decode":
+                        self._from_tokenize(ledger, items, wait_for_tokenizer())
+                except TooManyRejects as refusal:
+                    self._summary.error = f"{refusal} Nothing was published."
+        return self._finish(ledger)
+
+    def _check_rejects(self, ledger: Ledger, *, is_last_check: bool = False) -> None:
+        if self._options.dry_run and ledger.is_accepted.any() and not is_last_check:
+            return  # A dry run goes on, which costs little, since its figures help with the fix.
+        guards.check_rejects(ledger, self._known, self._options.max_rejects)
+
+    def _decode(self, files: Files, ledger: Ledger) -> Items:
+        reuse = None if self._options.reuse is None else open_folder(self._options.reuse)
+        items = decode(self._context, files, ledger, reuse=reuse)
+        self._summary.bytes = items.stored_bytes
+        self._check_rejects(ledger)
+        return items
+
+    def _from_tokenize(self, ledger: Ledger, items: Items | None, tokenizer: TokenizerInfo | None) -> None:
+        """Run the stages from tokenize on. A dry run has no `items`, and estimates in place of publishing."""
+        context, settings, until = self._context, self._settings, self._options.until
+        token_settings = TokenSettings.of(context.recipe, context.family, tokenizer, settings.chat_template)
+        tokens = self._tokenize(ledger, token_settings)
+        if until == "tokenize":
+            return
+        samples = self._bucket(ledger, tokens)
+        if items is None:
+            self._estimate(ledger, tokens, samples)
+        elif until == "pack":
+            guards.refuse_loss(self._options, self._previous, len(samples))
+            results = Results(ledger, items, tokens, samples)
+            is_limited = self._options.limit is not None
+            version = publish_packs(context, settings, token_settings, results, self._previous, is_limited=is_limited)
+            self._note_published(version)
+            prune_work(context.folder, context.used_files)
+
+    def _tokenize(self, ledger: Ledger, token_settings: TokenSettings) -> Tokens:
+        self._hashes["the tokenizer"] = key_of(token_settings.tokenizer).hex()
+        tokens = tokenize(self._context, ledger, token_settings)
+        lengths = tokens.column("length", ledger.accepted())
+        self._summary.tokens = int(lengths.sum())
+        if self._options.dry_run and len(lengths) and self._context.task.needs_model:
+            self._summary.fits = estimate.fit_shares(lengths, self._context.recipe.pack.seq_len)
+        self._check_rejects(ledger)
+        return tokens
+
+    def _bucket(self, ledger: Ledger, tokens: Tokens) -> Samples:
+        samples, summary = bucket(self._context, ledger, tokens), self._summary
+        self._check_rejects(ledger)
+        assert samples is not None  # The check has raised if no sample is left.
+        summary.tokens, summary.padding = int(samples.lengths.sum()), samples.padding
+        summary.histogram, summary.histogram_unit = samples.histogram, self._context.recipe.bucket.by or "tokens"
+        return samples
+
+    def _estimate(self, ledger: Ledger, tokens: Tokens, samples: Samples) -> None:
+        packs, summary = pack(self._context.recipe, samples), self._summary
+        summary.packs, summary.fill = len(packs), count_samples(ledger, tokens, samples, packs)["fill"]
+        summary.bytes = estimate.expected_bytes(self._context, ledger.plans, tokens, samples)
+        self._check_rejects(ledger, is_last_check=True)
+
+    def _note_published(self, version: Version) -> None:
+        summary, counts = self._summary, version.counts
+        summary.published, summary.fingerprint, summary.bytes = True, version.fingerprint, version.size
+        summary.packs, summary.fill = counts["packs"], counts["fill"]
+        summary.splits, summary.warnings = counts["splits"], counts["warnings"]
+        summary.warning_examples = warning_examples(self._context.folder, version)
+
+    def _finish(self, ledger: Ledger) -> Summary:
+        folder, summary = self._context.folder, replace(self._summary, **asdict(self._context.done))
+        summary.rows, summary.samples = len(ledger.rows), len(ledger.accepted())
+        summary.rejected, summary.new_rejects = len(ledger.rejected()), self._known.new_rejects(ledger)
+        summary.rejects, summary.examples = count_rejects(ledger.rejects())
+        if summary.dry_run:
+            return summary
+        if summary.rejected and not summary.published:
+            summary.rejects_file = list_rejects(folder, ledger.rejects())
+        else:
+            folder.delete(REJECTS_FILE)
+        now = history.LastBuild(
+            recipe_as_given=as_table(self._settings.given),
+            checkpoint_folders=self._settings.checkpoint_folders,
+            recipe=as_table(self._context.recipe),
+            algorithms=ALGORITHMS,
+            hashes=self._last.hashes | self._hashes,
+        )
+        summary.changes = history.changes(self._last, now)
+        if now != self._last:
+            history.save_last(folder, now)
+        return summary

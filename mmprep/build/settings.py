@@ -1,0 +1,119 @@
+"""The options, the recipe and the checkpoint become the settings of one build. Any mistake in them shows here."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from mmprep.build.guards import refuse_replacement
+from mmprep.build.history import LastBuild
+from mmprep.build.options import BuildOptions
+from mmprep.checkpoint import Checkpoint, find_checkpoint
+from mmprep.errors import UsageError
+from mmprep.families.base import Family
+from mmprep.families.choosing import checkpoints_named, choose_family
+from mmprep.families.no_model import NoModel
+from mmprep.locations import checked_argument, is_local
+from mmprep.manifest.settings import check_parse_settings
+from mmprep.media import decord_backend
+from mmprep.recipe.loading import load_recipe
+from mmprep.recipe.schema import Recipe
+from mmprep.registry import Registry
+from mmprep.reporter import Reporter
+from mmprep.store.codecs.registry import CODECS
+from mmprep.store.folder import CURRENT, MARKER
+from mmprep.store.folders import open_folder
+from mmprep.store.version import Version
+from mmprep.tasks.base import Task
+from mmprep.tasks.choosing import refuse_other_tasks_keys, resolve_task
+from mmprep.tasks.registry import TASKS
+from mmprep.text.template import compile_chat_template
+
+
+@dataclass(frozen=True)
+class Settings:
+    given: Recipe  # as the user wrote it, which a later build without --recipe starts from
+    recipe: Recipe  # with the task's and the family's defaults
+    task: Task
+    family: Family
+    checkpoint: Checkpoint | None  # None for a task that needs no model
+    chat_template: str
+    checkpoint_folders: dict[str, str]  # where each checkpoint was found, so that a rerun needs no network
+
+
+def resolve_settings(options: BuildOptions, previous: Version | None, last: LastBuild, reporter: Reporter) -> Settings:
+    """Return the settings, or raise `UsageError`. With no recipe and no model, a dataset keeps those that it has."""
+    _check_folders(options)
+    stored = None
+    if options.recipe is None and options.model is None:
+        stored = previous.recipe_as_given if previous else last.recipe_as_given
+    given = load_recipe(
+        name=options.recipe,
+        stored=stored,
+        model=options.model,
+        seq_len=options.seq_len,
+        assignments=options.assignments,
+    )
+    _check_recipe(given)
+    model = _announced_model(given, options, reporter, is_stored=bool(stored))
+    given = replace(given, model=model)
+    refuse_replacement(options, previous, model, reporter)
+    if model is None:
+        task, recipe = resolve_task(given, NoModel())
+        return Settings(given, recipe, task, NoModel(), None, "", {})
+
+    checkpoints = {
+        name: find_checkpoint(name, known_folder=last.checkpoint_folders.get(name)) for name in checkpoints_named(given)
+    }
+    family = choose_family(given, checkpoints)
+    template = given.prompt.chat_template or family.chat_template(checkpoints[model])
+    if template is None:
+        raise UsageError(f"{model} has no chat template. Give one with --set prompt.chat_template=FILE.jinja.")
+    compile_chat_template(template)
+    task, recipe = resolve_task(given, family)
+    folders = {name: str(checkpoint.folder) for name, checkpoint in checkpoints.items()}
+    return Settings(given, recipe, task, family, checkpoints[model], template, folders)
+
+
+def _check_recipe(recipe: Recipe) -> None:
+    _check_choice("task", recipe.task, TASKS)
+    _check_choice("decode.store", recipe.decode.store, CODECS)
+    refuse_other_tasks_keys(recipe)
+    check_parse_settings(recipe, known_fields=[name for task in TASKS.values() for name in task.field_names])
+    if recipe.decode.backend == "decord" and not decord_backend.is_available():
+        raise UsageError(
+            'decode.backend is "decord", which is not installed (it has wheels for x86-64 only). Use "auto".'
+        )
+
+
+def _announced_model(given: Recipe, options: BuildOptions, reporter: Reporter, *, is_stored: bool) -> str | None:
+    """Say which model the build is for, and return it: None for a task that needs none."""
+    task = TASKS[given.task]
+    if not task.needs_model:
+        reporter.note(f'Building for the task "{given.task}", which needs no model.')
+        return None
+    named = given.composed.tokenizer or given.model
+    model = named or task.default_model
+    if named is None:
+        reporter.note(f"Building for {model}, the default. Choose another with --model or --recipe.")
+    elif is_stored:
+        reporter.note(
+            f"Building for {model}, with the recipe stored in {options.out}. --model or --recipe replaces it."
+        )
+    else:
+        reporter.note(f"Building for {model}.")
+    return model
+
+
+def _check_choice(key: str, name: str, registry: Registry[Any]) -> None:
+    if name not in registry:
+        raise UsageError(f"The recipe: {key}: {name!r} will not do. Choose one of: {', '.join(registry)}.")
+
+
+def _check_folders(options: BuildOptions) -> None:
+    for root in map(checked_argument, options.media_roots):
+        if is_local(root) and not os.path.isdir(root):
+            raise UsageError(f"--media-root {root} is not a folder. Check the path, and that it is mounted.")
+    if options.reuse is not None and not any(map(open_folder(options.reuse).exists, (CURRENT, MARKER))):
+        raise UsageError(f"--reuse {options.reuse} is not an mmprep dataset. Name the --out of an earlier build.")

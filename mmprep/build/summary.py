@@ -1,0 +1,77 @@
+"""A build ends with a summary."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from mmprep import jsonvalues
+from mmprep.store.folder import REJECTS_FILE, Folder
+from mmprep.store.gc import Collected
+from mmprep.store.tables import one_array
+
+
+@dataclass(kw_only=True)
+class Summary:
+    """`--json` prints these fields, and `mmprep.pack` returns them."""
+
+    stage: str
+    out: str
+    model: str | None
+    rows: int = 0
+    samples: int = 0
+    rejected: int = 0
+    new_rejects: int = 0
+    packs: int = 0
+    tokens: int = 0
+    fill: float = 0.0
+    bytes: int = 0
+    media_decoded: int = 0
+    media_reused: int = 0
+    files_probed: int = 0
+    rows_read: int = 0
+    samples_tokenized: int = 0
+    packs_written: int = 0
+    fingerprint: str | None = None
+    published: bool = False
+    padding: float | None = None  # its share of padded batches
+    histogram: list[dict[str, Any]] = field(default_factory=list)
+    histogram_unit: str = "tokens"
+    dry_run: bool = False
+    fits: dict[int, float] = field(default_factory=dict)  # in a dry run: a length → the share of samples within it
+    splits: dict[str, int] = field(default_factory=dict)
+    rejects: dict[str, int] = field(default_factory=dict)  # by reason
+    examples: dict[str, str] = field(default_factory=dict)  # the first reject of each reason
+    warnings: dict[str, int] = field(default_factory=dict)
+    warning_examples: dict[str, str] = field(default_factory=dict)
+    changes: list[str] = field(default_factory=list)  # since the last build
+    rejects_file: str | None = None  # where they are listed when nothing is published
+    gc: Collected | None = None
+    error: str | None = None
+    seconds: float = 0.0
+
+
+def list_rejects(folder: Folder, pieces: Iterable[pa.Table]) -> str:
+    """Write the rejects of a build that published nothing to a file, and return its path."""
+    with folder.temporary() as path:
+        with open(path, "w", encoding="utf-8") as file:
+            for table in pieces:
+                rows = table.select(["source", "line", "id", "reason", "message"]).to_pylist()
+                file.writelines(jsonvalues.dumps(row) + "\n" for row in rows)
+        folder.adopt(path, REJECTS_FILE)
+    return folder.path(REJECTS_FILE)
+
+
+def count_rejects(pieces: Iterable[pa.Table]) -> tuple[dict[str, int], dict[str, str]]:
+    """Return the number of rejects by reason, most common first, and the first of each."""
+    counts: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    for table in pieces:
+        reasons = one_array(table["reason"]).to_pylist()
+        counts.update(reasons)
+        for reason in set(reasons) - examples.keys():
+            first = table.select(["source", "line", "message"]).slice(reasons.index(reason), 1).to_pylist()[0]
+            examples[reason] = f"{first['source']}:{first['line']}: {first['message']}"
+    return dict(counts.most_common()), examples

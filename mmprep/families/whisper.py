@@ -1,0 +1,71 @@
+"""Whisper takes audio in its encoder, and a transcript between control tokens in its decoder."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+from msgspec.structs import replace
+
+from mmprep.checkpoint import Checkpoint
+from mmprep.codes import Reason
+from mmprep.errors import RowError, UsageError
+from mmprep.families.base import Arrays, Item, Spell
+from mmprep.families.batch_formats import Seq2SeqFormat
+from mmprep.families.log_mel import LogMel, LogMelFamily
+from mmprep.families.pixels import PixelOutput
+from mmprep.media.types import Plan
+from mmprep.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from mmprep.families.references.base import Reference
+    from mmprep.text.tokenizer import Tokenizer
+
+
+class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
+    title = "Whisper"
+    model_types = ("whisper",)
+    batch_format = Seq2SeqFormat()
+
+    max_tokens: int
+    multilingual: bool
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
+        config = checkpoint.config
+        multilingual = checkpoint.json("generation_config.json").get("is_multilingual", config["vocab_size"] > 51_864)
+        features = LogMel.from_checkpoint(checkpoint)
+        return cls(features=features, max_tokens=config.get("max_target_positions", 448), multilingual=multilingual)
+
+    def chat_template(self, checkpoint: Checkpoint) -> str | None:
+        return ""
+
+    def resolve(self, recipe: Recipe) -> Recipe:
+        if recipe.pack.multiple > self.max_tokens:
+            raise UsageError(f"Whisper takes up to {self.max_tokens} tokens. Lower or remove pack.align.")
+        pack = replace(recipe.pack, seq_len=min(recipe.pack.seq_len, self.max_tokens))
+        return replace(super().resolve(recipe), pack=pack)
+
+    def control_texts(self, spell: Spell) -> list[str]:
+        return ["<|"]  # Every one of Whisper's control tokens starts so.
+
+    def around_transcript(self, language: str, tokenizer: "Tokenizer") -> tuple[str, str]:
+        code_of_name, name = tokenizer.info.languages, language.strip().lower()
+        code = code_of_name.get(name) or re.split("[-_]", name)[0]
+        if not self.multilingual and code == "en":
+            return "<|startoftranscript|><|notimestamps|>", "<|endoftext|>"
+        if not self.multilingual or code not in code_of_name.values() or tokenizer.id_of(f"<|{code}|>") is None:
+            cause = f"this model does not know the language {language[:40]!r}"
+            raise RowError(Reason.BAD_LANGUAGE, f'{cause}. Give a code such as "en".')
+        return f"<|startoftranscript|><|{code}|><|transcribe|><|notimestamps|>", "<|endoftext|>"
+
+    def media_tokens(self, plan: Plan) -> int:
+        return 1  # The sound takes no place among the decoder's tokens, and any length will do.
+
+    def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
+        features, mask = self.features([data for _, data in items])
+        return {"input_features": features} | ({} if alone else {"attention_mask": mask})
+
+    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
+        from mmprep.families.references.whisper import WhisperReference
+
+        return WhisperReference(self, recipe, model)

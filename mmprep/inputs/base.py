@@ -1,0 +1,45 @@
+"""This is the interface of an input."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any, ClassVar
+
+from mmprep.inputs.records import Record
+
+SLICE_BYTES = 16 << 20  # A slice ends once it is about this large.
+
+
+@dataclass(frozen=True)
+class OpenManifest:
+    """A manifest that is open at its start, and unpacked if it was gzipped. It may be a pipe, so it is opened once."""
+
+    location: str
+    stream: IO[bytes]
+    head: bytes  # its first bytes, by which an input recognises it
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A slice is a run of one manifest's rows. The driver hands it to a worker, and never looks into `content`."""
+
+    rows: int
+    nbytes: int
+    stamp: bytes  # It changes whenever the rows or their lines do. A slice with a known stamp is not read again.
+    content: Any  # whatever `Input.read` needs: a range of the file, or the rows' unparsed bytes
+
+
+class Input(ABC):
+    suffixes: ClassVar[tuple[str, ...]]  # of the files to take from a folder
+
+    @abstractmethod
+    def recognises(self, manifest: OpenManifest) -> bool:
+        """Say whether the manifest is of this kind, without reading from its stream."""
+
+    @abstractmethod
+    def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
+        """Cut the manifest into slices of up to about `max_rows`. This runs in the driver, so it parses little."""
+
+    @abstractmethod
+    def read(self, content: Any) -> Iterator[Record]:
+        """Yield the rows of the slice that has this content. This runs in a worker."""

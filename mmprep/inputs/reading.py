@@ -1,0 +1,56 @@
+"""A manifest is opened, and handed to the input that recognises it."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from mmprep import locations
+from mmprep.errors import MmprepError
+from mmprep.inputs.base import OpenManifest, Slice
+from mmprep.inputs.records import Record
+from mmprep.inputs.registry import INPUTS
+
+SLICE_ROWS = 4096
+_GZIP_SIGNATURE = b"\x1f\x8b"
+_HEAD_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class ManifestSlice:
+    """This is a slice, with the manifest that it is of and the input that reads it."""
+
+    manifest: str
+    input_name: str
+    slice: Slice
+
+    def records(self) -> Iterator[Record]:
+        return islice(INPUTS[self.input_name].read(self.slice.content), self.slice.rows)
+
+
+def slices_of(location: str, max_rows: int = SLICE_ROWS) -> Iterator[ManifestSlice]:
+    """Yield a manifest's slices, as it is streamed."""
+    try:
+        file: Any
+        with locations.open_location(location) as file:
+            is_gzipped = file.peek(2).startswith(_GZIP_SIGNATURE)
+            stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if is_gzipped else file
+            manifest = OpenManifest(location, stream, stream.peek(_HEAD_BYTES))
+            name = next(name for name in INPUTS if INPUTS[name].recognises(manifest))
+            for piece in INPUTS[name].slices(manifest, max_rows):
+                yield ManifestSlice(location, name, piece)
+    except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
+        raise MmprepError(
+            f"{location} cannot be read to its end: {error}. Write or copy the manifest again."
+        ) from error
+
+
+def read_records(location: str) -> Iterator[Record]:
+    """Yield every row of a manifest, in this process."""
+    for piece in slices_of(location):
+        yield from piece.records()

@@ -1,0 +1,13 @@
+"""These are the inputs. The first that recognises a manifest reads it."""
+
+from mmprep.inputs.base import Input
+from mmprep.registry import Registry
+
+INPUTS: Registry[Input] = Registry(
+    "input",
+    {
+        "parquet": "mmprep.inputs.parquet:PARQUET",
+        "json": "mmprep.inputs.json_array:JSON",
+        "jsonl": "mmprep.inputs.jsonl:JSONL",  # It recognises everything, so it stays last.
+    },
+)

@@ -1,0 +1,120 @@
+"""A row in any chat dialect becomes a `Conversation`, in two steps between which a task chooses how it ends."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from mmprep import jsonvalues
+from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.errors import RowError
+from mmprep.manifest.dialects.registry import DIALECTS, read_turns
+from mmprep.manifest.media_entries import KINDS, ROW_LEVEL_OPTIONS, listed_media, source
+from mmprep.manifest.placeholders import pair_media
+from mmprep.manifest.prompt_template import apply_prompt_template
+from mmprep.manifest.row import Row
+from mmprep.manifest.sample import Conversation, MediaRef, Sample, Turn
+from mmprep.manifest.settings import ParseSettings
+from mmprep.manifest.turns import DraftTurn, read_tools, turn_of
+from mmprep.media.types import Kind
+
+FIELD_NAMES = (
+    *dict.fromkeys(key for dialect in DIALECTS for shape in dialect.SHAPES for key in shape),
+    *(name for kind in KINDS for name in (kind, f"{kind}s")),
+    *("role", "content", "system", "history", "tools", "ground_truth", "preprocessed_video"),
+    *ROW_LEVEL_OPTIONS,
+)
+
+
+@dataclass
+class Draft:
+    """A conversation whose media is not yet paired with its placeholders."""
+
+    turns: list[DraftTurn]
+    answer: Any  # one that the dialect found apart from the turns, or None
+    tools: list[dict[str, Any]]
+    listed: dict[Kind, list[MediaRef]]  # the media that the row lists beside its turns
+
+
+def read_draft(row: Row) -> Draft:
+    """Read the row's turns, its system prompt, its tools and its lists of media."""
+    turns, answer = read_turns(row)
+    if turns[0].role != "system" and (system := row.take("system", "system_prompt")):
+        turns.insert(0, turn_of("system", system, "system"))
+    tools = row.take("tools")
+    return Draft(turns, answer, read_tools(tools) if tools else [], listed_media(row))
+
+
+def stated_answer(row: Row, draft: Draft) -> Any:
+    """Return the answer or the ground truth that the row gives apart from its turns, or None."""
+    answer = row.nested("reward_model.ground_truth") if draft.answer is None else draft.answer
+    return row.take("ground_truth", "answer") if answer is None else answer
+
+
+def finish_draft(draft: Draft, row: Row, settings: ParseSettings) -> Sample[Conversation]:
+    """Apply `prompt.template`, and put each media item in its place."""
+    _refuse_object_tags(row, draft.turns)
+    warnings = []
+    if settings.template is not None:
+        warnings += apply_prompt_template(settings.template, row, draft.turns, draft.listed)
+    _use_preprocessed(row, draft.turns, draft.listed, settings.preprocessed)
+    turns, media, pairing_warnings = pair_media(
+        draft.turns, draft.listed, row, strict=settings.strict_placeholders, custom_tags=settings.custom_tags
+    )
+    warnings += pairing_warnings
+    if settings.with_audio:
+        media = _with_audio_tracks(turns, media)
+    if any(turn.role == "assistant" and turn.weight not in (0, 1) for turn in draft.turns):
+        message = "a turn has a loss weight other than 0 or 1; it is trained on in full"
+        warnings.append(SampleWarning(WarningCode.WEIGHT_ROUNDED, message))
+    return Sample(Conversation(turns, jsonvalues.dumps(draft.tools) if draft.tools else ""), media, warnings)
+
+
+def _with_audio_tracks(turns: list[Turn], media: list[MediaRef]) -> list[MediaRef]:
+    """Put each video's sound right after it."""
+    extended: list[MediaRef] = []
+    numbers = []
+    for ref in media:
+        start = len(extended)
+        extended.append(ref)
+        if ref.sources[-1].kind == "video":
+            track = msgspec.structs.replace(ref.sources[-1], kind="audio")
+            extended.append(MediaRef("audio", (track,), ref.options, is_audio_track=True))
+        numbers.append(range(start, len(extended)))
+    for turn in turns:
+        turn.parts = [new for part in turn.parts for new in ([part] if isinstance(part, str) else numbers[part])]
+    return extended
+
+
+def _refuse_object_tags(row: Row, turns: list[DraftTurn]) -> None:
+    if row.peek("objects") is not None:
+        texts = (part for turn in turns for part in turn.parts if isinstance(part, str))
+        if any("<bbox>" in text or "<ref-object>" in text for text in texts):
+            raise RowError(
+                Reason.GROUNDING_TAGS,
+                '<bbox> and <ref-object> tags are not expanded from "objects". '
+                "Write the names and boxes into the text, in the model's own format.",
+            )
+
+
+def _use_preprocessed(row: Row, turns: list[DraftTurn], listed: dict[Kind, list[MediaRef]], mode: str) -> None:
+    """Put each video's saved frames before it (`prefer`), or in its place (`only`)."""
+    if mode == "never":
+        return
+    value = row.take("preprocessed_video") or []
+    saved = [source("tensor", entry) for entry in (value if isinstance(value, list) else [value])]
+    places: list[tuple[list[Any], int]] = [(listed["video"], place) for place in range(len(listed["video"]))]
+    for turn in turns:
+        places += [(turn.parts, at) for at, p in enumerate(turn.parts) if isinstance(p, MediaRef) and p.kind == "video"]
+    if not places:
+        listed["video"] = [MediaRef("video", (entry,)) for entry in saved]
+    elif len(saved) == len(places):
+        for (holder, place), entry in zip(places, saved, strict=True):
+            fallback = holder[place].sources if mode == "prefer" else ()
+            holder[place] = msgspec.structs.replace(holder[place], sources=(entry, *fallback))
+    elif saved or mode == "only":
+        raise RowError(
+            Reason.PREPROCESSED_MISSING,
+            f'{len(places)} video(s) but {len(saved)} "preprocessed_video" file(s). '
+            'Give one for each video, or set video.preprocessed = "never".',
+        )

@@ -1,0 +1,60 @@
+"""Parsing a row depends on these settings, and on no others."""
+
+import difflib
+from collections.abc import Collection
+from typing import Self
+
+from msgspec import Struct
+
+from mmprep.errors import UsageError
+from mmprep.manifest.media_entries import KINDS
+from mmprep.manifest.prompt_template import compile_prompt_template
+from mmprep.media.types import Kind
+from mmprep.recipe.schema import Recipe
+
+
+class ParseSettings(Struct, frozen=True, kw_only=True):
+    """A worker is given this struct in place of the recipe, and the hash of all of it is the read stage's cache key."""
+
+    task: str
+    fields: dict[str, str]
+    group_by: str | None
+    template: str | None
+    strict_placeholders: bool
+    custom_tags: dict[Kind, str]  # where a recipe's placeholder is not "<image>" and so on
+    train_on: str
+    preprocessed: str
+    with_audio: bool
+    windows_key: str
+    caption_key: str
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        tags: dict[Kind, str] = {kind: getattr(recipe.composed, f"{kind}_placeholder") for kind in KINDS}
+        return cls(
+            task=recipe.task,
+            fields=recipe.fields,
+            group_by=recipe.bucket.group_by,
+            template=recipe.prompt.template,
+            strict_placeholders=recipe.prompt.placeholders == "strict",
+            custom_tags={kind: tag for kind, tag in tags.items() if tag != f"<{kind}>"},
+            train_on=recipe.prompt.train_on,
+            preprocessed=recipe.video.preprocessed,
+            with_audio=recipe.video.with_audio,
+            windows_key=recipe.clips.windows_key,
+            caption_key=recipe.clips.caption_key,
+        )
+
+
+def check_parse_settings(recipe: Recipe, *, known_fields: Collection[str]) -> None:
+    """Raise `UsageError` for a mistake that would otherwise reject every row."""
+    known_fields = ["id", *known_fields]
+    for name in recipe.fields:
+        if name not in known_fields:
+            nearest = difflib.get_close_matches(name, known_fields, n=1, cutoff=0)[0]
+            raise UsageError(
+                f"fields.{name} is not a field that is read. Did you mean fields.{nearest}? "
+                'Our name goes on the left, and the manifest\'s on the right: fields.messages = "dialog".'
+            )
+    if recipe.prompt.template is not None:
+        compile_prompt_template(recipe.prompt.template)

@@ -1,0 +1,150 @@
+"""One split of one version turns stored samples into batches. The public datasets are views of it."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from mmprep.families.base import TOKEN_TYPES, Item
+from mmprep.families.batch_formats import Arrangement, StoredTokens
+from mmprep.families.pixels import PixelOutput
+from mmprep.families.registry import family_from_settings
+from mmprep.media.types import Kind
+from mmprep.runtime.arrays import TensorAllocator
+from mmprep.runtime.batch import Batch
+from mmprep.store.folders import open_folder
+from mmprep.store.range_cache import RangeCache
+from mmprep.store.reader import IndexTable, Reader
+from mmprep.store.schemas import TYPE_SHIFT
+from mmprep.store.tables import to_numpy
+from mmprep.tasks.base import StoredSamples
+from mmprep.tasks.registry import TASKS
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    split: str
+    augment: Callable[[np.ndarray], np.ndarray] | None
+    normalize: bool
+    dummy_media: bool
+    cache: RangeCache
+
+
+class StoredSplit:
+    def __init__(self, location: str, fingerprint: str | None, options: LoadOptions) -> None:
+        self.reader, self.options = Reader(open_folder(location, options.cache), fingerprint), options
+        self.layout = self.reader.version.layout
+        self.family = family_from_settings(self.layout.family)
+        self.task = TASKS[self.layout.task]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredSplit, (self.reader.folder.location, self.reader.version.fingerprint, self.options)
+
+    def table(self, noun: Literal["sample", "pack"]) -> IndexTable:
+        return self.reader.tables[f"{noun}s/{self.options.split}"]
+
+    def row(self, noun: Literal["sample", "pack"], number: int, *columns: str) -> list[Any]:
+        table = self.table(noun)
+        if not -table.rows <= (number := operator.index(number)) < table.rows:
+            raise IndexError(f"there is no {noun} {number:,}: this split has {table.rows:,}")
+        return table.row(number % table.rows, columns)
+
+    def details(self, sample: int) -> Any:
+        """Return a sample's details, of its task's `details_type`."""
+        return self.task.details_type.from_json(self.row("sample", sample, "details")[0])
+
+    def read(self, samples: Sequence[int]) -> tuple[StoredTokens, list[Item]]:
+        """Return the tokens and the media of samples that follow one another in one pack."""
+        rows = [self.row("sample", sample, "token_start", "length", "media") for sample in samples]
+        shard = self.row("pack", self.row("sample", samples[0], "pack")[0], "shard")[0]
+        lengths = np.array([length for _, length, _ in rows], np.int64)
+        tokens = self.reader.tokens(shard, rows[0][0], rows[0][0] + int(lengths.sum()))
+        if self.family.batch_format.shifts_labels:
+            tokens["last_tokens"] = np.array([self.details(sample).last_token for sample in samples])
+        items = [self._augmented(self.reader.media(number)) for *_, media in rows for number in media]
+        return StoredTokens(lengths, **tokens), items
+
+    def _augmented(self, item: Item) -> Item:
+        plan, data = item
+        if plan.kind != "audio" or self.options.augment is None:
+            return item
+        changed = np.asarray(self.options.augment(data), np.float32)
+        if changed.shape != data.shape:
+            raise ValueError(
+                f"augment turned a waveform of shape {data.shape} into {changed.shape}; it must keep the length"
+            )
+        return plan, changed
+
+    def padded_length(self, pad_to: int | str | None) -> int | None:
+        """Return the number of tokens that a user's `pad_to` stands for."""
+        if pad_to == "seq_len":
+            return self.layout.seq_len
+        if pad_to is not None and not (isinstance(pad_to, int) and pad_to > 0):
+            raise ValueError(f'pad_to is {pad_to!r}; it must be a number of tokens, or "seq_len"')
+        return pad_to
+
+    def arrangement(self, kind: Any, *, pad_to: int | None = None, for_generation: bool = False) -> Arrangement:
+        layout = self.layout
+        return Arrangement(
+            kind=kind,
+            pad_token_id=layout.pad_token_id,
+            align=layout.align,
+            pad_to=pad_to,
+            for_generation=for_generation,
+        )
+
+    def batch(self, samples: Sequence[int], tokens: StoredTokens, items: list[Item], arrangement: Arrangement) -> Batch:
+        """Have the task lay out what `read` returned for these samples."""
+        stored = StoredSamples(tokens, items, lambda: [self.details(sample) for sample in samples])
+        allocator = TensorAllocator()
+        output = PixelOutput(arrangement.kind == "alone" or self.options.normalize, allocator.allocate)
+        return Batch(allocator.as_tensors(self.task.collate(stored, self.family, arrangement, output)))
+
+    def pack_column(self, name: str) -> np.ndarray:
+        return to_numpy(self.table("pack").table[name])
+
+    @cached_property
+    def _encoders(self) -> list[Kind]:
+        return list(
+            dict.fromkeys(
+                self.family.encoder_of(kind) for kind in TOKEN_TYPES if self.pack_column(f"{kind}_tokens").any()
+            )
+        )
+
+    def with_dummies(self, tokens: StoredTokens, items: list[Item]) -> tuple[StoredTokens, list[Item]]:
+        """Add a small untrained sample for each encoder that the dataset uses and these samples do not."""
+        used = {self.family.encoder_of(plan.kind) for plan, _ in items}
+        for kind in self._encoders:
+            if kind not in used:
+                plan = self.family.dummy_plan(kind)
+                count = self.family.media_tokens(plan)
+                dummy = StoredTokens(
+                    np.array([count]),
+                    np.full(count, self.family.media_token_ids()[kind]),
+                    np.full(count, TOKEN_TYPES[kind] << TYPE_SHIFT, np.uint8),
+                    self.family.positions(count, [(0, plan)]).T if self.family.position_rows else None,
+                    np.zeros(1, np.int64) if self.family.batch_format.shifts_labels else None,
+                )
+                tokens = StoredTokens.joined([tokens, dummy])
+                items = [*items, (plan, np.zeros(plan.shape, np.float32 if kind == "audio" else np.uint8))]
+        return tokens, items
+
+    def to_device(
+        self, batch: Mapping[str, Any], device: torch.device | str | int, dtype: torch.dtype, *, non_blocking: bool
+    ) -> Batch:
+        moved, family = Batch(batch).to(device, non_blocking=non_blocking and str(device) != "cpu"), self.family
+        for key in moved.keys() & family.pixel_keys:
+            pixels, terms = moved[key], family.normalization_of(key)
+            if pixels.dtype == torch.uint8 and pixels.numel():
+                values = pixels.shape[1] // 3 if pixels.ndim == 2 else math.prod(pixels.shape[-2:])
+                scale, shift = (
+                    torch.tensor(term, device=pixels.device)[:, None] for term in (terms.scale, terms.shift)
+                )
+                pixels = torch.addcmul(shift, pixels.reshape(-1, 3, values), scale).view(pixels.shape)
+            moved[key] = pixels.to(dtype)
+        return moved

@@ -1,0 +1,37 @@
+"""A version's fingerprint is a hash of its content, whatever files that lies in."""
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from mmprep.hashing import key_of
+from mmprep.store import schemas
+from mmprep.store.tables import list_offsets, one_array, to_numpy
+
+
+class Fingerprint:
+    """This hashes columns' values, whatever pieces they come in."""
+
+    def __init__(self) -> None:
+        self._states: dict[str, xxhash.xxh3_128] = {}
+
+    def add(self, title: str, table: pa.Table, columns: list[str]) -> None:
+        for name in columns:
+            self._add(f"{title}/{name}", one_array(table[name]))
+
+    def _add(self, name: str, array: pa.Array) -> None:
+        state = self._states.setdefault(name, xxhash.xxh3_128())
+        if pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
+            state.update(np.diff(list_offsets(array)).tobytes())
+            self._add(f"{name}/items", array.flatten())
+        elif pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
+            wide = array.cast(schemas.TEXT)
+            _, offsets, data = wide.buffers()
+            ends = np.frombuffer(offsets or bytes(8), np.int64, len(wide) + 1, wide.offset * 8)
+            state.update(np.diff(ends).tobytes())
+            self._states.setdefault(f"{name}/text", xxhash.xxh3_128()).update((data or b"")[ends[0] : ends[-1]])
+        else:
+            state.update(to_numpy(array).tobytes())
+
+    def finish(self, *more: object) -> str:
+        return key_of(sorted((name, state.digest()) for name, state in self._states.items()), more).hex()

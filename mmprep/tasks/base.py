@@ -1,0 +1,106 @@
+"""This is the interface of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Generic
+
+import msgspec
+
+from mmprep.codes import SampleWarning
+from mmprep.errors import RowError
+from mmprep.families.base import Arrays, Family, Item
+from mmprep.families.batch_formats import Arrangement, BatchFormat, StoredTokens
+from mmprep.families.pixels import PixelOutput
+from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
+from mmprep.manifest.row import Row
+from mmprep.manifest.sample import Content, Sample
+from mmprep.manifest.settings import ParseSettings
+from mmprep.media.types import Plan
+from mmprep.recipe.schema import Recipe
+from mmprep.text.encoded import Details, Encoded
+from mmprep.text.encoder import TextEncoder
+
+
+@dataclass(frozen=True)
+class Planned:
+    """This is one sample to be: what `encode` will be given, and the media to store for it."""
+
+    content: Any
+    media: list[Probed]
+    plans: list[Plan]  # one for each of `media`
+    warnings: list[SampleWarning] = field(default_factory=list)
+    shape_key: int = 0  # Samples whose keys differ never share a batch.
+
+
+@dataclass(frozen=True)
+class StoredSamples:
+    """These are the samples of one batch, as the loader has read them."""
+
+    tokens: StoredTokens
+    items: list[Item]
+    load_details: Callable[[], list[Any]]  # Most tasks need none, so they are parsed only on request.
+
+
+class Task(ABC, Generic[Content]):
+    """A task has no state. `parse`, `plan` and `encode` run in a build's workers, and `collate` in the loader."""
+
+    content_type: ClassVar[type]  # a struct, which `parse` makes
+    planned_type: ClassVar[type | None] = None  # a struct, if `plan` hands on content of another type
+    details_type: ClassVar[type[Details]] = Details
+    field_names: ClassVar[tuple[str, ...]] = ()  # the fields that it reads, which `[fields]` may rename
+    own_keys: ClassVar[tuple[str, ...]] = ()  # the recipe's keys or sections that no other task may be given
+    default_model: ClassVar[str | None] = None  # None for a task that needs no model
+    batch_formats: ClassVar[tuple[type[BatchFormat], ...]] = (BatchFormat,)  # those of the families that it suits
+    can_pack: ClassVar[bool] = False  # whether samples may share a row of a batch
+    has_varied_shapes: ClassVar[bool] = False  # whether `Planned.shape_key` keeps some samples from sharing a batch
+    ends_with_generation_prompt: ClassVar[bool] = False
+    unit: ClassVar[str] = "token"  # what a sample's length counts
+    overlong_fix: ClassVar[str] = "Raise --seq-len"
+
+    @property
+    def needs_model(self) -> bool:
+        return self.default_model is not None
+
+    def resolve(self, recipe: Recipe) -> Recipe:
+        """Return the recipe with this task's defaults in place of what is not set, or raise `UsageError`."""
+        return recipe
+
+    @abstractmethod
+    def parse(self, row: Row, settings: ParseSettings) -> Sample[Content]:
+        """Read a row, or raise `RowError`. The fields that are not taken from it become its extras."""
+
+    def plan(
+        self, content: Content, media: list[Probed], family: Family, settings: PlanSettings
+    ) -> dict[int, Planned | RowError]:
+        """Return the samples to make of a row, by their `part`. By default that is one, with the family's plans."""
+        plans, warnings = plan_media(family, settings, media)
+        return {0: Planned(content, media, plans, warnings + source_warnings(media))}
+
+    @abstractmethod
+    def encode(self, content: Any, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
+        """Return the tokens of a planned sample, or raise `RowError`."""
+
+    def collate(self, samples: StoredSamples, family: Family, arrangement: Arrangement, output: PixelOutput) -> Arrays:
+        """Return a batch. By default the family lays out its tokens and its media."""
+        inputs = family.batch_format.token_inputs(samples.tokens, arrangement)
+        return inputs | family.media_inputs(samples.items, output, alone=arrangement.kind == "alone")
+
+    def caption(self, details: Any) -> str:
+        """Return the text that `show` and the report give for a sample, if the task has no tokenizer to spell it."""
+        return ""
+
+    def notes(self, details: Any, plans: Sequence[Plan]) -> dict[str, Any]:
+        """Return what else `show` and the report say about a sample."""
+        return {}
+
+    @cached_property
+    def decode_sample(self) -> Callable[[bytes], Sample[Content]]:
+        """This reads back what `parse` returned, from a work table."""
+        return msgspec.msgpack.Decoder(Sample[self.content_type]).decode  # type: ignore[name-defined]
+
+    @cached_property
+    def decode_planned(self) -> Callable[[bytes], Any]:
+        """This reads back the content that `plan` returned."""
+        return msgspec.msgpack.Decoder(self.planned_type or self.content_type).decode

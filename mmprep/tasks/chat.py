@@ -1,0 +1,52 @@
+"""The tasks whose content is a conversation share this."""
+
+import re
+
+from msgspec.structs import replace
+
+from mmprep.codes import SampleWarning, WarningCode
+from mmprep.errors import RowError
+from mmprep.families.base import Family
+from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
+from mmprep.manifest import conversation
+from mmprep.manifest.sample import Conversation
+from mmprep.media.types import Plan
+from mmprep.tasks.base import Planned, Task
+
+_BOX = re.compile(r"bbox_2d|point_2d|<\|box_start\|>|<points? |\[\s*\d+\s*(,\s*\d+\s*){3}\]")
+
+
+class ChatTask(Task[Conversation]):
+    content_type = Conversation
+    field_names = conversation.FIELD_NAMES
+    default_model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    overlong_fix = "Raise --seq-len, shrink its media with media.max_tokens_per_sample, or cut it with pack.overlong"
+
+    def plan(
+        self, content: Conversation, media: list[Probed], family: Family, settings: PlanSettings
+    ) -> dict[int, Planned | RowError]:
+        plans, warnings = plan_media(family, settings, media)
+        if family.boxes_in_pixels and _has_resized_image(plans) and _has_boxes(content):
+            message = "the text holds boxes in pixels, and the image was resized"
+            warnings.append(SampleWarning(WarningCode.BOXES_NOT_RESCALED, message))
+        return {0: Planned(_with_only(media, content), media, plans, warnings + source_warnings(media))}
+
+
+def _has_resized_image(plans: list[Plan]) -> bool:
+    return any(plan.kind == "image" and plan.shape[1:3] != plan.source_size for plan in plans)
+
+
+def _has_boxes(content: Conversation) -> bool:
+    return any(isinstance(part, str) and _BOX.search(part) for turn in content.turns for part in turn.parts)
+
+
+def _with_only(media: list[Probed], content: Conversation) -> Conversation:
+    """Return the conversation without the media that was left out, such as the audio track of a silent video."""
+    if sum(isinstance(part, int) for turn in content.turns for part in turn.parts) == len(media):
+        return content
+    new_numbers = {item.number: number for number, item in enumerate(media)}
+    turns = []
+    for turn in content.turns:
+        kept = [part for part in turn.parts if isinstance(part, str) or part in new_numbers]
+        turns.append(replace(turn, parts=[part if isinstance(part, str) else new_numbers[part] for part in kept]))
+    return replace(content, turns=turns)

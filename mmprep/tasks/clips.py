@@ -1,0 +1,109 @@
+"""Clips are captioned runs of frames, for video generation. They need no model."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from mmprep.errors import RowError, UsageError
+from mmprep.families.base import Arrays, Family
+from mmprep.families.batch_formats import Arrangement
+from mmprep.families.pixels import PixelOutput
+from mmprep.families.planning import PlanSettings, Probed
+from mmprep.families.sampling import PIXEL_KEYS
+from mmprep.hashing import key_of
+from mmprep.manifest.dialects import clips as dialect
+from mmprep.manifest.row import Row
+from mmprep.manifest.sample import Clip, Sample
+from mmprep.manifest.settings import ParseSettings
+from mmprep.media.limits import MAX_SAMPLE_FRAMES
+from mmprep.media.types import Plan
+from mmprep.recipe.schema import Recipe
+from mmprep.tasks.base import Planned, StoredSamples, Task
+from mmprep.tasks.clip_sizes import sizes_by_ratio
+from mmprep.tasks.clip_windows import ClipDetails, PlannedClip, plan_clips
+from mmprep.text.encoded import Encoded
+from mmprep.text.encoder import TextEncoder
+
+_BATCH_CLIPS = 4
+_FRAME_KEYS = ("video.fps", "video.num_frames", "video.min_frames", "video.max_frames")
+
+
+class Clips(Task[Clip]):
+    """A clip has no tokens. Its frame numbers are stored in their place, so its length counts frames."""
+
+    content_type = Clip
+    planned_type = ClipDetails
+    details_type = ClipDetails
+    field_names = dialect.SHAPES[0]
+    own_keys = ("clips",)
+    has_varied_shapes = True
+    unit = "frame"
+
+    def resolve(self, recipe: Recipe) -> Recipe:
+        for key in (*PIXEL_KEYS, *_FRAME_KEYS, "video.with_audio", "chunks.max_tokens"):
+            if attrgetter(key)(recipe):
+                cause = "which take their frames and sizes from [clips]"
+                raise UsageError(f"{key} has no meaning for clips, {cause}. Remove it.")
+        if recipe.video.snap_seconds:
+            raise UsageError("video.snap_seconds would break the even stride of clips. Remove it.")
+        if recipe.clips.resolution is not None:
+            sizes_by_ratio(recipe.clips)  # It raises for a resolution or a table that will not do.
+        bucket = recipe.bucket
+        if bucket.budget is None and bucket.by != "duration":
+            most = bucket.max_samples or _BATCH_CLIPS
+            bucket = replace(bucket, max_samples=most, budget=MAX_SAMPLE_FRAMES * most)
+        return replace(recipe, bucket=bucket, pack=replace(recipe.pack, seq_len=MAX_SAMPLE_FRAMES))
+
+    def parse(self, row: Row, settings: ParseSettings) -> Sample[Clip]:
+        return dialect.read(row, settings)
+
+    def plan(
+        self, content: Clip, media: list[Probed], family: Family, settings: PlanSettings
+    ) -> dict[int, Planned | RowError]:
+        (video,) = media
+
+        def planned(clip: PlannedClip) -> Planned:
+            shape_key = int.from_bytes(key_of([plan.shape for plan in clip.plans])[:8])
+            return Planned(clip.details, [video] * len(clip.plans), clip.plans, clip.warnings, shape_key)
+
+        by_part = plan_clips(content, video, settings)
+        return {part: clip if isinstance(clip, RowError) else planned(clip) for part, clip in by_part.items()}
+
+    def encode(self, content: ClipDetails, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
+        encoded = Encoded.plain(plans[0].frame_indices, media_count=len(plans))
+        encoded.details = content
+        return encoded
+
+    def collate(self, samples: StoredSamples, family: Family, arrangement: Arrangement, output: PixelOutput) -> Arrays:
+        details: list[ClipDetails] = samples.load_details()
+        indices = samples.tokens.input_ids.astype(np.int64).reshape(len(details), -1)
+        inputs: Arrays = {"captions": [each.caption for each in details]}
+        for name in ("source_fps", "achieved_fps", "window"):
+            inputs[name] = np.array([getattr(each, name) for each in details])
+        inputs |= {"first_frame": indices[:, 0].copy(), "last_frame": indices[:, -1].copy(), "frame_indices": indices}
+        for kind, name in (("video", "video"), ("image", "image_context")):
+            if clips := [data for plan, data in samples.items if plan.kind == kind]:
+                inputs[name] = _channels_first(clips, output)
+        return inputs
+
+    def caption(self, details: ClipDetails) -> str:
+        return details.caption
+
+    def notes(self, details: ClipDetails, plans: Sequence[Plan]) -> dict[str, Any]:
+        frames = plans[0].frame_indices
+        return {"window": details.window, "frames": f"{frames[0]} to {frames[-1]}"}
+
+
+CLIPS = Clips()
+
+
+def _channels_first(clips: list[np.ndarray], output: PixelOutput) -> np.ndarray:
+    """Join clips [T, H, W, 3] into uint8 [B, 3, T, H, W]."""
+    joined = output.allocate((len(clips), 3, *clips[0].shape[:3]), np.uint8)
+    for target, frames in zip(joined, clips, strict=True):
+        for number, frame in enumerate(frames):  # A frame at a time stays in the processor's cache.
+            target[:, number] = frame.transpose(2, 0, 1)
+    return joined

@@ -1,0 +1,62 @@
+"""A prompt, for reinforcement learning or evaluation, ends where the model is to go on, and has a ground truth."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from mmprep import jsonvalues
+from mmprep.codes import Reason
+from mmprep.errors import RowError
+from mmprep.families.base import Arrays, Family
+from mmprep.families.batch_formats import Arrangement, TransformersFormat
+from mmprep.families.pixels import PixelOutput
+from mmprep.manifest.conversation import finish_draft, read_draft, stated_answer
+from mmprep.manifest.row import Row
+from mmprep.manifest.sample import Conversation, Sample
+from mmprep.manifest.settings import ParseSettings
+from mmprep.media.types import Plan
+from mmprep.tasks.base import StoredSamples
+from mmprep.tasks.chat import ChatTask
+from mmprep.text.encoded import Details, Encoded
+from mmprep.text.encoder import TextEncoder
+
+
+class PromptDetails(Details):
+    ground_truth: Any
+    raw_prompt_ids: list[int]  # with one placeholder for each media item
+
+
+class Prompts(ChatTask):
+    details_type = PromptDetails
+    own_keys = ("prompt.response_prefix",)
+    batch_formats = (TransformersFormat,)
+    ends_with_generation_prompt = True
+
+    def parse(self, row: Row, settings: ParseSettings) -> Sample[Conversation]:
+        """The ground truth is the one that the row states, or else its closing answer, which is removed either way."""
+        draft = read_draft(row)
+        ground_truth = stated_answer(row, draft)
+        while draft.turns and draft.turns[-1].role == "assistant":
+            answer = "".join(part for part in draft.turns.pop().parts if isinstance(part, str))
+            ground_truth = answer if ground_truth is None else ground_truth
+        if not any(turn.role == "user" and any(turn.parts) for turn in draft.turns):
+            raise RowError(Reason.EMPTY_PROMPT, "the row has no question. Add a user turn.")
+        sample = finish_draft(draft, row, settings)
+        sample.content.ground_truth = jsonvalues.dumps(ground_truth)
+        return sample
+
+    def encode(self, content: Conversation, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
+        encoded, raw_ids = text.chat.for_generation(content, plans)
+        encoded.details = PromptDetails(jsonvalues.loads(content.ground_truth), raw_ids, chunks=encoded.details.chunks)
+        return encoded
+
+    def collate(self, samples: StoredSamples, family: Family, arrangement: Arrangement, output: PixelOutput) -> Arrays:
+        inputs = super().collate(samples, family, replace(arrangement, for_generation=True), output)
+        del inputs["labels"]
+        return inputs
+
+    def notes(self, details: PromptDetails, plans: Sequence[Plan]) -> dict[str, Any]:
+        return {"ground truth": details.ground_truth}
+
+
+PROMPT = Prompts()

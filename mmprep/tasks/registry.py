@@ -1,0 +1,18 @@
+"""These are the tasks, by the name that a recipe and dataset.json give them."""
+
+from typing import TYPE_CHECKING, Any
+
+from mmprep.registry import Registry
+
+if TYPE_CHECKING:
+    from mmprep.tasks.base import Task
+
+TASKS: Registry["Task[Any]"] = Registry(
+    "task",
+    {
+        "sft": "mmprep.tasks.sft:SFT",
+        "prompt": "mmprep.tasks.prompt:PROMPT",
+        "asr": "mmprep.tasks.asr:ASR",
+        "clips": "mmprep.tasks.clips:CLIPS",
+    },
+)

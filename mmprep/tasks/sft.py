@@ -1,0 +1,58 @@
+"""Supervised fine-tuning trains on the assistant's turns of a conversation."""
+
+from collections.abc import Sequence
+
+from mmprep.codes import Reason
+from mmprep.errors import RowError
+from mmprep.families.batch_formats import MegatronFormat, TransformersFormat
+from mmprep.manifest.conversation import Draft, finish_draft, read_draft, stated_answer
+from mmprep.manifest.row import Row, bad_field
+from mmprep.manifest.sample import Conversation, Sample
+from mmprep.manifest.settings import ParseSettings
+from mmprep.manifest.turns import DraftTurn, turn_of
+from mmprep.media.types import Plan
+from mmprep.tasks.chat import ChatTask
+from mmprep.text.encoded import Encoded
+from mmprep.text.encoder import TextEncoder
+
+
+class Sft(ChatTask):
+    batch_formats = (TransformersFormat, MegatronFormat)
+    can_pack = True
+
+    def parse(self, row: Row, settings: ParseSettings) -> Sample[Conversation]:
+        draft = read_draft(row)
+        if draft.turns[-1].role == "user":
+            _add_stated_answer(row, draft)
+        _choose_trained([turn for turn in draft.turns if turn.role == "assistant"], settings.train_on)
+        return finish_draft(draft, row, settings)
+
+    def encode(self, content: Conversation, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
+        return text.chat.for_training(content, plans)
+
+
+SFT = Sft()
+
+
+def _add_stated_answer(row: Row, draft: Draft) -> None:
+    answer = stated_answer(row, draft)
+    if isinstance(answer, list) and sum(not isinstance(part, dict) for part in answer) > 1:
+        raise bad_field("answer", answer, "one text to train on, or keep the list with --set task=prompt")
+    if answer is not None:
+        draft.turns.append(turn_of("assistant", answer, "answer"))
+
+
+def _choose_trained(answers: list[DraftTurn], train_on: str) -> None:
+    if train_on == "last":
+        for turn in answers[:-1]:
+            turn.weight = 0.0
+    if not any(turn.weight and _says_something(turn) for turn in answers):
+        cause = "every assistant turn is empty or marked as not trained on" if answers else "it has no assistant turn"
+        raise RowError(
+            Reason.NOTHING_TO_TRAIN, f"{cause}. Add an answer, or prepare prompts alone with --set task=prompt."
+        )
+
+
+def _says_something(turn: DraftTurn) -> bool:
+    has_content = any(not isinstance(part, str) or part.strip() for part in turn.parts)
+    return has_content or bool(turn.reasoning or turn.tool_calls)

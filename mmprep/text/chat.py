@@ -1,0 +1,187 @@
+"""A conversation and its media plans become token ids, flags and positions.
+
+The conversation is rendered and tokenized with each run of media tokens folded into one token. That token is then
+repeated, which is far cheaper than tokenizing thousands.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import numpy as np
+
+from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.errors import RowError
+from mmprep.families.base import TOKEN_TYPES, Family
+from mmprep.manifest.sample import Conversation
+from mmprep.media.types import Plan
+from mmprep.packing.chunks import ChunkPlan, Step, split_into_chunks
+from mmprep.text.cut import dropped_range
+from mmprep.text.encoded import Encoded
+from mmprep.text.guard import Guard
+from mmprep.text.render import Rendered, Renderer, Span
+from mmprep.text.settings import Chunking, Cut, TokenSettings
+from mmprep.text.template import ChatTemplate
+
+if TYPE_CHECKING:
+    from mmprep.text.tokenizer import Tokenizer
+
+
+class _Run(NamedTuple):
+    """A run of media tokens belongs to the media item with this number."""
+
+    start: int
+    length: int
+    number: int
+
+
+@dataclass
+class _Unfolded:
+    """These are a render's tokens, with every run of media tokens at its full length."""
+
+    encoded: Encoded
+    runs: list[_Run]
+    token_span: Callable[[Span], Span]  # from characters of the render to tokens, before any cut
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: "Tokenizer", family: Family, settings: TokenSettings) -> None:
+        self._tokenizer, self._family, self._settings = tokenizer, family, settings
+        special = tokenizer.info.special_tokens
+        thinking = {} if settings.enable_thinking is None else {"enable_thinking": settings.enable_thinking}
+        template = ChatTemplate(
+            settings.chat_template, variables=special | thinking, added_tokens=tokenizer.added_tokens
+        )
+        ends = [special[name] for name in ("bos_token", "eos_token", "pad_token") if name in special]
+        guard = Guard([*family.control_texts(tokenizer.spell), *template.control_texts, *ends])
+        self._renderer = Renderer(template, family, tokenizer.spell, guard)
+        self._pad_ids = frozenset(tokenizer.ensure_tokens(family.pad_texts(tokenizer.spell)))
+        self._media_ids = family.media_token_ids()
+
+    def for_training(self, conversation: Conversation, plans: Sequence[Plan]) -> Encoded:
+        """Return the whole conversation, with its assistant turns marked as trained on."""
+        rendered = self._renderer.with_answers(conversation, plans)
+        tokens = self._unfold(rendered, plans)
+        encoded, full_length = tokens.encoded, len(tokens.encoded.ids)
+        for span in rendered.trained:
+            encoded.trained[slice(*tokens.token_span(span))] = True
+        self._cut(tokens, rendered)
+        encoded.trained[0] = False  # Nothing predicts a sample's first token.
+        if not encoded.trained.any():
+            cause = f"cut from {full_length:,} to {len(encoded.ids):,} tokens, no answer is left"
+            raise RowError(Reason.NOTHING_TO_TRAIN, f"{cause}. Raise --seq-len.")
+        self._add_positions_and_chunks(tokens, plans)
+        return encoded.shifted() if self._family.batch_format.shifts_labels else encoded
+
+    def for_generation(self, conversation: Conversation, plans: Sequence[Plan]) -> tuple[Encoded, list[int]]:
+        """Return the conversation with the generation prompt; and its ids with one placeholder for each media item."""
+        rendered = self._renderer.with_generation_prompt(conversation, plans, self._settings.response_prefix)
+        tokens = self._unfold(rendered, plans)
+        uncut_ids = tokens.encoded.ids
+        if (dropped := self._cut(tokens, rendered)) is None:
+            prefix, suffix = self._wrapping(rendered.text)
+            raw_ids = [*prefix, *self._tokenizer.encode(rendered.unexpanded).ids, *suffix]
+        else:
+            raw_ids = self._folded_again(
+                uncut_ids, list(map(tokens.token_span, rendered.media)), rendered.markers, dropped
+            )
+        self._add_positions_and_chunks(tokens, plans)
+        return tokens.encoded, raw_ids
+
+    def _wrapping(self, text: str) -> tuple[Sequence[int], Sequence[int]]:
+        """Return the tokens that the processor adds around a render: none if the template wrote the first itself."""
+        info = self._tokenizer.info
+        begins = "bos_token" in info.special_tokens and text.startswith(info.special_tokens["bos_token"])
+        return ((), ()) if begins else (info.prefix_ids, info.suffix_ids)
+
+    def _unfold(self, rendered: Rendered, plans: Sequence[Plan]) -> _Unfolded:
+        encoding = self._tokenizer.encode(rendered.text)
+        prefix, suffix = self._wrapping(rendered.text)
+        folded = [*prefix, *encoding.ids, *suffix]
+        pads = [] if self._pad_ids.isdisjoint(folded) else [at for at, id_ in enumerate(folded) if id_ in self._pad_ids]
+        if len(pads) != len(rendered.runs):
+            raise RowError(
+                Reason.TEMPLATE_ERROR,
+                f"the chat template wrote {len(pads)} media tokens where {len(rendered.runs)} belong. "
+                "Give a template that writes one for each media part with prompt.chat_template.",
+            )
+        repeats = np.ones(len(folded), np.int64)
+        repeats[pads] = [length for length, _ in rendered.runs]
+        starts = [0, *np.cumsum(repeats).tolist()] if pads else range(len(folded) + 1)  # of each folded token
+
+        encoded = Encoded.plain(np.repeat(np.array(folded, np.int32), repeats), media_count=len(plans))
+        encoded.warnings = rendered.warnings
+        runs = [_Run(starts[place], *run) for place, run in zip(pads, rendered.runs, strict=True)]
+        for start, length, number in runs:
+            encoded.types[start : start + length] = TOKEN_TYPES[plans[number].kind]
+            encoded.ids[start : start + length] = self._media_ids[plans[number].kind]
+
+        # Bisection asks for few tokens' characters. Listing them all would add a fifth to the cost of tokenizing.
+        places, characters = range(len(encoding)), cast("Callable[[int], Span]", encoding.token_to_chars)
+
+        def token_span(span: Span) -> Span:
+            first = bisect_right(places, span[0], key=lambda place: characters(place)[1])
+            stop = bisect_left(places, span[1], key=lambda place: characters(place)[0])
+            return starts[len(prefix) + first], starts[len(prefix) + stop]
+
+        return _Unfolded(encoded, runs, token_span)
+
+    def _cut(self, tokens: _Unfolded, rendered: Rendered) -> range | None:
+        """Cut an overlong sample, if the recipe asks for that. Return the tokens that were dropped."""
+        cut, length = self._settings.cut, len(tokens.encoded.ids)
+        if cut is None or length <= cut.max_tokens:
+            return None
+        media = list(map(tokens.token_span, rendered.media))
+        closing = length if rendered.closing is None else tokens.token_span((rendered.closing, rendered.closing))[0]
+        dropped = _drop_tokens(tokens.encoded, cut, media, keep_end=length - closing)
+        tokens.runs = [
+            run if run.start < dropped.start else run._replace(start=run.start - len(dropped))
+            for run in tokens.runs
+            if run.start not in dropped
+        ]
+        return dropped
+
+    def _add_positions_and_chunks(self, tokens: _Unfolded, plans: Sequence[Plan]) -> None:
+        length = len(tokens.encoded.ids)
+        if tokens.runs and self._family.position_rows:
+            tokens.encoded.positions = self._family.positions(
+                length, [(run.start, plans[run.number]) for run in tokens.runs]
+            )
+        if self._settings.chunking is not None:
+            tokens.encoded.details.chunks = self._chunks(length, tokens.runs, plans, self._settings.chunking)
+
+    def _chunks(self, length: int, runs: list[_Run], plans: Sequence[Plan], chunking: Chunking) -> list[ChunkPlan]:
+        steps = []
+        for run in runs:
+            plan = plans[run.number]
+            count, rows, columns = self._family.run_grid(plan)
+            size = run.length // count
+            starts = range(run.start, run.start + run.length, size)
+            steps += [Step(start, start + size, plan.kind, run.number, rows, columns) for start in starts]
+        return split_into_chunks(length, steps, max_tokens=chunking.max_tokens, steps_together=chunking.steps_together)
+
+    def _folded_again(self, ids: np.ndarray, media: list[Span], markers: list[str], dropped: range) -> list[int]:
+        """Return `ids` without the dropped ones, and with each media span as the placeholder that it came from."""
+        pieces = [[token] for token in ids.tolist()]
+        for (start, end), marker in zip(media, markers, strict=True):
+            pieces[start:end] = [self._tokenizer.encode(marker).ids, *([] for _ in range(end - start - 1))]
+        return [token for piece in pieces[: dropped.start] + pieces[dropped.stop :] for token in piece]
+
+
+def _drop_tokens(encoded: Encoded, cut: Cut, media: list[Span], *, keep_end: int) -> range:
+    length = len(encoded.ids)
+    dropped = range(*dropped_range(length=length, limit=cut.max_tokens, side=cut.side, media=media, keep_end=keep_end))
+    if length - len(dropped) <= keep_end:
+        cause = f"cut to {cut.max_tokens:,} tokens, nothing of the sample is left"
+        raise RowError(Reason.NOTHING_TO_TRAIN, f"{cause}. Raise --seq-len.")
+    encoded.ids, encoded.types, encoded.trained = (
+        np.delete(values, slice(dropped.start, dropped.stop))
+        for values in (encoded.ids, encoded.types, encoded.trained)
+    )
+    kept = [number for number, (start, _) in enumerate(media) if start not in dropped]
+    encoded.media = range(kept[0], kept[-1] + 1) if kept else range(0)
+    lost = f", dropping {len(media) - len(kept)} media item(s)" if len(kept) < len(media) else ""
+    message = f"cut on the {cut.side} from {length:,} to {len(encoded.ids):,} tokens{lost}"
+    encoded.warnings.append(SampleWarning(WarningCode.TRUNCATED, message))
+    return dropped

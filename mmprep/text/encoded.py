@@ -1,0 +1,52 @@
+"""A task encodes each sample into this."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from mmprep import jsonvalues
+from mmprep.codes import SampleWarning
+from mmprep.packing.chunks import ChunkPlan
+
+
+class Details(Struct, kw_only=True):
+    """This is what the index keeps of a sample beside its tokens. A task that needs more has a subclass."""
+
+    chunks: list[ChunkPlan] | None = None
+    last_token: int | None = None  # where labels are shifted
+
+    def to_json(self) -> str:
+        """Return the stored form. A field of this base class is left out when it is not set."""
+        values = msgspec.structs.asdict(self).items()
+        return jsonvalues.dumps({k: v for k, v in values if v is not None or k not in Details.__struct_fields__})
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return msgspec.convert(jsonvalues.loads(text), cls)
+
+
+@dataclass
+class Encoded:
+    """One sample's tokens are packed as one unit. The arrays have a value for each token."""
+
+    ids: np.ndarray  # int32
+    types: np.ndarray  # uint8: 0 for text, else from TOKEN_TYPES
+    trained: np.ndarray  # bool
+    media: range  # which of the sample's plans are kept
+    positions: np.ndarray | None = None  # [rows, tokens]; None where they only count up
+    details: Details = field(default_factory=Details)
+    warnings: list[SampleWarning] = field(default_factory=list)
+
+    @classmethod
+    def plain(cls, ids: np.ndarray | list[int] | tuple[int, ...], *, media_count: int, trained: bool = False) -> Self:
+        """Return a sample whose tokens are all text, and are all trained on or not."""
+        count = len(ids)
+        return cls(np.asarray(ids, np.int32), np.zeros(count, np.uint8), np.full(count, trained), range(media_count))
+
+    def shifted(self) -> Self:
+        """Drop the last token, which is only ever a label. `trained` then marks the tokens whose next is trained on."""
+        details = msgspec.structs.replace(self.details, last_token=int(self.ids[-1]))
+        return replace(self, ids=self.ids[:-1], types=self.types[:-1], trained=self.trained[1:], details=details)

@@ -1,0 +1,39 @@
+"""All the stages of one build share its context."""
+
+from dataclasses import dataclass, field
+
+from mmprep.executors.base import Executor
+from mmprep.families.base import Family
+from mmprep.recipe.schema import Recipe
+from mmprep.reporter import Reporter
+from mmprep.store.folder import Folder
+from mmprep.tasks.base import Task
+
+# Raise a number when that stage's results or its work files change, so that the next build redoes it.
+# The number of "decode" is part of every stored item's key: raising it decodes every user's media again.
+ALGORITHMS = {"read": 2, "probe": 2, "plan": 2, "decode": 1, "tokenize": 2, "bucket": 1, "pack": 1}
+
+
+@dataclass
+class WorkDone:
+    """These count what this run did, and what it found done already."""
+
+    rows_read: int = 0
+    files_probed: int = 0
+    media_decoded: int = 0
+    media_reused: int = 0
+    samples_tokenized: int = 0
+    packs_written: int = 0
+
+
+@dataclass
+class Context:
+    folder: Folder
+    recipe: Recipe  # with every default filled in
+    task: Task
+    family: Family
+    executor: Executor
+    reporter: Reporter
+    allow_http: bool
+    done: WorkDone = field(default_factory=WorkDone)
+    used_files: set[str] = field(default_factory=set)  # the work files that this run rests on; the others are pruned

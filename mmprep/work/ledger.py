@@ -1,0 +1,54 @@
+"""The ledger accounts for every entry: each ends as a sample or as a reject."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from mmprep.codes import Reason
+from mmprep.store.schemas import REJECTS, TEXT
+from mmprep.store.tables import to_numpy
+from mmprep.work.plans import Plans
+
+_CAUSES = pa.schema({"entry": pa.int64(), "reason": pa.string(), "message": TEXT})
+
+
+class Ledger:
+    """The rejects of reading, probing and planning stand in the table of entries. Later stages add theirs here."""
+
+    def __init__(self, plans: Plans) -> None:
+        self.rows, self.plans = plans.rows, plans
+        self.is_accepted = ~plans.entries.is_set("reason")  # for each entry, so far
+        self._later_causes = [_CAUSES.empty_table()]
+
+    def accepted(self) -> np.ndarray:
+        """Return the entries that no stage has rejected so far."""
+        return np.flatnonzero(self.is_accepted)
+
+    def rejected(self) -> np.ndarray:
+        return np.flatnonzero(~self.is_accepted)
+
+    def reject(self, entries: np.ndarray, reasons: Sequence[Reason], messages: Sequence[str]) -> None:
+        """Reject distinct entries that were accepted so far."""
+        self.is_accepted[entries] = False
+        self._later_causes.append(pa.table([entries, reasons, messages], schema=_CAUSES))
+
+    def place(self, entry: int) -> str:
+        """Return the file and the line of an entry's row."""
+        return self.rows.place(int(self.plans.row_of_entry[entry]))
+
+    def rejects(self) -> Iterator[pa.Table]:
+        """Yield the rejects table in pieces, in manifest order."""
+        later = pa.concat_tables(self._later_causes).sort_by("entry")
+        later_entries, rejected = to_numpy(later["entry"]), self.rejected()
+        for fragment, held in self.plans.entries.by_fragment(rejected):
+            entries = rejected[held]
+            causes = self.plans.entries.take(entries, ["reason", "message"]).to_pydict()
+            first, stop = np.searchsorted(later_entries, [entries[0], entries[-1] + 1])
+            for cause in later[first:stop].to_pylist():
+                place = int(np.searchsorted(entries, cause["entry"]))
+                causes["reason"][place], causes["message"][place] = cause["reason"], cause["message"]
+            table = self.plans.with_row_columns(fragment, entries, ["id", "source", "line", "row", "row_hash"])
+            for name, values in causes.items():
+                table = table.append_column(name, pa.array(values, REJECTS.field(name).type))
+            yield table

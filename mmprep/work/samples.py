@@ -1,0 +1,25 @@
+"""The bucket stage makes the samples: the entries that are left, and which of them may share a pack."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Each array has a value for each sample, in manifest order."""
+
+    entries: np.ndarray
+    lengths: np.ndarray
+    visual_tokens: np.ndarray
+    splits: np.ndarray  # 0 for train, 1 for validation
+    groups: np.ndarray  # a place in `group_names`
+    group_names: list[str]
+    buckets: np.ndarray  # Samples of different buckets never share a pack.
+    batches: np.ndarray | None  # set for the padded layout
+    histogram: list[dict[str, Any]]
+    padding: float | None  # its share of the batches, in the unit of `bucket.by`
+
+    def __len__(self) -> int:
+        return len(self.entries)

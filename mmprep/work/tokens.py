@@ -1,0 +1,48 @@
+"""The tokenize stage says where each entry's tokens are."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from mmprep.store import schemas
+from mmprep.store.tables import KEY, FragmentedTable, ranges
+from mmprep.work.plans import Plans
+
+MEDIA_TOKEN_COUNTS = ("image_tokens", "video_tokens", "audio_tokens")
+TOKENS = pa.schema(
+    {
+        "key": KEY,
+        "digest": KEY,  # of the result
+        "input_ids": pa.large_list(pa.int32()),
+        "token_flags": pa.large_list(pa.uint8()),
+        "positions": pa.large_list(pa.int32()),  # [tokens, rows], flattened; empty where they only count up
+        **dict.fromkeys(("length", "trained_tokens", *MEDIA_TOKEN_COUNTS), pa.int32()),
+        "first_media": pa.int32(),  # A cut may drop media at either end of a sample.
+        "media_count": pa.int32(),
+        "details": schemas.TEXT,
+        "warnings": schemas.WARNINGS,
+        "reason": pa.string(),  # set if the entry cannot be tokenized
+        "message": schemas.TEXT,
+    }
+)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Entries with equal content and equal plans share one record of the token cache."""
+
+    records: FragmentedTable
+    record_of_entry: np.ndarray  # -1 for an entry that was rejected earlier
+
+    def column(self, name: str, entries: np.ndarray) -> np.ndarray:
+        """Return one of the counts for each of `entries`."""
+        return self.records.column(name)[self.record_of_entry[entries]].astype(np.int64)
+
+    def take(self, entries: np.ndarray, columns: list[str]) -> pa.Table:
+        return self.records.take(self.record_of_entry[entries], columns)
+
+    def kept_requests(self, plans: Plans, entries: np.ndarray) -> np.ndarray:
+        """Return the requests of `entries`, one entry after another, without those that a cut has dropped."""
+        first_kept = plans.first_requests_of(entries) + self.column("first_media", entries)
+        return ranges(first_kept, self.column("media_count", entries))
