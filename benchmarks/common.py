@@ -19,7 +19,7 @@ from mmprep.build.options import BuildOptions
 from mmprep.build.run import run_build
 from mmprep.executors.base import Job
 from mmprep.executors.local import LocalExecutor
-from tests.support.building import Notes
+from mmprep.reporter import Reporter
 from tests.support.media import write_video
 from tests.support.rows import write_rows
 
@@ -133,7 +133,7 @@ class Bench:
             **options,
         )
         executor = _MeteredWorkers(workers)
-        own = timed(lambda: setattr(self, "summary", run_build(options, executor, Notes())))
+        own = timed(lambda: setattr(self, "summary", run_build(options, executor, Reporter())))
         assert not self.summary.rejected, self.summary.examples
         return Cost(own.cpu + executor.cpu, own.wall, executor.peak)
 

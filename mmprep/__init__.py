@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mmprep.errors import DatasetError
+    from mmprep.api import pack
+    from mmprep.errors import DatasetError, MmprepError
     from mmprep.runtime.dataset import PackedDataset
     from mmprep.runtime.mixing import MixedDataset
     from mmprep.runtime.sampler import PackSampler, SampleSampler
@@ -16,10 +17,12 @@ if TYPE_CHECKING:
 __all__ = [
     "DatasetError",
     "MixedDataset",
+    "MmprepError",
     "PackSampler",
     "PackedDataset",
     "SampleDataset",
     "SampleSampler",
+    "pack",
     "single_pack",
 ]
 
@@ -27,10 +30,12 @@ __all__ = [
 _HOMES = {
     "DatasetError": "mmprep.errors",
     "MixedDataset": "mmprep.runtime.mixing",
+    "MmprepError": "mmprep.errors",
     "PackSampler": "mmprep.runtime.sampler",
     "PackedDataset": "mmprep.runtime.dataset",
     "SampleDataset": "mmprep.runtime.samples",
     "SampleSampler": "mmprep.runtime.sampler",
+    "pack": "mmprep.api",
     "single_pack": "mmprep.runtime.samples",
 }
 

@@ -2,6 +2,9 @@
 
 import json
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -98,12 +101,27 @@ def find_checkpoint(name: str, *, known_folder: str | None = None) -> Checkpoint
     return Checkpoint(name, _download(name))
 
 
+@contextmanager
+def _quiet_hub() -> Iterator[None]:
+    """Keep the hub's client from printing, and then give its settings back to the program that called the build."""
+    from huggingface_hub import utils
+
+    verbosity, had_bars = utils.logging.get_logger().level, not utils.are_progress_bars_disabled()
+    utils.logging.set_verbosity_error()
+    with warnings.catch_warnings(action="ignore"):  # It warns where the environment has decided on bars.
+        utils.disable_progress_bars()
+        try:
+            yield
+        finally:
+            utils.logging.set_verbosity(verbosity)
+            if had_bars:
+                utils.enable_progress_bars()
+
+
+@_quiet_hub()
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars, logging
 
-    disable_progress_bars()
-    logging.set_verbosity_error()
     patterns = [*_TOKENIZER_FILES, *_SETTINGS_FILES]
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))

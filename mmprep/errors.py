@@ -1,25 +1,53 @@
-"""Faults in the input or the surroundings. Any other exception is a bug, and stops the run with a traceback."""
+"""These are faults in the input or the surroundings. Any other exception is a bug, and stops with a traceback."""
+
+import errno
+from typing import TYPE_CHECKING, Self
 
 from mmprep.codes import Reason
 
+if TYPE_CHECKING:
+    from mmprep.build.summary import Summary
+
 
 class MmprepError(Exception):
-    """A fault that the user can mend. The command line prints its message and exits with `exit_code`."""
+    """The user can fix this fault. The command line prints its message, and exits with `exit_code`."""
 
     exit_code = 1
 
 
 class UsageError(MmprepError):
-    """A wrong flag, recipe or model."""
+    """A flag, the recipe or the model is wrong."""
 
     exit_code = 2
 
 
+class BuildError(MmprepError):
+    """A build cannot go on, because of its manifests, its workers or a guard."""
+
+
+class StorageError(MmprepError):
+    """A disk or an object store has failed the build itself, and not just one media file."""
+
+    @classmethod
+    def of(cls, error: OSError) -> Self:
+        fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Fix that"
+        place = f"{error.filename}: " if error.filename else ""
+        return cls(f"{place}{error.strerror or error}. {fix}, then run the command again; finished work is kept.")
+
+
 class TooManyRejects(MmprepError):
+    """So many rows are rejected that nothing is published. From `mmprep.pack`, it has the build's `summary`."""
+
     exit_code = 3
+
+    def __init__(self, message: str, summary: "Summary | None" = None) -> None:
+        super().__init__(message)
+        self.summary = summary
 
 
 class FolderBusy(MmprepError):
+    """Another build holds the folder."""
+
     exit_code = 4
 
 

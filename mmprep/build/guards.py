@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmprep.build.options import BuildOptions
-from mmprep.errors import DatasetError, MmprepError, TooManyRejects, UnknownName, UsageError
+from mmprep.errors import BuildError, DatasetError, TooManyRejects, UnknownName, UsageError
 from mmprep.reporter import Reporter
 from mmprep.store.folder import CURRENT, Folder
 from mmprep.store.tables import is_intact, read_table, to_numpy
@@ -55,7 +55,7 @@ def refuse_replacement(options: BuildOptions, previous: Version | None, model: s
 def refuse_loss(options: BuildOptions, previous: Version | None, samples: int) -> None:
     """Stop a build that has lost many samples, as it does when a manifest is only half written."""
     if previous is not None and not options.force and samples < (1 - _LOST_SHARE) * previous.counts["samples"]:
-        raise MmprepError(
+        raise BuildError(
             f"The published dataset has {previous.counts['samples']:,} samples, and this build has {samples:,}. "
             "Nothing was published. If the manifest is whole and that is meant, give --force."
         )

@@ -1,7 +1,7 @@
 """The options say what the user asked of one build. They come from flags, or from `mmprep.pack`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 Stage = Literal["decode", "tokenize", "bucket", "pack"]
 
@@ -14,7 +14,8 @@ class BuildOptions:
     recipe: str | None = None
     model: str | None = None
     seq_len: int | None = None
-    assignments: tuple[str, ...] = ()
+    assignments: tuple[str, ...] = ()  # each "key=value", as --set takes it
+    settings: dict[str, Any] = field(default_factory=dict)  # the same as Python values, by their keys
     media_roots: tuple[str, ...] = ()
     workers: int | None = None
     max_rejects: float | None = None

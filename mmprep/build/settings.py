@@ -54,6 +54,7 @@ def resolve_settings(options: BuildOptions, previous: Version | None, last: Last
         model=options.model,
         seq_len=options.seq_len,
         assignments=options.assignments,
+        settings=options.settings,
     )
     _check_recipe(given)
     model = _announced_model(given, options, reporter, is_stored=bool(stored))

@@ -91,7 +91,7 @@ def _build_command(stage: Stage) -> Callable[..., None]:
             until="pack" if dry_run else stage,
             dry_run=dry_run,
             allow_http=allow_http,
-            ray=None if dry_run else ray,
+            ray=ray,
             recipe=recipe,
             model=model,
             seq_len=seq_len,

@@ -10,14 +10,15 @@ from typing import Any
 
 from rich.text import Text
 
-from mmprep.cli.output import console, fail, labelled, plain, print_json, warning_lines
-from mmprep.cli.progress import TerminalReporter
+from mmprep.cli.output import fail, print_json
 from mmprep.errors import UsageError
 from mmprep.locations import is_local, parent_of
 from mmprep.report.info import chosen_settings, describe
 from mmprep.report.rejects import each_reject, write_rejected_rows
 from mmprep.store.folders import open_folder
 from mmprep.store.reader import Reader
+from mmprep.terminal.progress import TerminalReporter
+from mmprep.terminal.text import console, labelled, plain, warning_lines
 from mmprep.units import counted, size_text
 
 _LISTED = 12

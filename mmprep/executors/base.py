@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
-from mmprep.errors import MmprepError
+from mmprep.errors import BuildError
 
 _FAILED_STARTS = 10  # in a row, for each worker
 
@@ -141,7 +141,7 @@ class Executor(ABC, Generic[W]):
             self._remove(worker)
             self._failed_starts += not worker.ready
             if self._failed_starts >= _FAILED_STARTS * self.workers:
-                raise MmprepError(f"Workers end while they start ({answer.detail}). {self._start_mend}")
+                raise BuildError(f"Workers end while they start ({answer.detail}). {self._start_mend}")
             return answer
         worker.ready, worker.job, worker.deadline, self._failed_starts = True, None, math.inf, 0
         result, error = answer

@@ -1,22 +1,14 @@
 """The same jobs on a Ray cluster, with an actor for each worker."""
 
-import atexit
-import logging
 import os
-import secrets
-import shutil
-import signal
-import site
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
-from mmprep.errors import MmprepError, UsageError
-from mmprep.executors.base import Executor, Job, Lost, Worker, usable_cores
+from mmprep.errors import BuildError
+from mmprep.executors.base import Executor, Job, Lost, Worker
 from mmprep.executors.local import WORKER_ENVIRONMENT
+from mmprep.executors.ray_session import ray_session
 from mmprep.executors.worker import outcome, prepare
 
 _WAIT_FOR_CORES_SECONDS = 900
@@ -52,52 +44,6 @@ class _Actor(Worker):
         self._ray.kill(self._actor)
 
 
-@contextmanager
-def _on_this_machine(workers: int | None) -> Iterator[dict[str, Any]]:
-    """Yield the options for a cluster that listens on loopback and contacts nobody.
-
-    Even with usage statistics off, a head node asks the clouds' metadata services where it runs, unless it finds
-    ~/ray_bootstrap_config.yaml. So it is started with a home that has one, and its workers get the real home back.
-    """
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this keeps Ray on loopback anywhere.
-    os.environ.update(WORKER_ENVIRONMENT, PYTHONUSERBASE=site.getuserbase())
-    os.environ.setdefault("RAY_AUTH_MODE", "token")  # Other users of this machine can reach loopback too.
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    home, stand_in = os.path.expanduser("~"), tempfile.mkdtemp(prefix="mmprep-ray-")
-    atexit.register(shutil.rmtree, stand_in, ignore_errors=True)
-    Path(stand_in, "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ["HOME"] = stand_in
-    try:
-        yield {
-            "num_cpus": workers or usable_cores(),
-            "include_dashboard": False,
-            "_node_ip_address": "127.0.0.1",
-            "runtime_env": {"env_vars": {"HOME": home}},
-        }
-    finally:
-        os.environ["HOME"] = home
-
-
-def _connect(address: str, workers: int | None) -> Any:
-    if find_spec("ray") is None:
-        raise UsageError('--ray needs the extra "ray". In mmprep\'s folder: pip install ".[ray]"')
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    handler = signal.getsignal(signal.SIGTERM)
-    with ExitStack() as stack:
-        options = stack.enter_context(_on_this_machine(workers)) if address == "local" else {}
-        import ray
-
-        try:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
-        except (ConnectionError, ValueError, RuntimeError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise UsageError(
-                f"--ray {address}: no cluster answers ({cause}). Start one, or use --ray local."
-            ) from error
-    signal.signal(signal.SIGTERM, handler)  # Ray puts in its own.
-    return ray
-
-
 class RayExecutor(Executor[_Actor]):
     """Without `workers`, it takes as many as the cluster has cores. An actor that finds no room just waits."""
 
@@ -105,7 +51,8 @@ class RayExecutor(Executor[_Actor]):
     _start_mend = "Install mmprep on every node."
 
     def __init__(self, address: str, workers: int | None, *, preload: Sequence[str] = ()) -> None:
-        self._ray, self._preload = _connect(address, workers), preload
+        self._session = ExitStack()
+        self._ray, self._preload = self._session.enter_context(ray_session(address, workers)), preload
         super().__init__(workers or max(1, int(self._ray.cluster_resources().get("CPU", 1))))
         self._class = self._ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_Runner)
 
@@ -115,7 +62,7 @@ class RayExecutor(Executor[_Actor]):
     def _wait(self, seconds: float) -> list[_Actor]:
         awaited = {worker.awaited: worker for worker in self._running if worker.awaited is not None}
         if not self._ray.wait(list(awaited), timeout=min(seconds, _WAIT_FOR_CORES_SECONDS))[0] and not self._busy():
-            raise MmprepError(
+            raise BuildError(
                 f"The Ray cluster has had no free core for {_WAIT_FOR_CORES_SECONDS} s. Check `ray status`."
             )
         # Take all that have finished, so that one pass over many workers serves them all.
@@ -139,14 +86,14 @@ class RayExecutor(Executor[_Actor]):
             except errors.GetTimeoutError:
                 results[name] = None
             except errors.RayError as error:
-                raise MmprepError(
+                raise BuildError(
                     f"The node {name} cannot run mmprep ({_last_line(error)}). Install it on every node."
                 ) from None
         return results
 
     def close(self) -> None:
         super().close()
-        self._ray.shutdown()
+        self._session.close()
 
 
 def _last_line(error: Exception) -> str:

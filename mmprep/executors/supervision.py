@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from mmprep.errors import MmprepError
+from mmprep.errors import BuildError
 from mmprep.executors.base import Executor, Job, Lost
 
 T = TypeVar("T")
@@ -52,4 +52,4 @@ def run_or_stop(executor: Executor, jobs: Iterable[Job]) -> Iterator[tuple[Job, 
                 yield job, result
         if not (jobs := again):
             return
-    raise MmprepError(f"A worker died three times on the same rows ({ending}). If memory is short, lower --workers.")
+    raise BuildError(f"A worker died three times on the same rows ({ending}). If memory is short, lower --workers.")

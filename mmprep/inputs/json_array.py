@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-from mmprep.errors import MmprepError
+from mmprep.errors import BuildError
 from mmprep.inputs.base import OpenManifest
 from mmprep.inputs.json_text import BLOCK_CHARACTERS, JsonText, opening_text
 from mmprep.inputs.records import MAX_ROW_CHARACTERS
@@ -92,9 +92,9 @@ class _JsonValues:
         self._number += 1
         return self._number, row
 
-    def _broken(self, cause: str, position: int) -> MmprepError:
+    def _broken(self, cause: str, position: int) -> BuildError:
         line = self._lines_before + self._window.count("\n", 0, position) + 1
-        return MmprepError(
+        return BuildError(
             f"{self._path}:{line}: not valid JSON after row {self._number:,} ({cause}). Mend the file there: "
             "in a JSON array the rows after a fault cannot be found. In JSONL a fault costs only its line."
         )

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from mmprep import locations
-from mmprep.errors import MmprepError
+from mmprep.errors import BuildError
 from mmprep.inputs.base import OpenManifest, Slice
 from mmprep.inputs.records import Record
 from mmprep.inputs.registry import INPUTS
@@ -45,9 +45,7 @@ def slices_of(location: str, max_rows: int = SLICE_ROWS) -> Iterator[ManifestSli
             for piece in INPUTS[name].slices(manifest, max_rows):
                 yield ManifestSlice(location, name, piece)
     except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
-        raise MmprepError(
-            f"{location} cannot be read to its end: {error}. Write or copy the manifest again."
-        ) from error
+        raise BuildError(f"{location} cannot be read to its end: {error}. Write or copy the manifest again.") from error
 
 
 def read_records(location: str) -> Iterator[Record]:

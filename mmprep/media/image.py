@@ -16,8 +16,6 @@ from mmprep.media.retry import describe, is_transient
 from mmprep.media.types import ImageProbe, MediaFile, Plan
 from mmprep.media.views import PlaneScaler, render_views
 
-Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS
-
 # Left out: formats that start another program (EPS runs Ghostscript), and those that nobody trains on.
 _COMMON_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM")
 _RARER_FORMATS = ("WEBP", "TIFF", "AVIF", "HEIF", "JPEG2000", "ICO", "QOI", "TGA", "PCX")
@@ -46,6 +44,7 @@ def _rarer_formats() -> list[str]:
 
 @contextmanager
 def _opened(file: MediaFile) -> Iterator[Image.Image]:
+    Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS  # Set here, in a worker, it leaves the process that calls a build alone.
     with open_media(file) as stream, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

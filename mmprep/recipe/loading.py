@@ -61,6 +61,7 @@ def load_recipe(
     model: str | None = None,
     seq_len: int | None = None,
     assignments: Sequence[str] = (),
+    settings: dict[str, Any] | None = None,
 ) -> Recipe:
     """Start from the recipe `name`, else from `stored`, and lay the flags over it."""
     if name is not None:
@@ -68,11 +69,14 @@ def load_recipe(
     else:
         values = {key: value for key, value in dotted(stored or {}) if value is not None}
     flags = dict(pair for text in assignments for pair in _parse_assignment(text))
+    flags |= {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in dotted(settings or {})
+    }
     if model is not None:
         flags["composed.tokenizer" if "composed.tokenizer" in values | flags else "model"] = model
     if seq_len is not None:
         flags["pack.seq_len"] = seq_len
-    _check_keys(flags, origin="--set")
+    _check_keys(flags, origin="settings" if settings else "--set")
     for key in flags.keys() & _RIVALS.keys():
         values.pop(_RIVALS[key], None)
     values |= _with_files(flags, Path())

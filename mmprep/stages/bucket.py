@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.codes import Reason
-from mmprep.errors import MmprepError
+from mmprep.errors import BuildError
 from mmprep.hashing import checksum, key_of
 from mmprep.packing import buckets as length_buckets
 from mmprep.packing.batches import fill_batches, round_up
@@ -131,7 +131,7 @@ def _reject_misfits(context: Context, ledger: Ledger, found: _Candidates) -> Non
     is_overlong = found.lengths > pack.capacity
     if pack.overlong == "error" and is_overlong.any():
         first = is_overlong.argmax()
-        raise MmprepError(
+        raise BuildError(
             f"{ledger.place(found.entries[first])}: {too_long(found.lengths[first])} "
             f'(pack.overlong is "error"; {is_overlong.sum():,} in all.)'
         )

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from mmprep.codes import Reason
-from mmprep.errors import MmprepError, RowError
+from mmprep.errors import BuildError, RowError
 from mmprep.media.decode import Decoded
 from mmprep.media.decode import decode as decode_plans
 from mmprep.media.retry import PERMANENT_REASONS, result_or_error
@@ -86,7 +86,7 @@ def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | No
         is_missing = (record_of_item < 0) & ~np.isin(keys, np.array(list(failures), KEY_DTYPE))
     if is_missing.any():
         location = context.folder.location
-        raise MmprepError(f"Decoded media keeps vanishing from {location}. Check the disk and the workers.")
+        raise BuildError(f"Decoded media keeps vanishing from {location}. Check the disk and the workers.")
 
     is_stored = _is_stored(cache, record_of_item)
     context.done.media_reused += reused
@@ -108,7 +108,7 @@ def _check_space(context: Context, *, total: int, needed: int) -> None:
     room = "" if free is None else f"; {size_text(free)} is free"
     context.reporter.note(f"Expected size of the media: {size_text(total)}, {size_text(needed)} of it new{room}.")
     if free is not None and needed > free:
-        raise MmprepError(
+        raise BuildError(
             f"The media needs {size_text(needed)}, and {context.folder.location} has {size_text(free)} free. "
             "Free some space (`mmprep gc`), ask for fewer pixels or frames, or --set decode.store=jpeg."
         )

@@ -11,7 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from mmprep import jsonvalues
-from mmprep.errors import MmprepError, RowError
+from mmprep.errors import BuildError, RowError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
 from mmprep.hashing import key_of
@@ -65,7 +65,7 @@ def read(context: Context, manifests: list[str], *, limit: int | None) -> Rows:
             context.done.rows_read += count
             advance(count)
     if not names:
-        raise MmprepError(f"{', '.join(manifests)}: there are no rows. Nothing was published.")
+        raise BuildError(f"{', '.join(manifests)}: there are no rows. Nothing was published.")
     for name in names.values():
         context.used_files.update([name, *_inline_files(folder, name)])
     table = FragmentedTable(folder, [names[number] for number in sorted(names)], ROWS)

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,6 +12,7 @@ import mmprep
 from mmprep.build.options import BuildOptions
 from mmprep.build.run import run_build
 from mmprep.executors.local import LocalExecutor
+from mmprep.reporter import Reporter
 from tests.support.rows import write_rows
 
 COMMAND = [str(Path(sys.executable).with_name("mmprep"))]
@@ -33,14 +33,6 @@ class KeptWorkers(LocalExecutor):
     def close(self):
         if any(worker.job for worker in self._running):
             super().close()
-
-
-class Notes(list):
-    note = list.append
-
-    @contextmanager
-    def progress(self, title, total, unit):
-        yield lambda amount: None
 
 
 class Builder:
@@ -68,7 +60,7 @@ class Builder:
             assignments=tuple(f"{key.replace('__', '.')}={json.dumps(value)}" for key, value in settings.items()),
             **{"max_rejects": 1.0} | options,
         )
-        self.last = run_build(options, self.executor, Notes())
+        self.last = run_build(options, self.executor, Reporter())
         for name in ("tokenizer", "work/tokenizer"):
             if (out / name).exists():
                 shutil.copytree(out / name, self._tokenizers / name, dirs_exist_ok=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from mmprep.cli.output import console, plain
 from mmprep.reporter import Advance, Reporter
+from mmprep.terminal.text import console, plain
 
 _LOG_EVERY_SECONDS = 60
 

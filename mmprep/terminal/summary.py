@@ -1,0 +1,88 @@
+"""A build's summary is printed as a few labelled lines."""
+
+import shlex
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from mmprep.terminal.charts import histogram_lines
+from mmprep.terminal.text import console, labelled, plain, warning_lines
+from mmprep.units import counted, size_text
+
+if TYPE_CHECKING:
+    from mmprep.build.summary import Summary
+    from mmprep.store.gc import Collected
+
+
+def print_summary(summary: "Summary") -> None:
+    """Print the summary on stderr."""
+    for line in _summary_lines(summary):
+        console(stderr=True).print(line)
+
+
+def _summary_lines(summary: "Summary") -> list[Text]:
+    if summary.published:
+        state = "Published" if summary.packs_written else "Up to date:"
+        title = f"{state} {summary.out} (version {str(summary.fingerprint)[:12]})"
+    elif summary.dry_run:
+        title = "Dry run: nothing was written"
+    else:
+        title = "Stopped" if summary.error else f"Finished {summary.stage} in {summary.out}"
+    held_out = f", {count:,} of them for validation" if (count := summary.splits.get("validation")) else ""
+    lines = [
+        Text(),
+        plain(f"{title}, {summary.seconds:.1f} s", "bold red" if summary.error else "bold green"),
+        labelled("Samples", f"{summary.samples:,} from {counted(summary.rows, 'row')}{held_out}"),
+        labelled("Rejected", f"{summary.rejected:,}" + (f" ({summary.new_rejects:,} new)" if summary.rejected else "")),
+    ]
+    for reason, count in summary.rejects.items():
+        lines += [labelled("", f"{count:,} {reason}", "yellow"), labelled("", f"  {summary.examples[reason]}")]
+    if summary.rejects_file:
+        lines.append(labelled("", f"All are listed in {summary.rejects_file}"))
+    if summary.warnings:
+        lines += warning_lines(summary.warnings, summary.warning_examples)
+    if summary.fits:
+        lines.append(
+            labelled("Would fit", ", ".join(f"{share:.1%} at {length:,}" for length, share in summary.fits.items()))
+        )
+    if summary.error:
+        return lines
+    if summary.stage == "bucket" or summary.dry_run:
+        lines += histogram_lines(summary.histogram, summary.histogram_unit)
+        if summary.padding is not None:
+            lines.append(labelled("Padding", f"{summary.padding:.2%}"))
+    if summary.packs:
+        content = counted(summary.tokens, "token" if summary.model else "frame")
+        lines.append(labelled("Packs", f"{summary.packs:,}, {summary.fill:.1%} full, {content}"))
+    lines.append(labelled("Size", size_text(summary.bytes)))
+    if summary.dry_run:
+        return [
+            *lines,
+            labelled("Next", "run the same command without --dry-run; decoding may find more damaged files"),
+        ]
+    work = f"{summary.media_decoded:,} media decoded, {summary.media_reused:,} reused"
+    if summary.stage != "decode" and summary.model:
+        work += f"; {summary.samples_tokenized:,} tokenized"
+    lines.append(labelled("Work", work))
+    if summary.changes:
+        lines.append(labelled("Because", "; ".join(summary.changes)))
+    if summary.gc:
+        lines.append(labelled("Cleaned", collected_text(summary.gc)))
+    return [*lines, labelled("Next", _next_step(summary))]
+
+
+def _next_step(summary: "Summary") -> str:
+    if not summary.published:
+        return "run the same command with `pack` to finish and publish"
+    opening = f"mmprep.PackedDataset({summary.out!r})"
+    look = ("mmprep info {} --rejects" if summary.rejected else "mmprep report {}").format(shlex.quote(summary.out))
+    return f"{look}, or " + (f"train with model(**{opening}[0])" if summary.model else f"read batches from {opening}")
+
+
+def collected_text(result: "Collected") -> str:
+    freed = f"{'would free' if result.dry_run else 'freed'} {size_text(max(result.bytes_freed, 0))}"
+    return (
+        f"{freed}: {counted(len(result.versions_removed), 'version')} and {counted(result.files_removed, 'file')} "
+        f"removed, {counted(result.shards_compacted, 'shard')} compacted, "
+        f"{counted(len(result.versions_kept), 'version')} kept"
+    )

@@ -1,0 +1,33 @@
+"""Users' text is printed as plain text, which cannot steer the terminal."""
+
+import re
+
+from rich.console import Console
+from rich.text import Text
+
+# Control characters, the marks that reverse the direction of text, and halves of surrogate pairs.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def console(*, stderr: bool) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def plain(text: str, style: str = "", *, lines: bool = False) -> Text:
+    """Return text that cannot move the cursor, restyle the terminal or, unless `lines`, start a new line."""
+    text = _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return Text(text if lines else text.replace("\n", "\\n"), style)
+
+
+def labelled(label: str, text: str, style: str = "") -> Text:
+    return Text.assemble((f"  {label:<10}", "bold"), plain(text, style))
+
+
+def warning_lines(counts: dict[str, int], examples: dict[str, str]) -> list[Text]:
+    lines: list[Text] = []
+    for code, count in counts.items():
+        lines += [
+            labelled("" if lines else "Warnings", f"{count:,} {code}", "yellow"),
+            labelled("", f"  {examples[code]}"),
+        ]
+    return lines
