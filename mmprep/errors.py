@@ -60,7 +60,7 @@ class UnknownName(DatasetError):
 
 
 class RowError(Exception):
-    """Rejects one row. `reason` is a stable code; `message` gives the cause and the mend."""
+    """This rejects one row. `reason` is a stable code; `message` gives the cause and the fix."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(reason, message)

@@ -132,7 +132,7 @@ def info(
     directory: Directory,
     rejects: Annotated[bool, Option("--rejects", help="List the rejected rows, each with its cause.")] = False,
     out: Annotated[
-        str | None, Option("--out", "-o", metavar="FILE", help="Write the rejected rows as a manifest to mend.")
+        str | None, Option("--out", "-o", metavar="FILE", help="Write the rejected rows as a manifest to fix.")
     ] = None,
     version: VersionName = None,
     as_json: AsJson = False,

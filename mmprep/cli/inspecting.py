@@ -145,7 +145,7 @@ def verify(
         fault = f"{counted(verdicts['differs'], 'sample')} of {len(findings):,} differ from the reference."
     elif result.damaged_earlier:
         fault = (
-            f"{counted(len(result.damaged), 'file')} of earlier versions damaged; the current version is sound. "
+            f"{counted(len(result.damaged), 'file')} of earlier versions damaged; the current version is intact. "
             f"To give those up, delete {', '.join(map(folder.path, result.damaged_earlier))}, and run `mmprep gc`."
         )
     elif result.damaged:
@@ -171,7 +171,7 @@ def verify(
         if not result.damaged:
             screen.print(
                 plain(
-                    f"{counted(result.files, 'file')} of {size_text(result.bytes)} are sound, and agree with the index."
+                    f"{counted(result.files, 'file')} of {size_text(result.bytes)} are intact, and agree with the index."
                 )
             )
         if findings:

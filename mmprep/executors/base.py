@@ -1,4 +1,4 @@
-"""Running jobs on workers that may hang or die."""
+"""An executor runs jobs on workers that may hang or die."""
 
 import math
 import os
@@ -15,7 +15,7 @@ _FAILED_STARTS = 10  # in a row, for each worker
 
 @dataclass(frozen=True)
 class Job:
-    """`function(*arguments)`, to be run by a worker. `label` stays with the caller."""
+    """A job is `function(*arguments)`, to be run by a worker. `label` stays with the caller."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -25,7 +25,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Lost:
-    """Stands for the result of a job whose worker did not answer. The worker has been replaced."""
+    """This stands for the result of a job whose worker did not answer. The worker has been replaced."""
 
     how: Literal["timeout", "crash"]
     detail: str
@@ -60,7 +60,7 @@ class Executor(ABC, Generic[W]):
     """Workers start when there is work for them, and a job's clock runs only once its worker is ready."""
 
     is_distributed: ClassVar[bool]
-    _start_mend: ClassVar[str]  # what to do about workers that cannot start
+    _start_fix: ClassVar[str]  # what to do about workers that cannot start
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
@@ -141,7 +141,7 @@ class Executor(ABC, Generic[W]):
             self._remove(worker)
             self._failed_starts += not worker.ready
             if self._failed_starts >= _FAILED_STARTS * self.workers:
-                raise BuildError(f"Workers end while they start ({answer.detail}). {self._start_mend}")
+                raise BuildError(f"Workers end while they start ({answer.detail}). {self._start_fix}")
             return answer
         worker.ready, worker.job, worker.deadline, self._failed_starts = True, None, math.inf, 0
         result, error = answer

@@ -1,4 +1,4 @@
-"""The same jobs on a Ray cluster, with an actor for each worker."""
+"""Jobs run on a Ray cluster, with an actor for each worker."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -48,7 +48,7 @@ class RayExecutor(Executor[_Actor]):
     """Without `workers`, it takes as many as the cluster has cores. An actor that finds no room just waits."""
 
     is_distributed = True
-    _start_mend = "Install mmprep on every node."
+    _start_fix = "Install mmprep on every node."
 
     def __init__(self, address: str, workers: int | None, *, preload: Sequence[str] = ()) -> None:
         self._session = ExitStack()

@@ -69,7 +69,7 @@ class LocalExecutor(Executor[_Process]):
     """Each worker imports `preload` as it starts."""
 
     is_distributed = False
-    _start_mend = "Check the installation and the memory."
+    _start_fix = "Check the installation and the memory."
 
     def __init__(self, workers: int, *, preload: Sequence[str] = ()) -> None:
         super().__init__(workers)

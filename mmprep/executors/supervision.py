@@ -1,4 +1,4 @@
-"""Finding the one item at fault when a worker is lost."""
+"""When a worker is lost, its batch is run again item by item, to find the one at fault."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar

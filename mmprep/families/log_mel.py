@@ -47,7 +47,7 @@ class LogMel(Struct, frozen=True):
         return -(-samples // self.hop)
 
     def __call__(self, waveforms: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """Return features [n, mels, frames] over the whole window, and the mask of the frames that hold sound."""
+        """Return features [n, mels, frames] over the whole window, and the mask of the frames that hold audio."""
         total = self.max_samples // self.hop
         features = np.full((len(waveforms), self.mels, total), -10, np.float32)  # the logarithm of silence
         taper = np.hanning(self.window + 1)[:-1].astype(np.float32)

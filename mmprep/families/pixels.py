@@ -1,4 +1,4 @@
-"""Stored uint8 pixels → a model's input, written once into one array."""
+"""Stored uint8 pixels become a model's input, which is written once into one array."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -153,7 +153,7 @@ def _plan_video(
 
 
 def _on_track(options: MediaOptions, probe: AudioProbe) -> MediaOptions:
-    """Turn a part of a video, counted from its first picture, into that part of its sound."""
+    """Turn a part of a video, counted from its first picture, into that part of its audio."""
     start, end = options.start_seconds, options.end_seconds
     return replace(
         options,
@@ -177,7 +177,7 @@ def _plan_audio(
         asked = (total if options.end_seconds is None else min(total, round(options.end_seconds * rate))) - first
     if (count := min(asked, total - first)) <= 0:
         raise RowError(
-            Reason.EMPTY_WINDOW, f"no sound lies at {first / rate:g} s; it lasts {total / rate:.2f} s. Mend the offset."
+            Reason.EMPTY_WINDOW, f"no audio lies at {first / rate:g} s; it lasts {total / rate:.2f} s. Fix the offset."
         )
     if asked - count > _ROUNDED_SECONDS * rate:
         warnings.append(

@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5 take media near its own size, as patches with M-RoPE positions."""
 
 import math
 from collections.abc import Sequence

@@ -59,7 +59,7 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
         return f"<|startoftranscript|><|{code}|><|transcribe|><|notimestamps|>", "<|endoftext|>"
 
     def media_tokens(self, plan: Plan) -> int:
-        return 1  # The sound takes no place among the decoder's tokens, and any length will do.
+        return 1  # The audio takes no place among the decoder's tokens, and any length will do.
 
     def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         features, mask = self.features([data for _, data in items])

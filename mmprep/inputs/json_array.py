@@ -95,6 +95,6 @@ class _JsonValues:
     def _broken(self, cause: str, position: int) -> BuildError:
         line = self._lines_before + self._window.count("\n", 0, position) + 1
         return BuildError(
-            f"{self._path}:{line}: not valid JSON after row {self._number:,} ({cause}). Mend the file there: "
+            f"{self._path}:{line}: not valid JSON after row {self._number:,} ({cause}). Fix the file there: "
             "in a JSON array the rows after a fault cannot be found. In JSONL a fault costs only its line."
         )

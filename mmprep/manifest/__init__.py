@@ -1,1 +1,1 @@
-"""Manifest files → rows → `Sample`."""
+"""A row's fields, in any of the dialects that people write, become a `Sample`."""

@@ -71,7 +71,7 @@ def finish_draft(draft: Draft, row: Row, settings: ParseSettings) -> Sample[Conv
 
 
 def _with_audio_tracks(turns: list[Turn], media: list[MediaRef]) -> list[MediaRef]:
-    """Put each video's sound right after it."""
+    """Put each video's audio right after it."""
     extended: list[MediaRef] = []
     numbers = []
     for ref in media:

@@ -1,4 +1,4 @@
-"""A media entry as a row writes it → `MediaRef`."""
+"""A media entry, as a row writes it, becomes a `MediaRef`."""
 
 import base64
 import binascii

@@ -1,4 +1,4 @@
-"""Pairing the `<image>`, `<video>` and `<audio>` tags of a row with its media."""
+"""The `<image>`, `<video>` and `<audio>` tags of a row are paired with its media."""
 
 import re
 from collections import Counter
@@ -23,9 +23,9 @@ def pair_media(
     """Return the turns, the media in prompt order, and warnings."""
     warnings: list[SampleWarning] = []
 
-    def mismatch(code: WarningCode | None, cause: str, mend: str, done: str | None) -> None:
+    def mismatch(code: WarningCode | None, cause: str, fix: str, done: str | None) -> None:
         if strict or done is None:
-            raise RowError(Reason.PLACEHOLDER_MISMATCH, f"{cause}. {mend}.")
+            raise RowError(Reason.PLACEHOLDER_MISMATCH, f"{cause}. {fix}.")
         if code:
             warnings.append(SampleWarning(code, f"{cause}; {done}"))
 
@@ -44,10 +44,10 @@ def pair_media(
     for kind in KINDS:
         if tags[kind] and kind not in meaning:
             field = next((key for key, value in row.extras().items() if value and kind in key.lower()), None)
-            mend = f"Map its field: --set fields.{kind}s={field[:50]}" if field else f'List it under "{kind}s"'
+            fix = f"Map its field: --set fields.{kind}s={field[:50]}" if field else f'List it under "{kind}s"'
             is_meant = field or any(re.search(_PLACED % (kind, kind), t) for draft in drafts for t in _texts(draft))
             cause = f"{'a' if kind == 'video' else 'an'} <{kind}> tag but no {kind}"
-            mismatch(WarningCode.TAG_WITHOUT_MEDIA if is_meant else None, cause, mend, f"it stays as text. {mend}")
+            mismatch(WarningCode.TAG_WITHOUT_MEDIA if is_meant else None, cause, fix, f"it stays as text. {fix}")
     if tags:
         for draft in drafts:
             _split_tags(draft, meaning)

@@ -30,7 +30,7 @@ def compile_prompt_template(source: str) -> Template:
     try:
         return environment.from_string(source.strip())
     except TemplateSyntaxError as error:
-        raise UsageError(f"prompt.template, line {error.lineno}: {error.message} Mend the template.") from error
+        raise UsageError(f"prompt.template, line {error.lineno}: {error.message} Fix the template.") from error
 
 
 def apply_prompt_template(
@@ -60,7 +60,7 @@ def apply_prompt_template(
         text.encode()
     except Exception as error:  # The user's template may fail in any way on the user's row.
         raise RowError(
-            Reason.TEMPLATE_ERROR, f"prompt.template fails on this row ({error}). Mend the row or the template."
+            Reason.TEMPLATE_ERROR, f"prompt.template fails on this row ({error}). Fix the row or the template."
         ) from error
     turns[place].parts = [text]
     return [

@@ -1,4 +1,4 @@
-"""A parsed row that remembers which fields were used, and readers for values as people spell them."""
+"""A row remembers which of its fields were used. The functions here read values as people spell them."""
 
 import math
 from typing import Any

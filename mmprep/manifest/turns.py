@@ -1,4 +1,4 @@
-"""Chat messages in any spelling → drafts of turns, whose media is not yet paired with its placeholders."""
+"""Chat messages in any spelling become drafts of turns, whose media is not yet paired with its placeholders."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,4 +1,4 @@
-"""Sound, through PyAV. Every segment of a file is cut from one pass over it, resampled as a whole."""
+"""Audio, through PyAV. Every segment of a file is cut from one pass over it, resampled as a whole."""
 
 from collections.abc import Iterator
 
@@ -24,14 +24,14 @@ _SHORTFALL_SECONDS = 0.5
 def _stream(container: InputContainer) -> av.AudioStream:
     stream = container.streams.best("audio")
     if not isinstance(stream, av.AudioStream):
-        raise RowError(Reason.NO_AUDIO, "it has no sound track. Name a file with sound.")
+        raise RowError(Reason.NO_AUDIO, "it has no audio track. Name a file with audio.")
     if stream.codec_context is None or not 0 < stream.rate <= _MAX_RATE:
-        raise RowError(Reason.MEDIA_UNREADABLE, "its sound cannot be decoded. Encode it again, as FLAC.")
+        raise RowError(Reason.MEDIA_UNREADABLE, "its audio cannot be decoded. Encode it again, as FLAC.")
     return stream
 
 
 def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
-    """A torn last packet is let pass, as are the tags that some tools leave after the sound."""
+    """A torn last packet is let pass, as are the tags that some tools leave after the audio."""
     failure = None
     for packet in container.demux(stream):
         if failure is not None and packet.size:
@@ -59,13 +59,14 @@ def probe_audio(file: MediaFile) -> AudioProbe:
             if not samples:
                 rate, channels, start = frame.rate, frame.layout.nb_channels, time
             elif time - end > _GAP_SECONDS and not warnings:
+                # Released fingerprints hold this warning, so its words stay.
                 cause = f"{time - end:.2f} s of sound are missing at {end - start:.2f} s"
                 if container.format.name == "ogg":  # Its times count samples, so only a lost page leaves a gap.
                     raise damaged(cause)
                 warnings.append(SampleWarning(WarningCode.SOUND_GAP, f"{cause}; what follows comes that much earlier"))
             samples, end = samples + frame.samples, time + frame.samples / frame.rate
         if not samples:
-            raise damaged("it holds no sound")
+            raise damaged("it holds no audio")
         if _promised_seconds(container, stream) - end > _SHORTFALL_SECONDS:
             warnings.append(CUT_OFF)
         video = container.streams.best("video")
@@ -154,4 +155,4 @@ def decode_audio(file: MediaFile, probe: AudioProbe, plans: dict[int, Plan]) -> 
             if not numbers and not filling:
                 break
         else:
-            raise damaged("its sound ends early")
+            raise damaged("its audio ends early")

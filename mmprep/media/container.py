@@ -33,7 +33,7 @@ class _Nameless:
 
 @contextmanager
 def open_container(file: MediaFile, *, quick: bool = False) -> Iterator[InputContainer]:
-    """Open `file`. A lasting FFmpeg error, here or in the block, becomes a `RowError`.
+    """Open `file`. A permanent FFmpeg error, here or in the block, becomes a `RowError`.
 
     FFmpeg decodes some frames to learn about the streams. `quick` spares that, for a file that is probed already.
     """

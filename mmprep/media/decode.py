@@ -1,4 +1,4 @@
-"""Files and plans → arrays. All the plans for one video are served in one pass over it."""
+"""Files and plans become arrays. All the plans for one video are served in one pass over it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence

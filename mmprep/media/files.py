@@ -46,8 +46,8 @@ def locate(source: MediaSource, search: Search) -> tuple[MediaFile, bytes]:
         with suppress(FileNotFoundError, NotADirectoryError):
             return _found(source, place, search)
     is_relative = locations.is_local(source.path) and not os.path.isabs(source.path)
-    mend = "Mend the path, or name its folder with --media-root" if is_relative else "Mend the path"
-    raise RowError(Reason.MEDIA_MISSING, f"no such file. Tried {', '.join(map(locations.redacted, places))}. {mend}.")
+    fix = "Fix the path, or name its folder with --media-root" if is_relative else "Fix the path"
+    raise RowError(Reason.MEDIA_MISSING, f"no such file. Tried {', '.join(map(locations.redacted, places))}. {fix}.")
 
 
 def _found(source: MediaSource, place: str, search: Search) -> tuple[MediaFile, bytes]:

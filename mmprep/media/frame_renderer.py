@@ -1,4 +1,4 @@
-"""A decoded frame → upright, resized RGB."""
+"""A decoded frame becomes upright, resized RGB."""
 
 import av
 import numpy as np

@@ -1,4 +1,4 @@
-"""Any media file → its probe."""
+"""Any media file is probed here, by the reader that suits its kind and its first bytes."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Telling passing faults from lasting ones, and retrying the first kind."""
+"""A transient fault is retried, and a permanent one is not."""
 
 import errno
 import time
@@ -54,7 +54,7 @@ def describe(error: BaseException) -> str:
 
 
 def with_retries(action: Callable[[], T], settings: DecodeSettings) -> T:
-    """Run `action`, again after a doubling delay while it fails for a passing reason."""
+    """Run `action`, again after a doubling delay while it fails for a transient reason."""
     attempts = 0
     while True:
         attempts += 1

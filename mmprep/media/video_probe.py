@@ -141,8 +141,8 @@ def _scan(container: InputContainer, stream: av.VideoStream, packets: Iterator[a
             except av.InvalidDataError:
                 trusted = False
         if use_index and scan.packets == 64 and _is_mp4(container) and codec in ("h264", "hevc", "av1"):
-            sound = trusted and _in_step(scan.first_frame, every, shown, keyframes, reorders=decoder.has_b_frames)
-            if sound and (inferred := _from_index(stream, keyframes[0])):
+            is_in_step = trusted and _in_step(scan.first_frame, every, shown, keyframes, reorders=decoder.has_b_frames)
+            if is_in_step and (inferred := _from_index(stream, keyframes[0])):
                 scan.pts, scan.table = inferred
                 return scan
     if trusted and scan.first_frame is None:

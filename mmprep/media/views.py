@@ -1,4 +1,4 @@
-"""One upright RGB picture → the resized tiles that a plan asks for."""
+"""One upright RGB picture becomes the resized tiles that a plan asks for."""
 
 import numpy as np
 from av import VideoFrame

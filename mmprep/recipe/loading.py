@@ -1,4 +1,4 @@
-"""Recipe files and command-line settings → one `Recipe`."""
+"""A recipe file and the flags that are laid over it become one `Recipe`."""
 
 import difflib
 import os

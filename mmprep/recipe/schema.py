@@ -1,4 +1,4 @@
-"""The recipe: every setting of a build, typed and validated. docs/recipes.md explains each key."""
+"""Every setting of a build is declared here, with its type and its limits. docs/recipes.md explains each key."""
 
 from typing import Annotated, Literal
 

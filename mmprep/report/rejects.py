@@ -1,4 +1,4 @@
-"""A dataset's rejects, and their rows as a manifest to mend."""
+"""A dataset's rejects are listed, or their rows are written as a manifest to fix."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -105,7 +105,7 @@ class SampleViewer:
 
 
 def pictures(item: Item, *, height: int, most: int | None = None) -> list[tuple[Image.Image, str]]:
-    """Return an item's frames or tiles, each with a caption; for sound, its waveform."""
+    """Return an item's frames or tiles, each with a caption; for audio, its waveform."""
     plan, data = item
     if plan.kind == "audio":
         return [(_waveform(data, 3 * height, height), media_label(plan, None))]

@@ -23,12 +23,12 @@ class Verified:
     files: int = 0
     bytes: int = 0
     damaged: dict[str, str] = field(default_factory=dict)  # file → what is wrong
-    # Where only earlier versions need the damaged files: those versions. No build mends them.
+    # Where only earlier versions need the damaged files: those versions. No build fixes them.
     damaged_earlier: list[str] = field(default_factory=list)
 
 
 def verify(folder: Folder, advance: Callable[[int], None]) -> Verified:
-    """Check the files of every kept version, and the work files. Note the damage, for the next build to mend."""
+    """Check the files of every kept version, and the work files. Note the damage, for the next build to fix."""
     result, versions = Verified(), {}
     if not folder.exists(CURRENT):
         load_version(folder)

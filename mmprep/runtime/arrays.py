@@ -1,4 +1,4 @@
-"""NumPy arrays → tensors, with no copy: not even on the way out of a DataLoader's worker."""
+"""NumPy arrays become tensors with no copy, not even on the way out of a DataLoader's worker."""
 
 import ctypes
 import math

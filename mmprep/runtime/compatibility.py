@@ -1,4 +1,4 @@
-"""Whether a dataset fits a processor, or another dataset."""
+"""These functions say whether a dataset fits a processor, or another dataset."""
 
 import json
 from functools import reduce

@@ -1,4 +1,4 @@
-"""A location → the kind of folder that serves it."""
+"""A location is opened as the kind of folder that serves it."""
 
 import os
 

@@ -177,11 +177,11 @@ def shards_of(records: pa.Table) -> dict[str, FileInfo]:
 
 
 def open_media_cache(folder: Folder, *, tidy: bool = True) -> Cache:
-    """Return the records of the lasting failures, and of the items whose shards are sound."""
+    """Return the records of the permanent failures, and of the items whose shards are intact."""
     cache = Cache(folder, "media", RECORDS, names=intact_files(folder, "work/media", tidy=tidy))
     by_fragment = [shards_of(table) for table in cache.records]  # Each file holds one shard's records, or failures.
-    sound = usable_files(folder, {name: info for shards in by_fragment for name, info in shards.items()})
+    usable = usable_files(folder, {name: info for shards in by_fragment for name, info in shards.items()})
     cache.keep_only(
-        np.repeat([shards.keys() <= sound for shards in by_fragment], np.diff(cache.records.offsets)).astype(bool)
+        np.repeat([shards.keys() <= usable for shards in by_fragment], np.diff(cache.records.offsets)).astype(bool)
     )
     return cache

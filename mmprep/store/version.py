@@ -108,10 +108,10 @@ def load_version(folder: Folder, fingerprint: str | None = None) -> Version:
         except (FileNotFoundError, NotADirectoryError):
             if folder.location.endswith(CURRENT):
                 raise DatasetError(f"{folder.location}: name the dataset's folder, not this file.") from None
-            mend = "Build the dataset with: mmprep pack MANIFEST --out DIR"
+            fix = "Build the dataset with: mmprep pack MANIFEST --out DIR"
             if folder.exists(REJECTS_FILE):
-                mend = f"The last build published nothing; its rejects are in {folder.path(REJECTS_FILE)}"
-            raise DatasetError(f"{folder.path(CURRENT)} does not exist. {mend}") from None
+                fix = f"The last build published nothing; its rejects are in {folder.path(REJECTS_FILE)}"
+            raise DatasetError(f"{folder.path(CURRENT)} does not exist. {fix}") from None
     names = version_files(folder)
     found = [
         name for name in names if _FINGERPRINT.fullmatch(fingerprint) and name.startswith(f"versions/{fingerprint}")

@@ -1,4 +1,4 @@
-"""Bars in the terminal."""
+"""A histogram is drawn as bars in the terminal."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Progress on stderr: bars in a terminal, sparse lines in a log."""
+"""Progress goes to stderr: as bars in a terminal, and as sparse lines in a log."""
 
 import time
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""Conversations and media plans → token ids, labels and positions."""
+"""Conversations and media plans become token ids, labels and positions."""

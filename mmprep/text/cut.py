@@ -1,4 +1,4 @@
-"""Where to cut an overlong sample."""
+"""An overlong sample is cut where no media is split."""
 
 from collections.abc import Sequence
 from typing import Literal

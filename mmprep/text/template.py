@@ -50,7 +50,7 @@ def compile_chat_template(source: str) -> jinja2.Template:
     try:
         return environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:
-        raise UsageError(f"The chat template, line {error.lineno}: {error.message} Mend the template.") from error
+        raise UsageError(f"The chat template, line {error.lineno}: {error.message} Fix the template.") from error
 
 
 class ChatTemplate:
@@ -146,7 +146,7 @@ class ChatTemplate:
             )
         except Exception as error:  # The template is the checkpoint's or the user's, and may fail in any way.
             raise RowError(
-                Reason.TEMPLATE_ERROR, f"the chat template fails on this row ({error}). Mend the row's turns."
+                Reason.TEMPLATE_ERROR, f"the chat template fails on this row ({error}). Fix the row's turns."
             ) from error
 
     def assistant_spans(self, text: str) -> list[tuple[int, int]]:

@@ -93,7 +93,7 @@ def test_a_terminal_gets_bars_and_a_rows_text_cannot_steer_it(build):
         (["--media-root", "/no/such/folder"], "is not a folder"),
     ],
 )
-def test_wrong_usage_exits_with_2_and_the_mend(flags, words, build):
+def test_wrong_usage_exits_with_2_and_the_fix(flags, words, build):
     write_rows(build.manifest, [chat("a", "b")])
     assert words in run(*build.command(*flags), code=2).stderr
 

@@ -221,7 +221,7 @@ PLACEHOLDERS = {
 
 
 @pytest.mark.parametrize("case", PLACEHOLDERS)
-def test_a_placeholder_mismatch_is_mended_unless_strict(case, build, tmp_path):
+def test_a_placeholder_mismatch_is_fixed_unless_strict(case, build, tmp_path):
     scene(64, 64).save(tmp_path / "i", "PNG")
     write_video(tmp_path / "v", 8, format="mp4")
     *rows, warning = PLACEHOLDERS[case]

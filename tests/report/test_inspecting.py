@@ -54,8 +54,8 @@ def test_info(built):
 
 
 def test_rejected_rows_are_written_out_as_they_stood(built, tmp_path):
-    run("info", built.out, "--rejects", "--out", tmp_path / "mend.jsonl")
-    assert (tmp_path / "mend.jsonl").read_text().splitlines() == built.manifest.read_text().splitlines()[6:]
+    run("info", built.out, "--rejects", "--out", tmp_path / "fix.jsonl")
+    assert (tmp_path / "fix.jsonl").read_text().splitlines() == built.manifest.read_text().splitlines()[6:]
     assert "exists already" in run("info", built.out, "--rejects", "--out", built.manifest, code=2).stderr
 
 
@@ -126,8 +126,8 @@ def test_a_rejected_row_is_stored_without_its_queries_and_written_out_whole(buil
     dataset = build([chat("a", "b"), *rows])
     stored = [json.loads(row)["messages"][0]["content"] for row in dataset.rejects["row"].to_pylist()]
     assert stored == ['See "https://example.com/watch?…"\nThanks'] * 2
-    run("info", build.out, "--rejects", "--out", tmp_path / "mend.jsonl")
-    assert (tmp_path / "mend.jsonl").read_text().splitlines() == rows
+    run("info", build.out, "--rejects", "--out", tmp_path / "fix.jsonl")
+    assert (tmp_path / "fix.jsonl").read_text().splitlines() == rows
 
 
 def test_a_dry_run_says_what_would_stop_the_build(build, tmp_path):

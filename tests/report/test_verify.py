@@ -33,7 +33,7 @@ def findings(build, **options):
     return [(finding.verdict, finding.detail) for finding in found]
 
 
-def test_one_flipped_bit_in_any_file_is_named_and_the_next_build_mends_it(build, mixed_rows, tmp_path):
+def test_one_flipped_bit_in_any_file_is_named_and_the_next_build_fixes_it(build, mixed_rows, tmp_path):
     scene(64, 64).save(tmp_path / "a.png")
     inline = image_row("data:image/png;base64," + base64.b64encode((tmp_path / "a.png").read_bytes()).decode())
     build.out.mkdir()
@@ -54,7 +54,7 @@ def test_one_flipped_bit_in_any_file_is_named_and_the_next_build_mends_it(build,
 
 def test_the_command_exits_non_zero_and_names_each_file(build, mixed_rows):
     build(mixed_rows)
-    assert "are sound" in run("verify", build.out).stdout
+    assert "are intact" in run("verify", build.out).stdout
     paths = [next(build.out.glob(pattern)) for pattern in ("media/*", "packs/*")]
     for path in paths:
         flip(path, random.Random(1))
@@ -132,14 +132,14 @@ def test_a_wrong_frame_from_their_decoder_is_said_to_be_theirs(build, corpus):
     assert findings(build) == [("on purpose", "their decoder gives other frames than a start-to-end decode")]
 
 
-def test_damage_in_an_earlier_version_alone_has_a_mend_that_works(build, mixed_rows):
+def test_damage_in_an_earlier_version_alone_has_a_fix_that_works(build, mixed_rows):
     first = build(mixed_rows[1:2]).fingerprint
     shard = next((build.out / "media").iterdir())
     build(mixed_rows[3:4])
     flip(shard, random.Random(0))
     said = run("verify", build.out, code=1).stderr
     earlier = build.out / f"versions/{first}.json"
-    assert "the current version is sound" in said and str(earlier) in said
+    assert "the current version is intact" in said and str(earlier) in said
     earlier.unlink()
     run("gc", build.out)
     run("verify", build.out)

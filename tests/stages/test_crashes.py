@@ -29,11 +29,11 @@ def grown(build, tmp_path):
     return old, build(rows, out=tmp_path / "unbroken").fingerprint
 
 
-def assert_whole_then_mended(build, out, fingerprints):
+def assert_whole_then_fixed(build, out, fingerprints):
     dataset = mmprep.PackedDataset(out)
     assert dataset.fingerprint in fingerprints and all("pixel_values" in batch for batch in dataset)
-    mended = build(out=out)
-    assert mended.fingerprint == fingerprints[1] and "pixel_values_videos" in mended[0]
+    fixed = build(out=out)
+    assert fixed.fingerprint == fingerprints[1] and "pixel_values_videos" in fixed[0]
     assert not list((out / "work/tmp").iterdir())
 
 
@@ -43,7 +43,7 @@ def test_a_kill_at_every_write_rename_and_commit(build, grown, tmp_path):
     subprocess.run([sys.executable, "-m", "tests.support.crashing", build.out, copies, *arguments], check=True)
     decoded = []
     for step in range(len(list(copies.iterdir()))):
-        assert_whole_then_mended(build, copies / str(step), grown)
+        assert_whole_then_fixed(build, copies / str(step), grown)
         decoded.append(build.last.media_decoded)
         shutil.rmtree(copies / str(step))
     # Each item that was written before the kill is kept, though its shard was still open.
@@ -61,7 +61,7 @@ def test_kills_at_seeded_moments_and_any_number_of_workers(build, grown, tmp_pat
         with started(build.command(out=out), start_new_session=True) as process:
             time.sleep(draw.uniform(0.35, 0.9) * seconds)
             os.killpg(process.pid, signal.SIGKILL)
-        assert_whole_then_mended(build, out, grown)
+        assert_whole_then_fixed(build, out, grown)
 
 
 @pytest.mark.parametrize("limit", [1500, 6000, 400_000])
@@ -69,7 +69,7 @@ def test_a_full_disk(limit, build, grown):
     done = run(*build.command(), code=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
     assert "File too large. Free some space" in done.stderr
     assert mmprep.PackedDataset(build.out).fingerprint == grown[0]
-    assert_whole_then_mended(build, build.out, grown)
+    assert_whole_then_fixed(build, build.out, grown)
 
 
 def test_too_little_free_space_is_found_before_decoding(build, grown, monkeypatch):

@@ -159,7 +159,7 @@ def large_video(path):
 
 
 @pytest.mark.parametrize("at", [100_000, 5_000_000], ids=["in the first frame", "in a later frame"])
-def test_a_large_video_that_is_mended_in_place_is_tried_again(at, build, tmp_path):
+def test_a_large_video_that_is_fixed_in_place_is_tried_again(at, build, tmp_path):
     whole = (path := large_video(tmp_path / "a.mp4")).read_bytes()
     file = MediaFile("video", str(path), len(whole))
     sound_id = content_id(file)

@@ -142,7 +142,7 @@ def test_everything_in_the_bucket(server, bucket, build, tmp_path):
     scene(320, 256, 9).save(tmp_path / "new.png")
     server.storage.put_file(tmp_path / "new.png", f"{build.url}/media/0.png")
     assert run_json(*bucket, "--gc")["media_decoded"] == 1
-    assert "are sound" in run("verify", f"{build.url}/out").stdout
+    assert "are intact" in run("verify", f"{build.url}/out").stdout
 
 
 def test_a_killed_build_resumes(server, bucket, build):

@@ -1,4 +1,4 @@
-"""Rows and files that are nearly right: each is read as it was meant, or gets the mend."""
+"""Rows and files that are nearly right: each is read as it was meant, or gets the fix."""
 
 import json
 
@@ -26,17 +26,17 @@ def test_a_field_named_like_a_question_does_not_take_its_place(build):
     assert [list(dataset.extras(number)) for number in range(4)] == [[], ["instruction"], ["query"], ["question"]]
 
 
-def test_each_reject_names_its_mend(build, tmp_path):
+def test_each_reject_names_its_fix(build, tmp_path):
     write_video(tmp_path / "a.mp4")
-    mends = {
+    fixes = {
         "[INFO] exporting rows": "JSON object",
         '{"problem": "q", "answer": "a",}': "Remove that comma",
         json.dumps({"problem": "q", "answer": ["a", "b"]}): "task=prompt",
         json.dumps({"data": [chat("a", "b")]}): "Save that list alone",
         json.dumps(image_row("a.mp4")): 'under "videos"',
     }
-    messages = build([*mends, chat("a", "b")]).rejects["message"].to_pylist()
-    assert all(mend in message for mend, message in zip(mends.values(), messages, strict=True)), messages
+    messages = build([*fixes, chat("a", "b")]).rejects["message"].to_pylist()
+    assert all(fix in message for fix, message in zip(fixes.values(), messages, strict=True)), messages
 
 
 def test_what_would_be_passed_over_is_a_warning(build, tmp_path):
