@@ -170,9 +170,7 @@ def verify(
                 )
         if not result.damaged:
             screen.print(
-                plain(
-                    f"{counted(result.files, 'file')} of {size_text(result.bytes)} are intact, and agree with the index."
-                )
+                plain(f"{counted(result.files, 'file')} of {size_text(result.bytes)} are intact, and match the index.")
             )
         if findings:
             screen.print(plain(f"Against the reference: {_tally(dict(verdicts.most_common()))}."))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.families.base import Family
-from mmprep.manifest.sample import MediaOptions, MediaRef
+from mmprep.manifest.parsed import MediaOptions, MediaRef
 from mmprep.media import limits
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, Size, VideoProbe

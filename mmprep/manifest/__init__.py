@@ -1,1 +1,1 @@
-"""A row's fields, in any of the dialects that people write, become a `Sample`."""
+"""A row's fields, in any of the dialects that people write, become a `ParsedRow`."""

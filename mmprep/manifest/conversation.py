@@ -10,10 +10,10 @@ from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.manifest.dialects.registry import DIALECTS, read_turns
 from mmprep.manifest.media_entries import KINDS, ROW_LEVEL_OPTIONS, listed_media, source
+from mmprep.manifest.parsed import Conversation, MediaRef, ParsedRow, Turn
 from mmprep.manifest.placeholders import pair_media
 from mmprep.manifest.prompt_template import apply_prompt_template
 from mmprep.manifest.row import Row
-from mmprep.manifest.sample import Conversation, MediaRef, Sample, Turn
 from mmprep.manifest.settings import ParseSettings
 from mmprep.manifest.turns import DraftTurn, read_tools, turn_of
 from mmprep.media.types import Kind
@@ -51,7 +51,7 @@ def stated_answer(row: Row, draft: Draft) -> Any:
     return row.take("ground_truth", "answer") if answer is None else answer
 
 
-def finish_draft(draft: Draft, row: Row, settings: ParseSettings) -> Sample[Conversation]:
+def finish_draft(draft: Draft, row: Row, settings: ParseSettings) -> ParsedRow[Conversation]:
     """Apply `prompt.template`, and put each media item in its place."""
     _refuse_object_tags(row, draft.turns)
     warnings = []
@@ -67,7 +67,7 @@ def finish_draft(draft: Draft, row: Row, settings: ParseSettings) -> Sample[Conv
     if any(turn.role == "assistant" and turn.weight not in (0, 1) for turn in draft.turns):
         message = "a turn has a loss weight other than 0 or 1; it is trained on in full"
         warnings.append(SampleWarning(WarningCode.WEIGHT_ROUNDED, message))
-    return Sample(Conversation(turns, jsonvalues.dumps(draft.tools) if draft.tools else ""), media, warnings)
+    return ParsedRow(Conversation(turns, jsonvalues.dumps(draft.tools) if draft.tools else ""), media, warnings)
 
 
 def _with_audio_tracks(turns: list[Turn], media: list[MediaRef]) -> list[MediaRef]:

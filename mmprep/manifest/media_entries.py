@@ -8,8 +8,8 @@ from urllib.parse import unquote_to_bytes
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.locations import has_password
+from mmprep.manifest.parsed import MediaOptions, MediaRef
 from mmprep.manifest.row import Row, as_number, kind_of
-from mmprep.manifest.sample import MediaOptions, MediaRef
 from mmprep.media.limits import MAX_SOURCE_FRAMES
 from mmprep.media.types import Kind, MediaSource, SourceKind
 

@@ -8,8 +8,8 @@ from mmprep import jsonvalues
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.manifest.media_entries import KINDS
+from mmprep.manifest.parsed import MediaRef, Turn
 from mmprep.manifest.row import Row
-from mmprep.manifest.sample import MediaRef, Turn
 from mmprep.manifest.turns import DraftTurn, Slot
 from mmprep.media.types import Kind
 

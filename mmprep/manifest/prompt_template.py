@@ -9,8 +9,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError, UsageError
+from mmprep.manifest.parsed import MediaRef
 from mmprep.manifest.row import Row
-from mmprep.manifest.sample import MediaRef
 from mmprep.manifest.turns import DraftTurn, Slot
 from mmprep.media.types import Kind
 

@@ -6,8 +6,8 @@ from typing import Any
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest.media_entries import KINDS, entry_keys, media_ref
+from mmprep.manifest.parsed import MediaRef, Role
 from mmprep.manifest.row import as_json, as_number, as_text, bad_field, without_nulls
-from mmprep.manifest.sample import MediaRef, Role
 from mmprep.media.types import Kind
 
 _ROLES: dict[str, Role] = {

@@ -14,8 +14,8 @@ from mmprep.errors import MmprepError
 from mmprep.families.references.base import Case, SourceMedia
 from mmprep.inputs.reading import read_records
 from mmprep.inputs.records import Record, row_hash
+from mmprep.manifest.parsed import ParsedRow
 from mmprep.manifest.row import Row
-from mmprep.manifest.sample import Sample
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media import plain
 from mmprep.media.views import render_views
@@ -85,7 +85,7 @@ class Comparison:
                 found |= {(source, record.line): record for record in records if (source, record.line) in wanted}
         return found
 
-    def _compare(self, number: int, row: dict[str, Any], sample: Sample[Any]) -> tuple[Verdict, str]:
+    def _compare(self, number: int, row: dict[str, Any], sample: ParsedRow[Any]) -> tuple[Verdict, str]:
         stored = [self._reader.media(item) for item in row["media"]]
         kinds, plans = [ref.kind for ref in sample.media], [plan for plan, _ in stored]
         case = Case(sample.content, kinds, plans, self._task.ends_with_generation_prompt, self._template)
@@ -116,7 +116,7 @@ class Comparison:
             purposes.append("their decoder gives other frames than a start-to-end decode")
         return ("on purpose", "; ".join(purposes)) if purposes else ("differs", fault)
 
-    def _purposes(self, row: dict[str, Any], sample: Sample[Any]) -> list[str]:
+    def _purposes(self, row: dict[str, Any], sample: ParsedRow[Any]) -> list[str]:
         recipe, has_video = self._recipe, any(ref.kind == "video" for ref in sample.media)
         found = [_PURPOSES[code] for code in map(code_of, row["warnings"]) if code in _PURPOSES]
         conditions = {
@@ -127,7 +127,7 @@ class Comparison:
         }
         return found + [purpose for purpose, holds in conditions.items() if holds]
 
-    def _holds_control_tokens(self, sample: Sample[Any]) -> bool:
+    def _holds_control_tokens(self, sample: ParsedRow[Any]) -> bool:
         if not (tokenizer := self._reference.tokenizer):
             return False
         text = msgspec.json.encode(sample.content).decode()

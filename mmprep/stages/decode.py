@@ -65,7 +65,8 @@ def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | No
     request_keys = plans.requests.column("key")
     request_of_item, item_of_request = distinct(request_keys)
     keys = request_keys[request_of_item]
-    salts = files.table.column("salt")[files.file_of_mention[plans.first_mentions_of(request_of_item)]]
+    file_of_item = files.file_of_mention[plans.first_mentions_of(request_of_item)]
+    salts = files.table.column("salt")[file_of_item]
 
     cache = media_cache_with(context.folder, keys, reuse)
     record_of_item = find_outcomes(cache, keys, salts)
@@ -148,12 +149,13 @@ def _passes(files: Files, plans: Plans, requests: np.ndarray) -> tuple[int, Iter
     labels = np.where(file_counts > 1, -1 - np.arange(len(requests)), files.file_of_mention[first_mentions])
     _, pass_of_request = distinct(labels)
 
-    # The passes are numbered again in the order that they will run, and the requests are sorted by their pass.
+    # A pass's turn is its place in the running order. The requests are sorted by their pass's turn.
     costs = np.bincount(pass_of_request, plans.requests.column("cost_seconds")[requests])
     running_order = np.argsort(np.where(costs < _SORTED_FROM_SECONDS, 0, -costs), kind="stable")
-    pass_of_request, costs = inverse(running_order)[pass_of_request], costs[running_order]
-    by_pass = np.argsort(pass_of_request, kind="stable")
-    offsets = offsets_of(np.bincount(pass_of_request))
+    turn_of_request = inverse(running_order)[pass_of_request]
+    costs = costs[running_order]
+    by_pass = np.argsort(turn_of_request, kind="stable")
+    offsets = offsets_of(np.bincount(turn_of_request))
 
     def passes() -> Iterator[_Pass]:
         for window in windows(len(costs), _WINDOW):
@@ -249,7 +251,8 @@ class _Decoder:
         self._running: Iterator[tuple[bytes, Decoded]] | None = None
 
     def next_item(self) -> tuple[bytes, Decoded]:
-        running, self._running = self._running or self._start(), None
+        running = self._running or self._start()
+        self._running = None  # It stays so if `next` raises, and the next call then starts again.
         result = next(running)
         self._running = running
         return result

@@ -15,7 +15,7 @@ from mmprep.executors.supervision import run_or_stop
 from mmprep.families.planning import PlanSettings, Probed
 from mmprep.families.registry import family_from_settings
 from mmprep.hashing import checksum, key_of, unit_interval
-from mmprep.manifest.sample import MediaRef, Sample
+from mmprep.manifest.parsed import MediaRef, ParsedRow
 from mmprep.media.files import NAMELESS_BYTES
 from mmprep.media.types import AudioProbe, Plan, Probe, VideoProbe, decode_probe
 from mmprep.store.cache import Memo
@@ -75,11 +75,11 @@ def _plan_fragment(
     rows = read_table(folder, rows_name)
     first_mentions = list_offsets(rows["mentions"]).tolist()
     entries = []
-    for number, row in enumerate(rows.select(["sample", "reason", "message"]).to_pylist()):
+    for number, row in enumerate(rows.select(["parsed", "reason", "message"]).to_pylist()):
         if row["reason"]:
             by_part = {0: _rejected(RowError(row["reason"], row["message"]))}
         else:
-            by_part = planner.entries(row["sample"], first_mentions[number])
+            by_part = planner.entries(row["parsed"], first_mentions[number])
         entries += [{"row": number, "part": part, **columns} for part, columns in by_part.items()]
     return write_table(folder, prefix, table_of(entries, ENTRIES))
 
@@ -96,21 +96,21 @@ class _Planner:
         self._task, self._family = TASKS[settings.task], family_from_settings(settings.family)
         self._facts = facts  # for each mention of the fragment
 
-    def entries(self, encoded_sample: bytes, first_mention: int) -> dict[int, dict[str, Any]]:
+    def entries(self, encoded_parsed: bytes, first_mention: int) -> dict[int, dict[str, Any]]:
         """Return the columns of a row's entries, by part."""
-        sample = self._task.decode_sample(encoded_sample)
-        warnings = list(sample.warnings)
+        parsed = self._task.decode_parsed(encoded_parsed)
+        warnings = list(parsed.warnings)
         try:
-            self._check_kinds(sample.media)
-            media = self._probed_media(sample.media, first_mention, warnings)
-            by_part = self._task.plan(sample.content, media, self._family, self._settings)
+            self._check_kinds(parsed.media)
+            media = self._probed_media(parsed.media, first_mention, warnings)
+            by_part = self._task.plan(parsed.content, media, self._family, self._settings)
         except RowError as error:
             return {0: _rejected(error)}
-        split_point = self._split_point(sample, first_mention)
+        split_point = self._split_point(parsed, first_mention)
         return {
             part: _rejected(planned)
             if isinstance(planned, RowError)
-            else self._entry(sample, planned, warnings, split_point)
+            else self._entry(parsed, planned, warnings, split_point)
             for part, planned in by_part.items()
         }
 
@@ -137,7 +137,8 @@ class _Planner:
                 if first_fault:
                     message = f"{first_fault}; the video itself was decoded"
                     warnings.append(SampleWarning(WarningCode.PREPROCESSED_UNUSABLE, message))
-                chosen = slice(1, None) if first_fault else slice(1)
+                saved_frames, video = slice(1), slice(1, None)
+                chosen = video if first_fault else saved_frames
                 ref, mentions = replace(ref, sources=ref.sources[chosen]), mentions[chosen]
             files = self._facts[mentions.start : mentions.stop]
             for file in files:
@@ -147,24 +148,24 @@ class _Planner:
             media.append(Probed(ref, number, decode_probe(files[0].probe), files[0].name, contents, mentions[0]))
         return media
 
-    def _split_point(self, sample: Sample[Any], first_mention: int) -> float:
+    def _split_point(self, parsed: ParsedRow[Any], first_mention: int) -> float:
         """Return a number from 0 to 1 that follows from the sample's first file, or else from its content."""
-        if not sample.media:
-            return unit_interval(sample.content)
+        if not parsed.media:
+            return unit_interval(parsed.content)
         file = self._facts[first_mention]
         # Saved frames go to the same split as the video that they were taken from, where that is at hand.
-        if sample.media[0].has_video_behind_saved_frames and not self._facts[first_mention + 1].reason:
+        if parsed.media[0].has_video_behind_saved_frames and not self._facts[first_mention + 1].reason:
             file = self._facts[first_mention + 1]
         return unit_interval(file.content[:NAMELESS_BYTES])
 
     def _entry(
-        self, sample: Sample[Any], planned: Planned, warnings: list[SampleWarning], split_point: float
+        self, parsed: ParsedRow[Any], planned: Planned, warnings: list[SampleWarning], split_point: float
     ) -> dict[str, Any]:
         requests = [self._request(item, plan) for item, plan in zip(planned.media, planned.plans, strict=True)]
         audio_seconds = sum(plan.duration_seconds for plan in planned.plans if plan.kind == "audio")
         return {
             "content_key": key_of(planned.content, [request["plan"] for request in requests]),
-            "content": None if planned.content is sample.content else msgspec.msgpack.encode(planned.content),
+            "content": None if planned.content is parsed.content else msgspec.msgpack.encode(planned.content),
             "split_point": split_point,
             "seconds": audio_seconds or sum(plan.duration_seconds for plan in planned.plans),
             "shape": planned.shape_key,

@@ -86,7 +86,8 @@ class _Prober:
     def table(self, sources: list[bytes]) -> pa.Table:
         """Return a row of `FILES` for each encoded `MediaSource`."""
         located = dict(run_on_files(self._context, _locate_files, self._shared, sources, _locate_seconds))
-        stamps = dict(result for result in located.values() if not isinstance(result, RowError))
+        files_with_stamps = [result for result in located.values() if not isinstance(result, RowError)]
+        stamps = dict(files_with_stamps)
         salts = {file: stamp if is_sampled(file) else NO_SALT for file, stamp in stamps.items()}
         contents, _ = self._look_up(self._content_cache, stamps, salts, _identify_files, _identify_seconds, None)
 

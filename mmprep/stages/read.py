@@ -1,4 +1,4 @@
-"""The read stage takes manifests, and makes `Rows`: each row parsed into a sample, or rejected."""
+"""The read stage takes manifests, and makes `Rows`: each row parsed, or rejected."""
 
 import os
 import re
@@ -19,8 +19,8 @@ from mmprep.inputs.base import SLICE_BYTES
 from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, slices_of
 from mmprep.inputs.records import Record, row_hash
 from mmprep.locations import parent_of, redacted, storable
+from mmprep.manifest.parsed import ParsedRow
 from mmprep.manifest.row import Row, row_group, row_id
-from mmprep.manifest.sample import Sample
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import MediaSource
 from mmprep.store.cache import Memo
@@ -136,11 +136,11 @@ def _read_row(
     try:
         row = Row(record.fields(), settings.fields)
         columns["id"] = row_id(row) or columns["id"]
-        sample = TASKS[settings.task].parse(row, settings)
+        parsed = TASKS[settings.task].parse(row, settings)
         columns["group"] = row_group(row, settings.group_by)
         columns["extras"] = jsonvalues.dumps(row.extras())
-        columns["mentions"] = _take_sources(sample, manifest_folder, inline)
-        columns["sample"] = msgspec.msgpack.encode(sample)
+        columns["mentions"] = _take_sources(parsed, manifest_folder, inline)
+        columns["parsed"] = msgspec.msgpack.encode(parsed)
     except RowError as error:
         columns["reason"], columns["message"] = error.reason, error.message
     return columns
@@ -156,10 +156,10 @@ def _text_to_keep(text: str) -> bytes | str | None:
     return encoded
 
 
-def _take_sources(sample: Sample[Any], manifest_folder: str, inline: bytearray) -> list[MediaSource]:
-    """Move the sources out of `sample`. Inline media goes to the end of `inline`, and a path gets its folder."""
+def _take_sources(parsed: ParsedRow[Any], manifest_folder: str, inline: bytearray) -> list[MediaSource]:
+    """Move the sources out of `parsed`. Inline media goes to the end of `inline`, and a path gets its folder."""
     sources = []
-    for number, ref in enumerate(sample.media):
+    for number, ref in enumerate(parsed.media):
         for source in ref.sources:
             if source.data is None:
                 sources.append(msgspec.structs.replace(source, manifest_folder=manifest_folder))
@@ -167,7 +167,7 @@ def _take_sources(sample: Sample[Any], manifest_folder: str, inline: bytearray) 
                 sources.append(MediaSource(source.kind, span=(len(inline), len(source.data))))
                 inline += source.data
         kinds_alone = tuple(MediaSource(source.kind) for source in ref.sources)
-        sample.media[number] = msgspec.structs.replace(ref, sources=kinds_alone)
+        parsed.media[number] = msgspec.structs.replace(ref, sources=kinds_alone)
     return sources
 
 

@@ -92,13 +92,13 @@ def _tokenize_entries(
     text = _text_encoder(folder.location, encoded_settings)
     task = TASKS[text.settings.task]
     entries = read_table(folder, entries_name).select(["row", "requests", "content"]).take(places)
-    entries = entries.append_column("sample", read_table(folder, rows_name)["sample"].take(entries["row"]))
+    entries = entries.append_column("parsed", read_table(folder, rows_name)["parsed"].take(entries["row"]))
     records: list[dict[str, Any]] = []
     waiting_tokens = 0
     for batch in windows(len(entries), _BATCH):
         for number, entry in enumerate(entries[batch].to_pylist(), batch.start):
             own_content = entry["content"]
-            content = task.decode_planned(own_content) if own_content else task.decode_sample(entry["sample"]).content
+            content = task.decode_planned(own_content) if own_content else task.decode_parsed(entry["parsed"]).content
             try:
                 record = _record(task.encode(content, [decode_plan(each["plan"]) for each in entry["requests"]], text))
             except RowError as error:

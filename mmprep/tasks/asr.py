@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from mmprep.errors import RowError, UsageError
 from mmprep.families.batch_formats import Seq2SeqFormat
 from mmprep.manifest.dialects import speech
+from mmprep.manifest.parsed import ParsedRow, Transcript
 from mmprep.manifest.row import Row
-from mmprep.manifest.sample import Sample, Transcript
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
 from mmprep.recipe.schema import Recipe
@@ -33,7 +33,7 @@ class Asr(Task[Transcript]):
         budget = recipe.bucket.budget or (_BATCH_SECONDS if by == "duration" else recipe.pack.seq_len)
         return replace(recipe, bucket=replace(recipe.bucket, by=by, budget=budget))
 
-    def parse(self, row: Row, settings: ParseSettings) -> Sample[Transcript]:
+    def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Transcript]:
         return speech.read(row)
 
     def encode(self, content: Transcript, plans: Sequence[Plan], text: TextEncoder) -> Encoded:

@@ -14,8 +14,8 @@ from mmprep.families.base import Arrays, Family, Item
 from mmprep.families.batch_formats import Arrangement, BatchFormat, StoredTokens
 from mmprep.families.pixels import PixelOutput
 from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
+from mmprep.manifest.parsed import Content, ParsedRow
 from mmprep.manifest.row import Row
-from mmprep.manifest.sample import Content, Sample
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
 from mmprep.recipe.schema import Recipe
@@ -68,7 +68,7 @@ class Task(ABC, Generic[Content]):
         return recipe
 
     @abstractmethod
-    def parse(self, row: Row, settings: ParseSettings) -> Sample[Content]:
+    def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Content]:
         """Read a row, or raise `RowError`. The fields that are not taken from it become its extras."""
 
     def plan(
@@ -96,9 +96,9 @@ class Task(ABC, Generic[Content]):
         return {}
 
     @cached_property
-    def decode_sample(self) -> Callable[[bytes], Sample[Content]]:
+    def decode_parsed(self) -> Callable[[bytes], ParsedRow[Content]]:
         """This reads back what `parse` returned, from a work table."""
-        return msgspec.msgpack.Decoder(Sample[self.content_type]).decode  # type: ignore[name-defined]
+        return msgspec.msgpack.Decoder(ParsedRow[self.content_type]).decode  # type: ignore[name-defined]
 
     @cached_property
     def decode_planned(self) -> Callable[[bytes], Any]:

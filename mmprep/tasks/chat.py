@@ -9,7 +9,7 @@ from mmprep.errors import RowError
 from mmprep.families.base import Family
 from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
 from mmprep.manifest import conversation
-from mmprep.manifest.sample import Conversation
+from mmprep.manifest.parsed import Conversation
 from mmprep.media.types import Plan
 from mmprep.tasks.base import Planned, Task
 

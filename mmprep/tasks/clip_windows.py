@@ -9,7 +9,7 @@ from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.families.planning import PlanSettings, Probed
 from mmprep.hashing import unit_interval
-from mmprep.manifest.sample import Clip
+from mmprep.manifest.parsed import Clip
 from mmprep.media import limits
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Plan, VideoProbe, View

@@ -15,8 +15,8 @@ from mmprep.families.planning import PlanSettings, Probed
 from mmprep.families.sampling import PIXEL_KEYS
 from mmprep.hashing import key_of
 from mmprep.manifest.dialects import clips as dialect
+from mmprep.manifest.parsed import Clip, ParsedRow
 from mmprep.manifest.row import Row
-from mmprep.manifest.sample import Clip, Sample
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.limits import MAX_SAMPLE_FRAMES
 from mmprep.media.types import Plan
@@ -57,7 +57,7 @@ class Clips(Task[Clip]):
             bucket = replace(bucket, max_samples=most, budget=MAX_SAMPLE_FRAMES * most)
         return replace(recipe, bucket=bucket, pack=replace(recipe.pack, seq_len=MAX_SAMPLE_FRAMES))
 
-    def parse(self, row: Row, settings: ParseSettings) -> Sample[Clip]:
+    def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
         return dialect.read(row, settings)
 
     def plan(

@@ -11,8 +11,8 @@ from mmprep.families.base import Arrays, Family
 from mmprep.families.batch_formats import Arrangement, TransformersFormat
 from mmprep.families.pixels import PixelOutput
 from mmprep.manifest.conversation import finish_draft, read_draft, stated_answer
+from mmprep.manifest.parsed import Conversation, ParsedRow
 from mmprep.manifest.row import Row
-from mmprep.manifest.sample import Conversation, Sample
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
 from mmprep.tasks.base import StoredSamples
@@ -32,7 +32,7 @@ class Prompts(ChatTask):
     batch_formats = (TransformersFormat,)
     ends_with_generation_prompt = True
 
-    def parse(self, row: Row, settings: ParseSettings) -> Sample[Conversation]:
+    def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Conversation]:
         """The ground truth is the one that the row states, or else its closing answer, which is removed either way."""
         draft = read_draft(row)
         ground_truth = stated_answer(row, draft)
@@ -41,9 +41,9 @@ class Prompts(ChatTask):
             ground_truth = answer if ground_truth is None else ground_truth
         if not any(turn.role == "user" and any(turn.parts) for turn in draft.turns):
             raise RowError(Reason.EMPTY_PROMPT, "the row has no question. Add a user turn.")
-        sample = finish_draft(draft, row, settings)
-        sample.content.ground_truth = jsonvalues.dumps(ground_truth)
-        return sample
+        parsed = finish_draft(draft, row, settings)
+        parsed.content.ground_truth = jsonvalues.dumps(ground_truth)
+        return parsed
 
     def encode(self, content: Conversation, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
         encoded, raw_ids = text.chat.for_generation(content, plans)

@@ -6,8 +6,8 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.families.batch_formats import MegatronFormat, TransformersFormat
 from mmprep.manifest.conversation import Draft, finish_draft, read_draft, stated_answer
+from mmprep.manifest.parsed import Conversation, ParsedRow
 from mmprep.manifest.row import Row, bad_field
-from mmprep.manifest.sample import Conversation, Sample
 from mmprep.manifest.settings import ParseSettings
 from mmprep.manifest.turns import DraftTurn, turn_of
 from mmprep.media.types import Plan
@@ -20,7 +20,7 @@ class Sft(ChatTask):
     batch_formats = (TransformersFormat, MegatronFormat)
     can_pack = True
 
-    def parse(self, row: Row, settings: ParseSettings) -> Sample[Conversation]:
+    def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Conversation]:
         draft = read_draft(row)
         if draft.turns[-1].role == "user":
             _add_stated_answer(row, draft)

@@ -14,7 +14,7 @@ import numpy as np
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.families.base import TOKEN_TYPES, Family
-from mmprep.manifest.sample import Conversation
+from mmprep.manifest.parsed import Conversation
 from mmprep.media.types import Plan
 from mmprep.packing.chunks import ChunkPlan, Step, split_into_chunks
 from mmprep.text.cut import dropped_range

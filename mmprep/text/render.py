@@ -9,7 +9,7 @@ from mmprep import jsonvalues
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.families.base import Expansion, Family, Spell
-from mmprep.manifest.sample import Conversation, Turn
+from mmprep.manifest.parsed import Conversation, Turn
 from mmprep.media.types import Plan
 from mmprep.text.guard import Guard
 from mmprep.text.template import ChatTemplate, Message

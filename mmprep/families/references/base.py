@@ -11,7 +11,7 @@ from PIL import Image
 from mmprep import jsonvalues
 from mmprep.errors import UsageError
 from mmprep.families.base import Family
-from mmprep.manifest.sample import Conversation, MediaRef, Turn
+from mmprep.manifest.parsed import Conversation, MediaRef, Turn
 from mmprep.media.plain import plain_frames
 from mmprep.media.types import Kind, Plan, video_metadata
 from mmprep.recipe.schema import Recipe

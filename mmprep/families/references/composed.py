@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 
 from mmprep.families.references.base import Case, ChatReference, SourceMedia
-from mmprep.manifest.sample import Turn
+from mmprep.manifest.parsed import Turn
 
 
 class ComposedReference(ChatReference):

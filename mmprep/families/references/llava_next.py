@@ -3,7 +3,7 @@
 from typing import Any
 
 from mmprep.families.references.base import Case, ChatReference, SourceMedia
-from mmprep.manifest.sample import Turn
+from mmprep.manifest.parsed import Turn
 from mmprep.media.plain import plain_frames
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from mmprep.families.references.base import ChatReference, SourceMedia
-from mmprep.manifest.sample import MediaOptions
+from mmprep.manifest.parsed import MediaOptions
 
 
 class QwenReference(ChatReference):

@@ -6,15 +6,15 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest.dialects.unknown import unknown_shape
 from mmprep.manifest.media_entries import media_ref
+from mmprep.manifest.parsed import Clip, MediaOptions, ParsedRow, Window
 from mmprep.manifest.row import Row, as_json, as_number, as_text, bad_field
-from mmprep.manifest.sample import Clip, MediaOptions, Sample, Window
 from mmprep.manifest.settings import ParseSettings
 
 SHAPES = (("video", "caption", "chunk_index"),)
 CAPTION_KEYS = ("caption", "t2w_windows", "i2w_windows_later_frames")
 
 
-def read(row: Row, settings: ParseSettings) -> Sample[Clip]:
+def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
     if (entry := row.take("video", "video_path")) is None:
         raise unknown_shape(row, list(SHAPES))
     ref = media_ref("video", entry)
@@ -44,7 +44,7 @@ def read(row: Row, settings: ParseSettings) -> Sample[Clip]:
         if (count := _stated(row.peek("num_frames", "nb_frames", "total_frames", "frame_count")))
         else None,
     )
-    return Sample(clip, [ref])
+    return ParsedRow(clip, [ref])
 
 
 def _stated(value: Any) -> float | None:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from mmprep.manifest.parsed import Role
 from mmprep.manifest.row import Row
-from mmprep.manifest.sample import Role
 from mmprep.manifest.turns import DraftTurn, read_messages, turn_of
 
 SHAPES = (("prompt", "completion"), ("problem", "answer"), ("question", "answer"))

@@ -1,4 +1,4 @@
-"""A row is parsed into a `Sample`: its media, and content of a kind that depends on the task."""
+"""A parsed row has its media, and content of a kind that depends on the task."""
 
 from typing import Generic, Literal, TypeVar
 
@@ -91,7 +91,7 @@ class Clip(Struct, frozen=True):
     stated_frames: int | None
 
 
-class Sample(Struct, Generic[Content], omit_defaults=True):
+class ParsedRow(Struct, Generic[Content], omit_defaults=True):
     """This is all that the later stages know of a row. `content` holds no media, only the numbers of some."""
 
     content: Content
