@@ -136,8 +136,12 @@ class Comparison:
 
     def _template_fault(self, case: Case) -> str | None:
         """This is asked first, so that no difference made on purpose can hide it."""
-        with_stored_template = replace(case, chat_template=self._version.model.chat_template)
-        if self._reference.render(case) == self._reference.render(with_stored_template):
+        templates = (
+            self._template or getattr(self._reference.processor, "chat_template", None),
+            self._version.model.chat_template,
+        )
+        theirs, ours = (self._reference.render(replace(case, chat_template=template)) for template in templates)
+        if theirs == ours:
             return None
         hint = (
             " Its recipe supplies one; --recipe-template compares with that."

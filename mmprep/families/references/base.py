@@ -76,7 +76,7 @@ class ChatReference(Reference):
         options = {} if prompt.enable_thinking is None else {"enable_thinking": prompt.enable_thinking}
         text = self.processor.apply_chat_template(
             [self._message(turn, case) for turn in case.content.turns],
-            chat_template=case.chat_template or self.processor.chat_template,
+            chat_template=case.chat_template,
             tools=jsonvalues.loads(case.content.tools or "null"),
             add_generation_prompt=case.is_prompt,
             tokenize=False,
