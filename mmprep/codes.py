@@ -32,6 +32,22 @@ class Reason(_Code):
     BAD_MEDIA_ENTRY = "bad_media_entry", "A media entry is no path, URL or inline file"
     BAD_GROUP = "bad_group", "The field that `bucket.group_by` names is missing, or is not text"
     BAD_LANGUAGE = "bad_language", "The model does not know the row's language"
+    UNUSED_MEDIA = (
+        "unused_media",
+        "The row holds or names media that the sample would lack",
+    )
+    UNUSED_FIELD = (
+        "unused_field",
+        "The row has a field that changes its meaning, and the sample would be wrong without it",
+    )
+    PREFERENCE_PAIR = (
+        "preference_pair",
+        "The row has a chosen and a rejected answer",
+    )
+    MARKED_UNTRAINED = (
+        "marked_untrained",
+        "The row marks its answer as bad, or as not to be trained on",
+    )
     PLACEHOLDER_MISMATCH = "placeholder_mismatch", "The row's tags and its media do not pair"
     GROUNDING_TAGS = "grounding_tags", "The row has ms-swift's `<bbox>` or `<ref-object>` tags"
     NOTHING_TO_TRAIN = "nothing_to_train", "The row has no answer, or none is left after a cut"
@@ -39,14 +55,30 @@ class Reason(_Code):
     NO_CAPTION = "no_caption", "The clip has no caption"
     TEMPLATE_ERROR = "template_error", "A template fails on the row, or drops part of it"
     TEMPLATE_IGNORES_TOOLS = "template_ignores_tools", "The chat template drops the row's tools, calls or tool replies"
+    WORKER_CRASH = (
+        "worker_crash",
+        "Parsing or tokenizing the row kept killing its worker",
+    )
     UNSUPPORTED_MEDIA = "unsupported_media", "The model does not take that kind of media"
     MEDIA_MISSING = "media_missing", "The file is not there"
+    MEDIA_AMBIGUOUS = (
+        "media_ambiguous",
+        "The path names different files under several media roots",
+    )
     NOT_A_FILE = "not_a_file", "The path names a folder, a pipe or a device"
     PREPROCESSED_MISSING = "preprocessed_missing", "A video lacks its saved frames"
     PROTOCOL_REFUSED = "protocol_refused", "The row names a playlist, or a URL that may not be read"
     MEDIA_UNREADABLE = "media_unreadable", "The file is in no known format"
     MEDIA_DAMAGED = "media_damaged", "The file is cut off or corrupt"
+    MEDIA_CHANGED = (
+        "media_changed",
+        "The file kept changing while it was read",
+    )
     MEDIA_IO_ERROR = "media_io_error", "Reading the file kept failing"
+    OUT_OF_MEMORY = (
+        "out_of_memory",
+        "Reading the file needed more memory than its worker had",
+    )
     DECODE_TIMEOUT = "decode_timeout", "Reading the file hung"
     DECODE_CRASH = "decode_crash", "Reading the file kept killing its worker"
     MEDIA_TOO_LARGE = "media_too_large", "The media is over a limit on pixels, frames or bytes"
@@ -61,6 +93,10 @@ class Reason(_Code):
     FPS_OUT_OF_RANGE = "fps_out_of_range", "`clips.min_fps` or `clips.max_fps` drops the video"
     WINDOW_TOO_SHORT = "window_too_short", "The window has too few frames or seconds for `[clips]`"
     CHUNK_TOO_SMALL = "chunk_too_small", "An image or a time step is over `chunks.max_tokens`"
+    SPLIT_CONFLICT = (
+        "split_conflict",
+        "The row would put one media file into both the train and the validation split",
+    )
     OVERLONG = "overlong", "The sample has more tokens than a pack"
     TOO_MANY_VISUAL_TOKENS = "too_many_visual_tokens", "The sample is over `pack.max_visual_tokens`"
     OUT_OF_RANGE = "out_of_range", "The sample's size lies outside the limits of `[bucket]`"
@@ -78,10 +114,22 @@ class WarningCode(_Code):
     )
     TEMPLATE_FIELD_MISSING = "template_field_missing", "`prompt.template` prints a field that the row lacks, as nothing"
     SETTING_IGNORED = "setting_ignored", "A media entry has another tool's name for a setting, such as `start`"
+    FIELD_IGNORED = (
+        "field_ignored",
+        "The row has a field that may change its meaning, and nothing used it",
+    )
+    NO_GROUND_TRUTH = (
+        "no_ground_truth",
+        "The prompt has no ground truth",
+    )
     TRUNCATED = "truncated", "The sample was cut by `pack.overlong`"
     MEDIA_SHRUNK = "media_shrunk", "The media was shrunk to `media.max_tokens_per_sample`"
     FRAMES_CAPPED = "frames_capped", "A limit of the recipe left fewer frames than were asked for"
     FRAMES_CLAMPED = "frames_clamped", "The video has fewer frames than were asked for"
+    VIDEO_ENDS_EARLY = (
+        "video_ends_early",
+        "The video ends before the part that was asked for",
+    )
     FRAME_RATE_ASSUMED = "frame_rate_assumed", "A list of frames has no `sample_fps`, so 2 was taken"
     VARIABLE_FRAME_RATE = "variable_frame_rate", "Frames were sampled by their real times"
     CUT_OFF = "cut_off", "The file ends early, and only its intact part was used"
@@ -93,6 +141,10 @@ class WarningCode(_Code):
     PREPROCESSED_UNUSABLE = "preprocessed_unusable", "The video was decoded in place of its saved frames"
     ROW_DISAGREES = "row_disagrees", "The row states another rate or frame count than its file has; the file's was used"
     REASONING_DROPPED = "reasoning_dropped", "The chat template left out a turn's reasoning"
+    END_TOKEN_ADDED = (
+        "end_token_added",
+        "The chat template ends an answer with no token, so the model's EOS token was added",
+    )
     WEIGHT_ROUNDED = "weight_rounded", "A turn's loss weight is neither 0 nor 1; it is trained on in full"
     BOXES_NOT_RESCALED = "boxes_not_rescaled", "The text holds Qwen2.5-VL's boxes in pixels, and the image was resized"
 

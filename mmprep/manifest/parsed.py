@@ -55,6 +55,10 @@ class Turn(Struct, omit_defaults=True):
     tool_calls: str = ""  # JSON
     details: dict[str, str] = {}  # name, tool_call_id
     trained: bool = True
+    # A trained turn may have pieces that are not. Its ending is trained on unless its last tool call is one of them.
+    untrained_text: list[tuple[int, int]] = []  # spans of characters in its text parts, joined
+    untrained_reasoning: bool = False
+    untrained_calls: list[int] = []  # places in `tool_calls`
 
 
 class Conversation(Struct, omit_defaults=True):
@@ -74,6 +78,7 @@ class Transcript(Struct, omit_defaults=True):
 
     text: str
     language: str = ""  # as the row spells it; empty if it names none
+    translates: bool = False  # whether the text is an English translation of audio in that language
 
 
 class Window(Struct, frozen=True):

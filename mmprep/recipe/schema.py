@@ -1,5 +1,6 @@
 """Every setting of a build is declared here, with its type and its limits. docs/recipes.md explains each key."""
 
+import datetime
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -114,11 +115,16 @@ class DecodeSettings(Section, frozen=True):
     http_timeout_seconds: Positive = 120.0
 
 
+class RowSettings(Section, frozen=True):
+    plain_fields: tuple[str, ...] = ()
+
+
 class PromptSettings(Section, frozen=True):
     template: str | None = None
     chat_template: str | None = None
     response_prefix: str = ""
     enable_thinking: bool | None = None
+    date: datetime.date | None = None
     placeholders: Literal["lenient", "strict"] = "lenient"
     train_on: Literal["all", "last"] = "all"
 
@@ -205,6 +211,7 @@ class Recipe(Section, frozen=True):
     task: str = "sft"  # the name of a task
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     fields: dict[str, str] = {}
+    rows: RowSettings = RowSettings()
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()
     audio: AudioSettings = AudioSettings()

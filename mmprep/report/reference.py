@@ -15,7 +15,6 @@ from mmprep.families.references.base import Case, SourceMedia
 from mmprep.inputs.reading import read_records
 from mmprep.inputs.records import Record, row_hash
 from mmprep.manifest.parsed import ParsedRow
-from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media import plain
 from mmprep.media.views import render_views
@@ -23,6 +22,7 @@ from mmprep.packing.order import permutation
 from mmprep.recipe.schema import Recipe
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.store.codecs.registry import CODECS
+from mmprep.tasks.parsing import parse_record
 
 Verdict = Literal["same", "on purpose", "differs", "skipped"]
 _AUDIO_DECIBELS = 25  # Resamplers differ in what they keep near the highest frequency.
@@ -71,7 +71,7 @@ class Comparison:
             if record is None or row_hash(record.text) != row["row_hash"]:
                 yield Finding(place, "skipped", "its manifest has changed or moved since the build")
                 continue
-            sample = self._task.parse(Row(record.fields(), settings.fields), settings)
+            sample = parse_record(record, settings)
             try:
                 yield Finding(place, *self._compare(number, row, sample))
             except FileNotFoundError as error:
