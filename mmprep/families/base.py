@@ -15,6 +15,7 @@ from mmprep.errors import UsageError
 from mmprep.families.batch_formats import BatchFormat, TransformersFormat
 from mmprep.families.pixels import Normalization, PixelOutput
 from mmprep.families.sampling import thinned
+from mmprep.manifest.parsed import Transcript
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Kind, Plan, Size
 from mmprep.recipe.schema import ChunkSettings, ImageSettings, Recipe, VideoSettings
@@ -137,8 +138,8 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
         """Return how the item passes through the chat template: usually as one part, or else as one for each frame."""
         raise NotImplementedError
 
-    def around_transcript(self, language: str, tokenizer: "Tokenizer") -> tuple[str, str]:
-        """Return the text before and after a transcript. A speech recogniser needs this in place of `expand`."""
+    def transcript_ids(self, transcript: Transcript, tokenizer: "Tokenizer", guard: Callable[[str], str]) -> list[int]:
+        """Return all of a decoder's tokens for a transcript. A speech recogniser needs this in place of `expand`."""
         raise NotImplementedError
 
     def positions(self, length: int, runs: Sequence[tuple[int, Plan]]) -> np.ndarray:

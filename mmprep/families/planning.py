@@ -18,7 +18,7 @@ from mmprep.recipe.schema import AudioSettings, ClipSettings, ImageSettings, Med
 
 _FRAME_LIST_FPS = 2.0
 _ROUNDED_SECONDS = 0.01  # Manifests round a file's duration, up as often as down.
-_OUR_SETTINGS = {"start": "video_start or offset", "end": "video_end or duration", "resized": "max_pixels"}
+_SAME_LENGTH_SECONDS = 0.05
 
 
 class PlanSettings(Struct, frozen=True, kw_only=True):
@@ -65,6 +65,8 @@ def plan_media(
     family: Family, settings: PlanSettings, media: Sequence[Probed]
 ) -> tuple[list[Plan], list[SampleWarning]]:
     """Return a plan for each of a sample's media, and warnings. Together they keep to `media.max_tokens_per_sample`."""
+    if not media:
+        return [], []
     planned = [_plan_one(family, settings, item, 1.0) for item in media]
     plans, warnings = [plan for plan, _ in planned], [warning for _, own in planned for warning in own]
     tokens, budget = _tokens(family, plans), settings.media.max_tokens_per_sample
@@ -78,12 +80,8 @@ def plan_media(
 
 
 def source_warnings(media: Sequence[Probed]) -> list[SampleWarning]:
-    """Return the warnings about the media entries and their files, whatever is planned for them."""
-    warnings = []
-    for name in (name for item in media for name in item.ref.options.ignored):
-        message = f"a media entry has {name!r}; write {_OUR_SETTINGS[name.split('_')[0]]}"
-        warnings.append(SampleWarning(WarningCode.SETTING_IGNORED, message))
-    return warnings + [warning for item in media for warning in item.probe.warnings]
+    """Return the warnings about the media's files, whatever is planned for them."""
+    return [warning for item in media for warning in item.probe.warnings]
 
 
 def _tokens(family: Family, plans: list[Plan]) -> int:
@@ -142,6 +140,7 @@ def _plan_video(
         return _plan_frame_list(family, ref, probe.size, settings, scale)
     timeline = Timeline.between(probe, ref.options.start_seconds, ref.options.end_seconds)
     plan, warnings = family.plan_video(timeline, settings, scale)
+    warnings += _end_warnings(probe, ref.options)
     if (asked := ref.options.num_frames or 0) > (settings.num_frames or asked):
         warnings.append(
             SampleWarning(
@@ -152,13 +151,25 @@ def _plan_video(
     return plan, warnings
 
 
+def _end_warnings(probe: VideoProbe, options: MediaOptions) -> list[SampleWarning]:
+    """Warn if the video ends before the part that was asked for, by more than a manifest's rounding would explain."""
+    if options.end_seconds is None:
+        return []
+    length = Timeline.between(probe, None, None).duration_seconds
+    asked = options.end_seconds - (options.start_seconds or 0)
+    if options.end_seconds - length <= max(min(asked / 10, 1.0), 1 / probe.fps):
+        return []
+    message = f"the part asked for ends at {options.end_seconds:g} s, and the video lasts {length:.2f} s"
+    return [SampleWarning(WarningCode.VIDEO_ENDS_EARLY, message)]
+
+
 def _on_track(options: MediaOptions, probe: AudioProbe) -> MediaOptions:
     """Turn a part of a video, counted from its first picture, into that part of its audio."""
     start, end = options.start_seconds, options.end_seconds
     return replace(
         options,
         start_seconds=start and max(0.0, start - probe.delay_seconds),
-        end_seconds=end and end - probe.delay_seconds,
+        end_seconds=end and min(end - probe.delay_seconds, probe.samples / probe.sample_rate),
     )
 
 
@@ -166,15 +177,19 @@ def _plan_audio(
     family: Family, settings: AudioSettings, probe: AudioProbe, options: MediaOptions
 ) -> tuple[Plan, list[SampleWarning]]:
     rate, warnings = settings.sample_rate or probe.sample_rate, []
-    if settings.channel is not None and settings.channel >= probe.channels:
-        raise RowError(
-            Reason.NO_SUCH_CHANNEL, f"it has {probe.channels} channel(s), counted from 0. Lower audio.channel."
-        )
+    channel = settings.channel if options.channel is None else options.channel
+    if probe.channels == 1 and options.channel is not None:
+        channel = None  # A mono file is the channel that its row names, taken out of a recording that had more.
+    if channel is not None and channel >= probe.channels:
+        fix = "Lower audio.channel" if options.channel is None else 'Fix the row\'s "channel"'
+        raise RowError(Reason.NO_SUCH_CHANNEL, f"it has {probe.channels} channel(s), counted from 0. {fix}.")
     total, first = round(probe.samples * rate / probe.sample_rate), round((options.start_seconds or 0) * rate)
     if options.duration_seconds is not None:
         asked = round(options.duration_seconds * rate)
     else:
-        asked = (total if options.end_seconds is None else min(total, round(options.end_seconds * rate))) - first
+        asked = (total if options.end_seconds is None else round(options.end_seconds * rate)) - first
+    if options.may_be_cut and first + asked > total and abs(asked - total) <= _SAME_LENGTH_SECONDS * rate:
+        first, asked = 0, total  # The file is that segment already.
     if (count := min(asked, total - first)) <= 0:
         raise RowError(
             Reason.EMPTY_WINDOW, f"no audio lies at {first / rate:g} s; it lasts {total / rate:.2f} s. Fix the offset."
@@ -193,7 +208,7 @@ def _plan_audio(
             )
         count = window
         warnings.append(SampleWarning(WarningCode.AUDIO_CUT, f"{cause}"))
-    channel = settings.channel if probe.channels > 1 else None
+    channel = channel if probe.channels > 1 else None
     plan = Plan(
         "audio", sample_rate=rate, first_sample=first, samples=count, channel=channel, duration_seconds=count / rate
     )
@@ -226,7 +241,7 @@ def _plan_frame_list(
             SampleWarning(WarningCode.FRAMES_CAPPED, f"{count} of the {timeline.frames} listed frames are kept")
         )
     plan, more = family.plan_frame_list(timeline, replace(settings, fps=None, num_frames=count), scale)
-    return plan, warnings + more
+    return plan, warnings + more + _end_warnings(probe, options)
 
 
 def _saved_frames(probe: VideoProbe) -> Plan:

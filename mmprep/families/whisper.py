@@ -1,7 +1,7 @@
 """Whisper takes audio in its encoder, and a transcript between control tokens in its decoder."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
@@ -13,12 +13,17 @@ from mmprep.families.base import Arrays, Item, Spell
 from mmprep.families.batch_formats import Seq2SeqFormat
 from mmprep.families.log_mel import LogMel, LogMelFamily
 from mmprep.families.pixels import PixelOutput
+from mmprep.manifest.parsed import Transcript
 from mmprep.media.types import Plan
 from mmprep.recipe.schema import Recipe
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference
     from mmprep.text.tokenizer import Tokenizer
+
+_TIMESTAMP = re.compile(r"<\|(\d{1,9}\.\d{1,9})\|>")
+_TIMESTAMP_SECONDS = 0.02
+_LAST_TIMESTAMP_SECONDS = 30
 
 
 class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
@@ -48,15 +53,40 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
     def control_texts(self, spell: Spell) -> list[str]:
         return ["<|"]  # Every one of Whisper's control tokens starts so.
 
-    def around_transcript(self, language: str, tokenizer: "Tokenizer") -> tuple[str, str]:
-        code_of_name, name = tokenizer.info.languages, language.strip().lower()
-        code = code_of_name.get(name) or re.split("[-_]", name)[0]
+    def transcript_ids(self, transcript: Transcript, tokenizer: "Tokenizer", guard: Callable[[str], str]) -> list[int]:
+        pieces = _TIMESTAMP.split(transcript.text)  # text, seconds, text, and so on
+        opening = self._opening(transcript, tokenizer)
+        if len(pieces) == 1:
+            return tokenizer.encode(f"{opening}<|notimestamps|>{guard(transcript.text)}<|endoftext|>").ids
+        # Older tokenizers have no names for the timestamps, whose ids follow that of <|notimestamps|>.
+        first_timestamp = tokenizer.encode("<|notimestamps|>").ids[0] + 1
+        ids = tokenizer.encode(opening).ids
+        for place, piece in enumerate(pieces):
+            ids += (
+                [first_timestamp + self._timestamp_number(piece)] if place % 2 else tokenizer.encode(guard(piece)).ids
+            )
+        return ids + tokenizer.encode("<|endoftext|>").ids
+
+    def _opening(self, transcript: Transcript, tokenizer: "Tokenizer") -> str:
+        code_of_name, name = tokenizer.info.languages, transcript.language.strip().lower()
+        code = re.split(r"[-_(]", name)[0].strip()
+        code = code_of_name.get(name) or code_of_name.get(code) or code
         if not self.multilingual and code == "en":
-            return "<|startoftranscript|><|notimestamps|>", "<|endoftext|>"
+            return "<|startoftranscript|>"
         if not self.multilingual or code not in code_of_name.values() or tokenizer.id_of(f"<|{code}|>") is None:
-            cause = f"this model does not know the language {language[:40]!r}"
+            cause = f"this model does not know the language {transcript.language[:40]!r}"
             raise RowError(Reason.BAD_LANGUAGE, f'{cause}. Give a code such as "en".')
-        return f"<|startoftranscript|><|{code}|><|transcribe|><|notimestamps|>", "<|endoftext|>"
+        return f"<|startoftranscript|><|{code}|><|{'translate' if transcript.translates else 'transcribe'}|>"
+
+    def _timestamp_number(self, seconds: str) -> int:
+        number = float(seconds) / _TIMESTAMP_SECONDS
+        if abs(number - round(number)) > 1e-6 or float(seconds) > _LAST_TIMESTAMP_SECONDS:
+            raise RowError(
+                Reason.BAD_FIELD,
+                f"the text has the timestamp <|{seconds}|>, for which the model has no token. Count from the start "
+                f"of the segment, in steps of {_TIMESTAMP_SECONDS} s up to {_LAST_TIMESTAMP_SECONDS} s.",
+            )
+        return round(number)
 
     def media_tokens(self, plan: Plan) -> int:
         return 1  # The audio takes no place among the decoder's tokens, and any length will do.

@@ -10,7 +10,7 @@ import xxhash
 from mmprep import jsonvalues
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.manifest.row import MAX_NESTING, is_too_deep, kind_of
+from mmprep.manifest.values import MAX_NESTING, is_too_deep, kind_of
 
 MAX_ROW_CHARACTERS = 256 << 20
 TOO_LONG = ""  # This stands in for the text of a row that is over the limit.

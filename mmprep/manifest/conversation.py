@@ -9,20 +9,23 @@ from mmprep import jsonvalues
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.manifest.dialects.registry import DIALECTS, read_turns
-from mmprep.manifest.media_entries import KINDS, ROW_LEVEL_OPTIONS, listed_media, source
+from mmprep.manifest.media_entries import KINDS, ROW_LEVEL_OPTIONS, source
+from mmprep.manifest.media_fields import listed_media
 from mmprep.manifest.parsed import Conversation, MediaRef, ParsedRow, Turn
 from mmprep.manifest.placeholders import pair_media
 from mmprep.manifest.prompt_template import apply_prompt_template
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
-from mmprep.manifest.turns import DraftTurn, read_tools, turn_of
+from mmprep.manifest.text_media import place_numbered_media, place_own_media, refuse_media_in_text
+from mmprep.manifest.tools import read_tools
+from mmprep.manifest.turns import DraftTurn, turn_of
 from mmprep.media.types import Kind
 
 FIELD_NAMES = (
     *dict.fromkeys(key for dialect in DIALECTS for shape in dialect.SHAPES for key in shape),
     *(name for kind in KINDS for name in (kind, f"{kind}s")),
     *("role", "content", "system", "history", "tools", "ground_truth", "preprocessed_video"),
-    *ROW_LEVEL_OPTIONS,
+    *(name for names in ROW_LEVEL_OPTIONS.values() for name in names),
 )
 
 
@@ -40,31 +43,41 @@ def read_draft(row: Row) -> Draft:
     """Read the row's turns, its system prompt, its tools and its lists of media."""
     turns, answer = read_turns(row)
     if turns[0].role != "system" and (system := row.take("system", "system_prompt")):
-        turns.insert(0, turn_of("system", system, "system"))
-    tools = row.take("tools")
-    return Draft(turns, answer, read_tools(tools) if tools else [], listed_media(row))
+        turns.insert(0, turn_of("system", system, row, "system"))
+    tools = row.take("tools") or row.read("functions")
+    listed = listed_media(row, turns)
+    return Draft(turns, answer, read_tools(tools, row) if tools else [], listed)
 
 
 def stated_answer(row: Row, draft: Draft) -> Any:
     """Return the answer or the ground truth that the row gives apart from its turns, or None."""
-    answer = row.nested("reward_model.ground_truth") if draft.answer is None else draft.answer
-    return row.take("ground_truth", "answer") if answer is None else answer
+    if draft.answer is not None:
+        return draft.answer
+    if (answer := row.nested("reward_model.ground_truth")) is not None:
+        row.note_read("reward_model.ground_truth")
+        return answer
+    return row.take("ground_truth", "answer")
 
 
 def finish_draft(draft: Draft, row: Row, settings: ParseSettings) -> ParsedRow[Conversation]:
     """Apply `prompt.template`, and put each media item in its place."""
     _refuse_object_tags(row, draft.turns)
+    place_own_media(draft.turns, row, draft.listed)
     warnings = []
     if settings.template is not None:
         warnings += apply_prompt_template(settings.template, row, draft.turns, draft.listed)
     _use_preprocessed(row, draft.turns, draft.listed, settings.preprocessed)
+    if any(draft.listed.values()):
+        place_numbered_media(draft.turns, draft.listed)
     turns, media, pairing_warnings = pair_media(
-        draft.turns, draft.listed, row, strict=settings.strict_placeholders, custom_tags=settings.custom_tags
+        draft.turns, draft.listed, strict=settings.strict_placeholders, custom_tags=settings.custom_tags
     )
     warnings += pairing_warnings
+    if not media:
+        refuse_media_in_text(draft.turns, row)
     if settings.with_audio:
         media = _with_audio_tracks(turns, media)
-    if any(turn.role == "assistant" and turn.weight not in (0, 1) for turn in draft.turns):
+    if any(weight not in (0, 1) for turn in draft.turns if turn.role == "assistant" for weight in turn.weights):
         message = "a turn has a loss weight other than 0 or 1; it is trained on in full"
         warnings.append(SampleWarning(WarningCode.WEIGHT_ROUNDED, message))
     return ParsedRow(Conversation(turns, jsonvalues.dumps(draft.tools) if draft.tools else ""), media, warnings)
@@ -87,7 +100,7 @@ def _with_audio_tracks(turns: list[Turn], media: list[MediaRef]) -> list[MediaRe
 
 
 def _refuse_object_tags(row: Row, turns: list[DraftTurn]) -> None:
-    if row.peek("objects") is not None:
+    if row.peek("objects") is not None and not row.is_plain("objects"):
         texts = (part for turn in turns for part in turn.parts if isinstance(part, str))
         if any("<bbox>" in text or "<ref-object>" in text for text in texts):
             raise RowError(
@@ -102,6 +115,8 @@ def _use_preprocessed(row: Row, turns: list[DraftTurn], listed: dict[Kind, list[
     if mode == "never":
         return
     value = row.take("preprocessed_video") or []
+    if not value and mode == "prefer":
+        return
     saved = [source("tensor", entry) for entry in (value if isinstance(value, list) else [value])]
     places: list[tuple[list[Any], int]] = [(listed["video"], place) for place in range(len(listed["video"]))]
     for turn in turns:

@@ -2,52 +2,69 @@
 
 import base64
 import binascii
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.locations import has_password
+from mmprep.manifest.media_values import kind_of_inline
 from mmprep.manifest.parsed import MediaOptions, MediaRef
-from mmprep.manifest.row import Row, as_number, kind_of
+from mmprep.manifest.row import Row
+from mmprep.manifest.values import as_number, kind_of
 from mmprep.media.limits import MAX_SOURCE_FRAMES
 from mmprep.media.types import Kind, MediaSource, SourceKind
 
 KINDS: tuple[Kind, ...] = ("image", "video", "audio")
-# Our name, the rows' names, the least value, and whether it is whole.
-_OPTIONS = (
-    ("fps", ("fps", "video_fps"), 1e-9, False),
-    ("sample_fps", ("sample_fps",), 1e-6, False),
-    ("num_frames", ("nframes",), 1, True),
-    ("min_frames", ("min_frames",), 1, True),
-    ("max_frames", ("max_frames",), 1, True),
-    ("min_pixels", ("min_pixels",), 1, True),
-    ("max_pixels", ("max_pixels",), 1, True),
-    ("total_pixels", ("total_pixels",), 1, True),
-    ("start_seconds", ("video_start", "offset"), 0, False),
-    ("end_seconds", ("video_end",), 0, False),
-    ("duration_seconds", ("duration",), 1e-9, False),
+
+
+class _Option(NamedTuple):
+    ours: str  # its field in `MediaOptions`
+    names: tuple[str, ...]  # Of several that an entry has, the last counts.
+    least: float
+    is_whole: bool = False
+
+
+_VISUAL_OPTIONS = (
+    _Option("fps", ("fps", "video_fps"), 1e-9),
+    _Option("sample_fps", ("sample_fps",), 1e-6),
+    _Option("num_frames", ("nframes",), 1, True),
+    *(
+        _Option(name, (name,), 1, True)
+        for name in ("min_frames", "max_frames", "min_pixels", "max_pixels", "total_pixels")
+    ),
+    _Option("start_seconds", ("start_time", "start_seconds", "video_start"), 0),
+    _Option("end_seconds", ("end_time", "end_seconds", "video_end"), 0),
 )
-# Beside the media lists, a bare `fps` usually describes the file and asks for nothing.
-ROW_LEVEL_OPTIONS = ("video_fps", "sample_fps", "nframes", "video_start", "video_end")
-# Other tools' names for settings, which would be wrong to pass over in silence.
-_FOREIGN_OPTIONS = ("start", "end", "start_time", "end_time", "resized_height", "resized_width")
+_AUDIO_OPTIONS = (
+    _Option("start_seconds", ("start_time", "start_seconds", "audio_start", "offset"), 0),
+    _Option("end_seconds", ("end_time", "end_seconds", "audio_end"), 0),
+    _Option("duration_seconds", ("duration",), 1e-9),
+)
+_VISUAL_NAMES = frozenset(name for option in _VISUAL_OPTIONS for name in option.names)
+_AUDIO_NAMES = frozenset(name for option in _AUDIO_OPTIONS for name in option.names)
+# These may also stand at the top of a row. There, a bare `fps` usually describes the file and asks for nothing.
+ROW_LEVEL_OPTIONS: dict[Kind, tuple[str, ...]] = {
+    "image": (),
+    "video": ("video_fps", "sample_fps", "nframes", "video_start", "video_end"),
+    "audio": ("audio_start", "audio_end"),
+}
 _STILLS = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".heic")
+_CHANNEL_NAMES = {"left": 0, "right": 1, "a": 0, "b": 1}
 
 
-def listed_media(row: Row) -> dict[Kind, list[MediaRef]]:
-    """Return the media that the row lists beside its text, by kind."""
-    listed: dict[Kind, list[MediaRef]] = {}
-    for kind in KINDS:
-        plural = row.take(f"{kind}s")
-        value = plural or row.take(kind)
-        if not value:
-            listed[kind] = []
-            continue
-        shared = {name: row.take(name) for name in ROW_LEVEL_OPTIONS} if kind == "video" else {}
-        one = not isinstance(value, list) or (kind == "video" and not plural and _looks_like_frames(value))
-        listed[kind] = [media_ref(kind, entry, shared) for entry in ([value] if one else value)]
-    return listed
+def row_level_options(row: Row, kind: Kind) -> dict[str, Any]:
+    """Return the settings that the row gives for all its media of one kind."""
+    found = {name: row.take(name) if kind == "video" else row.read(name) for name in ROW_LEVEL_OPTIONS[kind]}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def media_refs(kind: Kind, value: Any, row: Row, path: str, *, is_plural: bool) -> list[MediaRef]:
+    """Read a field that holds one entry or a list. Under a singular key, a list of pictures is one video."""
+    is_one = not isinstance(value, list) or (kind == "video" and not is_plural and _looks_like_frames(value))
+    shared = row_level_options(row, kind)
+    return [media_ref(kind, entry, row, path, shared) for entry in ([value] if is_one else value)]
 
 
 def _looks_like_frames(entries: list[Any]) -> bool:
@@ -58,29 +75,38 @@ def _looks_like_frames(entries: list[Any]) -> bool:
     )
 
 
-def media_ref(kind: Kind, entry: Any, shared: dict[str, Any] | None = None) -> MediaRef:
+def media_ref(kind: Kind, entry: Any, row: Row, path: str, shared: dict[str, Any] | None = None) -> MediaRef:
     """`entry` may be an object within an object, as in {"image_url": {"url": …}}; each level may hold settings."""
-    entry, settings = _unwrap(kind, entry)
+    entry, settings = _unwrap(kind, entry, row, path)
     options = _options(kind, (shared or {}) | settings) if shared or settings else MediaOptions()
     if kind == "video" and isinstance(entry, list) and 0 < len(entry) <= MAX_SOURCE_FRAMES:
-        return MediaRef(kind, tuple(source("image", _unwrap("image", frame)[0]) for frame in entry), options)
+        return MediaRef(kind, tuple(source("image", _unwrap("image", frame, row, path)[0]) for frame in entry), options)
     return MediaRef(kind, (source(kind, entry),), options)
 
 
+@cache
 def entry_keys(kind: Kind) -> tuple[str, ...]:
     return ("bytes", kind, f"{kind}_url", f"input_{kind}", "url", "path", "value", "data", "frames")
 
 
-def _unwrap(kind: Kind, entry: Any) -> tuple[Any, dict[str, Any]]:
+def _unwrap(kind: Kind, entry: Any, row: Row, path: str) -> tuple[Any, dict[str, Any]]:
+    """Return what the objects wrap, and their settings. Their other keys are left over."""
     settings: dict[str, Any] = {}
     while isinstance(entry, dict):
-        settings |= {key: value for key, value in entry.items() if value is not None}
         key = next((key for key in entry_keys(kind) if entry.get(key)), None)
         if key is None:
             raise RowError(
                 Reason.BAD_MEDIA_ENTRY, f'a {kind} entry has the keys {list(entry)[:8]}. Give it "path" or "bytes".'
             )
-        entry = entry[key]
+        own = {
+            name: value
+            for name, value in entry.items()
+            if value is not None and _is_setting(kind, name, value) and not row.is_plain(f"{path}.{name}")
+        }
+        settings |= own
+        # Beside "bytes", a "path" only says what the file was called.
+        row.leave(entry, {"type", key, *own, *(["path"] if key == "bytes" else [])}, path, "entry")
+        entry, path = entry[key], f"{path}.{key}"
         if key in ("bytes", "data") and isinstance(entry, str) and not entry.startswith("data:"):
             entry = _from_base64(entry)
     return entry, settings
@@ -97,6 +123,8 @@ def source(kind: SourceKind, entry: Any) -> MediaSource:
     if entry.startswith("data:") and "," in entry:
         header, _, payload = entry.partition(",")
         return _inline(kind, _from_base64(payload) if header.endswith(";base64") else unquote_to_bytes(payload))
+    if len(entry) > 64 and "." not in entry and kind_of_inline(entry):  # bare base64, as Ollama writes it
+        return _inline(kind, _from_base64(entry))
     if has_password(entry):
         raise RowError(
             Reason.BAD_MEDIA_ENTRY, "a URL holds a password. Give credentials through the environment instead."
@@ -118,12 +146,27 @@ def _from_base64(text: str) -> bytes:
         raise RowError(Reason.BAD_MEDIA_ENTRY, "inline media is not valid base64. Encode it again.") from None
 
 
+def _is_setting(kind: Kind, name: str, value: Any) -> bool:
+    if kind != "audio":
+        return name in _VISUAL_NAMES
+    return name in _AUDIO_NAMES or (name == "channel" and channel_of(value) is not None)
+
+
+def channel_of(value: Any) -> int | None:
+    """Return the one channel that a value names, counted from 0; None if it names none, as a broadcaster's name."""
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    if isinstance(value, str):
+        text = value.strip().lower()
+        return int(text) if text.isascii() and text.isdigit() and len(text) < 3 else _CHANNEL_NAMES.get(text)
+    return int(value) if type(value) in (int, float) and value in range(100) else None
+
+
 def _options(kind: Kind, settings: dict[str, Any]) -> MediaOptions:
-    values = {}
-    for ours, names, least, whole in _OPTIONS:
-        for name in (name for name in names if (name in ("offset", "duration")) == (kind == "audio")):
-            if (number := as_number(settings.get(name), name, least=least, whole=whole)) is not None:
+    values = {"channel": channel_of(settings.get("channel"))}
+    for ours, names, least, is_whole in _AUDIO_OPTIONS if kind == "audio" else _VISUAL_OPTIONS:
+        for name in names:
+            if (number := as_number(settings.get(name), name, least=least, whole=is_whole)) is not None:
                 values[ours] = number
     if "fps" in values and "num_frames" in values:
         raise RowError(Reason.BAD_MEDIA_ENTRY, 'a video has both "fps" and "nframes". Keep one.')
-    return MediaOptions(**values, ignored=tuple(name for name in _FOREIGN_OPTIONS if name in settings))
+    return MediaOptions(**values)  # type: ignore[arg-type]

@@ -25,7 +25,8 @@ class MediaOptions(Struct, frozen=True, omit_defaults=True):
     start_seconds: float | None = None
     end_seconds: float | None = None
     duration_seconds: float | None = None
-    ignored: tuple[str, ...] = ()  # the entry's keys that look like settings, and are none
+    channel: int | None = None
+    may_be_cut: bool = False  # The range may instead say where this file was cut from a longer recording.
 
 
 class MediaRef(Struct, frozen=True, omit_defaults=True):

@@ -1,7 +1,6 @@
 """The `<image>`, `<video>` and `<audio>` tags of a row are paired with its media."""
 
 import re
-from collections import Counter
 from typing import cast
 
 from mmprep import jsonvalues
@@ -9,7 +8,6 @@ from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.manifest.media_entries import KINDS
 from mmprep.manifest.parsed import MediaRef, Turn
-from mmprep.manifest.row import Row
 from mmprep.manifest.turns import DraftTurn, Slot
 from mmprep.media.types import Kind
 
@@ -18,10 +16,14 @@ _PLACED = r"\A<%s>[\w\n]|\n<%s>\s*\Z"  # where a placeholder stands, and a word 
 
 
 def pair_media(
-    drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]], row: Row, *, strict: bool, custom_tags: dict[Kind, str]
+    drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]], *, strict: bool, custom_tags: dict[Kind, str]
 ) -> tuple[list[Turn], list[MediaRef], list[SampleWarning]]:
     """Return the turns, the media in prompt order, and warnings."""
     warnings: list[SampleWarning] = []
+    if not any(listed.values()) and all(
+        isinstance(part, str) and "<" not in part for draft in drafts for part in draft.parts
+    ):
+        return (*_fill_slots(drafts, listed), warnings)  # It is plain text, with nothing to pair.
 
     def mismatch(code: WarningCode | None, cause: str, fix: str, done: str | None) -> None:
         if strict or done is None:
@@ -29,33 +31,34 @@ def pair_media(
         if code:
             warnings.append(SampleWarning(code, f"{cause}; {done}"))
 
-    inline = Counter(part.kind for draft in drafts for part in draft.parts if isinstance(part, MediaRef))
+    inline_kinds = [part.kind for draft in drafts for part in draft.parts if isinstance(part, MediaRef)]
+    inline = {kind: inline_kinds.count(kind) for kind in KINDS}
     if any(isinstance(part, Slot | MediaRef) for draft in drafts if draft.role == "assistant" for part in draft.parts):
         raise RowError(Reason.PLACEHOLDER_MISMATCH, "an assistant turn holds media. Move it to a user turn.")
     for kind, tag in custom_tags.items():
         for draft in drafts if listed[kind] else ():
             if draft.role != "assistant":
                 draft.parts = [p.replace(tag, f"<{kind}>") if isinstance(p, str) else p for p in draft.parts]
-    tags = Counter(tag for draft in drafts for text in _texts(draft) for tag in _TAG.findall(text))
+    written_tags = [tag for draft in drafts for text in _texts(draft) for tag in _TAG.findall(text)]
+    tags = {kind: written_tags.count(kind) for kind in KINDS}
     meaning = {kind: kind for kind in KINDS if listed[kind] or inline[kind]}
     if len(listed["video"]) == 1 and "image" not in meaning and tags["image"] == 1 and not tags["video"]:
         mismatch(None, "1 video but an <image> tag", "Write <video>", "")
         meaning["image"] = "video"
     for kind in KINDS:
         if tags[kind] and kind not in meaning:
-            field = next((key for key, value in row.extras().items() if value and kind in key.lower()), None)
-            fix = f"Map its field: --set fields.{kind}s={field[:50]}" if field else f'List it under "{kind}s"'
-            is_meant = field or any(re.search(_PLACED % (kind, kind), t) for draft in drafts for t in _texts(draft))
+            fix = f'List it under "{kind}s"'
+            is_meant = any(re.search(_PLACED % (kind, kind), t) for draft in drafts for t in _texts(draft))
             cause = f"{'a' if kind == 'video' else 'an'} <{kind}> tag but no {kind}"
             mismatch(WarningCode.TAG_WITHOUT_MEDIA if is_meant else None, cause, fix, f"it stays as text. {fix}")
-    if tags:
+    if written_tags:
         for draft in drafts:
             _split_tags(draft, meaning)
 
-    slots = [part for draft in drafts for part in draft.parts if isinstance(part, Slot)]
+    slot_kinds = [part.kind for draft in drafts for part in draft.parts if isinstance(part, Slot)]
     leading: list[str | Slot | MediaRef] = []
     for kind in KINDS:
-        have, places = len(listed[kind]), sum(slot.kind == kind for slot in slots)
+        have, places = len(listed[kind]), slot_kinds.count(kind)
         if have == places:
             continue
         cause = f"{_counted(have + inline[kind], kind)} but {_counted(places + inline[kind], f'<{kind}> tag')}"
@@ -115,6 +118,11 @@ def _fill_slots(drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]]) -> 
             elif part:
                 parts.append(part)
         calls = jsonvalues.dumps(draft.tool_calls) if draft.tool_calls else ""
-        trained = draft.role != "assistant" or draft.weight > 0
-        turns.append(Turn(draft.role, parts, draft.reasoning, calls, draft.details, trained))
+        turn = Turn(draft.role, parts, draft.reasoning, calls, draft.details)
+        if draft.role == "assistant" and not draft.is_trained:
+            turn.trained = False
+        elif draft.role == "assistant":
+            turn.untrained_text, turn.untrained_calls = draft.untrained_text, draft.untrained_calls
+            turn.untrained_reasoning = draft.untrained_reasoning
+        turns.append(turn)
     return turns, media

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from jinja2 import Template, TemplateSyntaxError, Undefined, pass_context
+from jinja2 import Template, TemplateSyntaxError, Undefined, nodes, pass_context
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -33,6 +33,26 @@ def compile_prompt_template(source: str) -> Template:
         raise UsageError(f"prompt.template, line {error.lineno}: {error.message} Fix the template.") from error
 
 
+@cache
+def _fields_named(source: str) -> frozenset[str]:
+    """Return the dotted paths that a template reads, whether as `meta.hint`, `row.meta.hint` or `row["hint"]`."""
+
+    def path_of(node: nodes.Node) -> str | None:
+        if isinstance(node, nodes.Name):
+            return node.name
+        if isinstance(node, nodes.Getattr | nodes.Getitem) and (holder := path_of(node.node)):
+            key = node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", None)
+            return f"{holder}.{key}" if isinstance(key, str) and not hasattr(dict, key) else holder
+        return None
+
+    def paths(node: nodes.Node) -> list[str]:
+        path = path_of(node)
+        return [path] if path else [each for child in node.iter_child_nodes() for each in paths(child)]
+
+    tree = compile_prompt_template(source).environment.parse(source)
+    return frozenset(path.removeprefix("row.") for path in paths(tree))
+
+
 def apply_prompt_template(
     source: str, row: Row, turns: list[DraftTurn], listed: dict[Kind, list[MediaRef]]
 ) -> list[SampleWarning]:
@@ -54,6 +74,8 @@ def apply_prompt_template(
         content += _as_text(part)
     template = compile_prompt_template(source)
     fields = {key: value for key, value in row.values.items() if value is not None}
+    for path in _fields_named(source):
+        row.note_read(path)
     missing: list[str] = []
     try:
         text = template.render(fields | {"row": fields, "content": content, "problem": content, _MISSING: missing})
@@ -70,4 +92,6 @@ def apply_prompt_template(
 
 
 def _as_text(part: str | Slot | MediaRef) -> str:
+    if isinstance(part, Slot) and part.index is not None:
+        return f"<{part.kind}{part.index + 1}>"
     return part if isinstance(part, str) else f"<{part.kind}>"

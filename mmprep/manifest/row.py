@@ -1,100 +1,68 @@
-"""A row remembers which of its fields were used. The functions here read values as people spell them."""
+"""A row remembers which of its keys were used, at every level, so that the others can be accounted for."""
 
-import math
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, NamedTuple
 
 from mmprep import jsonvalues
 from mmprep.codes import Reason
 from mmprep.errors import RowError
+from mmprep.manifest.values import kind_of, without_nulls
 
-MAX_NESTING = 100
-
-
-def is_too_deep(value: Any) -> bool:
-    """Say whether lists and objects are nested more than `MAX_NESTING` levels deep."""
-    depth, level = 0, [value]
-    while level and depth <= MAX_NESTING:
-        depth += 1
-        children = (child for node in level for child in _children(node))
-        level = [child for child in children if isinstance(child, dict | list)]
-    return depth > MAX_NESTING
+Renames = Mapping[str, str | tuple[str, ...]]  # our name for a field → the row's name, or for media several
+# A key lies in the row itself, in a turn, a content part, a media entry, or any other object.
+Level = Literal["row", "turn", "part", "entry", "object"]
 
 
-def _children(node: Any) -> Any:
-    return node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+class Leftover(NamedTuple):
+    """Nothing used this key. Its path is dotted, and passes through lists as if they were not there."""
 
-
-def kind_of(value: Any) -> str:
-    names = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
-    return names.get(type(value), "a number" if isinstance(value, int | float) else type(value).__name__)
-
-
-def bad_field(name: str, value: Any, wanted: str) -> RowError:
-    shown = jsonvalues.dumps(value)
-    return RowError(Reason.BAD_FIELD, f'"{name}" is {shown if len(shown) <= 40 else kind_of(value)}. Make it {wanted}.')
-
-
-def as_text(value: Any, name: str) -> str:
-    """Return text as it is, and a number (an answer such as 4) as JSON spells it."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, int | float) and value == value:
-        return jsonvalues.dumps(value)
-    raise bad_field(name, value, "text")
-
-
-def as_number(value: Any, name: str, *, least: float = 0.0, whole: bool = False) -> Any:
-    """Return the number, also from text such as "2.0"; None for null or empty text."""
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return None
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not least <= number < 2**53 or (whole and number % 1):
-        bound = "above 0" if 0 < least < 1 else f"of at least {least:g}"
-        raise bad_field(name, value, f"a {'whole ' if whole else ''}number {bound}")
-    return int(number) if whole else number
-
-
-def as_json(value: Any, name: str, wanted: str) -> Any:
-    """Return `value`, parsed first if it is JSON inside a string."""
-    if not isinstance(value, str):
-        return value
-    try:
-        parsed = jsonvalues.loads(value)
-        jsonvalues.dumps(parsed).encode()
-    except (ValueError, RecursionError):
-        raise bad_field(name, value, wanted) from None
-    if is_too_deep(parsed):
-        raise bad_field(name, value, wanted)
-    return parsed
-
-
-def without_nulls(value: Any) -> Any:
-    """Drop the null keys that a round trip through Arrow adds to nested objects."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+    path: str
+    key: str
+    value: Any
+    level: Level
 
 
 class Row:
-    """`renames` maps our name for a field to the row's name for it. A null field counts as absent."""
+    """A null field counts as absent. `is_from_table` says that a schema may have added nulls to nested objects."""
 
-    def __init__(self, values: dict[str, Any], renames: dict[str, str]) -> None:
-        self.values = values
-        self.renames = renames
-        self._used: set[str] = set()
+    def __init__(
+        self,
+        values: dict[str, Any],
+        renames: Renames,
+        plain_fields: Collection[str] = (),
+        *,
+        is_from_table: bool = False,
+    ) -> None:
+        self.values, self.renames = values, renames
+        self._plain_fields, self._is_from_table = plain_fields, is_from_table
+        self._taken: set[str] = set()
+        self._read: set[str] = set()  # dotted paths that were used, and stay among the extras all the same
+        self._inner_leftovers: list[Leftover] = []
+        # The fields as the dialects see them: our name → the row's own key.
+        self._own_keys: dict[str, str] = dict(zip(values, values, strict=True))
+        if renames:
+            self._apply_renames()
 
-    def _own_name(self, name: str) -> str | None:
-        theirs = self.renames.get(name)
-        if theirs is not None and theirs in self.values:
-            return theirs
-        return None if name in self.renames.values() else name
+    def _apply_renames(self) -> None:
+        for theirs in self.renames.values():
+            for key in (theirs,) if isinstance(theirs, str) else theirs:
+                self._own_keys.pop(key, None)
+        for ours, theirs in self.renames.items():
+            if isinstance(theirs, str) and (theirs in self.values or self.nested(theirs) is not None):
+                self._own_keys[ours] = theirs
+
+    def own_key(self, name: str) -> str:
+        """Return the row's own spelling of one of our field names."""
+        return self._own_keys.get(name, name)
+
+    def has_any(self, names: frozenset[str]) -> bool:
+        """Say quickly whether any of these fields may be there."""
+        return not names.isdisjoint(self._own_keys)
 
     def peek(self, *names: str) -> Any:
+        """Return the first of these fields that the row has, without counting it as used."""
         for name in names:
-            if (value := self.values.get(self._own_name(name))) is not None:  # type: ignore[arg-type]
+            if name in self._own_keys and (value := self.nested(self._own_keys[name])) is not None:
                 return value
         return None
 
@@ -102,14 +70,35 @@ class Row:
         """Return the first of these fields that the row has, and keep it out of the extras."""
         found = None
         for name in names:
-            own = self._own_name(name)
-            if own in self.values and (found is None or self.values[own] is None):
-                self._used.add(own)
-                found = self.values[own] if found is None else found
+            if name in self._own_keys:
+                key = self._own_keys[name]
+                value = self.nested(key)
+                if found is None or value is None:
+                    self._taken.add(key)
+                    found = value if found is None else found
         return found
 
+    def read(self, *names: str) -> Any:
+        """Return the first of these fields that is not declared plain, and leave it among the extras.
+
+        This is for the keys whose meaning is inferred. Programs may rely on finding them in the extras.
+        """
+        for name in names:
+            if (value := self.peek(name)) is not None and not self.is_plain(self._own_keys[name]):
+                self._read.add(self._own_keys[name])
+                return value
+        return None
+
+    def take_several(self, name: str) -> list[Any] | None:
+        """Return the values of the several fields that the recipe maps to `name`; None if it maps no list to it."""
+        keys = self.renames.get(name)
+        if keys is None or isinstance(keys, str):
+            return None
+        self._taken.update(keys)
+        return [value for key in keys if (value := self.nested(key))]
+
     def nested(self, path: str) -> Any:
-        """Return a field by its name, or by a dotted path into nested objects."""
+        """Return a field by its own key, or by a dotted path into nested objects."""
         if path in self.values:
             return self.values[path]
         value: Any = self.values
@@ -117,8 +106,60 @@ class Row:
             value = value.get(name) if isinstance(value, dict) else None
         return value
 
+    def note_read(self, path: str) -> None:
+        """Count a key or a dotted path as used, and leave it among the extras."""
+        self._read.add(path)
+
+    def leave(self, holder: dict[str, Any], used: Collection[str], path: str, level: Level) -> None:
+        """Note the keys of an object within a used field that its reader has not used."""
+        for key, value in holder.items():
+            if key not in used and value is not None:
+                self._inner_leftovers.append(Leftover(f"{path}.{key}", key, value, level))
+
+    def is_plain(self, path: str) -> bool:
+        """Say whether `rows.plain_fields` names this key: by its path, by an object that holds it, or by its name."""
+        return any(
+            path == name or path.startswith(f"{name}.") or path.endswith(f".{name}") for name in self._plain_fields
+        )
+
+    def as_written(self, value: Any) -> Any:
+        """Return a nested value without the nulls that a table's schema has added. In JSON, a null is meant."""
+        return without_nulls(value) if self._is_from_table else value
+
     def extras(self) -> dict[str, Any]:
-        return {key: value for key, value in self.values.items() if key not in self._used}
+        return {key: value for key, value in self.values.items() if key not in self._taken}
+
+    def leftovers(self) -> list[Leftover]:
+        """Return every key that nothing used. An object is followed by the keys within it."""
+        found: list[Leftover] = []
+        for key, value in self.values.items():
+            if value is not None and key not in self._taken and key not in self._read:
+                self._add_leftover(Leftover(key, key, value, "row"), found)
+        for leftover in self._inner_leftovers:
+            self._add_leftover(leftover, found)
+        return found
+
+    def _add_leftover(self, leftover: Leftover, found: list[Leftover]) -> None:
+        found.append(leftover)
+        if isinstance(leftover.value, dict | list):
+            count = len(found)
+            self._add_within(leftover.path, leftover.value, found)
+            if len(found) == count and isinstance(leftover.value, dict) and self._is_used_within(leftover.path):
+                found.pop()  # Every key of it was used.
+
+    def _is_used_within(self, path: str) -> bool:
+        return any(used.startswith(f"{path}.") for used in self._read | self._taken)
+
+    def _add_within(self, path: str, value: dict[str, Any] | list[Any], found: list[Leftover]) -> None:
+        if isinstance(value, dict):
+            for key, item in value.items():
+                inner = f"{path}.{key}"
+                if item is not None and inner not in self._read and inner not in self._taken:
+                    self._add_leftover(Leftover(inner, key, item, "object"), found)
+        elif value and not isinstance(value[0], int | float):  # A list of numbers may be long, and holds no key.
+            for item in value:
+                if isinstance(item, dict | list):
+                    self._add_within(path, item, found)
 
 
 def row_id(row: Row) -> str | None:
@@ -132,6 +173,7 @@ def row_group(row: Row, field: str | None) -> str:
     if field is None:
         return ""
     value = row.nested(field)
+    row.note_read(field)
     if isinstance(value, str) and value.strip():
         return value
     if value is None:

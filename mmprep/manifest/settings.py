@@ -17,7 +17,8 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
     """A worker is given this struct in place of the recipe, and the hash of all of it is the read stage's cache key."""
 
     task: str
-    fields: dict[str, str]
+    fields: dict[str, str | tuple[str, ...]]
+    plain_fields: tuple[str, ...]
     group_by: str | None
     template: str | None
     strict_placeholders: bool
@@ -25,6 +26,7 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
     train_on: str
     preprocessed: str
     with_audio: bool
+    language: str
     windows_key: str
     caption_key: str
 
@@ -34,6 +36,7 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
         return cls(
             task=recipe.task,
             fields=recipe.fields,
+            plain_fields=recipe.rows.plain_fields,
             group_by=recipe.bucket.group_by,
             template=recipe.prompt.template,
             strict_placeholders=recipe.prompt.placeholders == "strict",
@@ -41,6 +44,7 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
             train_on=recipe.prompt.train_on,
             preprocessed=recipe.video.preprocessed,
             with_audio=recipe.video.with_audio,
+            language=recipe.audio.language,
             windows_key=recipe.clips.windows_key,
             caption_key=recipe.clips.caption_key,
         )
@@ -49,7 +53,9 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
 def check_parse_settings(recipe: Recipe, *, known_fields: Collection[str]) -> None:
     """Raise `UsageError` for a mistake that would otherwise reject every row."""
     known_fields = ["id", *known_fields]
-    for name in recipe.fields:
+    for name, theirs in recipe.fields.items():
+        if not isinstance(theirs, str) and name not in [f"{kind}s" for kind in KINDS]:
+            raise UsageError(f"fields.{name} is a list. Only fields.images, .videos and .audios take several fields.")
         if name not in known_fields:
             nearest = difflib.get_close_matches(name, known_fields, n=1, cutoff=0)[0]
             raise UsageError(

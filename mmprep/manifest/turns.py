@@ -5,139 +5,220 @@ from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.manifest.media_entries import KINDS, entry_keys, media_ref
+from mmprep.manifest.media_entries import KINDS, entry_keys, media_ref, media_refs, row_level_options
 from mmprep.manifest.parsed import MediaRef, Role
-from mmprep.manifest.row import as_json, as_number, as_text, bad_field, without_nulls
+from mmprep.manifest.row import Level, Row
+from mmprep.manifest.tools import read_calls
+from mmprep.manifest.values import as_flag, as_json, as_number, as_text, bad_field
 from mmprep.media.types import Kind
 
-_ROLES: dict[str, Role] = {
+ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "tool_response", "ipython"), "tool"),
 }
 _MEDIA_TYPES = {name: kind for kind in KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
+_CALLING_ROLES = ("function_call", "tool_call")
+_WEIGHT_KEYS = frozenset(
+    ("loss_weight", "weight", "loss", "train", "training", "trainable", "loss_scale", "step_loss_mask", "masked")
+)
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A place for the next listed media of its kind."""
+    """This is a place for listed media of its kind: the next, or the one with this index."""
 
     kind: Kind
+    index: int | None = None
 
 
 @dataclass
 class DraftTurn:
+    """A turn is trained on if any piece of it is. The `untrained` fields then say which pieces are not."""
+
     role: Role
     parts: list[str | Slot | MediaRef]
+    path: str = ""  # of the field that it was read from
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     details: dict[str, str] = field(default_factory=dict)
-    weight: float = 1.0
+    own_media: list[MediaRef] = field(default_factory=list)  # that the turn lists beside its text, as Ollama's do
+    weights: list[float] = field(default_factory=list)  # of its pieces; with none, it is trained on
+    untrained_text: list[tuple[int, int]] = field(default_factory=list)
+    untrained_reasoning: bool = False
+    untrained_calls: list[int] = field(default_factory=list)
+
+    @property
+    def is_trained(self) -> bool:
+        return any(self.weights) or not self.weights
+
+    def leave_untrained(self) -> None:
+        self.weights = [0.0]
+
+    def add_text(self, text: str, weight: float) -> None:
+        if text and not weight:
+            start = sum(len(part) for part in self.parts if isinstance(part, str))
+            self.untrained_text.append((start, start + len(text)))
+        self.weights.append(weight if text.strip() else 0.0)
+        self.parts.append(text)
+
+    def add_reasoning(self, text: str, weight: float) -> None:
+        self.reasoning += text
+        self.untrained_reasoning |= bool(text) and not weight
+        self.weights.append(weight if text else 0.0)
+
+    def add_calls(self, calls: list[dict[str, Any]], weight: float) -> None:
+        if not weight:
+            self.untrained_calls += range(len(self.tool_calls), len(self.tool_calls) + len(calls))
+        self.tool_calls += calls
+        self.weights.append(weight)
 
 
-def turn_of(role: Role, content: Any, name: str) -> DraftTurn:
-    turn = DraftTurn(role, [])
-    _add_content(turn, content, name)
+class _Object:
+    """A turn or a content part remembers which of its keys were taken."""
+
+    def __init__(self, values: dict[str, Any], row: Row, path: str) -> None:
+        self.values, self.row, self.path = values, row, path
+        self.taken: list[str] = []
+
+    def take(self, *keys: Any) -> Any:
+        """Return the value of the first of these keys that has one."""
+        for key in keys:
+            if self.values.get(key) is not None:
+                self.taken.append(key)
+                return self.values[key]
+        return None
+
+    @property
+    def last_path(self) -> str:
+        return f"{self.path}.{self.taken[-1]}"
+
+    def weight(self, inherited: float) -> float:
+        """Return the least of the loss weights and flags that it states, or else `inherited`."""
+        weights = []
+        for key in _WEIGHT_KEYS.intersection(self.values):
+            if self.row.is_plain(f"{self.path}.{key}"):
+                continue
+            value = self.take(key)
+            flag = as_flag(value)
+            weight = as_number(value, key) if flag is None else float(flag)
+            if weight is not None:
+                weights.append(float(not weight) if key == "masked" else weight)
+        return min(weights, default=inherited)
+
+    def untaken(self) -> dict[str, Any]:
+        return {key: value for key, value in self.values.items() if key not in self.taken}
+
+    def leave_rest(self, level: Level) -> None:
+        self.row.leave(self.values, self.taken, self.path, level)
+
+
+def turn_of(role: Role, content: Any, row: Row, name: str) -> DraftTurn:
+    """Return the turn whose content is the value of the row's field `name`."""
+    path = row.own_key(name)
+    if isinstance(content, str):
+        return DraftTurn(role, [content], path)
+    turn = DraftTurn(role, [], path)
+    _add_content(turn, content, 1.0, row, path)
     return turn
 
 
-def read_messages(messages: Any, name: str, renames: dict[str, str]) -> list[DraftTurn]:
+def read_messages(messages: Any, row: Row, name: str) -> list[DraftTurn]:
+    """Return the turns of the row's field `name`. A turn that only calls tools joins the assistant turn before it."""
     wanted = 'a list of turns, each like {"role": "user", "content": "…"}'
     messages = as_json(messages, name, wanted)
     if not isinstance(messages, list) or not messages or not all(isinstance(message, dict) for message in messages):
         raise bad_field(name, messages, wanted)
     turns: list[DraftTurn] = []
-    for message in messages:
-        spelling = _first(message, renames.get("role"), "role", "from")
+    path, role_key, content_key = row.own_key(name), row.renames.get("role"), row.renames.get("content")
+    for number, values in enumerate(messages, 1):
+        message = _Object(values, row, path)
+        spelling = message.take(role_key, "role", "from")
         spelling = spelling.strip().lower() if isinstance(spelling, str) else spelling
-        if not isinstance(spelling, str) or spelling not in _ROLES:
+        if not isinstance(spelling, str) or spelling not in ROLES:
             found = "no role" if spelling is None else f"the role {str(spelling)[:40]!r}"
-            raise RowError(Reason.BAD_ROLE, f"turn {len(turns) + 1} has {found}. Use system, user, assistant or tool.")
-        content = _first(message, renames.get("content"), "content", "value", "text")
-        if spelling in ("function_call", "tool_call"):
+            raise RowError(Reason.BAD_ROLE, f"turn {number} has {found}. Use system, user, assistant or tool.")
+        content = message.take(content_key, "content", "value", "text")
+        content_path = message.last_path
+        if spelling in _CALLING_ROLES:
             if not turns or turns[-1].role != "assistant":
-                turns.append(DraftTurn("assistant", [], weight=_weight(message)))
-            turns[-1].tool_calls += _tool_calls(content)
+                turns.append(DraftTurn("assistant", [], path))
+            elif not turns[-1].weights and "".join(map(str, turns[-1].parts)).strip():
+                turns[-1].weights.append(1.0)
+            weight = message.weight(1.0)
+            turns[-1].add_calls(read_calls(content, row, content_path), weight)
+            message.leave_rest("turn")
+        elif len(values) == 2 and isinstance(content, str):  # Most turns are so, and have nothing else to look for.
+            turns.append(DraftTurn(ROLES[spelling], [content], path))
         else:
-            turns.append(_read_message(_ROLES[spelling], content, message, len(turns) + 1))
+            turns.append(_read_message(ROLES[spelling], content, content_path, message, number))
     return turns
 
 
-def _first(message: dict[str, Any], *keys: str | None) -> Any:
-    return next((message[key] for key in keys if key is not None and message.get(key) is not None), None)
-
-
-def _read_message(role: Role, content: Any, message: dict[str, Any], number: int) -> DraftTurn:
-    turn = DraftTurn(role, [], weight=_weight(message))
-    if (reasoning := _first(message, "reasoning_content", "reasoning", "thinking")) is not None:
-        turn.reasoning = as_text(reasoning, "reasoning_content")
-    if calls := _first(message, "tool_calls", "function_call"):
-        turn.tool_calls = _tool_calls(calls)
+def _read_message(role: Role, content: Any, content_path: str, message: _Object, number: int) -> DraftTurn:
+    turn, weight, row = DraftTurn(role, [], message.path), message.weight(1.0), message.row
+    if (reasoning := message.take("reasoning_content", "reasoning", "thinking")) is not None:
+        turn.add_reasoning(as_text(reasoning, "reasoning_content"), weight)
+    if calls := message.take("tool_calls", "function_call"):
+        turn.add_calls(read_calls(calls, row, message.last_path), weight)
     if content is not None:
-        _add_content(turn, content, "content")
+        _add_content(turn, content, weight, row, content_path)
     elif not turn.tool_calls and not turn.reasoning:
         raise RowError(Reason.BAD_FIELD, f'turn {number} has no "content". Give it its text, or remove the turn.')
-    turn.details = {key: as_text(message[key], key) for key in ("name", "tool_call_id") if message.get(key)}
+    if not turn.tool_calls and not turn.reasoning and not any(str(part).strip() for part in turn.parts):
+        turn.weights = [] if weight else [0.0]  # Of an empty turn, only the ending is left to train on.
+    if len(message.taken) < len(message.values):
+        turn.details = {key: as_text(value, key) for key in ("name", "tool_call_id") if (value := message.take(key))}
+        turn.own_media = _own_media(message)
+        message.leave_rest("turn")
     return turn
 
 
-def _weight(message: dict[str, Any]) -> float:
-    for key in ("loss_weight", "weight", "loss", "train"):
-        value = message.get(key)
-        value = {"true": True, "false": False}.get(value.strip().lower(), value) if isinstance(value, str) else value
-        if (weight := float(value) if isinstance(value, bool) else as_number(value, key)) is not None:
-            return weight
-    return 1.0
+def _own_media(message: _Object) -> list[MediaRef]:
+    refs, row = [], message.row
+    for kind in KINDS:
+        for key in (*_mapped_keys(row, f"{kind}s"), f"{kind}s", kind):
+            if message.values.get(key) and key not in message.taken and not row.is_plain(f"{message.path}.{key}"):
+                refs += media_refs(kind, message.take(key), row, message.last_path, is_plural=key == f"{kind}s")
+    return refs
 
 
-def _add_content(turn: DraftTurn, content: Any, name: str) -> None:
+def _mapped_keys(row: Row, name: str) -> tuple[str, ...]:
+    theirs = row.renames.get(name, ())
+    return (theirs,) if isinstance(theirs, str) else theirs
+
+
+def _add_content(turn: DraftTurn, content: Any, weight: float, row: Row, path: str) -> None:
     for part in content if isinstance(content, list) else [content]:
-        if not isinstance(part, dict):
-            turn.parts.append(as_text(part, name))
-            continue
-        spelling = part.get("type") or next((key for key in ("text", *_MEDIA_TYPES) if part.get(key) is not None), "")
-        spelling = str(spelling).strip().lower()
-        if spelling in ("text", "input_text", "output_text"):
-            turn.parts.append(as_text(_first(part, "text", "value", "content"), "text"))
-        elif spelling in ("reasoning", "thinking"):
-            turn.reasoning += as_text(_first(part, spelling, "value", "text"), spelling)
-        elif spelling == "tool_call":
-            turn.tool_calls += _tool_calls(_first(part, "value", "tool_call") or part)
-        elif kind := _MEDIA_TYPES.get(spelling):
-            turn.parts.append(media_ref(kind, part) if any(part.get(key) for key in entry_keys(kind)) else Slot(kind))
+        if isinstance(part, dict):
+            _add_part(turn, _Object(part, row, path), weight)
         else:
-            raise RowError(
-                Reason.BAD_FIELD,
-                f"a content part has the type {spelling[:40]!r}. "
-                "Use text, image, video, audio, reasoning or tool_call.",
-            )
+            turn.add_text(as_text(part, path.rpartition(".")[2]), weight)
 
 
-def _tool_calls(value: Any) -> list[dict[str, Any]]:
-    """Return calls as chat templates take them, with their arguments as an object."""
-    wanted = 'JSON like {"name": "…", "arguments": {…}}'
-    value = as_json(value, "tool_calls", wanted)
-    calls = []
-    for call in value if isinstance(value, list) else [value]:
-        function = (call.get("function") or call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise bad_field("tool_calls", call, wanted)
-        given = _first(function, "arguments", "parameters") or {}
-        # Nulls inside JSON text are meant. Those in an object may be Arrow's.
-        arguments = as_json(given, "arguments", "a JSON object") if isinstance(given, str) else without_nulls(given)
-        calls.append({"type": "function", "function": {"name": function["name"], "arguments": arguments}})
-        if call.get("id"):
-            calls[-1]["id"] = as_text(call["id"], "id")
-    return calls
-
-
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    wanted = "a list of tool definitions, or that list as JSON text"
-    tools = as_json(value, "tools", wanted) if isinstance(value, str) else without_nulls(value)
-    tools = [as_json(tool, "tools", wanted) for tool in (tools if isinstance(tools, list) else [tools])]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise bad_field("tools", value, wanted)
-    return [
-        tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
-    ]
+def _add_part(turn: DraftTurn, part: _Object, turn_weight: float) -> None:
+    values, row, weight = part.values, part.row, part.weight(turn_weight)
+    spelling = part.take("type") or next((key for key in ("text", *_MEDIA_TYPES) if values.get(key) is not None), "")
+    spelling = str(spelling).strip().lower()
+    if spelling in ("text", "input_text", "output_text"):
+        turn.add_text(as_text(part.take("text", "value", "content"), "text"), weight)
+    elif spelling in ("reasoning", "thinking"):
+        turn.add_reasoning(as_text(part.take(spelling, "value", "text"), spelling), weight)
+    elif spelling == "tool_call":
+        if not (call := part.take("value", "tool_call")):
+            turn.add_calls(read_calls(part.untaken(), row, part.path), weight)  # The part is the call itself.
+            return
+        turn.add_calls(read_calls(call, row, part.last_path), weight)
+    elif kind := _MEDIA_TYPES.get(spelling):
+        if any(values.get(key) for key in entry_keys(kind)):
+            turn.parts.append(media_ref(kind, part.untaken(), row, part.path, row_level_options(row, kind)))
+            return
+        index = None if row.is_plain(f"{part.path}.index") else part.take("index")
+        turn.parts.append(Slot(kind, as_number(index, "index", whole=True)))
+    else:
+        raise RowError(
+            Reason.BAD_FIELD,
+            f"a content part has the type {spelling[:40]!r}. Use text, image, video, audio, reasoning or tool_call.",
+        )
+    part.leave_rest("part")

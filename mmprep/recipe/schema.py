@@ -210,7 +210,7 @@ class Recipe(Section, frozen=True):
     model: str | None = None
     task: str = "sft"  # the name of a task
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
-    fields: dict[str, str] = {}
+    fields: dict[str, str | tuple[str, ...]] = {}
     rows: RowSettings = RowSettings()
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()

@@ -11,7 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from mmprep import jsonvalues
-from mmprep.errors import BuildError, RowError
+from mmprep.errors import BuildError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
 from mmprep.hashing import key_of
@@ -20,13 +20,12 @@ from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, slices_of
 from mmprep.inputs.records import Record, row_hash
 from mmprep.locations import parent_of, redacted, storable
 from mmprep.manifest.parsed import ParsedRow
-from mmprep.manifest.row import Row, row_group, row_id
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import MediaSource
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
 from mmprep.store.tables import FragmentedTable, is_intact, table_of, write_bytes, write_table
-from mmprep.tasks.registry import TASKS
+from mmprep.tasks.parsing import account_for
 from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.rows import ROWS, Rows
 
@@ -133,16 +132,15 @@ def _read_row(
         "group": "",
         "mentions": [],
     }
-    try:
-        row = Row(record.fields(), settings.fields)
-        columns["id"] = row_id(row) or columns["id"]
-        parsed = TASKS[settings.task].parse(row, settings)
-        columns["group"] = row_group(row, settings.group_by)
-        columns["extras"] = jsonvalues.dumps(row.extras())
-        columns["mentions"] = _take_sources(parsed, manifest_folder, inline)
-        columns["parsed"] = msgspec.msgpack.encode(parsed)
-    except RowError as error:
-        columns["reason"], columns["message"] = error.reason, error.message
+    account = account_for(record, settings)
+    columns["id"] = account.id or columns["id"]
+    columns["unused_fields"] = account.unused_fields
+    if account.error is not None:
+        columns["reason"], columns["message"] = account.error.reason, account.error.message
+    elif account.parsed is not None:
+        columns["group"], columns["extras"] = account.group, jsonvalues.dumps(account.extras)
+        columns["mentions"] = _take_sources(account.parsed, manifest_folder, inline)
+        columns["parsed"] = msgspec.msgpack.encode(account.parsed)
     return columns
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError, UsageError
 from mmprep.families.batch_formats import Seq2SeqFormat
 from mmprep.manifest.dialects import speech
@@ -21,7 +22,7 @@ _BATCH_SECONDS = 200.0
 
 class Asr(Task[Transcript]):
     content_type = Transcript
-    field_names = speech.SHAPES[0]
+    field_names = speech.FIELD_NAMES
     default_model = "openai/whisper-tiny"
     batch_formats = (Seq2SeqFormat,)
     overlong_fix = "Split it with offset and duration"
@@ -34,16 +35,16 @@ class Asr(Task[Transcript]):
         return replace(recipe, bucket=replace(recipe.bucket, by=by, budget=budget))
 
     def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Transcript]:
-        return speech.read(row)
+        return speech.read(row, settings)
 
     def encode(self, content: Transcript, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
+        language = content.language or text.settings.language
         try:
-            opening, closing = text.family.around_transcript(content.language or text.settings.language, text.tokenizer)
+            ids = text.family.transcript_ids(replace(content, language=language), text.tokenizer, text.guard)
         except RowError as error:
-            if content.language:
+            if content.language or error.reason != Reason.BAD_LANGUAGE:
                 raise
             raise UsageError(f"audio.language: {error.message}") from error
-        ids = text.tokenizer.encode(opening + text.guard(content.text) + closing).ids
         return Encoded.plain(ids, media_count=1, trained=True).shifted()
 
 

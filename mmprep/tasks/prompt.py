@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmprep import jsonvalues
-from mmprep.codes import Reason
+from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.families.base import Arrays, Family
 from mmprep.families.batch_formats import Arrangement, TransformersFormat
@@ -39,10 +39,14 @@ class Prompts(ChatTask):
         while draft.turns and draft.turns[-1].role == "assistant":
             answer = "".join(part for part in draft.turns.pop().parts if isinstance(part, str))
             ground_truth = answer if ground_truth is None else ground_truth
+        ground_truth = row.read("solution", "answers") if ground_truth is None else ground_truth
         if not any(turn.role == "user" and any(turn.parts) for turn in draft.turns):
             raise RowError(Reason.EMPTY_PROMPT, "the row has no question. Add a user turn.")
         parsed = finish_draft(draft, row, settings)
         parsed.content.ground_truth = jsonvalues.dumps(ground_truth)
+        if ground_truth is None or ground_truth == "":
+            message = 'the row has no "answer"; map the field that holds it with fields.answer, if a reward needs one'
+            parsed.warnings.append(SampleWarning(WarningCode.NO_GROUND_TRUTH, message))
         return parsed
 
     def encode(self, content: Conversation, plans: Sequence[Plan], text: TextEncoder) -> Encoded:

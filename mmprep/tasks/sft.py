@@ -7,9 +7,10 @@ from mmprep.errors import RowError
 from mmprep.families.batch_formats import MegatronFormat, TransformersFormat
 from mmprep.manifest.conversation import Draft, finish_draft, read_draft, stated_answer
 from mmprep.manifest.parsed import Conversation, ParsedRow
-from mmprep.manifest.row import Row, bad_field
+from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
 from mmprep.manifest.turns import DraftTurn, turn_of
+from mmprep.manifest.values import bad_field
 from mmprep.media.types import Plan
 from mmprep.tasks.chat import ChatTask
 from mmprep.text.encoded import Encoded
@@ -36,17 +37,18 @@ SFT = Sft()
 
 def _add_stated_answer(row: Row, draft: Draft) -> None:
     answer = stated_answer(row, draft)
+    answer = row.read("solution") if answer is None else answer
     if isinstance(answer, list) and sum(not isinstance(part, dict) for part in answer) > 1:
         raise bad_field("answer", answer, "one text to train on, or keep the list with --set task=prompt")
     if answer is not None:
-        draft.turns.append(turn_of("assistant", answer, "answer"))
+        draft.turns.append(turn_of("assistant", answer, row, "answer"))
 
 
 def _choose_trained(answers: list[DraftTurn], train_on: str) -> None:
     if train_on == "last":
         for turn in answers[:-1]:
-            turn.weight = 0.0
-    if not any(turn.weight and _says_something(turn) for turn in answers):
+            turn.leave_untrained()
+    if not any(turn.is_trained and _says_something(turn) for turn in answers):
         cause = "every assistant turn is empty or marked as not trained on" if answers else "it has no assistant turn"
         raise RowError(
             Reason.NOTHING_TO_TRAIN, f"{cause}. Add an answer, or prepare prompts alone with --set task=prompt."

@@ -19,6 +19,7 @@ ROWS = pa.schema(
         "row": TEXT,  # kept for the rejects table
         "group": TEXT,
         "extras": TEXT,
+        "unused_fields": pa.list_(pa.string()),
         "parsed": pa.large_binary(),
         "mentions": pa.list_(_MENTION),
         "reason": pa.string(),  # set if the row is rejected

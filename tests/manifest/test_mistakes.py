@@ -42,7 +42,6 @@ def test_each_reject_names_its_fix(build, tmp_path):
 def test_what_would_be_passed_over_is_a_warning(build, tmp_path):
     write_video(tmp_path / "a.mp4")
     cases = [
-        (chat("What is <image> of?", "a", image_path="a.png"), {"tag_without_media"}),
         (chat("<image>\nWhat is this?", "a", images=[]), {"tag_without_media"}),
         (chat("<video> is a tag. What does it do?", "It plays."), set()),
         (video_row({"video": "a.mp4", "start": 1}), {"setting_ignored"}),
@@ -51,7 +50,7 @@ def test_what_would_be_passed_over_is_a_warning(build, tmp_path):
     dataset = build([row for row, _ in cases], video__max_frames=8)
     assert [warning_codes(dataset, number) for number in range(len(cases))] == [codes for _, codes in cases]
     example = build.last.warning_examples["tag_without_media"]
-    assert example.startswith(f"{build.manifest}:1: ") and example.endswith("--set fields.images=image_path")
+    assert example.startswith(f"{build.manifest}:1: ") and example.endswith('List it under "images"')
 
 
 def test_frames_in_any_still_format_are_one_video_within_the_recipes_limits(build, tmp_path):

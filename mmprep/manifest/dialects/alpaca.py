@@ -3,8 +3,9 @@
 from typing import Any
 
 from mmprep.manifest.dialects import problem
-from mmprep.manifest.row import Row, as_json, as_text, bad_field
+from mmprep.manifest.row import Row
 from mmprep.manifest.turns import DraftTurn, turn_of
+from mmprep.manifest.values import as_json, as_text, bad_field
 
 SHAPES = (("instruction", "input", "output"), ("query", "response"))
 _ANSWER_KEYS = ("output", "response")
@@ -24,13 +25,13 @@ def read(row: Row) -> tuple[list[DraftTurn], Any]:
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise bad_field("history", history, wanted)
     for question, answer in history:
-        turns += [turn_of("user", question, "history"), turn_of("assistant", answer, "history")]
+        turns += [turn_of("user", question, row, "history"), turn_of("assistant", answer, row, "history")]
     if (instruction := row.take("instruction")) is not None:
         given = row.take("input")
         lines = [as_text(instruction, "instruction"), "" if given is None else as_text(given, "input")]
-        turns.append(turn_of("user", "\n".join(line for line in lines if line), "instruction"))
+        turns.append(turn_of("user", "\n".join(line for line in lines if line), row, "instruction"))
     else:
-        turns.append(turn_of("user", row.take("query"), "query"))
+        turns.append(turn_of("user", row.take("query"), row, "query"))
     if (answer := row.take(*_ANSWER_KEYS)) is not None:
-        turns.append(turn_of("assistant", answer, "output"))
+        turns.append(turn_of("assistant", answer, row, "output"))
     return turns, None

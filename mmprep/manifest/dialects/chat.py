@@ -14,4 +14,4 @@ def recognises(row: Row) -> bool:
 
 def read(row: Row) -> tuple[list[DraftTurn], Any]:
     name = "messages" if row.peek("messages") is not None else "conversations"
-    return read_messages(row.take("messages", "conversations"), name, row.renames), None
+    return read_messages(row.take("messages", "conversations"), row, name), None

@@ -6,18 +6,24 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest.dialects.unknown import unknown_shape
 from mmprep.manifest.media_entries import media_ref
+from mmprep.manifest.media_fields import other_key_for
 from mmprep.manifest.parsed import Clip, MediaOptions, ParsedRow, Window
-from mmprep.manifest.row import Row, as_json, as_number, as_text, bad_field
+from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
+from mmprep.manifest.values import as_json, as_number, as_text, bad_field
 
-SHAPES = (("video", "caption", "chunk_index"),)
+SHAPES = (("video", "caption", "chunk_index", "start_frame", "end_frame"),)
+_WINDOW_KEYS = ("start_frame", "end_frame")
 CAPTION_KEYS = ("caption", "t2w_windows", "i2w_windows_later_frames")
 
 
 def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
+    key = "video" if row.peek("video") is not None else "video_path"
     if (entry := row.take("video", "video_path")) is None:
-        raise unknown_shape(row, list(SHAPES))
-    ref = media_ref("video", entry)
+        if (other_key := other_key_for(row, "video")) is None:
+            raise unknown_shape(row, list(SHAPES))
+        key, entry = other_key, row.read(other_key)
+    ref = media_ref("video", entry, row, row.own_key(key))
     if len(ref.sources) > 1 or ref.is_frame_list or ref.options != MediaOptions():
         raise bad_field("video", entry, "one video file, with no settings: windows and [clips] choose its frames")
     for name in ("video_start", "video_end"):
@@ -27,9 +33,10 @@ def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
             )
     caption = row.take(settings.caption_key)
     if listed := row.take(settings.windows_key):
-        windows = _windows(listed, settings, caption)
+        windows = _windows(listed, row, settings, caption)
     elif caption is not None:
-        windows = [Window(0, None, as_text(caption, settings.caption_key))]
+        start, end = (as_number(row.read(key), key, whole=True) for key in _WINDOW_KEYS)
+        windows = [Window(start or 0, end, as_text(caption, settings.caption_key))]
     else:
         raise RowError(
             Reason.NO_CAPTION,
@@ -38,10 +45,10 @@ def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
         )
     clip = Clip(
         windows,
-        as_number(row.peek("chunk_index"), "chunk_index", whole=True),
-        _stated(row.peek("fps", "framerate", "frame_rate")),
+        as_number(row.read("chunk_index"), "chunk_index", whole=True),
+        _stated(row.read("fps", "framerate", "frame_rate")),
         round(count)
-        if (count := _stated(row.peek("num_frames", "nb_frames", "total_frames", "frame_count")))
+        if (count := _stated(row.read("num_frames", "nb_frames", "total_frames", "frame_count")))
         else None,
     )
     return ParsedRow(clip, [ref])
@@ -55,17 +62,18 @@ def _stated(value: Any) -> float | None:
         return None
 
 
-def _windows(listed: Any, settings: ParseSettings, row_caption: Any) -> list[Window]:
+def _windows(listed: Any, row: Row, settings: ParseSettings, row_caption: Any) -> list[Window]:
     wanted = 'a list of objects with "start_frame" and "end_frame"'
     listed = as_json(listed, settings.windows_key, wanted)
     if not isinstance(listed, list) or not listed or not all(isinstance(window, dict) for window in listed):
         raise bad_field(settings.windows_key, listed, wanted)
     windows = []
     for window in listed:
-        start, end = (as_number(window.get(key), key, whole=True) for key in ("start_frame", "end_frame"))
+        start, end = (as_number(window.get(key), key, whole=True) for key in _WINDOW_KEYS)
         if start is None or end is None:
             raise bad_field(settings.windows_key, window, wanted)
         caption = window.get(settings.caption_key)
         caption = row_caption if caption is None else caption
         windows.append(Window(start, end, None if caption is None else as_text(caption, settings.caption_key)))
+        row.leave(window, (*_WINDOW_KEYS, settings.caption_key), row.own_key(settings.windows_key), "object")
     return windows

@@ -7,16 +7,18 @@ from mmprep.manifest.row import Row
 from mmprep.manifest.turns import DraftTurn, read_messages, turn_of
 
 SHAPES = (("prompt", "completion"), ("problem", "answer"), ("question", "answer"))
+_QUESTION_KEYS = ("prompt", "problem", "question")
 
 
 def recognises(row: Row) -> bool:
-    return row.peek("prompt", "problem", "question") is not None
+    return row.peek(*_QUESTION_KEYS) is not None
 
 
 def read(row: Row) -> tuple[list[DraftTurn], Any]:
-    turns = _turns(row, "user", row.take("prompt", "problem", "question"), "prompt")
+    name = next(name for name in _QUESTION_KEYS if row.peek(name) is not None)
+    turns = _turns(row, "user", row.take(*_QUESTION_KEYS), name)
     for turn in turns:
-        turn.weight = 0.0  # An assistant turn within the prompt is context.
+        turn.leave_untrained()  # An assistant turn within the prompt is context.
     if (completion := row.take("completion", "response")) is not None:
         return turns + _turns(row, "assistant", completion, "completion"), None
     return turns, row.take("answer")
@@ -25,5 +27,5 @@ def read(row: Row) -> tuple[list[DraftTurn], Any]:
 def _turns(row: Row, role: Role, value: Any, name: str) -> list[DraftTurn]:
     role_keys = {"role", "from", row.renames.get("role")}
     if isinstance(value, list) and any(isinstance(item, dict) and role_keys & item.keys() for item in value):
-        return read_messages(value, name, row.renames)
-    return [turn_of(role, value, name)]
+        return read_messages(value, row, name)
+    return [turn_of(role, value, row, name)]

@@ -1,4 +1,4 @@
-"""A row that fits no dialect is rejected with the nearest shape, and a way to map its fields."""
+"""A row that fits no dialect is rejected with what it seems to be, or else with the nearest shape."""
 
 import difflib
 from typing import Any
@@ -9,22 +9,34 @@ from mmprep.manifest.row import Row
 
 
 def unknown_shape(row: Row, shapes: list[tuple[str, ...]]) -> RowError:
-    found = [key for key, value in row.values.items() if value is not None][:20]
-    if len(found) <= 3 and (key := next((key for key in found if _holds_rows(row.values[key], shapes)), None)):
+    """Return the reject. A mapping is suggested later, and only one that is seen to work."""
+    values = {key: value for key, value in row.values.items() if value is not None}
+    if len(values) <= 3 and (key := next((key for key in values if _holds_rows(values[key], shapes)), None)):
         return RowError(Reason.UNKNOWN_SHAPE, f'its field "{key[:50]}" holds the rows. Save that list alone.')
+    if _is_keyed_by_id(list(values.values())):
+        cause = f"it is one JSON object of {len(values):,} entries keyed by id, such as {next(iter(values))[:50]!r}"
+        return RowError(Reason.UNKNOWN_SHAPE, f"{cause}. Write each entry as a row of its own, with its id as a field.")
+    found = [key[:50] for key in values][:20]
 
-    def likeness(ours: str, theirs: str) -> float:
-        return difflib.SequenceMatcher(None, ours, theirs[:50].lower()).ratio() ** 3
+    def likeness(shape: tuple[str, ...]) -> float:
+        ratios = ([difflib.SequenceMatcher(None, ours, key.lower()).ratio() for key in found] for ours in shape)
+        return sum(max(own, default=0) ** 3 for own in ratios)
 
-    nearest = max(shapes, key=lambda shape: sum(max((likeness(k, f) for f in found), default=0) for k in shape))
-    theirs = max((key for key in found if key not in nearest), key=lambda f: likeness(nearest[0], f), default="NAME")
+    nearest = list(max(shapes, key=likeness))
     return RowError(
-        Reason.UNKNOWN_SHAPE,
-        f"the keys {[key[:50] for key in found]} fit no known shape. The nearest is {list(nearest)}. "
-        f"Rename the field, or map it: --set fields.{nearest[0]}={theirs[:50]}",
+        Reason.UNKNOWN_SHAPE, f"the keys {found} fit no known shape. The nearest is {nearest}. Rename its fields."
     )
 
 
 def _holds_rows(value: Any, shapes: list[tuple[str, ...]]) -> bool:
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and any(shape[0] in first for shape in shapes)
+
+
+def _is_keyed_by_id(values: list[Any]) -> bool:
+    """Say whether every value is an object, or a list of them, and all have a key in common."""
+    objects = [value[0] if isinstance(value, list) and value else value for value in values[:100]]
+    if not objects or not all(isinstance(each, dict) for each in objects):
+        return False
+    is_one_conversation = len(values) == 1 and isinstance(values[0], list)
+    return not is_one_conversation and bool(set.intersection(*map(set, objects)))

@@ -1,0 +1,174 @@
+"""A rejected row's message suggests a mapping of its fields, but only one with which the row is seen to parse."""
+
+import difflib
+import json
+import shlex
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from mmprep.codes import Reason
+from mmprep.errors import RowError
+from mmprep.manifest.media_entries import KINDS
+from mmprep.manifest.media_values import key_words, media_in
+from mmprep.manifest.row import Leftover, Renames
+from mmprep.manifest.turns import ROLES
+from mmprep.manifest.unused import UnusedMedia
+from mmprep.media.types import Kind
+
+_Mapping = dict[str, Any]  # our name → the row's key, or a tuple of them
+_MOST_STEPS = 3  # Its question, its answer and its media may each be under another name.
+_MOST_KEYS = 50
+_QUESTION_WORDS = frozenset(
+    [
+        "q",
+        "question",
+        "questions",
+        "query",
+        "prompt",
+        "input",
+        "instruction",
+        "problem",
+        "user",
+        "human",
+        "request",
+        "ask",
+    ]
+)
+_ANSWER_WORDS = frozenset(
+    [
+        "a",
+        "ans",
+        "answer",
+        "output",
+        "response",
+        "completion",
+        "target",
+        "reply",
+        "assistant",
+        "gpt",
+        "label",
+        "gt",
+        "caption",
+    ]
+)
+_TRANSCRIPT_WORDS = frozenset(
+    ["text", "txt", "transcript", "transcription", "sentence", "normalized", "words", "answer", "label", "caption"]
+)
+_NEVER_WORDS = frozenset(
+    ["id", "type", "rejected", "wrong", "negative", "bad", "incorrect", "lang", "language", "path", "url"]
+)
+
+
+def suggested_flags(
+    values: dict[str, Any], error: RowError, field_names: Collection[str], parse: Callable[[Renames], object]
+) -> str | None:
+    """Return the flags with which `parse` reads a row that it has rejected with `error`, if there are any."""
+
+    def search(mapping: _Mapping, error: RowError, steps_left: int) -> _Mapping | None:
+        for step in _steps(values, error, field_names, mapping):
+            if not step or step.keys() & mapping.keys() or not step.keys() <= set(field_names):
+                continue
+            try:
+                parse(mapping | step)
+                return mapping | step
+            except RowError as next_error:
+                if steps_left > 1 and (found := search(mapping | step, next_error, steps_left - 1)):
+                    return found
+        return None
+
+    mapping = search({}, error, _MOST_STEPS) if len(values) <= _MOST_KEYS else None
+    if mapping is None:
+        return None
+    return " ".join(f"--set {_assignment(ours, theirs)}" for ours, theirs in mapping.items())
+
+
+def _assignment(ours: str, theirs: str | tuple[str, ...]) -> str:
+    """Spell it so that it passes a shell, and so that --set reads a key such as "2" or "true" as text."""
+    is_bare = (
+        isinstance(theirs, str)
+        and theirs.replace(".", "_").isidentifier()
+        and theirs not in ("true", "false", "inf", "nan")
+    )
+    return shlex.quote(f"fields.{ours}={theirs if is_bare else json.dumps(theirs, ensure_ascii=False)}")
+
+
+def _steps(values: dict[str, Any], error: RowError, names: Collection[str], so_far: _Mapping) -> Iterator[_Mapping]:
+    """Yield the mappings that may clear one error. Each takes only values of the kind that its fields hold."""
+    free = {key: value for key, value in values.items() if key not in names and key not in so_far.values()}
+    if isinstance(error, UnusedMedia):
+        yield _media_mapping(values, {kind: list(map(_mappable_path, own)) for kind, own in error.found.items()})
+    elif error.reason == Reason.PLACEHOLDER_MISMATCH:
+        yield _media_mapping(values, {kind: keys for kind in KINDS if (keys := _keys_with(kind, free))})
+    elif error.reason == Reason.NOTHING_TO_TRAIN:
+        yield from ({"answer": key} for key in _text_keys(free, _ANSWER_WORDS))
+        yield from ({"text": key} for key in _text_keys(free, _TRANSCRIPT_WORDS))
+    elif error.reason in (Reason.UNKNOWN_SHAPE, Reason.BAD_ROLE, Reason.BAD_FIELD):
+        yield from (_turns_mapping(key, value) for key, value in values.items() if key not in so_far.values())
+    if error.reason == Reason.UNKNOWN_SHAPE:
+        asking = [key for key, value in free.items() if isinstance(value, str) and value.rstrip().endswith(("?", "？"))]
+        yield from (
+            {"question": key} for key in [*_text_keys(free, _QUESTION_WORDS), *filter(_may_be_text, asking)][:2]
+        )
+        yield from ({"audio_filepath": key} for key in _keys_with("audio", free)[:1])
+        yield from ({"video": key} for key in _keys_with("video", free)[:1] if "videos" not in names)
+
+
+def _may_be_text(key: str) -> bool:
+    return key_words(key).isdisjoint(_NEVER_WORDS) and key != "chosen"
+
+
+def _text_keys(free: dict[str, Any], words: frozenset[str]) -> list[str]:
+    """Return the first few keys that have one of these words in their name, and text that is no path as their value."""
+    named = (key for key in free if not key_words(key).isdisjoint(words) and _may_be_text(key))
+    return [key for key in named if isinstance(free[key], str) and free[key].strip() and not media_in(key, free[key])][
+        :2
+    ]
+
+
+def _keys_with(kind: Kind, free: dict[str, Any]) -> list[str]:
+    """Return the keys whose value is media of this kind, also in an entry such as {"bytes": …}."""
+
+    def kinds(key: str, value: Any) -> set[str]:
+        first = value[0] if isinstance(value, list) and value else value
+        inner = [first.get("bytes"), first.get("path")] if isinstance(first, dict) else value
+        return {kind for kind, _ in media_in(key, inner)}
+
+    return [key for key, value in free.items() if key != "id" and kind in kinds(key, value)]
+
+
+def _turns_mapping(key: str, value: Any) -> _Mapping:
+    """Return the mapping for a list of objects in which one key always holds a role, and another the longest text."""
+    if (
+        not isinstance(value, list)
+        or not value
+        or not all(isinstance(turn, dict) for turn in value)
+        or not _may_be_text(key)
+    ):
+        return {}
+    shared = [name for name in value[0] if all(isinstance(turn.get(name), str | list) for turn in value)]
+    role = next((name for name in shared if all(str(turn[name]).strip().lower() in ROLES for turn in value)), None)
+    texts = [name for name in shared if name != role and _may_be_text(name)]
+    if role is None or not texts:
+        return {}
+    content = max(texts, key=lambda name: sum(len(turn[name]) for turn in value))
+    ours = difflib.get_close_matches(key, ["conversations"], cutoff=0.7) or ["messages"]
+    mapping: _Mapping = {} if key in ("messages", "conversations") else {ours[0]: key}
+    mapping |= {} if role in ("role", "from") else {"role": role}
+    return mapping | ({} if {"content", "value", "text"} & set(shared) else {"content": content})
+
+
+def _mappable_path(leftover: Leftover) -> str:
+    """Return the field that holds the media. A turn's key is mapped by its name, and an entry by the key around it."""
+    if leftover.level == "turn":
+        return leftover.key
+    is_in_entry = leftover.level == "object" and leftover.key in ("bytes", "path", "url", "array")
+    return leftover.path.rpartition(".")[0] if is_in_entry else leftover.path
+
+
+def _media_mapping(values: dict[str, Any], paths: dict[Kind, list[str]]) -> _Mapping:
+    """Map each kind to these fields, after the one in which the row lists media of that kind already."""
+    mapping: _Mapping = {}
+    for kind, own in paths.items():
+        keys = tuple(dict.fromkeys([*(key for key in (f"{kind}s", kind) if values.get(key)), *own]))
+        mapping[f"{kind}s"] = keys[0] if len(keys) == 1 else keys
+    return mapping

@@ -1,0 +1,137 @@
+"""A value is judged to be media, or to name some, by the look of it. No file is opened while rows are parsed."""
+
+import base64
+import re
+from functools import lru_cache
+from typing import Any
+
+from mmprep.media.types import Kind
+
+_SUFFIXES: dict[Kind, str] = {
+    "image": "jpg jpeg jfif png webp gif bmp tif tiff avif heic heif jp2 ppm pgm",
+    "video": "mp4 m4v mov mkv webm avi mpg mpeg flv wmv 3gp mts m2ts ogv",
+    "audio": "wav flac mp3 ogg oga opus m4a aac aif aiff wma sph amr",
+}
+_KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_SIGNATURES: dict[Kind, re.Pattern[bytes]] = {
+    "image": re.compile(
+        rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0|....ftyp(avif|hei|mif1)", re.DOTALL
+    ),
+    "audio": re.compile(rb"RIFF....WAVE|fLaC|ID3[\x02-\x04]|OggS|\xff[\xfb\xf3\xf1]|....ftypM4A", re.DOTALL),
+    "video": re.compile(rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI |FLV\x01", re.DOTALL),
+}
+_DATA_URI = re.compile(r"data:(image|video|audio)/")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{64}")
+_LONGEST_PATH = 4096
+_SHORTEST_INLINE = 24
+_PROSE_WORDS = frozenset(
+    [
+        "a",
+        "an",
+        "and",
+        "are",
+        "as",
+        "called",
+        "for",
+        "from",
+        "in",
+        "is",
+        "it",
+        "named",
+        "of",
+        "on",
+        "or",
+        "see",
+        "that",
+        "the",
+        "this",
+        "to",
+        "was",
+        "with",
+    ]
+)
+
+# These are words within a key, such as "img" and "path" in "imgPath".
+_KIND_WORDS: dict[Kind, frozenset[str]] = {
+    "image": frozenset(
+        ["image", "images", "img", "imgs", "picture", "pictures", "pic", "pics", "photo", "photos", "screenshot"]
+    ),
+    "video": frozenset(["video", "videos", "vid", "clip", "frames"]),
+    "audio": frozenset(["audio", "audios", "wav", "speech"]),
+}
+_FILE_WORDS = frozenset(["path", "paths", "file", "files", "filename", "filepath", "dir", "folder"])
+
+
+@lru_cache(4096)
+def key_words(key: str) -> frozenset[str]:
+    """Return the words of a key, in lower case: "videoID_2" has video, id and 2."""
+    return frozenset(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", key))
+
+
+def kind_in_key(key: str) -> Kind | None:
+    """Return the kind of media that a key's name speaks of, if any."""
+    words = key_words(key)
+    return next((kind for kind, own in _KIND_WORDS.items() if not words.isdisjoint(own)), None)
+
+
+def kind_by_suffix(name: str) -> Kind | None:
+    """Return the kind of media that a path or a URL ends like."""
+    name = re.split("[?#]", name, maxsplit=1)[0] if "://" in name else name
+    stem, _, suffix = name.rstrip().rpartition(".")
+    return _KIND_OF_SUFFIX.get(suffix.lower()) if stem else None
+
+
+def kind_of_inline(data: bytes | str) -> Kind | None:
+    """Return the kind of media that bytes, a data URI or bare base64 hold."""
+    if isinstance(data, str):
+        if found := _DATA_URI.match(data):
+            return found[1]  # type: ignore[return-value]
+        if not _BASE64.match(data):
+            return None
+        data = base64.b64decode(data[:64])
+    return next((kind for kind, signature in _SIGNATURES.items() if signature.match(data)), None)
+
+
+def media_in(key: str, value: Any) -> list[tuple[Kind, str | bytes]]:
+    """Return the media that the value of `key` is or names: itself, or the elements of a list."""
+    if isinstance(value, str | bytes):
+        kind = _kind_of(key, value)
+        return [] if kind is None else [(kind, value)]
+    if isinstance(value, dict):
+        return [("audio", b"")] if "array" in value and "sampling_rate" in value else []
+    if isinstance(value, list) and value and not isinstance(value[0], int | float):
+        return [found for item in value for found in media_in(key, item)]
+    return []
+
+
+def _kind_of(key: str, value: str | bytes) -> Kind | None:
+    if isinstance(value, bytes):
+        return kind_of_inline(value)
+    if len(value) >= _SHORTEST_INLINE and (inline := kind_of_inline(value)):
+        return inline
+    names_a_file = _names_a_file(key)
+    # Nearly all metadata is cleared here, at little cost.
+    if (
+        not (names_a_file or "." in value[-8:-2] or "://" in value)
+        or len(value) > _LONGEST_PATH
+        or "\n" in value.strip()
+    ):
+        return None
+    if kind := kind_by_suffix(value):
+        return kind if names_a_file or not _is_prose(value) else None
+    # A key such as "image_dir" names media even with no suffix, unless the suffix is that of something else.
+    has_suffix = re.search(r"\.[A-Za-z]\w{1,4}$", value)
+    return kind_in_key(key) if names_a_file and value.strip() and not has_suffix else None
+
+
+@lru_cache(4096)
+def _names_a_file(key: str) -> bool:
+    return not key_words(key).isdisjoint(_FILE_WORDS)
+
+
+def _is_prose(text: str) -> bool:
+    """Tell a sentence that ends in a file's name from a path that has spaces in it."""
+    words = text.split()
+    if len(words) == 1 or "/" in words[0] or "\\" in words[0]:
+        return False
+    return len(words) > 4 or words[-2].endswith(":") or not _PROSE_WORDS.isdisjoint(word.lower() for word in words)
