@@ -18,6 +18,7 @@ NAMES = (
     "training",
     "dry_run",
     "cluster",
+    "release",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
