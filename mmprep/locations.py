@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import IO, Any
 
-from mmprep.errors import UsageError
+from mmprep.errors import MmprepError, RowError, UsageError
 
 # A manifest may name media in these, and in any scheme that the command line uses. fsspec knows others (ssh, ftp,
 # chained caches), which a stranger's manifest must not reach.
@@ -20,7 +20,17 @@ _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.:-]*)://")
 # These also run over rows as JSON text, where an escape may spell part of a URL, or end it.
 _USER = re.compile(r"(?<=://)[^/@\s\"]*:[^/@\s\"]*@")
 _QUERY = re.compile(r"(\bhttps?://(?:[^\s\"?\\]|\\u)*)\?(?:[^\s\"\\]|\\u)*")
-_DROPPED = re.compile("Connect|Timeout|Payload|Incomplete|Disconnect|Streaming|HTTPClient|Throttl")
+_AZURE_HOST = re.compile(r"(?:abfss?|az)://[^/@]*@", re.I)
+_AZURE_ACCOUNT = re.compile(
+    r"(?:abfss?|az)://[^/@]+@(?P<host>(?P<account>[a-z0-9]+)(?:\.(?:dfs|blob)\.core\.windows\.net)?)(?:/|$)", re.I
+)
+# These two match the names of the clients' exception classes.
+_DROPPED = re.compile(
+    "Connect|Timeout|Payload|Incomplete|Disconnect|Streaming|HTTPClient|Throttl|Proxy|ServiceRe(quest|sponse)"
+)
+_REFUSED = re.compile("Credential|Authentication")
+# Of these details of an object, the first that its client gives counts. The hub gives `blob_id` or `xet_hash`.
+_CHANGE_MARKS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "mtime", "LastModified", "created")
 _FIRST_READ, _LARGEST_READ = 1 << 16, 1 << 23
 
 
@@ -61,52 +71,125 @@ def checked_argument(location: str) -> str:
 
 
 @cache
-def _filesystem(scheme: str, process: int) -> Any:
+def _filesystem(scheme: str, account: str | None, process: int) -> Any:
     """Each process has its own, because a connection cannot cross a fork."""
     import fsspec
 
+    options = {} if account is None else {"account_name": account}
     try:
-        return fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True)
+        fsspec.get_filesystem_class(scheme)
     except ImportError as error:
         extra = 'the extra "s3". In mmprep\'s folder: pip install ".[s3]"'
         raise UsageError(f"{scheme}:// needs {extra if scheme.startswith('s3') else f'a package: {error}'}") from error
     except ValueError as error:
         raise UsageError(f"{scheme}:// is not a kind of storage that fsspec knows. Check the path.") from error
+    try:
+        return fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True, **options)
+    except (ImportError, ValueError) as error:  # Its text may quote a credential, so it is left out.
+        raise UsageError(
+            f"The client for {scheme}:// cannot start ({type(error).__name__}). "
+            "Check its installation, and the account and the credentials in its environment variables."
+        ) from None
 
 
 def filesystem(location: str) -> Any:
-    return _filesystem(str(scheme_of(location)), os.getpid())
+    """Return the fsspec client for a remote location, and for the Azure account that it names, if it names one."""
+    named = _AZURE_ACCOUNT.match(location)
+    if named is None and _AZURE_HOST.match(location):
+        raise UsageError(
+            f"{redacted(location)} names an account in a form that is not read. "
+            "Write abfss://CONTAINER@ACCOUNT.dfs.core.windows.net/PATH."
+        )
+    account = None if named is None else named["account"].lower()
+    storage = _filesystem(str(scheme_of(location)), account, os.getpid())
+    # adlfs lets a connection string overrule the account, and would read a container of the same name from that one.
+    connected = getattr(getattr(storage, "service_client", None), "account_name", None) or account
+    if account is not None and connected != account:
+        raise UsageError(
+            f"{redacted(location)} is in the account {account}, and AZURE_STORAGE_CONNECTION_STRING is for "
+            f"{connected}. Unset that variable, or correct the URL."
+        )
+    return storage
+
+
+def listed_location(origin: str, path: str) -> str:
+    """Return the location of a path that the client gave when it listed or globbed `origin`.
+
+    The client leaves out the scheme, and Azure's the account too: it lists abfss://box@me.dfs.core.windows.net/a
+    as box/a/1.jsonl.
+    """
+    named = _AZURE_ACCOUNT.match(origin)
+    if named is None:
+        return f"{scheme_of(origin)}://{path}"
+    container, slash, rest = path.partition("/")
+    return f"{scheme_of(origin)}://{container}@{named['host']}{slash}{rest}"
 
 
 @contextmanager
 def storage_errors(location: str) -> Iterator[None]:
-    """Turn what a storage client raises into an `OSError` whose number says whether trying again may help."""
+    """Turn what a storage client raises into an `OSError` whose number says whether trying again may help.
+
+    mmprep's own errors pass unchanged, and so does a bug, which must stop the run.
+    """
     try:
         yield
-    except UsageError:
+    except (MmprepError, RowError):
         raise
-    except Exception as error:
-        response = getattr(error.__cause__ or error, "response", None)
-        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
-        status = status or getattr(error, "status", None) or getattr(error, "code", None)
-        name = type(error).__name__
-        if isinstance(error, FileExistsError) or status in (409, 412):
-            number = errno.EEXIST
-        elif isinstance(error, FileNotFoundError) or status in (404, 410):
-            number = errno.ENOENT
-        elif isinstance(status, int) and (status >= 500 or status in (408, 429)):
-            number = errno.EAGAIN
-        elif isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in name:
-            number = errno.EACCES
-        elif isinstance(error, TimeoutError):
-            number = errno.ETIMEDOUT
-        elif isinstance(error, OSError) and error.errno in errno.errorcode:
-            number = error.errno or errno.EIO
-        else:
-            number = errno.ECONNRESET if _DROPPED.search(name) else errno.EINVAL
+    except Exception as caught:
+        error = _unwrapped(caught)
+        if _is_bug(error):
+            raise
+        status = _http_status(error)
+        number, name = _error_number(error, status), type(error).__name__
         # The client's own text may quote a signed request, so it is left out.
-        detail = f" (HTTP {status})" if isinstance(status, int) else "" if isinstance(error, OSError) else f" ({name})"
+        detail = f" (HTTP {status})" if status else "" if isinstance(error, OSError) else f" ({name})"
         raise OSError(number, os.strerror(number) + detail, redacted(location)) from None
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """adlfs raises a `RuntimeError` from the real error when a write or a removal fails."""
+    return error.__cause__ if type(error) is RuntimeError and error.__cause__ is not None else error
+
+
+def _is_bug(error: BaseException) -> bool:
+    """A client tells of a fault by a class of its own, an `OSError` or, for a bad name, a `ValueError`."""
+    return type(error).__module__ == "builtins" and not isinstance(error, OSError | ValueError | EOFError)
+
+
+def _http_status(error: BaseException) -> int | None:
+    """Return the status of the answer behind an error, which each client keeps in a place of its own."""
+    for each in (error, error.__cause__):
+        response = getattr(each, "response", None)
+        candidates = (
+            response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None,  # S3
+            getattr(each, "status_code", None),  # Azure
+            getattr(response, "status_code", None),  # the Hugging Face hub
+            getattr(each, "status", None) or getattr(each, "code", None),  # aiohttp, our own http(s), and gcsfs
+        )
+        for status in candidates:
+            if isinstance(status, int) and status >= 300:
+                return int(status)
+    is_gcsfs_refusal = type(error) is OSError and str(error).startswith("Forbidden")  # It keeps only this word.
+    return 403 if is_gcsfs_refusal else None
+
+
+def _error_number(error: BaseException, status: int | None) -> int:
+    name = type(error).__name__
+    if isinstance(error, FileExistsError) or status in (409, 412):
+        return errno.EEXIST
+    if status == 501:
+        return errno.EOPNOTSUPP
+    if status is not None and (status >= 500 or status in (408, 429)):
+        return errno.EAGAIN
+    if isinstance(error, FileNotFoundError) or status in (404, 410):
+        return errno.ENOENT
+    if isinstance(error, PermissionError) or status in (401, 403) or _REFUSED.search(name):
+        return errno.EACCES
+    if isinstance(error, TimeoutError):
+        return errno.ETIMEDOUT
+    if isinstance(error, OSError) and error.errno in errno.errorcode:
+        return error.errno or errno.EIO
+    return errno.ECONNRESET if _DROPPED.search(name) else errno.EINVAL
 
 
 def describe_object(location: str) -> tuple[int, str]:
@@ -115,8 +198,7 @@ def describe_object(location: str) -> tuple[int, str]:
         about = filesystem(location).info(location)
         if about["type"] != "file":
             raise FileNotFoundError(location)
-    keys = ("ETag", "etag", "generation", "mtime", "LastModified", "created")
-    return about["size"], str(next((about[key] for key in keys if about.get(key)), ""))
+    return about["size"], str(next((about[key] for key in _CHANGE_MARKS if about.get(key)), ""))
 
 
 def read_range(location: str, start: int, size: int) -> bytes:
