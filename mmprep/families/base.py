@@ -178,6 +178,10 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
         """Return the model's media arguments. `alone` asks also for those that only the processor's output has."""
         raise NotImplementedError
 
+    def engine_takes(self, plan: Plan) -> bool:
+        """Return whether a rollout engine can be given the stored item. It takes whole frames, and no tiles."""
+        return len(plan.views) <= 1 and all(view.tile is None for view in plan.views)
+
     # Checks
 
     def processor_settings(self) -> dict[str, Any]:

@@ -151,6 +151,9 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
             inputs["pixel_attention_mask"] = np.ones((1, len(tiles), self.tile, self.tile), np.int64)
         return inputs
 
+    def engine_takes(self, plan: Plan) -> bool:
+        return False  # Even a frame of a video is stored as a tile, stretched to a square.
+
     def processor_settings(self) -> dict[str, Any]:
         return {"image_seq_len": self.tokens_per_tile}
 

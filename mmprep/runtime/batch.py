@@ -1,19 +1,60 @@
 """A micro-batch."""
 
+import math
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+
+from mmprep.families.pixels import Normalization
 
 
 class Batch(dict[str, Any]):
     """A model's keyword arguments. Not all of them are tensors."""
 
+    _pending: Mapping[str, Normalization] = {}  # by key, for the pixels that were left as uint8
+
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
-        """Return the batch with its tensors on `device`."""
+        """Return the batch with its tensors on `device`. Pixels stay as they are, so uint8 ones give a warning."""
+        if any(_is_raw(self.get(key)) for key in self._pending):
+            warnings.warn(
+                "This batch's pixels are uint8, and batch.to does not normalise them. Before the model gets it, "
+                "pass it through dataset.to_device(batch, device).",
+                stacklevel=2,
+            )
+        return with_pending(moved(self, device, non_blocking=non_blocking), self._pending)
 
-        def moved(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: moved(item) for key, item in value.items()}
-            return value.to(device, non_blocking=non_blocking) if isinstance(value, torch.Tensor) else value
 
-        return Batch(moved(self))
+def with_pending(arguments: Mapping[str, Any], normalizations: Mapping[str, Normalization]) -> Batch:
+    """Return a batch that remembers how the pixels under these keys are still to be normalised."""
+    batch = Batch(arguments)
+    if normalizations:
+        batch._pending = normalizations
+    return batch
+
+
+def ready_for_model(batch: Batch) -> Batch:
+    """Return the batch with any pixels that were left as uint8 normalised to float32."""
+    pixels = {key: normalized(batch[key], terms).float() for key, terms in batch._pending.items() if key in batch}
+    return Batch(batch | pixels) if pixels else batch
+
+
+def moved(value: Any, device: torch.device | str | int, *, non_blocking: bool) -> Any:
+    """Return a tensor on `device`, or a dict with its tensors there. Any other value is returned as it is."""
+    if isinstance(value, dict):
+        return {key: moved(item, device, non_blocking=non_blocking) for key, item in value.items()}
+    return value.to(device, non_blocking=non_blocking) if isinstance(value, torch.Tensor) else value
+
+
+def normalized(pixels: torch.Tensor, terms: Normalization) -> torch.Tensor:
+    """Return uint8 pixels as normalised float32. Pixels of another type are normalised already."""
+    if not _is_raw(pixels):
+        return pixels
+    values = pixels.shape[1] // 3 if pixels.ndim == 2 else math.prod(pixels.shape[-2:])
+    scale, shift = (torch.tensor(term, device=pixels.device)[:, None] for term in (terms.scale, terms.shift))
+    return torch.addcmul(shift, pixels.reshape(-1, 3, values), scale).view(pixels.shape)
+
+
+def _is_raw(pixels: Any) -> bool:
+    return isinstance(pixels, torch.Tensor) and pixels.dtype == torch.uint8 and pixels.numel() > 0

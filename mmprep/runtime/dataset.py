@@ -28,7 +28,7 @@ class PackedDataset(Dataset[Batch]):
 
     Args:
         version: a fingerprint, or the start of one.
-        pixels: "uint8" leaves normalising to `to_device`, and moves a quarter of the bytes.
+        pixels: "uint8" leaves normalising to `to_device` or `single_pack`, and moves a quarter of the bytes.
         pad_to: pad every row to this many tokens, or to the recipe's "seq_len".
         dummy_media: give a pack a small untrained sample for each encoder that it would leave unused.
         augment: called with each waveform (float32 [samples]) before features are made. It must keep the length.
@@ -59,6 +59,8 @@ class PackedDataset(Dataset[Batch]):
         self._split = StoredSplit(
             os.fspath(path), version, LoadOptions(split, augment, pixels == "float32", dummy_media, cache)
         )
+        if self._split.reader.folder.has_cheap_sizes:  # A copy that is unpickled in a worker does not check again.
+            self._split.reader.check_shard_sizes()
         self._arrangement = self._split.arrangement(self._split.layout.kind, pad_to=self._split.padded_length(pad_to))
 
     def __repr__(self) -> str:
@@ -113,7 +115,10 @@ class PackedDataset(Dataset[Batch]):
         details = self._split.details(sample)
         if not isinstance(details, PromptDetails):
             raise DatasetError(f'This dataset\'s task is "{self._split.layout.task}". Build it with --set task=prompt.')
-        return Prompt(details.ground_truth, details.raw_prompt_ids, self.media(sample))
+        family = self._split.family
+        items = [self._split.reader.media(item) for item in self._split.row("sample", sample, "media")[0]]
+        tiled_for = None if all(family.engine_takes(plan) for plan, _ in items) else family.title
+        return Prompt(details.ground_truth, details.raw_prompt_ids, [MediaItem.of(*item) for item in items], tiled_for)
 
     def chunks(self, sample: int) -> list[Chunk]:
         """Return a sample's chunks. The recipe must have had a [chunks] section."""

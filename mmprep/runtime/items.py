@@ -1,10 +1,11 @@
 """What `PackedDataset.media` and `PackedDataset.prompt` return."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from mmprep.errors import DatasetError
 from mmprep.media.types import Plan, video_metadata
 
 
@@ -25,6 +26,23 @@ class MediaItem:
         return cls(plan.kind, data, list(plan.frame_indices), list(plan.timestamps_seconds), video_metadata(plan))
 
 
+@dataclass(frozen=True)
+class TiledMedia:
+    """This stands for `multi_modal_data` that no engine takes. It can travel in a batch, and raises when it is read."""
+
+    family_title: str
+
+    def refuse(self, *_: object) -> NoReturn:
+        """Raise the error that names the fix."""
+        raise DatasetError(
+            f"{self.family_title} has no multi_modal_data: its media is stored as tiles, which no rollout engine "
+            "takes. Generate with model.generate(**dataset.sample(i)), or give the engine the row's original files, "
+            "without mm_processor_kwargs."
+        )
+
+    __getitem__ = __iter__ = __len__ = __contains__ = get = keys = values = items = refuse
+
+
 @dataclass(frozen=True, eq=False)
 class Prompt:
     """A prompt for a rollout engine."""
@@ -32,10 +50,13 @@ class Prompt:
     ground_truth: Any
     raw_prompt_ids: list[int]  # with one placeholder for each media item
     media: list[MediaItem]
+    tiled_for: str | None = None  # the family's title, if it stores this media in a form that no engine takes
 
     @property
     def multi_modal_data(self) -> dict[str, list[Any]]:
-        """Images as [H, W, 3] and videos as (frames, metadata), as vLLM takes them."""
+        """Images as [H, W, 3] and videos as (frames, metadata), as vLLM takes them. Tiles raise `DatasetError`."""
+        if self.tiled_for is not None:
+            TiledMedia(self.tiled_for).refuse()
         found: dict[str, list[Any]] = {}
         for item in self.media:
             if item.kind == "video":

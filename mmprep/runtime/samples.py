@@ -6,8 +6,9 @@ from typing import Any, Literal
 from torch.utils.data import Dataset
 
 from mmprep.families.batch_formats import StoredTokens
-from mmprep.runtime.batch import Batch
+from mmprep.runtime.batch import Batch, ready_for_model
 from mmprep.runtime.dataset import PackedDataset
+from mmprep.runtime.items import TiledMedia
 
 _OURS = ("index", "id", "group", "raw_prompt_ids", "multi_modal_data")
 
@@ -17,6 +18,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
 
     An item holds the row's other fields, its `index`, `id` and `group`, and for the task "prompt" its
     `ground_truth`, `raw_prompt_ids` and `multi_modal_data`. Batches are padded to the longest sample, or to `pad_to`.
+    Their pixels are normalised, whatever the dataset's `pixels`.
     """
 
     def __init__(self, dataset: PackedDataset, *, pad_to: int | Literal["seq_len"] | None = None) -> None:
@@ -34,7 +36,8 @@ class SampleDataset(Dataset[dict[str, Any]]):
         item |= {"index": int(sample), "id": name, "group": group}
         if self._split.task.ends_with_generation_prompt:
             prompt = self._dataset.prompt(sample)
-            item |= {key: getattr(prompt, key) for key in ("ground_truth", "raw_prompt_ids", "multi_modal_data")}
+            item |= {"ground_truth": prompt.ground_truth, "raw_prompt_ids": prompt.raw_prompt_ids}
+            item["multi_modal_data"] = TiledMedia(prompt.tiled_for) if prompt.tiled_for else prompt.multi_modal_data
         return item
 
     def collate(self, items: Sequence[dict[str, Any]]) -> Batch:
@@ -42,16 +45,19 @@ class SampleDataset(Dataset[dict[str, Any]]):
         samples = [item["index"] for item in items]
         stored = [self._split.read([sample]) for sample in samples]
         tokens, media = StoredTokens.joined([each for each, _ in stored]), [item for _, own in stored for item in own]
-        batch = self._split.batch(samples, tokens, media, self._arrangement)
+        batch = ready_for_model(self._split.batch(samples, tokens, media, self._arrangement))
         for key in dict.fromkeys(key for item in items for key in item):
             batch[f"row_{key}" if key in batch else key] = [item.get(key) for item in items]
         return batch
 
 
 def single_pack(packs: Sequence[Batch]) -> Batch:
-    """The `data_collator` for `transformers.Trainer`: a pack is a whole micro-batch already."""
+    """The `data_collator` for `transformers.Trainer`: a pack is a whole micro-batch already.
+
+    Trainer never calls `to_device`, so pixels that were left as uint8 are normalised here.
+    """
     if len(packs) != 1:
         raise ValueError(f"a batch of {len(packs)} packs was asked for; set per_device_train_batch_size=1")
     if not isinstance(packs[0], Batch):
         raise ValueError("Trainer has removed columns that keep packed samples apart; set remove_unused_columns=False")
-    return packs[0]
+    return ready_for_model(packs[0])

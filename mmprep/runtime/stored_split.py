@@ -1,6 +1,5 @@
 """One split of one version turns stored samples into batches. The public datasets are views of it."""
 
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from mmprep.families.pixels import PixelOutput
 from mmprep.families.registry import family_from_settings
 from mmprep.media.types import Kind
 from mmprep.runtime.arrays import TensorAllocator
-from mmprep.runtime.batch import Batch
+from mmprep.runtime.batch import Batch, moved, normalized, with_pending
 from mmprep.store.folders import open_folder
 from mmprep.store.range_cache import RangeCache
 from mmprep.store.reader import IndexTable, Reader
@@ -103,7 +102,9 @@ class StoredSplit:
         stored = StoredSamples(tokens, items, lambda: [self.details(sample) for sample in samples])
         allocator = TensorAllocator()
         output = PixelOutput(arrangement.kind == "alone" or self.options.normalize, allocator.allocate)
-        return Batch(allocator.as_tensors(self.task.collate(stored, self.family, arrangement, output)))
+        arguments = allocator.as_tensors(self.task.collate(stored, self.family, arrangement, output))
+        raw_keys = () if output.normalize else arguments.keys() & self.family.pixel_keys
+        return with_pending(arguments, {key: self.family.normalization_of(key) for key in raw_keys})
 
     def pack_column(self, name: str) -> np.ndarray:
         return to_numpy(self.table("pack").table[name])
@@ -137,14 +138,7 @@ class StoredSplit:
     def to_device(
         self, batch: Mapping[str, Any], device: torch.device | str | int, dtype: torch.dtype, *, non_blocking: bool
     ) -> Batch:
-        moved, family = Batch(batch).to(device, non_blocking=non_blocking and str(device) != "cpu"), self.family
-        for key in moved.keys() & family.pixel_keys:
-            pixels, terms = moved[key], family.normalization_of(key)
-            if pixels.dtype == torch.uint8 and pixels.numel():
-                values = pixels.shape[1] // 3 if pixels.ndim == 2 else math.prod(pixels.shape[-2:])
-                scale, shift = (
-                    torch.tensor(term, device=pixels.device)[:, None] for term in (terms.scale, terms.shift)
-                )
-                pixels = torch.addcmul(shift, pixels.reshape(-1, 3, values), scale).view(pixels.shape)
-            moved[key] = pixels.to(dtype)
-        return moved
+        result = Batch(moved(dict(batch), device, non_blocking=non_blocking and str(device) != "cpu"))
+        for key in result.keys() & self.family.pixel_keys:
+            result[key] = normalized(result[key], self.family.normalization_of(key)).to(dtype)
+        return result

@@ -12,7 +12,8 @@ from typing import IO
 
 import pyarrow as pa
 
-from mmprep.errors import FolderBusy, UsageError
+from mmprep.errors import UsageError
+from mmprep.store.locks import flock_fault, held_lock
 
 CURRENT = "dataset.json"
 MARKER = ".mmprep"
@@ -32,6 +33,7 @@ class Folder:
     """Names are relative to the folder, with `/` between their parts."""
 
     open_shard_seconds: float | None = None  # how long a shard may stay open
+    has_cheap_sizes = True  # whether asking for the size of every file is quick
 
     def __init__(self, location: str) -> None:
         self.location = os.path.abspath(location)
@@ -41,6 +43,13 @@ class Folder:
 
     def exists(self, name: str) -> bool:
         return os.path.exists(self.path(name))
+
+    def size(self, name: str) -> int | None:
+        """Return a file's size in bytes, or None if it is missing."""
+        try:
+            return os.stat(self.path(name)).st_size
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
     def entries(self, subfolder: str) -> dict[str, Entry]:
         """Return the files in `subfolder` by name, oldest first."""
@@ -66,8 +75,7 @@ class Folder:
 
     def map(self, name: str) -> pa.Buffer:
         """Return the file's bytes, memory-mapped. No file stays open, and deleting the file does not disturb them."""
-        with pa.memory_map(self.path(name)) as file:
-            return file.read_buffer()
+        return map_file(self.path(name))
 
     @property
     def scratch(self) -> Path:
@@ -145,26 +153,28 @@ class Folder:
                 "Give --out a new or empty folder."
             )
 
+    def lock_fault(self) -> str | None:
+        """Return the cause and the fix if this machine cannot lock the files that a build must, and else None."""
+        fix = "Mount it with locks (on Lustre, -o flock), or give --out another folder and copy the dataset afterwards."
+        fault = flock_fault(self.location)
+        return fault and f"{fault}, which a build needs. {fix}"
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Create or claim the folder, and hold it against other writers. The lock dies with the process."""
         self.refuse_if_foreign()
         os.makedirs(self.location, exist_ok=True)
         Path(self.path(MARKER)).touch()
+        if fault := self.lock_fault():
+            raise UsageError(fault)
         with held_lock(Path(self.path(".mmprep.lock")), self.location):
             yield
 
 
-@contextmanager
-def held_lock(path: Path, location: str) -> Iterator[None]:
-    from filelock import FileLock, Timeout
-
-    try:
-        held = FileLock(path).acquire(blocking=False)
-    except Timeout:
-        raise FolderBusy(f"Another build holds {location}. Wait for it to end, then run this again.") from None
-    with held:
-        yield
+def map_file(path: str | Path) -> pa.Buffer:
+    """Return a local file's bytes, memory-mapped."""
+    with pa.memory_map(os.fsencode(path)) as file:  # Arrow takes a name that is not UTF-8 only as bytes.
+        return file.read_buffer()
 
 
 def stated_checksum(name: str) -> str | None:

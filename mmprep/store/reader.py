@@ -13,7 +13,7 @@ from mmprep.media.types import Plan, decode_plan
 from mmprep.store.codecs.base import StoredItem
 from mmprep.store.codecs.registry import CODECS
 from mmprep.store.folder import Folder
-from mmprep.store.shards import HEAD_BYTES, TensorInfo, parse_header, shard_fault
+from mmprep.store.shards import HEAD_BYTES, TensorInfo, parse_header, shard_fault, size_fault
 from mmprep.store.tables import BATCH_ROWS
 from mmprep.store.version import Version, load_version
 
@@ -49,6 +49,25 @@ class Reader:
         self.tables = {title: self._table(name) for title, name in version.tables.items()}
         self._shard = lru_cache(MAPPED_SHARDS)(self._checked)
         self._tensors = lru_cache(MAPPED_SHARDS)(self._pack_header)
+
+    def check_shard_sizes(self) -> None:
+        """Raise `DatasetError` if a shard is missing or has the wrong size. This opens none of them."""
+        for name, info in self.version.files.items():
+            if name.endswith(".safetensors") and (fault := size_fault(self.folder.size(name), info)):
+                if not (self.folder.exists(self.version.name) and self._follow_compaction()):
+                    raise self._damaged(name, fault)
+                return self.check_shard_sizes()
+
+    def _follow_compaction(self) -> bool:
+        """Open this version again if its files have changed, and return whether they have.
+
+        Compaction moves items to new shards, and rewrites the version to say where. Rows keep their numbers.
+        """
+        moved = load_version(self.folder, self.version.fingerprint)
+        if moved.files == self.version.files:
+            return False
+        self._open(moved)
+        return True
 
     def _damaged(self, name: str, fault: str) -> DatasetError:
         return DatasetError(f"{self.folder.path(name)} {fault}. Run `mmprep pack` again to make it anew.")
@@ -96,11 +115,8 @@ class Reader:
         try:
             stored = self._bytes(shard, offset, nbytes)
         except (DatasetError, FileNotFoundError):
-            # Compaction moves items to new shards, and rewrites the version to say where. Rows keep their numbers.
-            moved = load_version(self.folder, self.version.fingerprint)
-            if moved.files == self.version.files:
+            if not self._follow_compaction():
                 raise
-            self._open(moved)
             return self.media(number)
         plan = decode_plan(plan_json)
         data = CODECS[encoding].decode(StoredItem(stored, frame_ends), plan.shape)

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import msgspec
-import pyarrow as pa
 
 from mmprep import locations
 from mmprep.errors import FolderBusy, UsageError
 from mmprep.hashing import file_checksum, key_of
-from mmprep.store.folder import CURRENT, MARKER, Entry, Folder, held_lock, stated_checksum
+from mmprep.store.folder import CURRENT, MARKER, Entry, Folder, map_file, stated_checksum
+from mmprep.store.locks import flock_fault, held_lock
 from mmprep.store.range_cache import RangeCache
 
 T = TypeVar("T")
@@ -51,6 +51,7 @@ class RemoteFolder(Folder):
     """Tables are copied to this machine when first used. Shards are read by range."""
 
     open_shard_seconds = 60  # An open shard lies on its worker's machine, and is lost with it.
+    has_cheap_sizes = False
 
     def __init__(self, location: str, cache: RangeCache) -> None:
         self.location, self.cache = locations.absolute(location), cache
@@ -76,6 +77,10 @@ class RemoteFolder(Folder):
 
     def exists(self, name: str) -> bool:
         return self._about(name) is not None
+
+    def size(self, name: str) -> int | None:
+        about = self._about(name)
+        return None if about is None else about[0]
 
     def _listing(self, subfolder: str) -> list[dict[str, Any]]:
         try:
@@ -131,8 +136,7 @@ class RemoteFolder(Folder):
 
     def map(self, name: str) -> Any:
         if not name.endswith(".safetensors"):
-            with pa.memory_map(str(self._local_copy(name))) as file:
-                return file.read_buffer()
+            return map_file(self._local_copy(name))
         return RemoteShard(self, name, self._call(name, lambda _, path: locations.describe_object(path))[0])
 
     @property
@@ -159,11 +163,25 @@ class RemoteFolder(Folder):
         is_s3 = str(locations.scheme_of(self.location)).startswith("s3")
         condition = {"mode": "create"} if self._seen is None else {"IfMatch": self._seen} if is_s3 else {}
         try:
-            self._call(CURRENT, lambda storage, path: _put_if(storage, path, data, condition))
+            self._write_if(CURRENT, data, condition, holds=lambda: self._current_tag() == self._seen)
         except FileExistsError:
             if self.read(CURRENT) != data:  # A retry may have met its own first attempt.
                 raise conflict from None
         self._seen = self._current_tag()
+
+    def _write_if(self, name: str, data: bytes, condition: dict[str, Any], *, holds: Callable[[], bool]) -> None:
+        """Write an object, or raise `FileExistsError` if `condition` fails.
+
+        Where the service has no conditional writes, `holds` checks the same from here, just before a plain write.
+        """
+        try:
+            self._call(name, lambda storage, path: _put_if(storage, path, data, condition))
+        except OSError as error:
+            if error.errno != errno.EOPNOTSUPP or not condition:
+                raise
+            if not holds():
+                raise FileExistsError(self.path(name)) from None
+            self._call(name, lambda storage, path: _put_if(storage, path, data, {}))
 
     def touch(self, name: str) -> None:
         pass
@@ -179,9 +197,15 @@ class RemoteFolder(Folder):
     def free_bytes(self) -> int | None:
         return None
 
+    def lock_fault(self) -> str | None:
+        fault = flock_fault(self.scratch)
+        return fault and f"{fault}, which a build needs. Set TMPDIR to a folder on a local disk."
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """A file lock holds off this machine's builds, and a lease that is renewed holds off the others'."""
+        if fault := self.lock_fault():
+            raise UsageError(fault)
         with held_lock(self.scratch / "lock", self.location):
             self.refuse_if_foreign()
             self.write(MARKER, b"")
@@ -207,7 +231,7 @@ class RemoteFolder(Folder):
 
     def _write_lease(self, holder: str, condition: dict[str, Any]) -> None:
         data = msgspec.json.encode({"holder": holder, "until": time.time() + _LEASE_SECONDS})
-        self._call(_LEASE, lambda storage, path: _put_if(storage, path, data, condition))
+        self._write_if(_LEASE, data, condition, holds=lambda: not self.exists(_LEASE))
 
     def _take_lease(self, holder: str) -> None:
         busy = FolderBusy(
@@ -227,4 +251,7 @@ class RemoteFolder(Folder):
 def _put_if(storage: Any, path: str, data: bytes, condition: dict[str, Any]) -> None:
     if "IfMatch" in condition:  # One request, also for a large file: an upload in parts would check too early.
         condition = condition | {"chunksize": 2 << 30}
-    storage.pipe_file(path, data, **condition)
+    try:
+        storage.pipe_file(path, data, **condition)
+    except NotImplementedError:  # The client itself knows no such condition.
+        raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP)) from None

@@ -67,10 +67,19 @@ def rows_by_shard(table: pa.Table) -> Iterator[tuple[str, np.ndarray]]:
     return zip(coded.dictionary.to_pylist(), rows, strict=True)
 
 
-def shard_fault(name: str, *, size: int, head: bytes, expected: FileInfo) -> str | None:
-    """Say what is wrong with a file of this size and these first bytes. Only a checksum finds a flipped bit."""
+def size_fault(size: int | None, expected: FileInfo) -> str | None:
+    """Say what is wrong with a file of this size. None is the size of one that is missing."""
+    if size is None:
+        return "is missing"
     if size != expected.bytes:
         return f"has {size:,} bytes where {expected.bytes:,} belong: it is truncated, or from another run"
+    return None
+
+
+def shard_fault(name: str, *, size: int, head: bytes, expected: FileInfo) -> str | None:
+    """Say what is wrong with a file of this size and these first bytes. Only a checksum finds a flipped bit."""
+    if fault := size_fault(size, expected):
+        return fault
     if name.endswith(".safetensors") and shard_id(name).encode() not in head:
         return "is from another run: its header names another shard"
     return None
