@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from mmprep.build.options import BuildOptions
 from mmprep.errors import StorageError, TooManyRejects, UsageError
 from mmprep.executors.base import Executor, usable_cores
+from mmprep.executors.descriptors import fill_standard_descriptors
 from mmprep.executors.local import LocalExecutor
 from mmprep.reporter import Reporter
 from mmprep.terminal.progress import TerminalReporter
@@ -96,6 +97,7 @@ def pack(
 def run(options: BuildOptions, reporter: Reporter) -> "Summary":
     """Start the workers, build, and stop them. Where there are too many rejects, the summary has an `error`."""
     try:
+        fill_standard_descriptors()
         with closing(_executor(options)) as executor:
             from mmprep.build.run import run_build  # Local workers do their own imports meanwhile.
 

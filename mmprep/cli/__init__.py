@@ -2,6 +2,9 @@
 
 
 def main() -> None:
+    from mmprep.cli.streams import open_closed_streams
+
+    open_closed_streams()  # before an import can open a file
     from mmprep.cli.commands import app
 
     app(prog_name="mmprep")

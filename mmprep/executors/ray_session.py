@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import signal
 import site
@@ -19,6 +20,7 @@ from mmprep.errors import UsageError
 from mmprep.executors.base import usable_cores
 from mmprep.executors.local import WORKER_ENVIRONMENT
 
+_FIRST_WITH_TOKENS = (2, 52)  # An earlier Ray ignores RAY_AUTH_MODE. pyproject.toml has the same bound.
 _one_own_session = threading.Lock()  # A process has one session, which one build must not end under another.
 
 
@@ -104,9 +106,21 @@ def _start_local(stand_in_home: str, workers: int | None) -> Any:
     Path(stand_in_home, "ray_bootstrap_config.yaml").write_text("{}")
     real_home = {"env_vars": {"HOME": os.path.expanduser("~")}}
     with _environment({"HOME": stand_in_home}):
+        _refuse_ray_without_tokens()
         cores = workers or usable_cores()
         return _connect(
             "local", num_cpus=cores, include_dashboard=False, _node_ip_address="127.0.0.1", runtime_env=real_home
+        )
+
+
+def _refuse_ray_without_tokens() -> None:
+    import ray
+
+    if tuple(map(int, re.findall(r"\d+", ray.__version__)[:2])) < _FIRST_WITH_TOKENS:
+        least = ".".join(map(str, _FIRST_WITH_TOKENS))
+        raise UsageError(
+            f"--ray local: Ray {ray.__version__} has no token authentication, so any user of this machine could run "
+            f'code on the cluster. Run pip install "ray>={least}", or leave out --ray.'
         )
 
 

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from mmprep.errors import MmprepError
+from mmprep.executors.descriptors import fill_standard_descriptors
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -53,6 +54,7 @@ def prepare(modules: Sequence[str]) -> None:
 
 
 def main() -> None:
+    fill_standard_descriptors()  # The driver's descriptor 2 may be a file of its own, which is not inherited.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver decides what Ctrl-C does.
     die_with_parent(int(sys.argv[2]))
     connection = Connection(int(sys.argv[1]))

@@ -34,7 +34,8 @@ class RangeCache:
                 return data
         data = fetch()
         if len(data) == size <= self.max_bytes * (1 - _AFTER_EVICTION):
-            with suppress(OSError):  # A full or read-only cache slows training down, and must not stop it.
+            # A cache that is full, read-only or without file locks slows training down, and must not stop it.
+            with suppress(OSError, NotImplementedError):
                 self._put(path, data)
         return data
 

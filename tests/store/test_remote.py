@@ -205,3 +205,37 @@ def test_two_builds_cannot_overwrite_each_others_commit(first, server, build, mo
         with pytest.raises(FolderBusy, match="published"):
             slow.commit(b"ours")
     assert load_version(open_folder(url)).fingerprint == build.last.fingerprint
+
+
+def test_a_service_without_conditional_writes_has_the_lease_and_the_plain_check(server, monkeypatch):
+    forward, refused = Proxy.forward, []
+
+    def put(request):
+        if "If-Match" not in request.headers and "If-None-Match" not in request.headers:
+            return forward(request)
+        request.rfile.read(int(request.headers.get("Content-Length", 0)))
+        refused.append(request.path)
+        body = b"<Error><Code>NotImplemented</Code><Message>A header is not implemented</Message></Error>"
+        request.send_response_only(501)
+        request.send_header("Content-Length", str(len(body)))
+        request.end_headers()
+        request.wfile.write(body)
+
+    monkeypatch.setattr(Proxy, "do_PUT", put)
+    server.fault, folder = lambda *_: None, open_folder("s3://data/plain")
+    with folder.locked():
+        for data in (b"first", b"second"):
+            folder.commit(data)
+            assert folder.read("dataset.json") == data and folder.exists("work/lease.json")
+        assert len(refused) == 3
+        server.storage.pipe_file("s3://data/plain/dataset.json", b"theirs")
+        with pytest.raises(FolderBusy, match="published"):
+            folder.commit(b"third")
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://", "s3:///a.png", "s3://data", "s3://no such bucket/a.png", "s3://data/?versionId"]
+)
+def test_an_odd_url_is_a_storage_error_and_no_bug(url, server):
+    with pytest.raises(OSError):
+        locations.describe_object(url)
