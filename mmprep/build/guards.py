@@ -100,6 +100,7 @@ def check_rejects(ledger: Ledger, known: KnownRows, allowed_share: float | None)
 def _check_share(title: str, is_rejected: np.ndarray, share: float, *, always_allowed: int) -> None:
     count, total = int(is_rejected.sum()), len(is_rejected)
     if count > always_allowed and count > share * total:
+        percent = np.format_float_positional(100 * float(share), precision=10, trim="-")
         raise TooManyRejects(
-            f"{count:,} of {total:,} {title} were rejected, over the {share:.0%} that --max-rejects allows."
+            f"{count:,} of {total:,} {title} were rejected, over the {percent}% that --max-rejects allows."
         )

@@ -57,3 +57,8 @@ def test_other_peoples_files_are_refused_and_left_alone(build, tmp_path):
 def test_an_empty_manifest_publishes_nothing(build):
     with pytest.raises(MmprepError, match="no rows"):
         build([])
+
+
+@pytest.mark.parametrize(("allowed", "text"), [(0.004, "0.4%"), (0.07, "7%"), (0.0, "0%"), (1e-7, "0.00001%")])
+def test_the_allowed_share_is_printed_as_given(allowed, text, build):
+    assert f"over the {text} that" in build.summary(rows(1, 1), max_rejects=allowed).error
