@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import xxhash
+from msgspec import UNSET, UnsetType
 
 from mmprep.build.settings import Settings
 from mmprep.hashing import checksum, key_of
@@ -21,6 +22,7 @@ from mmprep.work.ledger import Ledger
 from mmprep.work.packs import Packs
 from mmprep.work.samples import Samples
 from mmprep.work.tokens import Tokens
+from mmprep.work.unused import unused_fields
 from mmprep.work.version_writer import Results, VersionWriter
 
 
@@ -35,7 +37,8 @@ def publish_packs(
 ) -> Version:
     """Run the pack stage, write the files, and commit. Return the version that is then current."""
     folder, recipe, tokenizer = context.folder, context.recipe, token_settings.tokenizer
-    inputs = key_of(ALGORITHMS, settings.given, recipe, token_settings, is_limited, _results_key(results)).hex()
+    unused = unused_fields(results.ledger.rows)
+    inputs = key_of(ALGORITHMS, settings.given, recipe, token_settings, is_limited, _results_key(results), unused).hex()
     if previous is not None and previous.inputs == inputs and _is_intact(folder, previous):
         folder.touch(CURRENT)  # Make compares its time with the manifest's.
         return previous
@@ -64,17 +67,20 @@ def publish_packs(
         chat_template=settings.chat_template,
     )
     counts = count_samples(results.ledger, results.tokens, results.samples, packs)
+    fingerprint = written.fingerprint.finish(layout)
     version = Version(
         **format_fields(task=layout.task, family=layout.family["name"], codecs=written.encodings),
-        fingerprint=written.fingerprint.finish(layout),
+        fingerprint=fingerprint,
         published_at=time.time(),
+        replaces=_replaced(previous, fingerprint),
         inputs=inputs,
         model=model,
         manifests={storable(name): storable(absolute(name)) for name in results.ledger.rows.manifests},
         recipe=as_table(recipe),
         recipe_as_given=as_table(settings.given),
         layout=layout,
-        counts=counts | {"limited": is_limited, "warnings": dict(written.warnings.most_common())},
+        counts=counts
+        | {"limited": is_limited, "warnings": dict(written.warnings.most_common()), "unused_fields": unused},
         tables=written.tables,
         files=dict(sorted(written.files.items())),
     )
@@ -100,6 +106,13 @@ def count_samples(ledger: Ledger, tokens: Tokens, samples: Samples, packs: Packs
         "tokens": {"total": total, "text": text, **by_kind, "padding": packs.slots - total},
         "splits": {name: int((samples.splits == number).sum()) for number, name in enumerate(SPLITS)},
     }
+
+
+def _replaced(previous: Version | None, fingerprint: str) -> str | UnsetType:
+    """Return the version that a new one takes the place of. The same content, published again, replaces nothing new."""
+    if previous is None:
+        return UNSET
+    return previous.replaces if previous.fingerprint == fingerprint else previous.fingerprint
 
 
 def _results_key(results: Results) -> bytes:

@@ -46,6 +46,7 @@ class Summary:
     examples: dict[str, str] = field(default_factory=dict)  # the first reject of each reason
     warnings: dict[str, int] = field(default_factory=dict)
     warning_examples: dict[str, str] = field(default_factory=dict)
+    unused_fields: dict[str, int] = field(default_factory=dict)  # a dotted key that nothing used → its rows
     changes: list[str] = field(default_factory=list)  # since the last build
     rejects_file: str | None = None  # where they are listed when nothing is published
     gc: Collected | None = None

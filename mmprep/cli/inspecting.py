@@ -18,7 +18,7 @@ from mmprep.report.rejects import each_reject, write_rejected_rows
 from mmprep.store.folders import open_folder
 from mmprep.store.reader import Reader
 from mmprep.terminal.progress import TerminalReporter
-from mmprep.terminal.text import console, labelled, plain, warning_lines
+from mmprep.terminal.text import console, labelled, plain, unused_lines, warning_lines
 from mmprep.units import counted, size_text
 
 _LISTED = 12
@@ -80,7 +80,8 @@ def _info_lines(about: dict[str, Any]) -> list[Text]:
     }
     warnings = warning_lines(about["warnings"], about["warning_examples"]) or [labelled("Warnings", "none")]
     title = f"{about['path']}, version {about['fingerprint']} ({len(about['versions'])} kept)"
-    return [plain(title, "bold"), *(labelled(label, text) for label, text in rows.items()), *warnings]
+    facts = [labelled(label, text) for label, text in rows.items()]
+    return [plain(title, "bold"), *facts, *warnings, *unused_lines(about["unused_fields"])]
 
 
 def show(directory: str, sample: str, *, version: str | None, split: str, by_id: bool, frames: str | None) -> None:

@@ -40,6 +40,7 @@ def describe(reader: Reader) -> dict[str, Any]:
         "seq_len": version.layout.seq_len,
         "recipe": version.recipe,
         **version.counts,
+        "unused_fields": version.counts.get("unused_fields", {}),  # The first release did not count them.
         "warning_examples": warning_examples(reader.folder, version),
         "media": count_values(reader.tables["media"].table["kind"]),
         "bytes": version.size,

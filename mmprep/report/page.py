@@ -10,6 +10,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from mmprep.locations import storable
 from mmprep.packing.order import permutation
 from mmprep.report.info import chosen_settings, describe
 from mmprep.report.sample_view import Piece, SampleViewer, pictures
@@ -36,7 +37,7 @@ def render_report(reader: Reader) -> str:
     environment.filters |= {"count": "{:,.0f}".format, "percent": "{:.1%}".format, "size": size_text}
     return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         info=info,
-        name=info["path"].rstrip("/").rpartition("/")[2],
+        name=storable(info["path"]).rstrip("/").rpartition("/")[2],
         published=datetime.fromtimestamp(info["published_at"], UTC).strftime("%Y-%m-%d %H:%M UTC"),
         unit=f"{viewer.task.unit}s",
         has_tokens=viewer.task.needs_model,

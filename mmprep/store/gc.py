@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -112,8 +113,23 @@ def _versions(folder: Folder, current: Version, keep_days: float) -> tuple[list[
             removed.append(name)
     versions = [current, *sorted(versions, key=lambda version: -version.published_at)]
     oldest = time.time() - keep_days * 86_400
-    kept = [version for place, version in enumerate(versions) if place < KEEP_VERSIONS or version.published_at > oldest]
+    replaced_at = _replacement_times(versions)
+    kept = versions[:KEEP_VERSIONS] + [old for old in versions[KEEP_VERSIONS:] if replaced_at[old.fingerprint] > oldest]
     return kept, removed + [version.name for version in versions if version not in kept]
+
+
+def _replacement_times(newest_first: list[Version]) -> dict[str, float]:
+    """Return when each earlier version was last current, by fingerprint. A job may have opened it until then.
+
+    That is when the next one was published. A version that becomes current again gets a new time, which can only make
+    the one before it seem younger. But a build that died before its commit leaves a version that never was current,
+    so a later one that names the version it replaced counts too.
+    """
+    times = {older.fingerprint: max(newer.published_at, older.published_at) for newer, older in pairwise(newest_first)}
+    for version in newest_first:
+        if isinstance(version.replaces, str) and version.replaces in times:
+            times[version.replaces] = max(times[version.replaces], version.published_at)
+    return times
 
 
 def _mostly_dead(folder: Folder, kept: list[Version]) -> dict[str, pa.Table]:

@@ -44,6 +44,7 @@ class Version(Struct, frozen=True, kw_only=True):
     checksum: str = _BLANK.decode()  # of this file, with zeros here
     fingerprint: str
     published_at: float  # seconds since 1970
+    replaces: str | UnsetType = UNSET  # the fingerprint that was current before; the first release left it out
     inputs: str  # a hash of everything that the files were made from
     model: Model
     recipe: dict[str, Any]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from mmprep.terminal.charts import histogram_lines
-from mmprep.terminal.text import console, labelled, plain, warning_lines
+from mmprep.terminal.text import console, labelled, plain, unused_lines, warning_lines
 from mmprep.units import counted, size_text
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ def _summary_lines(summary: "Summary") -> list[Text]:
         lines.append(labelled("", f"All are listed in {summary.rejects_file}"))
     if summary.warnings:
         lines += warning_lines(summary.warnings, summary.warning_examples)
+    lines += unused_lines(summary.unused_fields)
     if summary.fits:
         lines.append(
             labelled("Would fit", ", ".join(f"{share:.1%} at {length:,}" for length, share in summary.fits.items()))

@@ -5,8 +5,12 @@ import re
 from rich.console import Console
 from rich.text import Text
 
+from mmprep.units import counted
+
 # Control characters, the marks that reverse the direction of text, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LISTED_KEYS = 8
+_KEY_CHARACTERS = 40
 
 
 def console(*, stderr: bool) -> Console:
@@ -21,6 +25,17 @@ def plain(text: str, style: str = "", *, lines: bool = False) -> Text:
 
 def labelled(label: str, text: str, style: str = "") -> Text:
     return Text.assemble((f"  {label:<10}", "bold"), plain(text, style))
+
+
+def unused_lines(counts: dict[str, int]) -> list[Text]:
+    """Return a line about the first few of the keys that nothing used, or no line if there are none."""
+    listed = [
+        f"{key if len(key) <= _KEY_CHARACTERS else key[:_KEY_CHARACTERS] + '…'} ({counted(rows, 'row')})"
+        for key, rows in list(counts.items())[:_LISTED_KEYS]
+    ]
+    if len(counts) > _LISTED_KEYS:
+        listed.append("and more, which --json lists")
+    return [labelled("Unused", ", ".join(listed), "dim")] if listed else []
 
 
 def warning_lines(counts: dict[str, int], examples: dict[str, str]) -> list[Text]:

@@ -1,11 +1,15 @@
 import pickle
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec import UNSET
 
 import mmprep
 from mmprep.store.folders import open_folder
 from mmprep.store.gc import collect
+from mmprep.store.reader import Reader
 from tests.support.building import run, run_json
 from tests.support.media import scene
 from tests.support.rows import chat, image_row, write_rows
@@ -63,3 +67,30 @@ def test_gc_spares_the_media_of_an_unfinished_build(build, versions):
 def test_pack_can_collect_after_publishing(build, versions):
     write_rows(build.manifest, [image_row("0.png"), chat("a", "new")])
     assert len(run_json(*build.command("--gc", "--keep-days", 0))["gc"]["versions_removed"]) == 3
+
+
+@pytest.mark.parametrize("names_what_it_replaces", [True, False], ids=["today", "release"])
+def test_a_versions_age_counts_from_when_it_was_replaced(names_what_it_replaces, build, monkeypatch):
+    def publish(text, *, days_ago):
+        monkeypatch.setattr("mmprep.build.publish.time", SimpleNamespace(time=lambda: time.time() - days_ago * 86_400))
+        return build([chat("a", text)]).fingerprint
+
+    if not names_what_it_replaces:
+        monkeypatch.setattr("mmprep.build.publish._replaced", lambda *_: UNSET)
+    publish("returns", days_ago=50)
+    old = publish("old", days_ago=40)
+    returned = publish("returns", days_ago=20)
+    if names_what_it_replaces:  # A build dies between its version's file and its commit.
+        current = (build.out / "dataset.json").read_bytes()
+        publish("never current", days_ago=19)
+        (build.out / "dataset.json").write_bytes(current)
+    for text in "xyz":
+        publish(text, days_ago=1)
+    assert collect(open_folder(build.out), keep_days=14, dry_run=False).versions_removed == [old]
+    assert returned in collect(open_folder(build.out), keep_days=0.5, dry_run=False).versions_removed
+
+
+def test_a_compaction_while_a_dataset_is_opened_is_no_damage(build, versions):
+    reader = Reader(open_folder(build.out))
+    assert collect(open_folder(build.out), keep_days=0, dry_run=False).shards_compacted
+    reader.check_shard_sizes()
