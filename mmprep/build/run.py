@@ -38,6 +38,7 @@ from mmprep.work.items import Items
 from mmprep.work.ledger import Ledger
 from mmprep.work.samples import Samples
 from mmprep.work.tokens import Tokens
+from mmprep.work.unused import unused_fields
 from mmprep.work.version_writer import Results
 
 
@@ -78,7 +79,7 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
 
 
 def _check_shared(folder: Folder, executor: Executor) -> None:
-    """Make sure that every node of a cluster sees a file that the driver writes."""
+    """Make sure that every node of a cluster sees a file that the driver writes, and can lock files."""
     if not executor.is_distributed:
         return
     name = f"work/tmp/{uuid.uuid4().hex}.tmp"
@@ -92,6 +93,9 @@ def _check_shared(folder: Folder, executor: Executor) -> None:
             f"The node {blind[0]} does not see {folder.location}. Give --out a folder that all nodes share, "
             "or one in object storage that all have credentials for."
         )
+    for node, fault in executor.on_every_node(folder.lock_fault).items():
+        if fault:
+            raise UsageError(f"On the node {node}, {fault}")
 
 
 class _Run:
@@ -122,7 +126,7 @@ class _Run:
                     self._check_rejects(ledger)  # before hours of decoding
                     items = None if options.dry_run else self._decode(files, ledger)
                     if options.until != "decode":
-                        self._from_tokenize(ledger, items, wait_for_tokenizer())
+                        self._from_tokenize(files, ledger, items, wait_for_tokenizer())
                 except TooManyRejects as refusal:
                     self._summary.error = f"{refusal} Nothing was published."
         return self._finish(ledger)
@@ -139,14 +143,16 @@ class _Run:
         self._check_rejects(ledger)
         return items
 
-    def _from_tokenize(self, ledger: Ledger, items: Items | None, tokenizer: TokenizerInfo | None) -> None:
+    def _from_tokenize(
+        self, files: Files, ledger: Ledger, items: Items | None, tokenizer: TokenizerInfo | None
+    ) -> None:
         """Run the stages from tokenize on. A dry run has no `items`, and estimates in place of publishing."""
         context, settings, until = self._context, self._settings, self._options.until
         token_settings = TokenSettings.of(context.recipe, context.family, tokenizer, settings.chat_template)
         tokens = self._tokenize(ledger, token_settings)
         if until == "tokenize":
             return
-        samples = self._bucket(ledger, tokens)
+        samples = self._bucket(files, ledger, tokens)
         if items is None:
             self._estimate(ledger, tokens, samples)
         elif until == "pack":
@@ -167,8 +173,8 @@ class _Run:
         self._check_rejects(ledger)
         return tokens
 
-    def _bucket(self, ledger: Ledger, tokens: Tokens) -> Samples:
-        samples, summary = bucket(self._context, ledger, tokens), self._summary
+    def _bucket(self, files: Files, ledger: Ledger, tokens: Tokens) -> Samples:
+        samples, summary = bucket(self._context, files, ledger, tokens), self._summary
         self._check_rejects(ledger)
         assert samples is not None  # The check has raised if no sample is left.
         summary.tokens, summary.padding = int(samples.lengths.sum()), samples.padding
@@ -193,6 +199,7 @@ class _Run:
         summary.rows, summary.samples = len(ledger.rows), len(ledger.accepted())
         summary.rejected, summary.new_rejects = len(ledger.rejected()), self._known.new_rejects(ledger)
         summary.rejects, summary.examples = count_rejects(ledger.rejects())
+        summary.unused_fields = unused_fields(ledger.rows)
         if summary.dry_run:
             return summary
         if summary.rejected and not summary.published:

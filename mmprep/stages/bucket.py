@@ -17,9 +17,11 @@ from mmprep.recipe.schema import Recipe
 from mmprep.store.cache import Memo
 from mmprep.store.tables import one_array, read_table, to_numpy, write_table
 from mmprep.work.context import ALGORITHMS, Context
+from mmprep.work.files import Files
 from mmprep.work.ledger import Ledger
 from mmprep.work.rows import Rows
 from mmprep.work.samples import Samples
+from mmprep.work.splits import reject_split_conflicts
 from mmprep.work.tokens import Tokens
 
 _HISTOGRAM_BINS = 10
@@ -41,12 +43,14 @@ class _Candidates:
         return type(self)(*(getattr(self, field.name)[is_kept] for field in fields(self)))
 
 
-def bucket(context: Context, ledger: Ledger, tokens: Tokens) -> Samples | None:
-    """Reject the entries that fit no pack, and sort the others into buckets. Return None if none is left."""
+def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Samples | None:
+    """Reject the entries that fit no pack or no split, and put the others in buckets. Return None if none is left."""
     settings = context.recipe.bucket
     group_names, group_of_row = _groups(ledger.rows)
     kept = _candidates(context.recipe, ledger, tokens, group_of_row)
     _reject_misfits(context, ledger, kept)
+    if context.recipe.split.validation:
+        reject_split_conflicts(context, files, ledger)
     kept = kept.where(ledger.is_accepted[kept.entries])
     if not len(kept.entries):
         return None

@@ -16,7 +16,6 @@ from mmprep.families.planning import PlanSettings, Probed
 from mmprep.families.registry import family_from_settings
 from mmprep.hashing import checksum, key_of, unit_interval
 from mmprep.manifest.parsed import MediaRef, ParsedRow
-from mmprep.media.files import NAMELESS_BYTES
 from mmprep.media.types import AudioProbe, Plan, Probe, VideoProbe, decode_probe
 from mmprep.store.cache import Memo
 from mmprep.store.codecs.registry import CODECS, encoding_for, encoding_key
@@ -28,6 +27,7 @@ from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.files import FileFacts, Files
 from mmprep.work.plans import ENTRIES, Plans
 from mmprep.work.rows import Rows
+from mmprep.work.splits import split_point_of
 
 
 def plan(context: Context, rows: Rows, files: Files) -> Plans:
@@ -156,7 +156,7 @@ class _Planner:
         # Saved frames go to the same split as the video that they were taken from, where that is at hand.
         if parsed.media[0].has_video_behind_saved_frames and not self._facts[first_mention + 1].reason:
             file = self._facts[first_mention + 1]
-        return unit_interval(file.content[:NAMELESS_BYTES])
+        return split_point_of(file.content)
 
     def _entry(
         self, parsed: ParsedRow[Any], planned: Planned, warnings: list[SampleWarning], split_point: float
