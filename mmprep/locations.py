@@ -20,10 +20,7 @@ _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.:-]*)://")
 # These also run over rows as JSON text, where an escape may spell part of a URL, or end it.
 _USER = re.compile(r"(?<=://)[^/@\s\"]*:[^/@\s\"]*@")
 _QUERY = re.compile(r"(\bhttps?://(?:[^\s\"?\\]|\\u)*)\?(?:[^\s\"\\]|\\u)*")
-_AZURE_HOST = re.compile(r"(?:abfss?|az)://[^/@]*@", re.I)
-_AZURE_ACCOUNT = re.compile(
-    r"(?:abfss?|az)://[^/@]+@(?P<host>(?P<account>[a-z0-9]+)(?:\.(?:dfs|blob)\.core\.windows\.net)?)(?:/|$)", re.I
-)
+_AZURE_ACCOUNT = re.compile(r"(?:abfss?|az)://[^/@]+@(?P<host>(?P<account>[a-z0-9]+)(?:\.[^/]*)?)(?:/|$)", re.I)
 # These two match the names of the clients' exception classes.
 _DROPPED = re.compile(
     "Connect|Timeout|Payload|Incomplete|Disconnect|Streaming|HTTPClient|Throttl|Proxy|ServiceRe(quest|sponse)"
@@ -95,11 +92,6 @@ def _filesystem(scheme: str, account: str | None, process: int) -> Any:
 def filesystem(location: str) -> Any:
     """Return the fsspec client for a remote location, and for the Azure account that it names, if it names one."""
     named = _AZURE_ACCOUNT.match(location)
-    if named is None and _AZURE_HOST.match(location):
-        raise UsageError(
-            f"{redacted(location)} names an account in a form that is not read. "
-            "Write abfss://CONTAINER@ACCOUNT.dfs.core.windows.net/PATH."
-        )
     account = None if named is None else named["account"].lower()
     storage = _filesystem(str(scheme_of(location)), account, os.getpid())
     # adlfs lets a connection string overrule the account, and would read a container of the same name from that one.

@@ -61,8 +61,6 @@ def test_each_azure_account_has_its_own_client(monkeypatch):
     assert locations.filesystem(f"{AZURE}/a")["account_name"] == "mine"
     assert locations.filesystem("abfss://box@other.blob.core.windows.net")["account_name"] == "other"
     assert "account_name" not in locations.filesystem("abfss://box/a@b")
-    with pytest.raises(UsageError, match="CONTAINER@ACCOUNT"):
-        locations.filesystem("abfss://box@mine.invalid/a")
 
 
 def test_a_listing_keeps_the_account():
