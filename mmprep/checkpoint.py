@@ -66,13 +66,15 @@ class Checkpoint:
         return {key: value for key, value in settings.items() if value is not None}
 
     def chat_template(self, *, of_tokenizer: bool = True) -> str | None:
-        if legacy := self.json("chat_template.json").get("chat_template"):
-            return str(legacy)
-        if (self.folder / "chat_template.jinja").is_file():
-            return (self.folder / "chat_template.jinja").read_text(encoding="utf-8")
+        """Return the template that transformers' processor would use, or failing that the tokenizer's."""
         found = self.json("processor_config.json").get("chat_template")
+        found = found or self.json("chat_template.json").get("chat_template")
+        if not found and (self.folder / "chat_template.jinja").is_file():
+            return (self.folder / "chat_template.jinja").read_text(encoding="utf-8")
         if of_tokenizer:
             found = found or self.json("tokenizer_config.json").get("chat_template")
+        if isinstance(found, dict):
+            return found.get("default")
         if isinstance(found, list):
             return next((entry["template"] for entry in found if entry["name"] == "default"), None)
         return found
