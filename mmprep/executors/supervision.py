@@ -1,12 +1,16 @@
-"""When a worker is lost, its batch is run again item by item, to find the one at fault."""
+"""When a worker is lost, its batch is run again in smaller pieces, to find the item at fault."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from mmprep.errors import BuildError
 from mmprep.executors.base import Executor, Job, Lost
 
 T = TypeVar("T")
+
+_TRIES = 3  # of a job that cannot be split
+_MOST_BLAMED = 8  # items, while no job at all has succeeded
 
 
 def run_items(
@@ -38,6 +42,46 @@ def run_items(
             else:
                 yield batch[0], results
         tries = again
+
+
+def run_bisecting(
+    executor: Executor, jobs: Iterable[Job], halves: Callable[[Job], list[Job]]
+) -> Iterator[tuple[Job, Any]]:
+    """Yield each job with its result. A job that kills its worker, or runs out of memory, gives way to its `halves`.
+
+    `halves` returns no jobs for a job of one item. Such a job is yielded with `Lost` once it has failed three times.
+    Jobs must be safe to run again. Where nothing succeeds, the items are not at fault, and the build stops.
+    """
+    tries: Iterable[tuple[Job, int]] = ((job, 1) for job in jobs)
+    waiting: list[tuple[Job, int]] = []
+    has_succeeded, blamed = False, 0
+    while tries:
+        wrapped = (
+            replace(job, function=_unless_out_of_memory, arguments=(job.function, *job.arguments), label=(job, number))
+            for job, number in tries
+        )
+        for done, result in executor.run(wrapped):
+            job, number = done.label
+            if not isinstance(result, Lost):
+                has_succeeded = True
+                yield job, result
+            elif smaller := halves(job):
+                waiting += [(half, 1) for half in smaller]
+            elif number < _TRIES:
+                waiting.append((job, number + 1))
+            elif has_succeeded or (blamed := blamed + 1) <= _MOST_BLAMED:
+                yield job, result
+            else:
+                raise BuildError(f"Workers die on every row ({result.detail}). If memory is short, lower --workers.")
+        # The newest go first, so that single items are reached before every other lost job is split.
+        tries, waiting = waiting[-2 * executor.workers :], waiting[: -2 * executor.workers]
+
+
+def _unless_out_of_memory(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except MemoryError:
+        return Lost("crash", "out of memory")
 
 
 def run_or_stop(executor: Executor, jobs: Iterable[Job]) -> Iterator[tuple[Job, Any]]:
