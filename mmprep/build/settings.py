@@ -1,5 +1,6 @@
 """The options, the recipe and the checkpoint become the settings of one build. Any mistake in them shows here."""
 
+import datetime
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +29,7 @@ from mmprep.store.version import Version
 from mmprep.tasks.base import Task
 from mmprep.tasks.choosing import refuse_other_tasks_keys, resolve_task
 from mmprep.tasks.registry import TASKS
-from mmprep.text.template import compile_chat_template
+from mmprep.text.template import compile_chat_template, uses_date
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,18 @@ def resolve_settings(options: BuildOptions, previous: Version | None, last: Last
         raise UsageError(f"{model} has no chat template. Give one with --set prompt.chat_template=FILE.jinja.")
     compile_chat_template(template)
     task, recipe = resolve_task(given, family)
+    if recipe.prompt.date is None:
+        recipe = replace(recipe, prompt=replace(recipe.prompt, date=_default_date(template, previous, last)))
     folders = {name: str(checkpoint.folder) for name, checkpoint in checkpoints.items()}
     return Settings(given, recipe, task, family, checkpoints[model], template, folders)
+
+
+def _default_date(template: str, previous: Version | None, last: LastBuild) -> datetime.date | None:
+    """Return the date that the dataset has already, or else today's if the chat template asks for one."""
+    for recipe in (previous.recipe if previous else {}, last.recipe):
+        if stored := recipe.get("prompt", {}).get("date"):
+            return datetime.date.fromisoformat(stored)
+    return datetime.date.today() if uses_date(template) else None
 
 
 def _check_recipe(recipe: Recipe) -> None:

@@ -1,15 +1,17 @@
 """The tokenize stage takes `Plans`, and makes `Tokens`. It works from content and plans, and never from pixels."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from mmprep.errors import RowError
-from mmprep.executors.base import Job
-from mmprep.executors.supervision import run_or_stop
+from mmprep.codes import Reason
+from mmprep.errors import BuildError, RowError
+from mmprep.executors.base import Job, Lost
+from mmprep.executors.supervision import run_bisecting
 from mmprep.families.base import TOKEN_TYPES
 from mmprep.hashing import key_of
 from mmprep.media.types import decode_plan
@@ -22,7 +24,7 @@ from mmprep.tasks.registry import TASKS
 from mmprep.text.encoded import Encoded
 from mmprep.text.encoder import TextEncoder
 from mmprep.text.settings import TokenSettings
-from mmprep.text.tokenizer import Tokenizer
+from mmprep.text.tokenizer import Tokenizer, TooManyTokens
 from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.ledger import Ledger
 from mmprep.work.plans import Plans
@@ -37,25 +39,63 @@ def tokenize(context: Context, ledger: Ledger, settings: TokenSettings) -> Token
     """Encode each distinct entry that the cache lacks, and reject those that cannot be encoded."""
     settings_key = np.frombuffer(key_of(ALGORITHMS["tokenize"], settings), KEY_DTYPE)
     keys = mixed_keys(ledger.plans.entries.column("content_key"), settings_key)
-    cache = Cache(context.folder, "tokens", TOKENS)
+    cache = _open_cache(context)
     record_of_entry, accepted = cache.find(keys), ledger.accepted()
     missing = accepted[record_of_entry[accepted] < 0]
     context.done.samples_tokenized += len(missing)
     if len(missing):
-        one_of_each = np.sort(missing[np.unique(keys[missing], return_index=True)[1]])
-        with context.reporter.progress("Tokenizing", len(one_of_each), "samples") as advance:
-            for job, _ in run_or_stop(context.executor, _jobs(context, ledger.plans, settings, keys, one_of_each)):
-                advance(job.label)
-        cache = Cache(context.folder, "tokens", TOKENS)
-        record_of_entry = cache.find(keys)
+        _encode_missing(context, ledger, settings, keys, missing)
+        cache = _open_cache(context)
+        record_of_entry, accepted = cache.find(keys), ledger.accepted()
 
     tokens = Tokens(cache.records, record_of_entry)
     context.used_files.update(cache.records.names_holding(record_of_entry[accepted]))
     failed = accepted[cache.records.is_set("reason")[record_of_entry[accepted]]]
+    is_huge = tokens.column("length", failed) > 0
+    _reject_huge(context, ledger, failed[is_huge])
+    failed = failed[~is_huge]
     for window in windows(len(failed), _WINDOW):
         causes = tokens.take(failed[window], ["reason", "message"]).to_pydict()
         ledger.reject(failed[window], causes["reason"], causes["message"])
     return tokens
+
+
+def _open_cache(context: Context) -> Cache:
+    """A huge entry's record is a reject with a lower bound for its length, and holds while that is too long."""
+    cache = Cache(context.folder, "tokens", TOKENS)
+    is_reject = cache.records.is_set("reason")
+    if is_reject.any():
+        lengths = cache.records.column("length")
+        cache.keep_only(~(is_reject & (lengths > 0) & (lengths <= context.recipe.pack.capacity)))
+    return cache
+
+
+def _encode_missing(
+    context: Context, ledger: Ledger, settings: TokenSettings, keys: np.ndarray, missing: np.ndarray
+) -> None:
+    """Add the `missing` entries to the cache. One that kills its worker is rejected, and is left out of the cache."""
+    one_of_each = np.sort(missing[np.unique(keys[missing], return_index=True)[1]])
+    jobs = _jobs(context, ledger.plans, settings, keys, one_of_each)
+    with context.reporter.progress("Tokenizing", len(one_of_each), "samples") as advance:
+        for job, result in run_bisecting(context.executor, jobs, _halves):
+            advance(len(job.label))
+            if isinstance(result, Lost):
+                alike = missing[keys[missing] == keys[job.label]]
+                message = (
+                    f"the worker died each time it tokenized this row ({result.detail}). "
+                    "The next build tries again; shorten the row, or lower --workers if memory is short."
+                )
+                ledger.reject(alike, [Reason.WORKER_CRASH] * len(alike), [message] * len(alike))
+
+
+def _reject_huge(context: Context, ledger: Ledger, entries: np.ndarray) -> None:
+    if not len(entries):
+        return
+    pack = context.recipe.pack
+    message = f"its text alone has more tokens than the limit of {pack.capacity:,}. {context.task.overlong_fix}."
+    if pack.overlong == "error":
+        raise BuildError(f'{ledger.place(entries[0])}: {message} (pack.overlong is "error".)')
+    ledger.reject(entries, [Reason.OVERLONG] * len(entries), [message] * len(entries))
 
 
 def _jobs(
@@ -69,8 +109,19 @@ def _jobs(
         for window in windows(len(entries[held]), job_size):
             chosen = entries[held][window]
             places = chosen - plans.entries.offsets[fragment]
-            arguments = (context.folder, encoded_settings, *names, places, keys[chosen].tobytes())
-            yield Job(_tokenize_entries, arguments, label=len(chosen))
+            shared = (context.folder, encoded_settings, context.recipe.pack.capacity, *names)
+            yield Job(_tokenize_entries, (*shared, places, keys[chosen].tobytes()), label=chosen)
+
+
+def _halves(job: Job) -> list[Job]:
+    *shared, places, keys = job.arguments
+    middle = len(places) // 2
+    if not middle:
+        return []
+    return [
+        replace(job, arguments=(*shared, places[:middle], keys[: 16 * middle]), label=job.label[:middle]),
+        replace(job, arguments=(*shared, places[middle:], keys[16 * middle :]), label=job.label[middle:]),
+    ]
 
 
 # What follows runs in a worker.
@@ -86,10 +137,18 @@ def _text_encoder(location: str, encoded_settings: bytes) -> TextEncoder:
 
 
 def _tokenize_entries(
-    folder: Folder, encoded_settings: bytes, rows_name: str, entries_name: str, places: np.ndarray, keys: bytes
+    folder: Folder,
+    encoded_settings: bytes,
+    max_tokens: int,
+    rows_name: str,
+    entries_name: str,
+    places: np.ndarray,
+    keys: bytes,
 ) -> None:
     """Add the entries at `places` of one fragment to the cache. `keys` holds 16 bytes for each."""
     text = _text_encoder(folder.location, encoded_settings)
+    if text.settings.tokenizer is not None:
+        text.tokenizer.max_tokens = max_tokens
     task = TASKS[text.settings.task]
     entries = read_table(folder, entries_name).select(["row", "requests", "content"]).take(places)
     entries = entries.append_column("parsed", read_table(folder, rows_name)["parsed"].take(entries["row"]))
@@ -102,10 +161,12 @@ def _tokenize_entries(
             try:
                 record = _record(task.encode(content, [decode_plan(each["plan"]) for each in entry["requests"]], text))
             except RowError as error:
-                record = {"reason": error.reason, "message": error.message}
+                record = {"reason": error.reason, "message": error.message, "length": 0}
+            except TooManyTokens as error:
+                record = {"reason": Reason.OVERLONG, "length": error.count}
             record["key"] = keys[16 * number : 16 * (number + 1)]
             records.append(record)
-            waiting_tokens += record.get("length", 0)
+            waiting_tokens += record["length"]
         if waiting_tokens >= _FILE_TOKENS or batch.stop == len(entries):
             write_table(folder, "work/tokens/", table_of(records, TOKENS))
             records, waiting_tokens = [], 0

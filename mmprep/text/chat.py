@@ -17,11 +17,13 @@ from mmprep.families.base import TOKEN_TYPES, Family
 from mmprep.manifest.parsed import Conversation
 from mmprep.media.types import Plan
 from mmprep.packing.chunks import ChunkPlan, Step, split_into_chunks
-from mmprep.text.cut import dropped_range
+from mmprep.text.cut import abridge, dropped_range
+from mmprep.text.delimiters import Delimiters
 from mmprep.text.encoded import Encoded
 from mmprep.text.guard import Guard
-from mmprep.text.render import Rendered, Renderer, Span
+from mmprep.text.render import Rendered, Renderer
 from mmprep.text.settings import Chunking, Cut, TokenSettings
+from mmprep.text.spans import Span
 from mmprep.text.template import ChatTemplate
 
 if TYPE_CHECKING:
@@ -50,12 +52,11 @@ class ChatEncoder:
         self._tokenizer, self._family, self._settings = tokenizer, family, settings
         special = tokenizer.info.special_tokens
         thinking = {} if settings.enable_thinking is None else {"enable_thinking": settings.enable_thinking}
-        template = ChatTemplate(
-            settings.chat_template, variables=special | thinking, added_tokens=tokenizer.added_tokens
-        )
+        template = ChatTemplate(settings.chat_template, variables=special | thinking, date=settings.date)
+        delimiters = Delimiters(template, tokenizer.added_tokens, special.get("bos_token", ""))
         ends = [special[name] for name in ("bos_token", "eos_token", "pad_token") if name in special]
-        guard = Guard([*family.control_texts(tokenizer.spell), *template.control_texts, *ends])
-        self._renderer = Renderer(template, family, tokenizer.spell, guard)
+        guard = Guard([*family.control_texts(tokenizer.spell), *delimiters.control_texts, *ends])
+        self._renderer = Renderer(template, delimiters, family, tokenizer.spell, guard, special.get("eos_token"))
         self._pad_ids = frozenset(tokenizer.ensure_tokens(family.pad_texts(tokenizer.spell)))
         self._media_ids = family.media_token_ids()
 
@@ -66,10 +67,17 @@ class ChatEncoder:
         encoded, full_length = tokens.encoded, len(tokens.encoded.ids)
         for span in rendered.trained:
             encoded.trained[slice(*tokens.token_span(span))] = True
-        self._cut(tokens, rendered)
+        for span in rendered.untrained:
+            encoded.trained[slice(*tokens.token_span(span))] = False
+        for run in tokens.runs:  # An answer may hold media, which no model writes.
+            encoded.trained[run.start : run.start + run.length] = False
+        was_cut = self._cut(tokens, rendered) is not None
         encoded.trained[0] = False  # Nothing predicts a sample's first token.
         if not encoded.trained.any():
-            cause = f"cut from {full_length:,} to {len(encoded.ids):,} tokens, no answer is left"
+            if not was_cut:
+                cause = "the chat template writes nothing of an answer that is marked as trained on"
+                raise RowError(Reason.NOTHING_TO_TRAIN, f"{cause}. Add such an answer.")
+            cause = f"cut from {_spelled(full_length, rendered)} to {len(encoded.ids):,} tokens, no answer is left"
             raise RowError(Reason.NOTHING_TO_TRAIN, f"{cause}. Raise --seq-len.")
         self._add_positions_and_chunks(tokens, plans)
         return encoded.shifted() if self._family.batch_format.shifts_labels else encoded
@@ -96,7 +104,9 @@ class ChatEncoder:
         return ((), ()) if begins else (info.prefix_ids, info.suffix_ids)
 
     def _unfold(self, rendered: Rendered, plans: Sequence[Plan]) -> _Unfolded:
-        encoding = self._tokenizer.encode(rendered.text)
+        if (cut := self._settings.cut) is not None:
+            abridge(rendered, cut, self._tokenizer)
+        encoding = self._tokenizer.encode(rendered.text, is_bounded=cut is not None)
         prefix, suffix = self._wrapping(rendered.text)
         folded = [*prefix, *encoding.ids, *suffix]
         pads = [] if self._pad_ids.isdisjoint(folded) else [at for at, id_ in enumerate(folded) if id_ in self._pad_ids]
@@ -134,7 +144,7 @@ class ChatEncoder:
             return None
         media = list(map(tokens.token_span, rendered.media))
         closing = length if rendered.closing is None else tokens.token_span((rendered.closing, rendered.closing))[0]
-        dropped = _drop_tokens(tokens.encoded, cut, media, keep_end=length - closing)
+        dropped = _drop_tokens(tokens.encoded, cut, media, _spelled(length, rendered), keep_end=length - closing)
         tokens.runs = [
             run if run.start < dropped.start else run._replace(start=run.start - len(dropped))
             for run in tokens.runs
@@ -169,7 +179,11 @@ class ChatEncoder:
         return [token for piece in pieces[: dropped.start] + pieces[dropped.stop :] for token in piece]
 
 
-def _drop_tokens(encoded: Encoded, cut: Cut, media: list[Span], *, keep_end: int) -> range:
+def _spelled(length: int, rendered: Rendered) -> str:
+    return f"over {length:,}" if rendered.is_abridged else f"{length:,}"
+
+
+def _drop_tokens(encoded: Encoded, cut: Cut, media: list[Span], full_length: str, *, keep_end: int) -> range:
     length = len(encoded.ids)
     dropped = range(*dropped_range(length=length, limit=cut.max_tokens, side=cut.side, media=media, keep_end=keep_end))
     if length - len(dropped) <= keep_end:
@@ -182,6 +196,6 @@ def _drop_tokens(encoded: Encoded, cut: Cut, media: list[Span], *, keep_end: int
     kept = [number for number, (start, _) in enumerate(media) if start not in dropped]
     encoded.media = range(kept[0], kept[-1] + 1) if kept else range(0)
     lost = f", dropping {len(media) - len(kept)} media item(s)" if len(kept) < len(media) else ""
-    message = f"cut on the {cut.side} from {length:,} to {len(encoded.ids):,} tokens{lost}"
+    message = f"cut on the {cut.side} from {full_length} to {len(encoded.ids):,} tokens{lost}"
     encoded.warnings.append(SampleWarning(WarningCode.TRUNCATED, message))
     return dropped

@@ -5,17 +5,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from mmprep import jsonvalues
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.families.base import Expansion, Family, Spell
+from mmprep.hashing import key_of
 from mmprep.manifest.parsed import Conversation, Turn
 from mmprep.media.types import Plan
+from mmprep.text.delimiters import Delimiters
 from mmprep.text.guard import Guard
+from mmprep.text.labels import Labels, find_labels
+from mmprep.text.pieces import SWITCH, Located, locate
+from mmprep.text.shapes import ShapeRender, shape_of
+from mmprep.text.spans import Edit, Span, edited, moved
 from mmprep.text.template import ChatTemplate, Message
 
-Span = tuple[int, int]
-_EMPTY_THOUGHT = re.compile(r"\s*<think>\s*</think>\s*")
+_KEPT_SHAPES = 1024
 
 
 @dataclass
@@ -25,42 +32,113 @@ class Rendered:
     text: str
     unexpanded: str = ""
     trained: list[Span] = field(default_factory=list)
+    untrained: list[Span] = field(default_factory=list)  # within `trained`
     media: list[Span] = field(default_factory=list)
     markers: list[str] = field(default_factory=list)  # what stands for each media item in `unexpanded`
     runs: list[tuple[int, int]] = field(default_factory=list)  # length, media number
     closing: int | None = None  # where the generation prompt starts
+    is_abridged: bool = False  # whether text that a cut would drop is gone already
     warnings: list[SampleWarning] = field(default_factory=list)
+
+    def edit(self, edits: Sequence[Edit]) -> None:
+        """Change the text, and move the spans with it."""
+        self.text = edited(self.text, edits)
+        self.trained, self.untrained = moved(self.trained, edits), moved(self.untrained, edits)
+        self.media = moved(self.media, edits)
+        if self.closing is not None:
+            self.closing = moved([(self.closing, self.closing)], edits)[0][0]
 
 
 @dataclass(frozen=True)
 class Renderer:
+    """A renderer raises `RowError` for a conversation of which the template leaves out anything but reasoning."""
+
     template: ChatTemplate
+    delimiters: Delimiters
     family: Family
     spell: Spell
     guard: Guard
+    eos_token: str | None
+    _shapes: dict[bytes, ShapeRender | None] = field(default_factory=dict)
 
     def with_answers(self, conversation: Conversation, plans: Sequence[Plan]) -> Rendered:
         """Render a conversation to train on."""
-        rendered = _expand(*self._written(conversation, plans, add_generation_prompt=False))
-        self._find_answers(rendered, [turn for turn in conversation.turns if turn.role == "assistant"])
+        expansions = [self.family.expand(plan, self.spell) for plan in plans]
+        text, labels, warnings = self._written(conversation, expansions, is_prompt=False)
+        rendered = Rendered(text, trained=labels.trained, untrained=labels.untrained, warnings=warnings)
+        if labels.unended:
+            self._add_end_tokens(rendered, labels.unended)
+        _expand(rendered, expansions)
         return rendered
 
     def with_generation_prompt(self, conversation: Conversation, plans: Sequence[Plan], prefix: str) -> Rendered:
         """Render a conversation for the model to go on with, after the start of its response, `prefix`."""
-        written, expansions = self._written(conversation, plans, add_generation_prompt=True)
-        rendered = _expand(written + prefix, expansions)
-        rendered.closing = self.template.generation_prompt_start(rendered.text)
+        expansions = [self.family.expand(plan, self.spell) for plan in plans]
+        text, _, warnings = self._written(conversation, expansions, is_prompt=True)
+        closing = self.delimiters.generation_prompt_start(text)
+        rendered = Rendered(text + prefix, text + prefix, closing=closing, warnings=warnings)
+        _expand(rendered, expansions)
         return rendered
 
     def _written(
-        self, conversation: Conversation, plans: Sequence[Plan], *, add_generation_prompt: bool
-    ) -> tuple[str, list[list[Expansion]]]:
-        """Return what the template writes, and what then takes the place of each media item in it."""
+        self, conversation: Conversation, expansions: list[list[Expansion]], *, is_prompt: bool
+    ) -> tuple[str, Labels, list[SampleWarning]]:
+        """Return what the template writes, its labels, and a warning if it leaves out reasoning."""
         self._refuse_ignored(conversation)
-        expansions = [self.family.expand(plan, self.spell) for plan in plans]
-        messages = [self._message(turn, expansions) for turn in conversation.turns]
-        tools = self._guarded_json(conversation.tools)
-        return self.template.render(messages, tools=tools, add_generation_prompt=add_generation_prompt), expansions
+        turns, tools = conversation.turns, self._guarded_json(conversation.tools)
+        messages = [self._message(turn, expansions) for turn in turns]
+        text = self.template.render(messages, tools=tools, add_generation_prompt=is_prompt)
+        if tools is None and not any(t.tool_calls or t.untrained_text or t.untrained_reasoning for t in turns):
+            shape, texts = shape_of(messages)
+            known = self._shape_render(shape, turns, is_prompt)
+            if known and (labels := known.labels_in(text, texts)):
+                return text, labels, _reasoning_warnings(known.turns_without_reasoning)
+
+        _refuse_dropped_tools(tools or [], text)
+        for number, turn in enumerate(turns):
+            if turn.untrained_text:
+                messages[number] = self._message(_with_switches(turn), expansions)
+        markers = list(dict.fromkeys(each.markers[0] for group in expansions for each in group))
+        located, labels = self._examine(text, messages, turns, tools, markers, is_prompt)
+        return text, labels, _reasoning_warnings(located.turns_without_reasoning)
+
+    def _examine(
+        self, text: str, messages: list[Message], turns: list[Turn], tools: Any, markers: list[str], is_prompt: bool
+    ) -> tuple[Located, Labels]:
+        def render(marked: list[Message], block_marks: tuple[str, str]) -> str:
+            return self.template.render(marked, tools=tools, add_generation_prompt=is_prompt, block_marks=block_marks)
+
+        located = locate(text, messages, turns, render, markers)
+        return located, Labels() if is_prompt else find_labels(text, located, turns, self.delimiters)
+
+    def _shape_render(self, shape: list[Message], turns: list[Turn], is_prompt: bool) -> ShapeRender | None:
+        """Return None for a shape that the template mishandles: each row of it then gets a message of its own."""
+        key = key_of(shape, [turn.trained for turn in turns], is_prompt)
+        if key not in self._shapes:
+            if len(self._shapes) == _KEPT_SHAPES:
+                self._shapes.clear()
+            bare_turns = [Turn(turn.role, [], trained=turn.trained) for turn in turns]
+            try:
+                text = self.template.render(shape, add_generation_prompt=is_prompt)
+                self._shapes[key] = ShapeRender.of(text, *self._examine(text, shape, bare_turns, None, [], is_prompt))
+            except RowError:
+                self._shapes[key] = None
+        return self._shapes[key]
+
+    def _add_end_tokens(self, rendered: Rendered, places: list[int]) -> None:
+        if self.eos_token is None:
+            raise RowError(
+                Reason.TEMPLATE_ERROR,
+                "the chat template ends an answer with no token, and the tokenizer has no EOS token, so the model "
+                "could not learn to stop. Give a template that writes an end token with prompt.chat_template.",
+            )
+        insertions = [(place, place, self.eos_token) for place in places]
+        # Untrained text that closes an answer must not grow to take the new token in, so its last character is moved.
+        last_characters = moved([(start, end - 1) for start, end in rendered.untrained], insertions)
+        rendered.edit(insertions)
+        rendered.untrained = [(start, last + 1) for start, last in last_characters]
+        message = f"the chat template ends {len(places)} answer(s) with no token, so {self.eos_token} was added"
+        rendered.warnings.append(SampleWarning(WarningCode.END_TOKEN_ADDED, message))
 
     def _refuse_ignored(self, conversation: Conversation) -> None:
         needs = {
@@ -109,40 +187,52 @@ class Renderer:
             message["tool_calls"] = self._guarded_json(turn.tool_calls)
         return message
 
-    def _find_answers(self, rendered: Rendered, answers: list[Turn]) -> None:
-        spans = self.template.assistant_spans(rendered.text)
-        if len(spans) != len(answers):
+
+def _refuse_dropped_tools(tools: list[dict[str, Any]], text: str) -> None:
+    for tool in tools:
+        name = tool["function"].get("name") if isinstance(tool.get("function"), dict) else None
+        if isinstance(name, str) and name.isascii() and name not in text:
             raise RowError(
                 Reason.TEMPLATE_ERROR,
-                f"the row has {len(answers)} assistant turns, and the chat template wrote {len(spans)}. "
-                "Let user and assistant turns alternate.",
+                f"the chat template leaves out the tool {name[:40]!r}. "
+                "Give a template that renders every tool with prompt.chat_template, as --recipe tool-use does.",
             )
-        dropped = 0
-        for turn, (start, end) in zip(answers, spans, strict=True):
-            own = "".join(map(str, turn.parts))
-            # An empty think block that the template adds is part of the prompt: training on it unlearns reasoning.
-            if (empty := _EMPTY_THOUGHT.match(rendered.text, start, end)) and not _EMPTY_THOUGHT.match(own):
-                start = empty.end()
-            thought = turn.reasoning or (own.partition("</think>")[0].replace("<think>", "") * ("</think>" in own))
-            dropped += self.guard(thought).strip() not in rendered.text[start:end]
-            if turn.trained:
-                rendered.trained.append((start, end))
-        if dropped:
-            rendered.warnings.append(
-                SampleWarning(
-                    WarningCode.REASONING_DROPPED, f"the chat template leaves out the reasoning of {dropped} turn(s)"
-                )
-            )
+
+
+def _reasoning_warnings(turn_count: int) -> list[SampleWarning]:
+    if not turn_count:
+        return []
+    message = f"the chat template leaves out the reasoning of {turn_count} turn(s)"
+    return [SampleWarning(WarningCode.REASONING_DROPPED, message)]
+
+
+def _with_switches(turn: Turn) -> Turn:
+    """Return the turn with a `SWITCH` wherever its text changes between trained and untrained."""
+    edges: list[int] = []
+    for start, end in sorted(turn.untrained_text):
+        if edges and start <= edges[-1]:
+            edges[-1] = max(edges[-1], end)
+        else:
+            edges += [start, end]
+    parts, offset = [], 0
+    for part in turn.parts:
+        if isinstance(part, str):
+            own = [edge - offset for edge in edges if edge <= offset + len(part)]
+            edges, offset = edges[len(own) :], offset + len(part)
+            part = edited(part, [(edge, edge, SWITCH) for edge in own])
+        parts.append(part)
+    return replace(turn, parts=parts)
 
 
 def _is_all_text(turn: Turn, expansions: list[list[Expansion]]) -> bool:
     return all(isinstance(part, str) or expansions[part][0].part["type"] == "text" for part in turn.parts)
 
 
-def _expand(written: str, expansions: list[list[Expansion]]) -> Rendered:
-    rendered, pieces, at, length = Rendered("", written), [], 0, 0
+def _expand(rendered: Rendered, expansions: list[list[Expansion]]) -> None:
+    """Put each media item's tokens in the place of what the template wrote for it."""
+    written, edits, at = rendered.text, [], 0
     for number, group in enumerate(expansions):
-        start, first = None, at
+        first = None
         for expansion in group:
             found = re.compile("|".join(map(re.escape, expansion.markers))).search(written, at)
             if found is None:
@@ -150,13 +240,10 @@ def _expand(written: str, expansions: list[list[Expansion]]) -> Rendered:
                     Reason.TEMPLATE_ERROR,
                     "the chat template leaves out or reorders this row's media. Put the media in user turns.",
                 )
-            length += found.start() - at
-            if start is None:
-                start, first = length, found.start()
-            pieces += [written[at : found.start()], expansion.text or found[0]]
-            at, length = found.end(), length + len(pieces[-1])
+            first, at = found.start() if first is None else first, found.end()
+            edits.append((found.start(), at, expansion.text or found[0]))
             rendered.runs += [(run, number) for run in expansion.runs]
-        rendered.media.append((start or 0, length))
-        rendered.markers.append(written[first:at])
-    rendered.text = "".join(pieces) + written[at:]
-    return rendered
+        rendered.media.append((at if first is None else first, at))
+        rendered.markers.append(written[slice(*rendered.media[-1])])
+    if edits:
+        rendered.edit(edits)

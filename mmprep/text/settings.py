@@ -1,11 +1,13 @@
 """A sample's tokens depend on these settings, and on no others."""
 
+import datetime
 from typing import Any, Literal, Self
 
 from msgspec import Struct, to_builtins
 
 from mmprep.families.base import Family
 from mmprep.recipe.schema import Recipe
+from mmprep.text.template import uses_date
 
 
 class TokenizerInfo(Struct, frozen=True):
@@ -39,6 +41,7 @@ class TokenSettings(Struct, frozen=True, kw_only=True):
     language: str
     cut: Cut | None
     chunking: Chunking | None
+    date: datetime.date | None = None  # None where the chat template asks for none
 
     @classmethod
     def of(cls, recipe: Recipe, family: Family, tokenizer: TokenizerInfo | None, chat_template: str) -> Self:
@@ -59,4 +62,5 @@ class TokenSettings(Struct, frozen=True, kw_only=True):
             language=recipe.audio.language,
             cut=cut,
             chunking=chunking,
+            date=recipe.prompt.date if uses_date(chat_template) else None,
         )

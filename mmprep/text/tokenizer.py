@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import tokenizers
 
@@ -10,8 +11,31 @@ from mmprep.errors import UsageError
 from mmprep.text.guard import GUARD
 from mmprep.text.settings import TokenizerInfo
 
+# Tokenizing takes some 200 bytes of memory for each character. So a text over this length is first counted in windows.
+_HUGE_CHARACTERS = 1 << 19
+_WINDOW_CHARACTERS = 1 << 16
+_EDGE_TOKENS = 64  # A window has far fewer tokens than this that are only there because it was cut out of a text.
+
+
+class Excess(NamedTuple):
+    """So many characters at one end of a text have at least so many tokens."""
+
+    characters: int
+    tokens: int
+
+
+class TooManyTokens(Exception):
+    """A huge text has at least `count` tokens, which is over the tokenizer's `max_tokens`."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
 
 class Tokenizer:
+    """`max_tokens` is the most that a sample may have. It only spares work: a smaller text is tokenized regardless."""
+
+    max_tokens: int | None = None
+
     def __init__(self, definition: str, info: TokenizerInfo) -> None:
         self.info = info
         self._definition = definition
@@ -44,6 +68,21 @@ class Tokenizer:
             raise UsageError(f"The model uses token {token_id}, which its tokenizer lacks. Save both together again.")
         return text
 
-    def encode(self, text: str) -> tokenizers.Encoding:
-        """Tokenize `text`, and add nothing around it."""
+    def encode(self, text: str, *, is_bounded: bool = False) -> tokenizers.Encoding:
+        """Tokenize `text`, and add nothing around it. Unless the caller has bounded it, raise `TooManyTokens`."""
+        if not is_bounded and self.max_tokens is not None and (excess := self.excess(text, self.max_tokens)):
+            raise TooManyTokens(excess.tokens)
         return (self._guarded if GUARD in text else self._plain).encode(text, add_special_tokens=False)
+
+    def excess(self, text: str, limit: int, *, from_end: bool = False) -> Excess | None:
+        """Return how much of a huge text is surely over `limit` tokens. Return None if it may fit, or is not huge."""
+        if len(text) <= _HUGE_CHARACTERS:
+            return None
+        count = 0
+        for done in range(0, len(text), _WINDOW_CHARACTERS):
+            start = len(text) - done - _WINDOW_CHARACTERS if from_end else done
+            window = text[max(start, 0) : start + _WINDOW_CHARACTERS]
+            count += max(len(self.encode(window, is_bounded=True)) - _EDGE_TOKENS, 0)
+            if count > limit + _EDGE_TOKENS:
+                return Excess(min(done + _WINDOW_CHARACTERS, len(text)), count)
+        return None
