@@ -2,15 +2,17 @@
 
 import json
 import shutil
+import wave
 
+import numpy as np
 import pytest
 import torch
 
 from mmprep.errors import UsageError
-from tests.support import reference
+from tests.support import real_checkpoints, reference
 from tests.support.checkpoints import QWEN, SMOLVLM
 from tests.support.media import scene, write_video
-from tests.support.rows import chat, image_row, video_row
+from tests.support.rows import chat, image_row, reasons, video_row, warning_codes
 
 
 def assert_equals_qwen(dataset, rows, processor, **settings):
@@ -34,6 +36,50 @@ def test_qwen_equals_its_pipeline_and_its_samples_alone(name, build, mixed_rows,
             assert torch.equal(positions[1:], network.model.get_rope_index(**theirs)[0][:, 0])
             assert positions[0].tolist() == list(range(positions.shape[1]))
     reference.assert_packs_equal_samples_alone(network, dataset)
+
+
+@pytest.fixture
+def real_checkpoint(corpus, tmp_path):
+    source = corpus.parent / "checkpoints"
+    if not source.is_dir():
+        pytest.skip("there is no folder of real checkpoints' files beside MMPREP_CORPUS")
+    return lambda name: real_checkpoints.assemble(name, source, tmp_path / name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen3-vl-thinking", "qwen3.5"])
+def test_qwens_real_files_equal_their_pipeline(name, real_checkpoint, build, mixed_rows, processor):
+    folder = real_checkpoint(name)
+    later_system = chat("a", "b", "c", "d")
+    later_system["messages"].insert(2, {"role": "system", "content": "Now be brief."})
+    thoughts = ["<think>a</think>ONE<think>b</think>TWO", "LEAD <think>a</think> tail"]
+    rows = [*mixed_rows, later_system, *(chat("a", answer) for answer in thoughts)]
+    dataset = build(rows, folder)
+
+    # Qwen3-VL drops a later system turn and Qwen3.5 refuses it. The templates that think lose ONE and LEAD.
+    lost = {"qwen3-vl": [6], "qwen3-vl-thinking": [7, 8], "qwen3.5": [6, 7, 8]}.get(name, [])
+    assert reasons(dataset) == dict.fromkeys(lost, "template_error")
+    kept = [row for line, row in enumerate(rows, 1) if line not in lost]
+    assert_equals_qwen(dataset, kept, processor(folder))
+    for number, row in enumerate(kept):
+        answers = [turn["content"] + "<|im_end|>" for turn in row["messages"] if turn["role"] == "assistant"]
+        assert reference.trained_texts(processor(folder).tokenizer, dataset.sample(number)["labels"]) == answers
+        assert not warning_codes(dataset, number)
+
+
+@pytest.mark.slow
+def test_qwen2_audios_real_files_equal_its_processor(real_checkpoint, build, processor, tmp_path):
+    folder, samples = real_checkpoint("qwen2-audio"), (8000 * np.sin(np.arange(24_000) / 9)).astype(np.int16)
+    with wave.open(str(tmp_path / "tone.wav"), "wb") as file:
+        file.setparams((1, 2, 16_000, 0, "NONE", ""))
+        file.writeframes(samples.tobytes())
+    row = chat("<audio>What is this?", "A tone.", audios=["tone.wav"])
+    ours = build([row], folder).sample(0)
+    text = processor(folder).apply_chat_template(reference.with_parts(row), tokenize=False)
+    theirs = processor(folder)(text=text, audio=[samples / 32768], sampling_rate=16_000, return_tensors="pt")
+    assert torch.equal(ours["input_ids"], theirs["input_ids"])
+    assert torch.allclose(ours["input_features"], theirs["input_features"], atol=1e-3)
+    assert reference.trained_texts(processor(folder).tokenizer, ours["labels"]) == ["A tone.<|im_end|>"]
 
 
 @pytest.mark.parametrize(
