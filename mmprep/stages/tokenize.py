@@ -14,12 +14,13 @@ from mmprep.executors.base import Job, Lost
 from mmprep.executors.supervision import run_bisecting
 from mmprep.families.base import TOKEN_TYPES
 from mmprep.hashing import key_of
-from mmprep.media.types import decode_plan
+from mmprep.media.types import Plan, decode_plan
 from mmprep.store import schemas
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
 from mmprep.store.folders import open_folder
 from mmprep.store.tables import KEY_DTYPE, mixed_keys, read_table, table_of, windows, write_table
+from mmprep.tasks.base import Task
 from mmprep.tasks.registry import TASKS
 from mmprep.text.encoded import Encoded
 from mmprep.text.encoder import TextEncoder
@@ -155,21 +156,33 @@ def _tokenize_entries(
     records: list[dict[str, Any]] = []
     waiting_tokens = 0
     for batch in windows(len(entries), _BATCH):
-        for number, entry in enumerate(entries[batch].to_pylist(), batch.start):
-            own_content = entry["content"]
-            content = task.decode_planned(own_content) if own_content else task.decode_parsed(entry["parsed"]).content
-            try:
-                record = _record(task.encode(content, [decode_plan(each["plan"]) for each in entry["requests"]], text))
-            except RowError as error:
-                record = {"reason": error.reason, "message": error.message, "length": 0}
-            except TooManyTokens as error:
-                record = {"reason": Reason.OVERLONG, "length": error.count}
+        # Each step takes the whole batch before the next begins, which keeps its code in the processor's caches.
+        inputs = [_inputs(task, entry) for entry in entries[batch].to_pylist()]
+        results = [_encode(task, content, plans, text) for content, plans in inputs]
+        for number, result in enumerate(results, batch.start):
+            record = _record(result) if isinstance(result, Encoded) else result
             record["key"] = keys[16 * number : 16 * (number + 1)]
             records.append(record)
-            waiting_tokens += record["length"]
+            waiting_tokens += len(record.get("input_ids", ()))
         if waiting_tokens >= _FILE_TOKENS or batch.stop == len(entries):
             write_table(folder, "work/tokens/", table_of(records, TOKENS))
             records, waiting_tokens = [], 0
+
+
+def _inputs(task: Task[Any], entry: dict[str, Any]) -> tuple[Any, list[Plan]]:
+    own_content = entry["content"]
+    content = task.decode_planned(own_content) if own_content else task.decode_parsed(entry["parsed"]).content
+    return content, [decode_plan(each["plan"]) for each in entry["requests"]]
+
+
+def _encode(task: Task[Any], content: Any, plans: list[Plan], text: TextEncoder) -> Encoded | dict[str, Any]:
+    """Return an entry's tokens, or the record of its reject."""
+    try:
+        return task.encode(content, plans, text)
+    except RowError as error:
+        return {"reason": error.reason, "message": error.message}
+    except TooManyTokens as error:
+        return {"reason": Reason.OVERLONG, "length": error.count}
 
 
 def _record(encoded: Encoded) -> dict[str, Any]:

@@ -116,11 +116,14 @@ class ChatEncoder:
                 f"the chat template wrote {len(pads)} media tokens where {len(rendered.runs)} belong. "
                 "Give a template that writes one for each media part with prompt.chat_template.",
             )
-        repeats = np.ones(len(folded), np.int64)
-        repeats[pads] = [length for length, _ in rendered.runs]
-        starts = [0, *np.cumsum(repeats).tolist()] if pads else range(len(folded) + 1)  # of each folded token
+        ids = np.array(folded, np.int32)
+        starts: Sequence[int] = range(len(folded) + 1)  # of each folded token
+        if pads:
+            repeats = np.ones(len(folded), np.int64)
+            repeats[pads] = [length for length, _ in rendered.runs]
+            ids, starts = np.repeat(ids, repeats), [0, *np.cumsum(repeats).tolist()]
 
-        encoded = Encoded.plain(np.repeat(np.array(folded, np.int32), repeats), media_count=len(plans))
+        encoded = Encoded.plain(ids, media_count=len(plans))
         encoded.warnings = rendered.warnings
         runs = [_Run(starts[place], *run) for place, run in zip(pads, rendered.runs, strict=True)]
         for start, length, number in runs:

@@ -9,6 +9,7 @@ from mmprep.errors import UsageError
 from mmprep.text.template import ChatTemplate
 
 _FIRST, _SECOND, _ARGUMENT = "mmprepFirst", "mmprepSecond", "mmprepArgument"
+_MARKUP = r"<[^<>\s]{1,40}>"  # It is kept whole like a token, also where the tokenizer has no token for it.
 
 
 class Delimiters:
@@ -22,7 +23,8 @@ class Delimiters:
         self._template = template
         tokens = sorted((token for token in added_tokens if token.strip()), key=len, reverse=True)
         self.token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
-        self._unit = re.compile(f"{self.token.pattern}|.", re.DOTALL)
+        self._tag = re.compile(f"{self.token.pattern}|{_MARKUP}")
+        self._unit = re.compile(f"{self._tag.pattern}|.", re.DOTALL)
         self._question = template.turn("user", "q")
         opening, before_answer, after_answer, before_last, after_last = template.gaps
 
@@ -73,7 +75,7 @@ class Delimiters:
 
     def _closing_token(self, between_turns: str, first_opening: str) -> str:
         """Return the token that follows an answer, unless it is what opens the next question."""
-        token = self.token.match(between_turns)
+        token = self._tag.match(between_turns)
         return token[0] if token and between_turns not in (token[0], first_opening) else ""
 
     @cached_property

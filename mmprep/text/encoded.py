@@ -20,6 +20,8 @@ class Details(Struct, kw_only=True):
 
     def to_json(self) -> str:
         """Return the stored form. A field of this base class is left out when it is not set."""
+        if type(self) is Details and self.chunks is None and self.last_token is None:
+            return "{}"  # Most samples have no details.
         values = msgspec.structs.asdict(self).items()
         return jsonvalues.dumps({k: v for k, v in values if v is not None or k not in Details.__struct_fields__})
 

@@ -166,7 +166,9 @@ class Renderer:
 
     def _message(self, turn: Turn, expansions: list[list[Expansion]]) -> Message:
         content: Any
-        if all(isinstance(part, str) for part in turn.parts):
+        if len(turn.parts) == 1 and isinstance(turn.parts[0], str):
+            content = self.template.content(self.guard(turn.parts[0]))
+        elif all(isinstance(part, str) for part in turn.parts):
             content = self.template.content(self.guard("".join(map(str, turn.parts))))
         elif self.template.takes_parts and not (self.template.takes_strings and _is_all_text(turn, expansions)):
             content = []
@@ -180,7 +182,9 @@ class Renderer:
                 self.guard(part) if isinstance(part, str) else "".join(each.markers[0] for each in expansions[part])
                 for part in turn.parts
             )
-        message = {"role": turn.role, "content": content} | {key: self.guard(v) for key, v in turn.details.items()}
+        message = {"role": turn.role, "content": content}
+        for key, value in turn.details.items():
+            message[key] = self.guard(value)
         if turn.reasoning:
             message["reasoning_content"] = message["thinking"] = self.guard(turn.reasoning)
         if turn.tool_calls:

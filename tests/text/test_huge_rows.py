@@ -9,7 +9,7 @@ from mmprep.errors import BuildError
 from mmprep.executors.base import Job, Lost
 from mmprep.executors.supervision import run_bisecting
 from tests.support.building import run_json
-from tests.support.evaluate import InThisProcess
+from tests.support.evaluate import InThisProcess, evaluate
 from tests.support.rows import chat, reasons, write_rows
 
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -29,6 +29,7 @@ def test_a_huge_row_is_overlong_until_the_limit_is_raised(build):
     assert reasons(build(None, seq_len=280_000)) == {} and build.last.samples_tokenized == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "side"), [("sft", "left"), ("sft", "right"), ("prompt", "left"), ("prompt", "right")])
 def test_a_huge_row_is_cut_as_a_smaller_one_with_the_same_ends(task, side, build, mixed_rows):
     def row(middle):
@@ -66,8 +67,6 @@ def halves(job):
 
 
 def test_an_item_that_kills_its_worker_is_found(build):
-    from tests.support.evaluate import evaluate
-
     killer = "__import__('os')._exit(3)"
     job = Job(evaluate, (None, ["1", "2", killer, "4"]))
     results = {tuple(done.arguments[1]): result for done, result in run_bisecting(build.executor, [job], halves)}

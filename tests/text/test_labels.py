@@ -174,7 +174,7 @@ def test_tools_that_the_template_ignores_are_a_reject(name, build):
 @pytest.mark.parametrize(
     ("template", "end"),
     [
-        ("{% for m in messages %}{{ m.role | upper }}: {{ m.content }} {% endfor %}", ""),
+        ("{% for m in messages %}{{ m.role | upper }}: {{ m.content }}{{ eos_token }}{% endfor %}", "<|im_end|>"),
         (
             "{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else ' ' + m.content + eos_token }}{% endfor %}",
             "<|im_end|>",
@@ -195,6 +195,16 @@ def test_a_recipes_own_template(template, end, build, processor, tmp_path):
         == tokenizer.apply_chat_template(row["messages"], chat_template=template)["input_ids"]
     )
     assert trained_texts(tokenizer, sample["labels"]) == [f" yes{end}", f" USER: yes{end}"]
+
+
+def test_a_template_with_no_end_token_differs_from_its_render_by_the_eos_token(build, processor):
+    template = "{% for m in messages %}{{ m.role | upper }}: {{ m.content }} {% endfor %}"
+    dataset = build([chat("Say ASSISTANT: yes", "yes", "Again", "USER: yes")], prompt__chat_template=template)
+    tokenizer, sample = processor().tokenizer, dataset.sample(0)
+    text = "USER: Say ASSISTANT: yes ASSISTANT: yes<|im_end|> USER: Again ASSISTANT: USER: yes<|im_end|> "
+    assert sample["input_ids"][0].tolist() == tokenizer(text).input_ids
+    assert trained_texts(tokenizer, sample["labels"]) == [" yes<|im_end|>", " USER: yes<|im_end|>"]
+    assert warning_codes(dataset, 0) == {"end_token_added"}
 
 
 def test_a_template_that_drops_media_or_marks_no_turns_is_refused(build, tmp_path):

@@ -3,6 +3,7 @@
 import datetime
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,7 +53,7 @@ def oracle(source, turns):
 
     def render(turns, as_parts):
         messages = [message_of(turn, as_parts) for turn in turns]
-        options = {"return_assistant_tokens_mask": True, "strftime_now": lambda f: DATE.strftime(f), **SPECIAL}
+        options = {"return_assistant_tokens_mask": True, **SPECIAL}
         try:
             (text,), (spans,) = render_jinja_template([messages], chat_template=source, **options)
         except Exception:
@@ -90,7 +91,8 @@ def exception_for(name, case):
 
 @pytest.mark.skipif(not NAMES, reason="trl is not installed")
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in NAMES])
-def test_labels_agree_with_the_generation_blocks(name):
+def test_labels_agree_with_the_generation_blocks(name, monkeypatch):
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: DATE))
     source = (FOLDER / f"{name}_training.jinja").read_text(encoding="utf-8")
     untagged, tagged = Encoder(without_tags(source), date=DATE), Encoder(source, date=DATE)
     assert oracle(source, CONVERSATIONS["three answers"]) or oracle(source, CONVERSATIONS["three answers"][1:])
