@@ -19,6 +19,8 @@ def export(folder: str) -> dict[str, Any]:
 
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     bare, wrapped = (tokenizer("a", add_special_tokens=add).input_ids for add in (False, True))
+    if not bare:
+        sys.exit("it has no vocabulary: save its tokenizer.json beside it")
     start = next(at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare)
     backend = tokenizer.backend_tokenizer
     backend.no_padding()

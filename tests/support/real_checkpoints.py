@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import tokenizers
+
 
 def assemble(name, source, folder):
     """Make `folder` a checkpoint without weights. `source` has a folder for each model, and Qwen2's vocabulary."""
@@ -22,9 +24,8 @@ def assemble(name, source, folder):
 def _rebuild_vocabulary(older, folder):
     """Qwen3.5's vocabulary is the 256 bytes, a token for each merge, and fillers up to its first special token."""
     ids = json.loads(older.read_bytes())
-    merges = (folder / "merges.txt").read_text(encoding="utf-8").splitlines()
-    tokens = sorted(ids, key=ids.get)[:256] + [
-        line.replace(" ", "") for line in merges if not line.startswith("#version")
-    ]
+    merges = [tuple(line.split(" ")) for line in (folder / "merges.txt").read_text(encoding="utf-8").splitlines()]
+    tokens = sorted(ids, key=ids.get)[:256] + ["".join(pair) for pair in merges]
     tokens += [f"<filler{number}>" for number in range(len(tokens), 248_044)]
-    (folder / "vocab.json").write_text(json.dumps({token: number for number, token in enumerate(tokens)}))
+    model = tokenizers.models.BPE({token: number for number, token in enumerate(tokens)}, merges)
+    tokenizers.Tokenizer(model).save(str(folder / "tokenizer.json"))  # Its tokenizer's class reads no vocab.json.
