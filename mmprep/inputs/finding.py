@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from mmprep import locations
 from mmprep.errors import UsageError
+from mmprep.inputs.held_out import refuse_held_out
 from mmprep.inputs.registry import INPUTS
 
 _NOT_MANIFESTS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
@@ -24,6 +25,8 @@ def find_manifests(names: Sequence[str]) -> list[str]:
             )
         if not found:
             raise UsageError(f"There is no manifest at {name}. Check the path.")
+        if len(found) > 1:
+            refuse_held_out(name, found)
         paths += sorted(found)
     return list({locations.absolute(path): path for path in paths}.values())
 

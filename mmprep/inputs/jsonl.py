@@ -7,6 +7,7 @@ from mmprep.errors import UsageError
 from mmprep.inputs import records
 from mmprep.inputs.base import OpenManifest, Slice
 from mmprep.inputs.json_text import BLOCK_CHARACTERS, JsonText, opening_text
+from mmprep.inputs.signatures import foreign_format
 
 _AROUND_A_ROW = " \t\r\n\ufeff\x1a"  # Files that were joined have a BOM, or DOS's end mark, in the middle.
 
@@ -18,6 +19,8 @@ class JsonLines(JsonText):
         return True  # The first line may be the broken one, so JSONL takes whatever no other input does.
 
     def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
+        if what := foreign_format(manifest):
+            raise UsageError(f"{manifest.location}: {what}")
         is_named_as_csv = manifest.location.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
         if is_named_as_csv and not opening_text(manifest).startswith(("{", "[")):
             raise UsageError(f"{manifest.location}: CSV is not read. Save its rows as JSONL or Parquet.")
