@@ -6,15 +6,14 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import pyarrow as pa
 
-from mmprep import locations
 from mmprep.errors import BuildError
 from mmprep.inputs.base import OpenManifest, Slice
 from mmprep.inputs.records import Record
 from mmprep.inputs.registry import INPUTS
+from mmprep.inputs.watching import open_watched
 
 SLICE_ROWS = 4096
 _GZIP_SIGNATURE = b"\x1f\x8b"
@@ -34,16 +33,21 @@ class ManifestSlice:
 
 
 def slices_of(location: str, max_rows: int = SLICE_ROWS) -> Iterator[ManifestSlice]:
-    """Yield a manifest's slices, as it is streamed."""
+    """Yield a manifest's slices, as it is streamed. All are of one state of the file, or else this raises."""
     try:
-        file: Any
-        with locations.open_location(location) as file:
+        with open_watched(location) as (file, check_unchanged):
             is_gzipped = file.peek(2).startswith(_GZIP_SIGNATURE)
             stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if is_gzipped else file
             manifest = OpenManifest(location, stream, stream.peek(_HEAD_BYTES))
             name = next(name for name in INPUTS if INPUTS[name].recognises(manifest))
             for piece in INPUTS[name].slices(manifest, max_rows):
+                check_unchanged()  # The caller may stop at this slice.
                 yield ManifestSlice(location, name, piece)
+    except MemoryError as error:
+        raise BuildError(
+            f"{location}: memory ran out while it was read. Give the build more, or write the file in smaller pieces "
+            "(for Parquet, with a smaller row_group_size)."
+        ) from error
     except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
         raise BuildError(f"{location} cannot be read to its end: {error}. Write or copy the manifest again.") from error
 
