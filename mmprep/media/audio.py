@@ -9,13 +9,16 @@ from av.container import InputContainer
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.media.container import damaged, open_container
-from mmprep.media.damage import CUT_OFF
+from mmprep.media.damage import CUT_OFF, refusing_logged_damage
 from mmprep.media.files import open_media
 from mmprep.media.types import AudioProbe, MediaFile, Plan
 
 _BLOCK_SAMPLES = 1 << 16
 # swresample's default filter of 32 taps lets tones just above the new Nyquist rate through.
 _RESAMPLER = {"filter_size": "128", "cutoff": "0.95", "kaiser_beta": "12"}
+# These codecs have a checksum in each frame, which FFmpeg checks only on request. MP3's is optional, covers only a
+# frame's header and side information, and was written wrongly by some encoders, so it is left out.
+_CHECKSUMMED = ("flac", "wavpack", "ape", "tta", "ac3", "eac3")
 _MAX_RATE = 768_000
 _GAP_SECONDS = 0.1
 _SHORTFALL_SECONDS = 0.5
@@ -27,6 +30,8 @@ def _stream(container: InputContainer) -> av.AudioStream:
         raise RowError(Reason.NO_AUDIO, "it has no audio track. Name a file with audio.")
     if stream.codec_context is None or not 0 < stream.rate <= _MAX_RATE:
         raise RowError(Reason.MEDIA_UNREADABLE, "its audio cannot be decoded. Encode it again, as FLAC.")
+    if stream.codec_context.name in _CHECKSUMMED:
+        stream.codec_context.options = {"err_detect": "crccheck+explode"}
     return stream
 
 
@@ -39,16 +44,22 @@ def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.Au
         try:
             yield from packet.decode()
         except av.InvalidDataError as error:
+            if stream.codec_context.name in ("wavpack", "ape", "tta") and not packet.is_corrupt:
+                raise  # These packets state their size, so this one is whole, and wrong.
             failure = error
 
 
 def probe_audio(file: MediaFile) -> AudioProbe:
-    with open_container(file) as container:
+    with refusing_logged_damage("ogg"), open_container(file) as container:
         stream = _stream(container)
         rate, channels = stream.rate, stream.layout.nb_channels
         lossless = container.format.name in ("wav", "flac") and stream.codec_context.name.startswith(("pcm", "flac"))
         if lossless and stream.duration and stream.time_base:
             samples = round(stream.duration * stream.time_base * rate)
+            if container.format.name == "flac" and stream.start_time:
+                # Damage near the start looks like a late start. Decoding the first packet tells them apart.
+                with refusing_logged_damage("flac"):
+                    next(_frames(container, stream), None)
             is_cut = container.format.name == "wav" and _is_cut_wav(file)
             return AudioProbe(rate, samples, channels, warnings=(CUT_OFF,) if is_cut else ())
         # Other headers leave out the encoder's delay and padding, or guess from the bit rate.
@@ -100,10 +111,22 @@ def _mono(frame: av.AudioFrame, channel: int | None) -> np.ndarray:
     return mono.astype(np.float32) / np.float32(1 if values.dtype.kind == "f" else 2 ** (8 * values.itemsize - 1))
 
 
+def _without_gaps(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    """A FLAC frame states its place. FFmpeg skips one whose header is damaged, which would shift all that follows."""
+    expected = None
+    for frame in frames:
+        if expected is not None and frame.pts is not None and frame.pts > expected:
+            raise damaged(f"audio is missing at {expected / frame.rate:.2f} s")
+        start = expected if frame.pts is None else frame.pts
+        expected = None if start is None else start + frame.samples
+        yield frame
+
+
 def _blocks(file: MediaFile, probe: AudioProbe, channel: int | None) -> Iterator[np.ndarray]:
     with open_container(file) as container:
         waiting, count, total = [], 0, 0
-        for frame in _frames(container, _stream(container)):
+        frames = _frames(container, _stream(container))
+        for frame in _without_gaps(frames) if container.format.name == "flac" else frames:
             if frame.rate != probe.sample_rate:
                 raise damaged("its sample rate changes")
             waiting.append(_mono(frame, channel))

@@ -75,5 +75,6 @@ def video_stream(container: InputContainer, *, threads: int = 1) -> av.VideoStre
     check_frame_size((decoder.height, decoder.width), MAX_VIDEO_PIXELS)
     decoder.options = {"err_detect": "crccheck+explode", "max_pixels": str(2 * MAX_VIDEO_PIXELS)}
     decoder.thread_count = threads
-    decoder.thread_type = "AUTO" if threads > 1 else "NONE"
+    # FFV1 only logs a wrong checksum, which is heard only from the calling thread.
+    decoder.thread_type = "NONE" if threads == 1 else "SLICE" if decoder.name == "ffv1" else "AUTO"
     return stream

@@ -1,7 +1,8 @@
 """Damage that FFmpeg passes over, and then decodes to wrong pictures with no error."""
 
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 
 import av
@@ -15,10 +16,42 @@ CUT_OFF = SampleWarning(WarningCode.CUT_OFF, "the file ends early; only its whol
 
 _ZEROS = bytes(64)
 _ZEROS_THEN_DATA = re.compile(rb"\0{64}[^\0\x01]")
+_PASSED_OVER = re.compile(r"CRC mismatch|decode_frame\(\) failed")
 _RESYNC = re.compile("EBML|exceeds containing")
 
 
-def check_payload(decoder: av.VideoCodecContext, packet: av.Packet) -> None:
+@contextmanager
+def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
+    """Yield a list that gathers the level, the source and the text of each error that FFmpeg logs in this thread."""
+    level = av.logging.get_level()
+    av.logging.set_level(av.logging.ERROR)
+    av.logging.set_skip_repeated(False)
+    try:
+        with av.logging.Capture() as log:
+            yield log
+    finally:
+        av.logging.set_level(level)
+
+
+@contextmanager
+def refusing_logged_damage(source: str) -> Iterator[None]:
+    """Raise after the block if this demuxer or decoder has met damage that it only logs, and passes over."""
+    with _logged_errors() as log:
+        yield
+    if any(name == source and _PASSED_OVER.search(text) for _, name, text in log):
+        raise damaged("a checksum is wrong")
+
+
+def checked_frames(decoder: av.VideoCodecContext, packet: av.Packet) -> list[av.VideoFrame]:
+    """Decode a packet, and raise for the damage that its decoder would conceal."""
+    _check_payload(decoder, packet)
+    if decoder.name != "ffv1":
+        return decoder.decode(packet)
+    with refusing_logged_damage("ffv1"):
+        return decoder.decode(packet)
+
+
+def _check_payload(decoder: av.VideoCodecContext, packet: av.Packet) -> None:
     """Refuse a hole of zeros, as an unfinished download leaves. H.264 and HEVC never hold three zeros in a row."""
     if decoder.name not in ("h264", "hevc") or _ZEROS not in (data := bytes(packet)):
         return
@@ -34,25 +67,19 @@ def check_payload(decoder: av.VideoCodecContext, packet: av.Packet) -> None:
 
 def whole_packets(container: InputContainer, stream: av.VideoStream) -> Generator[av.Packet, None, None]:
     """Yield every stream's packets, and raise where the demuxer has skipped some of the video's."""
-    level = av.logging.get_level()
-    av.logging.set_level(av.logging.ERROR)
-    av.logging.set_skip_repeated(False)
     torn: list[av.Packet] = []  # from a packet that is flagged as corrupt on
-    try:
-        with av.logging.Capture() as log:
-            for packet in container.demux():
-                if packet.stream_index == stream.index and packet.size:
-                    if any(name.startswith("matroska") and _RESYNC.search(text) for _, name, text in log):
-                        raise damaged("the container is broken within")
-                    log.clear()
-                    if torn or packet.is_corrupt:
-                        torn.append(packet)
-                    if len(torn) == 4:
-                        _check_joint(torn, stream)
-                        torn = []
-                yield packet
-    finally:
-        av.logging.set_level(level)
+    with _logged_errors() as log:
+        for packet in container.demux():
+            if packet.stream_index == stream.index and packet.size:
+                if any(name.startswith("matroska") and _RESYNC.search(text) for _, name, text in log):
+                    raise damaged("the container is broken within")
+                log.clear()
+                if torn or packet.is_corrupt:
+                    torn.append(packet)
+                if len(torn) == 4:
+                    _check_joint(torn, stream)
+                    torn = []
+            yield packet
 
 
 def _check_joint(packets: list[av.Packet], stream: av.VideoStream) -> None:

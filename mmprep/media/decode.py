@@ -1,4 +1,4 @@
-"""Files and plans become arrays. All the plans for one video are served in one pass over it."""
+"""Files and plans become arrays. All the plans for one file share a pass over it, as far as memory allows."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media import decord_backend, tensor_file
 from mmprep.media.audio import decode_audio
 from mmprep.media.container import open_container, video_stream
 from mmprep.media.frame_renderer import FrameRenderer
 from mmprep.media.image import animation_frames, decode_image
+from mmprep.media.passes import bounded_passes
 from mmprep.media.probe import may_try_decord
-from mmprep.media.types import AudioProbe, MediaFile, Plan, Probe, VideoProbe
+from mmprep.media.types import AudioProbe, FrameTable, MediaFile, Plan, Probe, VideoProbe, unpack_integers
 from mmprep.media.video_frames import OutOfStep, sequential_frames, sparse_frames
 from mmprep.media.video_probe import probe_video
 from mmprep.media.views import render_views
@@ -32,13 +34,20 @@ class Decoded:
 def decode(
     files: Sequence[MediaFile], probe: Probe, plans: Sequence[Plan], *, backend: str = "auto", threads: int = 1
 ) -> Iterator[Decoded]:
-    """Yield each plan's array as soon as it is whole. `files` is one file, or the frames of a video."""
+    """Yield each plan's array as soon as it is whole. `files` is one file, or the frames of a video.
+
+    Damage in one part of a file need not cost the others, so it is raised only after all that can be had is yielded.
+    """
     if isinstance(probe, VideoProbe):
-        yield from _decode_video(files[0], probe, dict(enumerate(plans)), backend, threads)
+        passes = bounded_passes(dict(enumerate(plans)))
+        yield from _despite_damage(_decode_video(files[0], probe, each, backend, threads) for each in passes)
         return
     if isinstance(probe, AudioProbe):
-        for number, samples in decode_audio(files[0], probe, dict(enumerate(plans))):
-            yield Decoded(number, samples, "pyav", "sequential")
+        tracks: dict[tuple[int, int | None], dict[int, Plan]] = defaultdict(dict)
+        for number, plan in enumerate(plans):
+            tracks[plan.sample_rate, plan.channel][number] = plan
+        passes = [each for track in tracks.values() for each in bounded_passes(track)]
+        yield from _despite_damage(_decode_audio(files[0], probe, each) for each in passes)
         return
     for number, plan in enumerate(plans):
         if plan.kind == "image":
@@ -46,6 +55,25 @@ def decode(
         else:
             frames = [_decode_frame_file(files[index], plan) for index in plan.frame_indices]
             yield Decoded(number, np.concatenate(frames), "pillow", "frame_files")
+
+
+def _despite_damage(passes: Iterator[Iterator[Decoded]]) -> Iterator[Decoded]:
+    """Run every pass, and then raise the first damage that one of them met."""
+    message = None
+    for each in passes:
+        try:
+            yield from each
+        except RowError as error:
+            if error.reason != Reason.MEDIA_DAMAGED:
+                raise
+            message = message or error.message
+    if message is not None:
+        raise RowError(Reason.MEDIA_DAMAGED, message)
+
+
+def _decode_audio(file: MediaFile, probe: AudioProbe, plans: dict[int, Plan]) -> Iterator[Decoded]:
+    for number, samples in decode_audio(file, probe, plans):
+        yield Decoded(number, samples, "pyav", "sequential")
 
 
 def _decode_frame_file(file: MediaFile, plan: Plan) -> np.ndarray:
@@ -66,12 +94,53 @@ def _decode_video(
         yield from _gather(animation_frames(file, _wanted(left)), render_views, left, "pillow", "sequential")
     elif probe.backend == "pyav":
         try:
-            yield from _decode_with_pyav(file, probe, left, threads)
+            yield from _decode_around_damage(file, probe, left, threads)
         except RowError as error:
             if not may_try_decord(error, backend):
                 raise
     if left:
         yield from _gather(decord_backend.frames(file, _wanted(left)), render_views, left, "decord", "sequential")
+
+
+def _decode_around_damage(file: MediaFile, probe: VideoProbe, left: dict[int, Plan], threads: int) -> Iterator[Decoded]:
+    """Decode in one pass. If that meets damage, go on with the GOPs after it, where the video's table allows that."""
+    try:
+        yield from _decode_with_pyav(file, probe, left, threads)
+        return
+    except RowError as error:
+        if error.reason != Reason.MEDIA_DAMAGED or probe.table is None or len(left) < 2:
+            raise
+        message = error.message
+    yield from _decode_intact_gops(file, probe.table, left)
+    if left:
+        raise RowError(Reason.MEDIA_DAMAGED, message)
+
+
+def _decode_intact_gops(file: MediaFile, table: FrameTable, left: dict[int, Plan]) -> Iterator[Decoded]:
+    """Yield the plans that want no frame from a GOP's first fault to that GOP's end. The others stay in `left`."""
+    gop_of_frame = np.searchsorted(unpack_integers(table.keyframe_pts), unpack_integers(table.pts), "right")
+    hopeful = dict(left)
+    while hopeful:
+        wanted = _wanted(hopeful)
+        unread = set(wanted)
+        try:
+            with open_container(file, quick=True) as container:
+                frames = _ticked_off(sparse_frames(container, video_stream(container), wanted, table), unread)
+                for item in _gather(frames, FrameRenderer(), hopeful, "pyav", "sparse"):
+                    del left[item.number]
+                    yield item
+        except (OutOfStep, RowError) as error:
+            if isinstance(error, RowError) and error.reason != Reason.MEDIA_DAMAGED:
+                raise
+            first_lost = min(unread, default=0)
+            lost = {index for index in unread if gop_of_frame[index] == gop_of_frame[first_lost]}
+            hopeful = {number: plan for number, plan in hopeful.items() if lost.isdisjoint(plan.frame_indices)}
+
+
+def _ticked_off(frames: Iterator[tuple[int, Any]], unread: set[int]) -> Iterator[tuple[int, Any]]:
+    for index, frame in frames:
+        unread.remove(index)
+        yield index, frame
 
 
 def _decode_with_pyav(file: MediaFile, probe: VideoProbe, left: dict[int, Plan], threads: int) -> Iterator[Decoded]:

@@ -17,7 +17,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.hashing import key_of
 from mmprep.media import http
-from mmprep.media.types import Download, MediaFile, MediaSource
+from mmprep.media.types import Download, MediaFile, MediaSource, SourceKind
 
 NAMELESS_BYTES = 8
 
@@ -36,11 +36,11 @@ class Search:
     download: Download | None = None  # None refuses http(s)
 
 
-def locate(source: MediaSource, search: Search) -> tuple[MediaFile, bytes]:
-    """Return the file that `source` names, and a stamp that changes whenever the file may have."""
+def locate(source: MediaSource, search: Search) -> MediaFile:
+    """Return the file that `source` names, with its stamp."""
     if source.span is not None:
-        file = MediaFile(source.kind, source.path, source.span[1], source.span)
-        return file, key_of(source.kind, os.path.basename(source.path), source.span)
+        stamp = key_of(source.kind, os.path.basename(source.path), source.span)
+        return MediaFile(source.kind, source.path, source.span[1], source.span, stamp=stamp)
     places = _places(source, search)
     for place in places:
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -50,7 +50,35 @@ def locate(source: MediaSource, search: Search) -> tuple[MediaFile, bytes]:
     raise RowError(Reason.MEDIA_MISSING, f"no such file. Tried {', '.join(map(locations.redacted, places))}. {fix}.")
 
 
-def _found(source: MediaSource, place: str, search: Search) -> tuple[MediaFile, bytes]:
+def namesakes(source: MediaSource, search: Search, first: MediaFile) -> list[MediaFile]:
+    """Return the other files that a relative path names, under later media roots than the one where `first` is."""
+    if len(search.roots) < 2 or first.is_inline or not locations.is_local(source.path):
+        return []
+    found = []
+    for root in search.roots:
+        places = dict.fromkeys(_joined(root, spelling) for spelling in _spellings(source.path))
+        for place in () if first.location in places else places:
+            try:
+                found.append(_found(source, place, search))
+                break
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except RowError as error:
+                if error.reason != Reason.NOT_A_FILE:
+                    raise
+    return found
+
+
+def ambiguous(other: MediaFile) -> RowError:
+    return RowError(
+        Reason.MEDIA_AMBIGUOUS,
+        f"another --media-root holds a different file under the same path ({other.name}), so either may be meant. "
+        "Write absolute paths, or put each manifest beside its media and give no --media-root. "
+        "A root for each manifest is what [[sources]] is for, which this version does not have yet.",
+    )
+
+
+def _found(source: MediaSource, place: str, search: Search) -> MediaFile:
     if (scheme := locations.scheme_of(place)) in locations.HTTP:
         if search.download is None:
             raise RowError(
@@ -61,15 +89,28 @@ def _found(source: MediaSource, place: str, search: Search) -> tuple[MediaFile, 
         stamp = key_of(source.kind, place, size, mark)
         download = replace(search.download, path=os.path.join(search.download.path, stamp.hex()))
         size = os.path.getsize(http.fetch(place, download)) if size is None else size
-        return MediaFile(source.kind, place, size, download=download), stamp
-    if scheme is not None:
+        return MediaFile(source.kind, place, size, download=download, stamp=stamp)
+    return stamped(source.kind, place)
+
+
+def stamped(kind: SourceKind, place: str) -> MediaFile:
+    """Return the local file or the object as it is now."""
+    marks: tuple[int | str, ...]
+    if locations.is_local(place):
+        found = os.stat(place)
+        if not stat.S_ISREG(found.st_mode):
+            what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe, a socket or a device"
+            raise RowError(Reason.NOT_A_FILE, f"it is {what} ({place}). Name a regular file.")
+        size, marks = found.st_size, (found.st_mtime_ns, found.st_ctime_ns)
+    else:
         size, mark = locations.describe_object(place)
-        return (file := MediaFile(source.kind, place, size)), key_of(file, mark)
-    found = os.stat(place)
-    if not stat.S_ISREG(found.st_mode):
-        what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe, a socket or a device"
-        raise RowError(Reason.NOT_A_FILE, f"it is {what} ({place}). Name a regular file.")
-    return (file := MediaFile(source.kind, place, found.st_size)), key_of(file, found.st_mtime_ns, found.st_ctime_ns)
+        marks = (mark,)
+    # Earlier builds have cached each file's hash under this key, so its form stays.
+    return MediaFile(kind, place, size, stamp=key_of((kind, place, size, None, None), *marks))
+
+
+def _spellings(path: str) -> list[str]:
+    return [path, path.replace("\\", "/"), os.path.expanduser(path)]
 
 
 def _places(source: MediaSource, search: Search) -> list[str]:
@@ -80,7 +121,7 @@ def _places(source: MediaSource, search: Search) -> list[str]:
         written = path[len("file://") :].removeprefix("localhost")
         spellings = [written, unquote(written)]
     elif scheme is None:
-        spellings = [path, path.replace("\\", "/"), os.path.expanduser(path)]
+        spellings = _spellings(path)
     elif scheme in search.schemes or scheme in locations.HTTP:
         return [path]
     else:
@@ -107,7 +148,7 @@ def open_media(file: MediaFile) -> IO[bytes]:
 
 
 def is_sampled(file: MediaFile) -> bool:
-    return file.size > _HASH_WHOLE_BYTES[file.kind] and file.span is None
+    return file.size > _HASH_WHOLE_BYTES[file.kind] and not file.is_inline
 
 
 def content_id(file: MediaFile) -> bytes:

@@ -20,7 +20,6 @@ _TRANSIENT_ERRNOS = {
     errno.EIO,
     errno.EMFILE,
     errno.ENFILE,
-    errno.ENOMEM,
     errno.ENOTCONN,
     errno.ESTALE,
     errno.ETIMEDOUT,
@@ -34,17 +33,37 @@ _TRANSIENT_PHRASES = (
     "input/output error",
     "stale file handle",
 )
+# Pillow, decord and torch report a failed allocation as text.
+_MEMORY_PHRASES = ("out of memory", "allocate memory", "bad_alloc", "memory allocation")
 # These depend on the file's content alone, so a later build need not try again.
 PERMANENT_REASONS = frozenset({Reason.MEDIA_UNREADABLE, Reason.MEDIA_DAMAGED, Reason.MEDIA_TOO_LARGE, Reason.NO_AUDIO})
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    return any(phrase in _text_of(error) for phrase in _MEMORY_PHRASES)
+
+
+def out_of_memory() -> RowError:
+    return RowError(
+        Reason.OUT_OF_MEMORY,
+        "its worker ran out of memory. The next build tries again; give the build more memory, lower --workers, "
+        "or ask for fewer frames or pixels.",
+    )
+
+
+def _text_of(error: BaseException) -> str:
+    """`strerror` leaves out the file's name, which could hold any phrase."""
+    return str(getattr(error, "strerror", None) or error).lower()
 
 
 def is_transient(error: BaseException) -> bool:
     if isinstance(error, RowError | MmprepError):
         return False
-    if isinstance(error, MemoryError | ConnectionError | TimeoutError):
+    if isinstance(error, ConnectionError | TimeoutError) or is_out_of_memory(error):
         return True
-    # `strerror` leaves out the file's name, which could hold any phrase.
-    text = str(getattr(error, "strerror", None) or error).lower()
+    text = _text_of(error)
     return getattr(error, "errno", None) in _TRANSIENT_ERRNOS or any(phrase in text for phrase in _TRANSIENT_PHRASES)
 
 
@@ -67,6 +86,8 @@ def with_retries(action: Callable[[], T], settings: DecodeSettings) -> T:
                     raise RowError(Reason.MEDIA_IO_ERROR, f"{describe(error)}. Make the file readable.") from error
                 raise
             if attempts > settings.retries:
+                if is_out_of_memory(error):
+                    raise out_of_memory() from error
                 raise RowError(
                     Reason.MEDIA_IO_ERROR,
                     f"{describe(error)}, after {attempts} attempt{'s' if attempts > 1 else ''}. "
@@ -80,7 +101,7 @@ def result_or_error(action: Callable[[], T], settings: DecodeSettings) -> T | Ro
     try:
         return with_retries(action, settings)
     except RowError as error:
-        return error
+        return RowError(error.reason, error.message)  # Its traceback would keep the decoder's arrays alive.
 
 
 def retry_wait_seconds(settings: DecodeSettings) -> float:

@@ -51,10 +51,16 @@ class MediaFile(Struct, frozen=True, array_like=True):
     size: int
     span: tuple[int, int] | None = None
     download: Download | None = None
+    stamp: bytes = b""  # It changes whenever the file may have.
+    content: bytes = b""  # the hash of its content, once that is known
+
+    @property
+    def is_inline(self) -> bool:
+        return self.span is not None
 
     @property
     def name(self) -> str:
-        return redacted(self.location) if self.span is None else f"the inline {self.kind}"
+        return f"the inline {self.kind}" if self.is_inline else redacted(self.location)
 
 
 class FrameTable(Struct, frozen=True):

@@ -8,7 +8,7 @@ import numpy as np
 from av.container import InputContainer
 
 from mmprep.media.container import damaged
-from mmprep.media.damage import check_payload
+from mmprep.media.damage import checked_frames
 from mmprep.media.types import FrameTable, unpack_integers
 
 
@@ -23,9 +23,8 @@ def frames_in_order(container: InputContainer, stream: av.VideoStream) -> Iterat
         if not packet.size and packet.dts is not None:
             continue  # A dropped frame. An empty packet would end the decoder.
         start = packet if start is None and packet.is_keyframe else start
-        check_payload(stream.codec_context, packet)
         try:
-            frames = packet.decode()
+            frames = checked_frames(stream.codec_context, packet)
         except av.InvalidDataError:
             if count or (start is not None and (packet.pts or 0) >= (start.pts or 0)):
                 raise
@@ -124,8 +123,7 @@ def _decode_run(
                 continue  # It leads an open GOP: it needs the GOP before, and no later frame needs it.
             if may_skip:
                 decoder.skip_frame = "DEFAULT" if packet.pts in targets or packet.pts == keyframe_pts else "NONREF"
-            check_payload(decoder, packet)
-            yield from decoder.decode(packet)
+            yield from checked_frames(decoder, packet)
             unfed.discard(packet.pts)
             if not unfed:
                 break

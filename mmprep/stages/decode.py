@@ -8,9 +8,10 @@ import numpy as np
 
 from mmprep.codes import Reason
 from mmprep.errors import BuildError, RowError
+from mmprep.media.changes import Watch
 from mmprep.media.decode import Decoded
 from mmprep.media.decode import decode as decode_plans
-from mmprep.media.retry import PERMANENT_REASONS, result_or_error
+from mmprep.media.retry import PERMANENT_REASONS, out_of_memory, result_or_error
 from mmprep.media.types import MediaFile, decode_plan, decode_probe
 from mmprep.packing.order import inverse
 from mmprep.recipe.schema import DecodeSettings
@@ -82,6 +83,8 @@ def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | No
         if not is_missing.any():
             break
         failures |= _decode_requests(context, files, plans, request_of_item[is_missing], cache)
+        if len(copies := _requests_for_copies(files, plans, failures)):
+            _decode_requests(context, files, plans, copies, cache)
         cache = open_media_cache(context.folder)
         record_of_item = find_outcomes(cache, keys, salts)
         is_missing = (record_of_item < 0) & ~np.isin(keys, np.array(list(failures), KEY_DTYPE))
@@ -95,6 +98,19 @@ def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | No
     items = Items(item_of_request, record_of_item, cache.records)
     _reject_entries(ledger, items, np.flatnonzero(~is_stored[item_of_request]), failures)
     return items
+
+
+def _requests_for_copies(files: Files, plans: Plans, failures: _Failures) -> np.ndarray:
+    """For each item whose file has changed, return a request that names another file with its content, if any does."""
+    changed = [key for key, error in failures.items() if error.reason == Reason.MEDIA_CHANGED]
+    if not changed:
+        return np.empty(0, np.int64)
+    keys = plans.requests.column("key")
+    requests = np.flatnonzero(np.isin(keys, np.array(changed, KEY_DTYPE)))
+    file_of_request = files.file_of_mention[plans.first_mentions_of(requests)]
+    first_requests, item_of_request = distinct(keys[requests])
+    copies = requests[file_of_request != file_of_request[first_requests][item_of_request]]
+    return copies[distinct(keys[copies])[0]]
 
 
 def _is_stored(cache: Cache, records: np.ndarray) -> np.ndarray:
@@ -204,7 +220,7 @@ _writer: MediaWriter | None = None  # A worker's open shard outlives its jobs.
 def _run_passes(shared: _Shared, passes: list[_Pass]) -> list[_Failures]:
     global _writer
     _writer = _writer or MediaWriter(shared.folder, tensors=shared.tensors_per_shard)
-    return [_run_pass(shared, each, each.keys, _writer) for each in passes]
+    return [_run_pass(shared, each, _writer) for each in passes]
 
 
 def _seal_shard() -> None:
@@ -214,22 +230,22 @@ def _seal_shard() -> None:
         writer.seal()
 
 
-def _run_pass(shared: _Shared, wanted: _Pass, keys: list[bytes], writer: MediaWriter) -> _Failures:
-    """Store the items of a pass that have these keys. Return the errors of those that failed."""
-    decoder = _Decoder(shared, wanted, keys)
+def _run_pass(shared: _Shared, wanted: _Pass, writer: MediaWriter) -> _Failures:
+    """Store the items of a pass. Return the errors of those that failed."""
+    decoder = _Decoder(shared, wanted)
+    failures: _Failures = {}
     while decoder.left:
         # Only reading is retried and blamed on the file. A failure to store, such as a full disk, is the build's.
         result = result_or_error(decoder.next_item, shared.settings)
         if isinstance(result, RowError):
-            if len(decoder.left) == 1 or result.reason != Reason.MEDIA_DAMAGED:
-                return dict.fromkeys(decoder.left, result)
-            failures: _Failures = {}
-            for key in decoder.left:  # Damage in one clip of a file need not cost the others.
-                failures |= _run_pass(shared, wanted, [key], writer)
-            return failures
+            return failures | dict.fromkeys(decoder.left, result)
         key, item = result
         encoding = encoding_for(shared.settings.store, decoder.left.pop(key).kind)
-        stored = CODECS[encoding].encode(item.data)
+        try:
+            stored = CODECS[encoding].encode(item.data)
+        except MemoryError:
+            failures[key] = out_of_memory()
+            continue
         writer.add(
             key,
             stored.tensor,
@@ -238,24 +254,32 @@ def _run_pass(shared: _Shared, wanted: _Pass, keys: list[bytes], writer: MediaWr
             backend=item.backend,
             method=item.method,
         )
-    return {}
+    return failures
 
 
 class _Decoder:
     """This decodes a pass item by item. After an exception it starts again, with the plans that are still `left`."""
 
-    def __init__(self, shared: _Shared, wanted: _Pass, keys: list[bytes]) -> None:
+    def __init__(self, shared: _Shared, wanted: _Pass) -> None:
         self._shared, self._files, self._probe = shared, wanted.files, decode_probe(wanted.probe)
-        plans = dict(zip(wanted.keys, wanted.plans, strict=True))
-        self.left = {key: decode_plan(plans[key]) for key in keys}
+        self.left = dict(zip(wanted.keys, map(decode_plan, wanted.plans), strict=True))
+        self._watch = Watch(wanted.files)
         self._running: Iterator[tuple[bytes, Decoded]] | None = None
 
     def next_item(self) -> tuple[bytes, Decoded]:
-        running = self._running or self._start()
-        self._running = None  # It stays so if `next` raises, and the next call then starts again.
-        result = next(running)
-        self._running = running
-        return result
+        """Return an item that was decoded from the content which its key stands for."""
+        try:
+            return self._watch.read(self._advance, restart=self._restart)
+        except Exception:
+            self._restart()
+            raise
+
+    def _restart(self) -> None:
+        self._running = None
+
+    def _advance(self) -> tuple[bytes, Decoded]:
+        self._running = self._running or self._start()
+        return next(self._running)
 
     def _start(self) -> Iterator[tuple[bytes, Decoded]]:
         keys, plans = list(self.left), list(self.left.values())

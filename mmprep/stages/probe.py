@@ -2,6 +2,7 @@
 
 A file goes through three steps. Locating gives its place and a stamp of its size and times. Identifying gives a hash
 of its content, and is cached by the stamp. Probing gives its size and its frames, and is cached by the content.
+Neither is cached unless the file still has its stamp afterwards.
 """
 
 import os
@@ -18,9 +19,11 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep import locations
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.hashing import key_of
-from mmprep.media.files import Search, content_id, is_sampled, locate
+from mmprep.media.changes import Watch
+from mmprep.media.files import Search, ambiguous, content_id, is_sampled, locate, namesakes
 from mmprep.media.probe import probe as probe_file
 from mmprep.media.retry import PERMANENT_REASONS, result_or_error
 from mmprep.media.types import Download, MediaFile, MediaSource
@@ -86,18 +89,21 @@ class _Prober:
     def table(self, sources: list[bytes]) -> pa.Table:
         """Return a row of `FILES` for each encoded `MediaSource`."""
         located = dict(run_on_files(self._context, _locate_files, self._shared, sources, _locate_seconds))
-        files_with_stamps = [result for result in located.values() if not isinstance(result, RowError)]
-        stamps = dict(files_with_stamps)
-        salts = {file: stamp if is_sampled(file) else NO_SALT for file, stamp in stamps.items()}
-        contents, _ = self._look_up(self._content_cache, stamps, salts, _identify_files, _identify_seconds, None)
+        found = [files for source in sources if not isinstance(files := located[source], RowError)]
+        stamps = {file: file.stamp for files in found for file in files}
+        contents, _ = self._look_up(self._content_cache, stamps, _identify_files, _identify_seconds, None)
+        identified = {
+            file: msgspec.structs.replace(file, content=content)
+            for file, *_ in found
+            if not isinstance(content := contents[file], RowError)
+        }
 
         backend = self._context.recipe.decode.backend
         probe_keys = {
-            file: key_of(ALGORITHMS["probe"], content, backend if file.kind == "video" else None)
-            for file, content in contents.items()
-            if not isinstance(content, RowError)
+            file: key_of(ALGORITHMS["probe"], file.content, backend if file.kind == "video" else None)
+            for file in identified.values()
         }
-        probes, count = self._look_up(self._probe_cache, probe_keys, salts, _probe_files, _probe_seconds, self._advance)
+        probes, count = self._look_up(self._probe_cache, probe_keys, _probe_files, _probe_seconds, self._advance)
         self._context.done.files_probed += count
         self._advance(len(sources) - count)
 
@@ -107,34 +113,64 @@ class _Prober:
                 path = msgspec.msgpack.decode(source, type=MediaSource).path
                 rows.append(_file_row(locations.redacted(path)[:500], result, None) | {"salt": NO_SALT})
             else:
-                file, _ = result
-                about = {"file": msgspec.msgpack.encode(file), "salt": salts[file]}
-                rows.append(_file_row(file.name, contents[file], probes.get(file)) | about)
+                file = identified.get(result[0], result[0])
+                about = {"file": msgspec.msgpack.encode(file), "salt": _salt(file)}
+                rows.append(_file_row(file.name, _agreed_content(result, contents), probes.get(file)) | about)
         return table_of(rows, FILES)
 
     def _look_up(
         self,
         cache: Cache,
         keys: dict[MediaFile, bytes],
-        salts: dict[MediaFile, bytes],
         function: Callable[[_Shared, list[MediaFile]], list[Any]],
         cost_seconds: Callable[[MediaFile], float],
         advance: Advance | None,
     ) -> tuple[_Outcomes, int]:
-        """Return each file's outcome, from the cache or else from `function`, and on how many files that ran."""
-        file_of_key = {key: file for file, key in keys.items()}
-        outcomes = _cached_outcomes(cache, list(file_of_key), [salts[file] for file in file_of_key.values()])
+        """Return each file's outcome, from the cache or else from `function`, and for how many keys that ran."""
+        file_of_key = _first_of_each_key(keys)
+        outcomes = _cached_outcomes(cache, list(file_of_key), list(map(_salt, file_of_key.values())))
         missing = [file for key, file in file_of_key.items() if key not in outcomes]
-        for file, outcome in run_on_files(self._context, function, self._shared, missing, cost_seconds):
-            outcomes[keys[file]] = outcome
-            if not isinstance(outcome, RowError):
-                cache.add({"key": keys[file], "value": outcome})
-            elif outcome.reason in PERMANENT_REASONS:
-                cache.add(failure_record(keys[file], salts[file], outcome))
-            if advance is not None:
-                advance(1)
+        count = len(missing)
+        changed: _Outcomes = {}
+        while missing:
+            for file, outcome in run_on_files(self._context, function, self._shared, missing, cost_seconds):
+                if isinstance(outcome, RowError) and outcome.reason == Reason.MEDIA_CHANGED:
+                    changed[file] = outcome
+                    continue
+                outcomes[keys[file]] = outcome
+                if not isinstance(outcome, RowError):
+                    cache.add({"key": keys[file], "value": outcome})
+                elif outcome.reason in PERMANENT_REASONS:
+                    cache.add(failure_record(keys[file], _salt(file), outcome))
+                if advance is not None:
+                    advance(1)
+            # Where a file has changed, a copy of its old content is read in its place.
+            copies = {file: key for file, key in keys.items() if key not in outcomes and file not in changed}
+            missing = list(_first_of_each_key(copies).values())
         cache.flush()
-        return {file: outcomes[key] for file, key in keys.items()}, len(missing)
+        return {file: changed.get(file) or outcomes[key] for file, key in keys.items()}, count
+
+
+def _first_of_each_key(keys: dict[MediaFile, bytes]) -> dict[bytes, MediaFile]:
+    file_of_key: dict[bytes, MediaFile] = {}
+    for file, key in keys.items():
+        file_of_key.setdefault(key, file)
+    return file_of_key
+
+
+def _salt(file: MediaFile) -> bytes:
+    return file.stamp if is_sampled(file) else NO_SALT
+
+
+def _agreed_content(files: list[MediaFile], contents: _Outcomes) -> bytes | RowError:
+    """Return the hash that all the files under one path share, or why they share none."""
+    content = contents[files[0]]
+    for other in () if isinstance(content, RowError) else files[1:]:
+        if isinstance(theirs := contents[other], RowError):
+            return RowError(theirs.reason, f"it cannot be compared with {other.name}: {theirs.message}")
+        if theirs != content:
+            return ambiguous(other)
+    return content
 
 
 def _cached_outcomes(cache: Cache, keys: list[bytes], salts: list[bytes]) -> dict[bytes, bytes | RowError]:
@@ -177,22 +213,28 @@ def _probe_seconds(file: MediaFile) -> float:
 # What follows runs in a worker.
 
 
-def _locate_files(shared: _Shared, sources: list[bytes]) -> list[tuple[MediaFile, bytes] | RowError]:
-    def located(encoded: bytes) -> tuple[MediaFile, bytes]:
+def _locate_files(shared: _Shared, sources: list[bytes]) -> list[list[MediaFile] | RowError]:
+    """Return each source's file, followed by those that the same path names under other media roots."""
+
+    def located(encoded: bytes) -> list[MediaFile]:
         source = msgspec.msgpack.decode(encoded, type=MediaSource)
         if source.span is not None:  # Inline media lies in one of the dataset's work files.
             source = msgspec.structs.replace(source, path=shared.folder.path(source.path))
-        return locate(source, shared.search)
+        file = locate(source, shared.search)
+        return [file, *namesakes(source, shared.search, file)]
 
     return [result_or_error(partial(located, source), shared.settings) for source in sources]
 
 
 def _identify_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | RowError]:
-    return [result_or_error(partial(content_id, file), shared.settings) for file in files]
+    def identified(file: MediaFile) -> bytes:
+        return Watch([file]).read(partial(content_id, file))
+
+    return [result_or_error(partial(identified, file), shared.settings) for file in files]
 
 
 def _probe_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | RowError]:
     def encoded_probe(file: MediaFile) -> bytes:
-        return msgspec.msgpack.encode(probe_file(file, shared.settings.backend))
+        return msgspec.msgpack.encode(Watch([file]).read(partial(probe_file, file, shared.settings.backend)))
 
     return [result_or_error(partial(encoded_probe, file), shared.settings) for file in files]

@@ -1,0 +1,18 @@
+"""One relative path may be found under several media roots."""
+
+from tests.support.media import scene
+from tests.support.rows import image_row, reasons
+
+
+def test_a_path_that_names_different_files_under_two_roots_is_rejected(build, tmp_path):
+    for root, seeds in {"one": (1, 3, 4), "two": (2, 3), ".": (5, 6, 7)}.items():
+        (tmp_path / root / "images").mkdir(parents=True)
+        for number, seed in enumerate(seeds):
+            scene(64, 64, seed).save(tmp_path / root / f"images/{number}.bmp")
+    rows = [*(image_row(f"images/{number}.bmp") for number in range(3)), image_row(tmp_path / "two/images/0.bmp")]
+    roots = (str(tmp_path / "one"), str(tmp_path / "two"))
+    dataset = build(rows, media_roots=roots)
+    assert reasons(dataset) == {1: "media_ambiguous"}
+    message = dataset.rejects["message"][0].as_py()
+    assert all(part in message for part in ("one/images/0.bmp", "two/images/0.bmp", "absolute paths", "[[sources]]"))
+    assert reasons(build(media_roots=roots[:1])) == {}
