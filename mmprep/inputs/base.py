@@ -17,6 +17,7 @@ class OpenManifest:
     location: str
     stream: IO[bytes]
     head: bytes  # its first bytes, by which an input recognises it
+    container: bytes | None = None  # where workers can open the same bytes to read media in place, if they can
 
 
 @dataclass(frozen=True)

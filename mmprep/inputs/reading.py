@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from itertools import islice
 
 import pyarrow as pa
 
+from mmprep import locations
 from mmprep.errors import BuildError
 from mmprep.inputs.base import OpenManifest, Slice
 from mmprep.inputs.records import Record
@@ -27,22 +29,24 @@ class ManifestSlice:
     manifest: str
     input_name: str
     slice: Slice
+    container: bytes | None  # See `OpenManifest`.
 
     def records(self) -> Iterator[Record]:
         return islice(INPUTS[self.input_name].read(self.slice.content), self.slice.rows)
 
 
-def slices_of(location: str, max_rows: int = SLICE_ROWS) -> Iterator[ManifestSlice]:
+def slices_of(location: str, max_rows: int = SLICE_ROWS, *, workers_see_it: bool = True) -> Iterator[ManifestSlice]:
     """Yield a manifest's slices, as it is streamed. All are of one state of the file, or else this raises."""
     try:
         with open_watched(location) as (file, check_unchanged):
             is_gzipped = file.peek(2).startswith(_GZIP_SIGNATURE)
             stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if is_gzipped else file
-            manifest = OpenManifest(location, stream, stream.peek(_HEAD_BYTES))
+            container = _container(location) if workers_see_it and not is_gzipped else None
+            manifest = OpenManifest(location, stream, stream.peek(_HEAD_BYTES), container)
             name = next(name for name in INPUTS if INPUTS[name].recognises(manifest))
             for piece in INPUTS[name].slices(manifest, max_rows):
                 check_unchanged()  # The caller may stop at this slice.
-                yield ManifestSlice(location, name, piece)
+                yield ManifestSlice(location, name, piece, container)
     except MemoryError as error:
         raise BuildError(
             f"{location}: memory ran out while it was read. Give the build more, or write the file in smaller pieces "
@@ -50,6 +54,14 @@ def slices_of(location: str, max_rows: int = SLICE_ROWS) -> Iterator[ManifestSli
         ) from error
     except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
         raise BuildError(f"{location} cannot be read to its end: {error}. Write or copy the manifest again.") from error
+
+
+def _container(location: str) -> bytes | None:
+    """Return the name by which another process opens this manifest. A pipe or a deleted file has none."""
+    if not locations.is_local(location):
+        return os.fsencode(location)
+    path = os.path.realpath(location)
+    return os.fsencode(path) if os.path.isfile(path) else None
 
 
 def read_records(location: str) -> Iterator[Record]:

@@ -1,7 +1,7 @@
 """A record is one row as an input gives it: still as JSON text, or as values that a table held."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from mmprep import jsonvalues
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest.values import MAX_NESTING, is_too_deep, kind_of
+from mmprep.media.types import Address
 
 MAX_ROW_CHARACTERS = 256 << 20
 TOO_LONG = ""  # This stands in for the text of a row that is over the limit.
@@ -36,6 +37,8 @@ class ValueRecord:
 
     line: int
     values: dict[str, Any]
+    # The container and the address of each value of bytes that can be read again in place, by that value's `id`.
+    addresses: dict[int, tuple[bytes, Address]] = field(default_factory=dict)
 
     @cached_property
     def text(self) -> str:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import IO
 from urllib.parse import unquote
 
-import xxhash
 from msgspec.structs import replace
 
 from mmprep import locations
@@ -17,6 +16,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.hashing import key_of
 from mmprep.media import http
+from mmprep.media.members import hash_state, read_member
 from mmprep.media.types import Download, MediaFile, MediaSource, SourceKind
 
 NAMELESS_BYTES = 8
@@ -38,6 +38,8 @@ class Search:
 
 def locate(source: MediaSource, search: Search) -> MediaFile:
     """Return the file that `source` names, with its stamp."""
+    if source.member is not None:
+        return MediaFile(source.kind, "", source.member.size, member=source.member, stamp=source.member.content)
     if source.span is not None:
         stamp = key_of(source.kind, os.path.basename(source.path), source.span)
         return MediaFile(source.kind, source.path, source.span[1], source.span, stamp=stamp)
@@ -140,6 +142,8 @@ def _joined(folder: str, path: str) -> str:
 def open_media(file: MediaFile) -> IO[bytes]:
     if file.download is not None:
         return open(http.fetch(file.location, file.download), "rb")
+    if file.member is not None:
+        return io.BytesIO(read_member(file.kind, file.member))
     if file.span is None:
         return locations.open_location(file.location, file.size)
     with locations.open_location(file.location, sum(file.span)) as stream:
@@ -157,7 +161,9 @@ def content_id(file: MediaFile) -> bytes:
     Of a large file only some blocks are read. Its name then counts too, so that two files which differ only
     between those blocks are never taken for each other. The first `NAMELESS_BYTES` never depend on the name.
     """
-    state = xxhash.xxh3_128(f"{file.kind}:{file.size}:".encode())
+    if file.member is not None:
+        return file.member.content
+    state = hash_state(file.kind, file.size)
     with open_media(file) as stream:
         if not is_sampled(file):
             while block := stream.read(1 << 20):

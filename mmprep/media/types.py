@@ -15,6 +15,8 @@ Kind = Literal["image", "video", "audio"]
 SourceKind = Literal["image", "video", "audio", "tensor"]
 Size = tuple[int, int]  # height, width
 
+IN_PLACE_BYTES = 4096  # A table's values of at least this size are read where they lie. Smaller ones are copied.
+
 
 def pack_integers(values: np.ndarray) -> bytes:
     """Compress a sorted array. Steady timestamps shrink to a few bytes."""
@@ -25,14 +27,45 @@ def unpack_integers(data: bytes) -> np.ndarray:
     return np.cumsum(np.frombuffer(zlib.decompress(data), np.int64))
 
 
+class Cell(Struct, frozen=True, array_like=True, tag="cell"):
+    """This is the address of a value in a Parquet file."""
+
+    row: int  # counted from 0, through all the row groups
+    path: tuple[str | int, ...]  # the column, and then the keys and indices within it
+
+
+class PageSpan(Struct, frozen=True, array_like=True, tag="page"):
+    """This is the address of a value in a Parquet page that is too large to hold."""
+
+    codec: str
+    start: int  # the offset in the file to decompress from
+    end: int  # of the page
+    skip: int  # how many bytes then come before the value
+    size: int
+    checksum: bytes
+
+
+Address = Cell | PageSpan
+
+
+class Member(Struct, frozen=True, array_like=True):
+    """A member is media within a manifest. Its hash is taken when its row is read, and checked at each later read."""
+
+    container: bytes  # the manifest's full location, as the file system spells it
+    address: Address
+    size: int
+    content: bytes
+
+
 class MediaSource(Struct, frozen=True, omit_defaults=True):
     """A media file as a row names it. `kind` says how to read it."""
 
     kind: SourceKind
     path: str = ""
     manifest_folder: str = ""
-    data: bytes | None = None  # Inline media. The read stage moves it to a file, and sets `path` and `span`.
-    span: tuple[int, int] | None = None  # offset, size
+    data: bytes | None = None  # Inline media. The read stage moves it to a file, or replaces it with `member`.
+    span: tuple[int, int] | None = None  # offset and size in the work file at `path`
+    member: Member | None = None
 
 
 class Download(Struct, frozen=True, array_like=True):
@@ -51,12 +84,13 @@ class MediaFile(Struct, frozen=True, array_like=True):
     size: int
     span: tuple[int, int] | None = None
     download: Download | None = None
+    member: Member | None = None
     stamp: bytes = b""  # It changes whenever the file may have.
     content: bytes = b""  # the hash of its content, once that is known
 
     @property
     def is_inline(self) -> bool:
-        return self.span is not None
+        return self.span is not None or self.member is not None
 
     @property
     def name(self) -> str:

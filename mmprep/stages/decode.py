@@ -11,6 +11,7 @@ from mmprep.errors import BuildError, RowError
 from mmprep.media.changes import Watch
 from mmprep.media.decode import Decoded
 from mmprep.media.decode import decode as decode_plans
+from mmprep.media.members import close_container
 from mmprep.media.retry import PERMANENT_REASONS, out_of_memory, result_or_error
 from mmprep.media.types import MediaFile, decode_plan, decode_probe
 from mmprep.packing.order import inverse
@@ -151,7 +152,7 @@ def _decode_requests(context: Context, files: Files, plans: Plans, requests: np.
                 else:
                     failures[key] = error
             advance(len(done.keys))
-        context.executor.on_every_worker(_seal_shard)
+        context.executor.on_every_worker(_finish)
         recover_open_shards(context.folder)
         cache.flush()
     return failures
@@ -163,11 +164,13 @@ def _passes(files: Files, plans: Plans, requests: np.ndarray) -> tuple[int, Iter
     file_counts = plans.requests.column("mention_count")[requests]
     # A list of frame files is a pass of its own, even if its first frame is also an image. So it gets a negative label.
     labels = np.where(file_counts > 1, -1 - np.arange(len(requests)), files.file_of_mention[first_mentions])
-    _, pass_of_request = distinct(labels)
+    first_requests, pass_of_request = distinct(labels)
 
     # A pass's turn is its place in the running order. The requests are sorted by their pass's turn.
     costs = np.bincount(pass_of_request, plans.requests.column("cost_seconds")[requests])
-    running_order = np.argsort(np.where(costs < _SORTED_FROM_SECONDS, 0, -costs), kind="stable")
+    # A manifest's members keep their order too, since going back in it means reading a row group again.
+    is_member = files.table.is_set("container")[files.file_of_mention[first_mentions[first_requests]]]
+    running_order = np.argsort(np.where((costs < _SORTED_FROM_SECONDS) | is_member, 0, -costs), kind="stable")
     turn_of_request = inverse(running_order)[pass_of_request]
     costs = costs[running_order]
     by_pass = np.argsort(turn_of_request, kind="stable")
@@ -223,8 +226,9 @@ def _run_passes(shared: _Shared, passes: list[_Pass]) -> list[_Failures]:
     return [_run_pass(shared, each, _writer) for each in passes]
 
 
-def _seal_shard() -> None:
+def _finish() -> None:
     global _writer
+    close_container()
     writer, _writer = _writer, None
     if writer is not None:
         writer.seal()

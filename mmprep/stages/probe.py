@@ -115,6 +115,7 @@ class _Prober:
             else:
                 file = identified.get(result[0], result[0])
                 about = {"file": msgspec.msgpack.encode(file), "salt": _salt(file)}
+                about |= {"container": file.member.container} if file.member else {}
                 rows.append(_file_row(file.name, _agreed_content(result, contents), probes.get(file)) | about)
         return table_of(rows, FILES)
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -17,11 +17,12 @@ from mmprep.executors.supervision import run_or_stop
 from mmprep.hashing import key_of
 from mmprep.inputs.base import SLICE_BYTES
 from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, slices_of
-from mmprep.inputs.records import Record, row_hash
-from mmprep.locations import parent_of, redacted, storable
+from mmprep.inputs.records import Record, ValueRecord, row_hash
+from mmprep.locations import is_local, parent_of, redacted, storable
 from mmprep.manifest.parsed import ParsedRow
 from mmprep.manifest.settings import ParseSettings
-from mmprep.media.types import MediaSource
+from mmprep.media.members import content_of
+from mmprep.media.types import Address, MediaSource, Member, SourceKind
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
 from mmprep.store.tables import FragmentedTable, is_intact, table_of, write_bytes, write_table
@@ -42,14 +43,15 @@ def read(context: Context, manifests: list[str], *, limit: int | None) -> Rows:
     names: dict[int, str] = {}
     read_from: dict[str, None] = {}
     content = xxhash.xxh3_128()
+    unseen = _unseen_by_workers(context, manifests)
 
     def jobs() -> Iterator[Job]:
-        for number, slices in enumerate(_grouped(_slices(manifests, limit))):
+        for number, slices in enumerate(_grouped(_slices(manifests, limit, unseen))):
             read_from.update((piece.manifest, None) for piece, _ in slices)
             stamps = [(piece.input_name, piece.slice.stamp, piece.slice.rows) for piece, _ in slices]
             places = [(storable(piece.manifest), storable(manifest_folder)) for piece, manifest_folder in slices]
             content.update(key_of(stamps))
-            key = key_of(ALGORITHMS["read"], settings, places, stamps)
+            key = key_of(ALGORITHMS["read"], settings, places, stamps, [piece.container for piece, _ in slices])
             name, count = memo.get(key), sum(piece.slice.rows for piece, _ in slices)
             if name and all(is_intact(folder, inline) for inline in _inline_files(folder, name)):
                 names[number] = name
@@ -71,10 +73,26 @@ def read(context: Context, manifests: list[str], *, limit: int | None) -> Rows:
     return Rows(table, list(read_from), content.hexdigest())
 
 
-def _slices(manifests: list[str], limit: int | None) -> Iterator[ManifestSlice]:
+def _unseen_by_workers(context: Context, manifests: list[str]) -> set[str]:
+    """Return the manifests that some node of a cluster lacks. The media within them must be copied for it."""
+    if not context.executor.is_distributed:
+        return set()
+    paths = {manifest: os.path.realpath(manifest) for manifest in manifests if is_local(manifest)}
+    here, nodes = _sizes_and_times(paths), context.executor.on_every_node(_sizes_and_times, paths).values()
+    return {manifest for manifest in paths if any(there.get(manifest) != here.get(manifest) for there in nodes)}
+
+
+def _sizes_and_times(paths: dict[str, str]) -> dict[str, tuple[int, int]]:
+    files = {manifest: path for manifest, path in paths.items() if os.path.isfile(path)}
+    return {manifest: (os.path.getsize(path), int(os.path.getmtime(path))) for manifest, path in files.items()}
+
+
+def _slices(manifests: list[str], limit: int | None, unseen: set[str]) -> Iterator[ManifestSlice]:
     rows_left = limit
     for manifest in manifests:
-        for piece in slices_of(manifest, min(SLICE_ROWS, rows_left or SLICE_ROWS)):
+        for piece in slices_of(
+            manifest, min(SLICE_ROWS, rows_left or SLICE_ROWS), workers_see_it=manifest not in unseen
+        ):
             if rows_left is not None:
                 if piece.slice.rows >= rows_left:
                     yield replace(piece, slice=replace(piece.slice, rows=rows_left))
@@ -107,28 +125,43 @@ def _inline_files(folder: Folder, fragment: str) -> list[str]:
 # What follows runs in a worker.
 
 
+@dataclass
+class _Inline:
+    """This says where a fragment's inline media is found again: at its address, or else in a copy."""
+
+    addresses: dict[int, tuple[bytes, Address]] = field(default_factory=dict)  # of the row that is being read
+    copies: bytearray = field(default_factory=bytearray)
+
+    def source(self, kind: SourceKind, data: bytes) -> MediaSource:
+        if id(data) in self.addresses:
+            return MediaSource(kind, member=Member(*self.addresses[id(data)], len(data), content_of(kind, data)))
+        self.copies += data
+        return MediaSource(kind, span=(len(self.copies) - len(data), len(data)))
+
+
 def _read_fragment(folder: Folder, prefix: str, settings: ParseSettings, slices: _Slices) -> str:
-    rows, inline = [], bytearray()
+    rows, inline = [], _Inline()
     for piece, manifest_folder in slices:
         manifest, manifest_folder = storable(piece.manifest), storable(manifest_folder)
         rows += [_read_row(record, manifest, manifest_folder, settings, inline) for record in piece.records()]
     # The inline media's file is named by its content, so only now can the rows name it.
-    metadata = {"inline": write_bytes(folder, "work/inline/", inline, ".bin")} if inline else {}
+    metadata = {"inline": write_bytes(folder, "work/inline/", inline.copies, ".bin")} if inline.copies else {}
     for row in rows:
         row["mentions"] = [_mention(source, metadata.get("inline", "")) for source in row["mentions"]]
     return write_table(folder, prefix, table_of(rows, ROWS).replace_schema_metadata(metadata))
 
 
 def _read_row(
-    record: Record, manifest: str, manifest_folder: str, settings: ParseSettings, inline: bytearray
+    record: Record, manifest: str, manifest_folder: str, settings: ParseSettings, inline: _Inline
 ) -> dict[str, Any]:
     """Return a row of the table `ROWS`, whose mentions are still sources."""
+    inline.addresses = record.addresses if isinstance(record, ValueRecord) else {}
     columns: dict[str, Any] = {
         "id": f"{os.path.basename(manifest)}:{record.line}",
         "source": manifest,
         "line": record.line,
         "row_hash": row_hash(record.text),
-        "row": _text_to_keep(record.text),
+        "row": None if inline.addresses else _text_to_keep(record.text),  # Its text would be a copy of its media.
         "group": "",
         "mentions": [],
     }
@@ -154,16 +187,15 @@ def _text_to_keep(text: str) -> bytes | str | None:
     return encoded
 
 
-def _take_sources(parsed: ParsedRow[Any], manifest_folder: str, inline: bytearray) -> list[MediaSource]:
-    """Move the sources out of `parsed`. Inline media goes to the end of `inline`, and a path gets its folder."""
+def _take_sources(parsed: ParsedRow[Any], manifest_folder: str, inline: _Inline) -> list[MediaSource]:
+    """Move the sources out of `parsed`. Inline media gets its place from `inline`, and a path gets its folder."""
     sources = []
     for number, ref in enumerate(parsed.media):
         for source in ref.sources:
             if source.data is None:
                 sources.append(msgspec.structs.replace(source, manifest_folder=manifest_folder))
             else:
-                sources.append(MediaSource(source.kind, span=(len(inline), len(source.data))))
-                inline += source.data
+                sources.append(inline.source(source.kind, source.data))
         kinds_alone = tuple(MediaSource(source.kind) for source in ref.sources)
         parsed.media[number] = msgspec.structs.replace(ref, sources=kinds_alone)
     return sources

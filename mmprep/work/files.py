@@ -15,6 +15,7 @@ FILES = pa.schema(
         "digest": KEY,  # of all that plans depend on
         "name": pa.large_string(),  # as messages give it
         "file": pa.large_binary(),  # a `MediaFile`
+        "container": pa.large_binary(),  # set if it is a member of a manifest
         "content": KEY,
         "salt": KEY,  # see failures.py
         "probe": pa.large_binary(),

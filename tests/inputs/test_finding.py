@@ -45,7 +45,7 @@ def test_a_binary_file_is_refused_as_what_it_is(tmp_path):
 
 
 def test_a_broken_first_line_costs_only_itself(tmp_path):
-    (path := tmp_path / "a.jsonl").write_bytes(b'\x00\x01\x02\n{"a": 1}\n')
+    (path := tmp_path / "a.jsonl").write_bytes(b'\x01\x02\x00\n{"a": 1}\n')
     assert len(list(read_records(str(path)))) == 2
 
 

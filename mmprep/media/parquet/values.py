@@ -1,0 +1,85 @@
+"""A value is read from a Parquet file by its address.
+
+Parquet can be entered only at a row group. So each column's reader stays where it is, and addresses that come in the
+file's order cost one pass in all.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import IO, Any
+
+import pyarrow as pa
+
+from mmprep.media.parquet.batches import batches_of, open_parquet, python_rows
+from mmprep.media.parquet.page_stream import PageStream, UnusualPage
+from mmprep.media.types import Cell, PageSpan
+
+_OPEN_PAGES = 8
+
+
+class ParquetValues:
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._columns: dict[str, _Column] = {}
+        self._pages: dict[int, PageStream] = {}  # by where the page ends
+
+    def read(self, address: Cell | PageSpan) -> bytes | None:
+        """Return the bytes at `address`, or None if the file holds none there."""
+        try:
+            value = self._cell(address) if isinstance(address, Cell) else self._span(address)
+        except (LookupError, TypeError, StopIteration, UnusualPage, pa.ArrowInvalid):
+            return None
+        except OSError as error:
+            if error.errno is not None:
+                raise
+            return None  # This is how pyarrow reports bytes that it cannot decompress.
+        return value if isinstance(value, bytes) else None
+
+    def _cell(self, cell: Cell) -> Any:
+        name = str(cell.path[0])
+        if name not in self._columns:
+            self._columns[name] = _Column(self._stream, name)
+        value = self._columns[name].row(cell.row)
+        for step in cell.path:
+            value = value[step]
+        return value
+
+    def _span(self, span: PageSpan) -> bytes:
+        page = self._pages.pop(span.end, None)
+        if page is None or page.place()[0] != span.start or page.place()[1] > span.skip:
+            page = PageStream(self._stream, span.codec, span.start, span.end)
+        for _ in page.pieces(span.skip - page.place()[1]):
+            pass
+        value = page.read(span.size)
+        self._pages = dict([*self._pages.items(), (span.end, page)][-_OPEN_PAGES:])
+        return value
+
+
+class _Column:
+    """This reads one column forwards. It starts again at a row group only to go back, or to leave its own."""
+
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        self._file, self._name = open_parquet(stream), name
+        metadata = self._file.metadata
+        sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
+        self._group_starts = list(accumulate(sizes, initial=0))
+        self._group, self._first_row = -1, 0
+        self._batches: Iterator[pa.RecordBatch] = iter(())
+        self._batch: Any = ()
+        self._last: tuple[int, Any] = (-1, None)  # A row may hold hundreds of frames, and is converted once.
+
+    def row(self, number: int) -> Any:
+        if number >= self._group_starts[-1]:
+            raise IndexError(number)
+        if number == self._last[0]:
+            return self._last[1]
+        group = bisect_right(self._group_starts, number) - 1
+        if group != self._group or number < self._first_row:
+            self._group, self._first_row, self._batch = group, self._group_starts[group], ()
+            self._batches = batches_of(self._file, group, [self._name])
+        while number >= self._first_row + len(self._batch):
+            self._first_row += len(self._batch)
+            self._batch = next(self._batches)
+        self._last = number, python_rows(self._batch.slice(number - self._first_row, 1))[0]
+        return self._last[1]
