@@ -32,6 +32,7 @@ class Slice:
 
 class Input(ABC):
     suffixes: ClassVar[tuple[str, ...]]  # of the files to take from a folder
+    holds_media: ClassVar[bool] = False  # whether it gives addresses within the file, and so needs `container`
 
     @abstractmethod
     def recognises(self, manifest: OpenManifest) -> bool:

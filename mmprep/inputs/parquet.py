@@ -36,6 +36,7 @@ class Parquet(Input):
     """A slice carries its rows as an Arrow stream, since one row group may hold a million of them."""
 
     suffixes = (".parquet",)
+    holds_media = True
 
     def recognises(self, manifest: OpenManifest) -> bool:
         return manifest.head.startswith(b"PAR1")

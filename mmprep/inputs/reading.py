@@ -5,7 +5,7 @@ import io
 import os
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import pyarrow as pa
@@ -41,12 +41,13 @@ def slices_of(location: str, max_rows: int = SLICE_ROWS, *, workers_see_it: bool
         with open_watched(location) as (file, check_unchanged):
             is_gzipped = file.peek(2).startswith(_GZIP_SIGNATURE)
             stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if is_gzipped else file
-            container = _container(location) if workers_see_it and not is_gzipped else None
-            manifest = OpenManifest(location, stream, stream.peek(_HEAD_BYTES), container)
+            manifest = OpenManifest(location, stream, stream.peek(_HEAD_BYTES))
             name = next(name for name in INPUTS if INPUTS[name].recognises(manifest))
+            if INPUTS[name].holds_media and workers_see_it and not is_gzipped:
+                manifest = replace(manifest, container=_container(location))
             for piece in INPUTS[name].slices(manifest, max_rows):
                 check_unchanged()  # The caller may stop at this slice.
-                yield ManifestSlice(location, name, piece, container)
+                yield ManifestSlice(location, name, piece, manifest.container)
     except MemoryError as error:
         raise BuildError(
             f"{location}: memory ran out while it was read. Give the build more, or write the file in smaller pieces "
