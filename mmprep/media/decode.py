@@ -15,7 +15,7 @@ from mmprep.media.audio import decode_audio
 from mmprep.media.container import open_container, video_stream
 from mmprep.media.frame_renderer import FrameRenderer
 from mmprep.media.image import animation_frames, decode_image
-from mmprep.media.passes import bounded_passes
+from mmprep.media.passes import PASS_BYTES, bounded_passes
 from mmprep.media.probe import may_try_decord
 from mmprep.media.types import AudioProbe, FrameTable, MediaFile, Plan, Probe, VideoProbe, unpack_integers
 from mmprep.media.video_frames import OutOfStep, sequential_frames, sparse_frames
@@ -32,21 +32,27 @@ class Decoded:
 
 
 def decode(
-    files: Sequence[MediaFile], probe: Probe, plans: Sequence[Plan], *, backend: str = "auto", threads: int = 1
+    files: Sequence[MediaFile],
+    probe: Probe,
+    plans: Sequence[Plan],
+    *,
+    backend: str = "auto",
+    threads: int = 1,
+    pass_bytes: int = PASS_BYTES,
 ) -> Iterator[Decoded]:
     """Yield each plan's array as soon as it is whole. `files` is one file, or the frames of a video.
 
     Damage in one part of a file need not cost the others, so it is raised only after all that can be had is yielded.
     """
     if isinstance(probe, VideoProbe):
-        passes = bounded_passes(dict(enumerate(plans)))
+        passes = bounded_passes(dict(enumerate(plans)), pass_bytes)
         yield from _despite_damage(_decode_video(files[0], probe, each, backend, threads) for each in passes)
         return
     if isinstance(probe, AudioProbe):
         tracks: dict[tuple[int, int | None], dict[int, Plan]] = defaultdict(dict)
         for number, plan in enumerate(plans):
             tracks[plan.sample_rate, plan.channel][number] = plan
-        passes = [each for track in tracks.values() for each in bounded_passes(track)]
+        passes = [each for track in tracks.values() for each in bounded_passes(track, pass_bytes)]
         yield from _despite_damage(_decode_audio(files[0], probe, each) for each in passes)
         return
     for number, plan in enumerate(plans):
@@ -132,7 +138,9 @@ def _decode_intact_gops(file: MediaFile, table: FrameTable, left: dict[int, Plan
         except (OutOfStep, RowError) as error:
             if isinstance(error, RowError) and error.reason != Reason.MEDIA_DAMAGED:
                 raise
-            first_lost = min(unread, default=0)
+            if not unread:
+                return
+            first_lost = min(unread)
             lost = {index for index in unread if gop_of_frame[index] == gop_of_frame[first_lost]}
             hopeful = {number: plan for number, plan in hopeful.items() if lost.isdisjoint(plan.frame_indices)}
 

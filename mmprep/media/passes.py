@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from mmprep.media.types import Plan
 
-PASS_BYTES = 384 << 20  # the most that the unfinished arrays of one pass take, unless a single plan needs more
+PASS_BYTES = 256 << 20  # the most that the unfinished arrays of one pass take, unless a single plan needs more
 
 
 @dataclass
@@ -14,13 +14,13 @@ class _Pass:
     unfinished: list[tuple[int, int]] = field(default_factory=list)  # a heap of each open plan's end and bytes
     held_bytes: int = 0
 
-    def has_room(self, start: int, nbytes: int) -> bool:
+    def has_room(self, start: int, nbytes: int, pass_bytes: int) -> bool:
         while self.unfinished and self.unfinished[0][0] < start:
             self.held_bytes -= heapq.heappop(self.unfinished)[1]
-        return not self.unfinished or self.held_bytes + nbytes <= PASS_BYTES
+        return not self.unfinished or self.held_bytes + nbytes <= pass_bytes
 
 
-def bounded_passes(plans: dict[int, Plan]) -> list[dict[int, Plan]]:
+def bounded_passes(plans: dict[int, Plan], pass_bytes: int) -> list[dict[int, Plan]]:
     """Split one file's plans, which are keyed by their numbers, into passes.
 
     A plan's array is held from its first frame or sample to its last. If there is room for two arrays, the windows
@@ -29,7 +29,7 @@ def bounded_passes(plans: dict[int, Plan]) -> list[dict[int, Plan]]:
     passes: list[_Pass] = []
     for number, plan in sorted(plans.items(), key=lambda item: _extent(item[1])):
         (start, end), nbytes = _extent(plan), plan.nbytes
-        chosen = next((each for each in passes if each.has_room(start, nbytes)), None)
+        chosen = next((each for each in passes if each.has_room(start, nbytes, pass_bytes)), None)
         if chosen is None:
             passes.append(chosen := _Pass())
         chosen.plans[number] = plan

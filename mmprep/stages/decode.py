@@ -1,5 +1,6 @@
 """The decode stage takes `Plans`, and makes `Items`: it stores each distinct request that is not stored yet."""
 
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,7 +13,8 @@ from mmprep.media.changes import Watch
 from mmprep.media.decode import Decoded
 from mmprep.media.decode import decode as decode_plans
 from mmprep.media.members import close_container
-from mmprep.media.retry import PERMANENT_REASONS, out_of_memory, result_or_error
+from mmprep.media.passes import PASS_BYTES
+from mmprep.media.retry import PERMANENT_REASONS, is_out_of_memory, out_of_memory, result_or_error
 from mmprep.media.types import MediaFile, decode_plan, decode_probe
 from mmprep.packing.order import inverse
 from mmprep.recipe.schema import DecodeSettings
@@ -267,16 +269,23 @@ class _Decoder:
     def __init__(self, shared: _Shared, wanted: _Pass) -> None:
         self._shared, self._files, self._probe = shared, wanted.files, decode_probe(wanted.probe)
         self.left = dict(zip(wanted.keys, map(decode_plan, wanted.plans), strict=True))
-        self._watch = Watch(wanted.files)
+        self._watch, self._pass_bytes = Watch(wanted.files), PASS_BYTES
         self._running: Iterator[tuple[bytes, Decoded]] | None = None
 
     def next_item(self) -> tuple[bytes, Decoded]:
         """Return an item that was decoded from the content which its key stands for."""
-        try:
-            return self._watch.read(self._advance, restart=self._restart)
-        except Exception:
-            self._restart()
-            raise
+        while True:
+            try:
+                return self._watch.read(self._advance, restart=self._restart)
+            except Exception as error:
+                self._restart()
+                if isinstance(error, RowError) or not is_out_of_memory(error) or not self._can_hold_less():
+                    raise
+            self._pass_bytes //= 2
+            gc.collect()  # The failed pass's arrays may be caught in a cycle with its traceback.
+
+    def _can_hold_less(self) -> bool:
+        return len(self.left) > 1 and self._pass_bytes > min(plan.nbytes for plan in self.left.values())
 
     def _restart(self) -> None:
         self._running = None
@@ -288,5 +297,7 @@ class _Decoder:
     def _start(self) -> Iterator[tuple[bytes, Decoded]]:
         keys, plans = list(self.left), list(self.left.values())
         backend, threads = self._shared.settings.backend, self._shared.threads
-        items = decode_plans(self._files, self._probe, plans, backend=backend, threads=threads)
+        items = decode_plans(
+            self._files, self._probe, plans, backend=backend, threads=threads, pass_bytes=self._pass_bytes
+        )
         return ((keys[item.number], item) for item in items)

@@ -52,7 +52,7 @@ def test_a_parquet_row_over_the_limit(build, tmp_path):
 
 def test_200_overlapping_windows_of_one_video(build, tmp_path):
     video = write_video(tmp_path / "a.mp4", 240, (448, 256), fps=2)
-    parts = [{"video": str(video), "video_start": n / 10, "video_end": 120 - n / 10} for n in range(200)]
+    parts = [{"video": str(video), "video_start": n // 10 / 2, "video_end": 120 - n % 10 / 2} for n in range(200)]
     write_rows(build.manifest, list(map(video_row, parts)))
     summary = build_capped(build)
     assert summary["rejected"] == 0 and summary["bytes"] > 2 << 30
