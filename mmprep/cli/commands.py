@@ -187,10 +187,10 @@ def verify(
     quiet: Quiet = False,
 ) -> None:
     """Check every file, and name those that are damaged."""
-    from mmprep.cli import inspecting
+    from mmprep.cli import verifying
 
     with exits_on_error(as_json=as_json):
-        inspecting.verify(
+        verifying.verify(
             directory, reference=reference, model=model, recipe_template=recipe_template, as_json=as_json, quiet=quiet
         )
 

@@ -2,22 +2,18 @@
 
 import json
 import os
-import sys
-from collections import Counter
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from rich.text import Text
 
-from mmprep.cli.output import fail, print_json
+from mmprep.cli.output import print_json
 from mmprep.errors import UsageError
 from mmprep.locations import is_local, parent_of
 from mmprep.report.info import chosen_settings, describe
 from mmprep.report.rejects import each_reject, write_rejected_rows
 from mmprep.store.folders import open_folder
 from mmprep.store.reader import Reader
-from mmprep.terminal.progress import TerminalReporter
 from mmprep.terminal.text import console, labelled, plain, unused_lines, warning_lines
 from mmprep.units import counted, size_text
 
@@ -124,57 +120,3 @@ def report(directory: str, *, version: str | None, out: str | None) -> None:
     out = out or os.path.join(directory if is_local(directory) else "", "report.html")
     Path(out).write_text(page, encoding="utf-8")
     console(stderr=False).print(plain(f"Wrote {out}"))
-
-
-def verify(
-    directory: str, *, reference: int | None, model: str | None, recipe_template: bool, as_json: bool, quiet: bool
-) -> None:
-    from mmprep.report.verify import verify as verify_files
-
-    reporter, findings = TerminalReporter(quiet=quiet), []
-    with reporter.progress("Checking", None, "files") as advance:
-        result = verify_files(folder := open_folder(directory), advance)
-    if reference and (result.damaged_earlier or not result.damaged):
-        from mmprep.report.reference import Comparison
-
-        with reporter.progress("Comparing", reference, "samples") as advance:
-            for finding in Comparison(directory, model=model, recipe_template=recipe_template).check(reference):
-                findings.append(finding)
-                advance(1)
-    verdicts = Counter(finding.verdict for finding in findings)
-    if verdicts["differs"]:
-        fault = f"{counted(verdicts['differs'], 'sample')} of {len(findings):,} differ from the reference."
-    elif result.damaged_earlier:
-        fault = (
-            f"{counted(len(result.damaged), 'file')} of earlier versions damaged; the current version is intact. "
-            f"To give those up, delete {', '.join(map(folder.path, result.damaged_earlier))}, and run `mmprep gc`."
-        )
-    elif result.damaged:
-        fault = (
-            f"{counted(len(result.damaged), 'file')} damaged. Run the build again: it makes the current version's anew."
-        )
-    else:
-        fault = (
-            "No sample could be compared with its source." if findings and verdicts["skipped"] == len(findings) else ""
-        )
-    if as_json:
-        print_json({"ok": not fault, **asdict(result), "reference": list(map(asdict, findings))})
-    elif fault or not quiet:
-        screen = console(stderr=False)
-        for name, what in result.damaged.items():
-            screen.print(plain(f"{folder.path(name)} {what}", "red"))
-        for finding in findings:
-            if finding.verdict != "same":
-                verdict = "differs on purpose" if finding.verdict == "on purpose" else finding.verdict
-                screen.print(
-                    plain(f"{finding.place} {verdict}: {finding.detail}", "red" if verdict == "differs" else "")
-                )
-        if not result.damaged:
-            screen.print(
-                plain(f"{counted(result.files, 'file')} of {size_text(result.bytes)} are intact, and match the index.")
-            )
-        if findings:
-            screen.print(plain(f"Against the reference: {_tally(dict(verdicts.most_common()))}."))
-    if fault:
-        sys.stdout.flush()
-        fail(fault, 1)

@@ -4,12 +4,12 @@ import io
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import av
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from mmprep.locations import is_local, open_location
 from mmprep.media.types import MediaSource
@@ -37,28 +37,59 @@ def as_file(source: MediaSource, location: str) -> Iterator[str]:
         yield copy.name
 
 
-def plain_frames(path: str, indices: Sequence[int]) -> list[Image.Image]:
+def plain_video(path: str, indices: Sequence[int]) -> tuple[dict[int, Image.Image], list[float | None]]:
+    """Return those of these frames that the video has before any damage, and the time of every frame."""
     kept, wanted = {}, set(indices)
-    with av.open(f"file:{path}", metadata_errors="ignore") as container:
+    times: list[float | None] = []
+    with av.open(f"file:{path}", metadata_errors="ignore") as container, suppress(av.FFmpegError):
         for index, frame in enumerate(container.decode(container.streams.best("video"))):
-            if index in wanted and isinstance(frame, av.VideoFrame):
-                kept[index] = Image.fromarray(np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90))
-    return [kept[index] for index in indices]
+            if isinstance(frame, av.VideoFrame):
+                times.append(frame.time)
+                if index in wanted:
+                    kept[index] = Image.fromarray(np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90))
+    return kept, times
+
+
+def plain_animation(path: str, indices: Sequence[int]) -> dict[int, Image.Image]:
+    """Return these frames of an animated image, on white."""
+    with Image.open(path) as animation:
+        frames = enumerate(ImageSequence.Iterator(animation))
+        return {index: _on_white(frame) for index, frame in frames if index in indices}
 
 
 def plain_audio(path: str, rate: int, channel: int | None) -> np.ndarray:
+    """Return all the audio before any damage, at this rate."""
+    frames: list[Any] = []
     with av.open(f"file:{path}", metadata_errors="ignore") as container:
+        with suppress(av.FFmpegError):
+            frames.extend(container.decode(container.streams.best("audio")))
         resampler = av.AudioResampler("fltp", rate=rate)
-        frames = [*container.decode(container.streams.best("audio")), None]
-        channels = np.concatenate([out.to_ndarray() for frame in frames for out in resampler.resample(frame)], axis=1)  # type: ignore[arg-type]
+        pieces = [out.to_ndarray() for frame in [*frames, None] for out in resampler.resample(frame)]
+    channels = np.concatenate(pieces, axis=1)
     return channels.mean(axis=0) if channel is None else channels[channel]
 
 
-def image_oddity(path: str) -> str | None:
-    """Name what we handle on purpose in another way than the reference pipelines."""
-    with Image.open(path) as picture:
-        if picture.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
-            return "EXIF orientation is applied"
-        if picture.has_transparency_data:
-            return "transparency is put on white"
-        return "16-bit grey is scaled" if picture.mode.startswith("I") else None
+def plain_image(path: str) -> tuple[Image.Image, list[str]]:
+    """Return an image upright, on white and at 8 bits; and which of these steps, that pipelines leave out, it took."""
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    steps = []
+    with Image.open(path) as opened:
+        is_turned = opened.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9)
+        picture = ImageOps.exif_transpose(opened)
+    if is_turned:
+        steps.append("EXIF orientation is applied")
+    if picture.mode.startswith("I") or picture.mode == "F":
+        steps.append("deep grey is scaled to 8 bits")
+        values = np.nan_to_num(np.asarray(picture, np.float32))
+        ranges = {"F": (1, 255), "I": (255, 65535) if opened.format == "TIFF" else (65535,)}.get(picture.mode, (65535,))
+        white = next((top for top in ranges if values.max() <= top), values.max())
+        picture = Image.fromarray(np.rint(values.clip(0) / white * 255).astype(np.uint8))
+    if picture.has_transparency_data and np.asarray(picture.convert("RGBA"))[..., 3].min() < 255:
+        steps.append("transparency is put on white")
+    return _on_white(picture), steps
+
+
+def _on_white(picture: Image.Image) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")

@@ -1,81 +1,92 @@
-"""Stored samples are compared with what their family's reference makes of their source rows and files."""
+"""Stored samples are compared with what their family's reference makes of their source rows and files.
 
-from collections.abc import Iterator
+Each sample goes through `text_checks`, `media_checks`, `input_checks` and `pack_checks`. A difference that is made on
+purpose excuses nothing: the reference is given the corrected input, and must then agree.
+"""
+
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
-import torch
+from jinja2 import TemplateError
 
 from mmprep.codes import WarningCode, code_of
-from mmprep.errors import MmprepError
-from mmprep.families.references.base import Case, SourceMedia
+from mmprep.errors import MmprepError, RowError
+from mmprep.families.references.base import Case, Expected, SourceMedia
 from mmprep.inputs.reading import read_records
 from mmprep.inputs.records import Record, row_hash
-from mmprep.manifest.parsed import ParsedRow
+from mmprep.manifest.parsed import Conversation, MediaRef, ParsedRow
 from mmprep.manifest.settings import ParseSettings
-from mmprep.media import plain
-from mmprep.media.views import render_views
 from mmprep.packing.order import permutation
 from mmprep.recipe.schema import Recipe
+from mmprep.report.findings import Evidence, Finding, MismatchError
+from mmprep.report.input_checks import PixelMismatchError, check_inputs, cut_like, unshifted
+from mmprep.report.media_checks import MediaCheck, blank_media
+from mmprep.report.pack_checks import PackCheck, ShrunkenModel
+from mmprep.report.text_checks import SourceRow, check_caption, check_text
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.store.codecs.registry import CODECS
 from mmprep.tasks.parsing import parse_record
 
-Verdict = Literal["same", "on purpose", "differs", "skipped"]
-_AUDIO_DECIBELS = 25  # Resamplers differ in what they keep near the highest frequency.
-_FEATURE_TOLERANCE = 0.01
-_PURPOSES: dict[str, str] = {
-    WarningCode.VARIABLE_FRAME_RATE: "a variable frame rate is sampled by real time",
-    WarningCode.MEDIA_SHRUNK: "the media is shrunk to media.max_tokens_per_sample",
-    WarningCode.TRUNCATED: "the sample is cut",
-    WarningCode.FRAMES_CLAMPED: "a video is too short for the reference",
-    WarningCode.CUT_OFF: "only the intact part of a video is used",
-}
+_PIPELINE_ERRORS = (ValueError, RuntimeError, AssertionError, ZeroDivisionError, AttributeError, TemplateError)
 
 
 @dataclass(frozen=True)
-class Finding:
+class _Sample:
+    """This is one of the samples that were chosen to be checked."""
+
+    dataset: PackedDataset
+    packs: PackCheck
+    number: int
+    row: dict[str, Any]  # of the index
     place: str
-    verdict: Verdict
-    detail: str = ""
+
+    @property
+    def warnings(self) -> set[str]:
+        return set(map(code_of, self.row["warnings"]))
 
 
 class Comparison:
+    """This compares the current version of a dataset with a checkpoint's own pipeline."""
+
     def __init__(self, location: str, *, model: str | None, recipe_template: bool) -> None:
-        self._dataset = PackedDataset(location)
-        split = self._dataset._split
-        self._reader, self._version, self._task, self._family = (
-            split.reader,
-            split.reader.version,
-            split.task,
-            split.family,
-        )
+        train = PackedDataset(location)
+        self._reader, self._task, self._family = train._split.reader, train._split.task, train._split.family
+        self._version = self._reader.version
+        self._splits = {"train": train}
+        if "samples/validation" in self._version.tables:
+            self._splits["validation"] = PackedDataset(location, version=train.fingerprint, split="validation")
         self._recipe = msgspec.convert(self._version.recipe, Recipe)
         self._template = self._recipe.prompt.chat_template if recipe_template else None
         self._min_decibels = CODECS[self._recipe.decode.store].min_decibels
         self._reference = self._family.reference(self._recipe, model or self._version.model.name)
 
     def check(self, count: int) -> Iterator[Finding]:
-        """Check `count` seeded samples of the train split."""
-        numbers = sorted(permutation(self._dataset.samples.num_rows, self._recipe.seed, "verify")[:count].tolist())
-        rows, settings = self._dataset.samples.take(numbers).to_pylist(), ParseSettings.of(self._recipe)
-        records = self._source_records({(row["source"], row["line"]) for row in rows})
-        for number, row in zip(numbers, rows, strict=True):
-            place, record = (
-                f"sample {number} ({row['source']}:{row['line']})",
-                records.get((row["source"], row["line"])),
-            )
-            if record is None or row_hash(record.text) != row["row_hash"]:
-                yield Finding(place, "skipped", "its manifest has changed or moved since the build")
-                continue
-            sample = parse_record(record, settings)
-            try:
-                yield Finding(place, *self._compare(number, row, sample))
-            except FileNotFoundError as error:
-                yield Finding(place, "skipped", f"its source file is gone: {error}")
+        """Check `count` seeded samples, which the splits share by their sizes."""
+        samples = list(self._chosen(count))
+        records = self._source_records({(sample.row["source"], sample.row["line"]) for sample in samples})
+        for sample in samples:
+            record = records.get((sample.row["source"], sample.row["line"]))
+            if record is None or row_hash(record.text) != sample.row["row_hash"]:
+                yield Finding(sample.place, "skipped", "its manifest has changed or moved since the build")
+            else:
+                yield self._finding(sample, record)
+
+    def _chosen(self, count: int) -> Iterator[_Sample]:
+        sizes = {name: dataset.samples.num_rows for name, dataset in self._splits.items()}
+        validation = sizes.get("validation", 0)
+        held_out = max(count * validation // sum(sizes.values()), 1) if validation else 0
+        counts = {"train": min(max(count - held_out, 1), sizes["train"])}
+        counts["validation"] = count - counts["train"]
+        model = ShrunkenModel(self._reference)
+        for name, dataset in self._splits.items():
+            packs, noun = PackCheck(dataset, model), "sample" if name == "train" else f"{name} sample"
+            for number in sorted(permutation(sizes[name], self._recipe.seed, "verify")[: counts[name]].tolist()):
+                (row,) = dataset.samples.slice(number, 1).to_pylist()
+                yield _Sample(dataset, packs, number, row, f"{noun} {number} ({row['source']}:{row['line']})")
 
     def _source_records(self, wanted: set[tuple[str, int]]) -> dict[tuple[str, int], Record]:
         found: dict[tuple[str, int], Record] = {}
@@ -85,96 +96,143 @@ class Comparison:
                 found |= {(source, record.line): record for record in records if (source, record.line) in wanted}
         return found
 
-    def _compare(self, number: int, row: dict[str, Any], sample: ParsedRow[Any]) -> tuple[Verdict, str]:
-        stored = [self._reader.media(item) for item in row["media"]]
-        kinds, plans = [ref.kind for ref in sample.media], [plan for plan, _ in stored]
-        case = Case(sample.content, kinds, plans, self._task.ends_with_generation_prompt, self._template)
-        if fault := self._template_fault(case):
-            return "differs", fault
-        purposes = self._purposes(row, sample)
-        # A clip and its context frame are both taken from the row's one video.
-        refs = sample.media * len(stored) if len(sample.media) == 1 and stored else sample.media
-        if len(refs) != len(stored) or any(len(ref.sources) > 1 or ref.sources[0].kind == "tensor" for ref in refs):
-            if purposes:
-                return "on purpose", purposes[0]
-            return "skipped", "frame files, saved frames and silent videos are not compared"
-        with ExitStack() as stack:
-            media = []
-            for ref, item, media_row in zip(refs, stored, row["media"], strict=True):
-                (location,) = self._reader.tables["media"].row(media_row, ["path"])
-                media.append(SourceMedia(ref, *item, stack.enter_context(plain.as_file(ref.sources[0], location))))
-            purposes += filter(None, (plain.image_oddity(item.path) for item in media if item.ref.kind == "image"))
-            if WarningCode.CUT_OFF not in map(code_of, row["warnings"]) and (fault := self._plain_decode_fault(media)):
-                return "differs", fault
-            try:
-                fault = self._difference(self._dataset.sample(number), self._reference.inputs(case, media) or {})
-            except (ValueError, RuntimeError, AssertionError, ZeroDivisionError, AttributeError) as error:
-                fault = f"the reference pipeline fails: {str(error)[:200]}"
-        if fault is None:
-            return "same", ""
-        if fault.startswith("pixel_values_videos are"):  # Ours have just been found equal to a plain decode's.
-            purposes.append("their decoder gives other frames than a start-to-end decode")
-        return ("on purpose", "; ".join(purposes)) if purposes else ("differs", fault)
+    def _finding(self, sample: _Sample, record: Record) -> Finding:
+        evidence = Evidence()
+        try:
+            with ExitStack() as files:
+                self._compare(sample, record, evidence, files)
+        except MismatchError as error:
+            return evidence.finding(sample.place, "differs", str(error))
+        except FileNotFoundError as error:
+            return evidence.finding(sample.place, "skipped", f"its source file is gone: {error}")
+        except RowError as error:
+            return evidence.finding(sample.place, "skipped", f"its row would now be rejected: {error.message}")
+        if self._task.needs_model and "ids" not in evidence.checked:
+            return evidence.finding(sample.place, "skipped", "the reference cannot make its tokens")
+        if not self._task.needs_model and "frames" not in evidence.checked:
+            return evidence.finding(sample.place, "skipped", "its frames cannot be compared with their source")
+        purposes = "; ".join(dict.fromkeys(evidence.purposes))
+        return evidence.finding(sample.place, "on purpose" if purposes else "same", purposes)
 
-    def _purposes(self, row: dict[str, Any], sample: ParsedRow[Any]) -> list[str]:
-        recipe, has_video = self._recipe, any(ref.kind == "video" for ref in sample.media)
-        found = [_PURPOSES[code] for code in map(code_of, row["warnings"]) if code in _PURPOSES]
-        conditions = {
-            "frames are snapped to keyframes": has_video and recipe.video.snap_seconds,
-            "pixels are made square": has_video and recipe.video.square_pixels,
-            "media is sized for [chunks]": sample.media and recipe.chunks.focus_size > 1,
-            "control tokens in the text stay text": self._holds_control_tokens(sample),
-        }
-        return found + [purpose for purpose, holds in conditions.items() if holds]
+    def _compare(self, sample: _Sample, record: Record, evidence: Evidence, files: ExitStack) -> None:
+        parsed, is_prompt = parse_record(record, ParseSettings.of(self._recipe)), self._task.ends_with_generation_prompt
+        extras = sample.dataset.extras(sample.number)
+        source = SourceRow(record.fields(), extras, sample.warnings, self._recipe, is_prompt)
+        text = check_text(source, parsed)
+        if caption := self._task.caption(sample.dataset._split.details(sample.number)):
+            evidence.add(check_caption(source, caption))
 
-    def _holds_control_tokens(self, sample: ParsedRow[Any]) -> bool:
-        if not (tokenizer := self._reference.tokenizer):
-            return False
-        text = msgspec.json.encode(sample.content).decode()
-        tokens = [*self._family.control_texts(tokenizer.convert_ids_to_tokens), *tokenizer.all_special_tokens]
-        return any(token in text for token in tokens)
+        check = MediaCheck(self._reference, sample.warnings, self._min_decibels, evidence, files)
+        parsed, kept = self._stored_part(sample, parsed)
+        media = [self._stand_in(ref) for ref in parsed.media[: kept.start]]
+        for ref, number in zip(parsed.media[kept.start : kept.stop], sample.row["media"], strict=True):
+            location, backend = self._reader.tables["media"].row(number, ["path", "backend"])
+            media.append(check.check(ref, *self._reader.media(number), location=location, backend=backend))
+        media += [self._stand_in(ref) for ref in parsed.media[kept.stop :]]
 
-    def _template_fault(self, case: Case) -> str | None:
-        """This is asked first, so that no difference made on purpose can hide it."""
+        kinds, plans = [ref.kind for ref in parsed.media], [item.plan for item in media]
+        adds_end_tokens = WarningCode.END_TOKEN_ADDED in sample.warnings
+        case = Case(parsed.content, kinds, plans, is_prompt, self._template, adds_end_tokens)
+        min_decibels = self._min_decibels if check.has_true_pictures else None
+        try:
+            inputs = self._compare_inputs(sample, case, media, kept, min_decibels, evidence)
+        except PixelMismatchError:
+            if all(item.path is None for item in media):
+                raise
+            media = [replace(item, path=None) for item in media]  # These frames were found to be the right ones.
+            inputs = self._compare_inputs(sample, case, media, kept, min_decibels, evidence)
+            evidence.purposes.append("their decoder gives other frames than a start-to-end decode")
+        if inputs:  # The text was that of the parsed row, and only the ids tie it to what is stored.
+            evidence.add(text)
+        sample.packs.check(sample.row["pack"], sample.number, inputs, evidence)
+
+    def _stored_part(self, sample: _Sample, parsed: ParsedRow[Any]) -> tuple[ParsedRow[Any], range]:
+        """Return the row without the audio tracks that its videos lack, and which of its media a cut has left."""
+        stored = [self._reader.tables["media"].row(number, ["kind", "path"]) for number in sample.row["media"]]
+        if not isinstance(parsed.content, Conversation):
+            # A clip and its context frame are both taken from the row's one video.
+            media = parsed.media * len(stored) if len(parsed.media) == 1 else parsed.media
+            parsed = msgspec.structs.replace(parsed, media=media)
+        elif WarningCode.NO_SOUND_TRACK in sample.warnings:
+            present: list[int] = []
+            for number, ref in enumerate(parsed.media):
+                pair = stored[max(len(present) - 1, 0) : len(present) + 1]  # a video, and perhaps its audio
+                has_track = len(pair) == 2 and pair[1][0] == "audio" and pair[0][1] == pair[1][1]
+                if has_track or not ref.is_audio_track:
+                    present.append(number)
+            parsed = ParsedRow(_with_media(parsed.content, present), [parsed.media[number] for number in present])
+        lost = len(parsed.media) - len(stored)
+        if lost < 0 or (lost and WarningCode.TRUNCATED not in sample.warnings):
+            raise MismatchError(f"it has {len(stored)} media item(s), and its row has {len(parsed.media)}")
+        first = lost if self._recipe.pack.overlong == "left" else 0
+        return parsed, range(first, first + len(stored))
+
+    def _stand_in(self, ref: MediaRef) -> SourceMedia:
+        """Return a small blank item for one that a cut has dropped, so that the text around it is written the same."""
+        plan = self._family.dummy_plan(ref.kind)
+        if ref.kind == "video":
+            plan = msgspec.structs.replace(plan, frame_indices=(0, 1), timestamps_seconds=(0.0, 1.0), source_frames=2)
+        return blank_media(ref, plan, np.zeros(plan.shape, np.float32))
+
+    def _compare_inputs(
+        self,
+        sample: _Sample,
+        case: Case,
+        media: list[SourceMedia],
+        kept: range,
+        min_decibels: float | None,
+        evidence: Evidence,
+    ) -> dict[str, Any] | None:
+        """Return the reference's arguments for the model once ours are found equal, or None if it makes none."""
+        ours: dict[str, Any] = sample.dataset.sample(sample.number)
+        if "tokens" in ours:
+            ours = unshifted(ours, sample.dataset._split.details(sample.number).last_token)
+        try:
+            self._check_template(case)
+            expected = self._reference.expected(case, media)
+            if expected and WarningCode.TRUNCATED in sample.warnings:
+                expected = self._cut(sample, ours, expected, case, media, kept)
+        except _PIPELINE_ERRORS as error:
+            raise MismatchError(f"the reference pipeline fails: {str(error)[:200]}") from error
+        if expected is None:
+            return None
+        evidence.add(check_inputs(ours, expected, self._family, min_decibels=min_decibels))
+        return expected.inputs
+
+    def _cut(
+        self, sample: _Sample, ours: dict[str, Any], whole: Expected, case: Case, media: list[SourceMedia], kept: range
+    ) -> Expected:
+        left: Expected | None = whole
+        if len(kept) < len(media):
+            part = slice(kept.start, kept.stop)
+            case = replace(
+                case, content=_with_media(case.content, kept), kinds=case.kinds[part], plans=case.plans[part]
+            )
+            left = self._reference.expected(case, media[part])
+        elif sample.row["length"] < self._recipe.pack.capacity:
+            raise MismatchError(f"it is cut to {sample.row['length']:,} tokens, and more would fit")
+        whole.purposes.append("the sample is cut")
+        side = self._recipe.pack.overlong
+        return cut_like(ours["input_ids"], whole, left or whole, side=side, is_prompt=case.is_prompt)
+
+    def _check_template(self, case: Case) -> None:
         templates = (
             self._template or getattr(self._reference.processor, "chat_template", None),
             self._version.model.chat_template,
         )
         theirs, ours = (self._reference.render(replace(case, chat_template=template)) for template in templates)
-        if theirs == ours:
-            return None
-        hint = (
-            " Its recipe supplies one; --recipe-template compares with that."
-            if self._recipe.prompt.chat_template
-            else ""
-        )
-        return f"it was built with another chat template than the model's.{hint}"
+        if theirs != ours:
+            has_own = self._recipe.prompt.chat_template
+            hint = " Its recipe supplies one; --recipe-template compares with that." if has_own else ""
+            raise MismatchError(f"it was built with another chat template than the model's.{hint}")
 
-    def _plain_decode_fault(self, media: list[SourceMedia]) -> str | None:
-        for item in media:
-            plan, ours = item.plan, item.stored
-            if item.ref.kind == "audio":
-                theirs = plain.plain_audio(item.path, plan.sample_rate, plan.channel)[plan.first_sample :][
-                    : plan.samples
-                ]
-                peak = float(np.abs(theirs).max(initial=0)) + 1e-3
-                if len(theirs) < len(ours) - 2 or plain.psnr(ours[: len(theirs)], theirs, peak) < _AUDIO_DECIBELS:
-                    return f"its audio is not that of a start-to-end decode of {item.path}"
-            elif item.ref.kind == "video":
-                frames = [render_views(frame, plan) for frame in plain.plain_frames(item.path, plan.frame_indices)]
-                if (score := plain.psnr(ours, np.concatenate(frames))) < self._min_decibels:
-                    return f"its frames are {score:.0f} dB from those of a start-to-end decode of {item.path}"
-        return None
 
-    def _difference(self, ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
-        for key in sorted(theirs, key=lambda key: key in self._family.pixel_keys):
-            if key not in ours or ours[key].shape != theirs[key].shape:
-                shape = list(ours[key].shape) if key in ours else None
-                return f"{key} has the shape {shape}, and theirs {list(theirs[key].shape)}"
-            if key in self._family.pixel_keys:
-                score = plain.psnr(ours[key], theirs[key], 255 * max(self._family.normalization_of(key).scale))
-                if score < self._min_decibels:
-                    return f"{key} are {score:.0f} dB from theirs"
-            elif not torch.allclose(ours[key], theirs[key].to(ours[key].dtype), rtol=0, atol=_FEATURE_TOLERANCE):
-                return f"{key} differ"
-        return None
+def _with_media(conversation: Conversation, numbers: Collection[int]) -> Conversation:
+    """Return the conversation with only these of its media, numbered anew."""
+    new_numbers = {old: new for new, old in enumerate(numbers)}
+    turns = []
+    for turn in conversation.turns:
+        kept = [part for part in turn.parts if isinstance(part, str) or part in new_numbers]
+        parts = [part if isinstance(part, str) else new_numbers[part] for part in kept]
+        turns.append(msgspec.structs.replace(turn, parts=parts))
+    return msgspec.structs.replace(conversation, turns=turns)

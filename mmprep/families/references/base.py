@@ -1,41 +1,70 @@
-"""A reference makes a sample from its source files in the way of the model's own pipeline."""
+"""A reference makes a sample from its source files in the way of the model's own pipeline.
 
-from dataclasses import dataclass
+Where mmprep differs from that pipeline on purpose, the pipeline is given the corrected input, such as the upright
+image. All that it makes can then still be compared.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from datetime import datetime, time
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any, ClassVar
+from unittest import mock
 
+import msgspec
 import numpy as np
 import transformers
+from jinja2 import TemplateError
 from PIL import Image
+from transformers.utils import chat_template_utils
 
 from mmprep import jsonvalues
 from mmprep.errors import UsageError
 from mmprep.families.base import Family
+from mmprep.families.references import answers
+from mmprep.families.references.control_tokens import any_of, broken_up, teach_breaks
 from mmprep.manifest.parsed import Conversation, MediaRef, Turn
-from mmprep.media.plain import plain_frames
 from mmprep.media.types import Kind, Plan, video_metadata
 from mmprep.recipe.schema import Recipe
+
+CONTROL_TOKENS = "control tokens in the text stay text"
 
 
 @dataclass(frozen=True)
 class SourceMedia:
-    """One of a sample's media is given as its row names it, as it was stored, and as a local file."""
+    """One of a sample's media is given as its row names it, as it was stored, and as a plain decode finds it."""
 
     ref: MediaRef
     plan: Plan
     stored: np.ndarray
-    path: str
+    pictures: list[Image.Image]  # the image or the planned frames, upright and on white
+    path: str | None = None  # of a video that the pipeline may sample and decode for itself
+    takes_planned_size: bool = False  # whether it is sized on purpose in another way than the pipeline's
 
 
 @dataclass(frozen=True)
 class Case:
     """A reference is asked to make this sample."""
 
-    content: Any  # as the task parsed it
-    kinds: list[Kind]  # of the row's media
-    plans: list[Plan]  # of the stored media, of which a cut may have left fewer
+    content: Any  # as the task parsed it, and as the row was found to have it
+    kinds: list[Kind]  # of its media
+    plans: list[Plan]
     is_prompt: bool
     chat_template: str | None  # one to use in place of the model's own
+    adds_end_tokens: bool = False
+
+
+@dataclass
+class Expected:
+    """This is what a pipeline makes of a sample."""
+
+    inputs: dict[str, Any]  # the model's arguments for the sample alone
+    trained: np.ndarray | None = None  # what `answers` asks of each of its `input_ids`
+    purposes: list[str] = field(default_factory=list)  # how its text was corrected
+    unchecked: list[str] = field(default_factory=list)  # what was taken from the build on trust
 
 
 class Reference:
@@ -43,11 +72,12 @@ class Reference:
 
     loader: ClassVar[Any] = transformers.AutoProcessor
     packages: ClassVar[tuple[str, ...]] = ("torchvision",)  # those of the extra "reference" that it needs
+    has_model: ClassVar[bool] = True  # whether the checkpoint's config is of a model that takes the batches
 
     def __init__(self, family: Family, recipe: Recipe, model: str | None) -> None:
         if not all(map(find_spec, self.packages)):
             raise UsageError('--reference needs the extra "reference". In mmprep\'s folder: pip install ".[reference]"')
-        self.family, self.recipe = family, recipe
+        self.family, self.recipe, self.checkpoint = family, recipe, model
         transformers.logging.set_verbosity_error()
         try:
             self.processor: Any = model and self.loader.from_pretrained(model, trust_remote_code=False)
@@ -56,13 +86,19 @@ class Reference:
                 f"The processor of {model} cannot be loaded ({error}). Name its folder with --model."
             ) from error
         self.tokenizer: Any = getattr(self.processor, "tokenizer", self.processor)
+        if model:
+            teach_breaks(self.tokenizer)
 
     def render(self, case: Case) -> str | None:
         """Return the text that the chat template writes for the sample, or None if it is no conversation."""
         return None
 
-    def inputs(self, case: Case, media: list[SourceMedia]) -> dict[str, Any] | None:
-        """Return the model's arguments for the sample alone, or None if the pipeline cannot make them."""
+    def expected(self, case: Case, media: list[SourceMedia]) -> Expected | None:
+        """Return what the pipeline makes of the sample, or None if there is no pipeline for it."""
+        return None
+
+    def frame_numbers(self, ref: MediaRef, *, frames: int, fps: float) -> list[int] | None:
+        """Return the frames that the pipeline takes of such a video, or None if it has no rule for these settings."""
         return None
 
 
@@ -72,23 +108,31 @@ class ChatReference(Reference):
     def render(self, case: Case) -> str | None:
         if not isinstance(case.content, Conversation):
             return None
-        prompt = self.recipe.prompt
-        options = {} if prompt.enable_thinking is None else {"enable_thinking": prompt.enable_thinking}
-        text = self.processor.apply_chat_template(
-            [self._message(turn, case) for turn in case.content.turns],
-            chat_template=case.chat_template,
-            tools=jsonvalues.loads(case.content.tools or "null"),
-            add_generation_prompt=case.is_prompt,
-            tokenize=False,
-            **options,
-        )
-        return text + prompt.response_prefix
+        return self._render(case, case.content.turns, case.is_prompt) + self.recipe.prompt.response_prefix
+
+    def _render(self, case: Case, turns: Sequence[Turn], add_generation_prompt: bool) -> str:
+        thinking = self.recipe.prompt.enable_thinking
+        with self._on_the_recipes_date():
+            return self.processor.apply_chat_template(
+                [self._message(turn, case) for turn in turns],
+                chat_template=case.chat_template,
+                tools=jsonvalues.loads(case.content.tools or "null"),
+                add_generation_prompt=add_generation_prompt,
+                tokenize=False,
+                **({} if thinking is None else {"enable_thinking": thinking}),
+            )
+
+    def _on_the_recipes_date(self) -> AbstractContextManager[Any]:
+        """transformers has no argument for the date of a template's `strftime_now`, so its clock is stopped."""
+        if (date := self.recipe.prompt.date) is None:
+            return nullcontext()
+        return mock.patch.object(chat_template_utils, "datetime", mock.Mock(now=lambda: datetime.combine(date, time())))
 
     def _message(self, turn: Turn, case: Case) -> dict[str, Any]:
         calls = jsonvalues.loads(turn.tool_calls or "[]")
-        optional = {"reasoning_content": turn.reasoning, "tool_calls": calls, **turn.details}
+        optional = {"reasoning_content": turn.reasoning, "thinking": turn.reasoning, "tool_calls": calls}
         message = {"role": turn.role, "content": self.turn_content(turn, case)}
-        return message | {key: value for key, value in optional.items() if value}
+        return message | {key: value for key, value in (optional | turn.details).items() if value}
 
     def turn_content(self, turn: Turn, case: Case) -> Any:
         """Return a turn's content as the chat template takes it: text, or a list of parts where it has media."""
@@ -101,18 +145,61 @@ class ChatReference(Reference):
             for part in turn.parts
         ]
 
-    def inputs(self, case: Case, media: list[SourceMedia]) -> dict[str, Any] | None:
-        text, arguments = self.render(case), self.media_arguments(media)
-        if text is None or arguments is None:
+    @cached_property
+    def _added_tokens(self) -> str:
+        return any_of(self.tokenizer.get_added_vocab())
+
+    def _control_tokens(self, case: Case) -> str:
+        """Return a pattern for the tokens that stand for media, or that mark turns in a plain conversation."""
+        plain = [Turn("user", ["Q"]), Turn("assistant", ["A"])] * 2
+        written = self._render(replace(case, content=Conversation()), plain, False)
+        marks = [token for token in re.findall(self._added_tokens, written) if "think" not in token]
+        ends = filter(None, (self.tokenizer.bos_token, self.tokenizer.eos_token, self.tokenizer.pad_token))
+        return any_of([*marks, *ends, *self.family.control_texts(self.tokenizer.convert_ids_to_tokens)])
+
+    def expected(self, case: Case, media: list[SourceMedia]) -> Expected | None:
+        if not isinstance(case.content, Conversation):
             return None
-        return dict(self.processor(text=text, **self.text_options(text), **arguments))
+        result = Expected({})
+        written = msgspec.to_builtins(msgspec.structs.replace(case.content, ground_truth=""))
+        corrected = broken_up(written, self._control_tokens(case))
+        if jsonvalues.dumps(corrected) != jsonvalues.dumps(written):
+            result.purposes.append(CONTROL_TOKENS)
+            case = replace(case, content=msgspec.convert(corrected, Conversation))
+        text, found = self.render(case) or "", None if case.is_prompt else self._answers(case)
+        if case.adds_end_tokens:
+            if found is None:
+                return None
+            text, found = answers.with_end_tokens(text, found, self.tokenizer.eos_token)
+            result.purposes.append("the EOS token is added after each answer")
+        result.inputs = self.process(text, media)
+        if found is not None:
+            ids = result.inputs["input_ids"][0].tolist()
+            result.trained = answers.token_states(text, found, self.tokenizer, ids)
+        return result
+
+    def _answers(self, case: Case) -> list[answers.Answer] | None:
+        template = str(case.chat_template or self.processor.chat_template)
+        try:
+            return answers.find_answers(
+                case.content.turns,
+                lambda turns, is_prompt: self._render(case, turns, is_prompt),
+                self._added_tokens,
+                marks_generation="endgeneration" in template,
+            )
+        except TemplateError:  # A strict template may refuse a tool's reply once the call before it is gone.
+            return None
+
+    def process(self, text: str, media: list[SourceMedia]) -> dict[str, Any]:
+        """Return the processor's output for a rendered conversation and its media."""
+        return dict(self.processor(text=text, **self.text_options(text), **self.media_arguments(media)))
 
     def text_options(self, text: str) -> dict[str, Any]:
         """As `apply_chat_template` does, add no special tokens if the template has written the first."""
         return {"return_tensors": "pt", "add_special_tokens": not text.startswith(self.tokenizer.bos_token or "\0")}
 
-    def media_arguments(self, media: list[SourceMedia]) -> dict[str, Any] | None:
-        """Return the processor's arguments for all of a sample's media, or None if it cannot take them."""
+    def media_arguments(self, media: list[SourceMedia]) -> dict[str, Any]:
+        """Return the processor's arguments for all of a sample's media."""
         arguments: dict[str, Any] = {}
         for item in media:
             for key, values in self.item_arguments(item).items():
@@ -124,6 +211,5 @@ class ChatReference(Reference):
         if item.plan.kind == "audio":
             return {"audio": [item.stored]}
         if item.plan.kind == "image":
-            return {"images": [Image.open(item.path).copy()]}
-        frames = plain_frames(item.path, item.plan.frame_indices)
-        return {"videos": [np.array(frames)], "video_metadata": [video_metadata(item.plan)]}
+            return {"images": item.pictures}
+        return {"videos": [np.array(item.pictures)], "video_metadata": [video_metadata(item.plan)]}

@@ -4,7 +4,6 @@ from typing import Any
 
 from mmprep.families.references.base import Case, ChatReference, SourceMedia
 from mmprep.manifest.parsed import Turn
-from mmprep.media.plain import plain_frames
 
 
 class LlavaNextReference(ChatReference):
@@ -14,11 +13,11 @@ class LlavaNextReference(ChatReference):
             if isinstance(part, str):
                 content.append({"type": "text", "text": part})
             else:
-                frames = len(case.plans[part].frame_indices) if part < len(case.plans) else 1
+                frames = len(case.plans[part].frame_indices)
                 content += [{"type": "image"}] * max(frames, 1)
         return content
 
     def item_arguments(self, item: SourceMedia) -> dict[str, list[Any]]:
         if item.plan.kind == "video":
-            return {"images": plain_frames(item.path, item.plan.frame_indices)}
+            return {"images": item.pictures}
         return super().item_arguments(item)

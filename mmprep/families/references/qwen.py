@@ -2,26 +2,58 @@
 
 import logging
 from typing import Any
+from unittest import mock
 
 import msgspec
+import numpy as np
+import torch
+from PIL import Image
 
 from mmprep.families.references.base import ChatReference, SourceMedia
-from mmprep.manifest.parsed import MediaOptions
+from mmprep.manifest.parsed import MediaOptions, MediaRef
+from mmprep.media.types import video_metadata
 
 
 class QwenReference(ChatReference):
     packages = ("torchvision", "qwen_vl_utils")
 
-    def media_arguments(self, media: list[SourceMedia]) -> dict[str, Any] | None:
-        return {**(super().media_arguments(media) or {}), "do_resize": False}
+    def media_arguments(self, media: list[SourceMedia]) -> dict[str, Any]:
+        return super().media_arguments(media) | {"do_resize": False}
+
+    def frame_numbers(self, ref: MediaRef, *, frames: int, fps: float) -> list[int] | None:
+        utils, request = _qwen_vl_utils(), self._request_for(ref)
+        try:
+            first, last, frames = utils.calculate_video_frame_range(request, frames, fps)
+            count = utils.smart_nframes(request, frames, fps)
+        except ValueError:  # The video is too short for it.
+            return None
+        return torch.linspace(first, last, count).round().long().tolist()
+
+    def _request_for(self, ref: MediaRef) -> dict[str, Any]:
+        return _request(msgspec.structs.asdict(getattr(self.recipe, ref.kind)), ref.options)
 
     def item_arguments(self, item: SourceMedia) -> dict[str, list[Any]]:
-        kind, patch_size = item.ref.kind, self.processor.image_processor.patch_size
-        request = {kind: item.path} | _request(msgspec.structs.asdict(getattr(self.recipe, kind)), item.ref.options)
-        if kind == "image":
-            return {"images": [_qwen_vl_utils().fetch_image(request, patch_size)]}
-        frames, about = _qwen_vl_utils().fetch_video(request, patch_size, return_video_metadata=True)
+        utils, patch_size = _qwen_vl_utils(), self.processor.image_processor.patch_size
+        request, about = self._request_for(item.ref), video_metadata(item.plan) if item.plan.kind == "video" else None
+        if item.takes_planned_size:
+            request["resized_height"], request["resized_width"] = item.plan.shape[1:3]
+        if item.plan.kind == "image":
+            return {"images": [utils.fetch_image(request | {"image": item.pictures[0]}, patch_size)]}
+        if item.path is not None:
+            frames, about = utils.fetch_video(request | {"video": item.path}, patch_size, return_video_metadata=True)
+        elif item.ref.is_frame_list and not item.takes_planned_size:
+            frames = utils.fetch_video(request | {"video": item.pictures}, patch_size)
+        else:
+            frames = _fetch_decoded(item.pictures, request, patch_size)
         return {"videos": [frames], "video_metadata": [about]}
+
+
+def _fetch_decoded(pictures: list[Image.Image], request: dict[str, Any], patch_size: int) -> Any:
+    """Have qwen-vl-utils size and resize these frames, as though its own decoder had given them."""
+    utils, frames = _qwen_vl_utils(), torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2)
+    readers = dict.fromkeys(utils.VIDEO_READER_BACKENDS, lambda _: (frames, {}, 0.0))
+    with mock.patch.dict(utils.VIDEO_READER_BACKENDS, readers):
+        return utils.fetch_video(request | {"video": ""}, patch_size)
 
 
 def _qwen_vl_utils() -> Any:
