@@ -28,7 +28,7 @@ class ComposedReference(ChatReference):
     def process(self, text: str, media: list[SourceMedia]) -> dict[str, Any]:
         placeholder, media_ids = self.tokenizer.convert_tokens_to_ids(_MEDIA), self.family.media_token_ids()
         runs = ([media_ids[item.plan.kind]] * self.family.media_tokens(item.plan) for item in media)
-        ids = []
+        ids: list[int] = []
         for token in self.tokenizer(text, **self.text_options(text))["input_ids"][0].tolist():
             ids += next(runs) if token == placeholder else [token]
         return {"input_ids": torch.tensor([ids])}

@@ -51,7 +51,7 @@ class QwenReference(ChatReference):
 def _fetch_decoded(pictures: list[Image.Image], request: dict[str, Any], patch_size: int) -> Any:
     """Have qwen-vl-utils size and resize these frames, as though its own decoder had given them."""
     utils, frames = _qwen_vl_utils(), torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2)
-    readers = dict.fromkeys(utils.VIDEO_READER_BACKENDS, lambda _: (frames, {}, 0.0))
+    readers: dict[str, Any] = dict.fromkeys(utils.VIDEO_READER_BACKENDS, lambda _: (frames, {}, 0.0))
     with mock.patch.dict(utils.VIDEO_READER_BACKENDS, readers):
         return utils.fetch_video(request | {"video": ""}, patch_size)
 
