@@ -18,6 +18,10 @@ _ROLES = {
 _FLAG_KEYS = ("loss_weight", "weight", "loss", "train")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TURN_KEYS = {"role", "from", "content", "value", "text", "type", "name", "tool_call_id", "tool_calls", "function_call"}
+_ROW_KEYS = {"system", "system_prompt", "history", "input", "tools", "answer", "ground_truth", "solution"}
+_MEDIA_KEYS = {"image", "images", "video", "videos", "audio", "audios"}
+_SPEECH_KEYS = {"task", "language", "lang", "source_lang", "locale"}
+OPTIONAL_KEYS = {*_ROW_KEYS, *_MEDIA_KEYS, *_SPEECH_KEYS, *_FLAG_KEYS, *_REASONING_KEYS}  # that a row may go without
 
 
 class UnknownShapeError(Exception):
@@ -34,6 +38,7 @@ class SourceTurn:
     reasoning: str = ""
     calls: list[Any] = field(default_factory=list)  # the name and the arguments of each
     has_other_keys: bool = False
+    has_numbered_parts: bool = False  # whether a media part names a place in the row's list
 
 
 def first(values: dict[str, Any], *keys: str) -> Any:
@@ -84,6 +89,7 @@ def stated_answer(fields: dict[str, Any], renames: dict[str, str]) -> SourceTurn
     """Return the answer that stands apart from a row's turns, if it has exactly one."""
     row = renamed(fields, renames)
     stated = [row[key] for key in ("answer", "ground_truth") if row.get(key) is not None]
+    stated = stated or [row[key] for key in ("solution",) if row.get(key) is not None]
     return _turn("assistant", {"content": stated[0]}) if len(stated) == 1 and "reward_model" not in row else None
 
 
@@ -141,6 +147,7 @@ def _turn(role: str, message: dict[str, Any]) -> SourceTurn:
             continue
         elif any(name in kind for name in ("image", "video", "audio")):
             text = MEDIA
+            turn.has_numbered_parts |= part.get("index") is not None
         else:
             raise UnknownShapeError
         turn.text += text
@@ -160,7 +167,7 @@ def _has_other(values: dict[str, Any]) -> bool:
 
 
 def _is_trained(values: dict[str, Any]) -> bool:
-    return str(first(values, *_FLAG_KEYS)).strip().lower() not in ("false", "0", "0.0")
+    return all(str(values.get(key)).strip().lower() not in ("false", "no", "0", "0.0") for key in _FLAG_KEYS)
 
 
 def _text(value: Any) -> str:

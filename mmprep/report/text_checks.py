@@ -16,7 +16,9 @@ from mmprep.report import source_turns as source
 from mmprep.report.findings import Evidence, MismatchError
 from mmprep.report.source_turns import MEDIA, SourceTurn, UnknownShapeError
 
-_TAG = r"<\|?(?:image|video|audio)[ _-]?\d*\|?>|<img>.*?</img>|<video>[^<>\s]+</video>|<audio>[^<>\s]+</audio>"
+_PATH_TAG = "|".join(rf"<{name}>\s*[^<>\n]+?\s*</{name}>" for name in ("img", "image", "video", "audio"))
+_TAG = rf"{_PATH_TAG}|<\|?(?:image|video|audio)[ _-]?\d*\|?>"
+_TEXT_KEYS = ("content", "value", "text")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class SourceRow:
 def check_text(row: SourceRow, parsed: ParsedRow[Any]) -> Evidence:
     """Raise `MismatchError` unless the parsed text is the row's own."""
     with suppress(UnknownShapeError):
+        if any(name.rpartition(".")[2] in source.OPTIONAL_KEYS for name in row.recipe.rows.plain_fields):
+            raise UnknownShapeError  # The recipe takes a standard key's meaning away.
         if isinstance(parsed.content, Conversation):
             return _check_conversation(row, parsed)
         if isinstance(parsed.content, Transcript):
@@ -60,11 +64,13 @@ def check_caption(row: SourceRow, caption: str) -> Evidence:
 def _check_transcript(row: SourceRow, transcript: Transcript) -> Evidence:
     fields = source.renamed(row.fields, row.recipe.fields)
     text = source.first(fields, "text", "sentence", "transcription")
-    if not isinstance(text, str) or transcript.translates:
+    if fields.get("task") == "translate" and not transcript.translates:
+        raise MismatchError("its row is a translation, and it is not")
+    if not isinstance(text, str) or (transcript.translates and fields.get("translation") is not None):
         raise UnknownShapeError
     if text != transcript.text:
         raise MismatchError("its transcript is not that of its row")
-    languages = [fields[key] for key in ("language", "lang", "source_lang") if fields.get(key)]
+    languages = [fields[key] for key in ("language", "lang", "source_lang", "locale") if fields.get(key)]
     if languages and not transcript.language:
         raise MismatchError(f"its row names the language {languages[0]!r}, which was not used")
     return Evidence(["text"])
@@ -115,10 +121,11 @@ def _is_same_text(row: SourceRow, written: SourceTurn, text: str) -> bool:
         return text == written.text
     pieces = re.split(f"({row.tag})", written.text)
     optional = "?" if WarningCode.TAGS_REMOVED in row.warnings else ""
-    pattern = "".join(
-        f"(?:{MEDIA}|{re.escape(piece)}){optional}" if place % 2 else re.escape(piece)
-        for place, piece in enumerate(pieces)
-    )
+    pattern = ""
+    for place, piece in enumerate(pieces):
+        # In <video>words</video>, the first tag alone may stand for media.
+        after_tag = re.escape(piece.partition(">")[2])
+        pattern += f"(?:{MEDIA}(?:{after_tag})?|{re.escape(piece)}){optional}" if place % 2 else re.escape(piece)
     may_lead = len(pieces) == 1 or written.has_other_keys or WarningCode.TAGS_ADDED in row.warnings
     return re.fullmatch(f"{MEDIA}*" * may_lead + pattern, text) is not None
 
@@ -144,7 +151,8 @@ def _check_tools(row: SourceRow, conversation: Conversation) -> None:
 def _check_media_order(row: SourceRow, parsed: ParsedRow[Conversation], turns: list[SourceTurn]) -> None:
     """Media that a row lists by its paths must all be there, and in that order unless its tags are numbered."""
     fields = source.renamed(row.fields, row.recipe.fields)
-    is_numbered = any(re.search(r"\d", tag) for turn in turns for tag in re.findall(row.tag, turn.text))
+    is_numbered = any(turn.has_numbered_parts for turn in turns)
+    is_numbered |= any(re.search(r"\d", tag) for turn in turns for tag in re.findall(row.tag, turn.text))
     for kind in ("image", "video", "audio"):
         listed = fields.get(f"{kind}s") or fields.get(kind) or []
         listed = listed if isinstance(listed, list) else [listed]
@@ -170,13 +178,23 @@ def _check_found(row: SourceRow, parsed: ParsedRow[Any]) -> None:
     whole_row = "\n".join(_strings(row.fields))
     if invented := next((line for line in lines(ours) if line not in whole_row), None):
         raise MismatchError(f"its text {invented[:40]!r} is not in its row")
-    if row.is_prompt or row.recipe.prompt.template is not None:
+    if row.is_prompt or row.recipe.prompt.template is not None or getattr(content, "translates", False):
         return  # These leave out some of a row's text on purpose.
     paths = [each.path for ref in parsed.media for each in ref.sources]
     all_parsed = "\n".join([*_strings(msgspec.to_builtins(content)), *paths])
-    used = _strings([value for key, value in row.fields.items() if key not in row.extras])
+    used = _strings([_texts(value) for key, value in row.fields.items() if key not in (*row.extras, "id")])
     if lost := next((line for line in lines(used) if " " in line and line not in all_parsed), None):
         raise MismatchError(f"it lacks its row's text {lost[:40]!r}")
+
+
+def _texts(value: Any) -> Any:
+    """Return a value without those keys of its objects that are not known to hold text."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        with suppress(ValueError):
+            value = json.loads(value)
+    if isinstance(value, dict):
+        return [_texts(value[key]) for key in _TEXT_KEYS if key in value]
+    return list(map(_texts, value)) if isinstance(value, list) else value
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -113,7 +113,7 @@ def test_speech(build, tmp_path):
 
 @pytest.mark.slow
 def test_the_audio_track_of_a_silent_video_is_not_missed(build, mixed_rows):
-    build(mixed_rows[3:], None, recipe="composed", video__with_audio=True)
+    build(mixed_rows[3:], None, recipe="composed", video__with_audio=True, video__num_frames=2)
     assert_right(findings(build), TOKENS | {"frames"})
 
 

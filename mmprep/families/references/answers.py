@@ -53,16 +53,17 @@ def find_answers(
         end_tokens = len(re.findall(special, last_ending))
         ending = _matched(rf"(?s).*?(?:{special})", after) if end_tokens else ""
         rest = after[len(ending) :]
-        if not mark or not text.endswith(rest):
+        if not mark or not text.endswith(rest) or not _holds_next_turn(rest, turns[number + 1 :]):
             return None
         end = len(text) - len(rest)
         further = _matched(rf"(?:\s*(?:{special})){{0,{end_tokens - 1}}}", rest) if end_tokens else last_ending.rstrip()
         closing = end + len(further)
-        opening, start = _beginning(text, before, render(turns[:number], True) if number else before)
+        opening, start = _beginning(text, before, render(turns[:number], True) if number else before, special)
         if marks_generation:
             earlier = render(turns[:number], False) if number else ""
             opening = min(opening, len(os.path.commonprefix([text, earlier])))
             closing += len(_matched(r"\s*", text[closing:]))
+            start += len(_matched(r"(?s).*?</think>\s*", text[start:end]))
         text_end = end - len(ending) if text.endswith(ending, 0, end) else end
         answers.append(Answer(turn, opening, min(start, end), text_end, end, closing))
     return answers
@@ -73,31 +74,46 @@ def _matched(pattern: str, text: str) -> str:
     return found[0] if found else ""
 
 
-def _beginning(text: str, before: str, prompt: str) -> tuple[int, int]:
+def _holds_next_turn(rest: str, later: Sequence[Turn]) -> bool:
+    """Some templates write a tool's reply, or a second answer, within the turn before it."""
+    if not later or later[0].role not in ("tool", "assistant"):
+        return True
+    words = re.findall(r"[A-Za-z0-9]+", "".join(part for part in later[0].parts if isinstance(part, str)))
+    return all(word in rest for word in words[:8])
+
+
+def _beginning(text: str, before: str, prompt: str, special: str) -> tuple[int, int]:
     """Return an answer's `opening` and `start`, from what stands before its mark and from the prompt for it."""
     thought = re.search(rf"{_EMPTY_THOUGHT}\Z", before)
     if text.startswith(before):
         start = len(before)
     else:
         start = thought.start() if thought else len(os.path.commonprefix([text, before]))
+        tokens = (token for token in re.finditer(special, before) if token.start() < start < token.end())
+        start = next((token.start() for token in tokens), start)
     if thought and start == len(before):
-        return start, start  # The template has added an empty think block, which is not trained on.
+        # The template has added an empty think block, which is not trained on.
+        return start, start + len(_matched(r"\s*", text[start:]))
     opening = len(prompt) if text.startswith(prompt) and len(prompt) < start else len(text[:start].rstrip(" "))
     opening = text.rfind("<think>", 0, start) if before.rstrip().endswith("<think>") else opening
     # A generation prompt may open the think block, and an empty one may be the row's own.
-    return opening, start + len(_matched(rf"\s*{_EMPTY_THOUGHT}|\s*<think>\s*", text[start:]))
+    return opening, start + len(_matched(rf"\s*(?:{_EMPTY_THOUGHT}|</?think>\s*)?", text[start:]))
 
 
 def with_end_tokens(text: str, answers: list[Answer], token: str) -> tuple[str, list[Answer]]:
-    """Return the render with `token` after each answer, and the answers' new places."""
-    moved = []
-    for number, answer in enumerate(answers):
-        shift = number * len(token)
-        text_end = answer.text_end + shift
-        text = text[:text_end] + token + text[text_end:]
-        end = text_end + len(token)
-        moved.append(Answer(answer.turn, answer.opening + shift, answer.start + shift, text_end, end, end))
+    """Return the render with `token` after each answer whose ending is trained on, and the answers' new places."""
+    moved, shift = [], 0
+    for answer in answers:
+        opening, start = answer.opening + shift, answer.start + shift
+        text_end = max(len(text[: answer.text_end + shift].rstrip()), start)
+        added = token if answer.turn.trained and not _ends_untrained(answer.turn) else ""
+        text, end, shift = text[:text_end] + added + text[text_end:], text_end + len(added), shift + len(added)
+        moved.append(Answer(answer.turn, opening, start, text_end, end, end))
     return text, moved
+
+
+def _ends_untrained(turn: Turn) -> bool:
+    return len(jsonvalues.loads(turn.tool_calls or "[]")) - 1 in turn.untrained_calls
 
 
 def _character_states(text: str, answers: list[Answer]) -> np.ndarray:
@@ -134,7 +150,7 @@ def _mark_pieces(states: np.ndarray, text: str, answer: Answer) -> None:
             found = text.index(piece, at)
             at = found + len(piece)
             states[found:at] = state
-    if len(calls) - 1 in turn.untrained_calls:
+    if _ends_untrained(turn):
         states[answer.text_end : answer.closing] = UNTRAINED
 
 
