@@ -11,7 +11,9 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from av import FFmpegError
 from jinja2 import TemplateError
+from PIL import UnidentifiedImageError
 
 from mmprep.codes import WarningCode, code_of
 from mmprep.errors import MmprepError, RowError
@@ -105,6 +107,8 @@ class Comparison:
             return evidence.finding(sample.place, "differs", str(error))
         except FileNotFoundError as error:
             return evidence.finding(sample.place, "skipped", f"its source file is gone: {error}")
+        except (UnidentifiedImageError, FFmpegError) as error:
+            return evidence.finding(sample.place, "skipped", f"a plain decoder cannot read its source: {error}")
         except RowError as error:
             return evidence.finding(sample.place, "skipped", f"its row would now be rejected: {error.message}")
         if self._task.needs_model and "ids" not in evidence.checked:

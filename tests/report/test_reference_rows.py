@@ -46,6 +46,15 @@ def test_the_validation_split_is_sampled_and_the_command_tallies_what_was_checke
     assert_right(found, TOKENS)
 
 
+def test_a_source_that_is_no_longer_media_is_skipped(build, tmp_path):
+    scene(64, 64).save(tmp_path / "a.png")
+    write_video(tmp_path / "a.mp4", 8)
+    build([image_row("a.png"), video_row("a.mp4")])
+    for name in ("a.png", "a.mp4"):
+        (tmp_path / name).write_text("gone")
+    assert [(each.verdict, each.checked) for each in findings(build)] == [("skipped", ())] * 2
+
+
 @pytest.mark.slow
 def test_the_command_says_what_was_checked_and_what_was_not(build, mixed_rows):
     build(mixed_rows[:2], None, recipe="composed")
