@@ -141,6 +141,8 @@ class MediaCheck:
         if numbers is None:
             evidence.unchecked.append("which frames are taken, since the pipeline has no rule for that here")
             return False
+        if not has_window and plan.source_frames != frames:
+            raise MismatchError(f"its video is taken to have {plan.source_frames:,} frames, and has {frames:,}")
         if len(numbers) != len(ours):
             raise MismatchError(f"it has {len(ours)} frames, and the reference takes {len(numbers)}")
         earliest = latest = theirs = np.array(numbers)

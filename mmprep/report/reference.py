@@ -17,7 +17,7 @@ from PIL import UnidentifiedImageError
 
 from mmprep.codes import WarningCode, code_of
 from mmprep.errors import MmprepError, RowError
-from mmprep.families.references.base import Case, Expected, SourceMedia
+from mmprep.families.references.base import Case, Expected, SourceMedia, TheirDecoderError
 from mmprep.inputs.reading import read_records
 from mmprep.inputs.records import Record, row_hash
 from mmprep.manifest.parsed import Conversation, MediaRef, ParsedRow
@@ -140,7 +140,7 @@ class Comparison:
         min_decibels = self._min_decibels if check.has_true_pictures else None
         try:
             inputs = self._compare_inputs(sample, case, media, kept, min_decibels, evidence)
-        except PixelMismatchError:
+        except (PixelMismatchError, TheirDecoderError):
             if all(item.path is None for item in media):
                 raise
             media = [replace(item, path=None) for item in media]  # These frames were found to be the right ones.

@@ -33,6 +33,10 @@ from mmprep.recipe.schema import Recipe
 CONTROL_TOKENS = "control tokens in the text stay text"
 
 
+class TheirDecoderError(Exception):
+    """The pipeline's own decoder cannot read a video, or counts other frames than a start-to-end decode."""
+
+
 @dataclass(frozen=True)
 class SourceMedia:
     """One of a sample's media is given as its row names it, as it was stored, and as a plain decode finds it."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mmprep.families.references.base import ChatReference, SourceMedia
+from mmprep.families.references.base import ChatReference, SourceMedia, TheirDecoderError
 from mmprep.manifest.parsed import MediaOptions, MediaRef
 from mmprep.media.types import video_metadata
 
@@ -40,12 +40,24 @@ class QwenReference(ChatReference):
         if item.plan.kind == "image":
             return {"images": [utils.fetch_image(request | {"image": item.pictures[0]}, patch_size)]}
         if item.path is not None:
-            frames, about = utils.fetch_video(request | {"video": item.path}, patch_size, return_video_metadata=True)
+            frames, about = _fetch_file(item, request, patch_size)
         elif item.ref.is_frame_list and not item.takes_planned_size:
             frames = utils.fetch_video(request | {"video": item.pictures}, patch_size)
         else:
             frames = _fetch_decoded(item.pictures, request, patch_size)
         return {"videos": [frames], "video_metadata": [about]}
+
+
+def _fetch_file(item: SourceMedia, request: dict[str, Any], patch_size: int) -> tuple[Any, dict[str, Any]]:
+    """Have qwen-vl-utils decode a video, whose planned frames have been found right by a start-to-end decode."""
+    request = request | {"video": item.path}
+    try:
+        frames, about = _qwen_vl_utils().fetch_video(request, patch_size, return_video_metadata=True)
+    except (AttributeError, RuntimeError) as error:
+        raise TheirDecoderError from error
+    if list(map(int, about["frames_indices"])) != list(item.plan.frame_indices):
+        raise TheirDecoderError
+    return frames, about
 
 
 def _fetch_decoded(pictures: list[Image.Image], request: dict[str, Any], patch_size: int) -> Any:
