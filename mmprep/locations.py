@@ -243,6 +243,15 @@ def open_location(location: str, size: int | None = None) -> IO[bytes]:
     return io.BufferedReader(_RangeReader(location, describe_object(location)[0] if size is None else size))
 
 
+def path_bytes(path: str) -> bytes:
+    """Return a path in a form that can be stored and that `path_text` gives back, even if it is not UTF-8."""
+    return path.encode(errors="surrogateescape")
+
+
+def path_text(path: bytes) -> str:
+    return path.decode(errors="surrogateescape")
+
+
 def storable(path: str) -> str:
     """A file's name need not be UTF-8, and stored text must."""
     return path.encode(errors="replace").decode()

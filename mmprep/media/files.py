@@ -128,7 +128,7 @@ def _places(source: MediaSource, search: Search) -> list[str]:
         return [path]
     else:
         raise RowError(Reason.PROTOCOL_REFUSED, f"{scheme}:// is not read. Download the file, and give its path.")
-    folders = [*search.roots, source.manifest_folder, search.current_folder]
+    folders = [*search.roots, locations.path_text(source.manifest_folder), search.current_folder]
     return list(dict.fromkeys(_joined(folder, spelling) for spelling in spellings for folder in folders))
 
 

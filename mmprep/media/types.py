@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
@@ -9,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from mmprep.codes import SampleWarning
-from mmprep.locations import redacted
+from mmprep.locations import path_bytes, path_text, redacted, storable
 
 Kind = Literal["image", "video", "audio"]
 SourceKind = Literal["image", "video", "audio", "tensor"]
@@ -62,7 +63,7 @@ class MediaSource(Struct, frozen=True, omit_defaults=True):
 
     kind: SourceKind
     path: str = ""
-    manifest_folder: str = ""
+    manifest_folder: bytes = b""  # as `path_bytes` gives it
     data: bytes | None = None  # Inline media. The read stage moves it to a file, or replaces it with `member`.
     span: tuple[int, int] | None = None  # offset and size in the work file at `path`
     member: Member | None = None
@@ -94,7 +95,22 @@ class MediaFile(Struct, frozen=True, array_like=True):
 
     @property
     def name(self) -> str:
-        return f"the inline {self.kind}" if self.is_inline else redacted(self.location)
+        return f"the inline {self.kind}" if self.is_inline else storable(redacted(self.location))
+
+    def encoded(self) -> bytes:
+        """Return the file as a work file keeps it. Its paths need not be UTF-8, so each byte becomes a character."""
+        return msgspec.msgpack.encode(self._with_paths(lambda path: path_bytes(path).decode("latin-1")))
+
+    @staticmethod
+    def decoded(data: bytes) -> "MediaFile":
+        return _decode_file(data)._with_paths(lambda path: path_text(path.encode("latin-1")))
+
+    def _with_paths(self, change: Callable[[str], str]) -> "MediaFile":
+        download = self.download and msgspec.structs.replace(self.download, path=change(self.download.path))
+        return msgspec.structs.replace(self, location=change(self.location), download=download)
+
+
+_decode_file = msgspec.msgpack.Decoder(MediaFile).decode
 
 
 class FrameTable(Struct, frozen=True):

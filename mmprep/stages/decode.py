@@ -4,7 +4,6 @@ import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import msgspec
 import numpy as np
 
 from mmprep.codes import Reason
@@ -36,7 +35,6 @@ from mmprep.work.supervised import run_on_files
 _WINDOW = 20_000
 _ROUNDS = 4  # A lost machine takes its open shards with it, and their items are then decoded again.
 _SORTED_FROM_SECONDS = 0.1  # Cheaper files stay in manifest order, which is kinder to a disk.
-_decode_media_file = msgspec.msgpack.Decoder(MediaFile).decode
 
 _Failures = dict[bytes, RowError]  # the transient failures of this run, by the request's key
 
@@ -189,7 +187,7 @@ def _passes(files: Files, plans: Plans, requests: np.ndarray) -> tuple[int, Iter
             for number, cost in enumerate(costs[window].tolist()):
                 first_file, own_requests = file_bounds[number], slice(*request_bounds[number : number + 2])
                 yield _Pass(
-                    files=list(map(_decode_media_file, found["file"][first_file : file_bounds[number + 1]])),
+                    files=list(map(MediaFile.decoded, found["file"][first_file : file_bounds[number + 1]])),
                     probe=found["probe"][first_file],
                     salt=found["salt"][first_file],
                     keys=wanted["key"][own_requests],

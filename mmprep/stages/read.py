@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -11,14 +12,15 @@ import pyarrow as pa
 import xxhash
 
 from mmprep import jsonvalues
+from mmprep.codes import Reason
 from mmprep.errors import BuildError
-from mmprep.executors.base import Job
-from mmprep.executors.supervision import run_or_stop
+from mmprep.executors.base import Executor, Job, Lost
+from mmprep.executors.supervision import run_bisecting, run_or_stop
 from mmprep.hashing import key_of
 from mmprep.inputs.base import SLICE_BYTES
 from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, slices_of
 from mmprep.inputs.records import Record, ValueRecord, row_hash
-from mmprep.locations import is_local, parent_of, redacted, storable
+from mmprep.locations import is_local, parent_of, path_bytes, redacted, storable
 from mmprep.manifest.parsed import ParsedRow
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.members import content_of
@@ -34,7 +36,7 @@ _KEPT_ROW_BYTES = 1 << 20
 _ESCAPE = re.compile(r"\\(?:(/)|.)")  # pandas and PHP escape every slash, which would hide a URL
 
 # A fragment's slices, each with the folder of its manifest, which a worker on another machine could not work out.
-_Slices = list[tuple[ManifestSlice, str]]
+_Slices = list[tuple[ManifestSlice, bytes]]
 
 
 def read(context: Context, manifests: list[str], *, limit: int | None) -> Rows:
@@ -49,7 +51,7 @@ def read(context: Context, manifests: list[str], *, limit: int | None) -> Rows:
         for number, slices in enumerate(_grouped(_slices(manifests, limit, unseen))):
             read_from.update((piece.manifest, None) for piece, _ in slices)
             stamps = [(piece.input_name, piece.slice.stamp, piece.slice.rows) for piece, _ in slices]
-            places = [(storable(piece.manifest), storable(manifest_folder)) for piece, manifest_folder in slices]
+            places = [(storable(piece.manifest), manifest_folder) for piece, manifest_folder in slices]
             content.update(key_of(stamps))
             key = key_of(ALGORITHMS["read"], settings, places, stamps, [piece.container for piece, _ in slices])
             name, count = memo.get(key), sum(piece.slice.rows for piece, _ in slices)
@@ -60,7 +62,7 @@ def read(context: Context, manifests: list[str], *, limit: int | None) -> Rows:
                 yield Job(_read_fragment, (folder, memo.prefix(key), settings, slices), label=(number, count))
 
     with context.reporter.progress("Reading", None, "rows") as advance:
-        for job, name in run_or_stop(context.executor, jobs()):
+        for job, name in _fragments(context.executor, jobs()):
             number, count = job.label
             names[number] = name
             context.done.rows_read += count
@@ -71,6 +73,30 @@ def read(context: Context, manifests: list[str], *, limit: int | None) -> Rows:
         context.used_files.update([name, *_inline_files(folder, name)])
     table = FragmentedTable(folder, [names[number] for number in sorted(names)], ROWS)
     return Rows(table, list(read_from), content.hexdigest())
+
+
+def _fragments(executor: Executor, jobs: Iterable[Job]) -> Iterator[tuple[Job, str]]:
+    """Yield each job with its fragment's name. Rows that kill their worker are found, and rejected unread."""
+    lost = []
+    for job, result in run_bisecting(executor, jobs, lambda _: []):
+        if isinstance(result, Lost):
+            lost.append(job)
+        else:
+            yield job, result
+    for job in lost:
+        folder, prefix, settings, slices = job.arguments
+        trial = Job(_try_rows, (settings, slices, range(job.label[1])))
+        outcomes = run_bisecting(executor, [trial], _halves)
+        killers = {done.arguments[2][0]: result.detail for done, result in outcomes if isinstance(result, Lost)}
+        # Under another key, so that the next build tries these rows again.
+        prefix = Memo(folder, "rows").prefix(key_of(prefix, sorted(killers)))
+        yield from run_or_stop(executor, [replace(job, arguments=(folder, prefix, settings, slices, killers))])
+
+
+def _halves(trial: Job) -> list[Job]:
+    settings, slices, rows = trial.arguments
+    middle = len(rows) // 2
+    return [Job(_try_rows, (settings, slices, half)) for half in (rows[:middle], rows[middle:])] if middle else []
 
 
 def _unseen_by_workers(context: Context, manifests: list[str]) -> set[str]:
@@ -109,7 +135,7 @@ def _grouped(slices: Iterator[ManifestSlice]) -> Iterator[_Slices]:
         if group and (rows + piece.slice.rows > SLICE_ROWS or size + piece.slice.nbytes > SLICE_BYTES):
             yield group
             group, rows, size = [], 0, 0
-        group.append((piece, parent_of(piece.manifest)))
+        group.append((piece, path_bytes(parent_of(piece.manifest))))
         rows += piece.slice.rows
         size += piece.slice.nbytes
     if group:
@@ -139,11 +165,28 @@ class _Inline:
         return MediaSource(kind, span=(len(self.copies) - len(data), len(data)))
 
 
-def _read_fragment(folder: Folder, prefix: str, settings: ParseSettings, slices: _Slices) -> str:
-    rows, inline = [], _Inline()
+def _records(slices: _Slices) -> Iterator[tuple[Record, str, bytes]]:
+    """Yield each row with its manifest's name and folder."""
     for piece, manifest_folder in slices:
-        manifest, manifest_folder = storable(piece.manifest), storable(manifest_folder)
-        rows += [_read_row(record, manifest, manifest_folder, settings, inline) for record in piece.records()]
+        manifest = storable(piece.manifest)
+        yield from ((record, manifest, manifest_folder) for record in piece.records())
+
+
+def _try_rows(settings: ParseSettings, slices: _Slices, rows: range) -> None:
+    for record, manifest, manifest_folder in islice(_records(slices), rows.start, rows.stop):
+        _read_row(record, manifest, manifest_folder, settings, _Inline())
+
+
+def _read_fragment(
+    folder: Folder, prefix: str, settings: ParseSettings, slices: _Slices, killers: dict[int, str] | None = None
+) -> str:
+    """Write the rows and return their file's name. `killers` says how some rows, by number, have ended a worker."""
+    rows, inline = [], _Inline()
+    for number, (record, manifest, manifest_folder) in enumerate(_records(slices)):
+        if killers and number in killers:
+            rows.append(_unread_row(record, manifest, killers[number]))
+        else:
+            rows.append(_read_row(record, manifest, manifest_folder, settings, inline))
     # The inline media's file is named by its content, so only now can the rows name it.
     metadata = {"inline": write_bytes(folder, "work/inline/", inline.copies, ".bin")} if inline.copies else {}
     for row in rows:
@@ -151,19 +194,28 @@ def _read_fragment(folder: Folder, prefix: str, settings: ParseSettings, slices:
     return write_table(folder, prefix, table_of(rows, ROWS).replace_schema_metadata(metadata))
 
 
+def _identity(record: Record, manifest: str) -> dict[str, Any]:
+    name = f"{os.path.basename(manifest)}:{record.line}"
+    return {"id": name, "source": manifest, "line": record.line, "group": "", "mentions": []}
+
+
+def _unread_row(record: Record, manifest: str, ending: str) -> dict[str, Any]:
+    message = (
+        f"the worker died each time it read this row ({ending}). "
+        "The next build tries again; shorten the row, or lower --workers if memory is short."
+    )
+    rejected = {"row_hash": 0, "unused_fields": [], "reason": Reason.WORKER_CRASH, "message": message}
+    return _identity(record, manifest) | rejected
+
+
 def _read_row(
-    record: Record, manifest: str, manifest_folder: str, settings: ParseSettings, inline: _Inline
+    record: Record, manifest: str, manifest_folder: bytes, settings: ParseSettings, inline: _Inline
 ) -> dict[str, Any]:
     """Return a row of the table `ROWS`, whose mentions are still sources."""
     inline.addresses = record.addresses if isinstance(record, ValueRecord) else {}
-    columns: dict[str, Any] = {
-        "id": f"{os.path.basename(manifest)}:{record.line}",
-        "source": manifest,
-        "line": record.line,
+    columns = _identity(record, manifest) | {
         "row_hash": row_hash(record.text),
         "row": None if inline.addresses else _text_to_keep(record.text),  # Its text would be a copy of its media.
-        "group": "",
-        "mentions": [],
     }
     account = account_for(record, settings)
     columns["id"] = account.id or columns["id"]
@@ -187,7 +239,7 @@ def _text_to_keep(text: str) -> bytes | str | None:
     return encoded
 
 
-def _take_sources(parsed: ParsedRow[Any], manifest_folder: str, inline: _Inline) -> list[MediaSource]:
+def _take_sources(parsed: ParsedRow[Any], manifest_folder: bytes, inline: _Inline) -> list[MediaSource]:
     """Move the sources out of `parsed`. Inline media gets its place from `inline`, and a path gets its folder."""
     sources = []
     for number, ref in enumerate(parsed.media):

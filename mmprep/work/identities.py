@@ -7,7 +7,6 @@ or image file that may also be one of the videos is therefore given the hash tha
 import os
 from functools import partial
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
@@ -27,7 +26,6 @@ from mmprep.work.supervised import run_on_files
 _WINDOW = 50_000
 _HASHES = pa.schema({"key": KEY, "as_video": KEY})  # by the file's own content hash
 _TRAITS = np.dtype([("is_video", bool), ("size", np.int64), ("place", KEY_DTYPE)])
-_decode_file = msgspec.msgpack.Decoder(MediaFile).decode
 
 
 def file_identities(context: Context, files: Files) -> np.ndarray:
@@ -49,7 +47,7 @@ def file_identities(context: Context, files: Files) -> np.ndarray:
 
 
 def _media_files(files: Files, numbers: np.ndarray) -> list[MediaFile]:
-    return [_decode_file(encoded) for encoded in files.table.take(numbers, ["file"])["file"].to_pylist()]
+    return [MediaFile.decoded(encoded) for encoded in files.table.take(numbers, ["file"])["file"].to_pylist()]
 
 
 def _traits(files: Files, numbers: np.ndarray) -> np.ndarray:

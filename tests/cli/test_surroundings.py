@@ -1,5 +1,6 @@
 """The commands work, or say why not, in odd surroundings."""
 
+import base64
 import errno
 import os
 import re
@@ -16,7 +17,7 @@ from mmprep.errors import UsageError
 from mmprep.executors import ray_session
 from tests.support.building import COMMAND, run, run_json
 from tests.support.media import scene
-from tests.support.rows import chat, image_row, write_rows
+from tests.support.rows import chat, image_row, reasons, write_rows
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 CLOSED = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
@@ -107,3 +108,13 @@ def test_the_lowest_typer_runs_the_commands(build, rows, tmp_path):
         run(*arguments, env=environment)
     run("show", build.out, 0, "--split", "test", code=2, env=environment)
     assert "--out" in run("pack", build.manifest, code=2, env=environment).stderr
+
+
+def test_a_manifest_and_inline_media_in_folders_whose_names_are_not_utf8(build, tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    folder.mkdir()
+    scene(64, 64).save(folder / "a.png")
+    inline = "data:image/png;base64," + base64.b64encode((folder / "a.png").read_bytes()).decode()
+    manifest = write_rows(folder / "m.jsonl", [image_row("a.png"), image_row(inline), image_row("gone.png")])
+    dataset = build(manifests=[manifest], out=folder / "out")
+    assert (len(dataset.samples), reasons(dataset)) == (2, {3: "media_missing"})

@@ -8,6 +8,7 @@ import torch
 from mmprep.errors import BuildError
 from mmprep.executors.base import Job, Lost
 from mmprep.executors.supervision import run_bisecting
+from mmprep.stages import read
 from tests.support.building import run_json
 from tests.support.evaluate import InThisProcess, evaluate
 from tests.support.rows import chat, reasons, write_rows
@@ -83,3 +84,19 @@ def test_a_stage_in_which_nothing_succeeds_stops_early():
     with pytest.raises(BuildError, match="every row"):
         list(run_bisecting(InThisProcess(), [Job(fail, (None, range(100_000)))], halves))
     assert len(calls) < 100
+
+
+def test_a_row_that_cannot_be_read_in_memory_is_rejected_and_tried_again(build, monkeypatch):
+    account_for = read.account_for
+
+    def run_out_on_line_6(record, settings):
+        if record.line == 6:
+            raise MemoryError
+        return account_for(record, settings)
+
+    build.executor = InThisProcess()
+    with monkeypatch.context() as patch:
+        patch.setattr(read, "account_for", run_out_on_line_6)
+        dataset = build([chat(f"Question {number}?", "Yes.") for number in range(9)])
+    assert (len(dataset.samples), reasons(dataset)) == (8, {6: "worker_crash"})
+    assert len(build().samples) == 9
