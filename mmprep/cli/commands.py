@@ -23,7 +23,9 @@ Directory = Annotated[str, Argument(metavar="DIR", help="A dataset's folder.", s
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 VersionName = Annotated[str | None, Option(metavar="FINGERPRINT", help="An earlier version.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print nothing unless something fails.")]
-KeepDays = Annotated[float, Option(min=0, metavar="DAYS", help="Keep versions younger than this, and the last three.")]
+KeepDays = Annotated[
+    float, Option(min=0, metavar="DAYS", help="Keep versions that were current within this time, and the last three.")
+]
 
 _STAGES: dict[Stage, str] = {
     "pack": "Do the whole job, and publish the dataset.",

@@ -47,13 +47,13 @@ def _local_matches(name: str) -> tuple[bool, list[str]]:
 
 
 def _remote_matches(name: str) -> tuple[bool, list[str]]:
-    if (scheme := locations.scheme_of(name)) in locations.HTTP:
+    if locations.scheme_of(name) in locations.HTTP:
         raise UsageError(f"{locations.redacted(name)}: a manifest is not read over http(s). Download it first.")
     storage = locations.filesystem(name)
     with locations.storage_errors(name):
         try:
             if storage.info(name)["type"] == "file":
                 return False, [name]
-            return True, [f"{scheme}://{path}" for path in storage.ls(name, detail=False)]
+            return True, [locations.listed_location(name, path) for path in storage.ls(name, detail=False)]
         except FileNotFoundError:
-            return False, [f"{scheme}://{path}" for path in storage.glob(name)]
+            return False, [locations.listed_location(name, path) for path in storage.glob(name)]

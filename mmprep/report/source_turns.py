@@ -46,8 +46,10 @@ def first(values: dict[str, Any], *keys: str) -> Any:
     return next((values[key] for key in keys if values.get(key) is not None), None)
 
 
-def renamed(values: dict[str, Any], renames: dict[str, str]) -> dict[str, Any]:
+def renamed(values: dict[str, Any], renames: dict[str, Any]) -> dict[str, Any]:
     """Return a row or a turn with the recipe's `[fields]` applied."""
+    if not all(isinstance(theirs, str) for theirs in renames.values()):
+        raise UnknownShapeError
     kept = {key: value for key, value in values.items() if key not in renames.values()}
     return kept | {ours: values[theirs] for ours, theirs in renames.items() if theirs in values}
 
@@ -60,7 +62,7 @@ def from_json(value: Any) -> Any:
         raise UnknownShapeError from error
 
 
-def source_turns(fields: dict[str, Any], renames: dict[str, str]) -> list[SourceTurn]:
+def source_turns(fields: dict[str, Any], renames: dict[str, Any]) -> list[SourceTurn]:
     """Return a row's turns, with an answer that stands apart as the last; or raise `UnknownShapeError`."""
     if any(theirs not in fields for ours, theirs in renames.items() if ours not in ("role", "content")):
         raise UnknownShapeError
@@ -85,7 +87,7 @@ def source_turns(fields: dict[str, Any], renames: dict[str, str]) -> list[Source
     return turns
 
 
-def stated_answer(fields: dict[str, Any], renames: dict[str, str]) -> SourceTurn | None:
+def stated_answer(fields: dict[str, Any], renames: dict[str, Any]) -> SourceTurn | None:
     """Return the answer that stands apart from a row's turns, if it has exactly one."""
     row = renamed(fields, renames)
     stated = [row[key] for key in ("answer", "ground_truth") if row.get(key) is not None]
@@ -105,14 +107,14 @@ def _instruction(row: dict[str, Any]) -> list[SourceTurn]:
     return [_turn(("user", "assistant")[number % 2], {"content": text}) for number, text in enumerate(texts)]
 
 
-def _turn_or_messages(role: str, value: Any, renames: dict[str, str]) -> list[SourceTurn]:
+def _turn_or_messages(role: str, value: Any, renames: dict[str, Any]) -> list[SourceTurn]:
     role_keys = {"role", "from", renames.get("role")}
     if isinstance(value, list) and any(isinstance(item, dict) and role_keys & item.keys() for item in value):
         return _messages(value, renames)
     return [_turn(role, {"content": value})]
 
 
-def _messages(messages: Any, renames: dict[str, str]) -> list[SourceTurn]:
+def _messages(messages: Any, renames: dict[str, Any]) -> list[SourceTurn]:
     if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
         raise UnknownShapeError
     turns: list[SourceTurn] = []

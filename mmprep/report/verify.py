@@ -15,7 +15,7 @@ from mmprep.store.shards import note_damage, read_header, rows_by_shard
 from mmprep.store.tables import list_offsets, one_array, read_table, to_numpy
 from mmprep.store.version import SPLITS, Version, load_version, read_version_file, version_files
 
-_WORK = ("rows", "inline", "files", "probes", "plans", "media", "tokenizer", "tokens", "buckets", "last")
+_WORK = ("rows", "inline", "files", "probes", "plans", "media", "tokenizer", "tokens", "buckets", "identities", "last")
 
 
 @dataclass
