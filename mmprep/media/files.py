@@ -108,7 +108,8 @@ def stamped(kind: SourceKind, place: str) -> MediaFile:
         size, mark = locations.describe_object(place)
         marks = (mark,)
     # Earlier builds have cached each file's hash under this key, so its form stays.
-    return MediaFile(kind, place, size, stamp=key_of((kind, place, size, None, None), *marks))
+    name = place if locations.storable(place) == place else locations.path_bytes(place)
+    return MediaFile(kind, place, size, stamp=key_of((kind, name, size, None, None), *marks))
 
 
 def _spellings(path: str) -> list[str]:

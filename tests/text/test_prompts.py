@@ -112,7 +112,10 @@ def test_preprocessed_frames_stand_in_for_decoding(build, tmp_path):
         return [number_in(dataset.media(number)[0].data[0]) for number in range(dataset.samples.num_rows)]
 
     dataset = build(rows, task="prompt")
-    assert first_numbers(dataset) == [100, 0, 0] and warning_codes(dataset, 1) == {"preprocessed_unusable"}
+    assert first_numbers(dataset) == [100, 0, 0] and warning_codes(dataset, 1) == {
+        "preprocessed_unusable",
+        "no_ground_truth",
+    }
     assert np.array_equal(dataset.media(0)[0].data, frames) and dataset.media(0)[0].timestamps_seconds == [0, 1, 2, 3]
     assert reasons(build(None, task="prompt", video__preprocessed="only")) == {
         2: "media_unreadable",
@@ -129,7 +132,8 @@ def test_saved_frames_in_uint8_shrink_to_the_budget(name, build, tmp_path):
     rows = [{"problem": "<video>a", "preprocessed_video": "a.pt"}]
     assert len(build(rows, name, task="prompt").media(0)[0].data) == 16
     dataset = build(None, name, task="prompt", media__max_tokens_per_sample=300)
-    assert 150 < dataset.samples["video_tokens"][0].as_py() <= 300 and warning_codes(dataset, 0) == {"media_shrunk"}
+    assert 150 < dataset.samples["video_tokens"][0].as_py() <= 300
+    assert warning_codes(dataset, 0) == {"media_shrunk", "no_ground_truth"}
     video = dataset.media(0)[0]
     assert [number_in(frame) for frame in video.data] == video.frame_indices
 
@@ -142,4 +146,4 @@ def test_a_template_keeps_the_order_of_media_and_warns_of_a_missing_field(build,
     template = "{{ content }}{{ hint }}{{ '!' if loud }}{{ more | default('') }}"
     dataset = build([row | {"hint": "Look."}, row], task="prompt", prompt__template=template)
     assert [item.data.shape[2] for item in dataset.media(0)] == [512, 768]
-    assert [warning_codes(dataset, number) for number in range(2)] == [set(), {"template_field_missing"}]
+    assert [warning_codes(dataset, n) - {"no_ground_truth"} for n in range(2)] == [set(), {"template_field_missing"}]

@@ -172,8 +172,9 @@ def token_states(text: str, answers: list[Answer], tokenizer: Any, ids: Sequence
             return None
         start = new_places[places.index(tokens[0])]
         for place, (first, stop) in enumerate(offsets[tokens[0] : tokens[-1] + 1], start):
-            asked = set(characters[first:stop].tolist()) - {EITHER}
-            states[place] = asked.pop() if len(asked) == 1 else EITHER
+            asked = set(characters[first:stop].tolist())
+            # A token that joins the header's newline to the answer's own lies on the edge.
+            states[place] = UNTRAINED if asked == {UNTRAINED} else TRAINED if asked - {EITHER} == {TRAINED} else EITHER
     return states
 
 
