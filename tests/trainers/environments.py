@@ -1,0 +1,95 @@
+"""Each trainer gets a virtual environment at its own pins, which borrows only torch from the one that runs the tests.
+
+They are kept under .venv/trainers, and made again when a pin or pyproject.toml changes.
+Make some ahead with: python -m tests.trainers.environments NAME...
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+from pathlib import Path
+
+from filelock import FileLock
+
+ROOT = Path(__file__).parents[2]
+HOME = Path(sys.prefix) / "trainers"
+TRAINERS = {
+    "trl": ["trl==1.20.*", "peft"],
+    "swift": ["ms-swift==4.6.*", "qwen-vl-utils", "decord"],
+    "llamafactory": ["llamafactory==0.9.5"],
+    "verl": ["verl==0.9.1"],
+}
+# Downloading these again for each environment would take gigabytes.
+_BORROWED = ("torch", "torch-*", "torchgen", "functorch", "torchvision*", "triton*", "nvidia*", "cuda*")
+
+
+def _pip(python, *arguments):
+    command = [sys.executable, "-m", "pip", "--python", python, "--disable-pip-version-check", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, env=variables(with_checkout=False))
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def _packages(python):
+    return {each["name"].lower(): each["version"] for each in json.loads(_pip(python, "list", "--format", "json"))}
+
+
+def _borrow_torch(folder):
+    borrowed, ours = folder / "borrowed", Path(sysconfig.get_path("purelib"))
+    borrowed.mkdir()
+    for path in {path for pattern in _BORROWED for path in ours.glob(pattern)}:
+        (borrowed / path.name).symlink_to(path)
+    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(f"{borrowed}\n")
+
+
+def _is_stamped(stamp, value):
+    return stamp.exists() and json.loads(stamp.read_text()) == value
+
+
+def environment(name, requirements=None):
+    """Return the environment's folder. Its before.json and after.json list its packages around `pip install .`."""
+    folder, python = HOME / name, str(HOME / name / "bin/python")
+    requirements = requirements or TRAINERS[name]
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    HOME.mkdir(exist_ok=True)
+    with FileLock(HOME / f"{name}.lock"):
+        if not _is_stamped(folder / "requirements.json", requirements):
+            shutil.rmtree(folder, ignore_errors=True)
+            subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+            _borrow_torch(folder)
+            _pip(python, "install", "--no-compile", *requirements)
+            (folder / "before.json").write_text(json.dumps(_packages(python)))
+            (folder / "requirements.json").write_text(json.dumps(requirements))
+        if not _is_stamped(folder / "dependencies.json", dependencies):
+            _pip(python, "install", "--no-compile", ROOT)
+            (folder / "after.json").write_text(json.dumps(_packages(python)))
+            (folder / "dependencies.json").write_text(json.dumps(dependencies))
+    return folder
+
+
+def run_in(folder, *arguments, more=(), **options):
+    """Run an environment's Python on this checkout's code, and return what it printed."""
+    command = [folder / "bin/python", *map(str, arguments)]
+    settings = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 900}
+    done = subprocess.run(command, env=variables() | dict(more), **settings | options)
+    assert done.returncode == 0, done.stdout[-6000:]
+    return done.stdout
+
+
+def variables(*, with_checkout=True):
+    """Return the environment variables for a trainer: no telemetry, no trackers, and this checkout's code."""
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled", "GRADIO_ANALYTICS_ENABLED": "False"}
+    inherited = {
+        key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    }
+    return inherited | quiet | ({"PYTHONPATH": str(ROOT)} if with_checkout else {})
+
+
+if __name__ == "__main__":
+    for each in sys.argv[1:]:
+        print(environment(each))
