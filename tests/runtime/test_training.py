@@ -1,8 +1,4 @@
-import os
 import re
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +7,7 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 import mmprep
+from tests.support.processes import torchrun
 from tests.support.rows import chat
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -88,22 +85,7 @@ def test_through_trainer_a_pack_has_the_loss_and_gradients_of_its_samples_alone(
         trainer(remove_unused_columns=True).train()
 
 
-def torchrun(processes, script, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    place = ["--master-addr", "127.0.0.1", "--master-port", port, "--nproc-per-node", processes]
-    command = [sys.executable, "-m", "torch.distributed.run", *place, EXAMPLES / script, *arguments]
-    done = subprocess.run(
-        list(map(str, command)),
-        capture_output=True,
-        text=True,
-        timeout=300,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
+@pytest.mark.slow
 def test_two_processes_stop_and_go_on_as_one_and_as_three(build, mixed_rows, checkpoint, tmp_path):
     """Each pack has a length of its own, by which the example's log names it."""
     rows = [chat("<image>" + "word " * n, "Yes.", images=mixed_rows[1]["images"]) for n in range(1, 15)]
@@ -112,7 +94,7 @@ def test_two_processes_stop_and_go_on_as_one_and_as_three(build, mixed_rows, che
     for processes, more in ((2, ["--steps", 3]), (1, ["--steps", 2]), (3, [])):
         log = torchrun(
             processes,
-            "train.py",
+            EXAMPLES / "train.py",
             build.out,
             "--model",
             checkpoint("qwen3_vl"),
@@ -126,7 +108,8 @@ def test_two_processes_stop_and_go_on_as_one_and_as_three(build, mixed_rows, che
     assert sorted(seen) == sorted(set(dataset.samples["length"].to_pylist())) and len(seen) == 14
 
 
+@pytest.mark.slow
 def test_the_trainer_example_on_two_processes(build, mixed_rows, checkpoint, tmp_path):
     dataset = build(mixed_rows * 2, pack__max_samples=1)
-    log = torchrun(2, "trainer.py", build.out, checkpoint("qwen3_vl"), tmp_path / "run")
+    log = torchrun(2, EXAMPLES / "trainer.py", build.out, checkpoint("qwen3_vl"), tmp_path / "run")
     assert log.count("'loss'") == len(mmprep.PackSampler(dataset, 0, 2)) == 5

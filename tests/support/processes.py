@@ -1,8 +1,11 @@
 """Watching and disturbing a build that the test started."""
 
 import fcntl
+import os
 import signal
+import socket
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 
@@ -56,3 +59,22 @@ def never_answering(path):
             yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
         finally:
             signal.signal(signal.SIGIO, previous)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def torchrun(processes, script, *arguments):
+    place = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", processes]
+    command = [sys.executable, "-m", "torch.distributed.run", *place, script, *arguments]
+    done = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,108 @@
+"""These checks refuse what a trainer would get wrong with packs, and report the settings that have no effect."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from mmprep.errors import DatasetError, UsageError
+from mmprep.families.batch_formats import MegatronFormat
+from mmprep.families.registry import FAMILIES
+from mmprep.integrations._loading import Packs, parts_of
+from mmprep.runtime.dataset import PackedDataset
+
+_LOG = logging.getLogger("mmprep")
+# Settings of TrainingArguments that cannot work with packs, each with what to do.
+_REFUSED = {
+    "predict_with_generate": "Generate from dataset.sample(i) in a callback, or after training.",
+    "batch_eval_metrics": "Use preprocess_logits_for_metrics to save memory.",
+    "auto_find_batch_size": "For smaller batches, build again with a lower --seq-len.",
+}
+
+
+def say(message: str) -> None:
+    """Warn, on the first rank alone."""
+    if os.environ.get("RANK", "0") == "0":
+        _LOG.warning("mmprep: %s", message)
+
+
+def report_fixed(given: Mapping[str, Any], recipe_keys: Mapping[str, str], packs: Packs) -> None:
+    """Report each of a trainer's settings in `given`. `recipe_keys` has the key of ours that decides in its place."""
+    recipe = parts_of(packs)[0]._split.reader.version.recipe
+    for name, value in given.items():
+        section, _, key = recipe_keys[name].partition(".")
+        if not key:
+            say(f"{name}={value!r} has no effect: the shards hold finished samples, and mmprep draws from them all.")
+            continue
+        ours = (recipe.get(section) or {}).get(key)
+        built = "as the model has it" if ours is None else f"= {json.dumps(ours)[:60]}"
+        say(
+            f"{name}={value!r} has no effect: the shards were built with {section}.{key} {built}. "
+            "Build them again to change that."
+        )
+
+
+def check_arguments(trainer: Any) -> None:
+    arguments = trainer.args
+    for name, fix in _REFUSED.items():
+        if getattr(arguments, name, False):
+            raise UsageError(f"{name} does not work with packs. Turn it off. {fix}")
+    if arguments.n_gpu > 1:
+        raise UsageError(
+            "One process sees several GPUs, and would split each pack between them. "
+            "Start it with torchrun or accelerate launch, or set CUDA_VISIBLE_DEVICES to one."
+        )
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if trainer.get_tp_size() > 1 or getattr(parallelism, "non_data_parallel_size", 1) > 1:
+        raise UsageError(
+            "Tensor, context and sequence parallelism do not work with a trainer that gives each rank other packs. "
+            "Use DDP, FSDP or ZeRO."
+        )
+
+
+def check_packs(packs: Any, name: str, model: Any, processor: Any) -> Packs:
+    """Return `packs`, if this model can be trained on them. `name` is the argument that they were given as."""
+    if not isinstance(packs, Packs):
+        raise TypeError(f"{name} is a {type(packs).__name__}; it must be an mmprep.PackedDataset or MixedDataset")
+    for part in parts_of(packs):
+        stored = part._split
+        where = stored.reader.folder.location
+        if stored.task.ends_with_generation_prompt or stored.task.default_model is None:
+            raise DatasetError(
+                f'{where} has the task "{stored.layout.task}", and so no labels. Build it with task=sft.'
+            )
+        if isinstance(stored.family.batch_format, MegatronFormat):
+            raise DatasetError(f"{where} holds batches for Megatron. Build it with a model of transformers.")
+        if difference := _other_model(part, model) or _other_token(part, processor):
+            raise DatasetError(
+                f"{where} was built for {stored.reader.version.model.name}, and {difference}. "
+                "Build it again with --model."
+            )
+    if not len(packs):
+        raise DatasetError(f"{name} has no packs. For a validation split, build with --set split.validation=0.01.")
+    return packs
+
+
+def _other_model(dataset: PackedDataset, model: Any) -> str | None:
+    model_type = getattr(getattr(model, "config", None), "model_type", None)
+    if model_type in dataset._split.family.model_types:
+        return None
+    # A type that no family claims may be a user's variant of the right model.
+    others = [FAMILIES[name].title for name in FAMILIES if model_type in FAMILIES[name].model_types]
+    return f"this model is {others[0]}" if others else None
+
+
+def _other_token(dataset: PackedDataset, processor: Any) -> str | None:
+    """Trainers add tokens and change templates. That does no harm while every stored id keeps its meaning."""
+    tokenizer, reader = getattr(processor, "tokenizer", processor), dataset._split.reader
+    if not hasattr(tokenizer, "get_vocab") or reader.version.model.tokenizer is None:
+        return None
+    stored, theirs = json.loads(reader.folder.read(reader.version.model.tokenizer)), tokenizer.get_vocab()
+    vocabulary = stored["model"]["vocab"]
+    if isinstance(vocabulary, list):  # Unigram lists its tokens with their scores.
+        vocabulary = {token: number for number, (token, _) in enumerate(vocabulary)}
+    for token, number in (vocabulary | {each["content"]: each["id"] for each in stored["added_tokens"]}).items():
+        if theirs.get(token) != number:
+            return f"this tokenizer does not have {token!r} as id {number}"
+    return None

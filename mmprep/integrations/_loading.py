@@ -1,0 +1,114 @@
+"""These data loaders give each rank its own packs, so accelerate neither deals them out nor wraps them."""
+
+import bisect
+from collections.abc import Iterable, Iterator
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from mmprep.errors import DatasetError
+from mmprep.families.batch_formats import IGNORE
+from mmprep.runtime.batch import Batch
+from mmprep.runtime.dataset import PackedDataset
+from mmprep.runtime.mixing import MixedDataset, Mixture
+from mmprep.runtime.sampler import PackSampler
+from mmprep.runtime.schedule import plan_steps
+
+Packs = PackedDataset | MixedDataset
+COUNTS = "mmprep_counts"  # Under this key a batch carries its numbers of `COUNTED`, until the trainer takes them out.
+COUNTED = ("samples", "tokens", "trained_tokens")
+
+
+class Draw(NamedTuple):
+    pack: int
+    is_counted: bool = True  # False for a pack that only fills a step of an evaluation
+
+
+def parts_of(packs: Packs) -> list[PackedDataset]:
+    return list(packs.datasets) if isinstance(packs, MixedDataset) else [packs]  # type: ignore[arg-type]
+
+
+class CountedPacks(Dataset[Batch]):
+    """Packs with their counts, which leave out padding and dummy media."""
+
+    def __init__(self, packs: Packs) -> None:
+        self.packs = packs
+
+    def __len__(self) -> int:
+        return len(self.packs)
+
+    def __getitem__(self, draw: Draw) -> Batch:
+        dataset, pack = self._find(draw.pack)
+        batch, samples = dataset[pack], dataset.pack_samples(pack)
+        tokens = sum(dataset._split.row("sample", sample, "length")[0] for sample in samples)
+        counts = (len(samples), tokens, int((batch["labels"] != IGNORE).sum()))
+        batch[COUNTS] = {name: count * draw.is_counted for name, count in zip(COUNTED, counts, strict=True)}
+        return batch
+
+    def _find(self, pack: int) -> tuple[PackedDataset, int]:
+        if isinstance(self.packs, PackedDataset):
+            return self.packs, pack
+        starts = [0, *self.packs.cumulative_sizes]
+        part = bisect.bisect_right(starts, pack) - 1
+        return parts_of(self.packs)[part], pack - starts[part]
+
+
+class TrainingDraws:
+    """A batch sampler of one pack a step. It reads `epoch` as a pass begins, so no wrapper can hide a new epoch."""
+
+    def __init__(self, packs: Packs, arguments: Any) -> None:
+        seed = arguments.seed if arguments.data_seed is None else arguments.data_seed
+        self._sampler = PackSampler(
+            packs, arguments.process_index, arguments.world_size, seed, drop_last=arguments.dataloader_drop_last
+        )
+        self.epoch, self._steps = 0, len(self._sampler)
+        if not self._steps:
+            raise DatasetError("The training set fills no step. Give it more packs, or turn off dataloader_drop_last.")
+        # What decides which pack comes at which step.
+        state = self._sampler.state_dict()
+        self.order = {key: state[key] for key in ("versions", "splits", "counts", "dummy_media", "seed", "drop_last")}
+        self.order |= {name: getattr(arguments, name) for name in ("world_size", "gradient_accumulation_steps")}
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[list[Draw]]:
+        # Trainer wants epochs of one length. On several ranks, those of a weighted mix can differ by a few steps.
+        self._sampler.set_epoch(self.epoch)
+        return ([Draw(pack)] for pack in islice(cycle(list(self._sampler)), self._steps))
+
+
+def shared_draws(packs: Packs, rank: int, world_size: int) -> list[list[Draw]]:
+    """Return a rank's part of an evaluation. Every pack is counted once, and a step's packs use the same encoders."""
+    items = Mixture.of_packs(packs).everything
+    steps = plan_steps(items, width=world_size, drop_last=False, first_turn=None, seed=(0,))
+    numbers = items.numbers[steps.places[:, rank]]
+    return [[Draw(int(pack), bool(rank < own))] for pack, own in zip(numbers, steps.own, strict=True)]
+
+
+def all_draws(packs: Packs, rank: int) -> list[list[Draw]]:
+    """Return every pack in order, for each rank alike. Only the first rank counts them."""
+    return [[Draw(pack, rank == 0)] for pack in range(len(packs))]
+
+
+def _only(batches: list[Batch]) -> Batch:
+    return batches[0]
+
+
+def loader_of(packs: Packs, draws: Iterable[list[Draw]], arguments: Any) -> DataLoader[Batch]:
+    workers = arguments.dataloader_num_workers
+    return DataLoader(
+        CountedPacks(packs),
+        batch_sampler=draws,  # type: ignore[arg-type]
+        collate_fn=_only,
+        num_workers=workers,
+        pin_memory=arguments.dataloader_pin_memory and arguments.device.type != "cpu",
+        persistent_workers=bool(workers)
+        and arguments.dataloader_persistent_workers
+        and isinstance(draws, TrainingDraws),
+        prefetch_factor=arguments.dataloader_prefetch_factor if workers else None,
+        # With a generator of its own, starting a pass leaves dropout's random numbers as an unbroken run has them.
+        generator=torch.Generator().manual_seed(arguments.seed + arguments.process_index),
+    )

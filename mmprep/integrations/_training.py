@@ -1,0 +1,198 @@
+"""This mixin makes any subclass of transformers' Trainer train on packs."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback
+
+from mmprep.errors import DatasetError
+from mmprep.integrations._checks import check_arguments, check_packs, say
+from mmprep.integrations._loading import (
+    COUNTED,
+    COUNTS,
+    Packs,
+    TrainingDraws,
+    all_draws,
+    loader_of,
+    parts_of,
+    shared_draws,
+)
+from mmprep.runtime.batch import Batch
+
+_WEIGHT = "mmprep_weight"  # a batch's share of its step's loss, from `get_batch_samples` to `training_step`
+_SAVED_AS = "mmprep"  # in a checkpoint's trainer_state.json, among the callbacks' states
+_DEFAULT_BATCH_SIZE = 8
+
+if TYPE_CHECKING:
+    _Trainer = Any
+else:
+    _Trainer = object
+
+
+class _Progress(TrainerCallback):
+    """This tells the sampler the epoch, and keeps the counts and the order of packs in each checkpoint."""
+
+    def __init__(self) -> None:
+        self.draws: TrainingDraws
+        self.seen = dict.fromkeys(COUNTED, 0)
+        self.samples_before = 0  # those of the runs that this one resumes
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        saved = state.stateful_callbacks.get(_SAVED_AS) if state.global_step else None
+        if state.global_step and not args.ignore_data_skip:
+            self._check_order(saved)
+        self.seen = dict(saved["seen"]) if saved else dict.fromkeys(COUNTED, 0)
+        self.samples_before = self.seen["samples"]
+        steps_per_epoch = math.ceil(len(self.draws) / args.gradient_accumulation_steps)
+        self.draws.epoch = state.global_step // steps_per_epoch - 1
+
+    def _check_order(self, saved: dict[str, Any] | None) -> None:
+        fix = "or set ignore_data_skip=True to begin the epoch anew."
+        if saved is None:
+            raise DatasetError(
+                f"This checkpoint was not trained on packs by mmprep. Resume with its own trainer, {fix}"
+            )
+        for key, now in self.draws.order.items():
+            if (before := saved["order"][key]) != now:
+                how = f'Open that with PackedDataset(path, version="{before[0]}")' if key == "versions" else "Set that"
+                raise DatasetError(
+                    f"This checkpoint was trained with {key} {before}, and this run has {now}, so it would repeat "
+                    f"some packs and skip others. {how}, {fix}"
+                )
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.draws.epoch += 1
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        state.num_input_tokens_seen = self.seen["tokens"]
+        state.stateful_callbacks[_SAVED_AS] = {"order": self.draws.order, "seen": dict(self.seen)}
+
+
+class PackTraining(_Trainer):
+    """Put this before the trainer among a class's bases.
+
+    The trainer's own `compute_loss` gives the mean over one pack's trained tokens. That is weighted here, so the
+    step's loss is right also for the models that ignore `num_items_in_batch`.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_arguments(self)
+        if (size := self.args.per_device_train_batch_size) not in (1, _DEFAULT_BATCH_SIZE):
+            say(
+                f"per_device_train_batch_size={size} has no effect: a device takes one pack at a time. "
+                "For larger steps, raise gradient_accumulation_steps, or build again with a higher --seq-len."
+            )
+        self.args.per_device_train_batch_size = self.args.per_device_eval_batch_size = self._train_batch_size = 1
+        if self.args.ddp_find_unused_parameters is None:  # A pack with no media leaves the encoder unused.
+            self.args.ddp_find_unused_parameters = True
+        if not self.is_deepspeed_enabled:  # Some versions of Trainer leave it to divide the loss a second time.
+            self.accelerator.gradient_accumulation_steps = 1
+        self.label_names = self.label_names or ["labels"]
+        self._progress, self._weight, self._checked = _Progress(), 1.0, []
+        self._evaluated = dict.fromkeys(("loss", *COUNTED), 0.0)
+        self.add_callback(self._progress)
+
+    def _packs(self, packs: Any, name: str) -> Packs:
+        if not any(packs is each for each in self._checked):
+            self._checked.append(check_packs(packs, name, self.model, self.processing_class))
+        return packs
+
+    def _summed(self, values: list[float]) -> list[float]:
+        """Return each value's sum over all ranks."""
+        if self.args.world_size == 1:
+            return values
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.args.device)
+        return self.accelerator.reduce(tensor, "sum").tolist()
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if any(getattr(value, "dtype", None) == torch.uint8 for value in inputs.values()):
+            inputs = self._checked[-1].to_device(inputs, self.args.device)
+        return super()._prepare_inputs(dict(inputs))
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        count, weight = None, self._weight
+        if self.compute_loss_func is not None:  # It may divide by the count, and Trainer then undoes DDP's mean.
+            count = (inputs["labels"] >= 0).sum()
+            weight /= self.args.world_size if self.args.average_tokens_across_devices else 1
+        result = super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=count)
+        return (result[0] * weight, result[1]) if return_outputs else result * weight
+
+    # Training
+
+    def get_train_dataloader(self, *_: Any, **__: Any) -> DataLoader[Batch]:
+        packs = self._packs(self.train_dataset, "train_dataset")
+        # A mistake in the evaluation's data should not wait for the first evaluation.
+        held_out = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"": self.eval_dataset}
+        for each in held_out.values():
+            if each is not None:
+                self._packs(each, "eval_dataset")
+        self._progress.draws = TrainingDraws(packs, self.args)
+        return loader_of(packs, self._progress.draws, self.args)
+
+    def num_examples(self, dataloader: Any) -> int:
+        return sum(part._split.table("sample").rows for part in parts_of(dataloader.dataset.packs))
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, *_: Any) -> tuple[list[Batch], None]:
+        batches = list(islice(epoch_iterator, num_batches))
+        counts = [batch.pop(COUNTS) for batch in batches]
+        totals = dict(zip(COUNTED, self._summed([sum(each[name] for each in counts) for name in COUNTED]), strict=True))
+        for name, total in totals.items():
+            self._progress.seen[name] += int(total)
+        for batch, own in zip(batches, counts, strict=True):  # Gradients are then averaged over the ranks.
+            batch[_WEIGHT] = own["trained_tokens"] / totals["trained_tokens"] * self.args.world_size
+        return batches, None
+
+    def training_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self._weight = inputs.pop(_WEIGHT)
+        self.current_gradient_accumulation_steps = 1  # Trainer divides by this, and the weight has done that.
+        try:
+            return super().training_step(model, inputs, *args, **kwargs)
+        finally:
+            self._weight = 1.0
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        seen = self._progress.seen
+        if "loss" in logs or "train_runtime" in logs:
+            logs |= {f"{name}_seen": count for name, count in seen.items()}
+        if logs.get("train_runtime"):
+            samples = seen["samples"] - self._progress.samples_before
+            logs["train_samples_per_second"] = round(samples / logs["train_runtime"], 3)
+        super().log(logs, *args, **kwargs)
+
+    # Evaluation
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Batch]:
+        if eval_dataset is None or isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset if eval_dataset is None else self.eval_dataset[eval_dataset]
+        if self.compute_metrics is not None:
+            return self.get_test_dataloader(eval_dataset)
+        packs = self._packs(eval_dataset, "eval_dataset")
+        return loader_of(packs, shared_draws(packs, self.args.process_index, self.args.world_size), self.args)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Batch]:
+        """Predictions of packs differ in shape and cannot be gathered, so every rank makes them all."""
+        packs = self._packs(test_dataset, "eval_dataset")
+        return loader_of(packs, all_draws(packs, self.args.process_index), self.args)
+
+    def prediction_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        counts = inputs.pop(COUNTS)
+        loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
+        for name, value in (counts | {"loss": float(loss) * counts["trained_tokens"]}).items():
+            self._evaluated[name] += value
+        return loss, *rest
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        self._evaluated = dict.fromkeys(self._evaluated, 0.0)
+        self.gather_function = lambda values: values  # Trainer puts its own back after the loop.
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        totals = dict(zip(self._evaluated, self._summed(list(self._evaluated.values())), strict=True))
+        output.metrics[f"{metric_key_prefix}_loss"] = totals["loss"] / totals["trained_tokens"]
+        output.metrics[f"{metric_key_prefix}_samples"] = int(totals["samples"])
+        return output._replace(num_samples=int(totals["samples"]))

@@ -1,0 +1,35 @@
+"""Packs for the trainers, and what the plain model gives for their samples one by one."""
+
+import shutil
+
+import torch
+
+from tests.support.media import scene, write_video
+from tests.support.rows import chat
+
+
+def build_without_sources(build, count, **settings):
+    """Build packs of two samples with an image and a video each, and delete the media."""
+    (media := build.folder / "media").mkdir()
+    rows = []
+    for number in range(count):
+        scene(64 + 32 * number, 96, number).save(image := media / f"{number}.png")
+        video = write_video(media / f"{number}.mp4", 24, (96, 64), fps=12, seed=number)
+        answer = ["Yes.", "Bars count up. " * 3, "No, not at all, " * 9][number % 3]
+        rows.append(chat(f"<image><video>Number {number}?", answer, images=[str(image)], videos=[str(video)]))
+    dataset = build(rows, pack__max_samples=2, image__min_pixels=4096, **settings)
+    shutil.rmtree(media)
+    return dataset
+
+
+def plain_loss(network, dataset):
+    """Return the mean over all trained tokens, from each sample alone, and leave its gradient in `network`."""
+    samples = [dataset.sample(number) for number in range(len(dataset.samples))]
+    counts = [(sample["labels"] >= 0).sum() for sample in samples]
+    loss = sum(network(**sample).loss * count for sample, count in zip(samples, counts, strict=True)) / sum(counts)
+    loss.backward()
+    return loss.item()
+
+
+def gradient_norm(network):
+    return torch.cat([each.grad.flatten() for each in network.parameters() if each.grad is not None]).norm().item()
