@@ -4,7 +4,6 @@ They are kept under .venv/trainers, and made again when a pin or pyproject.toml 
 Make some ahead with: python -m tests.trainers.environments NAME...
 """
 
-import hashlib
 import json
 import os
 import shutil
@@ -65,6 +64,9 @@ def environment(name, requirements=None):
             _pip(python, "install", "--no-compile", *requirements)
             (folder / "before.json").write_text(json.dumps(_packages(python)))
             (folder / "requirements.json").write_text(json.dumps(requirements))
+        if not (script := folder / "bin/torchrun").exists():  # It comes with torch, which is only borrowed.
+            script.write_text(f'#!/bin/sh\nexec "{python}" -m torch.distributed.run "$@"\n')
+            script.chmod(0o755)
         if not _is_stamped(folder / "dependencies.json", dependencies):
             _pip(python, "install", "--no-compile", ROOT)
             (folder / "after.json").write_text(json.dumps(_packages(python)))
@@ -72,12 +74,13 @@ def environment(name, requirements=None):
     return folder
 
 
-def run_in(folder, *arguments, more=(), **options):
+def run_in(folder, *arguments, more=(), code=0, **options):
     """Run an environment's Python on this checkout's code, and return what it printed."""
     command = [folder / "bin/python", *map(str, arguments)]
     settings = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 900}
-    done = subprocess.run(command, env=variables() | dict(more), **settings | options)
-    assert done.returncode == 0, done.stdout[-6000:]
+    path = {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(command, env=variables() | path | dict(more), **settings | options)
+    assert done.returncode == code, done.stdout[-6000:]
     return done.stdout
 
 
