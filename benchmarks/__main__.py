@@ -16,6 +16,7 @@ NAMES = (
     "speech",
     "clips",
     "training",
+    "trainers",
     "dry_run",
     "cluster",
     "release",
