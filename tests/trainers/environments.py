@@ -21,7 +21,7 @@ TRAINERS = {
     "trl": ["trl==1.20.*", "peft"],
     "swift": ["ms-swift==4.6.*", "qwen-vl-utils", "decord"],
     "llamafactory": ["llamafactory==0.9.5"],
-    "verl": ["verl==0.9.1"],
+    "verl": ["verl==0.9.1", "cachetools", "fastapi", "uvicorn"],  # Its agent loop imports these extras.
 }
 # Downloading these again for each environment would take gigabytes.
 _BORROWED = ("torch", "torch-*", "torchgen", "functorch", "torchvision*", "triton*", "nvidia*", "cuda*")
