@@ -249,7 +249,7 @@ class PromptDataset(_Samples):
         if rollout_limit := _run_setting(config, "rollout.prompt_length"):
             limits["actor_rollout_ref.rollout.prompt_length"] = rollout_limit
         setting, limit = min(limits.items(), key=lambda each: each[1])
-        was_cut = np.zeros(len(self), bool)
+        was_cut: np.ndarray = np.zeros(len(self), bool)
         for number, dataset in enumerate(self._datasets):
             notes = dataset.samples["warnings"].to_pylist()
             cut = [at for at, own in enumerate(notes) if any(each.startswith(WarningCode.TRUNCATED) for each in own)]
