@@ -14,6 +14,7 @@ _SUBFOLDER = "work/last"
 class LastBuild(msgspec.Struct, frozen=True):
     recipe_as_given: dict[str, Any] = {}
     checkpoint_folders: dict[str, str] = {}
+    commits: dict[str, str] = {}  # of each hub repository
     recipe: dict[str, Any] = {}
     algorithms: dict[str, int] = {}
     hashes: dict[str, str] = {}  # "the manifest", "the tokenizer" and so on

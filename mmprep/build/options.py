@@ -13,6 +13,7 @@ class BuildOptions:
     until: Stage = "pack"
     recipe: str | None = None
     model: str | None = None
+    revision: str | None = None
     seq_len: int | None = None
     assignments: tuple[str, ...] = ()  # each "key=value", as --set takes it
     settings: dict[str, Any] = field(default_factory=dict)  # the same as Python values, by their keys

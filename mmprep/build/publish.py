@@ -5,6 +5,7 @@ from typing import Any
 
 import xxhash
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
 from mmprep.build.settings import Settings
 from mmprep.hashing import checksum, key_of
@@ -39,7 +40,11 @@ def publish_packs(
     folder, recipe, tokenizer = context.folder, context.recipe, token_settings.tokenizer
     unused = unused_fields(results.ledger.rows)
     inputs = key_of(ALGORITHMS, settings.given, recipe, token_settings, is_limited, _results_key(results), unused).hex()
+    model = _model(settings, token_settings)
     if previous is not None and previous.inputs == inputs and _is_intact(folder, previous):
+        if previous.model != model:  # Another commit has the same tokenizer and settings.
+            previous = replace(previous, model=model)
+            publish(folder, previous)
         folder.touch(CURRENT)  # Make compares its time with the manifest's.
         return previous
 
@@ -59,12 +64,6 @@ def publish_packs(
         pad_token_id=0 if tokenizer is None else tokenizer.pad_token_id,
         family=token_settings.family,
         focus_pool=recipe.chunks.focus_pool if recipe.chunks.is_set else None,
-    )
-    model = Model(
-        name=recipe.model,
-        fingerprint=key_of(tokenizer, token_settings.family, settings.chat_template).hex(),
-        tokenizer=None if tokenizer is None else tokenizer.file,
-        chat_template=settings.chat_template,
     )
     counts = count_samples(results.ledger, results.tokens, results.samples, packs)
     fingerprint = written.fingerprint.finish(layout)
@@ -86,6 +85,21 @@ def publish_packs(
     )
     publish(folder, version)
     return version
+
+
+def _model(settings: Settings, token_settings: TokenSettings) -> Model:
+    """Return what dataset.json says about the model."""
+    name, tokenizer = settings.recipe.model, token_settings.tokenizer
+    base = settings.checkpoint.base if settings.checkpoint else None
+    return Model(
+        name=name,
+        fingerprint=key_of(tokenizer, token_settings.family, settings.chat_template).hex(),
+        tokenizer=None if tokenizer is None else tokenizer.file,
+        chat_template=settings.chat_template,
+        revision=settings.commits.get(name or "", UNSET),
+        base=UNSET if base is None else storable(base),
+        other_revisions={key: commit for key, commit in settings.commits.items() if key != name} or UNSET,
+    )
 
 
 def count_samples(ledger: Ledger, tokens: Tokens, samples: Samples, packs: Packs) -> dict[str, Any]:

@@ -209,6 +209,7 @@ class _Run:
         now = history.LastBuild(
             recipe_as_given=as_table(self._settings.given),
             checkpoint_folders=self._settings.checkpoint_folders,
+            commits=self._settings.commits,
             recipe=as_table(self._context.recipe),
             algorithms=ALGORITHMS,
             hashes=self._last.hashes | self._hashes,

@@ -40,12 +40,15 @@ class Settings:
     family: Family
     checkpoint: Checkpoint | None  # None for a task that needs no model
     chat_template: str
-    checkpoint_folders: dict[str, str]  # where each checkpoint was found, so that a rerun needs no network
+    checkpoint_folders: dict[str, str]  # where each hub repository was found, so that a rerun needs no network
+    commits: dict[str, str]  # of each hub repository
 
 
 def resolve_settings(options: BuildOptions, previous: Version | None, last: LastBuild, reporter: Reporter) -> Settings:
     """Return the settings, or raise `UsageError`. With no recipe and no model, a dataset keeps those that it has."""
     _check_folders(options)
+    if options.revision is not None and not (isinstance(options.revision, str) and options.revision.strip()):
+        raise UsageError(f"--revision is {options.revision!r}. Give a branch, a tag or a commit, as text.")
     stored = None
     if options.recipe is None and options.model is None:
         stored = previous.recipe_as_given if previous else last.recipe_as_given
@@ -62,12 +65,23 @@ def resolve_settings(options: BuildOptions, previous: Version | None, last: Last
     given = replace(given, model=model)
     refuse_replacement(options, previous, model, reporter)
     if model is None:
+        if options.revision is not None:
+            raise UsageError(f'--revision pins a model, and the task "{given.task}" needs none. Remove it.')
         task, recipe = resolve_task(given, NoModel())
-        return Settings(given, recipe, task, NoModel(), None, "", {})
+        return Settings(given, recipe, task, NoModel(), None, "", {}, {})
 
+    pinned = last.commits | (previous.model.commits if previous else {})
     checkpoints = {
-        name: find_checkpoint(name, known_folder=last.checkpoint_folders.get(name)) for name in checkpoints_named(given)
+        name: find_checkpoint(
+            name,
+            revision=options.revision if name == model else None,
+            pinned=pinned,
+            known_folders=last.checkpoint_folders,
+        )
+        for name in checkpoints_named(given)
     }
+    if base := checkpoints[model].base:
+        reporter.note(f"It is an adapter of {base}.")
     family = choose_family(given, checkpoints)
     template = given.prompt.chat_template or family.chat_template(checkpoints[model])
     if template is None:
@@ -76,8 +90,9 @@ def resolve_settings(options: BuildOptions, previous: Version | None, last: Last
     task, recipe = resolve_task(given, family)
     if recipe.prompt.date is None:
         recipe = replace(recipe, prompt=replace(recipe.prompt, date=_default_date(template, previous, last)))
-    folders = {name: str(checkpoint.folder) for name, checkpoint in checkpoints.items()}
-    return Settings(given, recipe, task, family, checkpoints[model], template, folders)
+    folders = {key: folder for each in checkpoints.values() for key, folder in each.snapshots.items()}
+    commits = {key: commit for each in checkpoints.values() for key, commit in each.commits.items()}
+    return Settings(given, recipe, task, family, checkpoints[model], template, folders, commits)
 
 
 def _default_date(template: str, previous: Version | None, last: LastBuild) -> datetime.date | None:

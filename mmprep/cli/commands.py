@@ -58,6 +58,9 @@ def _build_command(stage: Stage) -> Callable[..., None]:
         out: Annotated[str, Option("--out", "-o", metavar="DIR", help="The dataset's folder.")],
         recipe: Annotated[str | None, Option(metavar="NAME|FILE", help="A shipped recipe, or a TOML file.")] = None,
         model: Annotated[str | None, Option(metavar="ID|DIR", help="A hub model, or a checkpoint's folder.")] = None,
+        revision: Annotated[
+            str | None, Option(metavar="REV", help="The hub model's branch, tag or commit. Reruns keep to it.")
+        ] = None,
         seq_len: Annotated[int | None, Option(min=1, metavar="N", help="Tokens in a pack.  [default: 8192]")] = None,
         assignments: Annotated[
             list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a recipe key, as in video.fps=1.")
@@ -96,6 +99,7 @@ def _build_command(stage: Stage) -> Callable[..., None]:
             ray=ray,
             recipe=recipe,
             model=model,
+            revision=revision,
             seq_len=seq_len,
             assignments=tuple(assignments or ()),
             media_roots=tuple(media_root or ()),

@@ -58,12 +58,20 @@ def _write_rejects(reader: Reader, out: str) -> None:
     )
 
 
+def _origin_rows(about: dict[str, Any]) -> dict[str, str]:
+    """Return the rows that say which commits the model came from, and what it is an adapter of."""
+    others = [f"{commit} of {name}" for name, commit in about["other_revisions"].items()]
+    rows = {"Base": about["base_model"], "Revision": ", ".join(filter(None, [about["revision"], *others]))}
+    return {label: text for label, text in rows.items() if text}
+
+
 def _info_lines(about: dict[str, Any]) -> list[Text]:
     tokens = dict(about["tokens"])
     total = tokens.pop("total")
     settings = {key: json.dumps(value) for key, value in chosen_settings(about["recipe"]).items()}
     rows = {
         "Model": f"{about['model']} ({about['family']})" if about["model"] else "none",
+        **_origin_rows(about),
         "Job": about["task"],
         "Recipe": ", ".join(f"{key}={value if len(value) < 40 else '…'}" for key, value in settings.items()),
         "Samples": f"{about['samples']:,} from {counted(about['rows'], 'row')}: {_tally(about['splits'])}",

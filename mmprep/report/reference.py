@@ -15,6 +15,7 @@ from av import FFmpegError
 from jinja2 import TemplateError
 from PIL import UnidentifiedImageError
 
+from mmprep.checkpoint import find_checkpoint
 from mmprep.codes import WarningCode, code_of
 from mmprep.errors import MmprepError, RowError
 from mmprep.families.references.base import Case, Expected, SourceMedia, TheirDecoderError
@@ -64,7 +65,11 @@ class Comparison:
         self._recipe = msgspec.convert(self._version.recipe, Recipe)
         self._template = self._recipe.prompt.chat_template if recipe_template else None
         self._min_decibels = CODECS[self._recipe.decode.store].min_decibels
-        self._reference = self._family.reference(self._recipe, model or self._version.model.name)
+        name = model or self._version.model.name
+        # An adapter's joined folder lasts only as long as its checkpoint is held.
+        self._checkpoint = find_checkpoint(name, pinned=self._version.model.commits) if name else None
+        folder = str(self._checkpoint.folder) if self._checkpoint else None
+        self._reference = self._family.reference(self._recipe, folder)
 
     def check(self, count: int) -> Iterator[Finding]:
         """Check `count` seeded samples, which the splits share by their sizes."""

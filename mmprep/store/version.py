@@ -35,6 +35,15 @@ class Model(Struct, frozen=True):
     fingerprint: str  # of the tokenizer, the chat template and the family's settings
     tokenizer: str | None  # its file
     chat_template: str | None
+    revision: str | UnsetType = UNSET  # its commit, if it came from the hub
+    base: str | UnsetType = UNSET  # the model that it is an adapter of
+    other_revisions: dict[str, str] | UnsetType = UNSET  # the commits of other hub repositories, such as that base
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """The commit of each hub repository that the dataset was built from."""
+        own = {self.name: self.revision} if self.name and self.revision else {}
+        return own | (self.other_revisions or {})
 
 
 class Version(Struct, frozen=True, kw_only=True):
