@@ -202,6 +202,21 @@ def verify(
 
 
 @app.command()
+def processor(
+    directory: Directory,
+    out: Annotated[str, Option("--out", "-o", metavar="FOLDER", help="The trained model's folder, or a new one.")],
+    model: Annotated[str | None, Option(metavar="ID|DIR", help="Start from this model's processor.")] = None,
+    version: VersionName = None,
+    as_json: AsJson = False,
+) -> None:
+    """Save the model's processor, set as the dataset was built."""
+    from mmprep.cli import serving
+
+    with exits_on_error(as_json=as_json):
+        serving.processor(directory, out=out, model=model, version=version, as_json=as_json)
+
+
+@app.command()
 def recipes(name: Annotated[str | None, Argument(help="Print this one, ready to edit.")] = None) -> None:
     """List the shipped recipes, or print one."""
     from mmprep.recipe.loading import find_recipe, shipped_recipes

@@ -15,6 +15,7 @@ from mmprep.errors import UsageError
 from mmprep.families.batch_formats import BatchFormat, TransformersFormat
 from mmprep.families.pixels import Normalization, PixelOutput
 from mmprep.families.sampling import thinned
+from mmprep.families.serving import Serving
 from mmprep.manifest.parsed import Transcript
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Kind, Plan, Size
@@ -181,6 +182,15 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
     def engine_takes(self, plan: Plan) -> bool:
         """Return whether a rollout engine can be given the stored item. It takes whole frames, and no tiles."""
         return len(plan.views) <= 1 and all(view.tile is None for view in plan.views)
+
+    # Serving
+
+    def serving(self, recipe: Recipe) -> Serving:
+        """Return how to set the model's processor so that it treats media as `recipe` does."""
+        raise UsageError(
+            f"There is no processor to save for {self.title}: mmprep knows none that repeats what it does to media. "
+            "`mmprep info --json` gives the recipe, for your own preprocessing."
+        )
 
     # Checks
 

@@ -12,6 +12,7 @@ from mmprep.codes import SampleWarning
 from mmprep.families import sampling
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
+from mmprep.families.serving import Caveat, Serving, frame_arguments
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, Size, View
 from mmprep.recipe.schema import ImageSettings, Recipe, VideoSettings
@@ -111,6 +112,17 @@ class LlavaNext(Family, frozen=True, kw_only=True, tag="llava_next"):
             flat, pixels = pixels, np.zeros((len(images), counts.max(), *pixels.shape[1:]), pixels.dtype)
             pixels[np.arange(counts.max()) < counts[:, None]] = flat
         return {"pixel_values": pixels, "image_sizes": np.array([plan.source_size for plan, _ in images], np.int64)}
+
+    def serving(self, recipe: Recipe) -> Serving:
+        message = (
+            "The processor takes no videos. Give each frame as an image: as many as video_frames says, evenly spaced "
+            "from the first frame to the last."
+        )
+        return Serving(
+            parts={"image_processor": {}},
+            video_frames=frame_arguments(recipe.video),
+            video_caveats=(Caveat("frames_as_images", message),),
+        )
 
     def processor_settings(self) -> dict[str, Any]:
         return {"image_processor.patch_size": self.patch_size, "image_processor.image_grid_pinpoints": self.canvases}

@@ -14,6 +14,8 @@ from mmprep.families.base import Arrays, BlockShape, Expansion, Family, Item, Sp
 from mmprep.families.batch_formats import TransformersFormat
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, PixelWriter
 from mmprep.families.qwen_geometry import fit_to_grid
+from mmprep.families.qwen_serving import DROPPED_METADATA, qwen_serving
+from mmprep.families.serving import Serving
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Kind, Plan, Size, View
 from mmprep.recipe.schema import ChunkSettings, ImageSettings, Recipe, VideoSettings
@@ -240,6 +242,9 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
             for row in lines:
                 writer.write(np.ascontiguousarray(row).view(np.uint8).reshape(columns * merge**2, 3, -1))
 
+    def serving(self, recipe: Recipe) -> Serving:
+        return qwen_serving(self, recipe)
+
     def processor_settings(self) -> dict[str, Any]:
         return {
             "image_processor.patch_size": self.patch_size,
@@ -264,6 +269,9 @@ class Qwen25VL(Qwen2VL, frozen=True, kw_only=True, tag="qwen2_5_vl"):
     def from_checkpoint(cls, checkpoint: Checkpoint, **more: Any) -> Self:
         rate = checkpoint.config.get("vision_config", {}).get("tokens_per_second", 4)
         return super().from_checkpoint(checkpoint, tokens_per_second=rate)
+
+    def serving(self, recipe: Recipe) -> Serving:
+        return qwen_serving(self, recipe, video_caveats=(DROPPED_METADATA,))
 
     def _seconds_per_step(self, plan: Plan) -> np.float32:
         return np.float32(self.temporal_patch_size / plan.achieved_fps)
@@ -297,6 +305,9 @@ class Qwen3VL(Qwen2VL, frozen=True, kw_only=True, tag="qwen3_vl"):
 
     def _run_times(self, plan: Plan) -> np.ndarray:
         return np.zeros(1, np.int64)
+
+    def serving(self, recipe: Recipe) -> Serving:
+        return qwen_serving(self, recipe, sizes_whole_videos=True)
 
 
 class Qwen35(Qwen3VL, frozen=True, kw_only=True, tag="qwen3_5"):

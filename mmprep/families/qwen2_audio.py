@@ -7,7 +7,9 @@ from mmprep.checkpoint import Checkpoint
 from mmprep.families.base import Arrays, Expansion, Item, Spell
 from mmprep.families.log_mel import LogMel, LogMelFamily
 from mmprep.families.pixels import PixelOutput
+from mmprep.families.serving import Serving
 from mmprep.media.types import Plan
+from mmprep.recipe.schema import Recipe
 
 _BEGIN, _END = "<|audio_bos|>", "<|audio_eos|>"
 # What the processor renders with where the checkpoint gives it no template.
@@ -45,6 +47,9 @@ class Qwen2Audio(LogMelFamily, frozen=True, kw_only=True, tag="qwen2_audio"):
 
     def chat_template(self, checkpoint: Checkpoint) -> str | None:
         return checkpoint.chat_template(of_tokenizer=False) or self.fallback_template
+
+    def serving(self, recipe: Recipe) -> Serving:
+        return Serving(parts={"feature_extractor": {}})
 
     def media_tokens(self, plan: Plan) -> int:
         return (self.features.frames(plan.samples) + 1) // 4

@@ -13,6 +13,7 @@ from mmprep.families.base import Arrays, Item, Spell
 from mmprep.families.batch_formats import Seq2SeqFormat
 from mmprep.families.log_mel import LogMel, LogMelFamily
 from mmprep.families.pixels import PixelOutput
+from mmprep.families.serving import Caveat, Serving
 from mmprep.manifest.parsed import Transcript
 from mmprep.media.types import Plan
 from mmprep.recipe.schema import Recipe
@@ -94,6 +95,14 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
     def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         features, mask = self.features([data for _, data in items])
         return {"input_features": features} | ({} if alone else {"attention_mask": mask})
+
+    def serving(self, recipe: Recipe) -> Serving:
+        message = (
+            f"Each transcript began with its language, {recipe.audio.language!r} unless its row named another. "
+            "Give generate() the language and the task."
+        )
+        caveats = (Caveat("language", message),) if self.multilingual else ()
+        return Serving(parts={"feature_extractor": {}}, caveats=caveats)
 
     def reference(self, recipe: Recipe, model: str | None) -> "Reference":
         from mmprep.families.references.whisper import WhisperReference
