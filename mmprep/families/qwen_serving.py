@@ -63,8 +63,8 @@ def _with_size(least: int | None, most: int | None) -> Arguments:
 
 def _video_processor(family: "Qwen2VL", video: VideoSettings, frames: Arguments, sizes_whole_videos: bool) -> Arguments:
     """Return the nearest that the video processor's own settings come to the recipe. None removes a setting."""
-    if "nframes" in frames:  # It has a default rate, and refuses a number beside that.
-        frames = {"min_frames": frames["nframes"], "max_frames": frames["nframes"]}
+    if "nframes" in frames:  # Some have a default rate, and refuse a number beside that. Any rate will do here.
+        frames = {"fps": 2, "min_frames": frames["nframes"], "max_frames": frames["nframes"]}
     step, least = family.temporal_patch_size, video.min_pixels or family.unit**2
     most = max(least, min(MAX_FRAME_TOKENS * family.unit**2, video.max_pixels or 2**31))
     if not sizes_whole_videos:
