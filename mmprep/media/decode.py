@@ -17,6 +17,7 @@ from mmprep.media.frame_renderer import FrameRenderer
 from mmprep.media.image import animation_frames, decode_image
 from mmprep.media.passes import PASS_BYTES, bounded_passes
 from mmprep.media.probe import may_try_decord
+from mmprep.media.pyav_version import require_pyav_for_video
 from mmprep.media.types import AudioProbe, FrameTable, MediaFile, Plan, Probe, VideoProbe, unpack_integers
 from mmprep.media.video_frames import OutOfStep, sequential_frames, sparse_frames
 from mmprep.media.video_probe import probe_video
@@ -99,6 +100,7 @@ def _decode_video(
     elif probe.backend == "pillow":
         yield from _gather(animation_frames(file, _wanted(left)), render_views, left, "pillow", "sequential")
     elif probe.backend == "pyav":
+        require_pyav_for_video()  # The driver has asked, but a node of a cluster may have another PyAV.
         try:
             yield from _decode_around_damage(file, probe, left, threads)
         except RowError as error:

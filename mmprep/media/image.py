@@ -12,6 +12,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media.files import open_media
 from mmprep.media.limits import MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS, check_frame_size, check_source_frames
+from mmprep.media.pyav_version import SCALES_EXACTLY
 from mmprep.media.retry import describe, is_transient
 from mmprep.media.types import ImageProbe, MediaFile, Plan
 from mmprep.media.views import PlaneScaler, render_views
@@ -125,7 +126,7 @@ def decode_image(file: MediaFile, plan: Plan) -> np.ndarray:
         if orientation != 1:
             box = _upright_box(box, rgb.size, orientation)
             rgb = rgb.transpose(_UPRIGHT[orientation])
-        if picture.size != full_size and box == (0, 0, *rgb.size) and len(plan.views) == 1:
+        if SCALES_EXACTLY and picture.size != full_size and box == (0, 0, *rgb.size) and len(plan.views) == 1:
             return render_views(_quickly_resized(rgb, plan), plan)
         return render_views(rgb, plan, box)
 

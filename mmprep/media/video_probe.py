@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 import av
 import numpy as np
 from av.container import InputContainer
-from av.video.reformatter import ColorTrc
 
 from mmprep.codes import SampleWarning, WarningCode
 from mmprep.errors import RowError
@@ -17,10 +16,12 @@ from mmprep.media.damage import CUT_OFF, whole_packets
 from mmprep.media.files import open_media
 from mmprep.media.frame_renderer import is_transposed
 from mmprep.media.limits import check_source_frames
+from mmprep.media.pyav_version import require_pyav_for_video
 from mmprep.media.types import FrameTable, MediaFile, VideoProbe, pack_integers
 from mmprep.media.video_frames import frames_in_order
 
 _VARIABLE_RATE_SECONDS = 0.25
+_HDR_TRANSFERS = (16, 18)  # PQ and HLG, as H.273 numbers them
 _INDEX_ABOVE_FRAMES = 2000  # Below this, reading every packet costs next to nothing.
 # Containers that give each packet a presentation time, and codecs where `_shows_a_frame` knows the exceptions.
 _TIMED_CONTAINERS = ("mov", "matroska", "mpegts", "flv", "ivf", "nut")
@@ -44,6 +45,7 @@ def rate_and_times(
 
 
 def probe_video(file: MediaFile, *, use_index: bool = True) -> VideoProbe:
+    require_pyav_for_video()
     with _open_for_probe(file) as container:
         stream = video_stream(container)
         _check_index_within(file, container, stream)
@@ -58,7 +60,7 @@ def probe_video(file: MediaFile, *, use_index: bool = True) -> VideoProbe:
     else:
         first, frames, times, ended_early = _count_by_decoding(file, scan.packets)
         notes = [CUT_OFF] if ended_early else notes
-    if first.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67):
+    if first.color_trc in _HDR_TRANSFERS:
         notes.append(SampleWarning(WarningCode.HDR, "HDR video is stored without tone mapping, so it looks flat"))
     fps, microseconds, rate_notes = rate_and_times(times, stated_fps)
     turned = is_transposed(first)

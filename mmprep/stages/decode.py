@@ -13,8 +13,9 @@ from mmprep.media.decode import Decoded
 from mmprep.media.decode import decode as decode_plans
 from mmprep.media.members import close_container
 from mmprep.media.passes import PASS_BYTES
+from mmprep.media.pyav_version import SCALES_EXACTLY, require_pyav_for_video
 from mmprep.media.retry import PERMANENT_REASONS, is_out_of_memory, out_of_memory, result_or_error
-from mmprep.media.types import MediaFile, decode_plan, decode_probe
+from mmprep.media.types import MediaFile, VideoProbe, decode_plan, decode_probe
 from mmprep.packing.order import inverse
 from mmprep.recipe.schema import DecodeSettings
 from mmprep.store.cache import Cache
@@ -75,6 +76,7 @@ def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | No
     reused = int(_is_stored(cache, record_of_item).sum())
     is_missing = record_of_item < 0
     if is_missing.any():
+        _check_pyav(files, file_of_item[is_missing])
         _check_space(
             context, total=plans.stored_bytes(request_of_item), needed=plans.stored_bytes(request_of_item[is_missing])
         )
@@ -119,6 +121,17 @@ def _is_stored(cache: Cache, records: np.ndarray) -> np.ndarray:
     is_stored = records >= 0
     is_stored[is_stored] = ~cache.records.is_set("reason")[records[is_stored]]
     return is_stored
+
+
+def _check_pyav(files: Files, wanted_files: np.ndarray) -> None:
+    """Refuse before anything is decoded, if one of these files is a video that the installed PyAV is too old for."""
+    if SCALES_EXACTLY:
+        return
+    numbers = np.unique(wanted_files)
+    for window in windows(len(numbers), _WINDOW):
+        probes = map(decode_probe, files.table.take(numbers[window], ["probe"])["probe"].to_pylist())
+        if any(isinstance(probe, VideoProbe) and probe.backend == "pyav" for probe in probes):
+            require_pyav_for_video()
 
 
 def _check_space(context: Context, *, total: int, needed: int) -> None:

@@ -1,0 +1,19 @@
+"""An old PyAV reads audio well, but scales pictures coarsely. Trainers pin it, so it is admitted, but not for video."""
+
+import av
+from av.video.reformatter import Interpolation
+
+from mmprep.errors import UsageError
+
+VIDEO_VERSION = "18"  # the first with all that decoding video needs
+SCALES_EXACTLY = hasattr(Interpolation, "ACCURATE_RND")
+
+
+def require_pyav_for_video() -> None:
+    """Raise `UsageError` if the installed PyAV would give a video wrong pixels."""
+    if not SCALES_EXACTLY:
+        raise UsageError(
+            f"Decoding video needs PyAV {VIDEO_VERSION} or later, and {av.__version__} is installed, which would give "
+            f'wrong pixels. Run `pip install "av>={VIDEO_VERSION}"`. If a trainer pins PyAV, build the dataset in an '
+            "environment of its own: it then loads here."
+        )
