@@ -18,12 +18,16 @@ pytest.register_assert_rewrite("tests.support")
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Return a function from a family's name to its checkpoint. Any other name is returned as it is."""
+    import transformers
+
     from tests.support.checkpoints import MAKERS, SMOLVLM
 
     @cache
     def find(name):
         if name not in MAKERS:
             return SMOLVLM if name == "smolvlm" else str(name)
+        if name not in transformers.CONFIG_MAPPING:
+            pytest.skip(f"transformers {transformers.__version__} lacks {name}")
         MAKERS[name](name, folder := tmp_path_factory.mktemp(name))
         return str(folder)
 

@@ -16,6 +16,7 @@ from mmprep.families.batch_formats import BatchFormat, TransformersFormat
 from mmprep.families.pixels import Normalization, PixelOutput
 from mmprep.families.sampling import thinned
 from mmprep.families.serving import Serving
+from mmprep.families.transformers_versions import TransformersSupport
 from mmprep.manifest.parsed import Transcript
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Kind, Plan, Size
@@ -61,6 +62,7 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
     model_types: ClassVar[tuple[str, ...]]  # the values of `model_type` in config.json that it is chosen for
     kinds: ClassVar[tuple[Kind, ...]] = ("image", "video")
     batch_format: ClassVar[BatchFormat] = TransformersFormat()
+    transformers_support: ClassVar[TransformersSupport] = TransformersSupport()
     default_layout: ClassVar[str] = "packed"
     pixel_keys: ClassVar[tuple[str, ...]] = ("pixel_values",)  # the model's arguments that hold pixels
     position_rows: ClassVar[int] = 0  # rows of positions that are stored, beside the text position
@@ -196,6 +198,10 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
 
     def processor_settings(self) -> dict[str, Any]:
         """Return the values that a processor must have to suit this family, by their dotted names on it."""
+        return {}
+
+    def processor_arguments(self, plan: Plan) -> dict[str, Any]:
+        """Return what makes a processor cut an item as the plan does, whatever its own size limits."""
         return {}
 
     def reference(self, recipe: Recipe, model: str | None) -> "Reference":

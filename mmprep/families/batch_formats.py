@@ -12,6 +12,7 @@ from mmprep.store.schemas import TRAINED, TYPE_SHIFT
 from mmprep.store.tables import offsets_of, ranges
 
 IGNORE = -100
+FLASH_ATTENTION_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 @dataclass(frozen=True)

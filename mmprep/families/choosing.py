@@ -32,6 +32,7 @@ def detect_family(checkpoint: Checkpoint) -> Family:
             continue
         if family.__struct_config__.tag != name:
             raise UsageError(f'The family {name!r} would be stored under another name. Give its class tag="{name}".')
+        family.transformers_support.require_model(family.title)
         try:
             return family.from_checkpoint(checkpoint)
         except KeyError as error:

@@ -11,11 +11,12 @@ from mmprep.checkpoint import Checkpoint
 from mmprep.codes import SampleWarning
 from mmprep.families import qwen_geometry, sampling
 from mmprep.families.base import Arrays, BlockShape, Expansion, Family, Item, Spell
-from mmprep.families.batch_formats import TransformersFormat
+from mmprep.families.batch_formats import FLASH_ATTENTION_KEYS, TransformersFormat
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, PixelWriter
 from mmprep.families.qwen_geometry import fit_to_grid
 from mmprep.families.qwen_serving import DROPPED_METADATA, qwen_serving
 from mmprep.families.serving import Serving
+from mmprep.families.transformers_versions import TransformersSupport, Unwanted
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Kind, Plan, Size, View
 from mmprep.recipe.schema import ChunkSettings, ImageSettings, Recipe, VideoSettings
@@ -26,6 +27,11 @@ if TYPE_CHECKING:
 _IMAGE_TOKENS = 1024
 _VIDEO_TOKENS = 4096
 _FLOOR_TOKENS = 4
+_UNWANTED = (
+    Unwanted(keys=("mm_token_type_ids",), before=(5, 3)),  # The model does not know it, so `generate` raises.
+    # These reach the vision tower too, and clash with its own. Flash attention then finds the samples by positions.
+    Unwanted(keys=FLASH_ATTENTION_KEYS, since=(5, 9), before=(5, 19)),
+)
 
 
 class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
@@ -34,6 +40,7 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
     position_rows = 3
     pixel_keys = ("pixel_values", "pixel_values_videos")
     batch_format = TransformersFormat(with_token_types=True)
+    transformers_support = TransformersSupport(unwanted=_UNWANTED)
 
     patch_size: int
     merge_size: int
@@ -320,3 +327,4 @@ class Qwen35(Qwen3VL, frozen=True, kw_only=True, tag="qwen3_5"):
     model_types = ("qwen3_5", "qwen3_5_moe")
     default_layout = "padded"
     batch_format = TransformersFormat(with_token_types=True, with_seq_idx=True)
+    transformers_support = TransformersSupport(model_since=(5, 2), packs_since=(5, 20), unwanted=_UNWANTED)

@@ -5,9 +5,11 @@ from typing import Self
 
 from mmprep.checkpoint import Checkpoint
 from mmprep.families.base import Arrays, Expansion, Item, Spell
+from mmprep.families.batch_formats import FLASH_ATTENTION_KEYS
 from mmprep.families.log_mel import LogMel, LogMelFamily
 from mmprep.families.pixels import PixelOutput
 from mmprep.families.serving import Serving
+from mmprep.families.transformers_versions import TransformersSupport, Unwanted
 from mmprep.media.types import Plan
 from mmprep.recipe.schema import Recipe
 
@@ -37,6 +39,8 @@ class Qwen2Audio(LogMelFamily, frozen=True, kw_only=True, tag="qwen2_audio"):
     model_types = ("qwen2_audio",)
     fallback_template = _QWEN2_AUDIO_TEMPLATE
     min_audio_tokens = 2  # The model takes a lone audio token for one that is still to be expanded.
+    # Before 5.0, its `forward` takes no arguments but those that it names.
+    transformers_support = TransformersSupport(unwanted=(Unwanted(keys=FLASH_ATTENTION_KEYS, before=(5, 0)),))
 
     audio_token_id: int
 

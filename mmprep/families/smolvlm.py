@@ -184,6 +184,11 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
     def processor_settings(self) -> dict[str, Any]:
         return {"image_seq_len": self.tokens_per_tile}
 
+    def processor_arguments(self, plan: Plan) -> dict[str, Any]:
+        if plan.kind != "image":
+            return {}
+        return {"size": {"longest_edge": max(plan.views[0].sizes[0])}, "do_image_splitting": len(plan.views) > 1}
+
     def reference(self, recipe: Recipe, model: str | None) -> "Reference":
         from mmprep.families.references.smolvlm import SmolVLMReference
 

@@ -1,5 +1,6 @@
 """A pack is held to its samples: their tokens, their boundaries, their positions, and a shrunken model's logits."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -50,7 +51,10 @@ class ShrunkenModel:
     def rope_positions(self, inputs: Mapping[str, Any]) -> torch.Tensor | None:
         """Return the rows of M-RoPE that the model gives one sample, if it has a way to."""
         rope_index = getattr(getattr(self.network, "model", None), "get_rope_index", None)
-        return rope_index(**inputs)[0][:, 0] if rope_index else None
+        if rope_index is None:
+            return None
+        known = inspect.signature(rope_index).parameters  # Older versions take no other arguments.
+        return rope_index(**{key: value for key, value in inputs.items() if key in known})[0][:, 0]
 
 
 @dataclass
@@ -143,7 +147,10 @@ class PackCheck:
             boundaries = {f"cu_seqlens_{side}": unpadded for side in ("q", "kv")}
             boundaries |= {f"cu_seqlens_{side}_padded": starts for side in ("q", "kv")}
         stated = batch.get("packed_seq_params", batch)
+        left_out = self._dataset._split.family.transformers_support.unwanted_keys()
         for key, value in boundaries.items():
+            if key in left_out:
+                continue
             if key not in stated or torch.as_tensor(stated[key]).tolist() != value:
                 raise MismatchError(f"{key} does not give the boundaries of the samples")
         return [(0, slice(start, start + length)) for start, length in zip(starts, lengths, strict=False)]

@@ -13,7 +13,7 @@ from mmprep import jsonvalues
 from mmprep.errors import DatasetError
 from mmprep.runtime.batch import Batch
 from mmprep.runtime.chunks import Chunk
-from mmprep.runtime.compatibility import processor_differences
+from mmprep.runtime.compatibility import media_spelling_differences, processor_differences
 from mmprep.runtime.items import MediaItem, Prompt
 from mmprep.runtime.stored_split import LoadOptions, StoredSplit
 from mmprep.store.range_cache import DEFAULT_BYTES, RangeCache
@@ -89,6 +89,8 @@ class PackedDataset(Dataset[Batch]):
 
     def __getitem__(self, pack: int) -> Batch:
         stored, samples = self._split, self.pack_samples(pack)
+        if stored.layout.kind == "packed":
+            stored.family.transformers_support.require_packs(stored.family.title)
         tokens, items = stored.read(samples)
         if stored.options.dummy_media:
             tokens, items = stored.with_dummies(tokens, items)
@@ -152,4 +154,10 @@ class PackedDataset(Dataset[Batch]):
             raise DatasetError(
                 f"{self._split.reader.folder.location} was built for {self._split.reader.version.model.name}, "
                 f"and this processor has another {', '.join(differences)}. Build the dataset again with --model."
+            )
+        if differences := media_spelling_differences(self._split.reader, self._split.family, processor):
+            raise DatasetError(
+                f"This processor has another {', '.join(differences)} than {self._split.reader.folder.location}, so a "
+                "model would be served other tokens than it was trained on. That depends on the version of "
+                'transformers: where the processor runs, `pip install "transformers>=5.27"`.'
             )

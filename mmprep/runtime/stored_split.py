@@ -103,6 +103,8 @@ class StoredSplit:
         allocator = TensorAllocator()
         output = PixelOutput(arrangement.kind == "alone" or self.options.normalize, allocator.allocate)
         arguments = allocator.as_tensors(self.task.collate(stored, self.family, arrangement, output))
+        for key in self.family.transformers_support.unwanted_keys():
+            arguments.pop(key, None)
         raw_keys = () if output.normalize else arguments.keys() & self.family.pixel_keys
         return with_pending(arguments, {key: self.family.normalization_of(key) for key in raw_keys})
 

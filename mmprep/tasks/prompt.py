@@ -10,6 +10,7 @@ from mmprep.errors import RowError
 from mmprep.families.base import Arrays, Family
 from mmprep.families.batch_formats import Arrangement, TransformersFormat
 from mmprep.families.pixels import PixelOutput
+from mmprep.families.transformers_versions import generate_takes_positions
 from mmprep.manifest.conversation import finish_draft, read_draft, stated_answer
 from mmprep.manifest.parsed import Conversation, ParsedRow
 from mmprep.manifest.row import Row
@@ -57,6 +58,9 @@ class Prompts(ChatTask):
     def collate(self, samples: StoredSamples, family: Family, arrangement: Arrangement, output: PixelOutput) -> Arrays:
         inputs = super().collate(samples, family, replace(arrangement, for_generation=True), output)
         del inputs["labels"]
+        is_for_rl_trainer = arrangement.for_generation  # `SampleDataset` asks so, and its trainers read the positions.
+        if not is_for_rl_trainer and not generate_takes_positions():
+            inputs.pop("position_ids", None)
         return inputs
 
     def notes(self, details: PromptDetails, plans: Sequence[Plan]) -> dict[str, Any]:

@@ -33,7 +33,8 @@ def test_qwen_equals_its_pipeline_and_its_samples_alone(name, build, mixed_rows,
         for sample, span in reference.sample_spans(dataset, pack, batch):
             theirs, _ = reference.qwen_inputs(processor(name), mixed_rows[sample])
             positions = batch["position_ids"][(slice(None), *span)]
-            assert torch.equal(positions[1:], network.model.get_rope_index(**theirs)[0][:, 0])
+            if not reference.has_rounded_seconds(theirs):
+                assert torch.equal(positions[1:], reference.rope_positions(network, theirs))
             assert positions[0].tolist() == list(range(positions.shape[1]))
     reference.assert_packs_equal_samples_alone(network, dataset)
 

@@ -4,10 +4,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import Trainer, TrainingArguments
+from tokenizers import pre_tokenizers
+from transformers import AutoProcessor, Trainer, TrainingArguments
 
 import mmprep
 from tests.support.processes import torchrun
+from tests.support.checkpoints import IS_VERSION_4
 from tests.support.rows import chat
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -55,13 +57,30 @@ def test_checking_a_processor(build, mixed_rows, processor):
     dataset.check_processor(processor())
     for name, words in (
         ("qwen2_vl", "chat template, patch_size"),
-        ("qwen3_5", "chat template"),
         ("smolvlm", "tokenizer"),
+        *([] if IS_VERSION_4 else [("qwen3_5", "chat template")]),
     ):
         with pytest.raises(mmprep.DatasetError, match=words):
             dataset.check_processor(processor(name))
     for name in ("smolvlm", "llava_next", "qwen2_audio"):
         build([chat("a", "b")], name).check_processor(processor(name))
+
+
+def test_a_processor_that_spells_or_splits_otherwise_is_noticed(build, mixed_rows, checkpoint):
+    dataset, changed = build(mixed_rows[3:4]), AutoProcessor.from_pretrained(checkpoint("qwen3_vl"))
+    backend = changed.tokenizer.backend_tokenizer
+    backend.pre_tokenizer = pre_tokenizers.Sequence([backend.pre_tokenizer])  # the same rules, written in another way
+    dataset.check_processor(changed)
+
+    changed.vision_end_token = "<|box_start|>"  # It writes this after each time step of a video.
+    with pytest.raises(mmprep.DatasetError, match="another spelling of video than"):
+        dataset.check_processor(changed)
+    without_video = build(mixed_rows[:2])
+    without_video.check_processor(changed)
+
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    with pytest.raises(mmprep.DatasetError, match="another tokenizer"):
+        without_video.check_processor(changed)
 
 
 def test_through_trainer_a_pack_has_the_loss_and_gradients_of_its_samples_alone(build, mixed_rows, model, tmp_path):

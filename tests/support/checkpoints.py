@@ -7,6 +7,13 @@ SMOLVLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 WHISPER = "openai/whisper-tiny"
 VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
+IS_VERSION_4 = transformers.__version__.startswith("4.")
+
+
+def fast(name):
+    """Return a tokenizer's or an image processor's class. Before transformers 5, the plain name is the slow one."""
+    return getattr(transformers, f"{name}Fast" if IS_VERSION_4 else name)
+
 
 _CONTENT = """
 {%- macro content(turn) -%}
@@ -46,7 +53,7 @@ TEMPLATES = {
 
 
 def chatml_tokenizer(*special):
-    tokenizer = transformers.Qwen2Tokenizer.from_pretrained(VOCABULARY, bos_token=None, pad_token="<|endoftext|>")
+    tokenizer = fast("Qwen2Tokenizer").from_pretrained(VOCABULARY, bos_token=None, pad_token="<|endoftext|>")
     tokenizer.model_max_length = 1 << 20
     tokenizer.add_tokens(list(special), special_tokens=True)
     return tokenizer
@@ -73,7 +80,7 @@ def _qwen_processor(name, tokenizer):
     video = transformers.Qwen2VLVideoProcessor if old else transformers.Qwen3VLVideoProcessor
     classes = {"qwen2_vl": transformers.Qwen2VLProcessor, "qwen2_5_vl": transformers.Qwen2_5_VLProcessor}
     return classes.get(name, transformers.Qwen3VLProcessor)(
-        image_processor=transformers.Qwen2VLImageProcessor(**settings),
+        image_processor=fast("Qwen2VLImageProcessor")(**settings),
         video_processor=video(**settings),
         tokenizer=tokenizer,
         chat_template=TEMPLATES[name],
@@ -104,9 +111,10 @@ def make_qwen(name, folder):
         text = {"head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}
         text |= {f"linear_{side}_head_dim": 8 for side in ("key", "value")}
         text |= {f"linear_num_{side}_heads": 2 for side in ("key", "value")}
+    text |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope} if IS_VERSION_4 else {"rope_parameters": rope}
     config = transformers.AutoConfig.for_model(
         name,
-        text_config=tiny_text(tokenizer, rope_parameters=rope, **text),
+        text_config=tiny_text(tokenizer, **text),
         vision_config=vision,
         tie_word_embeddings=True,
         **{f"{role}_token_id": tokenizer.convert_tokens_to_ids(token) for role, token in media.items()},
@@ -122,7 +130,7 @@ def tiny_smolvlm():
     config.text_config.update({"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16})
     config.text_config.update({"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2})
     torch.manual_seed(1)
-    return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32).float()
 
 
 def make_qwen2_audio(name, folder):
@@ -158,7 +166,7 @@ def make_llava_next(name, folder):
         image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
         image_grid_pinpoints=grids,
     )
-    images = transformers.LlavaNextImageProcessor(
+    images = fast("LlavaNextImageProcessor")(
         size={"shortest_edge": 336}, crop_size={"height": 336, "width": 336}, image_grid_pinpoints=grids
     )
     options = {"patch_size": 56, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}

@@ -1,11 +1,14 @@
 """The models' own pipelines."""
 
+import inspect
 import os
 import re
 
 import numpy as np
 import torch
 from PIL import Image
+
+from tests.support.checkpoints import IS_VERSION_4
 
 os.environ["FORCE_QWENVL_VIDEO_READER"] = "decord"
 
@@ -39,13 +42,16 @@ def qwen_inputs(processor, row, *, image=None, video=None, **template_options):
     messages = with_parts(row, image, video)
     images, videos = process_vision_info(messages, return_video_metadata=True, image_patch_size=patch)
     metadata = [about for _, about in videos or ()]
+    timing = {"video_metadata": [dict(about) for about in metadata], "do_sample_frames": False}
+    if IS_VERSION_4:  # Later ones work this out from the metadata.
+        timing["fps"] = [len(about["frames_indices"]) / about["total_num_frames"] * about["fps"] for about in metadata]
     inputs = processor(
         text=processor.apply_chat_template(messages, tokenize=False, **template_options),
         images=images,
         videos=videos and [frames for frames, _ in videos],
         do_resize=False,
         return_tensors="pt",
-        **({"video_metadata": [dict(about) for about in metadata], "do_sample_frames": False} if videos else {}),
+        **(timing if videos else {}),
     )
     return inputs, metadata
 
@@ -81,11 +87,25 @@ def assert_same_inputs(ours, theirs, *, std):
             assert torch.equal(ours[key], value), key
 
 
+def rope_positions(model, inputs):
+    """Return the three rows of M-RoPE that the model gives one sample."""
+    known = inspect.signature(model.model.get_rope_index).parameters
+    return model.model.get_rope_index(**{key: value for key, value in inputs.items() if key in known})[0][:, 0]
+
+
+def has_rounded_seconds(inputs):
+    """In transformers 4, Qwen2.5-VL rounds a time step down to whole seconds, which makes it no oracle for positions."""
+    return IS_VERSION_4 and "second_per_grid_ts" in inputs
+
+
 def sample_spans(dataset, pack, batch):
     """Yield each sample of a pack with the index that picks its tokens from the batch."""
+    starts = batch.get("cu_seq_lens_q")
+    if starts is None and "attention_mask" not in batch:  # Some versions of transformers get only the positions.
+        starts = torch.nonzero(batch["position_ids"].flatten(0, -2)[0] == 0)
     for place, sample in enumerate(dataset.pack_samples(pack)):
         length = dataset.samples["length"][sample].as_py()
-        row, start = (0, int(batch["cu_seq_lens_q"][place])) if "cu_seq_lens_q" in batch else (place, 0)
+        row, start = (place, 0) if starts is None else (0, int(starts[place]))
         yield sample, (row, slice(start, start + length))
 
 
@@ -99,6 +119,8 @@ def assert_packs_equal_samples_alone(model, dataset):
         for sample, span in sample_spans(dataset, pack, batch):
             alone = dataset.sample(sample)
             assert torch.equal(batch["labels"][span], alone.pop("labels")[0])
+            if has_rounded_seconds(alone):
+                alone["position_ids"] = batch["position_ids"][(slice(None), *span)][:, None]
             assert (output.logits[span] - model(**alone).logits[0]).abs().max() < 1e-4
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.support import reference
+from tests.support.checkpoints import IS_VERSION_4
 from tests.support.media import number_in, numbered, scene, write_video
 from tests.support.rows import chat, reasons, warning_codes
 
@@ -23,7 +24,7 @@ def test_a_left_padded_batch_generates_what_each_prompt_does_alone(name, build, 
     assert len(dataset) == 1
     batch, options = dataset[0], {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
     assert batch["attention_mask"][:, -1].all() and not batch["attention_mask"][:, 0].all() and "labels" not in batch
-    assert name == "smolvlm" or len(batch["position_ids"]) == 4
+    assert name == "smolvlm" or IS_VERSION_4 or len(batch["position_ids"]) == 4
     together = network.generate(**batch, **options)[:, -5:]
     alone = [network.generate(**dataset.sample(sample), **options)[0, -5:] for sample in dataset.pack_samples(0)]
     assert torch.equal(together, torch.stack(alone)) and len(together.unique()) > 2

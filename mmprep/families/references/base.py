@@ -81,6 +81,7 @@ class Reference:
     def __init__(self, family: Family, recipe: Recipe, model: str | None) -> None:
         if not all(map(find_spec, self.packages)):
             raise UsageError('--reference needs the extra "reference". In mmprep\'s folder: pip install ".[reference]"')
+        family.transformers_support.require_model(family.title)
         self.family, self.recipe, self.checkpoint = family, recipe, model
         transformers.logging.set_verbosity_error()
         try:

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from mmprep.families.references.base import ChatReference, SourceMedia, TheirDecoderError
+from mmprep.families.transformers_versions import installed_release
 from mmprep.manifest.parsed import MediaOptions, MediaRef
 from mmprep.media.types import video_metadata
 
@@ -18,7 +19,10 @@ class QwenReference(ChatReference):
     packages = ("torchvision", "qwen_vl_utils")
 
     def media_arguments(self, media: list[SourceMedia]) -> dict[str, Any]:
-        return super().media_arguments(media) | {"do_resize": False}
+        arguments = super().media_arguments(media) | {"do_resize": False}
+        if "videos" in arguments and (installed_release() or (5, 0)) < (5, 0):  # Later ones read it from the metadata.
+            arguments["fps"] = [_sampled_fps(about) for about in arguments["video_metadata"]]
+        return arguments
 
     def frame_numbers(self, ref: MediaRef, *, frames: int, fps: float) -> list[int] | None:
         utils, request = _qwen_vl_utils(), self._request_for(ref)
@@ -46,6 +50,10 @@ class QwenReference(ChatReference):
         else:
             frames = _fetch_decoded(item.pictures, request, patch_size)
         return {"videos": [frames], "video_metadata": [about]}
+
+
+def _sampled_fps(metadata: dict[str, Any]) -> float:
+    return len(metadata["frames_indices"]) / metadata["total_num_frames"] * metadata["fps"]
 
 
 def _fetch_file(item: SourceMedia, request: dict[str, Any], patch_size: int) -> tuple[Any, dict[str, Any]]:

@@ -64,7 +64,7 @@ def shrunken_model(checkpoint: str) -> Any:
         torch.manual_seed(0)
         model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
         model.set_output_embeddings(torch.nn.Linear(model.get_output_embeddings().in_features, _OUTPUTS, bias=False))
-    return model.eval().requires_grad_(False)
+    return model.float().eval().requires_grad_(False)  # transformers 4 gives each part the dtype in its own config.
 
 
 def _set_known(config: Any, values: Mapping[str, Any]) -> None:

@@ -40,6 +40,8 @@ class SmolVLMReference(ChatReference):
 
     def media_arguments(self, media: list[SourceMedia]) -> dict[str, Any]:
         arguments = super().media_arguments(media)
+        if "videos" in arguments:
+            arguments["videos"] = [arguments["videos"]]  # Older processors take only a list for each text.
         if "images" in arguments:
             arguments["size"] = {"longest_edge": self._longest_edge(media[0])}
         return arguments
