@@ -94,7 +94,7 @@ def rope_positions(model, inputs):
 
 
 def has_rounded_seconds(inputs):
-    """In transformers 4, Qwen2.5-VL rounds a time step down to whole seconds, which makes it no oracle for positions."""
+    """In transformers 4, Qwen2.5-VL rounds a time step down to whole seconds, so it is no oracle for positions."""
     return IS_VERSION_4 and "second_per_grid_ts" in inputs
 
 
