@@ -11,6 +11,7 @@ from mmprep.errors import RowError
 from mmprep.media.container import damaged, open_container
 from mmprep.media.damage import CUT_OFF, refusing_logged_damage
 from mmprep.media.files import open_media
+from mmprep.media.pyav_version import require_pyav_for_resampling
 from mmprep.media.types import AudioProbe, MediaFile, Plan
 
 _BLOCK_SAMPLES = 1 << 16
@@ -144,6 +145,7 @@ def _resampled(blocks: Iterator[np.ndarray], source_rate: int, rate: int) -> Ite
     if source_rate == rate:
         yield from blocks
         return
+    require_pyav_for_resampling()
     resampler = av.AudioResampler("flt", "mono", rate, options=_RESAMPLER)
 
     def through(block: np.ndarray) -> Iterator[np.ndarray]:

@@ -1,4 +1,4 @@
-"""An old PyAV reads audio well, but scales pictures coarsely. Trainers pin it, so it is admitted, but not for video."""
+"""An old PyAV scales pictures and resamples audio coarsely. Trainers pin it, so it is admitted for all the rest."""
 
 import av
 from av.video.reformatter import Interpolation
@@ -7,6 +7,15 @@ from mmprep.errors import UsageError
 
 VIDEO_VERSION = "18"  # the first with all that decoding video needs
 SCALES_EXACTLY = hasattr(Interpolation, "ACCURATE_RND")
+
+
+def require_pyav_for_resampling() -> None:
+    """Raise `UsageError` if the installed PyAV cannot be given our filter. That came with exact scaling."""
+    if not SCALES_EXACTLY:
+        raise UsageError(
+            f"Resampling audio needs PyAV {VIDEO_VERSION} or later, and {av.__version__} is installed. Run "
+            f'`pip install "av>={VIDEO_VERSION}"`, or build the dataset in an environment of its own.'
+        )
 
 
 def require_pyav_for_video() -> None:

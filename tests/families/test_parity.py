@@ -10,7 +10,7 @@ import torch
 
 from mmprep.errors import UsageError
 from tests.support import real_checkpoints, reference
-from tests.support.checkpoints import QWEN, SMOLVLM
+from tests.support.checkpoints import IS_VERSION_4, QWEN, SMOLVLM
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, image_row, reasons, video_row, warning_codes
 
@@ -161,6 +161,7 @@ def test_the_real_smolvlm_gives_a_low_loss_on_a_pack(build, tmp_path):
         assert 0 < AutoModelForImageTextToText.from_pretrained(SMOLVLM)(**batch).loss < 4
 
 
+@pytest.mark.skipif(IS_VERSION_4, reason="it saves the older layout itself")
 def test_the_older_checkpoint_layout_gives_the_same_dataset(build, mixed_rows, checkpoint, tmp_path):
     old = shutil.copytree(checkpoint("qwen2_5_vl"), tmp_path / "old")
     image = json.loads((old / "processor_config.json").read_text())["image_processor"]

@@ -64,6 +64,8 @@ def test_no_pack_leaks_or_crashes_and_another_spelling_is_noticed(name, spelled_
             assert result["packed"]["with a mask"] > 0.1, family  # A mask lets the samples see each other.
         if family in spelled_otherwise:
             assert "another spelling of video than" in result["processor"], family
+        elif name == "lowest" and family != "smolvlm":  # There, a stand-in keeps its vocabulary's own pre-tokenizer.
+            assert "another tokenizer" in result["processor"], family
         else:
             assert result["processor"] is None, family
 
@@ -87,7 +89,7 @@ def test_an_old_pyav_decodes_no_video_and_does_all_the_rest(build, tmp_path):
     scene(2400, 1600).save(tmp_path / "large.jpg", quality=92)
     scene(90, 60).save(tmp_path / "small.png")
     others = [image_row("large.jpg"), image_row("small.png")]
-    others.append(chat("<audio>", "a", audios=[write_tone(tmp_path / "a.wav", 44_100)]))
+    others.append(chat("<audio>", "a", audios=[write_tone(tmp_path / "a.wav")]))
     rows = [*others, video_row(write_video(tmp_path / "a.mp4"))]
     expected = build(rows, None, recipe="composed")
 
@@ -111,3 +113,6 @@ def test_an_old_pyav_decodes_no_video_and_does_all_the_rest(build, tmp_path):
     assert psnr(built.sample(0)["images"], expected.sample(0)["images"], peak=1 / 0.28) > 45
     assert torch.equal(built.sample(1)["images"], expected.sample(1)["images"])
     assert torch.allclose(built.sample(2)["audios"], expected.sample(2)["audios"], atol=1e-4)
+
+    write_tone(tmp_path / "a.wav", 44_100)
+    assert "Resampling audio needs PyAV 18" in refusal(old, *command(tmp_path / "new"))
