@@ -101,11 +101,13 @@ def call(script, build, model, **options):
     return done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_it_leaves_the_callers_state_alone_also_after_clusters_of_its_own(build):
     script = "build(); build(ray='local'); build(ray='local'); import ray; assert not ray.is_initialized()"
     assert call(script, build, SMOLVLM) == ""
 
 
+@pytest.mark.slow
 def test_it_builds_on_the_callers_ray_session_and_leaves_it_running(build, checkpoint):
     script = """
 import ray

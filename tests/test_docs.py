@@ -40,7 +40,7 @@ def test_the_readmes_examples(tmp_path):
     assert "⟦ A cat.<end_of_utterance>⟧" in shown.decode()
 
     tiny_smolvlm().save_pretrained(tmp_path / SMOLVLM)  # A folder of that name is found first, and trains quicker.
-    check = f"assert not torch.equal(model.lm_head.weight, type(model).from_pretrained({SMOLVLM!r}).lm_head.weight)"
+    check = f"assert not model.lm_head.weight.equal(type(model).from_pretrained({SMOLVLM!r}).lm_head.weight)"
     subprocess.run([sys.executable, "-c", blocks("README.md", "python")[0] + check], cwd=tmp_path, check=True)
 
 

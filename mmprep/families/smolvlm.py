@@ -165,7 +165,7 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
         image = {"size": {"longest_edge": self._image_edge(recipe.image, 1.0)}}
         fps, most = video.fps or _EVERY_FRAME_FPS, video.num_frames or video.max_frames
         size = {"longest_edge": self.video_longest_edge}
-        frames = {"size": size, "fps": fps, "num_frames": most, "do_sample_frames": True}
+        frames: dict[str, Any] = {"size": size, "fps": fps, "num_frames": most, "do_sample_frames": True}
         frames["video_sampling"] = {"fps": fps, "max_frames": most, "video_size": size}
         caveats = [Caveat("vllm_video", "The arguments for vLLM cover only images. Serve videos with transformers.")]
         if recipe.prompt.chat_template:

@@ -42,7 +42,7 @@ class Host:
         """Return the module, if it has each of these dotted names."""
         self.version()
         try:
-            found = importlib.import_module(module)
+            found: Any = importlib.import_module(module)
         except ModuleNotFoundError as error:
             if not module.startswith(error.name or ""):
                 raise

@@ -101,7 +101,7 @@ def loader_of(packs: Packs, draws: Iterable[list[Draw]], arguments: Any) -> Data
     workers = arguments.dataloader_num_workers
     return DataLoader(
         CountedPacks(packs),
-        batch_sampler=draws,  # type: ignore[arg-type]
+        batch_sampler=draws,
         collate_fn=_only,
         num_workers=workers,
         pin_memory=arguments.dataloader_pin_memory and arguments.device.type != "cpu",

@@ -92,8 +92,9 @@ class PackTraining(_Trainer):
             self.args.ddp_find_unused_parameters = True
         if not self.is_deepspeed_enabled:  # Some versions of Trainer leave it to divide the loss a second time.
             self.accelerator.gradient_accumulation_steps = 1
-        self.label_names = self.label_names or ["labels"]
-        self._progress, self._weight, self._checked = _Progress(), 1.0, []
+        self.label_names = ["labels"]  # Trainer cannot find them through some wrappers.
+        self._progress, self._weight = _Progress(), 1.0
+        self._checked: list[Packs] = []
         self._evaluated = dict.fromkeys(("loss", *COUNTED), 0.0)
         self.add_callback(self._progress)
 

@@ -14,6 +14,7 @@ from tests.support.processes import never_answering, started, wait_for
 from tests.support.rows import chat, image_row, reasons, video_row, write_rows
 
 
+@pytest.mark.slow
 def test_two_nodes_build_what_one_machine_does_also_when_one_is_lost(build, tmp_path):
     videos = [
         write_video(tmp_path / f"{n}.mp4", 120, (480, 272), seed=n, options={"preset": "ultrafast"}) for n in range(10)
@@ -48,6 +49,7 @@ def test_two_nodes_build_what_one_machine_does_also_when_one_is_lost(build, tmp_
         assert (summary["fingerprint"], summary["rejected"]) == (fingerprint, 1)
 
 
+@pytest.mark.slow
 def test_a_local_cluster(build, mixed_rows, tmp_path):
     fingerprint = build(mixed_rows, out=tmp_path / "local").fingerprint
     assert run_json(*build.command("--ray", "local"))["fingerprint"] == fingerprint

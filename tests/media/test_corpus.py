@@ -27,6 +27,7 @@ def listed(corpus, kind):
     return [row["path"] for row in rows]
 
 
+@pytest.mark.slow
 def test_every_video(build, corpus):
     paths = listed(corpus, "video")
     dataset = build([video_row(path) for path in paths], video__max_frames=8, video__max_pixels=131_072)
@@ -99,6 +100,7 @@ def test_whisper_transcribes_stored_speech(build, corpus, processor, model):
     assert re.findall(r"\w+", heard[0].lower()) == words.split()
 
 
+@pytest.mark.slow
 def test_the_clips_and_chunks_recipes_on_the_benchmark_clips(build, corpus, tmp_path):
     with open(corpus / "FILES.tsv") as file:
         paths = [corpus / row["path"] for row in csv.DictReader(file, delimiter="\t") if row["benchmark"] == "yes"]

@@ -90,7 +90,9 @@ def test_a_stored_dataset_passes_verify(case, tmp_path):
 
 
 @each_case
-@pytest.mark.parametrize("with_work", [True, False], ids=["with_work", "without_work"])
+@pytest.mark.parametrize(
+    "with_work", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["with_work", "without_work"]
+)
 def test_a_rerun_decodes_nothing(case, with_work, tmp_path):
     """With work/, the release's command is run again. Without it, the recipe comes from the dataset too."""
     dataset, expected = copy_of_dataset(case, copy_of_inputs(tmp_path)), expected_of(case)

@@ -8,8 +8,8 @@ from tokenizers import pre_tokenizers
 from transformers import AutoProcessor, Trainer, TrainingArguments
 
 import mmprep
-from tests.support.processes import torchrun
 from tests.support.checkpoints import IS_VERSION_4
+from tests.support.processes import torchrun
 from tests.support.rows import chat
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -37,6 +37,7 @@ def assert_whole_then_fixed(build, out, fingerprints):
     assert not list((out / "work/tmp").iterdir())
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_write_rename_and_commit(build, grown, tmp_path):
     (copies := tmp_path / "copies").mkdir()
     arguments = ["pack", build.manifest, "--model", build.checkpoint("qwen3_vl")]
@@ -50,6 +51,7 @@ def test_a_kill_at_every_write_rename_and_commit(build, grown, tmp_path):
     assert len(decoded) > 30 and decoded == sorted(decoded, reverse=True) and set(decoded) == set(range(6))
 
 
+@pytest.mark.slow
 def test_kills_at_seeded_moments_and_any_number_of_workers(build, grown, tmp_path):
     draw = random.Random(0)
     for workers in (1, 2, 3):

@@ -39,8 +39,8 @@ def _packages(python):
 
 
 def _borrow_torch(folder):
-    borrowed, ours = folder / "borrowed", Path(sysconfig.get_path("purelib"))
-    borrowed.mkdir()
+    borrowed, ours = folder / "borrowed/site-packages", Path(sysconfig.get_path("purelib"))
+    borrowed.mkdir(parents=True)  # Under another name, hypothesis would take torch for our code, and parse it all.
     for path in {path for pattern in _BORROWED for path in ours.glob(pattern)}:
         (borrowed / path.name).symlink_to(path)
     (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(f"{borrowed}\n")

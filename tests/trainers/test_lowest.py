@@ -13,7 +13,7 @@ from packaging.version import Version
 from mmprep.media.pyav_version import VIDEO_VERSION
 from tests.trainers.environments import ROOT, environment, run_in
 
-TOOLS = ["accelerate", "hypothesis", "psutil", "pytest", "pytest-xdist", "qwen-vl-utils", "torchdata"]
+TOOLS = ["hypothesis", "psutil", "pytest", "pytest-xdist", "qwen-vl-utils", "torchdata"]
 TESTS = [
     "tests/runtime",
     "tests/families/test_parity.py",

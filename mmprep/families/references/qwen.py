@@ -19,7 +19,7 @@ class QwenReference(ChatReference):
     packages = ("torchvision", "qwen_vl_utils")
 
     def media_arguments(self, media: list[SourceMedia]) -> dict[str, Any]:
-        arguments = super().media_arguments(media) | {"do_resize": False}
+        arguments: dict[str, Any] = super().media_arguments(media) | {"do_resize": False}
         if "videos" in arguments and (installed_release() or (5, 0)) < (5, 0):  # Later ones read it from the metadata.
             arguments["fps"] = [_sampled_fps(about) for about in arguments["video_metadata"]]
         return arguments
