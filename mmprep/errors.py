@@ -63,6 +63,7 @@ class RowError(Exception):
     """This rejects one row. `reason` is a stable code; `message` gives the cause and the fix."""
 
     def __init__(self, reason: Reason, message: str) -> None:
+        message = message.encode(errors="replace").decode()  # It is stored, and may hold a path that is not UTF-8.
         super().__init__(reason, message)
         self.reason = reason
         self.message = message
