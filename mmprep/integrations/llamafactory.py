@@ -14,6 +14,7 @@ from mmprep.integrations._hooks import Host, changed_settings, exiting_on_errors
 __all__: list[str] = []
 
 _HOST = Host("llamafactory", "0.9.5")
+_STAGE = "sft"  # LLaMA-Factory's name for the one workflow that is hooked
 _COLLATOR = "SFTDataCollatorWith4DAttentionMask"
 # Its settings that the shards have fixed, each with the recipe's key that decides in its place.
 _FIXED = {
@@ -55,7 +56,7 @@ def _install_hooks() -> None:
         """The shards are opened here, so that a mistake in them is found before the model is loaded."""
         parsed = parse(*arguments)
         model, data, training, finetuning = parsed[:4]
-        if finetuning.stage != "sft":
+        if finetuning.stage != _STAGE:
             raise UsageError(f"stage is {finetuning.stage}, and shards serve only sft. Use llamafactory-cli for it.")
         for name in changed_settings(finetuning, _REFUSED):
             raise UsageError(f"{name} does not work with packs. Turn it off.")

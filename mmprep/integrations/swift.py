@@ -10,6 +10,7 @@ from mmprep.integrations._hooks import Host, exiting_on_errors, open_packs
 __all__: list[str] = []
 
 _HOST = Host("ms-swift", "4.6")
+_COMMAND = "sft"  # the one of its commands that is hooked
 # Its flags and variables that the shards have fixed, each with the recipe's key that decides in its place.
 _FIXED = (
     dict.fromkeys(("template", "agent_template", "template_backend", "use_chat_template"), "prompt.chat_template")
@@ -98,9 +99,9 @@ def _train() -> None:
 
 def _main() -> None:
     with exiting_on_errors():
-        if sys.argv[1:2] != ["sft"]:
+        if sys.argv[1:2] != [_COMMAND]:
             raise UsageError("Run: python -m mmprep.integrations.swift sft --model MODEL --dataset SHARDS ...")
-        _HOST.find("swift.cli.main", "cli_main").cli_main({"sft": "mmprep.integrations.entries.train_swift"})
+        _HOST.find("swift.cli.main", "cli_main").cli_main({_COMMAND: "mmprep.integrations.entries.train_swift"})
 
 
 if __name__ == "__main__":

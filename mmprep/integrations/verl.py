@@ -139,7 +139,7 @@ class _Samples(Dataset[dict[str, Any]]):
                 "Build it with a Qwen-VL --model, or use another trainer."
             )
         differences = processor_differences(stored.reader, stored.family, processor or tokenizer)
-        if "chat template" in differences and self._task == "sft":
+        if "chat template" in differences and not stored.task.ends_with_generation_prompt:
             _report("the model's own chat template", "prompt.chat_template")
         # How the processor would write a conversation does not matter for SFT, and each prompt is checked for it.
         if differences := sorted(set(differences) - {"chat template"}):

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import s3fs
 import torch
 from torch.utils.data import DataLoader
 
@@ -82,6 +83,9 @@ def server(tmp_path_factory):
             patch.setenv(name, value)
         try:
             wait_for(lambda: "Running on" in log.read_text())
+            # A test process may come back to this module, with clients that still point to the last server.
+            locations._filesystem.cache_clear()
+            s3fs.S3FileSystem.clear_instance_cache()
             proxy.storage = locations.filesystem("s3://")
             proxy.storage.mkdir("data")
             yield proxy

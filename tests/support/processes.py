@@ -3,7 +3,6 @@
 import fcntl
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from tests.support.building import COMMAND
+from tests.support.cluster import free_port
 
 
 @contextmanager
@@ -59,11 +59,6 @@ def never_answering(path):
             yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
         finally:
             signal.signal(signal.SIGIO, previous)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 def torchrun(processes, script, *arguments):

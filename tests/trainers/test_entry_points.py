@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.processes import free_port
+from tests.support.cluster import free_port
 from tests.support.rows import chat
 from tests.trainers.environments import ROOT, TRAINERS, environment, run_in
 from tests.trainers.expected import build_without_sources, gradient_norm, plain_loss
