@@ -4,7 +4,10 @@ import json
 import logging
 import os
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
+
+from tokenizers import Tokenizer
 
 from mmprep.errors import DatasetError, UsageError
 from mmprep.families.batch_formats import MegatronFormat
@@ -98,11 +101,9 @@ def _other_token(dataset: PackedDataset, processor: Any) -> str | None:
     tokenizer, reader = getattr(processor, "tokenizer", processor), dataset._split.reader
     if not hasattr(tokenizer, "get_vocab") or reader.version.model.tokenizer is None:
         return None
-    stored, theirs = json.loads(reader.folder.read(reader.version.model.tokenizer)), tokenizer.get_vocab()
-    vocabulary = stored["model"]["vocab"]
-    if isinstance(vocabulary, list):  # Unigram lists its tokens with their scores.
-        vocabulary = {token: number for number, (token, _) in enumerate(vocabulary)}
-    for token, number in (vocabulary | {each["content"]: each["id"] for each in stored["added_tokens"]}).items():
+    stored = Tokenizer.from_buffer(reader.folder.read(reader.version.model.tokenizer))
+    theirs = tokenizer.get_vocab()
+    for token, number in sorted(stored.get_vocab().items(), key=itemgetter(1)):
         if theirs.get(token) != number:
             return f"this tokenizer does not have {token!r} as id {number}"
     return None
