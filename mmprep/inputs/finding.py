@@ -3,6 +3,8 @@
 import glob
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
 from mmprep import locations
 from mmprep.errors import UsageError
@@ -10,6 +12,26 @@ from mmprep.inputs.held_out import refuse_held_out
 from mmprep.inputs.registry import INPUTS
 
 _NOT_MANIFESTS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+
+
+@dataclass(frozen=True)
+class FoundManifest:
+    location: str
+    split: Literal["train", "validation"] | None = None  # set where the dataset that holds it says which
+
+
+@dataclass(frozen=True)
+class Found:
+    """This is what one name of the user's stands for."""
+
+    manifests: list[FoundManifest]
+    notes: list[str] = field(default_factory=list)  # for the user, such as that a test split was left out
+    revision: str | None = None  # the commit of a hub dataset
+
+
+def find(name: str) -> Found:
+    """Return the manifests that a file, a folder or a glob stands for."""
+    return Found([FoundManifest(location) for location in find_manifests([name])])
 
 
 def find_manifests(names: Sequence[str]) -> list[str]:
