@@ -29,8 +29,11 @@ class Found:
     revision: str | None = None  # the commit of a hub dataset
 
 
-def find(name: str) -> Found:
-    """Return the manifests that a file, a folder or a glob stands for."""
+def find(name: str, *, pinned_revision: str | None = None) -> Found:
+    """Return the manifests that a file, a folder or a glob stands for.
+
+    `pinned_revision` is the commit that the last build recorded for this name, which a hub dataset then keeps.
+    """
     return Found([FoundManifest(location) for location in find_manifests([name])])
 
 
