@@ -23,8 +23,8 @@ _WORKER_IMPORTS = ("mmprep.stages.probe", "mmprep.stages.decode")  # A file's ti
 
 
 def pack(
-    manifests: Location | Iterable[Location],
-    out: Location,
+    manifests: Location | Iterable[Location] | None = None,
+    out: Location | None = None,
     *,
     model: Location | None = None,
     revision: str | None = None,
@@ -32,6 +32,7 @@ def pack(
     settings: Mapping[str, Any] | None = None,
     seq_len: int | None = None,
     media_root: Location | Iterable[Location] | None = None,
+    transform: str | None = None,
     workers: int | None = None,
     max_rejects: float | None = None,
     limit: int | None = None,
@@ -49,7 +50,8 @@ def pack(
     It works in any thread, and leaves the caller's signal handlers, output and Ray session alone.
 
     Args:
-        manifests: one or several files, folders or globs.
+        manifests: one or several files, folders or globs. They may be left out if the recipe has sources.
+        out: the dataset's folder, which must be given.
         settings: recipe keys with their values, as in `{"video.fps": 1}`. They are what `--set` gives.
         quiet: False prints the progress and the summary on stderr.
         The other keywords are the command's flags.
@@ -65,7 +67,7 @@ def pack(
     if not isinstance(settings, Mapping | None):
         raise UsageError(f'settings is {settings!r}. Give a dict, as in settings={{"video.fps": 1}}.')
     options = BuildOptions(
-        manifests=_locations("manifests", manifests),
+        manifests=() if manifests is None else _locations("manifests", manifests),
         out=_location("out", out),
         model=None if model is None else _location("model", model),
         revision=revision,
@@ -73,6 +75,7 @@ def pack(
         settings=dict(settings or {}),
         seq_len=None if seq_len is None else int(seq_len),
         media_roots=() if media_root is None else _locations("media_root", media_root),
+        transform=None if transform is None else _location("transform", transform),
         workers=None if workers is None else int(workers),
         max_rejects=max_rejects,
         limit=None if limit is None else int(limit),
@@ -83,8 +86,6 @@ def pack(
         allow_http=allow_http,
         gc_keep_days=keep_days if gc else None,
     )
-    if not options.manifests:
-        raise UsageError("manifests is empty. Name at least one file, folder or glob.")
     summary = run(options, Reporter() if quiet else TerminalReporter(quiet=False))
     if not quiet:
         print_summary(summary)

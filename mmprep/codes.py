@@ -1,4 +1,4 @@
-"""Every reason for a reject and every warning is listed here, with its meaning.
+"""Every reason to reject a row or to leave it out, and every warning, is listed here, with its meaning.
 
 The codes are stored in datasets and read by users' scripts, so a released one never changes. A test holds the tables
 of docs/rejects.md to this module.
@@ -55,6 +55,7 @@ class Reason(_Code):
     NO_CAPTION = "no_caption", "The clip has no caption"
     TEMPLATE_ERROR = "template_error", "A template fails on the row, or drops part of it"
     TEMPLATE_IGNORES_TOOLS = "template_ignores_tools", "The chat template drops the row's tools, calls or tool replies"
+    TRANSFORM_ERROR = "transform_error", "The function of `--transform` fails on the row, or returns no row"
     WORKER_CRASH = (
         "worker_crash",
         "Parsing or tokenizing the row kept killing its worker",
@@ -101,6 +102,13 @@ class Reason(_Code):
     TOO_MANY_VISUAL_TOKENS = "too_many_visual_tokens", "The sample is over `pack.max_visual_tokens`"
     OUT_OF_RANGE = "out_of_range", "The sample's size lies outside the limits of `[bucket]`"
     INCOMPLETE_BATCH = "incomplete_batch", "`bucket.drop_last` drops the sample's batch"
+
+
+class LeftOut(_Code):
+    """A row that is left out on purpose is counted under one of these, and is no reject."""
+
+    FILTERED = "filtered", "The function of `--transform` gave nothing for the row"
+    NOT_IN_SHARE = "not_in_share", "The row is not in its source's `fraction`"
 
 
 class WarningCode(_Code):

@@ -30,6 +30,11 @@ def _tagged(value: Any) -> Any:
     return str(value)
 
 
+def can_keep(value: Any) -> bool:
+    """Say whether a single value comes back from `dumps` and `loads` as it is."""
+    return value is None or isinstance(value, (str, int, float, *(kind for kind, _, _ in _TYPES.values())))
+
+
 def _untagged(value: dict[str, Any]) -> Any:
     try:
         return _TYPES[value[_TAG]][2](value["value"])

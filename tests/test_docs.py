@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mmprep.codes import Reason, WarningCode
+from mmprep.codes import LeftOut, Reason, WarningCode
 from mmprep.recipe.loading import known_keys
 from tests.support.checkpoints import SMOLVLM, tiny_smolvlm
 from tests.support.media import scene, write_video
@@ -50,12 +50,14 @@ def test_every_recipe_key_is_documented():
 
 def test_the_tables_of_reasons_and_warnings_are_the_registry():
     rows = re.findall(r"^\| `(\w+)` \| (.*) \|$", text_of("docs/rejects.md"), re.MULTILINE)
-    assert rows == [(code, code.meaning) for code in (*Reason, *WarningCode)]
+    assert rows == [(code, code.meaning) for code in (*Reason, *LeftOut, *WarningCode)]
 
 
 def test_every_reason_and_warning_is_in_use():
     source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("mmprep/**/*.py"))
-    assert [code for code in (*Reason, *WarningCode) if f"{type(code).__name__}.{code.name}" not in source] == []
+    assert [
+        code for code in (*Reason, *LeftOut, *WarningCode) if f"{type(code).__name__}.{code.name}" not in source
+    ] == []
 
 
 def test_the_row_shapes_are_read(build, tmp_path):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mmprep.build.history import LastBuild
 from mmprep.build.options import BuildOptions
 from mmprep.errors import BuildError, DatasetError, TooManyRejects, UnknownName, UsageError
 from mmprep.reporter import Reporter
@@ -52,6 +53,17 @@ def refuse_replacement(options: BuildOptions, previous: Version | None, model: s
     stop_or_warn(error, options, reporter)
 
 
+def refuse_lost_transform(options: BuildOptions, previous: Version | None, last: LastBuild, reporter: Reporter) -> None:
+    """Stop a rerun that leaves out the transform of the build before. Only the user may name code to run."""
+    earlier = previous.transform if previous else last.transform
+    if earlier and options.transform is None and not options.force:
+        error = UsageError(
+            f"{options.out} was built with --transform {earlier}, which runs only when it is named. "
+            "Name it again, or give --force to build without it."
+        )
+        stop_or_warn(error, options, reporter)
+
+
 def refuse_loss(options: BuildOptions, previous: Version | None, samples: int) -> None:
     """Stop a build that has lost many samples, as it does when a manifest is only half written."""
     if previous is not None and not options.force and samples < (1 - _LOST_SHARE) * previous.counts["samples"]:
@@ -85,15 +97,22 @@ class KnownRows:
 
 
 def check_rejects(ledger: Ledger, known: KnownRows, allowed_share: float | None) -> None:
-    """Raise `TooManyRejects` if they are. A row counts as rejected when none of its entries is kept."""
-    is_rejected = np.ones(len(ledger.rows), bool)
+    """Raise `TooManyRejects` if they are.
+
+    A row counts as rejected when none of its entries is kept. One that is left out on purpose does not count at all.
+    """
+    is_rejected, is_counted = np.ones(len(ledger.rows), bool), np.ones(len(ledger.rows), bool)
     is_rejected[ledger.plans.row_of_entry[ledger.accepted()]] = False
-    if is_rejected.all():
-        raise TooManyRejects("Every row was rejected.")
+    for entries in ledger.left_out().values():
+        is_counted[ledger.plans.row_of_entry[entries]] = False
+    is_rejected = is_rejected[is_counted]
+    if not ledger.is_accepted.any():
+        fate = "rejected" if is_counted.all() else "rejected or left out" if is_counted.any() else "left out"
+        raise TooManyRejects(f"Every row was {fate}.")
     share = _REJECT_SHARE if allowed_share is None else allowed_share
     _check_share("rows", is_rejected, share, always_allowed=_FEW_ROWS if allowed_share is None else 0)
     if is_rejected.any() and len(known.rows):
-        is_new = ~np.isin(ledger.rows.hashes, known.rows)
+        is_new = ~np.isin(ledger.rows.hashes[is_counted], known.rows)
         _check_share("new or changed rows", is_rejected[is_new], share, always_allowed=_FEW_ROWS)
 
 

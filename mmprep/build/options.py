@@ -18,6 +18,7 @@ class BuildOptions:
     assignments: tuple[str, ...] = ()  # each "key=value", as --set takes it
     settings: dict[str, Any] = field(default_factory=dict)  # the same as Python values, by their keys
     media_roots: tuple[str, ...] = ()
+    transform: str | None = None  # FILE.py:FUNCTION
     workers: int | None = None
     max_rejects: float | None = None
     limit: int | None = None

@@ -22,6 +22,7 @@ from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.ledger import Ledger
 from mmprep.work.packs import Packs
 from mmprep.work.samples import Samples
+from mmprep.work.source_counts import count_by_source, count_left_out
 from mmprep.work.tokens import Tokens
 from mmprep.work.unused import unused_fields
 from mmprep.work.version_writer import Results, VersionWriter
@@ -39,7 +40,10 @@ def publish_packs(
     """Run the pack stage, write the files, and commit. Return the version that is then current."""
     folder, recipe, tokenizer = context.folder, context.recipe, token_settings.tokenizer
     unused = unused_fields(results.ledger.rows)
-    inputs = key_of(ALGORITHMS, settings.given, recipe, token_settings, is_limited, _results_key(results), unused).hex()
+    sources = {files.source.name: files.record() for files in settings.sources}
+    inputs = key_of(
+        ALGORITHMS, settings.given, recipe, token_settings, is_limited, _results_key(results), unused, sources
+    ).hex()
     model = _model(settings, token_settings)
     if previous is not None and previous.inputs == inputs and _is_intact(folder, previous):
         if previous.model != model:  # Another commit has the same tokenizer and settings.
@@ -75,6 +79,8 @@ def publish_packs(
         inputs=inputs,
         model=model,
         manifests={storable(name): storable(absolute(name)) for name in results.ledger.rows.manifests},
+        sources=sources,
+        transform=settings.transform.name if settings.transform else UNSET,
         recipe=as_table(recipe),
         recipe_as_given=as_table(settings.given),
         layout=layout,
@@ -111,9 +117,11 @@ def count_samples(ledger: Ledger, tokens: Tokens, samples: Samples, packs: Packs
     }
     text = total - by_kind["image"] - by_kind["video"] - by_kind["audio"]
     return {
-        "rows": len(ledger.rows),
+        "rows": ledger.rows.manifest_rows,
         "samples": len(samples),
         "rejected": len(ledger.rejected()),
+        "left_out": count_left_out(ledger),
+        "sources": count_by_source(ledger, samples),
         "packs": len(packs),
         "fill": total / packs.slots if samples.padding is None else 1 - samples.padding,
         "histogram": samples.histogram,
@@ -135,7 +143,7 @@ def _results_key(results: Results) -> bytes:
     rejects = xxhash.xxh3_128(ledger.is_accepted.tobytes())
     for table in ledger.rejects():
         rejects.update(key_of(table["message"].to_pylist()))
-    return key_of(ledger.plans.entries.names, results.items.record_files, rejects.digest())
+    return key_of(ledger.rows.table.names, ledger.plans.entries.names, results.items.record_files, rejects.digest())
 
 
 def _is_intact(folder: Folder, version: Version) -> bool:

@@ -15,7 +15,6 @@ from mmprep.build.tokenizer_export import tokenizer_export
 from mmprep.errors import Terminated, TooManyRejects, UsageError
 from mmprep.executors.base import Executor
 from mmprep.hashing import checksum, key_of
-from mmprep.inputs.finding import find_manifests
 from mmprep.recipe.loading import as_table
 from mmprep.reporter import Reporter
 from mmprep.stages.bucket import bucket
@@ -37,6 +36,7 @@ from mmprep.work.files import Files
 from mmprep.work.items import Items
 from mmprep.work.ledger import Ledger
 from mmprep.work.samples import Samples
+from mmprep.work.source_counts import count_by_source, count_left_out
 from mmprep.work.tokens import Tokens
 from mmprep.work.unused import unused_fields
 from mmprep.work.version_writer import Results
@@ -45,7 +45,7 @@ from mmprep.work.version_writer import Results
 def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> Summary:
     """Build, and stop `executor`. Where there are too many rejects, the summary has an `error`."""
     started = time.monotonic()
-    manifests, folder = find_manifests(options.manifests), open_folder(options.out)
+    folder = open_folder(options.out)
     last = history.load_last(folder)
     settings = resolve_settings(options, guards.published_version(folder), last, reporter)
     with ExitStack() as stack:
@@ -63,7 +63,7 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
             context = Context(
                 folder, settings.recipe, settings.task, settings.family, executor, reporter, options.allow_http
             )
-            summary = _Run(context, options, settings, last).through_stages(manifests)
+            summary = _Run(context, options, settings, last).through_stages()
             executor.on_every_node(folder.clear_scratch)
             folder.clear_scratch()
             if summary.published and options.gc_keep_days is not None:
@@ -111,14 +111,17 @@ class _Run:
         self._hashes = {  # of what the next build compares with its own, to say what changed
             "the chat template": checksum(settings.chat_template.encode()),
             "the model's preprocessing settings": key_of(settings.family).hex(),
+            "the transform": key_of(settings.transform).hex(),
         }
 
-    def through_stages(self, manifests: list[str]) -> Summary:
+    def through_stages(self) -> Summary:
         context, options = self._context, self._options
         checkpoint = None if options.until == "decode" else self._settings.checkpoint
-        search = media_search(context, options.media_roots, [*options.manifests, options.out])
+        named = [files.path for files in self._settings.sources]
+        named += [root for source in context.recipe.sources for root in source.media_roots]
+        search = media_search(context, options.media_roots, [*named, options.out])
         with tokenizer_export(context, checkpoint) as wait_for_tokenizer:
-            rows = read(context, manifests, limit=options.limit)
+            rows = read(context, self._settings.sources, limit=options.limit)
             with probe(context, rows, search) as files:
                 ledger = Ledger(plan(context, rows, files))
                 self._hashes |= {"the manifest": rows.content_hash, "the set of media files": files.content_hash}
@@ -178,6 +181,7 @@ class _Run:
         self._check_rejects(ledger)
         assert samples is not None  # The check has raised if no sample is left.
         summary.tokens, summary.padding = int(samples.lengths.sum()), samples.padding
+        summary.sources = count_by_source(ledger, samples)
         summary.histogram, summary.histogram_unit = samples.histogram, self._context.recipe.bucket.by or "tokens"
         return samples
 
@@ -196,9 +200,10 @@ class _Run:
 
     def _finish(self, ledger: Ledger) -> Summary:
         folder, summary = self._context.folder, replace(self._summary, **asdict(self._context.done))
-        summary.rows, summary.samples = len(ledger.rows), len(ledger.accepted())
+        summary.rows, summary.samples = ledger.rows.manifest_rows, len(ledger.accepted())
         summary.rejected, summary.new_rejects = len(ledger.rejected()), self._known.new_rejects(ledger)
         summary.rejects, summary.examples = count_rejects(ledger.rejects())
+        summary.left_out, summary.sources = count_left_out(ledger), summary.sources or count_by_source(ledger, None)
         summary.unused_fields = unused_fields(ledger.rows)
         if summary.dry_run:
             return summary
@@ -210,6 +215,8 @@ class _Run:
             recipe_as_given=as_table(self._settings.given),
             checkpoint_folders=self._settings.checkpoint_folders,
             commits=self._settings.commits,
+            sources={files.source.name: files.record() for files in self._settings.sources},
+            transform=self._settings.transform.name if self._settings.transform else None,
             recipe=as_table(self._context.recipe),
             algorithms=ALGORITHMS,
             hashes=self._last.hashes | self._hashes,

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mmprep.build.guards import refuse_replacement
+from mmprep.build.guards import refuse_lost_transform, refuse_replacement
 from mmprep.build.history import LastBuild
 from mmprep.build.options import BuildOptions
 from mmprep.checkpoint import Checkpoint, find_checkpoint
@@ -15,6 +15,8 @@ from mmprep.errors import UsageError
 from mmprep.families.base import Family
 from mmprep.families.choosing import checkpoints_named, choose_family
 from mmprep.families.no_model import NoModel
+from mmprep.inputs.sources import SourceFiles, find_sources
+from mmprep.inputs.transform import Transform, read_transform
 from mmprep.locations import checked_argument, is_local
 from mmprep.manifest.settings import check_parse_settings
 from mmprep.media import decord_backend
@@ -36,6 +38,8 @@ from mmprep.text.template import compile_chat_template, uses_date
 class Settings:
     given: Recipe  # as the user wrote it, which a later build without --recipe starts from
     recipe: Recipe  # with the task's and the family's defaults
+    sources: list[SourceFiles]
+    transform: Transform | None
     task: Task
     family: Family
     checkpoint: Checkpoint | None  # None for a task that needs no model
@@ -61,6 +65,11 @@ def resolve_settings(options: BuildOptions, previous: Version | None, last: Last
         settings=options.settings,
     )
     _check_recipe(given)
+    refuse_lost_transform(options, previous, last, reporter)
+    transform = None if options.transform is None else read_transform(options.transform)
+    sources = find_sources(
+        options.manifests, given, transform=transform, revisions=_revisions(previous, last), note=reporter.note
+    )
     model = _announced_model(given, options, reporter, is_stored=bool(stored))
     given = replace(given, model=model)
     refuse_replacement(options, previous, model, reporter)
@@ -68,7 +77,7 @@ def resolve_settings(options: BuildOptions, previous: Version | None, last: Last
         if options.revision is not None:
             raise UsageError(f'--revision pins a model, and the task "{given.task}" needs none. Remove it.')
         task, recipe = resolve_task(given, NoModel())
-        return Settings(given, recipe, task, NoModel(), None, "", {}, {})
+        return Settings(given, recipe, sources, transform, task, NoModel(), None, "", {}, {})
 
     pinned = last.commits | (previous.model.commits if previous else {})
     checkpoints = {
@@ -92,7 +101,13 @@ def resolve_settings(options: BuildOptions, previous: Version | None, last: Last
         recipe = replace(recipe, prompt=replace(recipe.prompt, date=_default_date(template, previous, last)))
     folders = {key: folder for each in checkpoints.values() for key, folder in each.snapshots.items()}
     commits = {key: commit for each in checkpoints.values() for key, commit in each.commits.items()}
-    return Settings(given, recipe, task, family, checkpoints[model], template, folders, commits)
+    return Settings(given, recipe, sources, transform, task, family, checkpoints[model], template, folders, commits)
+
+
+def _revisions(previous: Version | None, last: LastBuild) -> dict[str, str]:
+    """Return the commit at which each hub dataset was read, by its path."""
+    stored = [*last.sources.values(), *(previous.sources.values() if previous else ())]
+    return {source["path"]: source["revision"] for source in stored if "revision" in source}
 
 
 def _default_date(template: str, previous: Version | None, last: LastBuild) -> datetime.date | None:
@@ -107,7 +122,15 @@ def _check_recipe(recipe: Recipe) -> None:
     _check_choice("task", recipe.task, TASKS)
     _check_choice("decode.store", recipe.decode.store, CODECS)
     refuse_other_tasks_keys(recipe)
-    check_parse_settings(recipe, known_fields=[name for task in TASKS.values() for name in task.field_names])
+    known_fields = [name for task in TASKS.values() for name in task.field_names]
+    check_parse_settings(recipe, known_fields=known_fields)
+    for source in recipe.sources:
+        try:
+            check_parse_settings(replace(recipe, fields=source.fields), known_fields=known_fields)
+            for root in source.media_roots:
+                _check_media_root(root, "media_root")
+        except UsageError as error:
+            raise UsageError(f'The source "{source.name}": {error}') from None
     if recipe.decode.backend == "decord" and not decord_backend.is_available():
         raise UsageError(
             'decode.backend is "decord", which is not installed (it has wheels for x86-64 only). Use "auto".'
@@ -138,9 +161,13 @@ def _check_choice(key: str, name: str, registry: Registry[Any]) -> None:
         raise UsageError(f"The recipe: {key}: {name!r} will not do. Choose one of: {', '.join(registry)}.")
 
 
+def _check_media_root(root: str, title: str) -> None:
+    if is_local(root) and not os.path.isdir(root):
+        raise UsageError(f"{title} {root} is not a folder. Check the path, and that it is mounted.")
+
+
 def _check_folders(options: BuildOptions) -> None:
     for root in map(checked_argument, options.media_roots):
-        if is_local(root) and not os.path.isdir(root):
-            raise UsageError(f"--media-root {root} is not a folder. Check the path, and that it is mounted.")
+        _check_media_root(root, "--media-root")
     if options.reuse is not None and not any(map(open_folder(options.reuse).exists, (CURRENT, MARKER))):
         raise UsageError(f"--reuse {options.reuse} is not an mmprep dataset. Name the --out of an earlier build.")

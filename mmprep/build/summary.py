@@ -24,6 +24,8 @@ class Summary:
     samples: int = 0
     rejected: int = 0
     new_rejects: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)  # rows that are left out on purpose, by reason
+    sources: dict[str, dict[str, int]] = field(default_factory=dict)  # a source's name → its counts
     packs: int = 0
     tokens: int = 0
     fill: float = 0.0

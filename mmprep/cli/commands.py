@@ -52,10 +52,15 @@ def _options(
 
 def _build_command(stage: Stage) -> Callable[..., None]:
     def command(
-        manifests: Annotated[
-            list[str], Argument(metavar="MANIFEST...", help="JSONL, JSON or Parquet files, folders or globs.")
-        ],
         out: Annotated[str, Option("--out", "-o", metavar="DIR", help="The dataset's folder.")],
+        manifests: Annotated[
+            list[str] | None,
+            Argument(
+                metavar="[MANIFEST]...",
+                help="JSONL, JSON, Parquet, Arrow, CSV or tar files, folders, globs, or hf://datasets/ID. "
+                "A recipe's [[sources]] may stand in their place.",
+            ),
+        ] = None,
         recipe: Annotated[str | None, Option(metavar="NAME|FILE", help="A shipped recipe, or a TOML file.")] = None,
         model: Annotated[str | None, Option(metavar="ID|DIR", help="A hub model, or a checkpoint's folder.")] = None,
         revision: Annotated[
@@ -67,6 +72,10 @@ def _build_command(stage: Stage) -> Callable[..., None]:
         ] = None,
         media_root: Annotated[
             list[str] | None, Option(metavar="DIR", help="Look for relative media paths here first.")
+        ] = None,
+        transform: Annotated[
+            str | None,
+            Option(metavar="FILE.py:FUNCTION", help="Run this on each row. It returns a row, several, or None."),
         ] = None,
         workers: Annotated[int | None, Option(min=1, metavar="N", help="Processes.  [default: one a core]")] = None,
         max_rejects: Annotated[
@@ -91,7 +100,7 @@ def _build_command(stage: Stage) -> Callable[..., None]:
         from mmprep.cli.building import build
 
         options = BuildOptions(
-            manifests=tuple(manifests),
+            manifests=tuple(manifests or ()),
             out=out,
             until="pack" if dry_run else stage,
             dry_run=dry_run,
@@ -103,6 +112,7 @@ def _build_command(stage: Stage) -> Callable[..., None]:
             seq_len=seq_len,
             assignments=tuple(assignments or ()),
             media_roots=tuple(media_root or ()),
+            transform=transform,
             workers=workers,
             max_rejects=max_rejects,
             limit=limit,
@@ -189,6 +199,9 @@ def verify(
     recipe_template: Annotated[
         bool, Option("--recipe-template", help="Compare using the recipe's chat template, not the model's.")
     ] = False,
+    transform: Annotated[
+        str | None, Option(metavar="FILE.py:FUNCTION", help="The transform that the dataset was built with.")
+    ] = None,
     as_json: AsJson = False,
     quiet: Quiet = False,
 ) -> None:
@@ -197,7 +210,13 @@ def verify(
 
     with exits_on_error(as_json=as_json):
         verifying.verify(
-            directory, reference=reference, model=model, recipe_template=recipe_template, as_json=as_json, quiet=quiet
+            directory,
+            reference=reference,
+            model=model,
+            recipe_template=recipe_template,
+            transform=transform,
+            as_json=as_json,
+            quiet=quiet,
         )
 
 

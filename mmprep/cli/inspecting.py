@@ -14,7 +14,7 @@ from mmprep.report.info import chosen_settings, describe
 from mmprep.report.rejects import each_reject, write_rejected_rows
 from mmprep.store.folders import open_folder
 from mmprep.store.reader import Reader
-from mmprep.terminal.text import console, labelled, plain, unused_lines, warning_lines
+from mmprep.terminal.text import console, labelled, left_out_lines, plain, source_lines, unused_lines, warning_lines
 from mmprep.units import counted, size_text
 
 _LISTED = 12
@@ -59,9 +59,10 @@ def _write_rejects(reader: Reader, out: str) -> None:
 
 
 def _origin_rows(about: dict[str, Any]) -> dict[str, str]:
-    """Return the rows that say which commits the model came from, and what it is an adapter of."""
+    """Return the rows that name the model's commits, what it is an adapter of, and the build's transform."""
     others = [f"{commit} of {name}" for name, commit in about["other_revisions"].items()]
     rows = {"Base": about["base_model"], "Revision": ", ".join(filter(None, [about["revision"], *others]))}
+    rows["Transform"] = about["transform"]
     return {label: text for label, text in rows.items() if text}
 
 
@@ -85,6 +86,7 @@ def _info_lines(about: dict[str, Any]) -> list[Text]:
     warnings = warning_lines(about["warnings"], about["warning_examples"]) or [labelled("Warnings", "none")]
     title = f"{about['path']}, version {about['fingerprint']} ({len(about['versions'])} kept)"
     facts = [labelled(label, text) for label, text in rows.items()]
+    facts += [*left_out_lines(about["left_out"]), *source_lines(about["sources"])]
     return [plain(title, "bold"), *facts, *warnings, *unused_lines(about["unused_fields"])]
 
 

@@ -14,7 +14,14 @@ from mmprep.units import counted, size_text
 
 
 def verify(
-    directory: str, *, reference: int | None, model: str | None, recipe_template: bool, as_json: bool, quiet: bool
+    directory: str,
+    *,
+    reference: int | None,
+    model: str | None,
+    recipe_template: bool,
+    transform: str | None,
+    as_json: bool,
+    quiet: bool,
 ) -> None:
     """Check the files, and then `reference` samples. Exit with 1 for a fault."""
     from mmprep.report.verify import verify as verify_files
@@ -26,7 +33,8 @@ def verify(
         from mmprep.report.reference import Comparison
 
         with reporter.progress("Comparing", reference, "samples") as advance:
-            for finding in Comparison(directory, model=model, recipe_template=recipe_template).check(reference):
+            comparison = Comparison(directory, model=model, recipe_template=recipe_template, transform=transform)
+            for finding in comparison.check(reference):
                 findings.append(finding)
                 advance(1)
     verdicts = Counter(finding.verdict for finding in findings)

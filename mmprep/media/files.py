@@ -74,9 +74,8 @@ def namesakes(source: MediaSource, search: Search, first: MediaFile) -> list[Med
 def ambiguous(other: MediaFile) -> RowError:
     return RowError(
         Reason.MEDIA_AMBIGUOUS,
-        f"another --media-root holds a different file under the same path ({other.name}), so either may be meant. "
-        "Write absolute paths, or put each manifest beside its media and give no --media-root. "
-        "A root for each manifest is what [[sources]] is for, which this version does not have yet.",
+        f"another media root holds a different file under the same path ({other.name}), so either may be meant. "
+        "Write absolute paths, or give each manifest a media_root of its own, with [[sources]] in a recipe.",
     )
 
 

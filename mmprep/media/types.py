@@ -64,6 +64,7 @@ class MediaSource(Struct, frozen=True, omit_defaults=True):
     kind: SourceKind
     path: str = ""
     manifest_folder: bytes = b""  # as `path_bytes` gives it
+    roots: tuple[bytes, ...] = ()  # its source's own media roots, likewise, which take the place of --media-root
     data: bytes | None = None  # Inline media. The read stage moves it to a file, or replaces it with `member`.
     span: tuple[int, int] | None = None  # offset and size in the work file at `path`
     member: Member | None = None

@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 
 from mmprep.errors import UsageError
-from mmprep.recipe.schema import Recipe
+from mmprep.locations import checked_argument, is_local, redacted, storable
+from mmprep.recipe.schema import Recipe, SourceSettings
 
 _TEMPLATE_KEYS = ("prompt.template", "prompt.chat_template")
 _CHECKPOINT_KEYS = ("model", "composed.tokenizer", "composed.image_processor")
@@ -107,6 +108,8 @@ def _parse_assignment(text: str) -> Iterator[tuple[str, Any]]:
 def _check_keys(values: dict[str, Any], *, origin: str) -> None:
     known = known_keys()
     for key in values:
+        if key.startswith("sources."):
+            raise UsageError(f"{origin}: sources is a list. In a recipe, begin each source with [[sources]].")
         if key not in known and not key.startswith(tuple(_OPEN_TABLES)):
             same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
             nearest = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0)[0]
@@ -127,7 +130,33 @@ def _with_files(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         if isinstance(name := values.get(key), str) and name not in ("", "plain", "stretched", "tiled"):
             places = (folder / Path(name).expanduser(), Path(name))
             values[key] = next((os.path.abspath(place) for place in places if place.is_dir()), name)
+    if isinstance(values.get("sources"), list | tuple):
+        values["sources"] = [_anchored_source(source, folder) for source in values["sources"]]
     return values
+
+
+def _anchored_source(source: Any, folder: Path) -> Any:
+    """Return a source with absolute paths. Unless it has a name, its path as it was written becomes that."""
+    if not isinstance(source, dict) or not isinstance(source.get("path"), str | os.PathLike):
+        return source  # The schema says what is wrong with it.
+    roots = source.get("media_root", [])
+    return source | {
+        "name": source.get("name") or storable(redacted(os.fspath(source["path"]))),
+        "path": _anchored(source["path"], folder),
+        "media_root": [_anchored(root, folder) for root in (roots if isinstance(roots, list | tuple) else [roots])],
+    }
+
+
+def _anchored(path: Any, folder: Path) -> Any:
+    """Return a path as it lies beside the recipe, or else in the current folder. It may hold a pattern."""
+    if not isinstance(path, str | os.PathLike) or not path:
+        return path
+    path = os.path.expanduser(checked_argument(os.fspath(path)))
+    if not is_local(path):
+        return path
+    fixed_start = re.split(r"[^/]*[*?[{]", path)[0]  # the folders before the first pattern
+    is_only_here = not (folder / fixed_start).exists() and Path(fixed_start).exists()
+    return os.path.abspath(path if is_only_here else folder / path)
 
 
 def _validate(values: dict[str, Any], *, origin: str) -> Recipe:
@@ -146,7 +175,10 @@ def _validate(values: dict[str, Any], *, origin: str) -> Recipe:
     except msgspec.ValidationError as error:
         cause, _, where = str(error).partition(" - at `$.")
         key = where.rstrip("`")
-        if key in values:
+        if place := re.match(r"sources\[(\d+)\]\.?(.*)", key):
+            key = f"source {int(place[1]) + 1}" + (f": {place[2]}" if place[2] else "")
+            cause = f"{cause.replace('`', '')}. A source takes {', '.join(SourceSettings.__struct_fields__)}"
+        elif key in values:
             cause = f"{values[key]!r} will not do. {_choices(key) or re.sub(r' [|] null|`', '', cause)}"
         raise UsageError(f"{origin}: {key + ': ' if key else ''}{cause}.") from error
 

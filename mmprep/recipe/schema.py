@@ -115,6 +115,19 @@ class DecodeSettings(Section, frozen=True):
     http_timeout_seconds: Positive = 120.0
 
 
+class SourceSettings(Section, frozen=True):
+    path: Text
+    name: Text | None = None
+    media_root: Text | tuple[Text, ...] = ()
+    split: Literal["train", "validation"] = "train"
+    fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    fields: dict[str, str | tuple[str, ...]] = {}
+
+    @property
+    def media_roots(self) -> tuple[str, ...]:
+        return (self.media_root,) if isinstance(self.media_root, str) else self.media_root
+
+
 class RowSettings(Section, frozen=True):
     plain_fields: tuple[str, ...] = ()
 
@@ -210,6 +223,7 @@ class Recipe(Section, frozen=True):
     model: str | None = None
     task: str = "sft"  # the name of a task
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    sources: tuple[SourceSettings, ...] = ()
     fields: dict[str, str | tuple[str, ...]] = {}
     rows: RowSettings = RowSettings()
     image: ImageSettings = ImageSettings()

@@ -42,7 +42,10 @@ def describe(reader: Reader) -> dict[str, Any]:
         "layout": version.layout.kind,
         "seq_len": version.layout.seq_len,
         "recipe": version.recipe,
+        "transform": version.transform or None,
+        "left_out": {},  # The first release left no row out, and had no sources.
         **version.counts,
+        "sources": {name: version.sources[name] | counts for name, counts in version.counts.get("sources", {}).items()},
         "unused_fields": version.counts.get("unused_fields", {}),  # The first release did not count them.
         "warning_examples": warning_examples(reader.folder, version),
         "media": count_values(reader.tables["media"].table["kind"]),
@@ -56,4 +59,8 @@ def describe(reader: Reader) -> dict[str, Any]:
 def chosen_settings(recipe: dict[str, Any]) -> dict[str, Any]:
     """Return the recipe's values that the user or the family set."""
     defaults = known_keys()
-    return {key: value for key, value in dotted(recipe) if key not in ("model", "task") and value != defaults.get(key)}
+    return {
+        key: value
+        for key, value in dotted(recipe)
+        if key not in ("model", "task", "sources") and value != defaults.get(key)
+    }

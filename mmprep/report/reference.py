@@ -17,10 +17,12 @@ from PIL import UnidentifiedImageError
 
 from mmprep.checkpoint import find_checkpoint
 from mmprep.codes import WarningCode, code_of
-from mmprep.errors import MmprepError, RowError
+from mmprep.errors import MmprepError, RowError, UsageError
 from mmprep.families.references.base import Case, Expected, SourceMedia, TheirDecoderError
 from mmprep.inputs.reading import read_records
 from mmprep.inputs.records import Record, row_hash
+from mmprep.inputs.sources import SOURCE_NAME, source_as_stored
+from mmprep.inputs.transform import read_transform
 from mmprep.manifest.parsed import Conversation, MediaRef, ParsedRow
 from mmprep.manifest.settings import ParseSettings
 from mmprep.packing.order import permutation
@@ -55,10 +57,18 @@ class _Sample:
 class Comparison:
     """This compares the current version of a dataset with a checkpoint's own pipeline."""
 
-    def __init__(self, location: str, *, model: str | None, recipe_template: bool) -> None:
+    def __init__(
+        self, location: str, *, model: str | None, recipe_template: bool, transform: str | None = None
+    ) -> None:
         train = PackedDataset(location)
         self._reader, self._task, self._family = train._split.reader, train._split.task, train._split.family
         self._version = self._reader.version
+        if self._version.transform and transform is None:
+            raise UsageError(
+                f"{location} was built with --transform {self._version.transform}, which runs only when it is named. "
+                "Name it here too."
+            )
+        self._transform = read_transform(transform) if transform and self._version.transform else None
         self._splits = {"train": train}
         if "samples/validation" in self._version.tables:
             self._splits["validation"] = PackedDataset(location, version=train.fingerprint, split="validation")
@@ -124,9 +134,11 @@ class Comparison:
         return evidence.finding(sample.place, "on purpose" if purposes else "same", purposes)
 
     def _compare(self, sample: _Sample, record: Record, evidence: Evidence, files: ExitStack) -> None:
-        parsed, is_prompt = parse_record(record, ParseSettings.of(self._recipe)), self._task.ends_with_generation_prompt
+        record, settings = self._as_parsed(sample, record)
+        parsed, is_prompt = parse_record(record, settings), self._task.ends_with_generation_prompt
+        recipe = msgspec.structs.replace(self._recipe, fields=settings.fields)
         extras = sample.dataset.extras(sample.number)
-        source = SourceRow(record.fields(), extras, sample.warnings, self._recipe, is_prompt)
+        source = SourceRow(record.fields(), extras, sample.warnings, recipe, is_prompt)
         text = check_text(source, parsed)
         if caption := self._task.caption(sample.dataset._split.details(sample.number)):
             evidence.add(check_caption(source, caption))
@@ -154,6 +166,15 @@ class Comparison:
         if inputs:  # The text was that of the parsed row, and only the ids tie it to what is stored.
             evidence.add(text)
         sample.packs.check(sample.row["pack"], sample.number, inputs, evidence)
+
+    def _as_parsed(self, sample: _Sample, record: Record) -> tuple[Record, ParseSettings]:
+        """Return the row that the sample's source makes of its record, and the settings that it was parsed with."""
+        name, output = sample.row.get(SOURCE_NAME, ""), sample.row.get("output", 0)
+        source = source_as_stored(name, self._version.sources.get(name, {}), self._recipe, self._transform)
+        rows = source.rows_of(record)
+        if output >= len(rows):
+            raise MismatchError("the transform no longer makes its row")
+        return rows[output], source.parse
 
     def _stored_part(self, sample: _Sample, parsed: ParsedRow[Any]) -> tuple[ParsedRow[Any], range]:
         """Return the row without the audio tracks that its videos lack, and which of its media a cut has left."""

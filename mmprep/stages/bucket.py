@@ -15,7 +15,7 @@ from mmprep.packing.batches import fill_batches, round_up
 from mmprep.packing.order import by_length, inverse, members, permutation
 from mmprep.recipe.schema import Recipe
 from mmprep.store.cache import Memo
-from mmprep.store.tables import one_array, read_table, to_numpy, write_table
+from mmprep.store.tables import read_table, to_numpy, write_table
 from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.files import Files
 from mmprep.work.ledger import Ledger
@@ -92,15 +92,9 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
 
 def _groups(rows: Rows) -> tuple[list[str], np.ndarray]:
     """Return the groups' names, sorted, and each row's place among them."""
-    number_of_name: dict[str, int] = {}  # in order of appearance
-    pieces = []
-    for fragment in rows.table:
-        coded = one_array(fragment["group"]).dictionary_encode()
-        numbers = [number_of_name.setdefault(name, len(number_of_name)) for name in coded.dictionary.to_pylist()]
-        pieces.append(np.array(numbers, np.int32)[coded.indices.to_numpy()])
-    names = sorted(number_of_name)
-    place_of_number = inverse(np.array([number_of_name[name] for name in names], np.int32))
-    return names, place_of_number[np.concatenate(pieces)]
+    names, number_of_row = rows.coded("group")
+    order = sorted(range(len(names)), key=names.__getitem__)
+    return [names[number] for number in order], inverse(np.array(order, np.int32))[number_of_row]
 
 
 def _candidates(recipe: Recipe, ledger: Ledger, tokens: Tokens, group_of_row: np.ndarray) -> _Candidates:
@@ -110,14 +104,16 @@ def _candidates(recipe: Recipe, ledger: Ledger, tokens: Tokens, group_of_row: np
         sizes = aligned_sizes = planned.column("seconds")[entries]
     else:
         sizes, aligned_sizes = lengths, round_up(lengths, recipe.pack.multiple)
+    rows = ledger.plans.row_of_entry[entries]
+    is_in_held_out_share = planned.column("split_point")[entries] < recipe.split.validation
     return _Candidates(
         entries=entries,
         lengths=lengths,
         visual_tokens=tokens.column("image_tokens", entries) + tokens.column("video_tokens", entries),
         sizes=sizes,
         aligned_sizes=aligned_sizes,
-        splits=(planned.column("split_point")[entries] < recipe.split.validation).astype(np.int8),
-        groups=group_of_row[ledger.plans.row_of_entry[entries]],
+        splits=(is_in_held_out_share | ledger.rows.is_validation[rows]).astype(np.int8),
+        groups=group_of_row[rows],
     )
 
 

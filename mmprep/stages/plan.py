@@ -77,7 +77,7 @@ def _plan_fragment(
     entries = []
     for number, row in enumerate(rows.select(["parsed", "reason", "message"]).to_pylist()):
         if row["reason"]:
-            by_part = {0: _rejected(RowError(row["reason"], row["message"]))}
+            by_part = {0: {"requests": [], "warnings": [], "reason": row["reason"], "message": row["message"]}}
         else:
             by_part = planner.entries(row["parsed"], first_mentions[number])
         entries += [{"row": number, "part": part, **columns} for part, columns in by_part.items()]

@@ -9,7 +9,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -221,8 +221,10 @@ def _locate_files(shared: _Shared, sources: list[bytes]) -> list[list[MediaFile]
         source = msgspec.msgpack.decode(encoded, type=MediaSource)
         if source.span is not None:  # Inline media lies in one of the dataset's work files.
             source = msgspec.structs.replace(source, path=shared.folder.path(source.path))
-        file = locate(source, shared.search)
-        return [file, *namesakes(source, shared.search, file)]
+        own_roots = tuple(map(locations.path_text, source.roots))
+        search = replace(shared.search, roots=own_roots) if own_roots else shared.search
+        file = locate(source, search)
+        return [file, *namesakes(source, search, file)]
 
     return [result_or_error(partial(located, source), shared.settings) for source in sources]
 

@@ -12,17 +12,17 @@ import pyarrow as pa
 import xxhash
 
 from mmprep import jsonvalues
-from mmprep.codes import Reason
-from mmprep.errors import BuildError
+from mmprep.codes import LeftOut, Reason
+from mmprep.errors import BuildError, RowError
 from mmprep.executors.base import Executor, Job, Lost
 from mmprep.executors.supervision import run_bisecting, run_or_stop
 from mmprep.hashing import key_of
 from mmprep.inputs.base import SLICE_BYTES
 from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, slices_of
 from mmprep.inputs.records import Record, ValueRecord, row_hash
+from mmprep.inputs.sources import Source, SourceFiles
 from mmprep.locations import is_local, parent_of, path_bytes, redacted, storable
 from mmprep.manifest.parsed import ParsedRow
-from mmprep.manifest.settings import ParseSettings
 from mmprep.media.members import content_of
 from mmprep.media.types import Address, MediaSource, Member, SourceKind
 from mmprep.store.cache import Memo
@@ -33,33 +33,44 @@ from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.rows import ROWS, Rows
 
 _KEPT_ROW_BYTES = 1 << 20
+_TRANSIENT_REASONS = (Reason.WORKER_CRASH, Reason.TRANSFORM_ERROR)
 _ESCAPE = re.compile(r"\\(?:(/)|.)")  # pandas and PHP escape every slash, which would hide a URL
 
-# A fragment's slices, each with the folder of its manifest, which a worker on another machine could not work out.
-_Slices = list[tuple[ManifestSlice, bytes]]
+
+class _Origin(msgspec.Struct, frozen=True):
+    """This is where some rows are from, and all that their reading depends on beside their bytes."""
+
+    manifest: str  # as the index names it
+    folder: bytes  # of the manifest, which a worker on another machine could not work out
+    is_validation: bool
+    source: Source
 
 
-def read(context: Context, manifests: list[str], *, limit: int | None) -> Rows:
+_Slices = list[tuple[ManifestSlice, _Origin]]  # those of one fragment
+
+
+def read(context: Context, sources: list[SourceFiles], *, limit: int | None) -> Rows:
     """Read the first `limit` rows, or all. Slices that an earlier build has read are not parsed again."""
-    folder, memo, settings = context.folder, Memo(context.folder, "rows"), ParseSettings.of(context.recipe)
+    folder, memo = context.folder, Memo(context.folder, "rows")
+    manifests = [manifest.location for files in sources for manifest in files.manifests]
     names: dict[int, str] = {}
     read_from: dict[str, None] = {}
     content = xxhash.xxh3_128()
     unseen = _unseen_by_workers(context, manifests)
 
     def jobs() -> Iterator[Job]:
-        for number, slices in enumerate(_grouped(_slices(manifests, limit, unseen))):
+        for number, slices in enumerate(_grouped(_slices(sources, limit, unseen))):
             read_from.update((piece.manifest, None) for piece, _ in slices)
             stamps = [(piece.input_name, piece.slice.stamp, piece.slice.rows) for piece, _ in slices]
-            places = [(storable(piece.manifest), manifest_folder) for piece, manifest_folder in slices]
+            origins = [origin for _, origin in slices]
             content.update(key_of(stamps))
-            key = key_of(ALGORITHMS["read"], settings, places, stamps, [piece.container for piece, _ in slices])
+            key = key_of(ALGORITHMS["read"], origins, stamps, [piece.container for piece, _ in slices])
             name, count = memo.get(key), sum(piece.slice.rows for piece, _ in slices)
             if name and all(is_intact(folder, inline) for inline in _inline_files(folder, name)):
                 names[number] = name
                 advance(count)
             else:
-                yield Job(_read_fragment, (folder, memo.prefix(key), settings, slices), label=(number, count))
+                yield Job(_read_fragment, (folder, memo.prefix(key), slices), label=(number, count))
 
     with context.reporter.progress("Reading", None, "rows") as advance:
         for job, name in _fragments(context.executor, jobs()):
@@ -84,19 +95,17 @@ def _fragments(executor: Executor, jobs: Iterable[Job]) -> Iterator[tuple[Job, s
         else:
             yield job, result
     for job in lost:
-        folder, prefix, settings, slices = job.arguments
-        trial = Job(_try_rows, (settings, slices, range(job.label[1])))
+        folder, prefix, slices = job.arguments
+        trial = Job(_try_rows, (slices, range(job.label[1])))
         outcomes = run_bisecting(executor, [trial], _halves)
-        killers = {done.arguments[2][0]: result.detail for done, result in outcomes if isinstance(result, Lost)}
-        # Under another key, so that the next build tries these rows again.
-        prefix = Memo(folder, "rows").prefix(key_of(prefix, sorted(killers)))
-        yield from run_or_stop(executor, [replace(job, arguments=(folder, prefix, settings, slices, killers))])
+        killers = {done.arguments[1][0]: result.detail for done, result in outcomes if isinstance(result, Lost)}
+        yield from run_or_stop(executor, [replace(job, arguments=(folder, prefix, slices, killers))])
 
 
 def _halves(trial: Job) -> list[Job]:
-    settings, slices, rows = trial.arguments
+    slices, rows = trial.arguments
     middle = len(rows) // 2
-    return [Job(_try_rows, (settings, slices, half)) for half in (rows[:middle], rows[middle:])] if middle else []
+    return [Job(_try_rows, (slices, half)) for half in (rows[:middle], rows[middle:])] if middle else []
 
 
 def _unseen_by_workers(context: Context, manifests: list[str]) -> set[str]:
@@ -113,29 +122,29 @@ def _sizes_and_times(paths: dict[str, str]) -> dict[str, tuple[int, int]]:
     return {manifest: (os.path.getsize(path), int(os.path.getmtime(path))) for manifest, path in files.items()}
 
 
-def _slices(manifests: list[str], limit: int | None, unseen: set[str]) -> Iterator[ManifestSlice]:
+def _slices(sources: list[SourceFiles], limit: int | None, unseen: set[str]) -> Iterator[tuple[ManifestSlice, _Origin]]:
     rows_left = limit
-    for manifest in manifests:
-        for piece in slices_of(
-            manifest, min(SLICE_ROWS, rows_left or SLICE_ROWS), workers_see_it=manifest not in unseen
-        ):
+    for source, manifest in ((files.source, manifest) for files in sources for manifest in files.manifests):
+        location, most_rows = manifest.location, min(SLICE_ROWS, rows_left or SLICE_ROWS)
+        origin = _Origin(storable(location), path_bytes(parent_of(location)), manifest.split == "validation", source)
+        for piece in slices_of(location, most_rows, workers_see_it=location not in unseen):
             if rows_left is not None:
                 if piece.slice.rows >= rows_left:
-                    yield replace(piece, slice=replace(piece.slice, rows=rows_left))
+                    yield replace(piece, slice=replace(piece.slice, rows=rows_left)), origin
                     return
                 rows_left -= piece.slice.rows
-            yield piece
+            yield piece, origin
 
 
-def _grouped(slices: Iterator[ManifestSlice]) -> Iterator[_Slices]:
+def _grouped(slices: Iterator[tuple[ManifestSlice, _Origin]]) -> Iterator[_Slices]:
     """Join small slices, so that many small manifests do not make as many jobs and work files."""
     group: _Slices = []
     rows = size = 0
-    for piece in slices:
+    for piece, origin in slices:
         if group and (rows + piece.slice.rows > SLICE_ROWS or size + piece.slice.nbytes > SLICE_BYTES):
             yield group
             group, rows, size = [], 0, 0
-        group.append((piece, path_bytes(parent_of(piece.manifest))))
+        group.append((piece, origin))
         rows += piece.slice.rows
         size += piece.slice.nbytes
     if group:
@@ -165,28 +174,26 @@ class _Inline:
         return MediaSource(kind, span=(len(self.copies) - len(data), len(data)))
 
 
-def _records(slices: _Slices) -> Iterator[tuple[Record, str, bytes]]:
-    """Yield each row with its manifest's name and folder."""
-    for piece, manifest_folder in slices:
-        manifest = storable(piece.manifest)
-        yield from ((record, manifest, manifest_folder) for record in piece.records())
+def _records(slices: _Slices) -> Iterator[tuple[Record, _Origin]]:
+    for piece, origin in slices:
+        yield from ((record, origin) for record in piece.records())
 
 
-def _try_rows(settings: ParseSettings, slices: _Slices, rows: range) -> None:
-    for record, manifest, manifest_folder in islice(_records(slices), rows.start, rows.stop):
-        _read_row(record, manifest, manifest_folder, settings, _Inline())
+def _try_rows(slices: _Slices, rows: range) -> None:
+    for record, origin in islice(_records(slices), rows.start, rows.stop):
+        _read_record(record, origin, _Inline())
 
 
-def _read_fragment(
-    folder: Folder, prefix: str, settings: ParseSettings, slices: _Slices, killers: dict[int, str] | None = None
-) -> str:
+def _read_fragment(folder: Folder, prefix: str, slices: _Slices, killers: dict[int, str] | None = None) -> str:
     """Write the rows and return their file's name. `killers` says how some rows, by number, have ended a worker."""
     rows, inline = [], _Inline()
-    for number, (record, manifest, manifest_folder) in enumerate(_records(slices)):
+    for number, (record, origin) in enumerate(_records(slices)):
         if killers and number in killers:
-            rows.append(_unread_row(record, manifest, killers[number]))
+            rows.append(_unread_row(record, origin, killers[number]))
         else:
-            rows.append(_read_row(record, manifest, manifest_folder, settings, inline))
+            rows += _read_record(record, origin, inline)
+    if any(row.get("reason") in _TRANSIENT_REASONS for row in rows):
+        prefix = Memo(folder, "rows").prefix(key_of(prefix))  # No build looks under this key, so the next tries again.
     # The inline media's file is named by its content, so only now can the rows name it.
     metadata = {"inline": write_bytes(folder, "work/inline/", inline.copies, ".bin")} if inline.copies else {}
     for row in rows:
@@ -194,37 +201,54 @@ def _read_fragment(
     return write_table(folder, prefix, table_of(rows, ROWS).replace_schema_metadata(metadata))
 
 
-def _identity(record: Record, manifest: str) -> dict[str, Any]:
-    name = f"{os.path.basename(manifest)}:{record.line}"
-    return {"id": name, "source": manifest, "line": record.line, "group": "", "mentions": []}
+def _identity(record: Record, origin: _Origin) -> dict[str, Any]:
+    return {
+        "id": f"{os.path.basename(origin.manifest)}:{record.line}",
+        "source": origin.manifest,
+        "source_name": origin.source.name,
+        "line": record.line,
+        "output": 0,
+        "is_validation": int(origin.is_validation),
+        "group": "",
+        "unused_fields": [],
+        "mentions": [],
+    }
 
 
-def _unread_row(record: Record, manifest: str, ending: str) -> dict[str, Any]:
+def _unread_row(record: Record, origin: _Origin, ending: str) -> dict[str, Any]:
     message = (
         f"the worker died each time it read this row ({ending}). "
         "The next build tries again; shorten the row, or lower --workers if memory is short."
     )
-    rejected = {"row_hash": 0, "unused_fields": [], "reason": Reason.WORKER_CRASH, "message": message}
-    return _identity(record, manifest) | rejected
+    return _identity(record, origin) | {"row_hash": 0, "reason": Reason.WORKER_CRASH, "message": message}
 
 
-def _read_row(
-    record: Record, manifest: str, manifest_folder: bytes, settings: ParseSettings, inline: _Inline
-) -> dict[str, Any]:
-    """Return a row of the table `ROWS`, whose mentions are still sources."""
+def _read_record(record: Record, origin: _Origin, inline: _Inline) -> list[dict[str, Any]]:
+    """Return a record's rows of the table `ROWS`, whose mentions are still sources. A transform may make several."""
     inline.addresses = record.addresses if isinstance(record, ValueRecord) else {}
-    columns = _identity(record, manifest) | {
-        "row_hash": row_hash(record.text),
-        "row": None if inline.addresses else _text_to_keep(record.text),  # Its text would be a copy of its media.
-    }
+    columns = _identity(record, origin) | {"row_hash": row_hash(record.text)}
+    if not origin.source.is_in_share(record):
+        return [columns | {"reason": LeftOut.NOT_IN_SHARE}]
+    columns["row"] = None if inline.addresses else _text_to_keep(record.text)  # Its text would be a copy of its media.
+    try:
+        outputs = origin.source.rows_of(record)
+    except RowError as error:
+        return [columns | {"reason": error.reason, "message": error.message}]
+    rows = [columns | _parsed_columns(each, origin, inline) | {"output": n} for n, each in enumerate(outputs)]
+    return rows or [columns | {"reason": LeftOut.FILTERED, "row": None}]
+
+
+def _parsed_columns(record: Record, origin: _Origin, inline: _Inline) -> dict[str, Any]:
+    settings, group = origin.source.parse, None
+    if origin.source.is_group_of(record):
+        settings, group = msgspec.structs.replace(settings, group_by=None), origin.source.name
     account = account_for(record, settings)
-    columns["id"] = account.id or columns["id"]
-    columns["unused_fields"] = account.unused_fields
+    columns: dict[str, Any] = {"unused_fields": account.unused_fields} | ({"id": account.id} if account.id else {})
     if account.error is not None:
         columns["reason"], columns["message"] = account.error.reason, account.error.message
     elif account.parsed is not None:
-        columns["group"], columns["extras"] = account.group, jsonvalues.dumps(account.extras)
-        columns["mentions"] = _take_sources(account.parsed, manifest_folder, inline)
+        columns["group"], columns["extras"] = group or account.group, jsonvalues.dumps(account.extras)
+        columns["mentions"] = _take_sources(account.parsed, origin, inline)
         columns["parsed"] = msgspec.msgpack.encode(account.parsed)
     return columns
 
@@ -239,13 +263,15 @@ def _text_to_keep(text: str) -> bytes | str | None:
     return encoded
 
 
-def _take_sources(parsed: ParsedRow[Any], manifest_folder: bytes, inline: _Inline) -> list[MediaSource]:
+def _take_sources(parsed: ParsedRow[Any], origin: _Origin, inline: _Inline) -> list[MediaSource]:
     """Move the sources out of `parsed`. Inline media gets its place from `inline`, and a path gets its folder."""
     sources = []
     for number, ref in enumerate(parsed.media):
         for source in ref.sources:
             if source.data is None:
-                sources.append(msgspec.structs.replace(source, manifest_folder=manifest_folder))
+                sources.append(
+                    msgspec.structs.replace(source, manifest_folder=origin.folder, roots=origin.source.media_roots)
+                )
             else:
                 sources.append(inline.source(source.kind, source.data))
         kinds_alone = tuple(MediaSource(source.kind) for source in ref.sources)

@@ -24,6 +24,8 @@ SAMPLES = pa.schema(
         "extras": TEXT,
         "details": TEXT,
         "row_hash": pa.uint64(),
+        "source_name": TEXT,  # The first release wrote neither this column nor the next.
+        "output": pa.int32(),
     }
 )
 

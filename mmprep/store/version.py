@@ -59,6 +59,8 @@ class Version(Struct, frozen=True, kw_only=True):
     recipe: dict[str, Any]
     recipe_as_given: dict[str, Any]
     manifests: dict[str, str] = {}  # the samples' `source` → where that file lay
+    sources: dict[str, dict[str, Any]] = {}  # the samples' `source_name` → where it lay, and how it was read
+    transform: str | UnsetType = UNSET  # only to say what to name again: it is never run from here
     layout: Layout
     counts: dict[str, Any]
     tables: dict[str, str]  # "media", "rejects", "samples/<split>" and "packs/<split>" → file

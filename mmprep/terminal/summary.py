@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from mmprep.terminal.charts import histogram_lines
-from mmprep.terminal.text import console, labelled, plain, unused_lines, warning_lines
+from mmprep.terminal.text import console, labelled, left_out_lines, plain, source_lines, unused_lines, warning_lines
 from mmprep.units import counted, size_text
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ def _summary_lines(summary: "Summary") -> list[Text]:
         Text(),
         plain(f"{title}, {summary.seconds:.1f} s", "bold red" if summary.error else "bold green"),
         labelled("Samples", f"{summary.samples:,} from {counted(summary.rows, 'row')}{held_out}"),
+        *source_lines(summary.sources),
+        *left_out_lines(summary.left_out),
         labelled("Rejected", f"{summary.rejected:,}" + (f" ({summary.new_rejects:,} new)" if summary.rejected else "")),
     ]
     for reason, count in summary.rejects.items():

@@ -1,6 +1,7 @@
 """Users' text is printed as plain text, which cannot steer the terminal."""
 
 import re
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -10,6 +11,7 @@ from mmprep.units import counted
 # Control characters, the marks that reverse the direction of text, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LISTED_KEYS = 8
+_LISTED_SOURCES = 20
 _KEY_CHARACTERS = 40
 
 
@@ -36,6 +38,28 @@ def unused_lines(counts: dict[str, int]) -> list[Text]:
     if len(counts) > _LISTED_KEYS:
         listed.append("and more, which --json lists")
     return [labelled("Unused", ", ".join(listed), "dim")] if listed else []
+
+
+def left_out_lines(counts: dict[str, int]) -> list[Text]:
+    listed = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
+    return [labelled("Left out", listed)] if counts else []
+
+
+def source_lines(sources: dict[str, dict[str, Any]]) -> list[Text]:
+    """Return a line for each of the first few sources. A lone one has none, unless it has a revision to state."""
+    if len(sources) < 2 and not any("revision" in source for source in sources.values()):
+        return []
+    lines: list[Text] = []
+    for name, source in list(sources.items())[:_LISTED_SOURCES]:
+        facts = [f"{counted(source['samples'], 'sample')} from {counted(source['rows'], 'row')}"]
+        titles = {"validation": "for validation", "rejected": "rejected", "left_out": "left out", "tokens": "tokens"}
+        facts += [f"{source[key]:,} {title}" for key, title in titles.items() if source.get(key)]
+        facts += [f"at {source['revision']}"] if "revision" in source else []
+        style = "" if source["samples"] else "yellow"
+        lines.append(labelled("" if lines else "Sources", f"{name}: {', '.join(facts)}", style))
+    if len(sources) > _LISTED_SOURCES:
+        lines.append(labelled("", f"and {len(sources) - _LISTED_SOURCES:,} more, which --json lists"))
+    return lines
 
 
 def warning_lines(counts: dict[str, int], examples: dict[str, str]) -> list[Text]:

@@ -1,13 +1,13 @@
-"""The ledger accounts for every entry: each ends as a sample or as a reject."""
+"""The ledger accounts for every entry: each ends as a sample, as a reject, or left out on purpose."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from mmprep.codes import Reason
+from mmprep.codes import LeftOut, Reason
 from mmprep.store.schemas import REJECTS, TEXT
-from mmprep.store.tables import to_numpy
+from mmprep.store.tables import one_array, to_numpy
 from mmprep.work.plans import Plans
 
 _CAUSES = pa.schema({"entry": pa.int64(), "reason": pa.string(), "message": TEXT})
@@ -19,6 +19,8 @@ class Ledger:
     def __init__(self, plans: Plans) -> None:
         self.rows, self.plans = plans.rows, plans
         self.is_accepted = ~plans.entries.is_set("reason")  # for each entry, so far
+        # For each entry: 0, or else one more than the place in `LeftOut` of why it is left out.
+        self._left_out = np.concatenate([_left_out_numbers(fragment["reason"]) for fragment in plans.entries])
         self._later_causes = [_CAUSES.empty_table()]
 
     def accepted(self) -> np.ndarray:
@@ -26,7 +28,12 @@ class Ledger:
         return np.flatnonzero(self.is_accepted)
 
     def rejected(self) -> np.ndarray:
-        return np.flatnonzero(~self.is_accepted)
+        return np.flatnonzero(~self.is_accepted & (self._left_out == 0))
+
+    def left_out(self) -> dict[str, np.ndarray]:
+        """Return the entries that are left out on purpose, by their reason."""
+        entries = {str(code): np.flatnonzero(self._left_out == number) for number, code in enumerate(LeftOut, 1)}
+        return {code: found for code, found in entries.items() if len(found)}
 
     def reject(self, entries: np.ndarray, reasons: Sequence[Reason], messages: Sequence[str]) -> None:
         """Reject distinct entries that were accepted so far."""
@@ -52,3 +59,10 @@ class Ledger:
             for name, values in causes.items():
                 table = table.append_column(name, pa.array(values, REJECTS.field(name).type))
             yield table
+
+
+def _left_out_numbers(reasons: pa.ChunkedArray) -> np.ndarray:
+    number_of_code = {str(code): number for number, code in enumerate(LeftOut, 1)}
+    coded = one_array(reasons).dictionary_encode(null_encoding="encode")
+    numbers = [number_of_code.get(reason, 0) for reason in coded.dictionary.to_pylist()]
+    return np.array(numbers, np.int8)[coded.indices.to_numpy()]

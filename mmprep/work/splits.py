@@ -22,6 +22,7 @@ def reject_split_conflicts(context: Context, files: Files, ledger: Ledger) -> No
     """Reject rows until no media file is used both for training and for validation."""
     share, plans = context.recipe.split.validation, ledger.plans
     entries = ledger.accepted()
+    entries = entries[~ledger.rows.is_validation[plans.row_of_entry[entries]]]  # The user has chosen those.
     row_of_accepted = plans.row_of_entry[entries]
     points = np.full(len(ledger.rows), np.nan)  # A row that is rejected already has none.
     points[row_of_accepted] = plans.entries.column("split_point")[entries]

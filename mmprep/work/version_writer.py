@@ -140,7 +140,7 @@ class VersionWriter:
             samples = of_split[held]
             entries = self._samples.entries[samples]
             of_rows = self._plans.with_row_columns(
-                fragment, entries, ["id", "source", "line", "group", "extras", "row_hash"]
+                fragment, entries, ["id", "source", "line", "group", "extras", "row_hash", "source_name", "output"]
             )
             of_tokens = self._tokens.take(
                 entries, ["digest", "length", "details", "warnings", "trained_tokens", *MEDIA_TOKEN_COUNTS]
