@@ -126,6 +126,7 @@ class WarningCode(_Code):
         "field_ignored",
         "The row has a field that may change its meaning, and nothing used it",
     )
+    CAPTION_ASKS = "caption_asks", "A `text` that ends like a question is trained on as a caption"
     NO_GROUND_TRUTH = (
         "no_ground_truth",
         "The prompt has no ground truth",

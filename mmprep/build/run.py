@@ -38,7 +38,7 @@ from mmprep.work.ledger import Ledger
 from mmprep.work.samples import Samples
 from mmprep.work.source_counts import count_by_source, count_left_out
 from mmprep.work.tokens import Tokens
-from mmprep.work.unused import unused_fields
+from mmprep.work.unused import assumptions, unused_fields
 from mmprep.work.version_writer import Results
 
 
@@ -205,6 +205,7 @@ class _Run:
         summary.rejects, summary.examples = count_rejects(ledger.rejects())
         summary.left_out, summary.sources = count_left_out(ledger), summary.sources or count_by_source(ledger, None)
         summary.unused_fields = unused_fields(ledger.rows)
+        summary.assumed = assumptions(ledger.rows)
         if summary.dry_run:
             return summary
         if summary.rejected and not summary.published:

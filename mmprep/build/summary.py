@@ -49,6 +49,7 @@ class Summary:
     warnings: dict[str, int] = field(default_factory=dict)
     warning_examples: dict[str, str] = field(default_factory=dict)
     unused_fields: dict[str, int] = field(default_factory=dict)  # a dotted key that nothing used → its rows
+    assumed: dict[str, int] = field(default_factory=dict)  # a statement, such as of a default question → its rows
     changes: list[str] = field(default_factory=list)  # since the last build
     rejects_file: str | None = None  # where they are listed when nothing is published
     gc: Collected | None = None

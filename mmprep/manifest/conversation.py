@@ -1,6 +1,6 @@
 """A row in any chat dialect becomes a `Conversation`, in two steps between which a task chooses how it ends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -8,6 +8,7 @@ import msgspec
 from mmprep import jsonvalues
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
+from mmprep.manifest.dialects import captioned
 from mmprep.manifest.dialects.registry import DIALECTS, read_turns
 from mmprep.manifest.media_entries import KINDS, ROW_LEVEL_OPTIONS, source
 from mmprep.manifest.media_fields import listed_media
@@ -37,16 +38,31 @@ class Draft:
     answer: Any  # one that the dialect found apart from the turns, or None
     tools: list[dict[str, Any]]
     listed: dict[Kind, list[MediaRef]]  # the media that the row lists beside its turns
+    is_untagged: bool = False  # whether its dialect has no tags, so that the media is meant to stand first
+    warnings: list[SampleWarning] = field(default_factory=list)
+    assumed: list[str] = field(default_factory=list)
 
 
 def read_draft(row: Row) -> Draft:
     """Read the row's turns, its system prompt, its tools and its lists of media."""
-    turns, answer = read_turns(row)
-    if turns[0].role != "system" and (system := row.take("system", "system_prompt")):
-        turns.insert(0, turn_of("system", system, row, "system"))
+    turns, answer, is_untagged = read_turns(row)
+    _add_system_prompt(row, turns)
     tools = row.take("tools") or row.read("functions")
     listed = listed_media(row, turns)
-    return Draft(turns, answer, read_tools(tools, row) if tools else [], listed)
+    return Draft(turns, answer, read_tools(tools, row) if tools else [], listed, is_untagged)
+
+
+def read_caption_draft(row: Row, settings: ParseSettings) -> Draft | None:
+    """Read media with a caption as a question and its answer. Return None for any other row."""
+    if (found := captioned.read(row, settings)) is None:
+        return None
+    _add_system_prompt(row, found.turns)
+    return Draft(found.turns, None, [], found.listed, is_untagged=True, warnings=found.warnings, assumed=found.assumed)
+
+
+def _add_system_prompt(row: Row, turns: list[DraftTurn]) -> None:
+    if turns[0].role != "system" and (system := row.take("system", "system_prompt")):
+        turns.insert(0, turn_of("system", system, row, "system"))
 
 
 def stated_answer(row: Row, draft: Draft) -> Any:
@@ -63,14 +79,18 @@ def finish_draft(draft: Draft, row: Row, settings: ParseSettings) -> ParsedRow[C
     """Apply `prompt.template`, and put each media item in its place."""
     _refuse_object_tags(row, draft.turns)
     place_own_media(draft.turns, row, draft.listed)
-    warnings = []
+    warnings = list(draft.warnings)
     if settings.template is not None:
         warnings += apply_prompt_template(settings.template, row, draft.turns, draft.listed)
     _use_preprocessed(row, draft.turns, draft.listed, settings.preprocessed)
     if any(draft.listed.values()):
         place_numbered_media(draft.turns, draft.listed)
     turns, media, pairing_warnings = pair_media(
-        draft.turns, draft.listed, strict=settings.strict_placeholders, custom_tags=settings.custom_tags
+        draft.turns,
+        draft.listed,
+        strict=settings.strict_placeholders,
+        custom_tags=settings.custom_tags,
+        is_untagged=draft.is_untagged,
     )
     warnings += pairing_warnings
     if not media:
@@ -80,7 +100,8 @@ def finish_draft(draft: Draft, row: Row, settings: ParseSettings) -> ParsedRow[C
     if any(weight not in (0, 1) for turn in draft.turns if turn.role == "assistant" for weight in turn.weights):
         message = "a turn has a loss weight other than 0 or 1; it is trained on in full"
         warnings.append(SampleWarning(WarningCode.WEIGHT_ROUNDED, message))
-    return ParsedRow(Conversation(turns, jsonvalues.dumps(draft.tools) if draft.tools else ""), media, warnings)
+    content = Conversation(turns, jsonvalues.dumps(draft.tools) if draft.tools else "")
+    return ParsedRow(content, media, warnings, draft.assumed)
 
 
 def _with_audio_tracks(turns: list[Turn], media: list[MediaRef]) -> list[MediaRef]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
+from mmprep.manifest.captions import CAPTION_KEYS
 from mmprep.manifest.media_entries import KINDS
 from mmprep.manifest.media_values import key_words, media_in
 from mmprep.manifest.row import Leftover, Renames
@@ -111,6 +112,8 @@ def _steps(values: dict[str, Any], error: RowError, names: Collection[str], so_f
         )
         yield from ({"audio_filepath": key} for key in _keys_with("audio", free)[:1])
         yield from ({"video": key} for key in _keys_with("video", free)[:1] if "videos" not in names)
+        if not values.keys().isdisjoint(CAPTION_KEYS):
+            yield _media_mapping(values, {kind: keys for kind in KINDS if (keys := _keys_with(kind, free))})
 
 
 def _may_be_text(key: str) -> bool:

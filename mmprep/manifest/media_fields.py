@@ -71,6 +71,18 @@ def other_key_for(row: Row, kind: Kind) -> str | None:
     return None
 
 
+def sole_entry(row: Row, kind: Kind) -> tuple[str, Any] | None:
+    """Return the key and the entry of a row's one file: under another tool's key, or alone in our list."""
+    if (key := other_key_for(row, kind)) is not None:
+        return key, row.read(key)
+    listed = row.peek(f"{kind}s")
+    entries = listed if isinstance(listed, list) else [listed]
+    if listed is None or len(entries) != 1:
+        return None
+    row.take(f"{kind}s")
+    return f"{kind}s", entries[0]
+
+
 def _kinds_named(row: Row, key: str, value: Any) -> set[str]:
     """Video-R1's `data_type` says what its `path` is. Otherwise the value must show it."""
     if (stated := row.peek("data_type")) in KINDS:

@@ -103,3 +103,4 @@ class ParsedRow(Struct, Generic[Content], omit_defaults=True):
     content: Content
     media: list[MediaRef] = []  # in prompt order
     warnings: list[SampleWarning] = []
+    assumed: list[str] = []  # what was supplied or taken for granted, which the summary states once for all rows

@@ -16,7 +16,12 @@ _PLACED = r"\A<%s>[\w\n]|\n<%s>\s*\Z"  # where a placeholder stands, and a word 
 
 
 def pair_media(
-    drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]], *, strict: bool, custom_tags: dict[Kind, str]
+    drafts: list[DraftTurn],
+    listed: dict[Kind, list[MediaRef]],
+    *,
+    strict: bool,
+    custom_tags: dict[Kind, str],
+    is_untagged: bool = False,
 ) -> tuple[list[Turn], list[MediaRef], list[SampleWarning]]:
     """Return the turns, the media in prompt order, and warnings."""
     warnings: list[SampleWarning] = []
@@ -68,9 +73,9 @@ def pair_media(
         elif places:
             mismatch(None, cause, f"Add a tag where each {kind} belongs", None)
         else:
-            mismatch(
-                WarningCode.TAGS_ADDED, cause, f"Add a tag where each {kind} belongs", "put before the first question"
-            )
+            if not is_untagged:
+                fix = f"Add a tag where each {kind} belongs"
+                mismatch(WarningCode.TAGS_ADDED, cause, fix, "put before the first question")
             leading += [Slot(kind)] * have
     if leading:
         first = next((draft for draft in drafts if draft.role == "user"), None)

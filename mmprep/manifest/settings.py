@@ -29,10 +29,14 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
     language: str
     windows_key: str
     caption_key: str
+    caption_questions: tuple[str, ...]  # none for the default
+    caption_seed: int  # 0 where there is nothing to draw, so that another seed does not parse the rows again
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
         tags: dict[Kind, str] = {kind: getattr(recipe.composed, f"{kind}_placeholder") for kind in KINDS}
+        asked = recipe.prompt.caption_question
+        questions = (asked,) if isinstance(asked, str) else asked or ()
         return cls(
             task=recipe.task,
             fields=recipe.fields,
@@ -47,6 +51,8 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
             language=recipe.audio.language,
             windows_key=recipe.clips.windows_key,
             caption_key=recipe.clips.caption_key,
+            caption_questions=questions,
+            caption_seed=recipe.seed if len(questions) > 1 else 0,
         )
 
 

@@ -21,6 +21,8 @@ _TURN_KEYS = {"role", "from", "content", "value", "text", "type", "name", "tool_
 _ROW_KEYS = {"system", "system_prompt", "history", "input", "tools", "answer", "ground_truth", "solution"}
 _MEDIA_KEYS = {"image", "images", "video", "videos", "audio", "audios"}
 _SPEECH_KEYS = {"task", "language", "lang", "source_lang", "locale"}
+_ANSWER_KEYS = ("completion", "response", "answer", "ground_truth", "solution", "reward_model")
+CAPTION_KEYS = ("caption", "text", "txt", "sentence", "transcription")
 OPTIONAL_KEYS = {*_ROW_KEYS, *_MEDIA_KEYS, *_SPEECH_KEYS, *_FLAG_KEYS, *_REASONING_KEYS}  # that a row may go without
 
 
@@ -39,6 +41,8 @@ class SourceTurn:
     calls: list[Any] = field(default_factory=list)  # the name and the arguments of each
     has_other_keys: bool = False
     has_numbered_parts: bool = False  # whether a media part names a place in the row's list
+    is_supplied: bool = False  # whether it is the question of a caption, which the recipe gives and not the row
+    is_untagged: bool = False  # whether media is meant to stand before it, with no tag
 
 
 def first(values: dict[str, Any], *keys: str) -> Any:
@@ -62,7 +66,7 @@ def from_json(value: Any) -> Any:
         raise UnknownShapeError from error
 
 
-def source_turns(fields: dict[str, Any], renames: dict[str, Any]) -> list[SourceTurn]:
+def source_turns(fields: dict[str, Any], renames: dict[str, Any], *, is_prompt: bool = False) -> list[SourceTurn]:
     """Return a row's turns, with an answer that stands apart as the last; or raise `UnknownShapeError`."""
     if any(theirs not in fields for ours, theirs in renames.items() if ours not in ("role", "content")):
         raise UnknownShapeError
@@ -74,12 +78,20 @@ def source_turns(fields: dict[str, Any], renames: dict[str, Any]) -> list[Source
         question is None or first(row, "output", "response") is not None
     ):
         turns = _instruction(row)
+    elif isinstance(row.get("prompt"), str) and first(row, *_ANSWER_KEYS) is None and not is_prompt:
+        turns = _captioned(row["prompt"])
     elif question is not None:
         turns = _turn_or_messages("user", question, renames)
         for turn in turns:
             turn.trained = [False] * len(turn.text)
         if (completion := first(row, "completion", "response")) is not None:
             turns += _turn_or_messages("assistant", completion, renames)
+    elif isinstance(row.get("texts"), list) and all(isinstance(pair, dict) for pair in row["texts"]) and row["texts"]:
+        said = [(role, pair.get(role)) for pair in row["texts"] for role in ("user", "assistant")]
+        turns = [_turn(role, {"content": text}) for role, text in said if text is not None]
+        turns[0].is_untagged = True
+    elif (caption := first(row, *(key for key in CAPTION_KEYS if key in renames), *CAPTION_KEYS)) is not None:
+        turns = _captioned(caption)
     else:
         raise UnknownShapeError
     if turns[0].role != "system" and (system := first(row, "system", "system_prompt")):
@@ -93,6 +105,10 @@ def stated_answer(fields: dict[str, Any], renames: dict[str, Any]) -> SourceTurn
     stated = [row[key] for key in ("answer", "ground_truth") if row.get(key) is not None]
     stated = stated or [row[key] for key in ("solution",) if row.get(key) is not None]
     return _turn("assistant", {"content": stated[0]}) if len(stated) == 1 and "reward_model" not in row else None
+
+
+def _captioned(caption: Any) -> list[SourceTurn]:
+    return [SourceTurn("user", is_supplied=True, is_untagged=True), _turn("assistant", {"content": caption})]
 
 
 def _instruction(row: dict[str, Any]) -> list[SourceTurn]:

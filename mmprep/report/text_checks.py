@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -63,7 +63,7 @@ def check_caption(row: SourceRow, caption: str) -> Evidence:
 
 def _check_transcript(row: SourceRow, transcript: Transcript) -> Evidence:
     fields = source.renamed(row.fields, row.recipe.fields)
-    text = source.first(fields, "text", "sentence", "transcription")
+    text = source.first(fields, "text", "sentence", "transcription", "caption", "txt")
     if fields.get("task") == "translate" and not transcript.translates:
         raise MismatchError("its row is a translation, and it is not")
     if not isinstance(text, str) or (transcript.translates and fields.get("translation") is not None):
@@ -80,8 +80,10 @@ def _check_conversation(row: SourceRow, parsed: ParsedRow[Conversation]) -> Evid
     evidence, ours, theirs = (
         Evidence(["text"]),
         parsed.content.turns,
-        source.source_turns(row.fields, row.recipe.fields),
+        source.source_turns(row.fields, row.recipe.fields, is_prompt=row.is_prompt),
     )
+    if any(turn.is_supplied for turn in theirs) and set(source.CAPTION_KEYS) & set(row.recipe.rows.plain_fields):
+        raise UnknownShapeError
     if row.is_prompt:
         while theirs and theirs[-1].role == "assistant":
             theirs.pop()
@@ -98,6 +100,8 @@ def _check_conversation(row: SourceRow, parsed: ParsedRow[Conversation]) -> Evid
         text = "".join(part if isinstance(part, str) else MEDIA for part in turn.parts if part not in tracks)
         if row.recipe.prompt.template is not None and number == last.get("user"):
             evidence.unchecked.append("the text of the question that prompt.template writes")
+        elif written.is_supplied:
+            _check_supplied_question(row, written, text)
         elif not _is_same_text(row, written, text):
             raise MismatchError(f"the text of turn {number + 1} is not that of its row")
         calls = source.calls_of(turn.tool_calls or [])
@@ -115,6 +119,18 @@ def _check_conversation(row: SourceRow, parsed: ParsedRow[Conversation]) -> Evid
     return evidence
 
 
+def _check_supplied_question(row: SourceRow, written: SourceTurn, text: str) -> None:
+    """A caption's question is one of the recipe's. The default is a sentence that follows all the media."""
+    asked = row.recipe.prompt.caption_question
+    if asked is None:
+        is_right = re.fullmatch(f"{MEDIA}+[^{MEDIA}]+", text) is not None
+    else:
+        questions = [asked] if isinstance(asked, str) else asked
+        is_right = any(_is_same_text(row, replace(written, text=question), text) for question in questions)
+    if not is_right:
+        raise MismatchError("the question before its caption is not that of prompt.caption_question")
+
+
 def _is_same_text(row: SourceRow, written: SourceTurn, text: str) -> bool:
     """Each tag may have become media or stayed text. Media that has no tag may stand before a turn."""
     if written.role == "assistant":
@@ -126,7 +142,9 @@ def _is_same_text(row: SourceRow, written: SourceTurn, text: str) -> bool:
         # In <video>words</video>, the first tag alone may stand for media.
         after_tag = re.escape(piece.partition(">")[2])
         pattern += f"(?:{MEDIA}(?:{after_tag})?|{re.escape(piece)}){optional}" if place % 2 else re.escape(piece)
-    may_lead = len(pieces) == 1 or written.has_other_keys or WarningCode.TAGS_ADDED in row.warnings
+    may_lead = (
+        len(pieces) == 1 or written.is_untagged or written.has_other_keys or WarningCode.TAGS_ADDED in row.warnings
+    )
     return re.fullmatch(f"{MEDIA}*" * may_lead + pattern, text) is not None
 
 

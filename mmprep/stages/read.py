@@ -249,6 +249,7 @@ def _parsed_columns(record: Record, origin: _Origin, inline: _Inline) -> dict[st
     elif account.parsed is not None:
         columns["group"], columns["extras"] = group or account.group, jsonvalues.dumps(account.extras)
         columns["mentions"] = _take_sources(account.parsed, origin, inline)
+        columns["assumed"], account.parsed.assumed = account.parsed.assumed, []
         columns["parsed"] = msgspec.msgpack.encode(account.parsed)
     return columns
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.families.batch_formats import MegatronFormat, TransformersFormat
-from mmprep.manifest.conversation import Draft, finish_draft, read_draft, stated_answer
+from mmprep.manifest.conversation import Draft, finish_draft, read_caption_draft, read_draft, stated_answer
 from mmprep.manifest.parsed import Conversation, ParsedRow
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
@@ -22,7 +22,7 @@ class Sft(ChatTask):
     can_pack = True
 
     def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Conversation]:
-        draft = read_draft(row)
+        draft = read_caption_draft(row, settings) or read_draft(row)
         if draft.turns[-1].role == "user":
             _add_stated_answer(row, draft)
         _choose_trained([turn for turn in draft.turns if turn.role == "assistant"], settings.train_on)

@@ -44,6 +44,7 @@ def _summary_lines(summary: "Summary") -> list[Text]:
     if summary.warnings:
         lines += warning_lines(summary.warnings, summary.warning_examples)
     lines += unused_lines(summary.unused_fields)
+    lines += [labelled("Assumed", f"in {counted(rows, 'row')}, {what}") for what, rows in summary.assumed.items()]
     if summary.fits:
         lines.append(
             labelled("Would fit", ", ".join(f"{share:.1%} at {length:,}" for length, share in summary.fits.items()))

@@ -23,6 +23,7 @@ ROWS = pa.schema(
         "group": TEXT,
         "extras": TEXT,
         "unused_fields": pa.list_(pa.string()),
+        "assumed": pa.list_(pa.string()),
         "parsed": pa.large_binary(),
         "mentions": pa.list_(_MENTION),
         "reason": pa.string(),  # set if the row is rejected, or left out

@@ -4,9 +4,10 @@ from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
+from mmprep.manifest import captions
 from mmprep.manifest.dialects.unknown import unknown_shape
 from mmprep.manifest.media_entries import media_ref
-from mmprep.manifest.media_fields import other_key_for
+from mmprep.manifest.media_fields import sole_entry
 from mmprep.manifest.parsed import Clip, MediaOptions, ParsedRow, Window
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
@@ -14,15 +15,15 @@ from mmprep.manifest.values import as_json, as_number, as_text, bad_field
 
 SHAPES = (("video", "caption", "chunk_index", "start_frame", "end_frame"),)
 _WINDOW_KEYS = ("start_frame", "end_frame")
-CAPTION_KEYS = ("caption", "t2w_windows", "i2w_windows_later_frames")
+WINDOW_FIELDS = ("t2w_windows", "i2w_windows_later_frames", *_WINDOW_KEYS)  # which only clips can apply
 
 
 def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
     key = "video" if row.peek("video") is not None else "video_path"
     if (entry := row.take("video", "video_path")) is None:
-        if (other_key := other_key_for(row, "video")) is None:
+        if (found := sole_entry(row, "video")) is None:
             raise unknown_shape(row, list(SHAPES))
-        key, entry = other_key, row.read(other_key)
+        key, entry = found
     ref = media_ref("video", entry, row, row.own_key(key))
     if len(ref.sources) > 1 or ref.is_frame_list or ref.options != MediaOptions():
         raise bad_field("video", entry, "one video file, with no settings: windows and [clips] choose its frames")
@@ -32,7 +33,10 @@ def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
                 Reason.BAD_FIELD, f'clips take no "{name}". Give that part as a window, in "{settings.windows_key}".'
             )
     caption = row.take(settings.caption_key)
-    if listed := row.take(settings.windows_key):
+    listed = row.take(settings.windows_key)
+    if caption is None and not listed and settings.caption_key == "caption":
+        caption = _caption_under_other_key(row)
+    if listed:
         windows = _windows(listed, row, settings, caption)
     elif caption is not None:
         start, end = (as_number(row.read(key), key, whole=True) for key in _WINDOW_KEYS)
@@ -52,6 +56,15 @@ def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
         else None,
     )
     return ParsedRow(clip, [ref])
+
+
+def _caption_under_other_key(row: Row) -> str | None:
+    if captions.exchange_key(row) is not None:
+        return None
+    key = "prompt" if captions.has_bare_prompt(row) else captions.first_key(row, captions.CAPTION_KEYS)
+    if key is None or (key == "prompt" and captions.is_request(row.peek(key))):
+        return None
+    return captions.caption_text(row.take(key), row.own_key(key))
 
 
 def _stated(value: Any) -> float | None:

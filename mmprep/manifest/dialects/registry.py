@@ -4,21 +4,22 @@ from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.manifest.dialects import alpaca, chat, clips, problem, speech
+from mmprep.manifest.dialects import alpaca, cauldron, chat, clips, problem, speech
 from mmprep.manifest.dialects.unknown import unknown_shape
 from mmprep.manifest.row import Row
 from mmprep.manifest.turns import DraftTurn
 
-DIALECTS = (chat, alpaca, problem)
+DIALECTS = (chat, alpaca, problem, cauldron)
 
 
-def read_turns(row: Row) -> tuple[list[DraftTurn], Any]:
-    """Return the row's turns, and its ground truth if it has one apart from them."""
+def read_turns(row: Row) -> tuple[list[DraftTurn], Any, bool]:
+    """Return the row's turns, its ground truth if it has one apart from them, and whether its dialect has no tags."""
     for dialect in DIALECTS:
         if dialect.recognises(row):
-            return dialect.read(row)
+            turns, answer = dialect.read(row)
+            return turns, answer, dialect is cauldron
     if row.peek(speech.SHAPES[0][0]) is not None:
         raise RowError(Reason.UNKNOWN_SHAPE, 'it is a speech row, which needs task = "asr". Use --recipe whisper.')
-    if row.peek("video") is not None and row.peek(*clips.CAPTION_KEYS) is not None:
+    if row.peek("video") is not None and row.peek("caption", *clips.WINDOW_FIELDS) is not None:
         raise RowError(Reason.UNKNOWN_SHAPE, 'it is a captioned video, which needs task = "clips". Use --recipe clips.')
     raise unknown_shape(row, [shape for dialect in DIALECTS for shape in dialect.SHAPES])

@@ -9,7 +9,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest.dialects.unknown import unknown_shape
 from mmprep.manifest.media_entries import channel_of, media_ref
-from mmprep.manifest.media_fields import other_key_for
+from mmprep.manifest.media_fields import sole_entry
 from mmprep.manifest.parsed import MediaRef, ParsedRow, Transcript
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
@@ -23,29 +23,36 @@ _TRANSLATING = ("translate", "translation", "ast", "s2t_translation")  # values 
 
 
 def read(row: Row, settings: ParseSettings) -> ParsedRow[Transcript]:
-    ref = _audio(row)
+    ref = audio_of(row)
     language = row.take("language", "lang", "source_lang")
     language = language or row.read("locale", "language_code", "lang_code", "src_lang", "source_language")
     language = as_text(language or "", "language")
     translates = _translates(row, language or settings.language)
     text = row.read("translation") if translates else None
     text = row.take("text", "sentence", "transcription") if text is None else text
+    text = row.take("caption", "txt") if text is None else text
     if text is None:
         raise RowError(Reason.NOTHING_TO_TRAIN, 'the row has no "text". Add its transcript.')
     return ParsedRow(Transcript(as_text(text, "text"), language, translates), [ref])
 
 
-def _audio(row: Row) -> MediaRef:
-    key: str | None = "audio_filepath" if row.peek("audio_filepath") is not None else "audio"
+def has_segment(row: Row) -> bool:
+    """Say whether a part of the audio, or one channel, is given beside it. A duration alone describes the file."""
+    return row.peek("offset", "channel", "channel_selector", *_START_KEYS, *_END_KEYS) is not None
+
+
+def audio_of(row: Row) -> MediaRef:
+    """Return the row's one audio file, with its segment and its channel."""
+    key = "audio_filepath" if row.peek("audio_filepath") is not None else "audio"
     if (entry := row.take("audio_filepath", "audio")) is None:
-        if (key := other_key_for(row, "audio")) is None:
+        if (found := sole_entry(row, "audio")) is None:
             raise unknown_shape(row, list(SHAPES))
-        entry = row.read(key)
+        key, entry = found
     settings: dict[str, Any] = {name: row.take(name) for name in ("offset", "duration")}
     channel_key = next((key for key in ("channel_selector", "channel") if channel_of(row.peek(key)) is not None), None)
     if channel_key is not None:
         settings["channel"] = row.read(channel_key)
-    ref = media_ref("audio", entry, row, row.own_key(str(key)), settings)
+    ref = media_ref("audio", entry, row, row.own_key(key), settings)
     if ref.options.start_seconds is not None:
         return ref
     start, end = (as_number(row.read(*keys), keys[0]) for keys in (_START_KEYS, _END_KEYS))

@@ -1,0 +1,73 @@
+"""A caption is the text of a row that has media and no question. Every task finds it by these rules."""
+
+import re
+from typing import Any
+
+from mmprep.codes import Reason
+from mmprep.errors import RowError
+from mmprep.manifest.row import Row
+from mmprep.manifest.values import as_text, bad_field
+
+CAPTION_KEYS = ("caption", "text", "txt")
+# Beside one of these keys a text is a question, an answer or a passage. A key is matched without "_", "-" or space.
+_EXCHANGE_KEY = re.compile(
+    r"q|questions?|questionid|qid|query|instruction|problem|options|choices|chosen|rejected|rewardmodel"
+    r"|(gt|correct)?(ans|answers?)|responses?|completion|output|reply|solution|gt|groundtruth"
+)
+_MEDIA_TAG = re.compile(r"<(image|video|audio)[ _-]?\d*>")
+_ASKING = re.compile(
+    r"[?？؟]|^\W*(what|which|who|whose|why|how|(is|are|was|were|does|do|did|can|could) (the|this|there|it|you|these)"
+    r"|please|describe|explain|summari[sz]e|tell|list|identify|count|answer|write|give|provide|find|locate|select"
+    r"|choose|classify|analy[sz]e|determine|transcribe|caption|compare|based on|given|you are)\b|^\W*(请|描述)",
+    re.IGNORECASE,
+)
+_PROMPT_IS_CAPTION = 'If "prompt" is a caption, say so with --set fields.caption=prompt.'
+
+
+def exchange_key(row: Row) -> str | None:
+    """Return a key which shows that the row is a question and an answer under names that no dialect knows."""
+    for key, value in row.values.items():
+        if value not in (None, "", []) and _EXCHANGE_KEY.fullmatch(re.sub(r"[-_ ]", "", key.lower())):
+            is_mapped_to_caption = key in (row.renames.get(name) for name in CAPTION_KEYS)
+            if not is_mapped_to_caption and not row.is_plain(key):
+                return key
+    return None
+
+
+def first_key(row: Row, names: tuple[str, ...]) -> str | None:
+    """Return the first of these fields that the row has. One that the recipe maps comes before the others."""
+    present = [name for name in names if row.peek(name) is not None and not row.is_plain(name)]
+    return next((name for name in present if name in row.renames), present[0] if present else None)
+
+
+def has_bare_prompt(row: Row) -> bool:
+    """Say whether the row's only text is a "prompt", which is what video generation calls a caption."""
+    is_alone = row.peek(*CAPTION_KEYS, "messages", "conversations") is None and exchange_key(row) is None
+    has_label = isinstance(row.peek("label"), str) and not row.is_plain("label")
+    return isinstance(row.peek("prompt"), str) and is_alone and not has_label and "prompt" not in row.renames
+
+
+def refuse_prompt_as_caption(prompt: str, *, is_of_video: bool) -> None:
+    """Raise `RowError` unless a "prompt" is surely a caption. Beside an image it is as often a question."""
+    if not is_of_video or is_request(prompt):
+        raise RowError(
+            Reason.NOTHING_TO_TRAIN,
+            "it has no assistant turn. Add an answer, or prepare prompts alone with --set task=prompt. "
+            + _PROMPT_IS_CAPTION,
+        )
+
+
+def is_request(text: str) -> bool:
+    """Say whether a text reads like a question or an instruction to a model."""
+    return _ASKING.search(text) is not None or has_media_tag(text)
+
+
+def has_media_tag(text: str) -> bool:
+    return _MEDIA_TAG.search(text) is not None
+
+
+def caption_text(value: Any, key: str) -> str:
+    """Return a caption, also from a list that holds only it."""
+    if isinstance(value, list) and len(value) != 1:
+        raise bad_field(key, value, "one text: write a row for each caption, as --transform can")
+    return as_text(value[0] if isinstance(value, list) else value, key)

@@ -1,0 +1,92 @@
+"""Media with a caption becomes a conversation, in which the recipe asks the question and the caption answers it."""
+
+from dataclasses import dataclass
+
+from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.errors import RowError
+from mmprep.hashing import unit_interval
+from mmprep.manifest import captions
+from mmprep.manifest.dialects import clips, speech
+from mmprep.manifest.dialects.registry import DIALECTS
+from mmprep.manifest.media_fields import Listed, listed_media
+from mmprep.manifest.row import Row
+from mmprep.manifest.settings import ParseSettings
+from mmprep.manifest.turns import DraftTurn, turn_of
+from mmprep.media.types import Kind
+
+_KEYS = (*captions.CAPTION_KEYS, "sentence", "transcription")
+_ANY_KEY = frozenset((*_KEYS, "prompt"))
+# The text of audio may be its transcript or its description, and the question suits both.
+_DEFAULT_QUESTIONS: dict[tuple[Kind, ...], str] = {
+    ("image",): "Describe this image.",
+    ("video",): "Describe this video.",
+    ("audio",): "Write down what you hear.",
+}
+_DEFAULT_FOR_SEVERAL = "Describe these."
+
+
+@dataclass(frozen=True)
+class Captioned:
+    turns: list[DraftTurn]
+    listed: Listed
+    warnings: list[SampleWarning]
+    assumed: list[str]  # See `ParsedRow`.
+
+
+def read(row: Row, settings: ParseSettings) -> Captioned | None:
+    """Return the row as a question and its answer, or None if it is not media with a caption."""
+    if (key := _caption_key(row)) is None:
+        return None
+    listed = _media(row)
+    kinds = tuple(kind for kind, refs in listed.items() for _ in refs)
+    if not kinds:
+        return None
+    caption, assumed = captions.caption_text(row.take(key), row.own_key(key)), []
+    if key == "prompt":
+        captions.refuse_prompt_as_caption(caption, is_of_video=kinds == ("video",))
+        assumed.append('"prompt" has no answer, and is trained on as the caption of the video')
+    warnings = _doubts(row, key, caption, kinds)
+    if questions := settings.caption_questions:
+        # The draw leaves the media out, since each container names it in another way.
+        question = questions[int(unit_interval(settings.caption_seed, caption) * len(questions))]
+    else:
+        question = _DEFAULT_QUESTIONS.get(kinds, _DEFAULT_FOR_SEVERAL)
+        assumed.append(f'the caption answers "{question}", the default of prompt.caption_question')
+    turns = [DraftTurn("user", [question], "prompt.caption_question"), turn_of("assistant", caption, row, key)]
+    return Captioned(turns, listed, warnings, assumed)
+
+
+def _caption_key(row: Row) -> str | None:
+    if not row.has_any(_ANY_KEY) or row.peek(*clips.WINDOW_FIELDS) is not None:
+        return None
+    if any(dialect.recognises(row) for dialect in DIALECTS):
+        return "prompt" if captions.has_bare_prompt(row) else None
+    key = captions.first_key(row, _KEYS)
+    return key if key in row.renames or captions.exchange_key(row) is None else None
+
+
+def _media(row: Row) -> Listed:
+    """Audio alone is read as a speech row's is, with the segment and the channel that stand beside it."""
+    listed = listed_media(row, [])
+    if not listed["image"] and not listed["video"] and len(listed["audio"]) == 1:
+        listed["audio"] = [speech.audio_of(row)] if speech.has_segment(row) else listed["audio"]
+    return listed
+
+
+def _doubts(row: Row, key: str, caption: str, kinds: tuple[Kind, ...]) -> list[SampleWarning]:
+    """Evaluation sets call their question "text", and pre-training sets their document. Speech may well ask."""
+    if key == "caption" or key in row.renames:
+        return []
+    if captions.has_media_tag(caption):
+        raise RowError(
+            Reason.NOTHING_TO_TRAIN,
+            f'"{key}" has a media tag, so it is a question or a document and no caption. '
+            f"Remove the tag, or map it with --set fields.question={key} and add an answer.",
+        )
+    if "audio" in kinds or not caption.rstrip().endswith(("?", "？", "؟")):
+        return []
+    message = (
+        f'"{key}" ends like a question, and is trained on as a caption; if it is one, say so with '
+        f"--set fields.caption={key}; or else map it with --set fields.question={key}"
+    )
+    return [SampleWarning(WarningCode.CAPTION_ASKS, message)]
