@@ -15,7 +15,7 @@ from mmprep.families.base import Item
 from mmprep.families.registry import family_from_settings
 from mmprep.media.types import Plan, decode_plan
 from mmprep.store.reader import Reader
-from mmprep.store.schemas import SAMPLES, TRAINED, TYPE_SHIFT
+from mmprep.store.schemas import TRAINED, TYPE_SHIFT
 from mmprep.tasks.registry import TASKS
 
 Piece = tuple[Literal["text", "trained", "media"], str]
@@ -67,7 +67,7 @@ class SampleViewer:
         return [self._reader.media(number) for number in view.row["media"]]
 
     def view(self, number: int) -> SampleView:
-        row = dict(zip(SAMPLES.names, self.samples.row(number, SAMPLES.names), strict=True))
+        row = dict(zip(self.samples.columns, self.samples.row(number, self.samples.columns), strict=True))
         details = self.task.details_type.from_json(row["details"])
         plans = [decode_plan(self._reader.tables["media"].row(item, ["plan"])[0]) for item in row["media"]]
         among_tokens = plans if self._family.batch_format.has_media_tokens else []

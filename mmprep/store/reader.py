@@ -27,6 +27,7 @@ class IndexTable:
     def __init__(self, data: pa.Buffer) -> None:
         self._file = pa.ipc.open_file(data)
         self._batch = lru_cache(4096)(self._file.get_batch)
+        self.columns: list[str] = self._file.schema.names  # An earlier release wrote fewer.
         count = self._file.num_record_batches
         self.rows = count and (count - 1) * BATCH_ROWS + len(self._batch(count - 1))
 
