@@ -190,7 +190,12 @@ def describe_object(location: str) -> tuple[int, str]:
         about = filesystem(location).info(location)
         if about["type"] != "file":
             raise FileNotFoundError(location)
-    return about["size"], str(next((about[key] for key in _CHANGE_MARKS if about.get(key)), ""))
+    return about["size"], change_mark(about)
+
+
+def change_mark(about: dict[str, Any]) -> str:
+    """Return whichever of a client's details of an object changes with its content."""
+    return str(next((about[key] for key in _CHANGE_MARKS if about.get(key)), ""))
 
 
 def read_range(location: str, start: int, size: int) -> bytes:

@@ -18,6 +18,7 @@ class OpenManifest:
     stream: IO[bytes]
     head: bytes  # its first bytes, by which an input recognises it
     container: bytes | None = None  # where workers can open the same bytes to read media in place, if they can
+    is_folder: bool = False  # A folder has an empty stream.
 
 
 @dataclass(frozen=True)

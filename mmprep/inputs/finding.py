@@ -1,84 +1,111 @@
-"""The names that a user gives, which may be folders and globs, become a list of manifest files."""
+"""The names that a user gives, which may be folders, globs, ranges and datasets, become a list of manifests."""
 
 import glob
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from contextlib import suppress
+from dataclasses import replace
 
 from mmprep import locations
 from mmprep.errors import UsageError
+from mmprep.inputs import braces, hub, listing
+from mmprep.inputs.dataset_card import Config, choice_among, read_configs
+from mmprep.inputs.file_names import manifests_among
+from mmprep.inputs.folders import DataFolder
+from mmprep.inputs.found import Found, FoundManifest, some_of
 from mmprep.inputs.held_out import refuse_held_out
-from mmprep.inputs.registry import INPUTS
+from mmprep.inputs.media_beside import with_media_beside
+from mmprep.inputs.signatures import refuse_lfs_pointer
 
-_NOT_MANIFESTS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-
-
-@dataclass(frozen=True)
-class FoundManifest:
-    location: str
-    split: Literal["train", "validation"] | None = None  # set where the dataset that holds it says which
-
-
-@dataclass(frozen=True)
-class Found:
-    """This is what one name of the user's stands for."""
-
-    manifests: list[FoundManifest]
-    notes: list[str] = field(default_factory=list)  # for the user, such as that a test split was left out
-    revision: str | None = None  # the commit of a hub dataset
+__all__ = ["Found", "FoundManifest", "find"]
 
 
 def find(name: str, *, pinned_revision: str | None = None) -> Found:
-    """Return the manifests that a file, a folder or a glob stands for.
+    """Return the manifests that a file, a folder, a glob, a brace range or a dataset stands for.
 
     `pinned_revision` is the commit that the last build recorded for this name, which a hub dataset then keeps.
     """
-    return Found([FoundManifest(location) for location in find_manifests([name])])
-
-
-def find_manifests(names: Sequence[str]) -> list[str]:
-    """Expand folders and globs. A file that is named twice is read once."""
-    paths: list[str] = []
-    for name in map(locations.checked_argument, names):
-        is_folder, found = _local_matches(name) if locations.is_local(name) else _remote_matches(name)
-        if is_folder:
-            found = [path for path in found if _is_manifest(os.path.basename(path))]
-        if not found and is_folder:
-            raise UsageError(
-                f"The folder {name} holds no file that ends in {', '.join(_suffixes())}. Name the manifest itself."
-            )
-        if not found:
-            raise UsageError(f"There is no manifest at {name}. Check the path.")
-        if len(found) > 1:
-            refuse_held_out(name, found)
-        paths += sorted(found)
-    return list({locations.absolute(path): path for path in paths}.values())
-
-
-def _suffixes() -> tuple[str, ...]:
-    return tuple(sorted(suffix for kind in INPUTS.values() for suffix in kind.suffixes))
-
-
-def _is_manifest(name: str) -> bool:
-    has_suffix = name.lower().removesuffix(".gz").endswith(_suffixes())
-    return has_suffix and not name.startswith(".") and name not in _NOT_MANIFESTS
-
-
-def _local_matches(name: str) -> tuple[bool, list[str]]:
-    if os.path.isdir(name):
-        return True, [os.path.join(name, entry) for entry in os.listdir(name)]
-    return False, [name] if os.path.exists(name) else glob.glob(name, recursive=True)
-
-
-def _remote_matches(name: str) -> tuple[bool, list[str]]:
+    name = locations.checked_argument(name)
     if locations.scheme_of(name) in locations.HTTP:
         raise UsageError(f"{locations.redacted(name)}: a manifest is not read over http(s). Download it first.")
-    storage = locations.filesystem(name)
-    with locations.storage_errors(name):
-        try:
-            if storage.info(name)["type"] == "file":
-                return False, [name]
-            return True, [locations.listed_location(name, path) for path in storage.ls(name, detail=False)]
-        except FileNotFoundError:
-            return False, [locations.listed_location(name, path) for path in storage.glob(name)]
+    found = _on_the_hub(name, pinned_revision) if name.startswith(hub.PREFIX) else _at(name)
+    for manifest in found.manifests:
+        refuse_lfs_pointer(manifest.location)
+    return with_media_beside(found)
+
+
+def _at(name: str) -> Found:
+    kind = listing.kind_at(name)
+    if kind == "file":
+        return Found([FoundManifest(name)])
+    if kind is None and (names := braces.expanded(name)) != [name]:
+        return _in_range(name, names)
+    if kind is None and (paths := listing.matches(name)):
+        refuse_held_out(name, paths)
+        return _each_of(paths)
+    return _in_folder(name) if kind == "folder" else _config_of_clone(name)
+
+
+def _each_of(names: list[str]) -> Found:
+    """Join what several names stand for. One that is named like a manifest is not asked after again."""
+    files = {name for name in manifests_among(names) if not glob.has_magic(name)}
+    parts = [Found([FoundManifest(name)]) if name in files else _at(name) for name in names]
+    manifests = [manifest for part in parts for manifest in part.manifests]
+    return Found(manifests, [note for part in parts for note in part.notes])
+
+
+def _in_range(name: str, names: list[str]) -> Found:
+    """One listing of each folder tells of its shards, where asking after each would take thousands of requests."""
+    shards: set[str] = set()
+    for folder in {os.path.dirname(each) for each in names if not glob.has_magic(each)}:
+        if listing.kind_at(folder or ".") == "folder":
+            shards.update(os.path.join(folder, entry) for entry in listing.names_in(folder or "."))
+    if missing := [each for each in names if each not in shards and not glob.has_magic(each)]:
+        raise UsageError(f"{name} takes in {some_of(missing)}, which cannot be found. Fetch it, or correct the range.")
+    return _each_of(names)
+
+
+def _in_folder(name: str) -> Found:
+    """A folder within a clone may have a config's name, and then the card says which of its files are which."""
+    folder = DataFolder(name, name)
+    root, own_name = os.path.split(locations.absolute(name))
+    if not folder.has_own_manifests():
+        configs: list[Config] = []
+        with suppress(UsageError, OSError):  # What lies above the folder need be neither sound nor readable.
+            configs = read_configs(root) or []
+        if config := _named(configs, own_name):
+            return DataFolder(root, root).find_config(config)
+    return folder.find()
+
+
+def _config_of_clone(name: str) -> Found:
+    root, own_name = os.path.split(name.rstrip("/"))
+    configs = (read_configs(root or ".") or []) if not root.endswith(":") else []
+    if config := _named(configs, own_name):
+        return DataFolder(root or ".", root or ".").find_config(config)
+    fix = (
+        f"If you mean a config of that dataset: {choice_among(configs, root or '.')}" if configs else "Check the path."
+    )
+    raise UsageError(f"There is no manifest at {name}. {fix}")
+
+
+def _named(configs: list[Config], name: str) -> Config | None:
+    return next((config for config in configs if config.name == name), None)
+
+
+def _on_the_hub(name: str, pinned_revision: str | None) -> Found:
+    resolved = hub.resolve(name, pinned_revision)
+    newest = f"{hub.PREFIX}{resolved.dataset}@main"
+    if listing.kind_at(resolved.root) is None:
+        fix = f"For its newest commit, write {newest}" if resolved.is_pinned else "Check the name and the revision"
+        raise UsageError(f"The hub has no {resolved.root}. {fix}; or log in, if the dataset is gated or private.")
+    location = listing.joined(resolved.root, resolved.path)
+    is_folder = listing.kind_at(location) == "folder"
+    configs = (read_configs(resolved.root) or []) if is_folder or "/" not in resolved.path else []
+    if config := _named(configs, resolved.path):
+        found = DataFolder(resolved.root, resolved.root).find_config(config)
+    elif is_folder:
+        found = DataFolder(location, name).find_dataset([] if resolved.path else configs)
+    else:
+        found = _at(location)
+    notes = [f"{name} stays at commit {resolved.commit[:12]}, as in the last build. {newest} names the newest."]
+    return replace(found, notes=found.notes + (notes if resolved.is_pinned else []), revision=resolved.commit)

@@ -4,6 +4,7 @@ import os
 import re
 
 from mmprep.errors import UsageError
+from mmprep.inputs.found import some_of
 
 _SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training", "trainval", "trainset"), "train"),
@@ -12,30 +13,38 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(("holdout", "heldout"), "validation"),
 }
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_SHOWN = 3
 
 
 def refuse_held_out(name: str, paths: list[str]) -> None:
     """Raise if `paths`, which the folder or glob `name` stands for, mix a held-out split with anything else."""
-    shared_folder = os.path.commonprefix(paths).rpartition("/")[0]
-    own_parts = {path: path[len(shared_folder) :].strip("/") for path in sorted(paths)}
-    has_train = any(_split_of(part, anywhere=True) == "train" for part in own_parts.values())
-    splits = {path: _split_of(part, anywhere=has_train) for path, part in own_parts.items()}
-    held_out = [path for path, split in splits.items() if split not in (None, "train")]
-    if not held_out or len(set(splits.values())) == 1:
+    held_out = held_out_among(paths)
+    if not held_out:
         return
-    shown = ", ".join(own_parts[path] for path in held_out[:_SHOWN])
-    more = f" and {len(held_out) - _SHOWN:,} more" if len(held_out) > _SHOWN else ""
-    example = next((path for path, split in splits.items() if split in (None, "train")), held_out[0])
+    example = next((path for path in sorted(paths) if path not in held_out), min(held_out))
     raise UsageError(
-        f"{name} takes in files that are named as held-out data ({shown}{more}), and they would be trained on. "
-        f"Name the files to use, such as {example}, or give a glob that matches only those. "
+        f"{name} takes in files that are named as held-out data ({some_of(list(held_out.values()))}), and they would "
+        f"be trained on. Name the files to use, such as {example}, or give a glob that matches only those. "
         "A held-out file is read if you name it."
     )
 
 
+def held_out_among(paths: list[str]) -> dict[str, str]:
+    """Return the held-out paths, each with its part below the shared folder. If all are of one split, none is."""
+    shared_folder = os.path.commonprefix(paths).rpartition("/")[0]
+    own_parts = {path: path[len(shared_folder) :].strip("/") for path in sorted(paths)}
+    has_train = any(_split_of(part, anywhere=True) == "train" for part in own_parts.values())
+    splits = {path: _split_of(part, anywhere=has_train) for path, part in own_parts.items()}
+    if len(set(splits.values())) == 1:
+        return {}
+    return {path: own_parts[path] for path, split in splits.items() if split not in (None, "train")}
+
+
 def _split_of(path: str, *, anywhere: bool) -> str | None:
-    """Return the split that a path's name states, or else that of the nearest folder which states one.
+    return _SPLIT_OF_WORD.get(split_word(path, anywhere=anywhere) or "")
+
+
+def split_word(path: str, *, anywhere: bool = True) -> str | None:
+    """Return the word by which a path's name states a split, or else that of the nearest folder which states one.
 
     Unless `anywhere` is set, only a name's first and last word count, which lets "unit_test_writing.jsonl" pass.
     """
@@ -43,7 +52,6 @@ def _split_of(path: str, *, anywhere: bool) -> str | None:
     stem = name.removesuffix(".gz").rsplit(".", 1)[0]
     for part in (stem, *reversed(folders)):
         words = [word.lower() for word in _WORD.findall(part) if word != "of"]  # as in test-00000-of-00002
-        stated = [_SPLIT_OF_WORD.get(word) for word in (words if anywhere else words[:1] + words[-1:])]
-        if any(stated):
-            return next(filter(None, reversed(stated)))
+        if stated := [word for word in (words if anywhere else words[:1] + words[-1:]) if word in _SPLIT_OF_WORD]:
+            return stated[-1]
     return None

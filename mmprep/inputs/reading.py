@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from mmprep import locations
 from mmprep.errors import BuildError
+from mmprep.inputs import listing
 from mmprep.inputs.base import OpenManifest, Slice
 from mmprep.inputs.records import Record
 from mmprep.inputs.registry import INPUTS
@@ -38,6 +39,9 @@ class ManifestSlice:
 def slices_of(location: str, max_rows: int = SLICE_ROWS, *, workers_see_it: bool = True) -> Iterator[ManifestSlice]:
     """Yield a manifest's slices, as it is streamed. All are of one state of the file, or else this raises."""
     try:
+        if listing.kind_at(location) == "folder":
+            yield from _slices_of_folder(location, max_rows)
+            return
         with open_watched(location) as (file, check_unchanged):
             is_gzipped = file.peek(2).startswith(_GZIP_SIGNATURE)
             stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if is_gzipped else file
@@ -55,6 +59,12 @@ def slices_of(location: str, max_rows: int = SLICE_ROWS, *, workers_see_it: bool
         ) from error
     except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
         raise BuildError(f"{location} cannot be read to its end: {error}. Write or copy the manifest again.") from error
+
+
+def _slices_of_folder(location: str, max_rows: int) -> Iterator[ManifestSlice]:
+    folder = OpenManifest(location, io.BytesIO(), b"", is_folder=True)
+    name = next(name for name in INPUTS if INPUTS[name].recognises(folder))
+    return (ManifestSlice(location, name, piece, None) for piece in INPUTS[name].slices(folder, max_rows))
 
 
 def _container(location: str) -> bytes | None:

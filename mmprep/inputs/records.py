@@ -50,7 +50,19 @@ class ValueRecord:
         return _checked(self.values, self.text)
 
 
-Record = TextRecord | ValueRecord
+@dataclass(frozen=True)
+class BrokenRecord:
+    """An input has found that this row cannot be read. `text` is what the rejects show of it."""
+
+    line: int
+    text: str
+    error: RowError
+
+    def fields(self) -> dict[str, Any]:
+        raise self.error
+
+
+Record = TextRecord | ValueRecord | BrokenRecord
 
 
 def row_hash(text: str) -> int:

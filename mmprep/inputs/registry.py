@@ -6,6 +6,7 @@ from mmprep.registry import Registry
 INPUTS: Registry[Input] = Registry(
     "input",
     {
+        "sidecars": "mmprep.inputs.sidecars:SIDECARS",  # It takes folders, whatever they are called, so it is first.
         "parquet": "mmprep.inputs.parquet:PARQUET",
         "json": "mmprep.inputs.json_array:JSON",
         "jsonl": "mmprep.inputs.jsonl:JSONL",  # It recognises everything, so it stays last.

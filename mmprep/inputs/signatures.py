@@ -1,7 +1,9 @@
 """A file that no input reads is recognised by its first bytes, so that the user is told what it is."""
 
+import os
 import re
 
+from mmprep.errors import UsageError
 from mmprep.inputs.base import OpenManifest
 from mmprep.inputs.json_text import opening_text
 
@@ -32,6 +34,9 @@ _SIGNATURES = (
     (rb"RIFF....WAVE|fLaC|OggS|ID3[\x02-\x04]|\xff[\xfb\xf3\xf2\xf1]|....ftypM4A", "an audio file", _LIST),
     (rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI |FLV\x01", "a video", _LIST),
 )
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_LFS_POINTER_BYTES = 1024
+_LFS_FAULT = "it is a Git LFS pointer, and not the file itself. Run `git lfs pull` in the clone."
 _ROW_START = re.compile(r'^\s*\{\s*"', re.MULTILINE)
 _CONTROL_CHARACTER = re.compile("[\x01-\x08]")  # Zeros are left out: a text file may have a hole of them.
 
@@ -40,6 +45,8 @@ def foreign_format(manifest: OpenManifest) -> str | None:
     """Say what the manifest is and what to do about it, if it is a binary file. Return None for text."""
     if manifest.head.startswith(b'{"'):
         return None
+    if manifest.head.startswith(_LFS_POINTER):
+        return _LFS_FAULT
     for pattern, what, fix in _SIGNATURES:
         if re.match(pattern, manifest.head, re.DOTALL):
             return f"it is {what}, which is not read as a manifest. {fix}."
@@ -48,3 +55,11 @@ def foreign_format(manifest: OpenManifest) -> str | None:
     if not has_rows and _CONTROL_CHARACTER.search(text):
         return f"it is a binary file of an unknown kind, which is not read as a manifest. {_EXPORT}."
     return None
+
+
+def refuse_lfs_pointer(location: str) -> None:
+    """Raise for a file that a clone without Git LFS has left as a pointer, before hours are spent on the others."""
+    if os.path.isfile(location) and os.path.getsize(location) < _LFS_POINTER_BYTES and os.access(location, os.R_OK):
+        with open(location, "rb") as file:
+            if file.read().startswith(_LFS_POINTER):
+                raise UsageError(f"{location}: {_LFS_FAULT}")

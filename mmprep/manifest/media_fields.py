@@ -14,7 +14,7 @@ Listed = dict[Kind, list[MediaRef]]
 
 
 def _spellings(*nouns: str) -> tuple[str, ...]:
-    endings = ("path", "paths", "file", "files", "filename", "filepath", "url", "urls")
+    endings = ("path", "paths", "file", "files", "filename", "file_name", "file_names", "filepath", "url", "urls")
     return tuple(f"{noun}_{ending}" for noun in nouns for ending in endings)
 
 
@@ -23,7 +23,7 @@ _OTHER_KEYS: dict[Kind, tuple[str, ...]] = {
     "video": _spellings("video"),
     "audio": _spellings("audio", "wav"),
 }
-_KEYS_OF_ANY_KIND = ("file_name", "filename", "file", "file_path", "filepath", "path", "media_path")
+_KEYS_OF_ANY_KIND = ("file_name", "file_names", "filename", "file", "file_path", "filepath", "path", "media_path")
 _NUMBERED_KEY = re.compile(r"image_?(\d{1,3})")  # as in MMMU
 _ALL_OTHER_KEYS = frozenset(
     (*(key for keys in _OTHER_KEYS.values() for key in keys), *_KEYS_OF_ANY_KIND, "image1", "image_1", "image_0")

@@ -18,10 +18,11 @@ from mmprep.executors.base import Executor, Job, Lost
 from mmprep.executors.supervision import run_bisecting, run_or_stop
 from mmprep.hashing import key_of
 from mmprep.inputs.base import SLICE_BYTES
+from mmprep.inputs.media_beside import path_beside
 from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, slices_of
 from mmprep.inputs.records import Record, ValueRecord, row_hash
 from mmprep.inputs.sources import Source, SourceFiles
-from mmprep.locations import is_local, parent_of, path_bytes, redacted, storable
+from mmprep.locations import is_local, parent_of, path_bytes, path_text, redacted, storable
 from mmprep.manifest.parsed import ParsedRow
 from mmprep.media.members import content_of
 from mmprep.media.types import Address, MediaSource, Member, SourceKind
@@ -44,6 +45,7 @@ class _Origin(msgspec.Struct, frozen=True):
     folder: bytes  # of the manifest, which a worker on another machine could not work out
     is_validation: bool
     source: Source
+    media_folder: bytes | None  # See `FoundManifest`.
 
 
 _Slices = list[tuple[ManifestSlice, _Origin]]  # those of one fragment
@@ -126,7 +128,9 @@ def _slices(sources: list[SourceFiles], limit: int | None, unseen: set[str]) -> 
     rows_left = limit
     for source, manifest in ((files.source, manifest) for files in sources for manifest in files.manifests):
         location, most_rows = manifest.location, min(SLICE_ROWS, rows_left or SLICE_ROWS)
-        origin = _Origin(storable(location), path_bytes(parent_of(location)), manifest.split == "validation", source)
+        media_folder = path_bytes(manifest.media_folder) if manifest.media_folder and not source.media_roots else None
+        is_validation = manifest.split == "validation"
+        origin = _Origin(storable(location), path_bytes(parent_of(location)), is_validation, source, media_folder)
         for piece in slices_of(location, most_rows, workers_see_it=location not in unseen):
             if rows_left is not None:
                 if piece.slice.rows >= rows_left:
@@ -270,9 +274,9 @@ def _take_sources(parsed: ParsedRow[Any], origin: _Origin, inline: _Inline) -> l
     for number, ref in enumerate(parsed.media):
         for source in ref.sources:
             if source.data is None:
-                sources.append(
-                    msgspec.structs.replace(source, manifest_folder=origin.folder, roots=origin.source.media_roots)
-                )
+                path = path_beside(path_text(origin.media_folder), source.path) if origin.media_folder else source.path
+                roots = origin.source.media_roots
+                sources.append(msgspec.structs.replace(source, path=path, manifest_folder=origin.folder, roots=roots))
             else:
                 sources.append(inline.source(source.kind, source.data))
         kinds_alone = tuple(MediaSource(source.kind) for source in ref.sources)

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 from mmprep.errors import UsageError
-from mmprep.inputs.finding import find_manifests
+from mmprep.inputs.finding import find
 from mmprep.inputs.reading import read_records
 from tests.support.media import chirp, scene, write_sound, write_video
 from tests.support.rows import chat, write_rows
@@ -47,6 +47,10 @@ def test_a_binary_file_is_refused_as_what_it_is(tmp_path):
 def test_a_broken_first_line_costs_only_itself(tmp_path):
     (path := tmp_path / "a.jsonl").write_bytes(b'\x01\x02\x00\n{"a": 1}\n')
     assert len(list(read_records(str(path)))) == 2
+
+
+def find_manifests(names):
+    return [manifest.location for name in names for manifest in find(name).manifests]
 
 
 def touch(folder, names):

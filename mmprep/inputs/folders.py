@@ -1,0 +1,219 @@
+"""A folder stands for its own manifests, for the splits of a dataset, or for the media in it."""
+
+import codecs
+import os
+import re
+from dataclasses import replace
+from functools import cached_property
+
+from mmprep.errors import UsageError
+from mmprep.inputs import listing
+from mmprep.inputs.dataset_card import Config, default_config, read_configs
+from mmprep.inputs.dataset_splits import (
+    Splits,
+    configured_splits,
+    found_in,
+    saved_splits,
+    sharded_splits,
+    splits_by_name,
+)
+from mmprep.inputs.file_names import chosen_among, is_first_choice, is_metadata, manifests_among, suffixes
+from mmprep.inputs.found import Found, FoundManifest, some_of
+from mmprep.inputs.held_out import held_out_among, refuse_held_out, split_word
+from mmprep.inputs.sidecar_pairs import Pairing, pair_up
+from mmprep.locations import absolute
+
+_HEAD_BYTES = 1 << 16
+_SECOND_OBJECT = re.compile(rb"\}[ \t\r]*\n\s*\{")  # Within one object, a comma would stand between them.
+
+
+class DataFolder:
+    """This is a folder that the user has named, as `name`. It is listed no further than it has to be."""
+
+    def __init__(self, location: str, name: str) -> None:
+        self.location, self.name = location, name
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return listing.names_in(self.location)
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        return listing.Tree(self.location).paths
+
+    @cached_property
+    def _pairing(self) -> Pairing:
+        return pair_up(self._paths)
+
+    def find(self) -> Found:
+        """Read a folder that may or may not be a dataset's. Manifests that lie in it come before all else."""
+        if self.has_own_manifests():
+            return self.own_manifests()
+        if splits := saved_splits(self.location, self._names):
+            return found_in(self.location, splits)
+        configs = read_configs(self.location)
+        if configs is not None:
+            return self.find_dataset(configs)
+        own = [name for name in manifests_among(self._names) if not self._is_one_object(name)]
+        if not any(map(is_first_choice, own)) and (splits := sharded_splits(self.location)):
+            return found_in(self.location, splits)
+        if any(map(is_first_choice, own)):
+            return self._plain(self._preferred)  # This refuses their mix of splits.
+        if own:
+            return self._plain(chosen_among(own, self.name))
+        return self._of_media() or self._plain(self._preferred)
+
+    def find_dataset(self, configs: list[Config]) -> Found:
+        """Read the folder as the top of a Hugging Face dataset, or as a part of one."""
+        if configs:
+            found = self.find_config(default_config(configs, self.name))
+            others = [config.name for config in configs if not config.is_default] if len(configs) > 1 else []
+            note = f"{self.name}: only its default config is read, and not {some_of(others)}."
+            return replace(found, notes=[note, *found.notes]) if others else found
+        if splits := saved_splits(self.location, self._names) or sharded_splits(self.location):
+            return found_in(self.location, splits)
+        self._refuse_script()
+        return self._of_media() or found_in(self.location, self._named_splits())
+
+    def find_config(self, config: Config) -> Found:
+        folder = DataFolder(listing.joined(self.location, config.folder), listing.joined(self.name, config.folder))
+        if listing.kind_at(folder.location) != "folder":
+            raise UsageError(f"{self.name} lacks {config.folder}, which its card lists. Download the whole dataset.")
+        if not config.patterns:
+            return folder.find_dataset([])
+        return found_in(folder.location, configured_splits(folder.location, config))
+
+    @cached_property
+    def _preferred(self) -> list[str]:
+        return list(filter(is_first_choice, self._names))
+
+    def has_own_manifests(self) -> bool:
+        """Say whether JSON or Parquet files of rows lie directly in the folder, with no held-out one among others."""
+        return not all(map(self._is_one_object, self._preferred)) and not held_out_among(self._preferred)
+
+    def own_manifests(self) -> Found:
+        found = self._plain(self._preferred)
+        try:
+            configs = read_configs(self.location)
+        except UsageError:
+            configs = None  # The files do not depend on it.
+        if not configs:
+            return found
+        note = (
+            f"{self.name}: the files directly in it are read, whatever splits its README.md describes. "
+            f"To follow that, name a config, as in {listing.joined(self.name, configs[0].name)}."
+        )
+        return replace(found, notes=[*found.notes, note])
+
+    def _is_one_object(self, name: str) -> bool:
+        """Say whether a file is a single JSON object, as settings and sidecars are, and so not a list of rows."""
+        if not name.lower().endswith(".json"):
+            return False
+        if name in self._json_sidecars:
+            return True
+        location = listing.joined(self.location, name)
+        return listing.kind_at(location) == "file" and not _has_rows(listing.start_of(location, _HEAD_BYTES))
+
+    @cached_property
+    def _json_sidecars(self) -> set[str]:
+        """The first JSON file that is named like a media file speaks for all such, since there may be a million."""
+        pairs = [pair for pair in pair_up(self._names).pairs if pair.media and pair.fields]
+        if not pairs:
+            return set()
+        head = listing.start_of(listing.joined(self.location, pairs[0].fields[0]), _HEAD_BYTES)
+        return set() if _has_rows(head) else {name for pair in pairs for name in pair.fields}
+
+    def _plain(self, names: list[str]) -> Found:
+        if not names:
+            raise self._nothing_to_read()
+        paths = [os.path.join(self.location, name) for name in names]
+        refuse_held_out(self.name, paths)
+        notes = []
+        if others := sorted(set(manifests_among(self._names)) - set(names)):
+            notes.append(f"{self.name}: {some_of(names)} is read, and not {some_of(others)}. What you name is read.")
+        held_out = [
+            name for name in self._names if "." not in name and split_word(name) in ("test", "val", "validation")
+        ]
+        if held_out and any(map(is_metadata, names)):
+            notes.append(f"{self.name}: every row of {some_of(names)} is read, also those for {some_of(held_out)}.")
+        return Found([FoundManifest(path) for path in paths], notes)
+
+    def _of_media(self) -> Found | None:
+        """Return the metadata files of an imagefolder and its like, or else the folders of media with sidecars."""
+        if metadata := list(filter(is_metadata, self._paths)):
+            return self._by_split(splits_by_name(chosen_among(metadata, self.name)), self._unlisted(metadata))
+        pairs = self._pairing.pairs
+        if not any(pair.media and pair.sidecars for pair in pairs) or self._sidecars_are_manifests():
+            return None
+        notes = []
+        if others := self._pairing.others:
+            notes.append(f"{self.name}: these are neither media nor sidecars, and are left out: {some_of(others)}.")
+        tops = sorted({pair.name.rpartition("/")[0].partition("/")[0] for pair in pairs})
+        is_split = len(tops) > 1 and all(top and split_word(top) == top.lower() for top in tops)
+        for top in tops if is_split else [""]:
+            folders = {os.path.dirname(pair.name) for pair in pairs if not top or pair.name.startswith(f"{top}/")}
+            refuse_held_out(self.name, [f"{listing.joined(self.location, folder).rstrip('/')}/" for folder in folders])
+        found = (
+            self._by_split(splits_by_name(tops), notes) if is_split else Found([FoundManifest(self.location)], notes)
+        )
+        return replace(
+            found, manifests=[replace(each, media_folder=absolute(each.location)) for each in found.manifests]
+        )
+
+    def _sidecars_are_manifests(self) -> bool:
+        """JSON files that each name their own media are whole rows, and need nothing from the folder."""
+        pairs = [pair for pair in self._pairing.pairs if pair.media and pair.sidecars]
+        if any(pair.texts or "/" in pair.name for pair in pairs):
+            return False
+        head = listing.start_of(listing.joined(self.location, pairs[0].fields[0]), _HEAD_BYTES)
+        return os.fsencode(pairs[0].media[0]) in head
+
+    def _unlisted(self, metadata: list[str]) -> list[str]:
+        """Return a note on the media that has no metadata file in its folder or above it."""
+        covered = tuple(path.removesuffix(os.path.basename(path)) for path in metadata)
+        media = [path for pair in self._pairing.pairs for path in pair.media if not path.startswith(covered)]
+        return (
+            [f"{self.name}: no metadata file lies with {some_of(media)}; unlisted media is left out."] if media else []
+        )
+
+    def _by_split(self, splits: Splits, notes: list[str]) -> Found:
+        found = found_in(self.location, splits)
+        return replace(found, notes=[*found.notes, *notes])
+
+    def _named_splits(self) -> Splits:
+        manifests = manifests_among(self._paths)
+        candidates = [path for path in manifests if not self._is_one_object(path)] or manifests
+        if not candidates:
+            raise self._nothing_to_read()
+        return splits_by_name(chosen_among(candidates, self.name))
+
+    def _refuse_script(self) -> None:
+        """`datasets` took a script for a dataset's own if it had the dataset's name. A clone may have another."""
+        own_name = os.path.basename(os.path.abspath(self.location)).partition("@")[0]
+        for name in self._names:
+            if name.endswith(".py") and (
+                name == f"{own_name}.py"
+                or b"BasedBuilder" in listing.start_of(listing.joined(self.location, name), _HEAD_BYTES)
+            ):
+                raise UsageError(
+                    f"{self.name} is made by its script {name}, and mmprep runs no dataset's code. Give the hub's "
+                    "Parquet copy, hf://datasets/OWNER/NAME@refs/convert/parquet/CONFIG, if there is one; or load it "
+                    "yourself and give the folder that save_to_disk writes; or name its data files."
+                )
+
+    def _nothing_to_read(self) -> UsageError:
+        self._refuse_script()
+        if media := [path for pair in self._pairing.pairs for path in pair.media]:
+            return UsageError(
+                f"The folder {self.name} holds media, such as {media[0]}, but no text for it. Put a .txt file of the "
+                "same name beside each, or a metadata.csv with a file_name column, or name the manifest itself."
+            )
+        return UsageError(
+            f"The folder {self.name} holds no file that ends in {', '.join(suffixes())}. Name the manifest itself."
+        )
+
+
+def _has_rows(head: bytes) -> bool:
+    """Say whether a JSON file is an array, or has several objects. What is not UTF-8 is left to its reader."""
+    text = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    return not text.startswith(b"{") or b"\0" in text or bool(_SECOND_OBJECT.search(text))
