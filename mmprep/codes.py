@@ -24,6 +24,7 @@ class Reason(_Code):
     """A reason says why a row was rejected."""
 
     BAD_JSON = "bad_json", "The line is not JSON"
+    BAD_CSV = "bad_csv", "The row of a CSV file has a stray quote, or more or fewer cells than the header"
     BAD_ENCODING = "bad_encoding", "The line is not UTF-8"
     ROW_TOO_LARGE = "row_too_large", "The row is over 256 MiB, or nested over 100 levels"
     UNKNOWN_SHAPE = "unknown_shape", "The row's keys fit no known shape"
@@ -126,6 +127,7 @@ class WarningCode(_Code):
         "field_ignored",
         "The row has a field that may change its meaning, and nothing used it",
     )
+    LINES_JOINED = "lines_joined", "A quoted cell of a CSV file spans lines that each look like a row"
     CAPTION_ASKS = "caption_asks", "A `text` that ends like a question is trained on as a caption"
     NO_GROUND_TRUTH = (
         "no_ground_truth",

@@ -6,7 +6,7 @@ from typing import IO
 from mmprep.errors import UsageError
 from mmprep.inputs import records
 from mmprep.inputs.base import OpenManifest, Slice
-from mmprep.inputs.json_text import BLOCK_CHARACTERS, JsonText, opening_text
+from mmprep.inputs.json_text import BLOCK_CHARACTERS, JsonText
 from mmprep.inputs.signatures import foreign_format
 
 _AROUND_A_ROW = " \t\r\n\ufeff\x1a"  # Files that were joined have a BOM, or DOS's end mark, in the middle.
@@ -21,9 +21,6 @@ class JsonLines(JsonText):
     def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
         if what := foreign_format(manifest):
             raise UsageError(f"{manifest.location}: {what}")
-        is_named_as_csv = manifest.location.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
-        if is_named_as_csv and not opening_text(manifest).startswith(("{", "[")):
-            raise UsageError(f"{manifest.location}: CSV is not read. Save its rows as JSONL or Parquet.")
         return super().slices(manifest, max_rows)
 
     def row_texts(self, text: IO[str], location: str) -> Iterator[tuple[int, str]]:

@@ -25,7 +25,7 @@ _OTHER_KEYS: dict[Kind, tuple[str, ...]] = {
 }
 _KEYS_OF_ANY_KIND = ("file_name", "file_names", "filename", "file", "file_path", "filepath", "path", "media_path")
 _NUMBERED_KEY = re.compile(r"image_?(\d{1,3})")  # as in MMMU
-_ALL_OTHER_KEYS = frozenset(
+OTHER_TOOLS_KEYS = frozenset(
     (*(key for keys in _OTHER_KEYS.values() for key in keys), *_KEYS_OF_ANY_KIND, "image1", "image_1", "image_0")
 )
 _OUR_KEYS = frozenset(key for kind in KINDS for key in (kind, f"{kind}s"))
@@ -40,7 +40,7 @@ def listed_media(row: Row, turns: list[DraftTurn]) -> Listed:
     listed: Listed = {kind: [] for kind in KINDS}
     if row.renames or row.has_any(_OUR_KEYS):
         listed = {kind: _under_our_keys(row, kind) for kind in KINDS}
-    if row.has_any(_ALL_OTHER_KEYS) and not any(listed.values()) and not _has_media(turns):
+    if row.has_any(OTHER_TOOLS_KEYS) and not any(listed.values()) and not _has_media(turns):
         for kind in KINDS:
             if kind != "video" or not listed["image"]:  # Beside pictures, it may be the video that they came from.
                 listed[kind] = _under_other_keys(row, kind)
@@ -62,7 +62,7 @@ def _under_our_keys(row: Row, kind: Kind) -> list[MediaRef]:
 
 def other_key_for(row: Row, kind: Kind) -> str | None:
     """Return the key, of those that other tools use, under which the row has this kind of media."""
-    if not row.has_any(_ALL_OTHER_KEYS):
+    if not row.has_any(OTHER_TOOLS_KEYS):
         return None
     for key in (*_OTHER_KEYS[kind], *_KEYS_OF_ANY_KIND):
         value = row.peek(key)

@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 from mmprep import jsonvalues
-from mmprep.codes import Reason
+from mmprep.codes import Reason, SampleWarning
 from mmprep.errors import RowError
+from mmprep.manifest.cells import Cells, as_typed, with_json_read
 from mmprep.manifest.values import kind_of, without_nulls
 
 Renames = Mapping[str, str | tuple[str, ...]]  # our name for a field → the row's name, or for media several
@@ -33,6 +34,15 @@ class Row:
         *,
         is_from_table: bool = False,
     ) -> None:
+        self.warnings: tuple[SampleWarning, ...] = ()  # from the file's reader
+        self._is_all_text = isinstance(values, Cells)
+        if isinstance(values, Cells):
+            self.warnings, key_for = values.warnings, values.key_for
+            renames = {
+                ours: key_for(theirs) if isinstance(theirs, str) else tuple(map(key_for, theirs))
+                for ours, theirs in renames.items()
+            }
+            plain_fields, values = list(map(key_for, plain_fields)), with_json_read(values, renames)
         self.values, self.renames = values, renames
         self._plain_fields, self._is_from_table = plain_fields, is_from_table
         self._taken: set[str] = set()
@@ -125,6 +135,10 @@ class Row:
     def as_written(self, value: Any) -> Any:
         """Return a nested value without the nulls that a table's schema has added. In JSON, a null is meant."""
         return without_nulls(value) if self._is_from_table else value
+
+    def as_meant(self, value: Any) -> Any:
+        """Return an unused value as its meaning is judged: in a CSV file, "0" is the number."""
+        return as_typed(value) if self._is_all_text else value
 
     def extras(self) -> dict[str, Any]:
         return {key: value for key, value in self.values.items() if key not in self._taken}

@@ -65,7 +65,7 @@ def judge_meanings(leftovers: list[Leftover], made: Made) -> list[SampleWarning]
     found: dict[Meaning, list[str]] = {}
     for path, key, value, level in leftovers:
         for meaning in meanings_of(key, level):
-            if meaning.holds(value, made) and not made.row.is_plain(path):
+            if meaning.holds(made.row.as_meant(value), made) and not made.row.is_plain(path):
                 found.setdefault(meaning, []).append(path[:_KEY_CHARACTERS])
                 break
     warnings = []

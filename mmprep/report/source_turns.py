@@ -108,6 +108,8 @@ def stated_answer(fields: dict[str, Any], renames: dict[str, Any]) -> SourceTurn
 
 
 def _captioned(caption: Any) -> list[SourceTurn]:
+    if isinstance(caption, str) and caption.lstrip().startswith("[") and caption.rstrip().endswith("]"):
+        raise UnknownShapeError  # In a cell of a CSV file it may be a list.
     return [SourceTurn("user", is_supplied=True, is_untagged=True), _turn("assistant", {"content": caption})]
 
 
@@ -124,6 +126,8 @@ def _instruction(row: dict[str, Any]) -> list[SourceTurn]:
 
 
 def _turn_or_messages(role: str, value: Any, renames: dict[str, Any]) -> list[SourceTurn]:
+    if isinstance(value, str) and value.lstrip().startswith("[") and "{" in value:
+        raise UnknownShapeError  # In a cell of a CSV file it may be turns.
     role_keys = {"role", "from", renames.get("role")}
     if isinstance(value, list) and any(isinstance(item, dict) and role_keys & item.keys() for item in value):
         return _messages(value, renames)

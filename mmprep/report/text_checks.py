@@ -174,7 +174,9 @@ def _check_media_order(row: SourceRow, parsed: ParsedRow[Conversation], turns: l
     for kind in ("image", "video", "audio"):
         listed = fields.get(f"{kind}s") or fields.get(kind) or []
         listed = listed if isinstance(listed, list) else [listed]
-        if is_numbered or not all(isinstance(path, str) and not path.startswith("data:") for path in listed):
+        if is_numbered or not all(
+            isinstance(path, str) and not path.startswith(("data:", "[", "{")) for path in listed
+        ):
             continue
         paths = iter(each.path for ref in parsed.media if ref.kind == kind for each in ref.sources)
         if not all(path in paths for path in listed) and row.recipe.video.preprocessed != "only":

@@ -67,6 +67,7 @@ def _fill(account: RowAccount, values: dict[str, Any], settings: ParseSettings, 
         if error.reason in (Reason.UNKNOWN_SHAPE, Reason.NOTHING_TO_TRAIN):
             judge_meanings(row.leftovers(), Made(row, None, is_trained))  # It may know the real cause.
         raise
+    parsed.warnings += row.warnings
     group = row_group(row, settings.group_by)
     if leftovers := row.leftovers():
         account.unused_fields = unused_keys(leftovers)

@@ -82,9 +82,9 @@ def test_half_a_surrogate_pair_in_utf16_costs_its_row_alone(build):
     assert reasons(build()) == {1: "bad_encoding"}
 
 
-def test_csv_is_named(build, tmp_path):
-    (tmp_path / "a.csv").write_text("problem,answer\nq,a\n")
-    with pytest.raises(UsageError, match="CSV is not read"):
+def test_a_title_above_a_csv_header_is_named(build, tmp_path):
+    (tmp_path / "a.csv").write_text("My data\nproblem,answer\nq,a\n")
+    with pytest.raises(UsageError, match="above the header"):
         build(manifests=[tmp_path / "a.csv"])
 
 

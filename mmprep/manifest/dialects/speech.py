@@ -19,6 +19,12 @@ SHAPES = (("audio_filepath", "text", "offset", "duration", "language"),)
 FIELD_NAMES = (*SHAPES[0], "start", "end", "channel", "target_lang")
 _START_KEYS = ("start", "start_time", "begin_time", "begin", "start_seconds", "audio_start")
 _END_KEYS = ("end", "end_time", "stop", "end_seconds", "audio_end")
+OTHER_KEYS = (  # that are read too, and that a recipe need not map
+    *("sentence", "transcription", "translation", "locale", "lang", "source_lang", "task", "channel_selector"),
+    *("language_code", "lang_code", "src_lang", "source_language", "tgt_lang", "target_language", "taskname"),
+    *_START_KEYS,
+    *_END_KEYS,
+)
 _TRANSLATING = ("translate", "translation", "ast", "s2t_translation")  # values of "task"
 
 

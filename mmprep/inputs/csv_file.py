@@ -1,0 +1,144 @@
+"""A CSV or TSV file has a header, and then one row of cells after another."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+from mmprep import jsonvalues, locations
+from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.errors import BuildError, RowError
+from mmprep.hashing import checksum, key_of
+from mmprep.inputs import records
+from mmprep.inputs.base import SLICE_BYTES, Input, OpenManifest, Slice
+from mmprep.inputs.csv_header import Header, Line, is_a_header, read_header
+from mmprep.inputs.csv_rows import CsvRow, CsvRows
+from mmprep.inputs.json_text import opening_text
+from mmprep.inputs.records import TextRecord
+from mmprep.inputs.signatures import foreign_format
+from mmprep.manifest.cells import Cells, folded
+from mmprep.units import counted
+
+_CLIPS = "clips"  # Common Voice keeps its audio in this folder, and its rows give the bare names.
+_BLANK = " \t\r\n\x1a"
+
+
+@dataclass(frozen=True)
+class CsvRecord(TextRecord):
+    """Its text is its cells as a JSON object, or for a row with a `fault` what was read of it."""
+
+    fault: str = ""
+    doubt: str = ""
+
+    def fields(self) -> dict[str, Any]:
+        if self.fault:
+            raise RowError(Reason.BAD_CSV, self.fault)
+        cells = Cells(super().fields())
+        if self.doubt:
+            cells.warnings = (SampleWarning(WarningCode.LINES_JOINED, self.doubt),)
+        return cells
+
+
+@dataclass(frozen=True)
+class _Content:
+    header: Header
+    has_clips_folder: bool
+    rows: list[CsvRow]
+
+
+class Csv(Input):
+    """A slice carries its rows' cells, since a file with quoted line breaks cannot be entered in the middle."""
+
+    suffixes = (".csv", ".tsv")
+
+    def recognises(self, manifest: OpenManifest) -> bool:
+        start = opening_text(manifest)
+        if start.startswith(("{", "[")) or foreign_format(manifest):
+            return False
+        is_named_so = manifest.location.lower().removesuffix(".gz").endswith(self.suffixes)
+        return is_named_so or (is_a_header(start.splitlines()[0]) if start and "\n{" not in start else False)
+
+    def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
+        csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
+        encoding = json.detect_encoding(manifest.head)
+        # Bytes that are not text become lone surrogates, which reject their own row only.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        text = io.TextIOWrapper(manifest.stream, encoding, errors, newline="")
+        header, lines = read_header(_lines(text, manifest.location), manifest.location)
+        if header is None:
+            return
+        has_clips_folder = header.is_common_voice and _has_clips_folder(manifest.location)
+        rows: list[CsvRow] = []
+        size = 0
+        for row in CsvRows(lines, header, manifest.location):
+            if not any(cell.strip(_BLANK) for cell in row.cells) or _repeats(header, row.cells):
+                continue
+            rows.append(row)
+            size += sum(map(len, row.cells))
+            if len(rows) == max_rows or size > SLICE_BYTES:
+                yield _slice(_Content(header, has_clips_folder, rows), size)
+                rows, size = [], 0
+        if rows:
+            yield _slice(_Content(header, has_clips_folder, rows), size)
+
+    def read(self, content: _Content) -> Iterator[CsvRecord]:
+        return (_record(row, content) for row in content.rows)
+
+
+CSV = Csv()
+
+
+def _lines(text: IO[str], location: str) -> Iterator[Line]:
+    for number, line in enumerate(iter(lambda: text.readline(records.MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > records.MAX_ROW_CHARACTERS:
+            limit = records.MAX_ROW_CHARACTERS >> 20
+            raise BuildError(f"{location}:{number}: the line is over {limit} MiB. Put its media in files.")
+        yield number, line.lstrip("\ufeff")  # Files that were joined have a BOM in the middle.
+
+
+def _repeats(header: Header, cells: list[str]) -> bool:
+    """Files that were joined have their header again in the middle."""
+    if len(cells) != len(header.names) or len(cells) == 1:
+        return False
+    named = ((name, cell) for name, cell in zip(header.names, cells, strict=True) if cell)
+    return all(cell == name or (len(cell) < 2 * len(name) and folded(cell) == folded(name)) for name, cell in named)
+
+
+def _has_clips_folder(location: str) -> bool:
+    folder = f"{locations.parent_of(location)}/{_CLIPS}"
+    if locations.is_local(folder):
+        return os.path.isdir(folder)
+    with locations.storage_errors(folder):
+        return bool(locations.filesystem(folder).isdir(folder))
+
+
+def _slice(content: _Content, size: int) -> Slice:
+    written = jsonvalues.dumps([content.header.names, content.rows]).encode(errors="surrogatepass")
+    stamp = key_of(checksum(written), content.header.is_padded, content.has_clips_folder)
+    return Slice(len(content.rows), size, stamp, content)
+
+
+def _record(row: CsvRow, content: _Content) -> CsvRecord:
+    header = content.header
+    if fault := row.fault or _count_fault(row.cells, header):
+        return CsvRecord(row.line, header.delimiter.join(row.cells).rstrip("\r\n"), fault)
+    cells = (cell.strip(" ") for cell in row.cells) if header.is_padded else row.cells
+    values = {name: cell for name, cell in zip(header.names, cells, strict=True) if cell.strip()}
+    if content.has_clips_folder and "/" not in values.get("path", "/"):
+        values["path"] = f"{_CLIPS}/{values['path']}"
+    return CsvRecord(row.line, jsonvalues.dumps(values), doubt=row.doubt)
+
+
+def _count_fault(cells: list[str], header: Header) -> str:
+    has, wanted = f"the row has {counted(len(cells), 'cell')}", len(header.names)
+    if len(cells) < wanted:
+        return f"{has}, and the header {wanted}. Write empty cells too, and put a cell with a line break in quotes."
+    fix = f"Put a cell that holds {header.delimiter!r} in quotes"
+    if len(cells) > wanted:
+        return f"{has}, and the header {wanted}. {fix}."
+    if not header.names[-1] and any(cell.strip() for name, cell in zip(header.names, cells, strict=True) if not name):
+        return f"the row has a cell in a column that the header does not name. {fix}, or name the column."
+    return ""

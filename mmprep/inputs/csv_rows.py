@@ -1,0 +1,109 @@
+"""The lines of a CSV file become rows. The csv module reads the quotes, and a stray one never swallows other rows."""
+
+import csv
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mmprep.errors import BuildError
+from mmprep.inputs import records
+from mmprep.inputs.csv_header import Header, Line, cells_of
+from mmprep.manifest.media_values import kind_by_suffix
+
+_QUOTED_BY_A_WRITER = re.compile(r'"[^"]*(""[^"]*)+"')
+_FIX = 'Put the whole cell in quotes, and write each quote within it twice: "a ""b"" c"'
+
+
+class CsvRow(NamedTuple):
+    line: int  # on which it starts
+    cells: list[str]
+    fault: str = ""  # why it is rejected; its one cell is then its text
+    doubt: str = ""  # why it gets a warning
+
+
+class CsvRows:
+    """After a fault the reading goes on only if the next row can be told for sure: by a media file in its column."""
+
+    def __init__(self, lines: Iterator[Line], header: Header, location: str) -> None:
+        self._lines, self._header, self._location = lines, header, location
+        self._put_back: Line | None = None
+        self._has_quoting = header.is_quoted or header.delimiter != "\t" or not header.is_common_voice
+
+    def __iter__(self) -> Iterator[CsvRow]:
+        while line := self._next_line():
+            number, text = line
+            if '"' not in text:
+                yield CsvRow(number, self._split(text))
+            elif self._has_quoting:
+                yield self._quoted_row(number, text)
+            else:
+                yield CsvRow(number, list(map(_as_common_voice_means_it, self._split(text))))
+
+    def _next_line(self) -> Line | None:
+        line, self._put_back = self._put_back or next(self._lines, None), None
+        return line
+
+    def _split(self, text: str) -> list[str]:
+        return text.rstrip("\r\n").split(self._header.delimiter)
+
+    def _quoted_row(self, number: int, first: str) -> CsvRow:
+        taken, header = [first], self._header
+        lines = self._lines_of_one_row(number, taken)
+        try:
+            cells = next(csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.is_padded, strict=True))
+        except csv.Error:
+            return self._row_with_stray_quote(number, taken)
+        filled = [text for text in taken if text.strip()]
+        if len(filled) > 1 and all(len(self._split(text)) == len(header.names) > 1 for text in filled):
+            doubt = (
+                f"a quoted cell spans lines {number} to {number + len(taken) - 1}, each of which has as many cells "
+                "as the header; if they are rows of their own, remove the stray quotes"
+            )
+            return CsvRow(number, cells, doubt=doubt)
+        return CsvRow(number, cells)
+
+    def _lines_of_one_row(self, number: int, taken: list[str]) -> Iterator[str]:
+        """Yield the first line, and more while the csv module asks for them, but none that is a row of its own."""
+        yield taken[0]
+        size, media_columns = len(taken[0]), self._media_columns(taken[0])
+        while line := self._next_line():
+            if self._starts_a_row(line[1], media_columns):
+                self._put_back = line
+                return
+            taken.append(line[1])
+            if (size := size + len(line[1])) > records.MAX_ROW_CHARACTERS:
+                raise self._lost(number)
+            yield line[1]
+
+    def _media_columns(self, text: str) -> list[int]:
+        """Return the columns in which a line names media. They count from either end, since a cell may be split."""
+        cells, width = self._split(text), len(self._header.names)
+        places = [place for place, cell in enumerate(cells) if kind_by_suffix(cell.strip('" '))]
+        return [column for place in places for column in (place, place + width - len(cells)) if 0 <= column < width]
+
+    def _starts_a_row(self, text: str, media_columns: list[int]) -> bool:
+        cells = cells_of(text, self._header.delimiter) if media_columns else []
+        return len(cells) == len(self._header.names) and any(kind_by_suffix(cells[at]) for at in media_columns)
+
+    def _row_with_stray_quote(self, number: int, taken: list[str]) -> CsvRow:
+        first = taken[0]
+        if any(text.strip() for text in taken[1:]):
+            raise self._lost(number)
+        if first.count('"') % 2:  # A cell may go on in the next line, which must then not pass for a row.
+            self._put_back = following = self._next_line()
+            if following and not self._starts_a_row(following[1], self._media_columns(first)):
+                raise self._lost(number)
+        if self._header.delimiter == "\t" and not self._header.is_quoted:
+            return CsvRow(number, self._split(first))  # Many programs write TSV with no quoting.
+        return CsvRow(number, [first], fault=f"a quote is not closed, or text follows it. {_FIX}.")
+
+    def _lost(self, number: int) -> BuildError:
+        return BuildError(
+            f"{self._location}:{number}: a quote is not closed, or text follows it, so the rows after it cannot be "
+            f"told apart. {_FIX}."
+        )
+
+
+def _as_common_voice_means_it(cell: str) -> str:
+    """Its quotes are text. Only doubled quotes within quotes show that a program has saved the file again."""
+    return next(csv.reader([cell]))[0] if _QUOTED_BY_A_WRITER.fullmatch(cell) else cell
