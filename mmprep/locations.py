@@ -193,6 +193,17 @@ def describe_object(location: str) -> tuple[int, str]:
     return about["size"], change_mark(about)
 
 
+def describe_objects_in(folder: str) -> list[tuple[str, int, str]]:
+    """Return the location, the size and the mark of each object right under a prefix."""
+    try:
+        with storage_errors(folder):
+            listed = filesystem(folder).ls(folder, detail=True)
+    except FileNotFoundError:
+        return []
+    files = [(listed_location(folder, about["name"]), about) for about in listed if about["type"] == "file"]
+    return [(location, about["size"], change_mark(about)) for location, about in files if location != folder]
+
+
 def change_mark(about: dict[str, Any]) -> str:
     """Return whichever of a client's details of an object changes with its content."""
     return str(next((about[key] for key in _CHANGE_MARKS if about.get(key)), ""))

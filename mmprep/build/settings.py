@@ -1,7 +1,6 @@
 """The options, the recipe and the checkpoint become the settings of one build. Any mistake in them shows here."""
 
 import datetime
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +16,10 @@ from mmprep.families.choosing import checkpoints_named, choose_family
 from mmprep.families.no_model import NoModel
 from mmprep.inputs.sources import SourceFiles, find_sources
 from mmprep.inputs.transform import Transform, read_transform
-from mmprep.locations import checked_argument, is_local
+from mmprep.locations import checked_argument
 from mmprep.manifest.settings import check_parse_settings
 from mmprep.media import decord_backend
+from mmprep.media.archives.opening import check_media_root
 from mmprep.recipe.loading import load_recipe
 from mmprep.recipe.schema import Recipe
 from mmprep.registry import Registry
@@ -128,7 +128,7 @@ def _check_recipe(recipe: Recipe) -> None:
         try:
             check_parse_settings(replace(recipe, fields=source.fields), known_fields=known_fields)
             for root in source.media_roots:
-                _check_media_root(root, "media_root")
+                check_media_root(root, "media_root")
         except UsageError as error:
             raise UsageError(f'The source "{source.name}": {error}') from None
     if recipe.decode.backend == "decord" and not decord_backend.is_available():
@@ -161,13 +161,8 @@ def _check_choice(key: str, name: str, registry: Registry[Any]) -> None:
         raise UsageError(f"The recipe: {key}: {name!r} will not do. Choose one of: {', '.join(registry)}.")
 
 
-def _check_media_root(root: str, title: str) -> None:
-    if is_local(root) and not os.path.isdir(root):
-        raise UsageError(f"{title} {root} is not a folder. Check the path, and that it is mounted.")
-
-
 def _check_folders(options: BuildOptions) -> None:
     for root in map(checked_argument, options.media_roots):
-        _check_media_root(root, "--media-root")
+        check_media_root(root, "--media-root")
     if options.reuse is not None and not any(map(open_folder(options.reuse).exists, (CURRENT, MARKER))):
         raise UsageError(f"--reuse {options.reuse} is not an mmprep dataset. Name the --out of an earlier build.")

@@ -13,7 +13,7 @@ from mmprep.families.base import Family
 from mmprep.manifest.parsed import MediaOptions, MediaRef
 from mmprep.media import limits
 from mmprep.media.timeline import Timeline
-from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, Size, VideoProbe
+from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe
 from mmprep.recipe.schema import AudioSettings, ClipSettings, ImageSettings, MediaSettings, Recipe, VideoSettings
 
 _FRAME_LIST_FPS = 2.0
@@ -137,7 +137,7 @@ def _plan_video(
     family: Family, ref: MediaRef, probe: ImageProbe | VideoProbe, settings: VideoSettings, scale: float
 ) -> tuple[Plan, list[SampleWarning]]:
     if isinstance(probe, ImageProbe):
-        return _plan_frame_list(family, ref, probe.size, settings, scale)
+        return _plan_frame_list(family, ref, probe, settings, scale)
     timeline = Timeline.between(probe, ref.options.start_seconds, ref.options.end_seconds)
     plan, warnings = family.plan_video(timeline, settings, scale)
     warnings += _end_warnings(probe, ref.options)
@@ -220,7 +220,7 @@ def _plan_audio(
 
 
 def _plan_frame_list(
-    family: Family, ref: MediaRef, size: Size, settings: VideoSettings, scale: float
+    family: Family, ref: MediaRef, first: ImageProbe, settings: VideoSettings, scale: float
 ) -> tuple[Plan, list[SampleWarning]]:
     options = ref.options
     fps = options.sample_fps or options.fps
@@ -233,7 +233,7 @@ def _plan_frame_list(
             )
         ]
     )
-    probe = VideoProbe(size, len(ref.sources), fps or _FRAME_LIST_FPS)
+    probe = VideoProbe(first.size, first.frame_count or len(ref.sources), fps or _FRAME_LIST_FPS)
     timeline = Timeline.between(probe, options.start_seconds, options.end_seconds)
     count = min(timeline.frames, settings.num_frames or timeline.frames, settings.max_frames or timeline.frames)
     if count < timeline.frames:

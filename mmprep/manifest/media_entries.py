@@ -14,7 +14,7 @@ from mmprep.manifest.parsed import MediaOptions, MediaRef
 from mmprep.manifest.row import Row
 from mmprep.manifest.values import as_number, kind_of
 from mmprep.media.limits import MAX_SOURCE_FRAMES
-from mmprep.media.types import Kind, MediaSource, SourceKind
+from mmprep.media.types import FRAME_SUFFIXES, Kind, MediaSource, SourceKind
 
 KINDS: tuple[Kind, ...] = ("image", "video", "audio")
 
@@ -50,7 +50,6 @@ ROW_LEVEL_OPTIONS: dict[Kind, tuple[str, ...]] = {
     "video": ("video_fps", "sample_fps", "nframes", "video_start", "video_end"),
     "audio": ("audio_start", "audio_end"),
 }
-_STILLS = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".heic")
 _CHANNEL_NAMES = {"left": 0, "right": 1, "a": 0, "b": 1}
 
 
@@ -71,7 +70,8 @@ def _looks_like_frames(entries: list[Any]) -> bool:
     """Tell one video's frames from several videos. Nothing is opened yet, so only their names can say."""
     names = (entry.get("path") or entry.get("image") if isinstance(entry, dict) else entry for entry in entries)
     return all(
-        isinstance(name, str) and (name.lower().endswith(_STILLS) or name.startswith("data:image/")) for name in names
+        isinstance(name, str) and (name.lower().endswith(FRAME_SUFFIXES) or name.startswith("data:image/"))
+        for name in names
     )
 
 

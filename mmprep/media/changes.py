@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from mmprep import locations
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.media.files import content_id, stamped
+from mmprep.media.files import content_id, restamped
 from mmprep.media.retry import PERMANENT_REASONS
 from mmprep.media.types import MediaFile
 
@@ -70,12 +70,12 @@ class Watch:
             if file.is_inline or file.download is not None:
                 continue
             try:
-                now = stamped(file.kind, file.location)
+                now = restamped(file)
                 if now.stamp != file.stamp:
                     if now.size != file.size or content_id(now) != file.content:
                         raise changed()
-                    self._files[number], are_untouched = replace(file, stamp=now.stamp), False
-            except (FileNotFoundError, NotADirectoryError):
+                    self._files[number], are_untouched = replace(now, content=file.content), False
+            except (FileNotFoundError, NotADirectoryError, RowError):
                 raise changed() from None
         return are_untouched
 

@@ -13,6 +13,7 @@ from mmprep.errors import RowError
 from mmprep.media import decord_backend, tensor_file
 from mmprep.media.audio import decode_audio
 from mmprep.media.container import open_container, video_stream
+from mmprep.media.frame_folders import frames_of
 from mmprep.media.frame_renderer import FrameRenderer
 from mmprep.media.image import animation_frames, decode_image
 from mmprep.media.passes import PASS_BYTES, bounded_passes
@@ -41,7 +42,7 @@ def decode(
     threads: int = 1,
     pass_bytes: int = PASS_BYTES,
 ) -> Iterator[Decoded]:
-    """Yield each plan's array as soon as it is whole. `files` is one file, or the frames of a video.
+    """Yield each plan's array as soon as it is whole. `files` is one file or folder, or the frames of a video.
 
     Damage in one part of a file need not cost the others, so it is raised only after all that can be had is yielded.
     """
@@ -56,6 +57,7 @@ def decode(
         passes = [each for track in tracks.values() for each in bounded_passes(track, pass_bytes)]
         yield from _despite_damage(_decode_audio(files[0], probe, each) for each in passes)
         return
+    files = frames_of(files[0]) if files[0].frame_count else files
     for number, plan in enumerate(plans):
         if plan.kind == "image":
             yield Decoded(number, decode_image(files[0], plan), "pillow", "image")

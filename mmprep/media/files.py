@@ -3,9 +3,10 @@
 import io
 import os
 import posixpath
-import stat
+import zlib
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO
 from urllib.parse import unquote
 
@@ -16,8 +17,14 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.hashing import key_of
 from mmprep.media import http
+from mmprep.media.archives.index import stored_index
+from mmprep.media.archives.listing import normal_name
+from mmprep.media.archives.opening import archive_at
+from mmprep.media.archives.reading import check_crc, open_entry
+from mmprep.media.frame_folders import frame_folder, frames_of
 from mmprep.media.members import hash_state, read_member
-from mmprep.media.types import Download, MediaFile, MediaSource, SourceKind
+from mmprep.media.stamps import stamped, stamped_entry
+from mmprep.media.types import Archive, ArchiveEntry, Download, MediaFile, MediaSource, SourceKind, Storage
 
 NAMELESS_BYTES = 8
 
@@ -34,34 +41,40 @@ class Search:
     current_folder: str = ""
     schemes: frozenset[str] = locations.OBJECT_STORES
     download: Download | None = None  # None refuses http(s)
+    archives: Mapping[str, Archive] = field(default_factory=dict)  # those among the roots, by their location
 
 
-def locate(source: MediaSource, search: Search) -> MediaFile:
-    """Return the file that `source` names, with its stamp."""
+def locate(source: MediaSource, search: Search) -> list[MediaFile]:
+    """Return the file that `source` names, with its stamp, followed by any others of that name in the same archive."""
+    if source.entry is not None:
+        return [stamped_entry(source.kind, source.entry)]
     if source.member is not None:
-        return MediaFile(source.kind, "", source.member.size, member=source.member, stamp=source.member.content)
+        return [MediaFile(source.kind, "", source.member.size, member=source.member, stamp=source.member.content)]
     if source.span is not None:
         stamp = key_of(source.kind, os.path.basename(source.path), source.span)
-        return MediaFile(source.kind, source.path, source.span[1], source.span, stamp=stamp)
+        return [MediaFile(source.kind, source.path, source.span[1], source.span, stamp=stamp)]
     places = _places(source, search)
     for place in places:
         with suppress(FileNotFoundError, NotADirectoryError):
             return _found(source, place, search)
     is_relative = locations.is_local(source.path) and not os.path.isabs(source.path)
     fix = "Fix the path, or name its folder with --media-root" if is_relative else "Fix the path"
+    for archive in [each for each in search.archives.values() if places[0].startswith(f"{each.location}/")]:
+        if index := stored_index(archive.index):
+            fix += f". That archive's members have names such as {locations.path_text(index.name(len(index) // 2))}"
     raise RowError(Reason.MEDIA_MISSING, f"no such file. Tried {', '.join(map(locations.redacted, places))}. {fix}.")
 
 
 def namesakes(source: MediaSource, search: Search, first: MediaFile) -> list[MediaFile]:
     """Return the other files that a relative path names, under later media roots than the one where `first` is."""
-    if len(search.roots) < 2 or first.is_inline or not locations.is_local(source.path):
+    if len(search.roots) < 2 or first.is_inline or source.entry is not None or not locations.is_local(source.path):
         return []
-    found = []
+    found: list[MediaFile] = []
     for root in search.roots:
         places = dict.fromkeys(_joined(root, spelling) for spelling in _spellings(source.path))
         for place in () if first.location in places else places:
             try:
-                found.append(_found(source, place, search))
+                found += [file for file in _found(source, place, search) if file.location != first.location]
                 break
             except (FileNotFoundError, NotADirectoryError):
                 continue
@@ -79,7 +92,18 @@ def ambiguous(other: MediaFile) -> RowError:
     )
 
 
-def _found(source: MediaSource, place: str, search: Search) -> MediaFile:
+def named_twice() -> RowError:
+    return RowError(
+        Reason.MEDIA_AMBIGUOUS,
+        "its archive holds different files under this one name, so either may be meant. "
+        "Write the archive again with only the right one.",
+    )
+
+
+def _found(source: MediaSource, place: str, search: Search) -> list[MediaFile]:
+    for location, archive in search.archives.items():
+        if place.startswith(f"{location}/"):
+            return _in_archive(source.kind, archive, place[len(location) + 1 :])
     if (scheme := locations.scheme_of(place)) in locations.HTTP:
         if search.download is None:
             raise RowError(
@@ -90,25 +114,50 @@ def _found(source: MediaSource, place: str, search: Search) -> MediaFile:
         stamp = key_of(source.kind, place, size, mark)
         download = replace(search.download, path=os.path.join(search.download.path, stamp.hex()))
         size = os.path.getsize(http.fetch(place, download)) if size is None else size
-        return MediaFile(source.kind, place, size, download=download, stamp=stamp)
-    return stamped(source.kind, place)
+        return [MediaFile(source.kind, place, size, download=download, stamp=stamp)]
+    try:
+        return [stamped(source.kind, place)]
+    except (FileNotFoundError, RowError):  # An object store has no folders, so there a folder is not found.
+        if (folder := _frames_at(source.kind, place.rstrip("/"))) is None:
+            raise
+        return [folder]
 
 
-def stamped(kind: SourceKind, place: str) -> MediaFile:
-    """Return the local file or the object as it is now."""
-    marks: tuple[int | str, ...]
-    if locations.is_local(place):
-        found = os.stat(place)
-        if not stat.S_ISREG(found.st_mode):
-            what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe, a socket or a device"
-            raise RowError(Reason.NOT_A_FILE, f"it is {what} ({place}). Name a regular file.")
-        size, marks = found.st_size, (found.st_mtime_ns, found.st_ctime_ns)
-    else:
-        size, mark = locations.describe_object(place)
-        marks = (mark,)
-    # Earlier builds have cached each file's hash under this key, so its form stays.
-    name = place if locations.storable(place) == place else locations.path_bytes(place)
-    return MediaFile(kind, place, size, stamp=key_of((kind, name, size, None, None), *marks))
+def _in_archive(kind: SourceKind, archive: Archive, path: str) -> list[MediaFile]:
+    """Return the members that a path within the archive names, or else the folder of frames that it does."""
+    index = stored_index(archive.index)
+    for name in index.readings(normal_name(locations.path_bytes(path))):
+        if numbers := index.numbers_of(name):
+            return [stamped_entry(kind, index.entry(archive, number)) for number in numbers]
+        if index.numbers_under(name):
+            folder = ArchiveEntry(archive, name, Storage.FOLDER)
+            if frames := _frames_at(kind, folder.location, folder):
+                return [frames]
+            raise RowError(Reason.NOT_A_FILE, f"it is a folder ({folder.location}). Name a regular file.")
+    raise FileNotFoundError(path)
+
+
+def _frames_at(kind: SourceKind, place: str, entry: ArchiveEntry | None = None) -> MediaFile | None:
+    """Return the folder of frames at a place, if there is one and a video is wanted."""
+    if kind not in ("video", "audio") or (folder := frame_folder(place, entry)) is None:
+        return None
+    if kind == "audio":
+        raise RowError(Reason.NO_AUDIO, "it is a folder of frames, which has no audio. Name an audio file.")
+    return folder
+
+
+def restamped(file: MediaFile) -> MediaFile:
+    """Return a file that was located as it is now. In an archive, that is whatever lies at the same address."""
+    entry = file.entry
+    if entry is not None:
+        if (archive := archive_at(entry.archive.location)).stamp == entry.archive.stamp:
+            return file
+        entry = replace(entry, archive=replace(archive, index=entry.archive.index))
+    if not file.frame_count:
+        return stamped(file.kind, file.location) if entry is None else stamped_entry(file.kind, entry)
+    if (folder := frame_folder(file.location, entry)) is None:
+        raise FileNotFoundError(file.location)
+    return folder
 
 
 def _spellings(path: str) -> list[str]:
@@ -142,6 +191,8 @@ def _joined(folder: str, path: str) -> str:
 def open_media(file: MediaFile) -> IO[bytes]:
     if file.download is not None:
         return open(http.fetch(file.location, file.download), "rb")
+    if file.entry is not None:
+        return open_entry(file.entry)
     if file.member is not None:
         return io.BytesIO(read_member(file.kind, file.member))
     if file.span is None:
@@ -152,7 +203,7 @@ def open_media(file: MediaFile) -> IO[bytes]:
 
 
 def is_sampled(file: MediaFile) -> bool:
-    return file.size > _HASH_WHOLE_BYTES[file.kind] and not file.is_inline
+    return file.size > _HASH_WHOLE_BYTES[file.kind] and not file.is_inline and not file.frame_count
 
 
 def content_id(file: MediaFile) -> bytes:
@@ -163,11 +214,16 @@ def content_id(file: MediaFile) -> bytes:
     """
     if file.member is not None:
         return file.member.content
-    state = hash_state(file.kind, file.size)
+    if file.frame_count:
+        return _content_of_frames(frames_of(file))
+    state, crc = hash_state(file.kind, file.size), 0
     with open_media(file) as stream:
         if not is_sampled(file):
             while block := stream.read(1 << 20):
                 state.update(block)
+                crc = crc if file.entry is None else zlib.crc32(block, crc)
+            if file.entry is not None:
+                check_crc(file.entry, crc)
             return state.digest()
         for number in range(_SAMPLED_BLOCKS):
             stream.seek((file.size - _BLOCK_BYTES) * number // (_SAMPLED_BLOCKS - 1))
@@ -175,3 +231,9 @@ def content_id(file: MediaFile) -> bytes:
     nameless = state.digest()[:NAMELESS_BYTES]
     state.update(os.fsencode(os.path.basename(file.location)))
     return nameless + state.digest()[NAMELESS_BYTES:]
+
+
+def _content_of_frames(frames: list[MediaFile]) -> bytes:
+    """The hash starts as the first frame's does, so a folder goes to the same split as a list of its frames."""
+    contents = list(map(content_id, frames))
+    return b"".join(contents[:1])[:NAMELESS_BYTES] + key_of(contents)[NAMELESS_BYTES:]

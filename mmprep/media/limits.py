@@ -9,6 +9,7 @@ MAX_VIDEO_PIXELS = 2**26  # twice 8K
 MAX_SOURCE_FRAMES = 10_000_000  # 92 hours at 30 frames a second
 MAX_SAMPLE_FRAMES = 16_384
 MAX_SAMPLE_BYTES = 4 << 30
+MAX_INFLATED_BYTES = 512 << 20  # of a compressed member of a zip, which is held in memory
 
 
 def check_frame_size(size: Size, limit: int) -> None:

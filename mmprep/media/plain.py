@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,7 +12,8 @@ import av
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageSequence
 
-from mmprep.locations import is_local, open_location
+from mmprep.locations import is_local
+from mmprep.media.plain_places import open_plainly
 from mmprep.media.types import MediaSource
 
 
@@ -23,16 +25,14 @@ def psnr(ours: Any, theirs: Any, peak: float = 255.0) -> float:
 @contextmanager
 def as_file(source: MediaSource, location: str) -> Iterator[str]:
     """Yield a local path to a source's bytes."""
-    if source.data is None and is_local(location):
-        if not os.path.isfile(location):
-            raise FileNotFoundError(location)
+    if source.data is None and is_local(location) and os.path.isfile(location):
         yield location
         return
     with (
         tempfile.NamedTemporaryFile() as copy,
-        io.BytesIO(source.data) if source.data else open_location(location) as original,
+        io.BytesIO(source.data) if source.data else open_plainly(location) as original,
     ):
-        copy.write(original.read())
+        shutil.copyfileobj(original, copy)
         copy.flush()
         yield copy.name
 

@@ -1,14 +1,18 @@
 """Any media file is probed here, by the reader that suits its kind and its first bytes."""
 
+import os
 import re
+
+from msgspec.structs import replace
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media import decord_backend, tensor_file
 from mmprep.media.audio import probe_audio
 from mmprep.media.files import open_media
+from mmprep.media.frame_folders import frames_of
 from mmprep.media.image import animation_times, probe_image
-from mmprep.media.types import MediaFile, Probe, VideoProbe
+from mmprep.media.types import ImageProbe, MediaFile, Probe, VideoProbe
 from mmprep.media.video_probe import probe_video, rate_and_times
 
 _PICTURE_SIGNATURES = (b"GIF8", b"\x89PNG", b"\xff\xd8\xff")
@@ -17,6 +21,9 @@ _PLAYLIST_SIGNATURES = (b"#extm3u", b"ffconcat", b"v=0", b"[playlist]")
 
 
 def probe(file: MediaFile, backend: str) -> Probe:
+    if file.frame_count:
+        first, *_ = map(_probe_frame, frames_of(file))
+        return replace(first, frame_count=file.frame_count)
     if file.kind == "image":
         try:
             return probe_image(file)
@@ -45,6 +52,13 @@ def probe(file: MediaFile, backend: str) -> Probe:
             return decord_backend.probe_video(file)
         except RowError:
             raise error from None
+
+
+def _probe_frame(frame: MediaFile) -> ImageProbe:
+    try:
+        return probe_image(frame)
+    except RowError as error:
+        raise RowError(error.reason, f"its frame {os.path.basename(frame.name)}: {error.message}") from error
 
 
 def may_try_decord(error: RowError, backend: str) -> bool:

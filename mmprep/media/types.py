@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Any, Literal
 
 import msgspec
@@ -16,6 +17,7 @@ Kind = Literal["image", "video", "audio"]
 SourceKind = Literal["image", "video", "audio", "tensor"]
 Size = tuple[int, int]  # height, width
 
+FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".heic")
 IN_PLACE_BYTES = 4096  # A table's values of at least this size are read where they lie. Smaller ones are copied.
 
 
@@ -58,6 +60,50 @@ class Member(Struct, frozen=True, array_like=True):
     content: bytes
 
 
+class Archive(Struct, frozen=True, array_like=True):
+    """This is a zip or a tar, in the state in which it was listed."""
+
+    path: bytes  # as `path_bytes` gives it
+    size: int
+    stamp: bytes
+    index: bytes = b""  # where a media root's index lies, likewise
+
+    @property
+    def location(self) -> str:
+        return path_text(self.path)
+
+
+class Storage(IntEnum):
+    """This says how an archive holds a member. Only the first three can be read. Indexes store these numbers."""
+
+    TAR = 0
+    ZIP_STORED = 1
+    ZIP_DEFLATED = 2
+    OTHER_METHOD = 3
+    ENCRYPTED = 4
+    LINK = 5  # one that is not followed yet, or leads nowhere
+    SPECIAL = 6
+    LOST = 7  # a stretch of a tar whose header is damaged
+    FOLDER = 8
+
+
+class ArchiveEntry(Struct, frozen=True, array_like=True):
+    """This is the address of a file in an archive. Unlike a `Member`, it is hashed and watched as a loose file is."""
+
+    archive: Archive
+    name: bytes
+    storage: Storage
+    offset: int = 0  # of its data in a tar, and of its local header in a zip
+    size: int = 0
+    stored_size: int = 0
+    crc: int = 0
+
+    @property
+    def location(self) -> str:
+        """This path leads through the archive, as in images.zip/cats/1.jpg."""
+        return path_text(self.archive.path + b"/" + self.name)
+
+
 class MediaSource(Struct, frozen=True, omit_defaults=True):
     """A media file as a row names it. `kind` says how to read it."""
 
@@ -68,6 +114,7 @@ class MediaSource(Struct, frozen=True, omit_defaults=True):
     data: bytes | None = None  # Inline media. The read stage moves it to a file, or replaces it with `member`.
     span: tuple[int, int] | None = None  # offset and size in the work file at `path`
     member: Member | None = None
+    entry: ArchiveEntry | None = None  # set if `path` names a file in the row's own tar
 
 
 class Download(Struct, frozen=True, array_like=True):
@@ -89,6 +136,8 @@ class MediaFile(Struct, frozen=True, array_like=True):
     member: Member | None = None
     stamp: bytes = b""  # It changes whenever the file may have.
     content: bytes = b""  # the hash of its content, once that is known
+    entry: ArchiveEntry | None = None  # set if it lies in an archive
+    frame_count: int = 0  # set if it is a folder of frames
 
     @property
     def is_inline(self) -> bool:
@@ -125,6 +174,7 @@ class FrameTable(Struct, frozen=True):
 class ImageProbe(Struct, frozen=True, tag="image", omit_defaults=True):
     size: Size  # upright
     warnings: tuple[SampleWarning, ...] = ()
+    frame_count: int = 0  # set for a folder of frames, whose first this describes
 
 
 class VideoProbe(Struct, frozen=True, tag="video", omit_defaults=True):

@@ -11,7 +11,8 @@ from mmprep.codes import WarningCode
 from mmprep.families.references.base import Reference, SourceMedia
 from mmprep.manifest.parsed import MediaRef
 from mmprep.media import plain
-from mmprep.media.types import Plan
+from mmprep.media.plain_places import plain_frame_paths
+from mmprep.media.types import MediaSource, Plan
 from mmprep.media.views import render_views
 from mmprep.report.findings import Evidence, MismatchError
 
@@ -43,6 +44,12 @@ class MediaCheck:
             ref = MediaRef(ref.kind, ref.sources[1:], ref.options)
         if ref.sources[0].kind == "tensor":
             return self._unreadable(ref, plan, stored, "frames that were saved as a tensor")
+        if ref.kind == "video" and not ref.is_frame_list and (paths := plain_frame_paths(location)):
+            names = [path.rpartition("/")[2] for path in paths]
+            ref, location = (
+                MediaRef("video", tuple(MediaSource("image", name) for name in names), ref.options),
+                paths[0],
+            )
         item = SourceMedia(ref, plan, stored, [], takes_planned_size=plan.kind != "audio" and self._is_resized())
         if ref.is_frame_list:
             return self._frame_files(item, location)

@@ -8,6 +8,7 @@ import numpy as np
 
 from mmprep.codes import Reason
 from mmprep.errors import BuildError, RowError
+from mmprep.media.archives.reading import forget_inflated
 from mmprep.media.changes import Watch
 from mmprep.media.decode import Decoded
 from mmprep.media.decode import decode as decode_plans
@@ -242,6 +243,7 @@ def _run_passes(shared: _Shared, passes: list[_Pass]) -> list[_Failures]:
 def _finish() -> None:
     global _writer
     close_container()
+    forget_inflated()
     writer, _writer = _writer, None
     if writer is not None:
         writer.seal()

@@ -23,12 +23,13 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.hashing import key_of
 from mmprep.media.changes import Watch
-from mmprep.media.files import Search, ambiguous, content_id, is_sampled, locate, namesakes
+from mmprep.media.files import Search, ambiguous, content_id, is_sampled, locate, named_twice, namesakes
 from mmprep.media.probe import probe as probe_file
 from mmprep.media.retry import PERMANENT_REASONS, result_or_error
 from mmprep.media.types import Download, MediaFile, MediaSource
 from mmprep.recipe.schema import DecodeSettings
 from mmprep.reporter import Advance
+from mmprep.stages.archive_roots import ArchiveRoots
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
 from mmprep.store.tables import KEY, KEY_DTYPE, FragmentedTable, distinct, table_of, windows, write_table
@@ -43,6 +44,15 @@ _WINDOW = 50_000
 _LOOKUPS = pa.schema({"key": KEY, "value": pa.large_binary(), "reason": pa.string(), "message": pa.string()})
 
 _Outcomes = dict[MediaFile, bytes | RowError]
+
+
+class _Roots(msgspec.Struct):
+    """The driver decodes only this much of a `MediaSource`."""
+
+    roots: tuple[bytes, ...] = ()
+
+
+_decode_roots = msgspec.msgpack.Decoder(_Roots).decode
 
 
 @dataclass(frozen=True)
@@ -83,12 +93,13 @@ class _Prober:
     def __init__(self, context: Context, search: Search, advance: Advance) -> None:
         self._context, self._advance = context, advance
         self._shared = _Shared(context.folder, context.recipe.decode, search)
+        self._archives = ArchiveRoots(context)
         self._content_cache = Cache(context.folder, "files", _LOOKUPS)
         self._probe_cache = Cache(context.folder, "probes", _LOOKUPS)
 
     def table(self, sources: list[bytes]) -> pa.Table:
         """Return a row of `FILES` for each encoded `MediaSource`."""
-        located = dict(run_on_files(self._context, _locate_files, self._shared, sources, _locate_seconds))
+        located = self._locate(sources)
         found = [files for source in sources if not isinstance(files := located[source], RowError)]
         stamps = {file: file.stamp for files in found for file in files}
         contents, _ = self._look_up(self._content_cache, stamps, _identify_files, _identify_seconds, None)
@@ -118,6 +129,12 @@ class _Prober:
                 about |= {"container": file.member.container} if file.member else {}
                 rows.append(_file_row(file.name, _agreed_content(result, contents), probes.get(file)) | about)
         return table_of(rows, FILES)
+
+    def _locate(self, sources: list[bytes]) -> dict[bytes, list[MediaFile] | RowError]:
+        own_roots = {root for source in sources for root in _decode_roots(source).roots}
+        self._archives.add([*self._shared.search.roots, *map(locations.path_text, own_roots)])
+        shared = replace(self._shared, search=replace(self._shared.search, archives=self._archives.by_location))
+        return dict(run_on_files(self._context, _locate_files, shared, sources, _locate_seconds))
 
     def _look_up(
         self,
@@ -170,7 +187,7 @@ def _agreed_content(files: list[MediaFile], contents: _Outcomes) -> bytes | RowE
         if isinstance(theirs := contents[other], RowError):
             return RowError(theirs.reason, f"it cannot be compared with {other.name}: {theirs.message}")
         if theirs != content:
-            return ambiguous(other)
+            return named_twice() if other.location == files[0].location else ambiguous(other)
     return content
 
 
@@ -199,15 +216,16 @@ def _locate_seconds(source: bytes) -> float:
 
 
 def _identify_seconds(file: MediaFile) -> float:
-    return (
-        2e-4 + min(file.size, 256 << 20) / 2e9
-        if locations.is_local(file.location)
-        else _REQUEST_SECONDS + file.size / 1e8
-    )
+    count = file.frame_count or 1
+    if not locations.is_local(file.location):
+        return count * _REQUEST_SECONDS + file.size / 1e8
+    return count * 2e-4 + min(file.size, count * (256 << 20)) / 2e9
 
 
 def _probe_seconds(file: MediaFile) -> float:
     """A video whose packets cannot be trusted is decoded whole, so its time limit must allow for that."""
+    if file.frame_count:
+        return _identify_seconds(file)
     return 5e-4 if file.kind == "image" else (0.01 if file.kind != "audio" else 1e-3) + file.size / 1e7
 
 
@@ -223,8 +241,8 @@ def _locate_files(shared: _Shared, sources: list[bytes]) -> list[list[MediaFile]
             source = msgspec.structs.replace(source, path=shared.folder.path(source.path))
         own_roots = tuple(map(locations.path_text, source.roots))
         search = replace(shared.search, roots=own_roots) if own_roots else shared.search
-        file = locate(source, search)
-        return [file, *namesakes(source, search, file)]
+        files = locate(source, search)
+        return files + namesakes(source, search, files[0])
 
     return [result_or_error(partial(located, source), shared.settings) for source in sources]
 

@@ -45,7 +45,9 @@ def plan_clips(clip: Clip, video: Probed, plan_settings: PlanSettings) -> dict[i
     """Return the row's clips by part: the window's number where all are taken, else 0."""
     probe, count, settings = video.probe, len(clip.windows), plan_settings.clips
     seed = plan_settings.seed, video.content_ids[0], clip
-    assert isinstance(probe, VideoProbe)
+    if not isinstance(probe, VideoProbe):
+        cause = f"{video.name} is a folder of frames, which has no frame rate to cut clips by"
+        raise RowError(Reason.NOT_A_FILE, f"{cause}. Encode it as a video file.")
     probe = replace(
         probe, size=Timeline.between(probe, None, None).size(square_pixels=plan_settings.video.square_pixels)
     )

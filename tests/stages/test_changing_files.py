@@ -13,7 +13,7 @@ from mmprep.errors import BuildError, RowError
 from mmprep.inputs.reading import read_records, slices_of
 from mmprep.media.changes import Watch
 from mmprep.media.container import damaged
-from mmprep.media.files import stamped
+from mmprep.media.stamps import stamped
 from mmprep.stages import decode, probe
 from tests.support.media import scene
 from tests.support.rows import chat, image_row, reasons, write_rows
