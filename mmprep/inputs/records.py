@@ -11,7 +11,7 @@ from mmprep import jsonvalues
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest.values import MAX_NESTING, is_too_deep, kind_of
-from mmprep.media.types import Address
+from mmprep.media.types import Address, ArchiveEntry
 
 MAX_ROW_CHARACTERS = 256 << 20
 TOO_LONG = ""  # This stands in for the text of a row that is over the limit.
@@ -29,6 +29,13 @@ class TextRecord:
         if self.text == TOO_LONG:
             raise _too_long()
         return _checked(_parsed(self.text), self.text)
+
+
+@dataclass(frozen=True)
+class ArchiveRecord(TextRecord):
+    """A row of a tar names its media, which is not read with it."""
+
+    entries: dict[str, ArchiveEntry] = field(default_factory=dict)  # the members, by the paths that stand for them
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ INPUTS: Registry[Input] = Registry(
     "input",
     {
         "sidecars": "mmprep.inputs.sidecars:SIDECARS",  # It takes folders, whatever they are called, so it is first.
+        "webdataset": "mmprep.inputs.webdataset:WEBDATASET",
         "parquet": "mmprep.inputs.parquet:PARQUET",
         "json": "mmprep.inputs.json_array:JSON",
         "csv": "mmprep.inputs.csv_file:CSV",

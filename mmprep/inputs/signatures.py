@@ -8,15 +8,15 @@ from mmprep.inputs.base import OpenManifest
 from mmprep.inputs.json_text import opening_text
 
 _UNPACK = "Unpack it, and name the JSONL, JSON or Parquet file that lists its rows"
+_MEDIA_ROOT = "Name the manifest that lists its rows, and give the zip as --media-root"
 _DECOMPRESS = "Decompress it, or compress it with gzip instead"
 _EXPORT = "Save its rows as JSONL or Parquet"
 _LIST = "Name a JSONL, JSON or Parquet file whose rows give its path"
 
 # The pattern that a file starts with, what the file is, and the fix. The first that matches counts.
 _SIGNATURES = (
-    (rb".{257}ustar(\x0000|  \x00)", "a tar archive", _UNPACK),
     (rb"PK\x03\x04.*(\[Content_Types\]\.xml|xl/|docProps/|opendocument)", "a spreadsheet or office file", _EXPORT),
-    (rb"PK(\x03\x04|\x05\x06|\x07\x08)", "a zip archive", _UNPACK),
+    (rb"PK(\x03\x04|\x05\x06|\x07\x08)", "a zip archive", _MEDIA_ROOT),
     (rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07", "a 7z or RAR archive", _UNPACK),
     (rb"ARROW1|FEA1|\xff\xff\xff\xff...\x00", "an Arrow file", f"{_EXPORT}, as `Dataset.to_parquet` does"),
     (rb"\xfd7zXZ\x00", "compressed with xz", _DECOMPRESS),

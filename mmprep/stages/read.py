@@ -20,12 +20,12 @@ from mmprep.hashing import key_of
 from mmprep.inputs.base import SLICE_BYTES
 from mmprep.inputs.media_beside import path_beside
 from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, slices_of
-from mmprep.inputs.records import Record, ValueRecord, row_hash
+from mmprep.inputs.records import ArchiveRecord, Record, ValueRecord, row_hash
 from mmprep.inputs.sources import Source, SourceFiles
 from mmprep.locations import is_local, parent_of, path_bytes, path_text, redacted, storable
 from mmprep.manifest.parsed import ParsedRow
 from mmprep.media.members import content_of
-from mmprep.media.types import Address, MediaSource, Member, SourceKind
+from mmprep.media.types import Address, ArchiveEntry, MediaSource, Member, SourceKind
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
 from mmprep.store.tables import FragmentedTable, is_intact, table_of, write_bytes, write_table
@@ -169,6 +169,7 @@ class _Inline:
     """This says where a fragment's inline media is found again: at its address, or else in a copy."""
 
     addresses: dict[int, tuple[bytes, Address]] = field(default_factory=dict)  # of the row that is being read
+    entries: dict[str, ArchiveEntry] = field(default_factory=dict)  # likewise, if that row is in a tar
     copies: bytearray = field(default_factory=bytearray)
 
     def source(self, kind: SourceKind, data: bytes) -> MediaSource:
@@ -230,6 +231,7 @@ def _unread_row(record: Record, origin: _Origin, ending: str) -> dict[str, Any]:
 def _read_record(record: Record, origin: _Origin, inline: _Inline) -> list[dict[str, Any]]:
     """Return a record's rows of the table `ROWS`, whose mentions are still sources. A transform may make several."""
     inline.addresses = record.addresses if isinstance(record, ValueRecord) else {}
+    inline.entries = record.entries if isinstance(record, ArchiveRecord) else {}
     columns = _identity(record, origin) | {"row_hash": row_hash(record.text)}
     if not origin.source.is_in_share(record):
         return [columns | {"reason": LeftOut.NOT_IN_SHARE}]
@@ -273,7 +275,9 @@ def _take_sources(parsed: ParsedRow[Any], origin: _Origin, inline: _Inline) -> l
     sources = []
     for number, ref in enumerate(parsed.media):
         for source in ref.sources:
-            if source.data is None:
+            if source.path in inline.entries:
+                sources.append(MediaSource(source.kind, source.path, entry=inline.entries[source.path]))
+            elif source.data is None:
                 path = path_beside(path_text(origin.media_folder), source.path) if origin.media_folder else source.path
                 roots = origin.source.media_roots
                 sources.append(msgspec.structs.replace(source, path=path, manifest_folder=origin.folder, roots=roots))

@@ -1,0 +1,142 @@
+"""In a WebDataset shard, the members that share a name up to the first dot are one row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO
+
+import numpy as np
+import xxhash
+
+from mmprep import locations
+from mmprep.codes import Reason
+from mmprep.errors import RowError, UsageError
+from mmprep.hashing import key_of
+from mmprep.inputs import records
+from mmprep.inputs.base import SLICE_BYTES, Input, OpenManifest, Slice
+from mmprep.inputs.records import ArchiveRecord, BrokenRecord, Record
+from mmprep.inputs.webdataset_rows import is_text, row_of, split_name
+from mmprep.jsonvalues import dumps
+from mmprep.media.archives.index import Index, index_table
+from mmprep.media.archives.opening import archive_at, check_unchanged
+from mmprep.media.archives.reading import check_readable
+from mmprep.media.archives.tar import is_tar
+from mmprep.media.types import Archive, ArchiveEntry, Storage
+
+
+@dataclass
+class _Content:
+    """A slice holds only addresses. The worker reads the text, and nothing reads the media yet."""
+
+    archive: Archive
+    first_line: int
+    rows: list[list[ArchiveEntry]] = field(default_factory=list)
+    text_bytes: int = 0
+
+    def as_slice(self) -> Slice:
+        stamp = key_of(self.archive.stamp, self.first_line, len(self.rows))
+        return Slice(len(self.rows), self.text_bytes, stamp, self)
+
+
+class WebDataset(Input):
+    suffixes = (".tar",)
+    holds_media = True
+
+    def recognises(self, manifest: OpenManifest) -> bool:
+        return is_tar(manifest.head)
+
+    def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
+        if manifest.container is None:
+            raise UsageError(
+                f"{manifest.location}: it is a tar archive that is gzipped, piped, or missing on a node of the "
+                "cluster, so its media cannot be read in place. Name a plain .tar that every worker can open; "
+                "`gzip -d` makes one of a .tar.gz, and there is no need to unpack that."
+            )
+        archive = archive_at(locations.path_text(manifest.container))
+        index, content = Index(index_table(archive)), _Content(archive, 1)
+        for numbers in _members_by_row(index):
+            entries = [index.entry(archive, number) for number in numbers]
+            content.rows.append(entries)
+            content.text_bytes += sum(entry.size for entry in entries if is_text(entry.name))
+            if len(content.rows) == max_rows or content.text_bytes > SLICE_BYTES:
+                yield content.as_slice()
+                content = _Content(archive, content.first_line + len(content.rows))
+        if content.rows:
+            yield content.as_slice()
+
+    def read(self, content: _Content) -> Iterator[Record]:
+        with locations.open_location(content.archive.location, content.archive.size) as stream:
+            found = [_record(line, entries, stream) for line, entries in enumerate(content.rows, content.first_line)]
+        check_unchanged(content.archive)
+        return iter(found)
+
+
+def _members_by_row(index: Index) -> Iterator[list[int]]:
+    """Yield each row's members, with the rows in the tar's order.
+
+    `tar` packs a folder in any order, so a row's members need not be neighbours. A member whose header is damaged has
+    no name. It is counted to the rows on both sides of it, since either may lack it.
+    """
+    offsets = np.fromiter(map(index.offset, range(len(index))), np.int64, len(index))
+    lost = index.numbers_of(b"")  # These come first in the index.
+    named = lost.stop + np.argsort(offsets[lost.stop :])
+    keys = (xxhash.xxh3_128_digest(split_name(index.name(number))[0]) for number in named.tolist())
+    _, firsts, key_of_member = np.unique(np.fromiter(keys, "S16", len(named)), return_index=True, return_inverse=True)
+    # A row is known by the place of its first member: the names a b a c give the rows 0 1 0 3.
+    row_of_member = firsts[key_of_member]
+    by_row = np.argsort(row_of_member, kind="stable")
+
+    lost_of_row: dict[int, int] = {}
+    if lost and (not len(named) or (np.diff(row_of_member) < 0).any()):
+        raise EOFError(f"the header at byte {offsets[0]:,} is damaged, and any row may lack that member")
+    for number, place in zip(lost, np.searchsorted(offsets[named], offsets[: lost.stop]).tolist(), strict=True):
+        lost_of_row |= dict.fromkeys(row_of_member[max(place - 1, 0) : place + 1].tolist(), number)
+
+    rows, starts, counts = np.unique(row_of_member[by_row], return_index=True, return_counts=True)
+    members = named[by_row]
+    for row, start, count in zip(map(int, rows), starts, counts, strict=True):
+        yield members[start : start + count].tolist() + ([lost_of_row[row]] if row in lost_of_row else [])
+
+
+def _record(line: int, entries: list[ArchiveEntry], stream: IO[bytes]) -> Record:
+    try:
+        _check_members(entries)
+        texts = {entry.name: _text(entry, stream) for entry in entries if is_text(entry.name)}
+        values, by_name = row_of(entries, texts)
+        return ArchiveRecord(line, dumps(values), by_name)
+    except RowError as error:
+        names = [locations.path_text(entry.name) for entry in entries[:100] if entry.name]
+        return BrokenRecord(line, dumps({"members": names}), error)
+
+
+def _check_members(entries: list[ArchiveEntry]) -> None:
+    name = locations.path_text(entries[0].name)
+    if entries[-1].storage == Storage.LOST:
+        raise RowError(
+            Reason.MEDIA_DAMAGED,
+            f"the header at byte {entries[-1].offset:,} of the tar is damaged, and its member may belong with {name}. "
+            "Copy the shard again.",
+        )
+    if len({split_name(entry.name)[1] for entry in entries}) < len(entries):
+        raise RowError(
+            Reason.MEDIA_AMBIGUOUS,
+            f"the tar holds {name}, or another member of its row, twice. Give each row of a shard a name of its own.",
+        )
+    if sum(entry.size for entry in entries if is_text(entry.name)) > records.MAX_ROW_CHARACTERS:
+        raise RowError(
+            Reason.ROW_TOO_LARGE, f"the text with {name} is over {records.MAX_ROW_CHARACTERS >> 20} MiB. Shorten it."
+        )
+
+
+def _text(entry: ArchiveEntry, stream: IO[bytes]) -> str:
+    name = locations.path_text(entry.name)
+    try:
+        check_readable(entry)
+        stream.seek(entry.offset)
+        return stream.read(entry.size).decode("utf-8-sig")
+    except RowError as error:
+        raise RowError(error.reason, f"{name}: {error.message}") from None
+    except UnicodeError:
+        raise RowError(Reason.BAD_ENCODING, f"{name} is not UTF-8. Save it as UTF-8.") from None
+
+
+WEBDATASET = WebDataset()

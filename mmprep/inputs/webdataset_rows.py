@@ -1,0 +1,108 @@
+"""The members of one WebDataset row become its fields. Each member gives a field, so none is dropped in silence.
+
+What follows the first dot of a member's name is its ending: that of cats/7.mask.png is "mask.png".
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from natsort import natsorted
+
+from mmprep import jsonvalues
+from mmprep.codes import Reason
+from mmprep.errors import RowError
+from mmprep.locations import path_text
+from mmprep.manifest.media_entries import KINDS
+from mmprep.manifest.media_values import kind_by_suffix
+from mmprep.manifest.values import MAX_NESTING, is_too_deep
+from mmprep.media.types import ArchiveEntry, Kind
+
+_TEXT_SUFFIXES = (b"json", b"txt", b"text", b"caption", b"transcript", b"cls")
+_MEDIA_KEYS = frozenset(key for kind in KINDS for key in (kind, f"{kind}s", f"{kind}_url"))
+
+
+def split_name(name: bytes) -> tuple[bytes, bytes]:
+    """Return the name of a member's row, and the member's ending in lower case."""
+    folder, slash, base = name.rpartition(b"/")
+    stem, _, ending = base.partition(b".")
+    return folder + slash + stem, ending.lower()
+
+
+def is_text(name: bytes) -> bool:
+    """Say whether the member is read with its row. Any other is only named, so a pickle is never loaded."""
+    _, dot, suffix = name.rpartition(b".")
+    return bool(dot) and suffix.lower() in _TEXT_SUFFIXES
+
+
+def row_of(entries: list[ArchiveEntry], texts: dict[bytes, str]) -> tuple[dict[str, Any], dict[str, ArchiveEntry]]:
+    """Return the row's fields, and its other members by each name that the fields may call them."""
+    fields: dict[str, Any] = {}  # by ending, and then by the field that the member turns out to be
+    by_name: dict[str, ArchiveEntry] = {}
+    media: dict[Kind, list[str]] = {}  # the endings
+    for entry in entries:
+        name, ending = path_text(entry.name), path_text(split_name(entry.name)[1]) or "member"
+        if entry.name in texts:
+            text = texts[entry.name]
+            fields[ending] = _parsed(name, text) if ending.rpartition(".")[2] == "json" else text.strip()
+            continue
+        fields[ending] = name
+        by_name |= dict.fromkeys((name, name.rpartition("/")[2], ending), entry)
+        if kind := kind_by_suffix(f"member.{ending}"):
+            media.setdefault(kind, []).append(ending)
+
+    row = fields.pop("json") if isinstance(fields.get("json"), dict) else {}
+    placed = {path_text(by_name[name].name) for name in _media_names(row) if name in by_name}
+    for kind, endings in media.items():
+        if own := [ending for ending in endings if fields[ending] in placed]:
+            fields = {ending: value for ending, value in fields.items() if ending not in own}
+        elif chosen := _the_rows_media(endings):
+            # The JSON may still give the paths that the files had before they were packed.
+            for key in (key for key in (kind, f"{kind}s") if row.get(key)):
+                row[f"original_{key}"] = row.pop(key)
+            names = [fields.pop(ending) for ending in chosen]
+            row |= {kind: names[0]} if len(names) == 1 else {f"{kind}s": names}
+    if "txt" in fields and "text" not in fields:
+        fields["text"] = fields.pop("txt")
+    for key, value in fields.items():
+        if row.get(key) not in (None, value):
+            row[f"original_{key}"] = row[key]
+        row[key] = value
+    if row.get("id") is None:
+        row["id"] = path_text(split_name(entries[0].name)[0])
+    return row, by_name
+
+
+def _the_rows_media(endings: list[str]) -> list[str]:
+    """Of the members of one kind, choose the only one, a numbered series, or the only one without a label.
+
+    The others, such as "mask.png", stay fields of their own, which the recipe must map or declare plain.
+    """
+    labels = [ending.rpartition(".")[0] for ending in endings]
+    if len(endings) == 1 or (all(map(str.isdigit, labels)) and len(set(labels)) == len(labels)):
+        return natsorted(endings) if len(endings) > 1 else endings
+    return [endings[labels.index("")]] if labels.count("") == 1 else []
+
+
+def _media_names(value: Any, is_media: bool = False) -> Iterator[str]:
+    """Yield the text that stands under a key for media, at any depth."""
+    if isinstance(value, str) and is_media:
+        yield value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _media_names(item, is_media or key in _MEDIA_KEYS)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _media_names(item, is_media)
+
+
+def _parsed(name: str, text: str) -> Any:
+    too_deep = RowError(Reason.ROW_TOO_LARGE, f"{name} is nested over {MAX_NESTING} levels deep. Flatten it.")
+    try:
+        value = jsonvalues.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise RowError(Reason.BAD_JSON, f"{name} is not valid JSON ({error}). Write it again.") from None
+    if text.count("[") + text.count("{") > MAX_NESTING and is_too_deep(value):
+        raise too_deep
+    return value
