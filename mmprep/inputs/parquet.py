@@ -1,164 +1,89 @@
-"""Parquet rows stay Arrow data in the driver, and become Python values in a worker."""
+"""A Parquet file is read page by page, since one row group may hold a million rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from itertools import accumulate
+from typing import IO, Any
 
 import pyarrow as pa
-import xxhash
 
-from mmprep.hashing import checksum, key_of
-from mmprep.inputs import records
-from mmprep.inputs.base import SLICE_BYTES, Input, OpenManifest, Slice
-from mmprep.inputs.records import Record, TextRecord, ValueRecord
-from mmprep.media.members import read_checked
-from mmprep.media.parquet.batches import batches_of, open_parquet, python_rows
-from mmprep.media.parquet.huge_pages import span_of, without_huge_pages
-from mmprep.media.types import IN_PLACE_BYTES, Address, Cell, PageSpan
-
-
-@dataclass(frozen=True)
-class _Content:
-    first_line: int
-    stream: bytes | None  # None stands for one row that is over the size limit.
-    container: bytes | None
-    has_stand_ins: bool
+from mmprep.inputs.base import OpenManifest
+from mmprep.inputs.table import Group, TableInput
+from mmprep.inputs.table_rows import Run
+from mmprep.media.parquet.batches import batches_of, open_parquet
+from mmprep.media.parquet.huge_pages import without_huge_pages
+from mmprep.media.parquet.page_header import read_page
+from mmprep.media.parquet.page_stream import UnusualPage
+from mmprep.media.types import Cell, ValuePath
 
 
-@dataclass(frozen=True)
-class _Batch:
-    rows: pa.RecordBatch | None  # None stands for one row that is over the size limit.
-    nbytes: int  # with the values that stand-ins take the place of
-    has_stand_ins: bool
-
-
-class Parquet(Input):
-    """A slice carries its rows as an Arrow stream, since one row group may hold a million of them."""
-
+class Parquet(TableInput):
     suffixes = (".parquet",)
-    holds_media = True
 
     def recognises(self, manifest: OpenManifest) -> bool:
         return manifest.head.startswith(b"PAR1")
 
-    def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
-        first_line = 1
-        for batches in _runs(_batches(manifest), max_rows):
-            piece = _slice(first_line, batches, manifest.container)
-            first_line += piece.rows
-            yield piece
+    def open(self, stream: IO[bytes]) -> "_ParquetFile":
+        return _ParquetFile(stream)
 
-    def read(self, content: _Content) -> Iterator[Record]:
-        if content.stream is None:
-            yield TextRecord(content.first_line, records.TOO_LONG)
-            return
-        reader = pa.ipc.open_stream(content.stream)
-        columns_with_bytes = [field.name for field in reader.schema if _holds_bytes(field.type)]
-        rows = (row for batch in reader for row in python_rows(batch))
-        for line, row in enumerate(rows, content.first_line):
-            values = {key: value for key, value in row.items() if value is not None}
-            if columns_with_bytes and content.container is not None:
-                yield _with_addresses(line, values, columns_with_bytes, content.container, content.has_stand_ins)
-            else:
-                yield ValueRecord(line, values)
+    def read_through(self, manifest: OpenManifest) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+        file = open_parquet(manifest.stream)
+        return file.schema_arrow, (rows for group in range(file.num_row_groups) for rows in batches_of(file, group))
 
 
 PARQUET = Parquet()
 
 
-def _batches(manifest: OpenManifest) -> Iterator[_Batch]:
-    file = open_parquet(manifest.stream)
-    metadata = file.metadata
-    for group in range(metadata.num_row_groups):
-        about = metadata.row_group(group)
-        view = without_huge_pages(manifest.stream, metadata, group) if manifest.container else None
-        for rows in batches_of(open_parquet(view, metadata) if view else file, group):
-            nbytes = len(rows) * about.total_byte_size // about.num_rows if view else 0
-            held_bytes = rows.get_total_buffer_size()
-            if held_bytes <= records.MAX_ROW_CHARACTERS:
-                yield _Batch(rows, max(nbytes, held_bytes), bool(view))
+class _ParquetFile:
+    """This reads forwards. It starts again at a row group only to go back, or to leave its own."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, file = stream, open_parquet(stream)
+        self.schema, self._metadata = file.schema_arrow, file.metadata
+        self._groups = [self._metadata.row_group(number) for number in range(file.num_row_groups)]
+        self._group_starts = list(accumulate((group.num_rows for group in self._groups), initial=0))
+        self._group, self._first_row, self._has_stand_ins = -1, 0, False
+        self._batches: Iterator[pa.RecordBatch] = iter(())
+        self._batch: Any = ()
+
+    def groups(self) -> list[Group]:
+        least = _row_bytes_with_repeats(self._stream, self._groups[0]) if self._groups else 0
+        return [Group(group.num_rows, max(group.total_byte_size, least * group.num_rows)) for group in self._groups]
+
+    def runs(self, group: int, start: int, stop: int) -> Iterator[Run]:
+        while start < stop:
+            self._go_to(group, start)
+            rows = self._batch.slice(start - self._first_row, stop - start)
+            yield Run(rows, partial(_cell, self._group_starts[group] + start), self._has_stand_ins)
+            start += len(rows)
+
+    def _go_to(self, group: int, row: int) -> None:
+        """Hold the batch that has this row."""
+        if group != self._group or row < self._first_row:
+            self._group, self._first_row, self._batch, self._batches = group, 0, (), iter(())
+            view = without_huge_pages(self._stream, self._metadata, group)
+            self._has_stand_ins = view is not None
+            self._batches = batches_of(open_parquet(view or self._stream, self._metadata), group)
+        while row >= self._first_row + len(self._batch):
+            self._first_row += len(self._batch)
+            self._batch = next(self._batches, None)
+            if self._batch is None:
+                raise pa.ArrowInvalid("a row group has fewer rows than the footer says")
+
+
+def _cell(first_row: int, row: int, path: ValuePath, size: int) -> Cell:
+    return Cell(first_row + row, path)
+
+
+def _row_bytes_with_repeats(stream: IO[bytes], group: Any) -> int:
+    """Estimate a row's size from the headers of a group's dictionaries. The footer counts a repeated value once."""
+    total = 0
+    for chunk in map(group.column, range(group.num_columns)):
+        if chunk.physical_type == "BYTE_ARRAY" and chunk.dictionary_page_offset:
+            try:
+                page = read_page(stream, chunk.dictionary_page_offset)
+            except UnusualPage:
                 continue
-            for row in (rows.slice(number, 1) for number in range(len(rows))):
-                yield _Batch(row if row.nbytes <= records.MAX_ROW_CHARACTERS else None, row.nbytes, bool(view))
-
-
-def _runs(batches: Iterator[_Batch], max_rows: int) -> Iterator[list[_Batch]]:
-    """Group the batches into those of one slice. A row that is over the size limit stands alone."""
-    run: list[_Batch] = []
-    rows = size = 0
-    for batch in batches:
-        if run and (batch.rows is None or rows + len(batch.rows) > max_rows):
-            yield run
-            run, rows, size = [], 0, 0
-        run.append(batch)
-        rows += len(batch.rows or ())
-        size += batch.nbytes
-        if batch.rows is None or rows >= max_rows or size > SLICE_BYTES:
-            yield run
-            run, rows, size = [], 0, 0
-    if run:
-        yield run
-
-
-def _slice(first_line: int, batches: list[_Batch], container: bytes | None) -> Slice:
-    tables = [batch.rows for batch in batches if batch.rows is not None]
-    if not tables:
-        return Slice(1, 0, key_of(first_line, None), _Content(first_line, None, container, False))
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, tables[0].schema) as writer:
-        for table in tables:
-            writer.write_batch(table)
-    stream = sink.getvalue().to_pybytes()
-    content = _Content(first_line, stream, container, any(batch.has_stand_ins for batch in batches))
-    nbytes = sum(batch.nbytes for batch in batches)
-    return Slice(sum(map(len, tables)), nbytes, key_of(first_line, checksum(stream)), content)
-
-
-def _holds_bytes(kind: pa.DataType) -> bool:
-    if isinstance(kind, pa.BaseExtensionType):
-        return _holds_bytes(kind.storage_type)
-    if pa.types.is_dictionary(kind):
-        return _holds_bytes(kind.value_type)
-    is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind)
-    inner = (kind.field(number).type for number in range(kind.num_fields))
-    return is_bytes or pa.types.is_fixed_size_binary(kind) or any(map(_holds_bytes, inner))
-
-
-def _with_addresses(
-    line: int, values: dict[str, Any], columns: list[str], container: bytes, has_stand_ins: bool
-) -> Record:
-    """Return the row with the address of each large value of bytes, and with its stand-ins replaced by their values."""
-    found = [each for name in columns for each in _bytes_within(values.get(name), (name,))]
-    spans = [span_of(data) if has_stand_ins else None for _, data in found]
-    if sum(span.size for span in spans if span) > records.MAX_ROW_CHARACTERS:
-        return TextRecord(line, records.TOO_LONG)
-    addresses: dict[int, tuple[bytes, Address]] = {}
-    for (path, data), span in zip(found, spans, strict=True):
-        if span is not None:
-            data = _value_at(container, span)
-            values = _replaced(values, path, data)
-            addresses[id(data)] = container, span
-        elif len(data) >= IN_PLACE_BYTES:
-            addresses[id(data)] = container, Cell(line - 1, path)
-    return ValueRecord(line, values, addresses)
-
-
-def _value_at(container: bytes, span: PageSpan) -> bytes:
-    return read_checked(container, span, lambda data: xxhash.xxh3_128_digest(data) == span.checksum)
-
-
-def _bytes_within(value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], bytes]]:
-    if isinstance(value, bytes):
-        yield path, value
-    elif isinstance(value, dict | list | tuple):
-        for step, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _bytes_within(inner, (*path, step))
-
-
-def _replaced(value: Any, path: tuple[Any, ...], data: bytes) -> Any:
-    """Return `value` with `data` at `path`. The entries of a map are tuples, which cannot be changed in place."""
-    if not path:
-        return data
-    changed = list(value) if isinstance(value, tuple) else value
-    changed[path[0]] = _replaced(value[path[0]], path[1:], data)
-    return tuple(changed) if isinstance(value, tuple) else changed
+            nulls = chunk.statistics.null_count if chunk.is_stats_set else 0
+            total += page.full_size * (chunk.num_values - (nulls or 0)) // max(page.dictionary_values, 1)
+    return int(total // max(group.num_rows, 1))

@@ -3,20 +3,16 @@
 import gzip
 import io
 import os
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
-import pyarrow as pa
-
 from mmprep import locations
-from mmprep.errors import BuildError
 from mmprep.inputs import listing
 from mmprep.inputs.base import OpenManifest, Slice
 from mmprep.inputs.records import Record
 from mmprep.inputs.registry import INPUTS
-from mmprep.inputs.watching import open_watched
+from mmprep.inputs.watching import open_watched, reading_errors
 
 SLICE_ROWS = 4096
 _GZIP_SIGNATURE = b"\x1f\x8b"
@@ -38,7 +34,7 @@ class ManifestSlice:
 
 def slices_of(location: str, max_rows: int = SLICE_ROWS, *, workers_see_it: bool = True) -> Iterator[ManifestSlice]:
     """Yield a manifest's slices, as it is streamed. All are of one state of the file, or else this raises."""
-    try:
+    with reading_errors(location):
         if listing.kind_at(location) == "folder":
             yield from _slices_of_folder(location, max_rows)
             return
@@ -52,13 +48,6 @@ def slices_of(location: str, max_rows: int = SLICE_ROWS, *, workers_see_it: bool
             for piece in INPUTS[name].slices(manifest, max_rows):
                 check_unchanged()  # The caller may stop at this slice.
                 yield ManifestSlice(location, name, piece, manifest.container)
-    except MemoryError as error:
-        raise BuildError(
-            f"{location}: memory ran out while it was read. Give the build more, or write the file in smaller pieces "
-            "(for Parquet, with a smaller row_group_size)."
-        ) from error
-    except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
-        raise BuildError(f"{location} cannot be read to its end: {error}. Write or copy the manifest again.") from error
 
 
 def _slices_of_folder(location: str, max_rows: int) -> Iterator[ManifestSlice]:

@@ -10,6 +10,7 @@ import xxhash
 from mmprep import jsonvalues
 from mmprep.codes import Reason
 from mmprep.errors import RowError
+from mmprep.manifest.media_columns import MediaColumns
 from mmprep.manifest.values import MAX_NESTING, is_too_deep, kind_of
 from mmprep.media.types import Address, ArchiveEntry
 
@@ -46,6 +47,7 @@ class ValueRecord:
     values: dict[str, Any]
     # The container and the address of each value of bytes that can be read again in place, by that value's `id`.
     addresses: dict[int, tuple[bytes, Address]] = field(default_factory=dict)
+    media_columns: MediaColumns = ()  # those that the table says hold media
 
     @cached_property
     def text(self) -> str:

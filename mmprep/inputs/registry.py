@@ -9,6 +9,7 @@ INPUTS: Registry[Input] = Registry(
         "sidecars": "mmprep.inputs.sidecars:SIDECARS",  # It takes folders, whatever they are called, so it is first.
         "webdataset": "mmprep.inputs.webdataset:WEBDATASET",
         "parquet": "mmprep.inputs.parquet:PARQUET",
+        "arrow": "mmprep.inputs.arrow:ARROW",
         "json": "mmprep.inputs.json_array:JSON",
         "csv": "mmprep.inputs.csv_file:CSV",
         "jsonl": "mmprep.inputs.jsonl:JSONL",  # It recognises everything, so it stays last.

@@ -18,7 +18,7 @@ _SIGNATURES = (
     (rb"PK\x03\x04.*(\[Content_Types\]\.xml|xl/|docProps/|opendocument)", "a spreadsheet or office file", _EXPORT),
     (rb"PK(\x03\x04|\x05\x06|\x07\x08)", "a zip archive", _MEDIA_ROOT),
     (rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07", "a 7z or RAR archive", _UNPACK),
-    (rb"ARROW1|FEA1|\xff\xff\xff\xff...\x00", "an Arrow file", f"{_EXPORT}, as `Dataset.to_parquet` does"),
+    (rb"FEA1", "a Feather file of version 1", "Save it again with a current pyarrow"),
     (rb"\xfd7zXZ\x00", "compressed with xz", _DECOMPRESS),
     (rb"\x28\xb5\x2f\xfd", "compressed with zstd", _DECOMPRESS),
     (rb"BZh[1-9]", "compressed with bzip2", _DECOMPRESS),

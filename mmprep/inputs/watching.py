@@ -2,13 +2,50 @@
 
 import os
 import stat
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
 
 from mmprep import locations
 from mmprep.errors import BuildError
+
+
+class FileState(NamedTuple):
+    """This changes whenever a file's content may have."""
+
+    size: int
+    mark: int | str  # the time of the last write, or an object's ETag
+    ctime_ns: int = 0
+
+    def has_content_of(self, other: "FileState") -> bool:
+        """The ctime does not count here. It moves with a new link, and differs for a copy on another machine."""
+        return (self.size, self.mark) == (other.size, other.mark)
+
+
+def state_of(location: str, stream: IO[bytes]) -> FileState:
+    """Return the state of the file that is open as `stream`."""
+    if not locations.is_local(location):
+        return FileState(*locations.describe_object(location))
+    found = os.fstat(stream.fileno())
+    return FileState(found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+@contextmanager
+def reading_errors(location: str) -> Iterator[None]:
+    """Turn a fault in reading a manifest into an error that names it."""
+    try:
+        yield
+    except MemoryError as error:
+        raise BuildError(
+            f"{location}: memory ran out while it was read. Give the build more, or write the file in smaller pieces "
+            "(for Parquet, with a smaller row_group_size)."
+        ) from error
+    except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
+        raise BuildError(f"{location} cannot be read to its end: {error}. Write or copy the manifest again.") from error
 
 
 def manifest_changed(location: str) -> BuildError:

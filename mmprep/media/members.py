@@ -9,15 +9,17 @@ import xxhash
 
 from mmprep import locations
 from mmprep.errors import BuildError
+from mmprep.media.arrow.batches import ArrowValues
 from mmprep.media.parquet.values import ParquetValues
-from mmprep.media.types import Address, Member, SourceKind
+from mmprep.media.types import Address, Cell, Member, PageSpan, SourceKind
 
 
 @dataclass
 class _OpenContainer:
     location: bytes
     stream: IO[bytes]
-    values: ParquetValues
+    parquet: ParquetValues
+    arrow: ArrowValues
     last: tuple[Address, bytes] | None = None  # Probing opens one member several times.
 
 
@@ -70,9 +72,10 @@ def _read(container: bytes, address: Address) -> bytes | None:
     if _open is None or _open.location != container:
         close_container()
         stream = locations.open_location(os.fsdecode(container))
-        _open = _OpenContainer(container, stream, ParquetValues(stream))
+        _open = _OpenContainer(container, stream, ParquetValues(stream), ArrowValues(stream))
     if _open.last is None or _open.last[0] != address:
-        if (data := _open.values.read(address)) is None:
+        data = _open.parquet.read(address) if isinstance(address, Cell | PageSpan) else _open.arrow.read(address)
+        if data is None:
             return None
         _open.last = address, data
     return _open.last[1]

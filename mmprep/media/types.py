@@ -16,9 +16,10 @@ from mmprep.locations import path_bytes, path_text, redacted, storable
 Kind = Literal["image", "video", "audio"]
 SourceKind = Literal["image", "video", "audio", "tensor"]
 Size = tuple[int, int]  # height, width
+ValuePath = tuple[str | int, ...]  # a column, and then the keys and indices within it
 
 FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".heic")
-IN_PLACE_BYTES = 4096  # A table's values of at least this size are read where they lie. Smaller ones are copied.
+IN_PLACE_BYTES = 4096  # A table's values of at least this size have an address, whatever they look like.
 
 
 def pack_integers(values: np.ndarray) -> bytes:
@@ -34,7 +35,7 @@ class Cell(Struct, frozen=True, array_like=True, tag="cell"):
     """This is the address of a value in a Parquet file."""
 
     row: int  # counted from 0, through all the row groups
-    path: tuple[str | int, ...]  # the column, and then the keys and indices within it
+    path: ValuePath
 
 
 class PageSpan(Struct, frozen=True, array_like=True, tag="page"):
@@ -48,7 +49,22 @@ class PageSpan(Struct, frozen=True, array_like=True, tag="page"):
     checksum: bytes
 
 
-Address = Cell | PageSpan
+class ArrowSpan(Struct, frozen=True, array_like=True, tag="arrow"):
+    """This is the address of a value that an Arrow file holds as it is."""
+
+    offset: int
+    size: int
+
+
+class ArrowCell(Struct, frozen=True, array_like=True, tag="arrow_cell"):
+    """This is the address of any other value in an Arrow file, such as a compressed one."""
+
+    batch: int
+    row: int  # within the batch
+    path: ValuePath
+
+
+Address = Cell | PageSpan | ArrowSpan | ArrowCell
 
 
 class Member(Struct, frozen=True, array_like=True):

@@ -22,6 +22,7 @@ from mmprep.inputs.media_beside import path_beside
 from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, slices_of
 from mmprep.inputs.records import ArchiveRecord, Record, ValueRecord, row_hash
 from mmprep.inputs.sources import Source, SourceFiles
+from mmprep.inputs.table import close_table
 from mmprep.locations import is_local, parent_of, path_bytes, path_text, redacted, storable
 from mmprep.manifest.parsed import ParsedRow
 from mmprep.media.members import content_of
@@ -80,6 +81,8 @@ def read(context: Context, sources: list[SourceFiles], *, limit: int | None) -> 
             names[number] = name
             context.done.rows_read += count
             advance(count)
+    if context.done.rows_read:
+        context.executor.on_every_worker(close_table)  # Its pages would stay in memory beside those of the next stages.
     if not names:
         raise BuildError(f"{', '.join(manifests)}: there are no rows. Nothing was published.")
     for name in names.values():
@@ -121,7 +124,7 @@ def _unseen_by_workers(context: Context, manifests: list[str]) -> set[str]:
 
 def _sizes_and_times(paths: dict[str, str]) -> dict[str, tuple[int, int]]:
     files = {manifest: path for manifest, path in paths.items() if os.path.isfile(path)}
-    return {manifest: (os.path.getsize(path), int(os.path.getmtime(path))) for manifest, path in files.items()}
+    return {manifest: (os.path.getsize(path), os.stat(path).st_mtime_ns) for manifest, path in files.items()}
 
 
 def _slices(sources: list[SourceFiles], limit: int | None, unseen: set[str]) -> Iterator[tuple[ManifestSlice, _Origin]]:

@@ -10,6 +10,7 @@ from mmprep.errors import RowError
 from mmprep.inputs.records import Record, ValueRecord
 from mmprep.manifest.conditions import Made
 from mmprep.manifest.mapping import suggested_flags
+from mmprep.manifest.media_columns import renames_for
 from mmprep.manifest.parsed import ParsedRow
 from mmprep.manifest.row import Renames, Row, row_group, row_id
 from mmprep.manifest.settings import ParseSettings
@@ -36,6 +37,7 @@ def account_for(record: Record, settings: ParseSettings) -> RowAccount:
         values = record.fields()
     except RowError as error:
         return RowAccount(error=error)
+    settings = _with_media_columns(record, settings)
 
     def parse_with(renames: Renames) -> None:
         _fill(RowAccount(), values, replace(settings, fields={**settings.fields, **renames}), is_from_table)
@@ -52,8 +54,17 @@ def account_for(record: Record, settings: ParseSettings) -> RowAccount:
 
 def parse_record(record: Record, settings: ParseSettings) -> ParsedRow[Any]:
     """Return what the task makes of a record that a build has accepted, or raise `RowError`."""
+    settings = _with_media_columns(record, settings)
     row = Row(record.fields(), settings.fields, settings.plain_fields, is_from_table=isinstance(record, ValueRecord))
     return TASKS[settings.task].parse(row, settings)
+
+
+def _with_media_columns(record: Record, settings: ParseSettings) -> ParseSettings:
+    if not isinstance(record, ValueRecord) or not record.media_columns:
+        return settings
+    known = TASKS[settings.task].field_names
+    more = renames_for(record.media_columns, record.values, settings.fields, plain=settings.plain_fields, known=known)
+    return replace(settings, fields=more | settings.fields) if more else settings
 
 
 def _fill(account: RowAccount, values: dict[str, Any], settings: ParseSettings, is_from_table: bool) -> None:

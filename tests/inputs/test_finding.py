@@ -20,15 +20,12 @@ from tests.support.rows import chat, write_rows
 
 
 def test_a_binary_file_is_refused_as_what_it_is(tmp_path):
-    text, table = write_rows(tmp_path / "rows", [chat("a", "b")]).read_bytes(), pa.table({"a": [1]})
+    text = write_rows(tmp_path / "rows", [chat("a", "b")]).read_bytes()
     with tarfile.open(tmp_path / "tar", "w:gz") as archive:
         archive.add(tmp_path / "rows", "rows.jsonl")
     for name, member in (("zip", "rows.jsonl"), ("spreadsheet", "[Content_Types].xml")):
         with zipfile.ZipFile(tmp_path / name, "w") as archive:
             archive.writestr(member, text)
-    for name, writer in (("Arrow.file", pa.ipc.new_file), ("Arrow.stream", pa.ipc.new_stream)):
-        with writer(str(tmp_path / name), table.schema) as file:
-            file.write_table(table)
     with closing(sqlite3.connect(tmp_path / "SQLite")) as database:
         database.execute("create table t (a)")
     made = {"xz": lzma.compress(text), "bzip2": bz2.compress(text), "zstd": pa.compress(text, "zstd", asbytes=True)}

@@ -81,8 +81,13 @@ def test_huge_pages_give_the_rows_that_pyarrow_does(compression, options, tmp_pa
     path = write(tmp_path / "a.parquet", blobs(), compression=compression, **level, **options)
     records = list(read_records(str(path)))
     assert [record.text for record in records] == list(map(jsonvalues.dumps, pq.read_table(path).to_pylist()))
-    kinds = {type(address) for record in records for _, address in record.addresses.values()}
-    assert kinds == {Cell if compression == "lz4" else PageSpan}
+    with open(path, "rb") as stream:
+        reader = values.ParquetValues(stream)
+        for record in records:
+            for data in filter(None, (image["bytes"] for image in record.values["images"])):
+                _, address = record.addresses[id(data)]
+                assert type(address) is (Cell if compression == "lz4" or len(data) < 10 else PageSpan)
+                assert reader.read(address) == data
 
 
 def test_cells_in_order_cost_one_pass(tmp_path, monkeypatch):

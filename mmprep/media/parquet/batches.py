@@ -5,8 +5,10 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-_BATCH_BYTES = 8 << 20
-_BATCH_ROWS = 128
+from mmprep.media.waveforms import holds_waveforms, media_entry
+
+BATCH_BYTES = 8 << 20
+BATCH_ROWS = 128
 _BUFFER_BYTES = 1 << 20
 
 
@@ -24,14 +26,28 @@ def batches_of(file: Any, group: int, columns: list[str] | None = None) -> Itera
     row, and double only while they stay small.
     """
     about = file.metadata.row_group(group)
-    most_rows = min(_BATCH_ROWS, max(1, _BATCH_BYTES * about.num_rows // max(about.total_byte_size, 1)))
+    most_rows = min(BATCH_ROWS, max(1, BATCH_BYTES * about.num_rows // max(about.total_byte_size, 1)))
     for batch in file.iter_batches(batch_size=1, row_groups=[group], columns=columns, use_threads=False):
-        rows_that_fit = _BATCH_BYTES * len(batch) // max(batch.get_total_buffer_size(), 1)
+        rows_that_fit = BATCH_BYTES * len(batch) // max(batch.get_total_buffer_size(), 1)
         file.reader.set_batch_size(max(1, min(2 * len(batch), rows_that_fit, most_rows)))
         yield batch
 
 
 def python_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    """Return the rows, with each waveform as the bytes of a file."""
+    waveforms = [field.name for field in batch.schema if holds_waveforms(field.type)]
+    if not waveforms:
+        return _plain_rows(batch)
+    rows = [dict.fromkeys(batch.schema.names) | row for row in _plain_rows(batch.drop_columns(waveforms))]
+    for name in waveforms:
+        for row, scalar in zip(rows, batch.column(name), strict=True):
+            row[name] = media_entry(scalar)
+    return rows
+
+
+def _plain_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    if not batch.num_columns:
+        return [{} for _ in range(len(batch))]
     try:
         return batch.to_pylist()
     except (ValueError, OverflowError):

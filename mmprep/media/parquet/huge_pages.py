@@ -24,12 +24,17 @@ _MAX_REWRITTEN_BYTES = 128 << 20
 _STAND_IN = b"\0mmprep stand-in\xf3\x9c\x51\x07"
 
 
-def without_huge_pages(stream: IO[bytes], metadata: Any, group: int) -> IO[bytes] | None:
-    """Return a view of the file in which this row group's huge pages of bytes have stand-ins; None if it has none."""
+def without_huge_pages(stream: IO[bytes], metadata: Any, group: int, column: str = "") -> IO[bytes] | None:
+    """Return a view of the file in which this row group's huge pages of bytes have stand-ins; None if it has none.
+
+    With `column`, the pages of most other columns are left as they are.
+    """
     about = metadata.row_group(group)
     patches: dict[int, bytes] = {}
     for number in range(about.num_columns if about.total_byte_size > HUGE_PAGE_BYTES else 0):
         chunk, leaf = about.column(number), metadata.schema.column(number)
+        if not chunk.path_in_schema.startswith(column):
+            continue
         holds_bytes = chunk.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE"
         if holds_bytes and chunk.total_uncompressed_size > HUGE_PAGE_BYTES and chunk.compression.lower() in CODECS:
             try:

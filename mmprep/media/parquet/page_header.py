@@ -7,7 +7,7 @@ from mmprep.media.parquet.page_stream import UnusualPage, varint
 
 # The numbers of the fields and the constants that are used here, from the format's parquet.thrift.
 _TYPE, _FULL_SIZE, _STORED_SIZE, _DATA_V1, _DICTIONARY, _DATA_V2 = 1, 2, 3, 5, 7, 8
-_V1_ENCODING = 2
+_V1_ENCODING, _DICTIONARY_VALUES = 2, 1
 _V2_ENCODING, _V2_LEVEL_SIZES, _V2_IS_COMPRESSED = 4, (5, 6), 7
 _PLAIN = 0
 # Thrift's types.
@@ -26,6 +26,7 @@ class Page:
     has_levels_within: bool  # Version 1 compresses the levels with the values, each kind after its length.
     level_bytes_before: int  # Version 2 puts them first, uncompressed.
     is_compressed: bool
+    dictionary_values: int
 
     def header(self, full_size: int, stored_size: int) -> bytes:
         """Return the header with other sizes."""
@@ -55,6 +56,7 @@ def read_page(file: IO[bytes], offset: int) -> Page:
         has_levels_within=bool(first),
         level_bytes_before=sum(second.get(field, 0) for field in _V2_LEVEL_SIZES),
         is_compressed=second.get(_V2_IS_COMPRESSED, True),
+        dictionary_values=fields.get(_DICTIONARY, {}).get(_DICTIONARY_VALUES, 0),
     )
 
 

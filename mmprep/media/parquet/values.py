@@ -12,6 +12,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from mmprep.media.parquet.batches import batches_of, open_parquet, python_rows
+from mmprep.media.parquet.huge_pages import without_huge_pages
 from mmprep.media.parquet.page_stream import PageStream, UnusualPage
 from mmprep.media.types import Cell, PageSpan
 
@@ -60,8 +61,8 @@ class _Column:
     """This reads one column forwards. It starts again at a row group only to go back, or to leave its own."""
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
-        self._file, self._name = open_parquet(stream), name
-        metadata = self._file.metadata
+        self._stream, self._name = stream, name
+        self._metadata = metadata = open_parquet(stream).metadata
         sizes = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
         self._group_starts = list(accumulate(sizes, initial=0))
         self._group, self._first_row = -1, 0
@@ -77,7 +78,9 @@ class _Column:
         group = bisect_right(self._group_starts, number) - 1
         if group != self._group or number < self._first_row:
             self._group, self._first_row, self._batch = group, self._group_starts[group], ()
-            self._batches = batches_of(self._file, group, [self._name])
+            # A small value may lie in a huge page.
+            view = without_huge_pages(self._stream, self._metadata, group, self._name)
+            self._batches = batches_of(open_parquet(view or self._stream, self._metadata), group, [self._name])
         while number >= self._first_row + len(self._batch):
             self._first_row += len(self._batch)
             self._batch = next(self._batches)

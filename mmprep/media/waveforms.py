@@ -1,0 +1,69 @@
+"""Audio that a table holds as {array, sampling_rate} is given as a WAV file of the very same numbers."""
+
+import struct
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+_PCM, _FLOAT = 1, 3  # WAV's numbers for its formats
+_MAX_CHANNELS = 64
+_MAX_RATE = 768_000
+
+
+def holds_waveforms(kind: pa.DataType) -> bool:
+    """Say whether a column of this type holds a waveform in each row, or a list of them."""
+    if _is_list(kind):
+        return holds_waveforms(kind.value_type)
+    return pa.types.is_struct(kind) and {"array", "sampling_rate"} <= {field.name for field in kind}
+
+
+def media_entry(scalar: pa.Scalar) -> Any:
+    """Return a waveform as {"bytes": …} with its other keys, or a list of them as a list."""
+    if not scalar.is_valid:
+        return None
+    if _is_list(scalar.type):
+        return list(map(media_entry, scalar.values))
+    entry = {key: value.as_py() for key, value in scalar.items() if key not in ("array", "sampling_rate")}
+    if not scalar["array"].is_valid:
+        return entry
+    data = _wav(scalar["array"], scalar["sampling_rate"].as_py())
+    # An entry with neither "bytes" nor "path" is rejected. Its path may name another file than the numbers came from.
+    return {"array": None, "sampling_rate": None} if data is None else entry | {"bytes": data}
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def _wav(array: pa.Scalar, rate: Any) -> bytes | None:
+    samples = _samples(array)
+    if samples is None or not isinstance(rate, int | float) or not 0 < rate <= _MAX_RATE or rate % 1:
+        return None
+    channels, width = samples.shape[1], samples.itemsize
+    if channels > _MAX_CHANNELS or samples.nbytes >= 1 << 31:
+        return None
+    encoding, frame_bytes = _FLOAT if samples.dtype.kind == "f" else _PCM, channels * width
+    layout = struct.pack("<HHIIHH", encoding, channels, int(rate), int(rate) * frame_bytes, frame_bytes, 8 * width)
+    return _chunk(b"RIFF", b"WAVE" + _chunk(b"fmt ", layout) + _chunk(b"data", samples.tobytes()))
+
+
+def _chunk(name: bytes, body: bytes) -> bytes:
+    return name + len(body).to_bytes(4, "little") + body
+
+
+def _samples(array: pa.Scalar) -> np.ndarray | None:
+    """Return the numbers as [samples, channels]. Whole numbers of another width than 16 bits have no known scale."""
+    array = array.value if isinstance(array, pa.ExtensionScalar) else array
+    if not _is_list(array.type):
+        return None
+    values, lines = array.values, 1
+    if _is_list(values.type):
+        if values.null_count or len(values.value_lengths().unique()) != 1:
+            return None
+        values, lines = values.flatten(), len(values)
+    if not len(values) or values.null_count or not (pa.types.is_floating(values.type) or values.type == pa.int16()):
+        return None
+    numbers: np.ndarray = values.to_numpy().reshape(lines, -1)
+    numbers = numbers.astype(np.float32) if numbers.dtype == np.float16 else numbers
+    return numbers.T if lines <= numbers.shape[1] else numbers  # The shorter axis is that of the channels.
