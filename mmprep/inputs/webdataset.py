@@ -77,7 +77,7 @@ def _members_by_row(index: Index) -> Iterator[list[int]]:
     no name. It is counted to the rows on both sides of it, since either may lack it.
     """
     offsets = np.fromiter(map(index.offset, range(len(index))), np.int64, len(index))
-    lost = index.numbers_of(b"")  # These come first in the index.
+    lost = index.lost
     named = lost.stop + np.argsort(offsets[lost.stop :])
     keys = (xxhash.xxh3_128_digest(split_name(index.name(number))[0]) for number in named.tolist())
     _, firsts, key_of_member = np.unique(np.fromiter(keys, "S16", len(named)), return_index=True, return_inverse=True)

@@ -59,10 +59,17 @@ def locate(source: MediaSource, search: Search) -> list[MediaFile]:
             return _found(source, place, search)
     is_relative = locations.is_local(source.path) and not os.path.isabs(source.path)
     fix = "Fix the path, or name its folder with --media-root" if is_relative else "Fix the path"
-    for archive in [each for each in search.archives.values() if places[0].startswith(f"{each.location}/")]:
-        if index := stored_index(archive.index):
-            fix += f". That archive's members have names such as {locations.path_text(index.name(len(index) // 2))}"
+    for location, archive in search.archives.items():
+        if places[0].startswith(f"{location}/"):
+            fix += _hint_about(archive)
     raise RowError(Reason.MEDIA_MISSING, f"no such file. Tried {', '.join(map(locations.redacted, places))}. {fix}.")
+
+
+def _hint_about(archive: Archive) -> str:
+    index = stored_index(archive.index)
+    if index.lost:
+        return f". It may also be the member whose header, at byte {index.offset(0):,} of that tar, is damaged"
+    return f". That archive has names such as {locations.path_text(index.name(len(index) // 2))}" if index else ""
 
 
 def namesakes(source: MediaSource, search: Search, first: MediaFile) -> list[MediaFile]:

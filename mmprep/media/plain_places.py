@@ -53,10 +53,13 @@ def _opened(archive: Archive) -> tuple[dict[str, Any], Callable[[Any], Any]]:
     stream = locations.open_location(archive.location, archive.size)
     is_tar = stream.read(512)[257:262] == b"ustar"
     stream.seek(0)
-    if is_tar:
-        tar = tarfile.TarFile(fileobj=stream, ignore_zeros=True)
-        return {_normal(member.name): member for member in tar if not member.isdir()}, tar.extractfile
-    zipped = zipfile.ZipFile(stream)
+    try:
+        if is_tar:
+            tar = tarfile.TarFile(fileobj=stream, ignore_zeros=True)
+            return {_normal(member.name): member for member in tar if not member.isdir()}, tar.extractfile
+        zipped = zipfile.ZipFile(stream)
+    except (tarfile.TarError, zipfile.BadZipFile) as error:
+        raise FileNotFoundError(f"{archive.location} is no intact archive any more") from error
     return {_normal(_zip_name(member)): member for member in zipped.infolist() if not member.is_dir()}, zipped.open
 
 

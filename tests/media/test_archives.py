@@ -106,6 +106,14 @@ def test_links_in_a_tar_lead_only_to_its_own_members(tmp_path):
             member(path, name)
 
 
+def test_a_damaged_header_in_a_tar_hides_only_its_own_member(tmp_path):
+    path = write_tar(tmp_path / "a.tar", [(f"top/{name}", b"data") for name in ("one", "two", "six")])
+    path.write_bytes(path.read_bytes().replace(b"top/two", b"???????"))
+    index = Index(index_table(archive_at(str(path))))
+    found = [any(map(index.numbers_of, index.readings(name))) for name in (b"one", b"two", b"six")]
+    assert found == [True, False, True] and [index.offset(number) for number in index.lost] == [1024]
+
+
 def test_members_that_cannot_be_read_say_why(tmp_path):
     with pytest.raises(RowError, match="another method"):
         member(write_zip(tmp_path / "a.zip", [("a", b"data")], zipfile.ZIP_BZIP2), "a")

@@ -1,7 +1,6 @@
 """An archive's index is a table of its members, sorted by name, which takes about 40 bytes and the name for each."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -39,7 +38,7 @@ class Index:
     """This looks members up in a table that `index_table` made, without turning it into Python objects."""
 
     def __init__(self, table: pa.Table) -> None:
-        self._count = len(table)
+        self._count, self._top = len(table), b""
         if not self._count:
             return
         columns = table.to_batches()[0]
@@ -47,6 +46,14 @@ class Index:
         self._name_bounds, self._names = memoryview(name_bounds).cast("q"), memoryview(names)
         self._numbers: list[Any] = [memoryview(columns[name].to_numpy()) for name in _SCHEMA.names[1:6]]
         self._targets = columns["target"]
+        if (first_named := self.lost.stop) < self._count:
+            top, slash, _ = self.name(first_named).partition(b"/")
+            self._top = top + slash if slash and self.name(self._count - 1).startswith(top + slash) else b""
+
+    @property
+    def lost(self) -> range:
+        """These are the stretches of a tar whose header is damaged. They have no name, and so come first."""
+        return self.numbers_of(b"")
 
     def __len__(self) -> int:
         return self._count
@@ -81,13 +88,9 @@ class Index:
         """Return the members within a folder, at any depth."""
         return range(self._first_from(folder + b"/"), self._first_from(folder + b"0"))  # "0" follows "/".
 
-    def readings(self, name: bytes) -> Iterator[bytes]:
-        """Yield what a row's path may mean: itself, and then itself within the one folder that holds everything."""
-        yield name
-        if self._count:
-            top, slash, _ = self.name(0).partition(b"/")
-            if slash and self.name(self._count - 1).startswith(top + slash):
-                yield top + slash + name
+    def readings(self, name: bytes) -> list[bytes]:
+        """Return what a row's path may mean: itself, and then itself within the one folder that holds everything."""
+        return [name, self._top + name] if self._top else [name]
 
     def _first_from(self, name: bytes) -> int:
         return bisect_left(range(self._count), name, key=self.name)
