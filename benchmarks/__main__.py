@@ -12,6 +12,7 @@ NAMES = (
     "packing",
     "long_video",
     "photos",
+    "containers",
     "scale",
     "speech",
     "clips",
@@ -28,6 +29,7 @@ parser.add_argument(
 )
 parser.add_argument("--videos", type=Path, help="a folder of videos; without it, clips are generated")
 parser.add_argument("--repeats", type=int, default=3, help="the median of this many runs counts")
+parser.add_argument("--count", type=int, help="of images in `containers`, for a quick trial")
 arguments = parser.parse_args()
 names = NAMES if arguments.names == ["all"] else arguments.names or NAMES[:3]
 if unknown := set(names) - set(NAMES):
@@ -35,6 +37,6 @@ if unknown := set(names) - set(NAMES):
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 with tempfile.TemporaryDirectory(prefix="mmprep-bench-") as scratch:
-    bench = Bench(Path(scratch), arguments.videos, arguments.repeats)
+    bench = Bench(Path(scratch), arguments.videos, arguments.repeats, arguments.count)
     for name in names:
         import_module(f"benchmarks.{name}").run(bench)

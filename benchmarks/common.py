@@ -89,6 +89,7 @@ class Bench:
     scratch: Path
     video_folder: Path | None
     repeats: int
+    count: int | None = None
 
     @cached_property
     def model(self):
@@ -120,12 +121,12 @@ class Bench:
         runs = [[measure() for measure in measures] for _ in range(self.repeats)]
         return [Cost(*map(median, zip(*map(astuple, costs), strict=True))) for costs in zip(*runs, strict=True)]
 
-    def build(self, rows, settings, *, workers=1, until="decode", model=True, **options):
+    def build(self, rows, settings, *, workers=1, until="decode", model=True, manifests=None, **options):
         """Build from nothing, and return the cost to the driver and the workers together."""
         shutil.rmtree(self.out, ignore_errors=True)
         os.sync()  # Otherwise the build's own syncs wait for what was written before it.
         options = BuildOptions(
-            manifests=(str(write_rows(self.scratch / "manifest.jsonl", rows)),),
+            manifests=manifests or (str(write_rows(self.scratch / "manifest.jsonl", rows)),),
             out=str(self.out),
             until=until,
             model=self.model if model else None,
