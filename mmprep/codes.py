@@ -65,7 +65,7 @@ class Reason(_Code):
     MEDIA_MISSING = "media_missing", "The file is not there"
     MEDIA_AMBIGUOUS = (
         "media_ambiguous",
-        "The path names different files under several media roots",
+        "The path names different files, under several media roots or within an archive or a folder",
     )
     NOT_A_FILE = "not_a_file", "The path names a folder, a pipe or a device"
     PREPROCESSED_MISSING = "preprocessed_missing", "A video lacks its saved frames"

@@ -71,7 +71,8 @@ def _build_command(stage: Stage) -> Callable[..., None]:
             list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a recipe key, as in video.fps=1.")
         ] = None,
         media_root: Annotated[
-            list[str] | None, Option(metavar="DIR", help="Look for relative media paths here first.")
+            list[str] | None,
+            Option(metavar="DIR", help="Look for relative media paths in this folder, zip or tar first."),
         ] = None,
         transform: Annotated[
             str | None,
