@@ -25,6 +25,7 @@ class Reason(_Code):
 
     BAD_JSON = "bad_json", "The line is not JSON"
     BAD_CSV = "bad_csv", "The row of a CSV file has a stray quote, or more or fewer cells than the header"
+    BAD_CUT = "bad_cut", "The audio of a Lhotse cut cannot be reproduced, or would not match its text"
     BAD_ENCODING = "bad_encoding", "The line is not UTF-8"
     ROW_TOO_LARGE = "row_too_large", "The row is over 256 MiB, or nested over 100 levels"
     UNKNOWN_SHAPE = "unknown_shape", "The row's keys fit no known shape"

@@ -34,7 +34,7 @@ class CsvRows:
             number, text = line
             if '"' not in text:
                 yield CsvRow(number, self._split(text))
-            elif self._has_quoting:
+            elif self._has_quoting or self._goes_on(text):
                 yield self._quoted_row(number, text)
             else:
                 yield CsvRow(number, list(map(_as_common_voice_means_it, self._split(text))))
@@ -42,6 +42,13 @@ class CsvRows:
     def _next_line(self) -> Line | None:
         line, self._put_back = self._put_back or next(self._lines, None), None
         return line
+
+    def _goes_on(self, text: str) -> bool:
+        """Say whether a quote is open, and the next line is the rest of its cell: it has text, and names no media."""
+        if text.count('"') % 2 == 0 or not self._media_columns(text):
+            return False
+        self._put_back = following = self._next_line()
+        return following is not None and bool(following[1].strip()) and not self._media_columns(following[1])
 
     def _split(self, text: str) -> list[str]:
         return text.rstrip("\r\n").split(self._header.delimiter)

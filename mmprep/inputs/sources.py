@@ -11,6 +11,7 @@ from mmprep.errors import RowError, UsageError
 from mmprep.hashing import unit_interval
 from mmprep.inputs import dataset_info
 from mmprep.inputs.finding import Found, FoundManifest, find
+from mmprep.inputs.lhotse_cuts import supervised_rows
 from mmprep.inputs.records import Record, TextRecord, ValueRecord
 from mmprep.inputs.transform import Transform, transformed
 from mmprep.locations import absolute, path_bytes, redacted, storable
@@ -52,9 +53,10 @@ class Source(Struct, frozen=True, kw_only=True):
             return False
 
     def rows_of(self, record: Record) -> list[Record]:
-        """Return the rows to parse in a record's place, or raise `RowError`. There is one, unless a transform runs."""
+        """Return the rows to parse in a record's place, or raise `RowError`. A transform or a cut may make several."""
         records = [record] if self.transform is None else transformed(record, self.transform)
-        return [self._with_our_roles(each) for each in records] if self.role_tags else records
+        records = [self._with_our_roles(each) for each in records] if self.role_tags else records
+        return [row for each in records for row in supervised_rows(each)]
 
     def _with_our_roles(self, record: Record) -> Record:
         values = dataset_info.with_our_roles(record.fields(), self.parse.fields, self.role_tags)

@@ -31,6 +31,7 @@ from mmprep.report.findings import Evidence, Finding, MismatchError
 from mmprep.report.input_checks import PixelMismatchError, check_inputs, cut_like, unshifted
 from mmprep.report.media_checks import MediaCheck, blank_media
 from mmprep.report.pack_checks import PackCheck, ShrunkenModel
+from mmprep.report.source_cuts import check_supervision
 from mmprep.report.text_checks import SourceRow, check_caption, check_text
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.store.codecs.registry import CODECS
@@ -134,12 +135,14 @@ class Comparison:
         return evidence.finding(sample.place, "on purpose" if purposes else "same", purposes)
 
     def _compare(self, sample: _Sample, record: Record, evidence: Evidence, files: ExitStack) -> None:
-        record, settings = self._as_parsed(sample, record)
+        written, (record, settings) = record, self._as_parsed(sample, record)
         parsed, is_prompt = parse_record(record, settings), self._task.ends_with_generation_prompt
         recipe = msgspec.structs.replace(self._recipe, fields=settings.fields)
         extras = sample.dataset.extras(sample.number)
         source = SourceRow(record.fields(), extras, sample.warnings, recipe, is_prompt)
         text = check_text(source, parsed)
+        if record is not written and self._transform is None and not settings.fields:
+            check_supervision(written.fields(), sample.row.get("output", 0), parsed)
         if caption := self._task.caption(sample.dataset._split.details(sample.number)):
             evidence.add(check_caption(source, caption))
 

@@ -243,6 +243,8 @@ def _read_record(record: Record, origin: _Origin, inline: _Inline) -> list[dict[
         outputs = origin.source.rows_of(record)
     except RowError as error:
         return [columns | {"reason": error.reason, "message": error.message}]
+    if len(outputs) > 1 and len(outputs) * len(record.text) > _KEPT_ROW_BYTES:  # Each of them would keep a copy of it.
+        columns["row"] = None
     rows = [columns | _parsed_columns(each, origin, inline) | {"output": n} for n, each in enumerate(outputs)]
     return rows or [columns | {"reason": LeftOut.FILTERED, "row": None}]
 

@@ -138,6 +138,11 @@ def test_common_voice_has_no_quoting_and_its_audio_under_clips(saved, tmp_path):
     assert found[0].parsed.media[0].sources[0].path == "clips/0.mp3"
 
 
+def test_common_voice_that_a_program_has_saved_with_quoting_is_the_same(saved):
+    rows = [{"path": f"{number}.mp3", "sentence": text} for number, text in enumerate(['"Hi," she said', "A\nb", "c"])]
+    assert list(by_line(saved(written(rows, delimiter="\t"), "a.tsv")).values()) == rows
+
+
 @pytest.mark.parametrize(
     ("row", "assignments"),
     [

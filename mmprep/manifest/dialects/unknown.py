@@ -5,6 +5,8 @@ from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
+from mmprep.manifest.captions import CAPTION_KEYS
+from mmprep.manifest.media_values import media_in
 from mmprep.manifest.row import Row
 
 
@@ -16,6 +18,9 @@ def unknown_shape(row: Row, shapes: list[tuple[str, ...]]) -> RowError:
     if _is_keyed_by_id(list(values.values())):
         cause = f"it is one JSON object of {len(values):,} entries keyed by id, such as {next(iter(values))[:50]!r}"
         return RowError(Reason.UNKNOWN_SHAPE, f"{cause}. Write each entry as a row of its own, with its id as a field.")
+    if values.keys() >= {"sources", "sampling_rate"} or values.keys() >= {"recording_id", "start", "duration"}:
+        cause = "it is a recording or a supervision of Lhotse's, and only cuts have both audio and text"
+        return RowError(Reason.UNKNOWN_SHAPE, f"{cause}. Join them with CutSet.from_manifests, and pack the cuts.")
     found = [key[:50] for key in values][:20]
 
     def likeness(shape: tuple[str, ...]) -> float:
@@ -23,9 +28,10 @@ def unknown_shape(row: Row, shapes: list[tuple[str, ...]]) -> RowError:
         return sum(max(own, default=0) ** 3 for own in ratios)
 
     nearest = list(max(shapes, key=likeness))
-    return RowError(
-        Reason.UNKNOWN_SHAPE, f"the keys {found} fit no known shape. The nearest is {nearest}. Rename its fields."
-    )
+    fix = "Rename its fields."
+    if any(media_in(key, value) for key, value in values.items()) and values.keys().isdisjoint(CAPTION_KEYS):
+        fix = 'Rename its fields; or if its caption is empty or missing, add one as "text".'
+    return RowError(Reason.UNKNOWN_SHAPE, f"the keys {found} fit no known shape. The nearest is {nearest}. {fix}")
 
 
 def _holds_rows(value: Any, shapes: list[tuple[str, ...]]) -> bool:
