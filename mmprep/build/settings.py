@@ -97,6 +97,7 @@ def resolve_settings(options: BuildOptions, previous: Version | None, last: Last
         raise UsageError(f"{model} has no chat template. Give one with --set prompt.chat_template=FILE.jinja.")
     compile_chat_template(template)
     task, recipe = resolve_task(given, family)
+    sources = [files.for_task(recipe.task) for files in sources]
     if recipe.prompt.date is None:
         recipe = replace(recipe, prompt=replace(recipe.prompt, date=_default_date(template, previous, last)))
     folders = {key: folder for each in checkpoints.values() for key, folder in each.snapshots.items()}

@@ -74,6 +74,10 @@ class SourceFiles:
     manifests: list[FoundManifest]
     revision: str | None
 
+    def for_task(self, task: str) -> "SourceFiles":
+        """Return these files for another task: a model may change the default one after they were found."""
+        return replace(self, source=structs.replace(self.source, parse=structs.replace(self.source.parse, task=task)))
+
     def record(self) -> dict[str, Any]:
         """Return what dataset.json keeps: the commit to read again, and what `verify` needs to parse a row."""
         source = self.source
