@@ -117,7 +117,7 @@ class _Planner:
     def _check_kinds(self, media: list[MediaRef]) -> None:
         kinds = {ref.kind for ref in media}
         if foreign := kinds.difference(self._family.kinds):
-            fix = "--recipe qwen3-vl" if "audio" not in kinds else "--recipe qwen2-audio"
+            fix = "--recipe qwen3-vl" if "audio" not in kinds else "--recipe qwen2-audio (or whisper, for a transcript)"
             fix = "--recipe composed" if "audio" in kinds and len(kinds) > 1 else fix
             cause = f"{self._family.title} takes no {' or '.join(sorted(foreign))}"
             raise RowError(Reason.UNSUPPORTED_MEDIA, f"{cause}. Use {fix} for this row.")

@@ -15,7 +15,7 @@ from mmprep.manifest.settings import ParseSettings
 from mmprep.recipe.loading import load_recipe
 from mmprep.tasks.parsing import account_for
 from tests.manifest.test_fields import account
-from tests.support.building import run
+from tests.support.building import run_json
 from tests.support.media import scene
 from tests.support.rows import chat, reasons
 
@@ -178,4 +178,5 @@ def test_a_csv_file_builds_and_verifies(build, saved):
     for number in range(3):
         assert dataset.sample(number)["input_ids"].tolist() == expected.sample(number)["input_ids"].tolist()
     assert reasons(dataset) == {8: "bad_csv"}
-    run("verify", build.out, "--reference")
+    findings = run_json("verify", build.out, "--reference", 8)["reference"]
+    assert {finding["verdict"] for finding in findings} == {"same"}

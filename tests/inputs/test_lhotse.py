@@ -13,7 +13,7 @@ from mmprep.inputs.records import TextRecord
 from mmprep.report.findings import MismatchError
 from mmprep.report.source_cuts import check_supervision
 from tests.manifest.test_fields import account, outcome
-from tests.support.building import run
+from tests.support.building import run_json
 from tests.support.checkpoints import WHISPER
 
 RATE = 16000
@@ -118,7 +118,8 @@ def test_the_audio_is_what_lhotse_loads(build, processor):
     lhotse.CutSet.from_cuts(cuts).to_file(build.folder / "cuts.jsonl.gz")
     dataset = build(None, WHISPER, manifests=[build.folder / "cuts.jsonl.gz"])
     assert_same_as_lhotse(dataset, cuts, processor(WHISPER).tokenizer)
-    run("verify", build.out, "--reference")
+    findings = run_json("verify", build.out, "--reference", 8)["reference"]
+    assert {finding["verdict"] for finding in findings} == {"same"}
 
 
 @pytest.mark.slow

@@ -148,4 +148,5 @@ def test_the_summary_states_the_default_question(build):
     assert "Describe this image." in statement and rows == 1
     assert summary["samples"] == 2 and summary["warnings"] == {}
     assert "Describe this image." in " ".join(run(*build.command()).stderr.split())
-    run("verify", build.out, "--reference")
+    findings = run_json("verify", build.out, "--reference", 8)["reference"]
+    assert {finding["verdict"] for finding in findings} == {"same"}
