@@ -20,6 +20,7 @@ from mmprep import locations
 from mmprep.errors import FolderBusy
 from mmprep.store.folders import open_folder
 from mmprep.store.version import load_version
+from tests.support.archives import picture, write_loose, write_tar, write_zip
 from tests.support.building import run, run_json
 from tests.support.cluster import free_port
 from tests.support.media import scene, write_video
@@ -243,3 +244,24 @@ def test_a_service_without_conditional_writes_has_the_lease_and_the_plain_check(
 def test_an_odd_url_is_a_storage_error_and_no_bug(url, server):
     with pytest.raises(OSError):
         locations.describe_object(url)
+
+
+@pytest.mark.slow
+def test_archives_and_frames_in_the_bucket(server, build, tmp_path):
+    server.fault, url, local = lambda *_: None, f"s3://data/{tmp_path.name}", tmp_path / "local"
+    frames = [(f"{number}.png", picture(number)) for number in (1, 2, 10)]
+    write_loose(local / "frames", frames)
+    write_zip(local / "media.zip", [(f"top/zipped/{name}", data) for name, data in frames[1:]])
+    write_tar(local / "shard.tar", [("1.png", picture(7)), ("1.txt", b"A caption.")])
+    write_rows(local / "rows.jsonl", [image_row("zipped/2.png"), video_row("zipped"), video_row("frames")])
+    expected = build(manifests=[local / "rows.jsonl", local / "shard.tar"], media_roots=(str(local / "media.zip"),))
+    server.storage.put(str(local), url, recursive=True)
+
+    command = ["pack", f"{url}/rows.jsonl", f"{url}/shard.tar", "--media-root", f"{url}/media.zip"]
+    command += ["--out", f"{url}/out", "--model", build.checkpoint("qwen3_vl")]
+    summary = run_json(*command)
+    assert (summary["samples"], summary["fingerprint"]) == (4, expected.fingerprint)
+    server.log.clear()
+    assert run_json(*command)["media_decoded"] == 0
+    fetched = [path for method, path, _ in server.log if method == "GET" and path.endswith((".zip", ".png"))]
+    assert len(fetched) == 1  # the zip's first bytes
