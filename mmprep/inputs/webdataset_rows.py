@@ -58,6 +58,7 @@ def row_of(entries: list[ArchiveEntry], texts: dict[bytes, str]) -> tuple[dict[s
         elif chosen := _the_rows_media(endings):
             # The JSON may still give the paths that the files had before they were packed.
             for key in (key for key in (kind, f"{kind}s") if row.get(key)):
+                _check_order(key, row[key], chosen)
                 row[f"original_{key}"] = row.pop(key)
             names = [fields.pop(ending) for ending in chosen]
             row |= {kind: names[0]} if len(names) == 1 else {f"{kind}s": names}
@@ -81,6 +82,17 @@ def _the_rows_media(endings: list[str]) -> list[str]:
     if len(endings) == 1 or (all(map(str.isdigit, labels)) and len(set(labels)) == len(labels)):
         return natsorted(endings) if len(endings) > 1 else endings
     return [endings[labels.index("")]] if labels.count("") == 1 else []
+
+
+def _check_order(key: str, paths: Any, endings: list[str]) -> None:
+    """For ["old/2.jpg", "old/1.jpg"], the member 7.1.jpg may be the first in the list or the one that was 1.jpg."""
+    names = [str(path).rpartition("/")[2].lower() for path in paths] if isinstance(paths, list) else []
+    if names != endings and sorted(names) == sorted(endings):
+        raise RowError(
+            Reason.MEDIA_AMBIGUOUS,
+            f'"{key}" lists its files in another order than their members are numbered in, so either may be meant. '
+            f'List the members themselves, as in ["{names[0]}", "{names[1]}"].',
+        )
 
 
 def _media_names(value: Any, is_media: bool = False) -> Iterator[str]:

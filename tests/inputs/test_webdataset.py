@@ -11,7 +11,7 @@ from mmprep.errors import BuildError, RowError, UsageError
 from mmprep.inputs.reading import read_records
 from mmprep.report.reference import Comparison
 from tests.support.archives import picture, samples_of, write_loose, write_tar
-from tests.support.media import write_video
+from tests.support.media import chirp, write_sound, write_video
 from tests.support.rows import chat, reasons
 
 
@@ -66,6 +66,11 @@ def test_the_members_of_a_row_need_not_be_neighbours(tmp_path):
     ]
 
 
+def test_old_paths_in_another_order_than_their_members_are_not_guessed_at(tmp_path):
+    sample = {"__key__": "k", "1.jpg": b"", "2.jpg": b"", "json": {"images": ["old/2.jpg", "old/1.jpg"]}}
+    assert rows_of(write_shard(tmp_path / "a.tar", [sample])) == ["media_ambiguous"]
+
+
 def test_tars_that_were_joined_are_read_to_the_end(tmp_path):
     parts = [write_tar(tmp_path / "part", [(f"{key}.txt", b"x")]).read_bytes() for key in "ab"]
     (tmp_path / "a.tar").write_bytes(b"".join(parts))
@@ -95,6 +100,18 @@ def test_a_shard_that_cannot_be_read_whole_is_refused(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(BuildError, match=message):
             rows_of(path)
+
+
+@pytest.mark.slow
+def test_speech_and_a_transform_read_the_members_in_place(build, tmp_path):
+    audio = write_sound(tmp_path / "a.wav", chirp(0.5, 16_000)).read_bytes()
+    rows = [{"audio": "a.wav", "text": "HELLO."}]
+    expected = samples_of(build(rows, "qwen2_audio", out=tmp_path / "loose"))
+    shard = write_shard(tmp_path / "a.tar", [{"__key__": "0", "wav": audio, "txt": "Hello."}])
+    (tmp_path / "change.py").write_text("def shout(row):\n    return row | {'text': row['text'].upper()}\n")
+    assert (
+        samples_of(build(None, "qwen2_audio", manifests=[shard], transform=f"{tmp_path}/change.py:shout")) == expected
+    )
 
 
 @pytest.mark.slow

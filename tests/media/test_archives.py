@@ -17,11 +17,14 @@ from mmprep.errors import BuildError, RowError, UsageError
 from mmprep.media.archives.index import Index, index_table
 from mmprep.media.archives.opening import archive_at, check_media_root, list_archive
 from mmprep.media.changes import Watch
+from mmprep.media.decode import decode
 from mmprep.media.files import content_id, open_media
+from mmprep.media.probe import probe
 from mmprep.media.stamps import stamped, stamped_entry
+from mmprep.media.types import Plan, View
 from mmprep.report.reference import Comparison
 from tests.support.archives import picture, samples_of, write_loose, write_tar, write_zip
-from tests.support.media import write_video
+from tests.support.media import number_in, write_video
 from tests.support.rows import chat, image_row, reasons, video_row, write_rows
 
 WRITERS = {
@@ -93,6 +96,27 @@ def test_a_large_member_in_object_storage_is_read_by_range(tmp_path, monkeypatch
         fsspec.filesystem("memory").rm(name)
     assert content == content_id(stamped("video", str(write_loose(tmp_path, [("a.mp4", data)]) / "a.mp4")))
     assert sum(fetched) < 2 << 20
+
+
+@pytest.mark.parametrize("name", ["stored.zip", "plain.tar"])
+def test_a_video_is_decoded_through_its_range(tmp_path, name):
+    video = write_video(tmp_path / "a.mp4", 30, options={"g": "10"})
+    data = video.read_bytes() + struct.pack(">I4s", 2 << 20, b"free").ljust(2 << 20, b"\0")
+    file = member(WRITERS[name](tmp_path / name, [("first", b"x"), ("a.mp4", data)]), "a.mp4", "video")
+    probed = probe(file, "pyav")
+    plan = Plan("video", probed.size, (View((probed.size,)),), frame_indices=(3, 25))
+    (decoded,) = decode([file], probed, [plan])
+    assert probed.frames == 30 and list(map(number_in, decoded.data)) == [3, 25]
+
+
+def test_a_tar_member_of_negative_size_is_refused(tmp_path):
+    with tarfile.open(path := tmp_path / "a.tar", "w") as archive:
+        archive.addfile(tarfile.TarInfo("a"))
+        header = tarfile.TarInfo("b")
+        header.pax_headers = {"size": "-1536"}
+        archive.addfile(header)
+    with pytest.raises(BuildError, match="damaged"):
+        index_table(archive_at(str(path)))
 
 
 def test_links_in_a_tar_lead_only_to_its_own_members(tmp_path):

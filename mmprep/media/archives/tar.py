@@ -30,10 +30,12 @@ def list_tar(stream: IO[bytes], size: int) -> Iterator[Listed]:
                 # A pax global header, which git writes, may lie before the first member.
                 if not (end == 0 and tar.pax_headers) and _holds_data(stream, end, member.offset):
                     yield Listed(b"", Storage.LOST, end)
+                if member.size < 0:  # Older versions of tarfile would go back, and round for ever.
+                    raise EOFError("it is damaged (a member has a negative size)")
                 end = tar.offset
                 if not member.isdir():
                     yield _listed(member)
-    except (tarfile.TarError, ValueError) as error:
+    except (tarfile.TarError, ValueError, OverflowError) as error:
         raise EOFError(f"it is cut off or damaged ({error})") from error
     if size < end + tarfile.BLOCKSIZE or _holds_data(stream, size - tarfile.BLOCKSIZE, size):
         raise EOFError("it is cut off (it lacks a tar's end mark)")
