@@ -13,6 +13,7 @@ NAMES = (
     "long_video",
     "photos",
     "containers",
+    "big_parquet",
     "scale",
     "speech",
     "clips",
