@@ -18,7 +18,7 @@ from mmprep.media.parquet.page_header import Page, read_page, read_varint
 from mmprep.media.parquet.page_stream import CODECS, PageStream, UnusualPage
 from mmprep.media.types import IN_PLACE_BYTES, PageSpan
 
-HUGE_PAGE_BYTES = 128 << 20
+HUGE_PAGE_BYTES = 64 << 20  # pyarrow takes about five times a page's size to read a column.
 
 _MAX_REWRITTEN_BYTES = 128 << 20
 _STAND_IN = b"\0mmprep stand-in\xf3\x9c\x51\x07"
