@@ -164,6 +164,11 @@ def test_a_file_that_is_cut_off_is_named(name, tmp_path):
         list(read_records(str(path)))
 
 
+def test_a_worker_gets_few_rows_of_a_repeated_large_value(tmp_path):
+    pq.write_table(pa.table({"mask": [bytes(3_000_000)] * 20}), tmp_path / "table")
+    assert max(piece.slice.rows for piece in slices_of(str(tmp_path / "table"))) <= 6
+
+
 @FORMS
 def test_declared_columns_are_media_in_their_order(form, tmp_path):
     one, two, three = map(picture, range(3))
@@ -239,6 +244,8 @@ def test_small_images_are_built_in_place(form, build, tmp_path):
     os.utime(path)
     again = build.summary(**given)
     assert (again.rows_read, again.media_decoded, again.fingerprint) == (8, 0, dataset.fingerprint)
+    reusing = build.summary(**given, out=tmp_path / "other", reuse=str(build.out), limit=4)
+    assert (reusing.rows, reusing.media_reused, reusing.media_decoded) == (4, 4, 0)
     if form == "arrow":  # It takes long, and reads both forms through the same records.
         assert "skipped" not in run("verify", build.out, "--reference", 2).stdout
 

@@ -68,13 +68,11 @@ class _Column:
         self._group, self._first_row = -1, 0
         self._batches: Iterator[pa.RecordBatch] = iter(())
         self._batch: Any = ()
-        self._last: tuple[int, Any] = (-1, None)  # A row may hold hundreds of frames, and is converted once.
+        self._rows: list[Any] = []  # of the batch, once one of them is asked for
 
     def row(self, number: int) -> Any:
         if number >= self._group_starts[-1]:
             raise IndexError(number)
-        if number == self._last[0]:
-            return self._last[1]
         group = bisect_right(self._group_starts, number) - 1
         if group != self._group or number < self._first_row:
             self._group, self._first_row, self._batch = group, self._group_starts[group], ()
@@ -83,6 +81,6 @@ class _Column:
             self._batches = batches_of(open_parquet(view or self._stream, self._metadata), group, [self._name])
         while number >= self._first_row + len(self._batch):
             self._first_row += len(self._batch)
-            self._batch = next(self._batches)
-        self._last = number, python_rows(self._batch.slice(number - self._first_row, 1))[0]
-        return self._last[1]
+            self._batch, self._rows = next(self._batches), []
+        self._rows = self._rows or python_rows(self._batch)
+        return self._rows[number - self._first_row]
