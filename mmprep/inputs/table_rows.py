@@ -80,14 +80,14 @@ def _addresses(
             data = _value_at(container, span)
             _replaced(values, path, data)
             addresses[id(data)] = container, span
-        elif run.address is not None and _may_be_media(path, data):
+        elif run.address is not None and _may_be_media(data):
             addresses[id(data)] = container, run.address(number, path, len(data))
     return addresses
 
 
-def _may_be_media(path: ValuePath, data: bytes) -> bool:
-    """A small value of another kind, such as a hash, gets no address, so that its row's text is still kept."""
-    return len(data) >= IN_PLACE_BYTES or (bool(data) and path[-1] == "bytes") or kind_of_inline(data) is not None
+def _may_be_media(data: bytes) -> bool:
+    """A small value of another kind, such as a hash or an error's text, gets no address, so its row's text is kept."""
+    return len(data) >= IN_PLACE_BYTES or kind_of_inline(data) is not None
 
 
 def _value_at(container: bytes, span: PageSpan) -> bytes:

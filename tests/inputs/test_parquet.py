@@ -64,7 +64,7 @@ def test_a_file_that_is_rewritten_before_its_media_is_decoded_stops_the_build(bu
 def blobs():
     """Return rows with nulls, lists, a repeat, small values, and bytes that do and do not compress."""
     draw = random.Random(0)
-    kinds = [draw.randbytes(150_000), b"abc" * 30_000, b"tiny", None, bytes(draw.choices(b"ab", k=70_000))]
+    kinds = [draw.randbytes(150_000), b"abc" * 30_000, b"\x89PNG", None, bytes(draw.choices(b"ab", k=70_000))]
     rows = [{"n": n, "images": [{"bytes": kind and kind + bytes([n])} for kind in kinds[n % 3 :]]} for n in range(9)]
     return [*rows, {"n": 9, "images": []}, rows[0]]
 

@@ -69,7 +69,7 @@ def blobs(count=40):
     sizes = [[draw.choice([1, 30, 5000, 200_000]) for _ in range(number % 4)] for number in range(count)]
     return pa.Table.from_pylist(
         [
-            {"n": n, "kind": "ab"[n % 2], "images": [{"bytes": draw.randbytes(size), "path": None} for size in own]}
+            {"n": n, "kind": "ab"[n % 2], "images": [{"bytes": b"\x89PNG" + draw.randbytes(size), "path": None} for size in own]}
             for n, own in enumerate(sizes)
         ]
     )
