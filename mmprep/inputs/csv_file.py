@@ -32,11 +32,13 @@ class CsvRecord(TextRecord):
 
     fault: str = ""
     doubt: str = ""
+    columns: tuple[str, ...] = ()
 
     def fields(self) -> dict[str, Any]:
         if self.fault:
             raise RowError(Reason.BAD_CSV, self.fault)
         cells = Cells(super().fields())
+        cells.columns = self.columns
         if self.doubt:
             cells.warnings = (SampleWarning(WarningCode.LINES_JOINED, self.doubt),)
         return cells
@@ -129,7 +131,7 @@ def _record(row: CsvRow, content: _Content) -> CsvRecord:
     values = {name: cell for name, cell in zip(header.names, cells, strict=True) if cell.strip()}
     if content.has_clips_folder and "/" not in values.get("path", "/"):
         values["path"] = f"{_CLIPS}/{values['path']}"
-    return CsvRecord(row.line, jsonvalues.dumps(values), doubt=row.doubt)
+    return CsvRecord(row.line, jsonvalues.dumps(values), doubt=row.doubt, columns=header.names)
 
 
 def _count_fault(cells: list[str], header: Header) -> str:

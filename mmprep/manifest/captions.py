@@ -1,18 +1,27 @@
 """A caption is the text of a row that has media and no question. Every task finds it by these rules."""
 
 import re
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
+from mmprep.manifest.cells import folded
 from mmprep.manifest.row import Row
 from mmprep.manifest.values import as_text, bad_field
 
 CAPTION_KEYS = ("caption", "text", "txt")
+PROMPT_KEY = "prompt"  # the field of a row, which has nothing to do with the task of that name
 # Beside one of these keys a text is a question, an answer or a passage. A key is matched without "_", "-" or space.
 _EXCHANGE_KEY = re.compile(
     r"q|questions?|questionid|qid|query|instruction|problem|options|choices|chosen|rejected|rewardmodel"
     r"|(gt|correct)?(ans|answers?)|responses?|completion|output|reply|solution|gt|groundtruth"
+)
+_BESIDE_A_PROMPT = (
+    *CAPTION_KEYS,
+    *("messages", "conversations", "instruction", "query", "completion", "response"),
+    *("answer", "ground_truth", "solution", "reward_model"),
 )
 _MEDIA_TAG = re.compile(r"<(image|video|audio)[ _-]?\d*>")
 _ASKING = re.compile(
@@ -24,14 +33,20 @@ _ASKING = re.compile(
 _PROMPT_IS_CAPTION = 'If "prompt" is a caption, say so with --set fields.caption=prompt.'
 
 
-def exchange_key(row: Row) -> str | None:
-    """Return a key which shows that the row is a question and an answer under names that no dialect knows."""
-    for key, value in row.values.items():
-        if value not in (None, "", []) and _EXCHANGE_KEY.fullmatch(re.sub(r"[-_ ]", "", key.lower())):
-            is_mapped_to_caption = key in (row.renames.get(name) for name in CAPTION_KEYS)
-            if not is_mapped_to_caption and not row.is_plain(key):
-                return key
-    return None
+def is_exchange(row: Row) -> bool:
+    """Say whether some field shows that the row is a question and an answer, also under names that no dialect knows."""
+    mapped = (name for name in row.renames if row.peek(name) is not None)
+    return _shows_exchange(row, [*mapped, *(key for key, value in row.values.items() if value not in (None, "", []))])
+
+
+def _shows_exchange(row: Row, keys: Iterable[str]) -> bool:
+    captions = [row.renames.get(name) for name in CAPTION_KEYS]
+    return any(_is_exchange_key(key) and key not in captions and not row.is_plain(key) for key in keys)
+
+
+@lru_cache(4096)
+def _is_exchange_key(key: str) -> bool:
+    return _EXCHANGE_KEY.fullmatch(folded(key)) is not None
 
 
 def first_key(row: Row, names: tuple[str, ...]) -> str | None:
@@ -41,10 +56,18 @@ def first_key(row: Row, names: tuple[str, ...]) -> str | None:
 
 
 def has_bare_prompt(row: Row) -> bool:
-    """Say whether the row's only text is a "prompt", which is what video generation calls a caption."""
-    is_alone = row.peek(*CAPTION_KEYS, "messages", "conversations") is None and exchange_key(row) is None
+    """Say whether the row's only text is a "prompt", which is what video generation calls a caption.
+
+    A column for an answer shows that it is a question, even in a row that leaves that column empty.
+    """
+    if (
+        not isinstance(row.peek(PROMPT_KEY), str)
+        or PROMPT_KEY in row.renames
+        or row.peek(*_BESIDE_A_PROMPT) is not None
+    ):
+        return False
     has_label = isinstance(row.peek("label"), str) and not row.is_plain("label")
-    return isinstance(row.peek("prompt"), str) and is_alone and not has_label and "prompt" not in row.renames
+    return not has_label and not _shows_exchange(row, [*row.renames, *row.columns])
 
 
 def refuse_prompt_as_caption(prompt: str, *, is_of_video: bool) -> None:

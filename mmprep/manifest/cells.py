@@ -23,6 +23,7 @@ _JSON_CELLS = {
 class Cells(dict[str, Any]):
     """These are the fields of a row of a CSV file, with the doubts that its reader had."""
 
+    columns: tuple[str, ...] = ()  # also those whose cells are empty
     warnings: tuple[SampleWarning, ...] = ()
 
     def key_for(self, name: str) -> str:

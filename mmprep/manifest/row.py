@@ -35,6 +35,7 @@ class Row:
         is_from_table: bool = False,
     ) -> None:
         self.warnings: tuple[SampleWarning, ...] = ()  # from the file's reader
+        self.columns = values.columns if isinstance(values, Cells) else tuple(values)  # with those that are absent
         self._is_all_text = isinstance(values, Cells)
         if isinstance(values, Cells):
             self.warnings, key_for = values.warnings, values.key_for

@@ -13,9 +13,9 @@ from mmprep.errors import MmprepError, RowError
 from mmprep.inputs.reading import read_records, slices_of
 from mmprep.manifest.settings import ParseSettings
 from mmprep.recipe.loading import load_recipe
+from mmprep.report.reference import Comparison
 from mmprep.tasks.parsing import account_for
 from tests.manifest.test_fields import account
-from tests.support.building import run_json
 from tests.support.media import scene
 from tests.support.rows import chat, reasons
 
@@ -164,6 +164,11 @@ def test_cells_mean_what_the_same_row_means_in_json(saved, row, assignments):
     )
 
 
+def test_a_prompt_whose_answer_cell_is_empty_is_no_caption(saved):
+    (found,) = accounts(saved("video,prompt,answer\na.mp4,The animal is,\n"))
+    assert found.error.reason == "nothing_to_train"
+
+
 def test_a_list_as_python_prints_it_says_why_it_is_not_read(saved):
     (found,) = accounts(saved(written([{"images": ["a.png"], "text": "A fox."}])))
     assert "double quotes" in found.error.message
@@ -178,5 +183,5 @@ def test_a_csv_file_builds_and_verifies(build, saved):
     for number in range(3):
         assert dataset.sample(number)["input_ids"].tolist() == expected.sample(number)["input_ids"].tolist()
     assert reasons(dataset) == {8: "bad_csv"}
-    findings = run_json("verify", build.out, "--reference", 8)["reference"]
-    assert {finding["verdict"] for finding in findings} == {"same"}
+    findings = Comparison(str(build.out), model=None, recipe_template=False, transform=None).check(8)
+    assert {finding.verdict for finding in findings} == {"same"}

@@ -11,9 +11,9 @@ from mmprep.errors import RowError
 from mmprep.inputs.lhotse_cuts import supervised_rows
 from mmprep.inputs.records import TextRecord
 from mmprep.report.findings import MismatchError
+from mmprep.report.reference import Comparison
 from mmprep.report.source_cuts import check_supervision
 from tests.manifest.test_fields import account, outcome
-from tests.support.building import run_json
 from tests.support.checkpoints import WHISPER
 
 RATE = 16000
@@ -118,8 +118,8 @@ def test_the_audio_is_what_lhotse_loads(build, processor):
     lhotse.CutSet.from_cuts(cuts).to_file(build.folder / "cuts.jsonl.gz")
     dataset = build(None, WHISPER, manifests=[build.folder / "cuts.jsonl.gz"])
     assert_same_as_lhotse(dataset, cuts, processor(WHISPER).tokenizer)
-    findings = run_json("verify", build.out, "--reference", 8)["reference"]
-    assert {finding["verdict"] for finding in findings} == {"same"}
+    findings = Comparison(str(build.out), model=None, recipe_template=False, transform=None).check(8)
+    assert {finding.verdict for finding in findings} == {"same"}
 
 
 @pytest.mark.slow

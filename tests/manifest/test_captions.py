@@ -6,6 +6,7 @@ import pytest
 
 from mmprep.recipe.loading import load_recipe
 from mmprep.report.findings import MismatchError
+from mmprep.report.reference import Comparison
 from mmprep.report.text_checks import SourceRow, check_text
 from tests.manifest.test_fields import account, outcome, suggested
 from tests.support.building import run, run_json
@@ -98,6 +99,8 @@ def test_a_prompt_that_may_be_a_question_needs_the_users_word(row):
         ({"image": "a.jpg", "text": "Name the animal.", "answer": "A fox."}, "unknown_shape"),
         ({"image": "a.jpg", "text": "Name the animal.", "question_id": 3}, "unknown_shape"),
         ({"video": "a.mp4", "prompt": "The animal is", "label": "a fox"}, "nothing_to_train"),
+        ({"video": "a.mp4", "prompt": "The animal is", "answer": None}, "nothing_to_train"),
+        ({"audio": "a.wav", "text": "Hi", "source_lang": "de", "target_lang": "en"}, "bad_language"),
         ({"image": "a.jpg", "text": "<image>Name it."}, "nothing_to_train"),
         ({"image": "a.jpg", "text": "Who is it?"}, {"caption_asks"}),
         ({"audio": "a.wav", "text": "Who is it?"}, set()),
@@ -111,6 +114,19 @@ def test_a_prompt_that_may_be_a_question_needs_the_users_word(row):
 )
 def test_what_is_no_caption_is_not_taken_for_one_in_silence(row, expected):
     assert outcome(row) == expected
+
+
+@pytest.mark.parametrize(
+    ("more", "assignment"),
+    [
+        ({"gold": "Yes."}, "fields.answer=gold"),
+        ({"meta": {"gold": "Yes."}}, "fields.completion=meta.gold"),
+        ({"answer": "Yes."}, 'rows.plain_fields=["answer"]'),
+    ],
+)
+def test_a_prompt_keeps_the_answer_that_the_recipe_finds(more, assignment):
+    found = sample({"video": "a.mp4", "prompt": FOX} | more, assignment)
+    assert found == sample(chat(FOX, "Yes.", video="a.mp4"))
 
 
 def test_media_under_another_key_gets_a_mapping():
@@ -148,5 +164,5 @@ def test_the_summary_states_the_default_question(build):
     assert "Describe this image." in statement and rows == 1
     assert summary["samples"] == 2 and summary["warnings"] == {}
     assert "Describe this image." in " ".join(run(*build.command()).stderr.split())
-    findings = run_json("verify", build.out, "--reference", 8)["reference"]
-    assert {finding["verdict"] for finding in findings} == {"same"}
+    findings = Comparison(str(build.out), model=None, recipe_template=False, transform=None).check(8)
+    assert {finding.verdict for finding in findings} == {"same"}

@@ -15,7 +15,7 @@ from mmprep.manifest.turns import DraftTurn, turn_of
 from mmprep.media.types import Kind
 
 _KEYS = (*captions.CAPTION_KEYS, "sentence", "transcription")
-_ANY_KEY = frozenset((*_KEYS, "prompt"))
+_ANY_KEY = frozenset((*_KEYS, captions.PROMPT_KEY))
 # The text of audio may be its transcript or its description, and the question suits both.
 _DEFAULT_QUESTIONS: dict[tuple[Kind, ...], str] = {
     ("image",): "Describe this image.",
@@ -42,13 +42,16 @@ def read(row: Row, settings: ParseSettings) -> Captioned | None:
     if not kinds:
         return None
     caption, assumed = captions.caption_text(row.take(key), row.own_key(key)), []
-    if key == "prompt":
+    if key == captions.PROMPT_KEY:
         captions.refuse_prompt_as_caption(caption, is_of_video=kinds == ("video",))
         assumed.append('"prompt" has no answer, and is trained on as the caption of the video')
     warnings = _doubts(row, key, caption, kinds)
     if questions := settings.caption_questions:
         # The draw leaves the media out, since each container names it in another way.
         question = questions[int(unit_interval(settings.caption_seed, caption) * len(questions))]
+    elif "audio" in kinds and speech.says_it_translates(row):
+        cause = "its text is a translation, and the default question asks for what is heard"
+        raise RowError(Reason.BAD_LANGUAGE, f"{cause}. Ask for the translation with prompt.caption_question.")
     else:
         question = _DEFAULT_QUESTIONS.get(kinds, _DEFAULT_FOR_SEVERAL)
         assumed.append(f'the caption answers "{question}", the default of prompt.caption_question')
@@ -60,9 +63,9 @@ def _caption_key(row: Row) -> str | None:
     if not row.has_any(_ANY_KEY) or row.peek(*clips.WINDOW_FIELDS) is not None:
         return None
     if any(dialect.recognises(row) for dialect in DIALECTS):
-        return "prompt" if captions.has_bare_prompt(row) else None
+        return captions.PROMPT_KEY if captions.has_bare_prompt(row) else None
     key = captions.first_key(row, _KEYS)
-    return key if key in row.renames or captions.exchange_key(row) is None else None
+    return key if key in row.renames or not captions.is_exchange(row) else None
 
 
 def _media(row: Row) -> Listed:

@@ -59,10 +59,10 @@ def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
 
 
 def _caption_under_other_key(row: Row) -> str | None:
-    if captions.exchange_key(row) is not None:
+    if captions.is_exchange(row):
         return None
-    key = "prompt" if captions.has_bare_prompt(row) else captions.first_key(row, captions.CAPTION_KEYS)
-    if key is None or (key == "prompt" and captions.is_request(row.peek(key))):
+    key = captions.PROMPT_KEY if captions.has_bare_prompt(row) else captions.first_key(row, captions.CAPTION_KEYS)
+    if key is None or (key == captions.PROMPT_KEY and captions.is_request(row.peek(key))):
         return None
     return captions.caption_text(row.take(key), row.own_key(key))
 

@@ -78,6 +78,14 @@ def language_code(name: str) -> str:
     return "en" if code in ("eng", "english") else code
 
 
+def says_it_translates(row: Row) -> bool:
+    """Say whether the row's text is in another language than its audio, whichever those are."""
+    source, target = row.peek("language", "lang", "source_lang", "src_lang"), row.peek("target_lang", "tgt_lang")
+    is_named = any(str(row.peek(key)).strip().lower() in _TRANSLATING for key in ("task", "taskname"))
+    differs = bool(source and target) and language_code(str(source)) != language_code(str(target))
+    return (is_named or differs) and row.peek("translation") is None
+
+
 def _translates(row: Row, language: str) -> bool:
     """Say whether the row's text is an English translation. Whisper can be trained on no other."""
     task_key = next((key for key in ("task", "taskname") if str(row.peek(key)).strip().lower() in _TRANSLATING), None)
