@@ -1,6 +1,7 @@
 """A Parquet file is read page by page, since one row group may hold a million rows."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import IO, Any
@@ -16,12 +17,15 @@ from mmprep.media.parquet.page_header import read_page
 from mmprep.media.parquet.page_stream import UnusualPage
 from mmprep.media.types import Cell, ValuePath
 
+_SIGNATURE = b"PAR1"
+_PAGES_WALKED = 64
+
 
 class Parquet(TableInput):
     suffixes = (".parquet",)
 
     def recognises(self, manifest: OpenManifest) -> bool:
-        return manifest.head.startswith(b"PAR1")
+        return manifest.head.startswith(_SIGNATURE)
 
     def open(self, stream: IO[bytes]) -> "_ParquetFile":
         return _ParquetFile(stream)
@@ -75,15 +79,17 @@ def _cell(first_row: int, row: int, path: ValuePath, size: int) -> Cell:
     return Cell(first_row + row, path)
 
 
-def _row_bytes_with_repeats(stream: IO[bytes], group: Any) -> int:
-    """Estimate a row's size from the headers of a group's dictionaries. The footer counts a repeated value once."""
-    total = 0
-    for chunk in map(group.column, range(group.num_columns)):
-        if chunk.physical_type == "BYTE_ARRAY" and chunk.dictionary_page_offset:
-            try:
-                page = read_page(stream, chunk.dictionary_page_offset)
-            except UnusualPage:
-                continue
-            nulls = chunk.statistics.null_count if chunk.is_stats_set else 0
-            total += page.full_size * (chunk.num_values - (nulls or 0)) // max(page.dictionary_values, 1)
-    return int(total // max(group.num_rows, 1))
+def _row_bytes_with_repeats(stream: IO[bytes], first_group: Any) -> int:
+    """Estimate a row's size as that of one value of each dictionary. The footer counts a repeated value only once.
+
+    The pages are walked from the file's start, since pyarrow ends the process when asked about a damaged column.
+    """
+    offset, walked_bytes, row_bytes = len(_SIGNATURE), 0, 0
+    with suppress(UnusualPage):  # The workers report a damaged page.
+        for _ in range(_PAGES_WALKED):
+            if walked_bytes >= first_group.total_byte_size:
+                break
+            page = read_page(stream, offset)
+            row_bytes += page.full_size // page.dictionary_values if page.dictionary_values > 0 else 0
+            offset, walked_bytes = page.end, walked_bytes + page.start - page.offset + page.full_size
+    return row_bytes

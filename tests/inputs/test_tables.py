@@ -69,7 +69,11 @@ def blobs(count=40):
     sizes = [[draw.choice([1, 30, 5000, 200_000]) for _ in range(number % 4)] for number in range(count)]
     return pa.Table.from_pylist(
         [
-            {"n": n, "kind": "ab"[n % 2], "images": [{"bytes": b"\x89PNG" + draw.randbytes(size), "path": None} for size in own]}
+            {
+                "n": n,
+                "kind": "ab"[n % 2],
+                "images": [{"bytes": b"\x89PNG" + draw.randbytes(size), "path": None} for size in own],
+            }
             for n, own in enumerate(sizes)
         ]
     )
@@ -161,6 +165,13 @@ def test_a_file_that_is_cut_off_is_named(name, tmp_path):
     WRITERS[name][0](blobs(), path := tmp_path / "table")
     os.truncate(path, path.stat().st_size - 1000)
     with pytest.raises(BuildError, match="table cannot be read to its end"):
+        list(read_records(str(path)))
+
+
+def test_two_streams_in_one_file_are_not_taken_for_the_first(tmp_path):
+    write_stream(blobs(4), path := tmp_path / "table")
+    path.write_bytes(path.read_bytes() * 2)
+    with pytest.raises(BuildError, match="more data follows"):
         list(read_records(str(path)))
 
 

@@ -14,12 +14,13 @@ import pyarrow as pa
 
 FILE_SIGNATURE = b"ARROW1"
 MESSAGE_SIGNATURE = b"\xff\xff\xff\xff"
-DICTIONARY, BATCH = 2, 3  # kinds of message
+SCHEMA, DICTIONARY, BATCH = 1, 2, 3  # kinds of message
 
 _KIND, _HEADER, _BODY_SIZE = 1, 2, 3  # fields of a message
 _ROWS = 0  # of a batch's header
 _BATCH_BLOCKS = 3  # of a footer
 _BLOCK_BYTES = 24
+_END_MARK_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,12 @@ def is_file_format(stream: IO[bytes]) -> bool:
 def messages(stream: IO[bytes]) -> list[Message]:
     """Return all the messages of a stream, or the batches of a file."""
     try:
-        return list(_listed(stream) if is_file_format(stream) else _walked(stream))
+        found = list(_listed(stream) if is_file_format(stream) else _walked(stream))
     except struct.error:
         raise pa.ArrowInvalid("a header is damaged") from None
+    if any(each.kind not in ((DICTIONARY, BATCH) if each.start else (SCHEMA,)) for each in found):
+        raise pa.ArrowInvalid("a header is damaged")
+    return found
 
 
 def _walked(stream: IO[bytes]) -> Iterator[Message]:
@@ -47,6 +51,8 @@ def _walked(stream: IO[bytes]) -> Iterator[Message]:
     while offset < size and (message := _message(stream, offset)):
         yield message
         offset = message.end
+    if size - offset > _END_MARK_BYTES:
+        raise pa.ArrowInvalid("more data follows the end of its stream")
 
 
 def _listed(stream: IO[bytes]) -> Iterator[Message]:

@@ -40,7 +40,11 @@ def read_page(file: IO[bytes], offset: int) -> Page:
     file.seek(offset)
     fields, ends = _struct(file)
     start = file.tell()
-    if list(fields)[:3] != [_TYPE, _FULL_SIZE, _STORED_SIZE] or fields[_STORED_SIZE] < 0:
+    if list(fields)[:3] != [_TYPE, _FULL_SIZE, _STORED_SIZE]:
+        raise UnusualPage
+    if not all(isinstance(fields[size], int) and fields[size] >= 0 for size in (_FULL_SIZE, _STORED_SIZE)):
+        raise UnusualPage
+    if not all(isinstance(fields.get(part, {}), dict) for part in (_DATA_V1, _DICTIONARY, _DATA_V2)):
         raise UnusualPage
     first, second = fields.get(_DATA_V1, {}), fields.get(_DATA_V2, {})
     is_plain = _PLAIN in (first.get(_V1_ENCODING), second.get(_V2_ENCODING))
