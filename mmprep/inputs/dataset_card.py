@@ -44,13 +44,19 @@ def read_configs(root: str) -> list[Config] | None:
 
 
 def _config(entry: dict[str, Any]) -> Config:
-    name, files = str(entry["config_name"]), entry.get("data_files") or []
+    name, files = _name(entry["config_name"]), entry.get("data_files") or []
     patterns: dict[str, list[str]] = {}
     for item in _as_list(files):
-        split, paths = ("train", item) if isinstance(item, str) else (str(item["split"]), item["path"])
+        split, paths = ("train", item) if isinstance(item, str) else (_name(item["split"]), item["path"])
         patterns.setdefault(split, []).extend(map(_within_dataset, _as_list(paths)))
     is_default = name == "default" or entry.get("default") is True
     return Config(name, is_default, _within_dataset(entry.get("data_dir") or ""), patterns)
+
+
+def _name(value: Any) -> str:
+    if isinstance(value, list | dict):
+        raise ValueError("the name of a config or a split is not text")
+    return str(value)
 
 
 def _as_list(value: Any) -> list[Any]:

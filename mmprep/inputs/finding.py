@@ -47,7 +47,7 @@ def _at(name: str) -> Found:
 
 def _each_of(names: list[str]) -> Found:
     """Join what several names stand for. One that is named like a manifest is not asked after again."""
-    files = {name for name in manifests_among(names) if not glob.has_magic(name)}
+    files = {name for name in manifests_among(names) if not glob.has_magic(name) and not os.path.isdir(name)}
     parts = [Found([FoundManifest(name)]) if name in files else _at(name) for name in names]
     manifests = [manifest for part in parts for manifest in part.manifests]
     return Found(manifests, [note for part in parts for note in part.notes])
@@ -68,24 +68,27 @@ def _in_folder(name: str) -> Found:
     """A folder within a clone may have a config's name, and then the card says which of its files are which."""
     folder = DataFolder(name, name)
     root, own_name = os.path.split(locations.absolute(name))
-    if not folder.has_own_manifests():
-        configs: list[Config] = []
-        with suppress(UsageError, OSError):  # What lies above the folder need be neither sound nor readable.
-            configs = read_configs(root) or []
-        if config := _named(configs, own_name):
-            return DataFolder(root, root).find_config(config)
+    if not folder.has_own_manifests() and (config := _named(_configs_above(root), own_name)):
+        return DataFolder(root, root).find_config(config)
     return folder.find()
 
 
 def _config_of_clone(name: str) -> Found:
     root, own_name = os.path.split(name.rstrip("/"))
-    configs = (read_configs(root or ".") or []) if not root.endswith(":") else []
+    configs = _configs_above(root or ".")
     if config := _named(configs, own_name):
         return DataFolder(root or ".", root or ".").find_config(config)
     fix = (
         f"If you mean a config of that dataset: {choice_among(configs, root or '.')}" if configs else "Check the path."
     )
     raise UsageError(f"There is no manifest at {name}. {fix}")
+
+
+def _configs_above(root: str) -> list[Config]:
+    """The user has named only something within this folder, so its card need be neither sound nor readable."""
+    with suppress(UsageError, OSError):
+        return read_configs(root) or []
+    return []
 
 
 def _named(configs: list[Config], name: str) -> Config | None:
@@ -104,7 +107,9 @@ def _on_the_hub(name: str, pinned_revision: str | None) -> Found:
     if config := _named(configs, resolved.path):
         found = DataFolder(resolved.root, resolved.root).find_config(config)
     elif is_folder:
-        found = DataFolder(location, name).find_dataset([] if resolved.path else configs)
+        folder, own_configs = DataFolder(location, name), [] if resolved.path else configs
+        is_plain = not own_configs and folder.has_own_manifests()
+        found = folder.own_manifests() if is_plain else folder.find_dataset(own_configs)
     else:
         found = _at(location)
     notes = [f"{name} stays at commit {resolved.commit[:12]}, as in the last build. {newest} names the newest."]

@@ -73,7 +73,14 @@ class DataFolder:
         if splits := saved_splits(self.location, self._names) or sharded_splits(self.location):
             return found_in(self.location, splits)
         self._refuse_script()
-        return self._of_media() or found_in(self.location, self._named_splits())
+        lists = self._lists_of_rows()
+        is_listed = any(split_word(os.path.basename(path)) for path in lists) or not any(map(is_metadata, self._paths))
+        if not (lists and is_listed) and (of_media := self._of_media()):
+            return of_media
+        if not (chosen := chosen_among(lists or manifests_among(self._paths), self.name)):
+            raise self._nothing_to_read()
+        passed_over = sorted({*lists, *filter(is_metadata, self._paths)} - set(chosen))
+        return self._by_split(splits_by_name(chosen), self._passed_over(chosen, passed_over))
 
     def find_config(self, config: Config) -> Found:
         folder = DataFolder(listing.joined(self.location, config.folder), listing.joined(self.name, config.folder))
@@ -128,9 +135,8 @@ class DataFolder:
             raise self._nothing_to_read()
         paths = [os.path.join(self.location, name) for name in names]
         refuse_held_out(self.name, paths)
-        notes = []
-        if others := sorted(set(manifests_among(self._names)) - set(names)):
-            notes.append(f"{self.name}: {some_of(names)} is read, and not {some_of(others)}. What you name is read.")
+        texts = [path for pair in pair_up(self._names).pairs if pair.media for path in pair.texts]
+        notes = self._passed_over(names, sorted(set(manifests_among(self._names)) - set(names)) + texts)
         held_out = [
             name for name in self._names if "." not in name and split_word(name) in ("test", "val", "validation")
         ]
@@ -141,7 +147,8 @@ class DataFolder:
     def _of_media(self) -> Found | None:
         """Return the metadata files of an imagefolder and its like, or else the folders of media with sidecars."""
         if metadata := list(filter(is_metadata, self._paths)):
-            return self._by_split(splits_by_name(chosen_among(metadata, self.name)), self._unlisted(metadata))
+            notes = self._passed_over(metadata, self._lists_of_rows()) + self._unlisted(metadata)
+            return self._by_split(splits_by_name(chosen_among(metadata, self.name)), notes)
         pairs = self._pairing.pairs
         if not any(pair.media and pair.sidecars for pair in pairs) or self._sidecars_are_manifests():
             return None
@@ -180,12 +187,16 @@ class DataFolder:
         found = found_in(self.location, splits)
         return replace(found, notes=[*found.notes, *notes])
 
-    def _named_splits(self) -> Splits:
-        manifests = manifests_among(self._paths)
-        candidates = [path for path in manifests if not self._is_one_object(path)] or manifests
-        if not candidates:
-            raise self._nothing_to_read()
-        return splits_by_name(chosen_among(candidates, self.name))
+    def _lists_of_rows(self) -> list[str]:
+        """Return the manifests at any depth, without metadata files, sidecars and settings."""
+        sidecars = {path for pair in self._pairing.pairs if pair.media for path in pair.fields}
+        paths = (path for path in manifests_among(self._paths) if path not in sidecars and not is_metadata(path))
+        return [path for path in paths if not self._is_one_object(path)]
+
+    def _passed_over(self, chosen: list[str], others: list[str]) -> list[str]:
+        """Return a note on the files that could have been read in place of the chosen ones."""
+        note = f"{self.name}: its rows are read from {some_of(chosen)}, and not from {some_of(others)}."
+        return [note] if others else []
 
     def _refuse_script(self) -> None:
         """`datasets` took a script for a dataset's own if it had the dataset's name. A clone may have another."""

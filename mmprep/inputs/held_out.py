@@ -20,7 +20,7 @@ def refuse_held_out(name: str, paths: list[str]) -> None:
     held_out = held_out_among(paths)
     if not held_out:
         return
-    example = next((path for path in sorted(paths) if path not in held_out), min(held_out))
+    example = min(paths, key=lambda path: (path in held_out, split_word(os.path.basename(path)) != "train", path))
     raise UsageError(
         f"{name} takes in files that are named as held-out data ({some_of(list(held_out.values()))}), and they would "
         f"be trained on. Name the files to use, such as {example}, or give a glob that matches only those. "

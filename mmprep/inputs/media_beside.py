@@ -27,12 +27,13 @@ def with_media_beside(found: Found) -> Found:
         paths = _first_paths(manifest.location) if is_metadata(manifest.location) else []
         folder = locations.parent_of(manifest.location)
         is_beside = any(listing.kind_at(path_beside(folder, path)) for path in paths)
-        if paths and not is_beside and manifest.split is None:
+        is_one_of_several = manifest.split is not None and len(found.manifests) > 1
+        if paths and not is_beside and not is_one_of_several:
             notes.append(
                 f"{manifest.location}: its first files, such as {paths[0]}, do not lie beside it. "
                 "They are looked for under the media roots and in the current folder."
             )
-        has_media_beside = is_beside or (bool(paths) and manifest.split is not None)
+        has_media_beside = is_beside or (bool(paths) and is_one_of_several)
         manifests.append(replace(manifest, media_folder=folder) if has_media_beside else manifest)
     return replace(found, manifests=manifests, notes=notes)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mmprep import jsonvalues, locations
 from mmprep.codes import Reason
-from mmprep.errors import BuildError, RowError
+from mmprep.errors import BuildError, RowError, UsageError
 from mmprep.hashing import key_of
 from mmprep.inputs import listing, records
 from mmprep.inputs.base import SLICE_BYTES, Input, OpenManifest, Slice
@@ -46,6 +46,8 @@ class Sidecars(Input):
         rows: list[_Row] = []
         marks, nbytes = [], 0
         pairs = pair_up(tree.paths).pairs
+        if not any(pair.media and pair.sidecars for pair in pairs):
+            raise UsageError(f"{manifest.location} is a folder, and not a manifest. Name it on its own.")
         for line, pair in enumerate(pairs, 1):
             described = {path: tree.describe(path) for path in pair.sidecars}
             rows.append(_Row(line, pair, {path: size for path, (size, _) in described.items()}))

@@ -7,11 +7,11 @@ from mmprep.errors import UsageError
 from mmprep.inputs.base import OpenManifest
 from mmprep.inputs.json_text import opening_text
 
-_UNPACK = "Unpack it, and name the JSONL, JSON or Parquet file that lists its rows"
+_UNPACK = "Unpack it, and name its folder or the manifest that lists its rows"
 _MEDIA_ROOT = "Name the manifest that lists its rows, and give the zip as --media-root"
 _DECOMPRESS = "Decompress it, or compress it with gzip instead"
-_EXPORT = "Save its rows as JSONL or Parquet"
-_LIST = "Name a JSONL, JSON or Parquet file whose rows give its path"
+_EXPORT = "Save its rows as JSONL, CSV or Parquet"
+_LIST = "Name a manifest whose rows give its path, or its folder, with a .txt file beside each such file"
 
 # The pattern that a file starts with, what the file is, and the fix. The first that matches counts.
 _SIGNATURES = (

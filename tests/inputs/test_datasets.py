@@ -119,7 +119,10 @@ def test_splits_by_the_names_of_files(clone, theirs):
     with pytest.raises(UsageError, match="held-out"):
         find(str(clone))
     (clone / "README.md").write_text("---\nlicense: mit\n---\n")
-    assert ours(clone) == theirs()
+    expected = theirs()
+    for name in ("scan.png", "scan.txt", "metadata.csv"):
+        (clone / name).touch()
+    assert ours(clone) == expected
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,24 @@ def test_a_folder_with_manifests_gives_those_alone(folder):
     put(folder, ["b.jsonl", "scores.csv", "images.tar", "x.arrow", "a.png", "a.txt", "data/train-0.parquet"])
     put(folder, {"a2.json": "[]", "train/metadata.jsonl": ""})
     assert names(folder) == ["a2.json", "b.jsonl"]
+    assert "not from images.tar, scores.csv, x.arrow and 1 more" in find(folder).notes[0]
+
+
+def test_a_folder_gives_files_of_one_kind(folder):
+    put(folder, {"0.tar": "", "1.tar": "", "0_stats.json": '{"count": 1}'})
+    assert names(folder) == ["0.tar", "1.tar"]
+    put(folder, ["labels.csv"])
+    with pytest.raises(UsageError, match="several kinds"):
+        find(folder)
+    put(folder, ["metadata.csv"])
+    assert names(folder) == ["metadata.csv"]
+
+
+def test_a_folder_that_is_named_like_a_manifest_is_not_passed_over(tmp_path):
+    put(tmp_path, ["a.jsonl", "spark.parquet/part-0.parquet"])
+    assert names(tmp_path, "*") == ["a.jsonl", "part-0.parquet"]
+    with pytest.raises(UsageError, match="is a folder"):
+        list(read_records(find(str(tmp_path)).manifests[1].location))
 
 
 def test_json_files_that_name_their_media_stay_manifests(folder):
