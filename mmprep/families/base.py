@@ -141,6 +141,10 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
         """Return how the item passes through the chat template: usually as one part, or else as one for each frame."""
         raise NotImplementedError
 
+    def expand_all(self, plans: Sequence[Plan], spell: Spell) -> list[list[Expansion]]:
+        """Return `expand` of each of a sample's items. A family overrides this where they depend on each other."""
+        return [self.expand(plan, spell) for plan in plans]
+
     def transcript_ids(self, transcript: Transcript, tokenizer: "Tokenizer", guard: Callable[[str], str]) -> list[int]:
         """Return all of a decoder's tokens for a transcript. A speech recogniser needs this in place of `expand`."""
         raise NotImplementedError

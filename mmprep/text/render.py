@@ -63,7 +63,7 @@ class Renderer:
 
     def with_answers(self, conversation: Conversation, plans: Sequence[Plan]) -> Rendered:
         """Render a conversation to train on."""
-        expansions = [self.family.expand(plan, self.spell) for plan in plans]
+        expansions = self.family.expand_all(plans, self.spell)
         text, labels, warnings = self._written(conversation, expansions, is_prompt=False)
         rendered = Rendered(text, trained=labels.trained, untrained=labels.untrained, warnings=warnings)
         if labels.unended:
@@ -73,7 +73,7 @@ class Renderer:
 
     def with_generation_prompt(self, conversation: Conversation, plans: Sequence[Plan], prefix: str) -> Rendered:
         """Render a conversation for the model to go on with, after the start of its response, `prefix`."""
-        expansions = [self.family.expand(plan, self.spell) for plan in plans]
+        expansions = self.family.expand_all(plans, self.spell)
         text, _, warnings = self._written(conversation, expansions, is_prompt=True)
         closing = self.delimiters.generation_prompt_start(text)
         rendered = Rendered(text + prefix, text + prefix, closing=closing, warnings=warnings)
