@@ -119,6 +119,11 @@ class Checkpoint:
             return next((entry["template"] for entry in found if entry["name"] == "default"), None)
         return found
 
+    def settings_key(self) -> bytes:
+        """Return a hash of all the files that transformers makes its config and its processor of."""
+        files = [path for name in _SETTINGS_FILES if (path := self.folder / name).is_file()]
+        return key_of(self.tokenizer_key(), [(path.name, checksum(path.read_bytes())) for path in files])
+
     def tokenizer_key(self) -> bytes:
         """Return a hash of everything that decides how transformers builds this checkpoint's tokenizer."""
         files = [path for name in TOKENIZER_FILES if (path := self.folder / name).is_file()]

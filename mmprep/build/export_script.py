@@ -17,7 +17,11 @@ def export(folder: str) -> dict[str, Any]:
     sys.modules.update(torch=None, torchvision=None)  # type: ignore[call-overload]  # Not needed, and slow to import.
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    return describe(AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True))
+
+
+def describe(tokenizer: Any) -> dict[str, Any]:
+    """Return the fields of `TokenizerInfo`, with the tokenizer's definition in place of its file."""
     bare, wrapped = (tokenizer("a", add_special_tokens=add).input_ids for add in (False, True))
     if not bare:
         sys.exit("it has no vocabulary: save its tokenizer.json beside it")

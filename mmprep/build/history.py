@@ -15,6 +15,7 @@ class LastBuild(msgspec.Struct, frozen=True):
     recipe_as_given: dict[str, Any] = {}
     checkpoint_folders: dict[str, str] = {}
     commits: dict[str, str] = {}  # of each hub repository
+    trials: dict[str, dict[str, Any]] = {}  # a hash of what a family's trial rests on → the family as it was proved
     sources: dict[str, dict[str, Any]] = {}  # as dataset.json keeps them
     transform: str | None = None
     recipe: dict[str, Any] = {}

@@ -66,7 +66,7 @@ def publish_packs(
         seq_len=recipe.pack.seq_len,
         align=recipe.pack.multiple,
         pad_token_id=0 if tokenizer is None else tokenizer.pad_token_id,
-        family=token_settings.family,
+        family=context.family.stored_settings(),
         focus_pool=recipe.chunks.focus_pool if recipe.chunks.is_set else None,
     )
     counts = count_samples(results.ledger, results.tokens, results.samples, packs)
@@ -99,7 +99,7 @@ def _model(settings: Settings, token_settings: TokenSettings) -> Model:
     base = settings.checkpoint.base if settings.checkpoint else None
     return Model(
         name=name,
-        fingerprint=key_of(tokenizer, token_settings.family, settings.chat_template).hex(),
+        fingerprint=key_of(tokenizer, settings.family.stored_settings(), settings.chat_template).hex(),
         tokenizer=None if tokenizer is None else tokenizer.file,
         chat_template=settings.chat_template,
         revision=settings.commits.get(name or "", UNSET),

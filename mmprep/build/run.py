@@ -47,7 +47,7 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
     started = time.monotonic()
     folder = open_folder(options.out)
     last = history.load_last(folder)
-    settings = resolve_settings(options, guards.published_version(folder), last, reporter)
+    settings = resolve_settings(options, guards.published_version(folder), last, executor, reporter)
     with ExitStack() as stack:
         if options.dry_run:
             try:
@@ -110,7 +110,7 @@ class _Run:
         )
         self._hashes = {  # of what the next build compares with its own, to say what changed
             "the chat template": checksum(settings.chat_template.encode()),
-            "the model's preprocessing settings": key_of(settings.family).hex(),
+            "the model's preprocessing settings": key_of(settings.family.stored_settings()).hex(),
             "the transform": key_of(settings.transform).hex(),
         }
 
@@ -216,6 +216,7 @@ class _Run:
             recipe_as_given=as_table(self._settings.given),
             checkpoint_folders=self._settings.checkpoint_folders,
             commits=self._settings.commits,
+            trials=self._settings.trials,
             sources={files.source.name: files.record() for files in self._settings.sources},
             transform=self._settings.transform.name if self._settings.transform else None,
             recipe=as_table(self._context.recipe),

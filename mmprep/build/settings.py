@@ -1,7 +1,8 @@
 """The options, the recipe and the checkpoint become the settings of one build. Any mistake in them shows here."""
 
 import datetime
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,8 +10,10 @@ from msgspec.structs import replace
 from mmprep.build.guards import refuse_lost_transform, refuse_replacement
 from mmprep.build.history import LastBuild
 from mmprep.build.options import BuildOptions
+from mmprep.build.trials import tried
 from mmprep.checkpoint import Checkpoint, find_checkpoint
 from mmprep.errors import UsageError
+from mmprep.executors.base import Executor
 from mmprep.families.base import Family
 from mmprep.families.choosing import checkpoints_named, choose_family
 from mmprep.families.no_model import NoModel
@@ -22,7 +25,6 @@ from mmprep.media import decord_backend
 from mmprep.media.archives.opening import check_media_root
 from mmprep.recipe.loading import load_recipe
 from mmprep.recipe.schema import Recipe
-from mmprep.registry import Registry
 from mmprep.reporter import Reporter
 from mmprep.store.codecs.registry import CODECS
 from mmprep.store.folder import CURRENT, MARKER
@@ -46,9 +48,12 @@ class Settings:
     chat_template: str
     checkpoint_folders: dict[str, str]  # where each hub repository was found, so that a rerun needs no network
     commits: dict[str, str]  # of each hub repository
+    trials: dict[str, dict[str, Any]] = field(default_factory=dict)  # See `LastBuild`.
 
 
-def resolve_settings(options: BuildOptions, previous: Version | None, last: LastBuild, reporter: Reporter) -> Settings:
+def resolve_settings(
+    options: BuildOptions, previous: Version | None, last: LastBuild, executor: Executor, reporter: Reporter
+) -> Settings:
     """Return the settings, or raise `UsageError`. With no recipe and no model, a dataset keeps those that it has."""
     _check_folders(options)
     if options.revision is not None and not (isinstance(options.revision, str) and options.revision.strip()):
@@ -96,13 +101,18 @@ def resolve_settings(options: BuildOptions, previous: Version | None, last: Last
     if template is None:
         raise UsageError(f"{model} has no chat template. Give one with --set prompt.chat_template=FILE.jinja.")
     compile_chat_template(template)
-    task, recipe = resolve_task(given, family)
+    date = given.prompt.date or _default_date(template, previous, last)
+    dated = replace(given, prompt=replace(given.prompt, date=date))
+    family, trials = tried(family, dated, checkpoints[model], template, last, executor, reporter)
+    for note in family.notes():
+        reporter.note(note)
+    task, recipe = resolve_task(dated, family)
     sources = [files.for_task(recipe.task) for files in sources]
-    if recipe.prompt.date is None:
-        recipe = replace(recipe, prompt=replace(recipe.prompt, date=_default_date(template, previous, last)))
     folders = {key: folder for each in checkpoints.values() for key, folder in each.snapshots.items()}
     commits = {key: commit for each in checkpoints.values() for key, commit in each.commits.items()}
-    return Settings(given, recipe, sources, transform, task, family, checkpoints[model], template, folders, commits)
+    return Settings(
+        given, recipe, sources, transform, task, family, checkpoints[model], template, folders, commits, trials
+    )
 
 
 def _revisions(previous: Version | None, last: LastBuild) -> dict[str, str]:
@@ -121,7 +131,7 @@ def _default_date(template: str, previous: Version | None, last: LastBuild) -> d
 
 def _check_recipe(recipe: Recipe) -> None:
     _check_choice("task", recipe.task, TASKS)
-    _check_choice("decode.store", recipe.decode.store, CODECS)
+    _check_choice("decode.store", recipe.decode.store, [name for name in CODECS if CODECS[name].kinds])
     refuse_other_tasks_keys(recipe)
     known_fields = [name for task in TASKS.values() for name in task.field_names]
     check_parse_settings(recipe, known_fields=known_fields)
@@ -157,9 +167,9 @@ def _announced_model(given: Recipe, options: BuildOptions, reporter: Reporter, *
     return model
 
 
-def _check_choice(key: str, name: str, registry: Registry[Any]) -> None:
-    if name not in registry:
-        raise UsageError(f"The recipe: {key}: {name!r} will not do. Choose one of: {', '.join(registry)}.")
+def _check_choice(key: str, name: str, choices: Iterable[str]) -> None:
+    if name not in choices:
+        raise UsageError(f"The recipe: {key}: {name!r} will not do. Choose one of: {', '.join(choices)}.")
 
 
 def _check_folders(options: BuildOptions) -> None:

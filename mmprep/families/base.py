@@ -6,13 +6,13 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
 from mmprep.codes import SampleWarning
 from mmprep.errors import UsageError
-from mmprep.families.batch_formats import BatchFormat, TransformersFormat
+from mmprep.families.batch_formats import BatchFormat, StoredTokens, TransformersFormat
 from mmprep.families.pixels import Normalization, PixelOutput
 from mmprep.families.sampling import thinned
 from mmprep.families.serving import Serving
@@ -21,6 +21,7 @@ from mmprep.manifest.parsed import Transcript
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Kind, Plan, Size
 from mmprep.recipe.schema import ChunkSettings, ImageSettings, Recipe, VideoSettings
+from mmprep.store.schemas import TYPE_SHIFT
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference
@@ -69,6 +70,8 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
     min_audio_tokens: ClassVar[int] = 1
     fallback_template: ClassVar[str | None] = None  # for a checkpoint that has no chat template
     boxes_in_pixels: ClassVar[bool] = False
+    # "module:function" of a trial, which a worker runs before the build, and which returns the family as it is proved.
+    trial: ClassVar[str | None] = None
 
     normalization: Normalization | None = None
 
@@ -76,6 +79,22 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
         """Read the family's settings from a checkpoint's JSON files."""
         raise NotImplementedError
+
+    def stored_settings(self) -> dict[str, Any]:
+        """Return what dataset.json keeps of the family, which is part of the fingerprint."""
+        return to_builtins(self)
+
+    def in_folder(self, folder: str) -> Self:
+        """Return the family as it works from a checkpoint in `folder`. Most need nothing of that once they are made."""
+        return self
+
+    def notes(self) -> list[str]:
+        """Return what a build tells the user about the family."""
+        return []
+
+    def refusal_of(self, kind: Kind) -> str | None:
+        """Return the whole message for a row with a kind of media that is not in `kinds`, if there is a special one."""
+        return None
 
     def resolve(self, recipe: Recipe) -> Recipe:
         """Return the recipe with this family's defaults in place of what is not set. The task's are in it already."""
@@ -115,6 +134,18 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
         image = self.plan_image(plan.source_size, ImageSettings(), 1.0)
         return replace(thinned(plan, int(len(plan.frame_indices) * scale)), views=image.views, filter=image.filter)
 
+    def finish_plans(self, plans: list[Plan]) -> list[Plan]:
+        """Return a sample's plans once all are known. It comes before `media_tokens`, but for audio."""
+        return plans
+
+    def shape_key(self, plans: Sequence[Plan]) -> int:
+        """Return a number for a sample's media. Samples whose numbers differ never share a batch."""
+        return 0
+
+    def to_store(self, plan: Plan, decoded: np.ndarray) -> np.ndarray:
+        """Return what the codec is given of a decoded item."""
+        return decoded
+
     def audio_window(self) -> int | None:
         """Return the most samples that the encoder takes, if there is a most."""
         return None
@@ -153,6 +184,12 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
         """Return [position_rows, length]. `runs` gives the start and the plan of each run of media tokens."""
         raise NotImplementedError
 
+    def positions_of(
+        self, ids: np.ndarray, types: np.ndarray, runs: Sequence[tuple[int, Plan]], plans: Sequence[Plan]
+    ) -> np.ndarray:
+        """Return `positions`. A family overrides this one if it needs the tokens, or the plans of the items in them."""
+        return self.positions(len(ids), runs)
+
     def run_grid(self, plan: Plan) -> tuple[int, int, int]:
         """Return the time steps, rows and columns, in patches, of one run of media tokens. Chunks need them."""
         raise NotImplementedError
@@ -181,6 +218,23 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
             image if kind == "image" else replace(image, kind=kind, frame_indices=(0,), source_fps=1.0, source_frames=1)
         )
 
+    def dummy_sample(self, kind: Kind) -> tuple[StoredTokens, Item]:
+        """Return a small untrained sample that gives this kind's encoder something to do."""
+        plan = self.dummy_plan(kind)
+        count = self.media_tokens(plan)
+        tokens = StoredTokens(
+            np.array([count]),
+            np.full(count, self.media_token_ids()[kind]),
+            np.full(count, TOKEN_TYPES[kind] << TYPE_SHIFT, np.uint8),
+            self.positions(count, [(0, plan)]).T if self.position_rows else None,
+            np.zeros(1, np.int64) if self.batch_format.shifts_labels else None,
+        )
+        return tokens, (plan, np.zeros(plan.shape, np.float32 if kind == "audio" else np.uint8))
+
+    def batch_inputs(self, samples: Sequence[Sequence[Item]], output: PixelOutput, *, alone: bool) -> Arrays:
+        """Return `media_inputs`. A family overrides this one if it must know which sample each item is of."""
+        return self.media_inputs([item for items in samples for item in items], output, alone=alone)
+
     def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         """Return the model's media arguments. `alone` asks also for those that only the processor's output has."""
         raise NotImplementedError
@@ -199,6 +253,10 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
         )
 
     # Checks
+
+    def can_try_spelling(self) -> bool:
+        """Say whether `expand` works in the loader, so that a processor's spelling of media can be held to it."""
+        return True
 
     def processor_settings(self) -> dict[str, Any]:
         """Return the values that a processor must have to suit this family, by their dotted names on it."""

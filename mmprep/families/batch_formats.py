@@ -134,6 +134,10 @@ class TransformersFormat(BatchFormat):
                 inputs["use_cache"] = False
         return inputs
 
+    def laid_out(self, values: np.ndarray, tokens: StoredTokens, arrangement: Arrangement) -> np.ndarray:
+        """Return a value for each token in the place of its id, and 0 in the padding."""
+        return _Grid.of(tokens.lengths, arrangement, pad_left=arrangement.for_generation).spread(values, 0)
+
     def _positions(self, tokens: StoredTokens, grid: _Grid, *, is_packed: bool) -> np.ndarray:
         """Return [batch, length]; or for M-RoPE [4, batch, length], with the text positions first."""
         text_positions = grid.counting_segments() if is_packed else grid.counting_tokens()

@@ -4,6 +4,7 @@ from mmprep.checkpoint import Checkpoint
 from mmprep.errors import UsageError
 from mmprep.families.base import Family
 from mmprep.families.composed import Composed
+from mmprep.families.processor.family import ProcessorFamily
 from mmprep.families.registry import FAMILIES
 from mmprep.recipe.schema import Recipe
 
@@ -39,6 +40,8 @@ def detect_family(checkpoint: Checkpoint) -> Family:
             raise UsageError(
                 f"{checkpoint.name} lacks the setting {error}. Save the model and its processor again."
             ) from error
+    if model_type:
+        return ProcessorFamily.from_checkpoint(checkpoint)
     found = f"is a {model_type!r} model" if model_type else "has no config.json with a model_type"
     supported = ", ".join(f"{each.title} ({each.model_types[0]})" for each in FAMILIES.values() if each.model_types)
     raise UsageError(

@@ -68,7 +68,8 @@ def plan_media(
     if not media:
         return [], []
     planned = [_plan_one(family, settings, item, 1.0) for item in media]
-    plans, warnings = [plan for plan, _ in planned], [warning for _, own in planned for warning in own]
+    plans = family.finish_plans([plan for plan, _ in planned])
+    warnings = [warning for _, own in planned for warning in own]
     tokens, budget = _tokens(family, plans), settings.media.max_tokens_per_sample
     if budget is not None and tokens > budget:
         plans = _shrunk_plans(family, settings, media, budget)
@@ -92,7 +93,7 @@ def _shrunk_plans(family: Family, settings: PlanSettings, media: Sequence[Probed
     """Find by bisection the largest scale at which the media fits the budget."""
 
     def at(scale: float) -> list[Plan]:
-        return [_plan_one(family, settings, item, scale)[0] for item in media]
+        return family.finish_plans([_plan_one(family, settings, item, scale)[0] for item in media])
 
     fitting = at(0.0)
     if _tokens(family, fitting) > budget:

@@ -21,6 +21,7 @@ FAMILIES: Registry[type["Family"]] = Registry(
         "llava_next": "mmprep.families.llava_next:LlavaNext",
         "qwen2_audio": "mmprep.families.qwen2_audio:Qwen2Audio",
         "whisper": "mmprep.families.whisper:Whisper",
+        "processor": "mmprep.families.processor.family:ProcessorFamily",
         "composed": "mmprep.families.composed:Composed",
         "clips": "mmprep.families.no_model:NoModel",
     },

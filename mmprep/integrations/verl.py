@@ -132,7 +132,7 @@ class _Samples(Dataset[dict[str, Any]]):
         if not isinstance(stored.family.batch_format, TransformersFormat):
             raise DatasetError(f"{name} is not in the batch format of transformers, which verl takes. Build it so.")
         with_media = _first_with_media(dataset).values()
-        items = [item for sample in with_media for item in stored.read([sample])[1]]
+        items = [item for sample in with_media for item in stored.read([sample])[1][0]]
         if not all(stored.family.engine_takes(plan) for plan, _ in items):
             raise DatasetError(
                 f"{name} holds {stored.family.title}'s media as tiles, which verl cannot batch or roll out. "
@@ -187,7 +187,7 @@ class SFTDataset(_Samples):
         batch = stored.batch([sample], tokens, items, stored.arrangement("padded", pad_to=width))
         row = {
             "input_ids": batch["input_ids"][0],
-            "position_ids": batch["position_ids"].squeeze(-2),
+            "position_ids": batch.get("position_ids", batch["attention_mask"].cumsum(1) - 1).squeeze(-2),
             "loss_mask": (batch["labels"][0] != IGNORE).long(),
         }
         if self._pad_to:

@@ -232,6 +232,16 @@ class View(Struct, frozen=True, omit_defaults=True):
         return (height // self.tile) * (width // self.tile), self.tile, self.tile
 
 
+class Processed(Struct, frozen=True, omit_defaults=True):
+    """The planned media goes through a checkpoint's own processor, and what that makes of it is stored."""
+
+    processor: str  # a hash of how the processor behaves
+    tokens: int
+    nbytes: int  # as expected
+    shapes: str  # a hash of its tensors' names and shapes
+    in_company: bool = False  # whether it is made as one of a sample's several, which some processors treat otherwise
+
+
 class Plan(Struct, frozen=True, omit_defaults=True):
     """Everything that decides a stored media item, given the file's content."""
 
@@ -248,10 +258,11 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     first_sample: int = 0  # at that rate
     samples: int = 0
     channel: int | None = None  # None mixes them all
+    processed: Processed | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The stored array's shape. Each frame gives the tiles of every view in turn."""
+        """The decoded array's shape. Each frame gives the tiles of every view in turn."""
         if self.kind == "audio":
             return (self.samples,)
         tiles = sum(view.shape[0] for view in self.views)
@@ -260,6 +271,10 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * (2 if self.kind == "audio" else 1)
+
+    @property
+    def stored_nbytes(self) -> int:
+        return self.nbytes if self.processed is None else self.processed.nbytes
 
     @property
     def achieved_fps(self) -> float:

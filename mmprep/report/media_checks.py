@@ -15,6 +15,7 @@ from mmprep.media.plain_places import plain_frame_paths
 from mmprep.media.types import MediaSource, Plan
 from mmprep.media.views import render_views
 from mmprep.report.findings import Evidence, MismatchError
+from mmprep.store.codecs.processed import preview_of
 
 _AUDIO_DECIBELS = 25  # Resamplers differ in what they keep near the highest frequency.
 _STEADY_SECONDS = 0.25  # A video is sampled by real time if a frame lies further than this from index / rate.
@@ -116,7 +117,9 @@ class MediaCheck:
     def _with_pictures(self, item: SourceMedia, pictures: list[Image.Image], path: str) -> SourceMedia:
         """Compare frame by frame, since one wrong frame would be lost in the mean of many."""
         for place, (picture, ours) in enumerate(zip(pictures, np.split(item.stored, len(pictures)), strict=True)):
-            if (score := plain.psnr(ours, render_views(picture, item.plan))) < self.min_decibels:
+            theirs = render_views(picture, item.plan)
+            theirs = theirs if item.plan.processed is None else preview_of(theirs, item.plan.kind)
+            if (score := plain.psnr(ours, theirs)) < self.min_decibels:
                 what = "image" if item.ref.kind == "image" else f"frame {place + 1} of {len(pictures)}"
                 raise MismatchError(f"its {what} is {score:.0f} dB from that of a start-to-end decode of {path}")
         self.evidence.checked.append("pixels" if item.ref.kind == "image" else "frames")

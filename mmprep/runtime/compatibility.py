@@ -56,6 +56,8 @@ def media_spelling_differences(reader: Reader, family: Family, processor: Any) -
     """Return, for example, ["spelling of video"]: the dataset's kinds of media that the processor writes otherwise."""
     if not isinstance(family.batch_format, TransformersFormat) or not hasattr(processor, "tokenizer"):
         return []
+    if not family.can_try_spelling():
+        return []
     kinds = [kind for kind in family.kinds if _holds(reader, kind)]
     return [f"spelling of {kind}" for kind in kinds if spells_differently(family, kind, processor)]
 

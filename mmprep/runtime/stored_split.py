@@ -19,7 +19,6 @@ from mmprep.runtime.batch import Batch, moved, normalized, with_pending
 from mmprep.store.folders import open_folder
 from mmprep.store.range_cache import RangeCache
 from mmprep.store.reader import IndexTable, Reader
-from mmprep.store.schemas import TYPE_SHIFT
 from mmprep.store.tables import to_numpy
 from mmprep.tasks.base import StoredSamples
 from mmprep.tasks.registry import TASKS
@@ -57,7 +56,7 @@ class StoredSplit:
         """Return a sample's details, of its task's `details_type`."""
         return self.task.details_type.from_json(self.row("sample", sample, "details")[0])
 
-    def read(self, samples: Sequence[int]) -> tuple[StoredTokens, list[Item]]:
+    def read(self, samples: Sequence[int]) -> tuple[StoredTokens, list[list[Item]]]:
         """Return the tokens and the media of samples that follow one another in one pack."""
         rows = [self.row("sample", sample, "token_start", "length", "media") for sample in samples]
         shard = self.row("pack", self.row("sample", samples[0], "pack")[0], "shard")[0]
@@ -65,13 +64,15 @@ class StoredSplit:
         tokens = self.reader.tokens(shard, rows[0][0], rows[0][0] + int(lengths.sum()))
         if self.family.batch_format.shifts_labels:
             tokens["last_tokens"] = np.array([self.details(sample).last_token for sample in samples])
-        items = [self._augmented(self.reader.media(number)) for *_, media in rows for number in media]
-        return StoredTokens(lengths, **tokens), items
+        media = [[self._item(number) for number in numbers] for *_, numbers in rows]
+        return StoredTokens(lengths, **tokens), media
 
-    def _augmented(self, item: Item) -> Item:
-        plan, data = item
+    def _item(self, number: int) -> Item:
+        plan, data = item = self.reader.media(number, for_model=True)
         if plan.kind != "audio" or self.options.augment is None:
             return item
+        if plan.processed is not None:
+            raise ValueError(f"augment changes waveforms, and {self.family.title} stores finished features; remove it")
         changed = np.asarray(self.options.augment(data), np.float32)
         if changed.shape != data.shape:
             raise ValueError(
@@ -97,9 +98,11 @@ class StoredSplit:
             for_generation=for_generation,
         )
 
-    def batch(self, samples: Sequence[int], tokens: StoredTokens, items: list[Item], arrangement: Arrangement) -> Batch:
+    def batch(
+        self, samples: Sequence[int], tokens: StoredTokens, media: list[list[Item]], arrangement: Arrangement
+    ) -> Batch:
         """Have the task lay out what `read` returned for these samples."""
-        stored = StoredSamples(tokens, items, lambda: [self.details(sample) for sample in samples])
+        stored = StoredSamples(tokens, media, lambda: [self.details(sample) for sample in samples])
         allocator = TensorAllocator()
         output = PixelOutput(arrangement.kind == "alone" or self.options.normalize, allocator.allocate)
         arguments = allocator.as_tensors(self.task.collate(stored, self.family, arrangement, output))
@@ -119,23 +122,14 @@ class StoredSplit:
             )
         )
 
-    def with_dummies(self, tokens: StoredTokens, items: list[Item]) -> tuple[StoredTokens, list[Item]]:
+    def with_dummies(self, tokens: StoredTokens, media: list[list[Item]]) -> tuple[StoredTokens, list[list[Item]]]:
         """Add a small untrained sample for each encoder that the dataset uses and these samples do not."""
-        used = {self.family.encoder_of(plan.kind) for plan, _ in items}
+        used = {self.family.encoder_of(plan.kind) for items in media for plan, _ in items}
         for kind in self._encoders:
             if kind not in used:
-                plan = self.family.dummy_plan(kind)
-                count = self.family.media_tokens(plan)
-                dummy = StoredTokens(
-                    np.array([count]),
-                    np.full(count, self.family.media_token_ids()[kind]),
-                    np.full(count, TOKEN_TYPES[kind] << TYPE_SHIFT, np.uint8),
-                    self.family.positions(count, [(0, plan)]).T if self.family.position_rows else None,
-                    np.zeros(1, np.int64) if self.family.batch_format.shifts_labels else None,
-                )
-                tokens = StoredTokens.joined([tokens, dummy])
-                items = [*items, (plan, np.zeros(plan.shape, np.float32 if kind == "audio" else np.uint8))]
-        return tokens, items
+                dummy, item = self.family.dummy_sample(kind)
+                tokens, media = StoredTokens.joined([tokens, dummy]), [*media, [item]]
+        return tokens, media
 
     def to_device(
         self, batch: Mapping[str, Any], device: torch.device | str | int, dtype: torch.dtype, *, non_blocking: bool

@@ -8,6 +8,7 @@ import numpy as np
 
 from mmprep.codes import Reason
 from mmprep.errors import BuildError, RowError
+from mmprep.families.base import Family
 from mmprep.media.archives.reading import forget_inflated
 from mmprep.media.changes import Watch
 from mmprep.media.decode import Decoded
@@ -47,6 +48,7 @@ class _Shared:
 
     folder: Folder
     settings: DecodeSettings
+    family: Family
     tensors_per_shard: int
     threads: int
 
@@ -153,6 +155,7 @@ def _decode_requests(context: Context, files: Files, plans: Plans, requests: np.
     shared = _Shared(
         context.folder,
         context.recipe.decode,
+        context.family,
         tensors_per_shard=min(len(requests), 16 + int(4 * SHARD_BYTES / max(mean_bytes, 1))),
         threads=min(max(1, context.executor.workers // pass_count), 16),  # With few files, each gets several cores.
     )
@@ -259,11 +262,12 @@ def _run_pass(shared: _Shared, wanted: _Pass, writer: MediaWriter) -> _Failures:
         if isinstance(result, RowError):
             return failures | dict.fromkeys(decoder.left, result)
         key, item = result
-        encoding = encoding_for(shared.settings.store, decoder.left.pop(key).kind)
+        plan = decoder.left.pop(key)
+        encoding = encoding_for(shared.settings.store, plan)
         try:
-            stored = CODECS[encoding].encode(item.data)
-        except MemoryError:
-            failures[key] = out_of_memory()
+            stored = CODECS[encoding].encode(shared.family.to_store(plan, item.data))
+        except (MemoryError, RowError) as error:
+            failures[key] = error if isinstance(error, RowError) else out_of_memory()
             continue
         writer.add(
             key,

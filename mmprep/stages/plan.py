@@ -120,6 +120,8 @@ class _Planner:
             fix = "--recipe qwen3-vl" if "audio" not in kinds else "--recipe qwen2-audio (or whisper, for a transcript)"
             fix = "--recipe composed" if "audio" in kinds and len(kinds) > 1 else fix
             cause = f"{self._family.title} takes no {' or '.join(sorted(foreign))}"
+            if refusal := self._family.refusal_of(min(foreign)):
+                raise RowError(Reason.UNSUPPORTED_MEDIA, refusal)
             raise RowError(Reason.UNSUPPORTED_MEDIA, f"{cause}. Use {fix} for this row.")
 
     def _probed_media(self, refs: list[MediaRef], first_mention: int, warnings: list[SampleWarning]) -> list[Probed]:
@@ -178,14 +180,14 @@ class _Planner:
         backend = item.probe.backend if isinstance(item.probe, VideoProbe) else None
         return {
             # Stored items are found again by this key, also those of earlier releases, so its form must stay.
-            "key": key_of(self._decode_algorithm, item.content_ids, plan_json, encoding_key(store, plan.kind), backend),
+            "key": key_of(self._decode_algorithm, item.content_ids, plan_json, encoding_key(store, plan), backend),
             "kind": plan.kind,
             "path": item.name,
             "plan": plan_json,
             "first_mention": item.first_mention,
             "mention_count": len(item.content_ids),
-            "nbytes": round(plan.nbytes * CODECS[encoding_for(store, plan.kind)].size_share),
-            "cost_seconds": _cost_seconds(plan, item.probe),
+            "nbytes": round(plan.stored_nbytes * CODECS[encoding_for(store, plan)].size_share),
+            "cost_seconds": _cost_seconds(plan, item.probe) + (2e-8 * plan.processed.nbytes if plan.processed else 0),
         }
 
 

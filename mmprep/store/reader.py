@@ -110,15 +110,19 @@ class Reader:
                 found[name] = data.view(tensor.numpy_dtype).reshape(-1, *tensor.shape[1:])
         return found
 
-    def media(self, number: int) -> tuple[Plan, np.ndarray]:
-        """Return a row of the media table. Raw pixels are a read-only view of their shard; audio is float32."""
+    def media(self, number: int, *, for_model: bool = False) -> tuple[Plan, np.ndarray]:
+        """Return a row of the media table. Raw pixels are a read-only view of their shard; audio is float32.
+
+        Of an item that a processor has made, that is a preview, unless it is asked for `for_model`.
+        """
         plan_json, shard, offset, nbytes, encoding, frame_ends = self.tables["media"].row(number, _MEDIA_COLUMNS)
         try:
             stored = self._bytes(shard, offset, nbytes)
         except (DatasetError, FileNotFoundError):
             if not self._follow_compaction():
                 raise
-            return self.media(number)
+            return self.media(number, for_model=for_model)
         plan = decode_plan(plan_json)
-        data = CODECS[encoding].decode(StoredItem(stored, frame_ends), plan.shape)
-        return plan, data / np.float32(32768) if plan.kind == "audio" else data
+        decode = CODECS[encoding].decode_for_model if for_model else CODECS[encoding].decode
+        data = decode(StoredItem(stored, frame_ends), plan.shape)
+        return plan, data / np.float32(32768) if data.dtype == np.int16 else data

@@ -39,8 +39,12 @@ class StoredSamples:
     """These are the samples of one batch, as the loader has read them."""
 
     tokens: StoredTokens
-    items: list[Item]
+    media: list[list[Item]]  # of each sample
     load_details: Callable[[], list[Any]]  # Most tasks need none, so they are parsed only on request.
+
+    @property
+    def items(self) -> list[Item]:
+        return [item for items in self.media for item in items]
 
 
 class Task(ABC, Generic[Content]):
@@ -85,7 +89,7 @@ class Task(ABC, Generic[Content]):
     def collate(self, samples: StoredSamples, family: Family, arrangement: Arrangement, output: PixelOutput) -> Arrays:
         """Return a batch. By default the family lays out its tokens and its media."""
         inputs = family.batch_format.token_inputs(samples.tokens, arrangement)
-        return inputs | family.media_inputs(samples.items, output, alone=arrangement.kind == "alone")
+        return inputs | family.batch_inputs(samples.media, output, alone=arrangement.kind == "alone")
 
     def caption(self, details: Any) -> str:
         """Return the text that `show` and the report give for a sample, if the task has no tokenizer to spell it."""

@@ -29,7 +29,11 @@ class ChatTask(Task[Conversation]):
         if family.boxes_in_pixels and _has_resized_image(plans) and _has_boxes(content):
             message = "the text holds boxes in pixels, and the image was resized"
             warnings.append(SampleWarning(WarningCode.BOXES_NOT_RESCALED, message))
-        return {0: Planned(_with_only(media, content), media, plans, warnings + source_warnings(media))}
+        return {
+            0: Planned(
+                _with_only(media, content), media, plans, warnings + source_warnings(media), family.shape_key(plans)
+            )
+        }
 
 
 def _has_resized_image(plans: list[Plan]) -> bool:

@@ -158,9 +158,9 @@ class ChatEncoder:
     def _add_positions_and_chunks(self, tokens: _Unfolded, plans: Sequence[Plan]) -> None:
         length = len(tokens.encoded.ids)
         if tokens.runs and self._family.position_rows:
-            tokens.encoded.positions = self._family.positions(
-                length, [(run.start, plans[run.number]) for run in tokens.runs]
-            )
+            encoded, runs = tokens.encoded, [(run.start, plans[run.number]) for run in tokens.runs]
+            kept = [plans[number] for number in encoded.media]
+            encoded.positions = self._family.positions_of(encoded.ids, encoded.types, runs, kept)
         if self._settings.chunking is not None:
             tokens.encoded.details.chunks = self._chunks(length, tokens.runs, plans, self._settings.chunking)
 

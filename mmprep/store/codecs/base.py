@@ -32,6 +32,10 @@ class Codec(ABC):
     def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
         """Return the item, whose shape is known from its plan. This runs in the loader."""
 
+    def decode_for_model(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
+        """Return what the family makes a model's inputs of: by default, the item itself."""
+        return self.decode(stored, shape)
+
     def tensor_shape(self, shape: tuple[int, ...], nbytes: int) -> tuple[int, ...]:
         """Return the shape that a shard's header states for an item of `shape`: by default, a flat run of bytes."""
         return (nbytes,)

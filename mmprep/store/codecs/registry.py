@@ -1,6 +1,6 @@
 """These are the codecs, by the name that `decode.store` and the media table give them."""
 
-from mmprep.media.types import Kind
+from mmprep.media.types import Plan
 from mmprep.registry import Registry
 from mmprep.store.codecs.base import Codec
 
@@ -9,16 +9,19 @@ CODECS: Registry[Codec] = Registry(
     {
         "raw": "mmprep.store.codecs.raw:RAW",
         "jpeg": "mmprep.store.codecs.jpeg:JPEG",
+        "processed": "mmprep.store.codecs.processed:PROCESSED",
     },
 )
 
 
-def encoding_for(store: str, kind: Kind) -> str:
-    """Return the name of the codec for one kind of media, when `decode.store` is `store`."""
-    return store if kind in CODECS[store].kinds else "raw"
+def encoding_for(store: str, plan: Plan) -> str:
+    """Return the name of the codec for an item, when `decode.store` is `store`."""
+    if plan.processed is not None:
+        return "processed"
+    return store if plan.kind in CODECS[store].kinds else "raw"
 
 
-def encoding_key(store: str, kind: Kind) -> str | bool:
+def encoding_key(store: str, plan: Plan) -> str | bool:
     """Return what stands for the codec in a stored item's key. Released datasets have True there for raw audio."""
-    encoding = encoding_for(store, kind)
-    return True if (kind, encoding) == ("audio", "raw") else encoding
+    encoding = encoding_for(store, plan)
+    return True if (plan.kind, encoding) == ("audio", "raw") else encoding
