@@ -45,6 +45,8 @@ class Expansion:
     markers: tuple[str, ...]  # what the template may write for it, longest first
     text: str | None  # None keeps what the template wrote
     runs: tuple[int, ...]
+    # For each run, how many items after this one its own is. Such an item has no expansion, and is cut with this one.
+    owners: tuple[int, ...] = ()
 
 
 class BlockShape(NamedTuple):

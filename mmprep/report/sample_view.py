@@ -11,7 +11,7 @@ import tokenizers
 from PIL import Image, ImageDraw
 
 from mmprep.errors import UsageError
-from mmprep.families.base import Item
+from mmprep.families.base import TOKEN_TYPES, Item
 from mmprep.families.registry import family_from_settings
 from mmprep.media.types import Plan, decode_plan
 from mmprep.store.reader import Reader
@@ -86,11 +86,12 @@ class SampleViewer:
         if last_token is not None:  # Labels are shifted, so each flag speaks of the next token.
             ids, trained = [*ids, last_token], np.append(0, trained)
         pieces: list[Piece] = []
-        media_places, done = np.flatnonzero(tokens["token_flags"] >> TYPE_SHIFT), 0
+        types, done = tokens["token_flags"] >> TYPE_SHIFT, 0
+        places = {kind: np.flatnonzero(types == number) for kind, number in TOKEN_TYPES.items()}
         for plan in plans:
-            own, media_places = np.split(media_places, [self._family.media_tokens(plan)])
+            own, places[plan.kind] = np.split(places[plan.kind], [self._family.media_tokens(plan)])
             pieces += [*self._text(ids[done : own[0]], trained[done : own[0]]), ("media", media_label(plan, len(own)))]
-            done = own[-1] + 1
+            done = max(done, own[-1] + 1)  # A sound track may end before the video that it is interleaved with.
         return pieces + self._text(ids[done:], trained[done:])
 
     def _text(self, ids: list[int], trained: np.ndarray) -> list[Piece]:

@@ -33,7 +33,7 @@ class Rendered:
     unexpanded: str = ""
     trained: list[Span] = field(default_factory=list)
     untrained: list[Span] = field(default_factory=list)  # within `trained`
-    media: list[Span] = field(default_factory=list)
+    media: list[Span] = field(default_factory=list)  # Items that are interleaved have the same span.
     markers: list[str] = field(default_factory=list)  # what stands for each media item in `unexpanded`
     runs: list[tuple[int, int]] = field(default_factory=list)  # length, media number
     closing: int | None = None  # where the generation prompt starts
@@ -229,13 +229,17 @@ def _with_switches(turn: Turn) -> Turn:
 
 
 def _is_all_text(turn: Turn, expansions: list[list[Expansion]]) -> bool:
-    return all(isinstance(part, str) or expansions[part][0].part["type"] == "text" for part in turn.parts)
+    return all(each.part["type"] == "text" for part in turn.parts if isinstance(part, int) for each in expansions[part])
 
 
 def _expand(rendered: Rendered, expansions: list[list[Expansion]]) -> None:
     """Put each media item's tokens in the place of what the template wrote for it."""
     written, edits, at = rendered.text, [], 0
     for number, group in enumerate(expansions):
+        if not group:  # Its tokens lie among those of the item before it.
+            rendered.media.append(rendered.media[-1])
+            rendered.markers.append(rendered.markers[-1])
+            continue
         first = None
         for expansion in group:
             found = re.compile("|".join(map(re.escape, expansion.markers))).search(written, at)
@@ -246,7 +250,8 @@ def _expand(rendered: Rendered, expansions: list[list[Expansion]]) -> None:
                 )
             first, at = found.start() if first is None else first, found.end()
             edits.append((found.start(), at, expansion.text or found[0]))
-            rendered.runs += [(run, number) for run in expansion.runs]
+            owners = expansion.owners or (0,) * len(expansion.runs)
+            rendered.runs += [(run, number + owner) for run, owner in zip(expansion.runs, owners, strict=True)]
         rendered.media.append((at if first is None else first, at))
         rendered.markers.append(written[slice(*rendered.media[-1])])
     if edits:
