@@ -92,6 +92,10 @@ class Reason(_Code):
     NO_SUCH_CHANNEL = "no_such_channel", "The audio lacks the channel that was asked for"
     AUDIO_TOO_LONG = "audio_too_long", "The audio is longer than the encoder's window"
     AUDIO_TOO_SHORT = "audio_too_short", "The audio is too short for the encoder"
+    SOUND_NOT_INTERLEAVED = (
+        "sound_not_interleaved",
+        "A video's sound is out of step with it, or only some of the row's videos have sound",
+    )
     EMPTY_WINDOW = "empty_window", "The time range that was asked for lies outside the file"
     FPS_OUT_OF_RANGE = "fps_out_of_range", "`clips.min_fps` or `clips.max_fps` drops the video"
     WINDOW_TOO_SHORT = "window_too_short", "The window has too few frames or seconds for `[clips]`"

@@ -136,6 +136,10 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
         image = self.plan_image(plan.source_size, ImageSettings(), 1.0)
         return replace(thinned(plan, int(len(plan.frame_indices) * scale)), views=image.views, filter=image.filter)
 
+    def plan_track(self, plan: Plan, lag_seconds: float) -> Plan:
+        """Return the plan of audio that is a video's sound track, and starts this long after that video's part."""
+        return plan
+
     def finish_plans(self, plans: list[Plan]) -> list[Plan]:
         """Return a sample's plans once all are known. It comes before `media_tokens`, but for audio."""
         return plans
@@ -244,6 +248,10 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
     def engine_takes(self, plan: Plan) -> bool:
         """Return whether a rollout engine can be given the stored item. It takes whole frames, and no tiles."""
         return len(plan.views) <= 1 and all(view.tile is None for view in plan.views)
+
+    def engine_arguments(self, plans: Sequence[Plan]) -> dict[str, Any]:
+        """Return what an engine's processor must be told about a sample's media, which the media does not say."""
+        return {}
 
     # Serving
 

@@ -43,6 +43,16 @@ class LogMel(Struct, frozen=True):
         window, hop = settings.get("n_fft", 400), settings.get("hop_length", 160)
         return cls(settings.get("feature_size", 80), rate, window, hop, settings.get("chunk_length", 30) * rate)
 
+    def at_its_rate(self, recipe: Recipe, title: str) -> Recipe:
+        """Return the recipe with the sample rate of these features, or raise `UsageError` if it sets another."""
+        rate = self.sample_rate
+        if recipe.audio.sample_rate not in (None, rate):
+            raise UsageError(f"audio.sample_rate is {recipe.audio.sample_rate}, and {title} takes {rate}. Remove it.")
+        return replace(recipe, audio=replace(recipe.audio, sample_rate=rate))
+
+    def processor_settings(self) -> dict[str, Any]:
+        return {"feature_extractor.feature_size": self.mels, "feature_extractor.sampling_rate": self.sample_rate}
+
     def frames(self, samples: int) -> int:
         return -(-samples // self.hop)
 
@@ -72,18 +82,10 @@ class LogMelFamily(Family, frozen=True, kw_only=True):
     features: LogMel
 
     def resolve(self, recipe: Recipe) -> Recipe:
-        rate = self.features.sample_rate
-        if recipe.audio.sample_rate not in (None, rate):
-            raise UsageError(
-                f"audio.sample_rate is {recipe.audio.sample_rate}, and {self.title} takes {rate}. Remove it."
-            )
-        return replace(recipe, audio=replace(recipe.audio, sample_rate=rate))
+        return self.features.at_its_rate(recipe, self.title)
 
     def audio_window(self) -> int | None:
         return self.features.max_samples
 
     def processor_settings(self) -> dict[str, Any]:
-        return {
-            "feature_extractor.feature_size": self.features.mels,
-            "feature_extractor.sampling_rate": self.features.sample_rate,
-        }
+        return self.features.processor_settings()

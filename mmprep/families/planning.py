@@ -116,10 +116,12 @@ def _shrunk_plans(family: Family, settings: PlanSettings, media: Sequence[Probed
 def _plan_one(family: Family, settings: PlanSettings, item: Probed, scale: float) -> tuple[Plan, list[SampleWarning]]:
     ref, probe, options = item.ref, item.probe, item.ref.options
     try:
+        if isinstance(probe, AudioProbe) and ref.is_audio_track:
+            plan, warnings = _plan_audio(family, settings.audio, probe, _on_track(options, probe))
+            lag = plan.first_sample / plan.sample_rate + probe.delay_seconds - (options.start_seconds or 0)
+            return family.plan_track(plan, lag), warnings
         if isinstance(probe, AudioProbe):
-            return _plan_audio(
-                family, settings.audio, probe, _on_track(options, probe) if ref.is_audio_track else options
-            )
+            return _plan_audio(family, settings.audio, probe, options)
         if ref.kind == "image":
             return family.plan_image(probe.size, _with_row_pixels(settings.image, options), scale), []
         if isinstance(probe, VideoProbe) and probe.backend == "torch":

@@ -59,7 +59,7 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
     def from_checkpoint(cls, checkpoint: Checkpoint, **more: Any) -> Self:
         image, video = (checkpoint.processor_settings(f"{kind}_processor") for kind in ("image", "video"))
         size = image.get("size", {})
-        config = checkpoint.config.get("text_config", {}) | checkpoint.config
+        config = cls._model_config(checkpoint)
         names = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
         return cls(
             patch_size=image.get("patch_size", 14),
@@ -72,6 +72,10 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
             **{name: config[name] for name in names},
             **more,
         )
+
+    @classmethod
+    def _model_config(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        return checkpoint.config.get("text_config", {}) | checkpoint.config
 
     @property
     def unit(self) -> int:
@@ -225,7 +229,7 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
 
     def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         inputs = {}
-        for kind, name in zip(self.kinds, self.pixel_keys, strict=True):
+        for kind, name in zip(("image", "video"), self.pixel_keys, strict=True):
             if chosen := [item for item in items if item[0].kind == kind]:
                 grids = np.array([self.grid(plan) for plan, _ in chosen], np.int64)
                 width = 3 * self.temporal_patch_size * self.patch_size**2

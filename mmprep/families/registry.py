@@ -20,6 +20,8 @@ FAMILIES: Registry[type["Family"]] = Registry(
         "smolvlm": "mmprep.families.smolvlm:SmolVLM",
         "llava_next": "mmprep.families.llava_next:LlavaNext",
         "qwen2_audio": "mmprep.families.qwen2_audio:Qwen2Audio",
+        "qwen2_5_omni": "mmprep.families.qwen_omni:Qwen25Omni",
+        "qwen3_omni": "mmprep.families.qwen_omni:Qwen3Omni",
         "whisper": "mmprep.families.whisper:Whisper",
         "processor": "mmprep.families.processor.family:ProcessorFamily",
         "composed": "mmprep.families.composed:Composed",

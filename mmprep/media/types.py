@@ -259,6 +259,8 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     samples: int = 0
     channel: int | None = None  # None mixes them all
     processed: Processed | None = None
+    is_track: bool = False  # whether it is interleaved with the video before it
+    padded_samples: int = 0  # the length that silence fills it up to when features are made, if that varies
 
     @property
     def shape(self) -> tuple[int, ...]:

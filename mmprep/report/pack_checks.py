@@ -54,7 +54,8 @@ class ShrunkenModel:
         if rope_index is None:
             return None
         known = inspect.signature(rope_index).parameters  # Older versions take no other arguments.
-        return rope_index(**{key: value for key, value in inputs.items() if key in known})[0][:, 0]
+        arguments = self._reference.rope_arguments(inputs)
+        return rope_index(**{key: value for key, value in arguments.items() if key in known})[0][:, 0]
 
 
 @dataclass

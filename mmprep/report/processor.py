@@ -134,7 +134,8 @@ def _settings_files(source: Checkpoint, serving: Serving, template: str | None, 
     whole = {key: value for key, value in source.json("processor_config.json").items() if key not in dropped}
     files: dict[str, Any] = {"processor_config.json": whole}
     for part, changes in serving.parts.items():
-        settings = source.processor_settings(part) | changes | {"auto_map": None}
+        shared = files.get(PROCESSOR_PARTS[part], {})  # Images and audio have one file.
+        settings = shared | source.processor_settings(part) | changes | {"auto_map": None}
         files[PROCESSOR_PARTS[part]] = {key: value for key, value in settings.items() if value is not None}
     if template:
         files[_TEMPLATE_FILE] = template

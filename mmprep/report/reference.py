@@ -205,6 +205,8 @@ class Comparison:
         plan = self._family.dummy_plan(ref.kind)
         if ref.kind == "video":
             plan = msgspec.structs.replace(plan, frame_indices=(0, 1), timestamps_seconds=(0.0, 1.0), source_frames=2)
+        if ref.is_audio_track:
+            plan = self._family.plan_track(plan, 0.0)
         return blank_media(ref, plan, np.zeros(plan.shape, np.float32))
 
     def _compare_inputs(

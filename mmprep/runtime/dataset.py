@@ -120,7 +120,8 @@ class PackedDataset(Dataset[Batch]):
         family = self._split.family
         items = [self._split.reader.media(item) for item in self._split.row("sample", sample, "media")[0]]
         tiled_for = None if all(family.engine_takes(plan) for plan, _ in items) else family.title
-        return Prompt(details.ground_truth, details.raw_prompt_ids, [MediaItem.of(*item) for item in items], tiled_for)
+        media, arguments = [MediaItem.of(*item) for item in items], family.engine_arguments([plan for plan, _ in items])
+        return Prompt(details.ground_truth, details.raw_prompt_ids, media, tiled_for, arguments)
 
     def chunks(self, sample: int) -> list[Chunk]:
         """Return a sample's chunks. The recipe must have had a [chunks] section."""

@@ -51,6 +51,7 @@ class Prompt:
     raw_prompt_ids: list[int]  # with one placeholder for each media item
     media: list[MediaItem]
     tiled_for: str | None = None  # the family's title, if it stores this media in a form that no engine takes
+    _family_kwargs: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def multi_modal_data(self) -> dict[str, list[Any]]:
@@ -69,6 +70,6 @@ class Prompt:
         return found
 
     @property
-    def mm_processor_kwargs(self) -> dict[str, bool]:
+    def mm_processor_kwargs(self) -> dict[str, Any]:
         """Without these the engine's processor would resize and sample a second time."""
-        return {"do_resize": False, "do_sample_frames": False}
+        return {"do_resize": False, "do_sample_frames": False} | self._family_kwargs

@@ -117,7 +117,7 @@ def _tokenizer(processor_class, config, tokens):
     source = "".join(inspect.getsource(inspect.getmodule(each)) for each in owners)
     attributes = re.findall(r'tokenizer(?:\.|, ")(?!add_|convert_)(\w+)_token(?:_id)?\b', source)
     named = {f"{role}_token": f"<|{role}|>" for role in sorted(attributes) if f"{role}_token" not in _ORDINARY} | tokens
-    written = re.findall(r"<[|/｜]?[A-Za-z][\w▁:|｜/-]*>|\[[A-Z_]{3,}\]", source)  # noqa: RUF001
+    written = re.findall(r"<[|/｜]?[A-Za-z][\w▁:|｜/-]*>|\[[A-Z_]{3,}\]", source)
     roles = [match[1] for section in _sections(config) for key in vars(section) if (match := _ID_KEY.fullmatch(key))]
     special = ["<|im_start|>", *named.values(), *written, *(f"<|{role}|>" for role in roles)]
 

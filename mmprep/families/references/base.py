@@ -5,7 +5,7 @@ image. All that it makes can then still be compared.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime, time
@@ -101,6 +101,10 @@ class Reference:
     def expected(self, case: Case, media: list[SourceMedia]) -> Expected | None:
         """Return what the pipeline makes of the sample, or None if there is no pipeline for it."""
         return None
+
+    def rope_arguments(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the pipeline's output under the names that the model's `get_rope_index` has for it."""
+        return inputs
 
     def frame_numbers(self, ref: MediaRef, *, frames: int, fps: float) -> list[int] | None:
         """Return the frames that the pipeline takes of such a video, or None if it has no rule for these settings."""
