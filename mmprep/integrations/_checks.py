@@ -68,6 +68,8 @@ def check_packs(packs: Any, name: str, model: Any, processor: Any) -> Packs:
     """Return `packs`, if this model can be trained on them. `name` is the argument that they were given as."""
     if not isinstance(packs, Packs):
         raise TypeError(f"{name} is a {type(packs).__name__}; it must be an mmprep.PackedDataset or MixedDataset")
+    if hasattr(model, "thinker"):
+        raise UsageError("This is a whole Omni model, which can only generate. Give the trainer model.thinker.")
     for part in parts_of(packs):
         stored = part._split
         where = stored.reader.folder.location

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
-from mmprep.errors import DatasetError
+from mmprep.errors import DatasetError, UsageError
 from mmprep.integrations._checks import check_arguments, check_packs, say
 from mmprep.integrations._loading import (
     COUNTED,
@@ -113,7 +113,14 @@ class PackTraining(_Trainer):
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if any(getattr(value, "dtype", None) == torch.uint8 for value in inputs.values()):
             inputs = self._checked[-1].to_device(inputs, self.args.device)
-        return super()._prepare_inputs(dict(inputs))
+        prepared, positions = super()._prepare_inputs(dict(inputs)), inputs.get("position_ids")
+        if positions is not None and positions.is_floating_point():
+            if self.is_fsdp_enabled and (self.args.bf16 or self.args.fp16):
+                raise UsageError(
+                    "This model's positions are floats, which FSDP's mixed precision would round. Use DDP or DeepSpeed."
+                )
+            prepared["position_ids"] = positions.to(self.args.device)  # For DeepSpeed, Trainer rounds every float.
+        return prepared
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

@@ -131,13 +131,14 @@ class _Samples(Dataset[dict[str, Any]]):
             )
         if not isinstance(stored.family.batch_format, TransformersFormat):
             raise DatasetError(f"{name} is not in the batch format of transformers, which verl takes. Build it so.")
-        with_media = _first_with_media(dataset).values()
-        items = [item for sample in with_media for item in stored.read([sample])[1][0]]
-        if not all(stored.family.engine_takes(plan) for plan, _ in items):
+        plans = [plan for sample in _first_with_media(dataset).values() for plan, _ in stored.read([sample])[1][0]]
+        if not all(map(stored.family.engine_takes, plans)):
             raise DatasetError(
                 f"{name} holds {stored.family.title}'s media as tiles, which verl cannot batch or roll out. "
                 "Build it with a Qwen-VL --model, or use another trainer."
             )
+        if stored.family.engine_arguments(plans):
+            raise DatasetError(f"{name} holds videos whose timing verl cannot pass to the model. Use another trainer.")
         differences = processor_differences(stored.reader, stored.family, processor or tokenizer)
         if "chat template" in differences and not stored.task.ends_with_generation_prompt:
             _report("the model's own chat template", "prompt.chat_template")
@@ -147,7 +148,7 @@ class _Samples(Dataset[dict[str, Any]]):
                 f"{name} was built for {stored.reader.version.model.name}, and verl's model has another "
                 f"{', '.join(differences)}. Build the dataset again with --model."
             )
-        if items and processor is None:
+        if plans and processor is None:
             raise UsageError(f"{name} has media, and verl loaded no processor for this model. Use a Qwen-VL model.")
 
     def _refuse_overlong(self, setting: str, limit: int, other_fix: str = "") -> None:
