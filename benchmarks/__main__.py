@@ -12,6 +12,7 @@ NAMES = (
     "packing",
     "long_video",
     "photos",
+    "processor",
     "containers",
     "big_parquet",
     "scale",

@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 import time
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import median
@@ -21,7 +21,7 @@ from mmprep.executors.base import Job
 from mmprep.executors.local import LocalExecutor
 from mmprep.reporter import Reporter
 from tests.support.media import write_video
-from tests.support.rows import write_rows
+from tests.support.rows import chat, write_rows
 
 # 2 frames a second, at most 128 frames, at most 131,072 pixels a frame; the total never binds.
 VIDEO = {"fps": 2, "max_frames": 128, "min_pixels": 4096, "max_pixels": 131_072, "total_pixels": 2**27}
@@ -61,8 +61,8 @@ def qwen_vl_utils():
 class _MeteredWorkers(LocalExecutor):
     """Workers whose imports are over before the clock starts, as the peers' are."""
 
-    def __init__(self, workers):
-        super().__init__(workers, preload=[f"mmprep.stages.{name}" for name in _WORKER_MODULES])
+    def __init__(self, workers, preload=()):
+        super().__init__(workers, preload=[*(f"mmprep.stages.{name}" for name in _WORKER_MODULES), *preload])
         self.start(workers)
         while not all(worker.ready for worker in self._running):
             list(self.run([Job(time.sleep, (0.05,))] * workers))
@@ -121,19 +121,25 @@ class Bench:
         runs = [[measure() for measure in measures] for _ in range(self.repeats)]
         return [Cost(*map(median, zip(*map(astuple, costs), strict=True))) for costs in zip(*runs, strict=True)]
 
-    def build(self, rows, settings, *, workers=1, until="decode", model=True, manifests=None, **options):
-        """Build from nothing, and return the cost to the driver and the workers together."""
+    def build(self, rows, settings, *, workers=1, until="decode", model=True, manifests=None, preload=(), after_trial=False, **options):
+        """Build from nothing, and return the cost to the driver and the workers together.
+
+        `after_trial` leaves out the processor family's trial, which a dataset pays for once, whatever its size.
+        """
         shutil.rmtree(self.out, ignore_errors=True)
         os.sync()  # Otherwise the build's own syncs wait for what was written before it.
         options = BuildOptions(
             manifests=manifests or (str(write_rows(self.scratch / "manifest.jsonl", rows)),),
             out=str(self.out),
             until=until,
-            model=self.model if model else None,
+            model=self.model if model is True else model or None,
             assignments=tuple(f"{key}={json.dumps(value)}" for key, value in settings.items()),
             **options,
         )
-        executor = _MeteredWorkers(workers)
+        if after_trial:
+            text = str(write_rows(self.scratch / "text.jsonl", [chat("A question?", "An answer.")]))
+            run_build(replace(options, manifests=(text,), until="decode"), LocalExecutor(1), Reporter())
+        executor = _MeteredWorkers(workers, preload)
         own = timed(lambda: setattr(self, "summary", run_build(options, executor, Reporter())))
         assert not self.summary.rejected, self.summary.examples
         return Cost(own.cpu + executor.cpu, own.wall, executor.peak)
