@@ -121,7 +121,19 @@ class Bench:
         runs = [[measure() for measure in measures] for _ in range(self.repeats)]
         return [Cost(*map(median, zip(*map(astuple, costs), strict=True))) for costs in zip(*runs, strict=True)]
 
-    def build(self, rows, settings, *, workers=1, until="decode", model=True, manifests=None, preload=(), after_trial=False, **options):
+    def build(
+        self,
+        rows,
+        settings,
+        *,
+        workers=1,
+        until="decode",
+        model=True,
+        manifests=None,
+        preload=(),
+        after_trial=False,
+        **options,
+    ):
         """Build from nothing, and return the cost to the driver and the workers together.
 
         `after_trial` leaves out the processor family's trial, which a dataset pays for once, whatever its size.

@@ -22,7 +22,9 @@ def run(bench):
 
     def build():
         cost = bench.build(rows, settings, until="pack", model=model, preload=preload, after_trial=True)
-        counts[:] = [len(item.frame_indices) for row in range(len(rows)) for item in mmprep.PackedDataset(bench.out).media(row)]
+        counts[:] = [
+            len(item.frame_indices) for row in range(len(rows)) for item in mmprep.PackedDataset(bench.out).media(row)
+        ]
         return cost
 
     def online():

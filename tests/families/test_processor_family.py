@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 
 # Each model's layout, whether it takes video, and whether its settings are the real checkpoint's files.
 MODELS = {
-    "gemma3": ("packed", False, False),
+    "gemma3": ("padded", False, False),  # In a pack, its sliding mask takes the images of one sample for another's.
     "gemma4": ("packed", True, True),
     "glm4v": ("packed", True, True),
     "minicpmv4_6": ("padded", True, True),
@@ -50,7 +50,10 @@ def rows(tmp_path_factory):
 
 def their_inputs(processor, row):
     """The processor gets whole pictures and every frame of a start-to-end decode, and chooses among those itself."""
-    text = processor.apply_chat_template(reference.with_parts(row), tokenize=False)
+    messages = reference.with_parts(row)
+    if "'type': 'text'" in processor.apply_chat_template(messages, tokenize=False):  # Its answers must be strings.
+        messages[1::2] = row["messages"][1::2]
+    text = processor.apply_chat_template(messages, tokenize=False)
     arguments = {"images": [[Image.open(path) for path in row["images"]]]} if "images" in row else {}
     for path in row.get("videos", ()):
         with av.open(path) as video:
@@ -119,8 +122,12 @@ def test_the_rest_of_mmprep_works_as_elsewhere(rows, build, tmp_path):
     with_dummy = mmprep.PackedDataset(build.out, dummy_media=True)
     batch = with_dummy[with_dummy.samples["pack"][0].as_py()]
     assert shrunken_model(folder)(**{key: value for key, value in batch.items() if key != "labels"}).logits.any()
-    assert len(batch["pixel_values"]) == 1 and torch.equal(batch["labels"][batch["labels"] >= 0], (own := first.sample(0)["labels"])[own >= 0])
-    loading = f"import mmprep, sys; list(mmprep.PackedDataset({str(build.out)!r})); assert 'transformers' not in sys.modules"
+    assert len(batch["pixel_values"]) == 1 and torch.equal(
+        batch["labels"][batch["labels"] >= 0], (own := first.sample(0)["labels"])[own >= 0]
+    )
+    loading = (
+        f"import mmprep, sys; list(mmprep.PackedDataset({str(build.out)!r})); assert 'transformers' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", loading], check=True)
 
     with pytest.raises(UsageError, match=r"decode\.store has no meaning"):

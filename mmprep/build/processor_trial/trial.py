@@ -103,8 +103,14 @@ def _proved(
         )
     taken = [each for kind, each in media.items() if kind in family.media]
     samples: list[Sample] = [(item,) for each in taken for item in (each.first, each.unlike, each.alike)]
-    several = [(each.first, other) for each in taken for other in (each.unlike, each.alike)]
-    samples += [sample for sample in several + mixed if _is_taken(bench, family, sample)][:4]
+    several = [
+        (each.first, each.unlike if family.media[each.first.plan.kind].joins_any_shapes else each.alike)
+        for each in taken
+    ]
+    mixed = [sample for sample in mixed if _is_taken(bench, family, sample)]
+    if any(_failure(proof, sample) for sample in mixed):  # A model may use one token for two kinds, and miscount.
+        family, mixed = replace(family, mixes_kinds=False), []
+    samples += [*mixed, *(sample for sample in several if _is_taken(bench, family, sample))]
     if not media or not _failure(proof, _TEXT):
         samples = [_TEXT, *samples, _TEXT]
     if not proof.is_causal(samples[min(1, len(samples) - 1)]):
@@ -115,7 +121,11 @@ def _proved(
     for kind in family.media:
         rigid = with_facts(rigid, kind, joins_any_shapes=False)
     fault: str | None = "its processor's tensors for two samples cannot be joined"
-    for candidate in (family, apart, rigid) if family.shares_batches else ():
+    for candidate in (
+        (family, replace(apart, text_joins=next(iter(family.media), None)), apart, rigid)
+        if family.shares_batches
+        else ()
+    ):
         if (fault := proof.fault(candidate, samples, "padded")) is None:
             return proof.with_packing(candidate, samples)
     return replace(rigid, shares_batches=False, why_padded=f"each has one sample, since {fault}")

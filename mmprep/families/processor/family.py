@@ -61,6 +61,7 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
     )  # each argument that holds pixels → how much one of their levels is
     mixes_kinds: bool = True  # in a sample
     mixes_samples: bool = True  # with different kinds of media, or none, in a batch
+    text_joins: Kind | None = None  # If they do not mix: the kind with which samples without media may share a batch.
     shares_batches: bool = True  # If not, each sample is a batch of its own.
     rope_rows: int = 0
     packs_on: tuple[int, int] | None = None  # the release of transformers on which packing was proved
@@ -186,7 +187,8 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
 
     def shape_key(self, plans: Sequence[Plan]) -> int:
         rigid = [_shapes(plans, kind) for kind, facts in self.media.items() if not facts.joins_any_shapes]
-        kinds = [] if self.mixes_samples else sorted({plan.kind for plan in plans})
+        kinds = sorted({plan.kind for plan in plans})
+        kinds = [] if self.mixes_samples or kinds == [self.text_joins] else kinds
         return int.from_bytes(key_of(rigid, kinds)[:8]) if any(rigid) or kinds else 0
 
     def media_tokens(self, plan: Plan) -> int:
