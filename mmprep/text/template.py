@@ -3,7 +3,7 @@
 import datetime
 import json
 import re
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 import jinja2
@@ -57,6 +57,7 @@ def uses_date(source: str) -> bool:
     return "strftime_now" in source
 
 
+@lru_cache(8)
 def compile_chat_template(source: str, date: datetime.date | None = None) -> jinja2.Template:
     """Compile a template, for which the time is always the start of `date`."""
     environment = _Environment(
