@@ -77,6 +77,9 @@ class Bench:
         texts = [self.render(sample, number) for number, sample in enumerate(samples, first_variant)]
         options = self.reference.text_options(texts[0])
         options |= {"padding": True, "padding_side": "right"} if len(samples) > 1 else {}
+        if len(samples) > 1 and any(item.plan.kind == "audio" for sample in samples for item in sample):
+            # On its own, `padding` would also reach the feature extractor, and undo its padding to a fixed window.
+            options = {"text_kwargs": options, "return_tensors": options.pop("return_tensors")}
         processor = self.reference.processor if any(samples) else self.reference.tokenizer
         try:
             with warnings.catch_warnings(action="ignore"):
