@@ -17,6 +17,7 @@ from mmprep.families.processor import items
 from mmprep.families.processor.facts import KindFacts, TokenArgument
 from mmprep.families.processor.family import ProcessorFamily, dummy_bytes
 from mmprep.families.processor.joining import Join, Joined, Rule
+from mmprep.families.processor.running import ProcessorError, as_input
 from mmprep.families.references.control_tokens import any_of
 from mmprep.hashing import checksum, key_of
 from mmprep.media.types import Kind
@@ -67,13 +68,21 @@ def _marker(bench: Bench, item: TrialItem) -> str:
     if stated and not bench.reference.takes_parts(bench.template):
         return str(stated)
     written = bench.render((item,))
-    if stated and str(stated) in written:
-        return str(stated)
     new = Counter(_added_tokens(bench, written)) - Counter(_added_tokens(bench, bench.render(())))
+    if stated and str(stated) in written and (len(new) < 2 or _expands(bench, item, str(stated))):
+        return str(stated)
     if not new:
         raise DifferenceError(f"its chat template writes no placeholder for {kind}")
     tokens = list(new)
     return written[written.index(tokens[0]) : written.rindex(tokens[-1]) + len(tokens[-1])]
+
+
+def _expands(bench: Bench, item: TrialItem, marker: str) -> bool:
+    """Some processors take their token only between those that the template writes around it."""
+    with suppress(ProcessorError):
+        bench.runner.run([item.plan], [marker], [as_input(item.decoded)], frozenset())
+        return True
+    return False
 
 
 def _keys_by_token(bench: Bench, samples: Sequence[Sample]) -> list[str]:
