@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from mmprep.errors import UsageError
@@ -116,7 +117,7 @@ class Runner:
         self._listener.heard, text = "", _SEPARATOR.join(["", *markers, ""])
         try:
             with warnings.catch_warnings(action="ignore"):
-                result = dict(self.processor(text=[text], return_tensors="pt", **arguments))
+                result = self._call(text, arguments)
         except Exception as error:
             if is_out_of_memory(error) or "can't allocate memory" in str(error):
                 raise MemoryError from error
@@ -125,6 +126,15 @@ class Runner:
         if len(texts) != len(plans) or "input_ids" not in result:
             raise ProcessorError("it does not expand each placeholder within the text")
         return Output(texts, _tensors(result, by_token | {"input_ids", "attention_mask"}))
+
+    def _call(self, text: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return dict(self.processor(text=[text], return_tensors="pt", **arguments))
+        except (TypeError, ValueError):  # Some processors take images only as pictures.
+            if "images" not in arguments:
+                raise
+        pictures = [Image.fromarray(image.permute(1, 2, 0).numpy()) for image in arguments["images"][0]]
+        return dict(self.processor(text=[text], return_tensors="pt", **arguments | {"images": [pictures]}))
 
     def _on_blanks(
         self, plans: tuple[Plan, ...], markers: tuple[str, ...], by_token: frozenset[str], without_values: bool
