@@ -3,19 +3,32 @@
 from typing import Any
 
 import numpy as np
+import torch
 from jinja2 import TemplateError
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
+from mmprep.families.base import Family
 from mmprep.families.references.base import Case, ChatReference, SourceMedia
 from mmprep.manifest.parsed import MediaRef, Turn
 from mmprep.media.types import video_metadata
+from mmprep.recipe.schema import Recipe
 
 _MARK = "mmprepMark"
 
 
+def _widened(value: Any) -> Any:
+    """The loader gives float32 where a processor gives bfloat16, which NumPy lacks."""
+    return value.float() if getattr(value, "dtype", None) == torch.bfloat16 else value
+
+
 class ProcessorReference(ChatReference):
     packages = ()  # The processor says itself what it lacks.
+
+    def __init__(self, family: Family, recipe: Recipe, model: str | None) -> None:
+        super().__init__(family, recipe, model)
+        if model and self.processor.chat_template is None:  # Some processors leave the template to their tokenizer.
+            self.processor.chat_template = self.tokenizer.chat_template
 
     def takes_parts(self, template: str | None) -> bool:
         """Say whether the chat template takes a turn's content as a list of parts."""
@@ -39,8 +52,9 @@ class ProcessorReference(ChatReference):
         return "".join(part.get("text") or getattr(self.processor, f"{part['type']}_token", "") for part in content)
 
     def process(self, text: str, media: list[SourceMedia]) -> dict[str, Any]:
-        inputs = super().process(text, media)
-        return {key: value for key, value in inputs.items() if value is not None}
+        # Some processors cannot be called without media.
+        inputs = super().process(text, media) if media else self.tokenizer([text], **self.text_options(text))
+        return {key: _widened(value) for key, value in inputs.items() if value is not None}
 
     def media_arguments(self, media: list[SourceMedia]) -> dict[str, Any]:
         arguments = super().media_arguments(media)
