@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 5
 
-.PHONY: install demo lint test test-all bench data decode tokenize bucket pack
+.PHONY: install demo lint test test-all bench sweep data decode tokenize bucket pack
 
 install: $(VENV)/.dev
 
@@ -35,6 +35,10 @@ test-all: test
 # make bench [VIDEOS=folder] [ONLY="decode loader"]
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(if $(VIDEOS),--videos "$(VIDEOS)") $(ONLY)
+
+# make sweep [TYPES="gemma3 llava"] [REAL=folder]
+sweep: install
+	$(BIN)/python -m benchmarks.model_sweep $(if $(REAL),--real "$(REAL)") $(TYPES)
 
 # make data MANIFEST=train.jsonl OUT=shards [RECIPE=qwen3-vl] [FLAGS="--seq-len 4096"]
 OUT ?= shards

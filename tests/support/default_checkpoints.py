@@ -4,6 +4,7 @@ Its vocabulary and chat template are made up. Defaults often disagree with each 
 processor's settings follow the config's, and `default_overrides` settles the rest.
 """
 
+import copy
 import inspect
 import json
 import re
@@ -22,7 +23,7 @@ from transformers.models.auto import (
     video_processing_auto,
 )
 
-from tests.support.default_overrides import BORROWED, OVERRIDES, PART_CLASSES
+from tests.support.default_overrides import BORROWED, FIXED_VOCABULARIES, OVERRIDES, PART_CLASSES
 
 TYPES = sorted({*modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES, "audioflamingo3", "musicflamingo"})
 _PARTS = {
@@ -32,7 +33,9 @@ _PARTS = {
     "audio_processor": feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES,
 }
 _ORDINARY = {"bos_token": "<s>", "eos_token": "<|im_end|>", "pad_token": "<pad>", "unk_token": "<unk>"}
-_ID_KEY = re.compile(r"(\w+)_token_(?:id|index)")
+# Fewer tiles and frames take the same paths through a processor, in less time.
+_LIMITS = {"max_patches": 3, "max_num_tiles": 4, "max_crops": 3, "max_slice_nums": 3, "num_frames": 4}
+_ID_KEY = re.compile(r"(\w+?)(?:_token|(?<=patch))_(?:id|index)")
 _TEMPLATE = """
 {%- for turn in messages -%}
   {{- "<|im_start|>" ~ turn.role ~ "\\n" -}}
@@ -49,16 +52,26 @@ _WORDS = "system user assistant What is this? It's a picture. Are you sure? Yes,
 def make(model_type, folder):
     """Write the checkpoint into `folder`. Whatever transformers raises means that the defaults are not enough."""
     overrides = OVERRIDES.get(model_type, {})
-    config = transformers.AutoConfig.for_model(model_type, **overrides.get("config", {}))
+    config = _config(model_type, overrides.get("config", {}))
     processor = _processor(model_type, config, overrides)
     placeholders = {kind: _placeholder(processor, config, kind) for kind in ("image", "video", "audio")}
     placeholders |= overrides.get("placeholders", {})
-    processor.chat_template = f"{{%- set placeholders = {json.dumps(placeholders)} -%}}{_TEMPLATE}"
+    opening = overrides.get("opening", "")
+    processor.chat_template = f"{opening}{{%- set placeholders = {json.dumps(placeholders)} -%}}{_TEMPLATE}"
     _set_ids(config, processor, _repeated_tokens(processor, placeholders) | overrides.get("ids", {}))
+    processor.tokenizer.chat_template = processor.chat_template  # Some processors do not load their own.
     processor.save_pretrained(folder)
     config.save_pretrained(folder)
     transformers.AutoProcessor.from_pretrained(folder)
     return str(folder)
+
+
+def _config(model_type, changes):
+    """Return the default config. A change to one of its parts leaves that part's other settings as they are."""
+    config = transformers.AutoConfig.for_model(model_type)
+    parts = {key: part.to_dict() for key in changes if hasattr(part := getattr(config, key, None), "to_dict")}
+    changes = changes | {key: part | changes[key] for key, part in parts.items()}
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(changes)) if changes else config
 
 
 def _class_for(names, model_type):
@@ -71,24 +84,33 @@ def _class_for(names, model_type):
 def _processor(model_type, config, overrides):
     processor_class = _class_for(processing_auto.PROCESSOR_MAPPING_NAMES, model_type)
     vision = getattr(config, "vision_config", None)
+    taken = inspect.signature(processor_class.__init__).parameters
+    has_fixed_count = bool(taken.keys() & {"image_seq_length", "image_seq_len", "num_image_tokens"})
     arguments = {}
     for name in processor_class.get_attributes():
         if "tokenizer" in name:
             arguments[name] = _tokenizer(processor_class, config, overrides.get("tokens", {}))
         else:
             part_class = _class_for(_PARTS[name] | PART_CLASSES.get(name, {}), model_type)
-            arguments[name] = part_class(**_part_settings(part_class(), vision) | overrides.get(name, {}))
+            part = part_class(**overrides.get(name, {}))
+            if has_fixed_count and isinstance(getattr(vision, "image_size", None), int) and "config" not in overrides:
+                vision.image_size = _side(part) or vision.image_size
+            arguments[name] = part_class(**_part_settings(part, vision) | overrides.get(name, {}))
     stated = {
         "patch_size": getattr(vision, "patch_size", None),
-        "spatial_merge_size": getattr(config, "spatial_merge_size", None),
         "vision_feature_select_strategy": getattr(config, "vision_feature_select_strategy", None),
         "num_additional_image_tokens": int(getattr(vision, "model_type", "") == "clip_vision_model"),
         "num_query_tokens": getattr(config, "num_query_tokens", None),
         "downsample_rate": getattr(config, "downsample_rate", None),
     }
-    taken = inspect.signature(processor_class.__init__).parameters
-    arguments |= {key: value for key, value in stated.items() if key in taken and value is not None}
+    arguments |= {key: value for key, value in stated.items() if key in taken and not taken[key].default}
     return processor_class(**arguments | overrides.get("processor", {}))
+
+
+def _side(part):
+    """Return the side of the square that an image or video processor makes, if it makes one."""
+    size = part.crop_size if getattr(part, "do_center_crop", False) else getattr(part, "size", None)
+    return getattr(size, "height", None)
 
 
 def _part_settings(part, vision):
@@ -102,11 +124,12 @@ def _part_settings(part, vision):
     for ours, theirs in same.items():
         if isinstance(getattr(part, ours, None), int) and isinstance(getattr(vision, theirs, None), int):
             settings[ours] = getattr(vision, theirs)
+    settings |= {name: most for name, most in _LIMITS.items() if (getattr(part, name, None) or 0) > most}
     if isinstance(side := getattr(vision, "image_size", None), int):
         square = {"height": side, "width": side}
         if getattr(part, "do_center_crop", False):
             settings |= {"crop_size": square, "size": {"shortest_edge": side}}
-        elif getattr(getattr(part, "size", None), "height", None):
+        elif _side(part):
             settings["size"] = square
     return settings
 
@@ -116,8 +139,11 @@ def _tokenizer(processor_class, config, tokens):
     owners = [each for each in processor_class.__mro__ if ".models." in each.__module__]
     source = "".join(inspect.getsource(inspect.getmodule(each)) for each in owners)
     attributes = re.findall(r'tokenizer(?:\.|, ")(?!add_|convert_)(\w+)_token(?:_id)?\b', source)
-    named = {f"{role}_token": f"<|{role}|>" for role in sorted(attributes) if f"{role}_token" not in _ORDINARY} | tokens
+    spelled = dict(re.findall(r'\b(\w+)_token(?::[\w |]+)?(?: ?= ?\(?\s*|", )"([<\[][^"\s]+)"', source))
+    named = {f"{role}_token": spelled.get(role, f"<|{role}|>") for role in sorted(attributes)}
+    named = {key: token for key, token in named.items() if key not in _ORDINARY} | tokens
     written = re.findall(r"<[|/｜]?[A-Za-z][\w▁:|｜/-]*>|\[[A-Z_]{3,}\]", source)
+    written += re.findall(r'(?:_token|_TOKEN) = "([|\]][^"]+)"', source)
     roles = [match[1] for section in _sections(config) for key in vars(section) if (match := _ID_KEY.fullmatch(key))]
     special = ["<|im_start|>", *named.values(), *written, *(f"<|{role}|>" for role in roles)]
 
@@ -176,6 +202,7 @@ def _set_ids(config, processor, tokens):
             if (match := _ID_KEY.fullmatch(key)) and is_of_text:
                 token = tokens.get(match[1]) or _token(processor, match[1]) or f"<|{match[1]}|>"
                 setattr(section, key, tokenizer.convert_tokens_to_ids(token))
-    text.vocab_size = len(tokenizer)
+    if config.model_type not in FIXED_VOCABULARIES:
+        text.vocab_size = len(tokenizer)
     if hasattr(getattr(config, "vision_config", None), "out_hidden_size"):
         config.vision_config.out_hidden_size = text.hidden_size
