@@ -17,7 +17,6 @@ from mmprep.families.processor import items
 from mmprep.families.processor.facts import KindFacts, TokenArgument
 from mmprep.families.processor.family import ProcessorFamily, dummy_bytes
 from mmprep.families.processor.joining import Join, Joined, Rule
-from mmprep.families.processor.running import ProcessorError, as_input
 from mmprep.families.references.control_tokens import any_of
 from mmprep.hashing import checksum, key_of
 from mmprep.media.types import Kind
@@ -32,9 +31,20 @@ def with_kind(bench: Bench, family: ProcessorFamily, kind: Kind) -> tuple[Proces
     part = bench.runner.part(kind)
     if kind == "audio":
         family = replace(family, sample_rate=part.sampling_rate)
-    media = trial_media(family, kind)
+    media, failures = trial_media(family, kind), []
+    for marker in _markers(bench, media.first):  # Some processors need, or replace, the tokens around their own.
+        try:
+            return _with_marker(bench, family, media, marker), media
+        except FAILURES as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _with_marker(bench: Bench, family: ProcessorFamily, media: TrialMedia, marker: str) -> ProcessorFamily:
+    kind = media.first.plan.kind
+    part = bench.runner.part(kind)
     singles = [(media.first,), (media.unlike,)]
-    facts = KindFacts(marker=_marker(bench, media.first), samples_frames=bool(getattr(part, "do_sample_frames", False)))
+    facts = KindFacts(marker=marker, samples_frames=bool(getattr(part, "do_sample_frames", False)))
     by_token = {key: TokenArgument() for key in _keys_by_token(bench, singles)} | family.token_arguments
     family = replace(family, media=family.media | {kind: facts}, token_arguments=by_token)
     family = _with_tokens(bench, _with_quick_blanks(family, media), media)
@@ -43,7 +53,7 @@ def with_kind(bench: Bench, family: ProcessorFamily, kind: Kind) -> tuple[Proces
         bench.check(family, sample)
     if facts.samples_frames:
         bench.check(family, (sampled_by_processor(family),))
-    return _with_stored_facts(bench, _with_joins(bench, family, media), media), media
+    return _with_stored_facts(bench, _with_joins(bench, family, media), media)
 
 
 def with_facts(family: ProcessorFamily, kind: Kind, **changes: Any) -> ProcessorFamily:
@@ -61,28 +71,19 @@ def _added_tokens(bench: Bench, text: str) -> list[str]:
     return re.findall(any_of(bench.runner.tokenizer.get_added_vocab()), text)
 
 
-def _marker(bench: Bench, item: TrialItem) -> str:
-    """Return the placeholder that the chat template writes for such an item."""
+def _markers(bench: Bench, item: TrialItem) -> list[str]:
+    """Return what may be the placeholder for such an item: the processor's token, and all that the template writes."""
     kind = item.plan.kind
     stated = getattr(bench.runner.processor, f"{kind}_token", None)
     if stated and not bench.reference.takes_parts(bench.template):
-        return str(stated)
+        return [str(stated)]
     written = bench.render((item,))
-    new = Counter(_added_tokens(bench, written)) - Counter(_added_tokens(bench, bench.render(())))
-    if stated and str(stated) in written and (len(new) < 2 or _expands(bench, item, str(stated))):
-        return str(stated)
-    if not new:
+    markers = [str(stated)] if stated and str(stated) in written else []
+    if new := list(Counter(_added_tokens(bench, written)) - Counter(_added_tokens(bench, bench.render(())))):
+        markers.append(written[written.index(new[0]) : written.rindex(new[-1]) + len(new[-1])])
+    if not markers:
         raise DifferenceError(f"its chat template writes no placeholder for {kind}")
-    tokens = list(new)
-    return written[written.index(tokens[0]) : written.rindex(tokens[-1]) + len(tokens[-1])]
-
-
-def _expands(bench: Bench, item: TrialItem, marker: str) -> bool:
-    """Some processors take their token only between those that the template writes around it."""
-    with suppress(ProcessorError):
-        bench.runner.run([item.plan], [marker], [as_input(item.decoded)], frozenset())
-        return True
-    return False
+    return list(dict.fromkeys(markers))
 
 
 def _keys_by_token(bench: Bench, samples: Sequence[Sample]) -> list[str]:
