@@ -52,8 +52,12 @@ class ProcessorReference(ChatReference):
         return "".join(part.get("text") or getattr(self.processor, f"{part['type']}_token", "") for part in content)
 
     def process(self, text: str, media: list[SourceMedia]) -> dict[str, Any]:
-        # Some processors cannot be called without media.
-        inputs = super().process(text, media) if media else self.tokenizer([text], **self.text_options(text))
+        try:
+            inputs = super().process(text, media)
+        except (TypeError, ValueError):  # Some processors cannot be called without media.
+            if media:
+                raise
+            inputs = self.tokenizer([text], **self.text_options(text))
         return {key: _widened(value) for key, value in inputs.items() if value is not None}
 
     def media_arguments(self, media: list[SourceMedia]) -> dict[str, Any]:
