@@ -59,7 +59,7 @@ class QwenOmni(Qwen2VL, frozen=True, kw_only=True):
 
     kinds = ("image", "video", "audio")
     batch_format = TransformersFormat()
-    transformers_support = TransformersSupport(packs_since=(5, 27))
+    transformers_support = TransformersSupport(batches_since=(5, 27))  # In 4.57, clips hear each other.
     wrappers_share_positions: ClassVar[bool]  # whether the two tokens on each side of a video with sound count as one
 
     features: LogMel

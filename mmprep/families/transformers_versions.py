@@ -44,6 +44,7 @@ class TransformersSupport:
 
     model_since: Release = (0, 0)
     packs_since: Release = (0, 0)  # Before it, packed samples can see each other, and nothing is raised.
+    batches_since: Release = (0, 0)  # Before it, even padded samples may.
     unwanted: tuple[Unwanted, ...] = ()
 
     def unwanted_keys(self) -> set[str]:
@@ -57,6 +58,14 @@ class TransformersSupport:
             raise UsageError(
                 f"transformers {_spelled(release)} is installed, and has no {title}. "
                 f'Run `pip install "transformers>={_spelled(self.model_since)}"`.'
+            )
+
+    def require_batches(self, title: str) -> None:
+        """Raise `DatasetError` if the installed transformers may let the samples of any batch affect each other."""
+        if (release := installed_release()) and release < self.batches_since:
+            raise DatasetError(
+                f"On transformers {_spelled(release)}, {title} may let the samples of a batch affect each other, "
+                f'with no error. Run `pip install "transformers>={_spelled(self.batches_since)}"`.'
             )
 
     def require_packs(self, title: str) -> None:

@@ -102,6 +102,8 @@ class StoredSplit:
         self, samples: Sequence[int], tokens: StoredTokens, media: list[list[Item]], arrangement: Arrangement
     ) -> Batch:
         """Have the task lay out what `read` returned for these samples."""
+        if arrangement.kind != "alone":
+            self.family.transformers_support.require_batches(self.family.title)
         stored = StoredSamples(tokens, media, lambda: [self.details(sample) for sample in samples])
         allocator = TensorAllocator()
         output = PixelOutput(arrangement.kind == "alone" or self.options.normalize, allocator.allocate)

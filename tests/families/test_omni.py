@@ -169,6 +169,14 @@ def test_pack_trainer_gives_the_plain_loss_and_keeps_positions_exact(built, fold
     torch.testing.assert_close(trainer._prepare_inputs(batch)["position_ids"], batch["position_ids"], atol=0, rtol=0)
 
 
+def test_an_older_transformers_gets_samples_and_no_batches(built, monkeypatch):
+    monkeypatch.setattr("mmprep.families.transformers_versions.installed_release", lambda: (4, 57))
+    dataset = mmprep.PackedDataset(built.out)
+    assert "input_ids" in dataset.sample(0)
+    with pytest.raises(mmprep.DatasetError, match=r"transformers>=5\.27"):
+        dataset[0]
+
+
 def test_verify_compares_everything(built):
     assert_verified(built.out, 9)
 

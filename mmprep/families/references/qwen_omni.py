@@ -6,12 +6,23 @@ from unittest import mock
 
 import msgspec
 
+from mmprep.errors import UsageError
+from mmprep.families.base import Family
 from mmprep.families.references.base import Case, ChatReference, SourceMedia
 from mmprep.families.references.qwen import QwenReference
 from mmprep.manifest.parsed import Turn
+from mmprep.recipe.schema import Recipe
 
 
 class OmniReference(QwenReference):
+    def __init__(self, family: Family, recipe: Recipe, model: str | None) -> None:
+        super().__init__(family, recipe, model)
+        if not hasattr(self.processor, "replace_video_with_audio_token"):
+            raise UsageError(
+                f"This transformers has an older processor for {family.title}, which --reference cannot run. "
+                'Run `pip install "transformers>=5.27"`.'
+            )
+
     def turn_content(self, turn: Turn, case: Case) -> Any:
         """A sound track is no part of a message: the processor puts it into its video."""
         parts = [part for part in turn.parts if isinstance(part, str) or not case.plans[part].is_track]
