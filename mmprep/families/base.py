@@ -71,11 +71,17 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
     position_rows: ClassVar[int] = 0  # rows of positions that are stored, beside the text position
     min_audio_tokens: ClassVar[int] = 1
     fallback_template: ClassVar[str | None] = None  # for a checkpoint that has no chat template
+    spare_tokens: ClassVar[tuple[str, ...]] = ()  # Its processor adds them to a tokenizer that lacks them.
     boxes_in_pixels: ClassVar[bool] = False
     # "module:function" of a trial, which a worker runs before the build, and which returns the family as it is proved.
     trial: ClassVar[str | None] = None
 
     normalization: Normalization | None = None
+
+    @classmethod
+    def takes(cls, checkpoint: Checkpoint) -> bool:
+        """Say whether this is the checkpoint's family. One that no family takes goes to its own processor."""
+        return checkpoint.config.get("model_type") in cls.model_types
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
@@ -161,6 +167,10 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
         raise NotImplementedError
 
     # Tokens
+
+    def adds_special_tokens(self) -> bool:
+        """Say whether a render that lacks the tokenizer's BOS token gets it. A processor adds it, a tokenizer not."""
+        return True
 
     def media_token_ids(self) -> dict[str, int]:
         """Return, by kind, the id whose places media features take."""

@@ -101,7 +101,7 @@ class ChatEncoder:
         """Return the tokens that the processor adds around a render: none if the template wrote the first itself."""
         info = self._tokenizer.info
         begins = "bos_token" in info.special_tokens and text.startswith(info.special_tokens["bos_token"])
-        return ((), ()) if begins else (info.prefix_ids, info.suffix_ids)
+        return ((), ()) if begins or not self._family.adds_special_tokens() else (info.prefix_ids, info.suffix_ids)
 
     def _unfold(self, rendered: Rendered, plans: Sequence[Plan]) -> _Unfolded:
         if (cut := self._settings.cut) is not None:

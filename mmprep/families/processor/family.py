@@ -47,6 +47,7 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
 
     model_type: str
     folder: str = ""  # of the checkpoint. It is not stored, since the loader needs none.
+    has_processor: bool = True  # If not, its pipeline is a bare tokenizer.
     # The trial fills in the rest.
     behaviour: str = ""  # a hash of the processor's settings, and of what it made of the trial's media
     media: dict[Kind, KindFacts] = field(default_factory=dict)
@@ -69,7 +70,8 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
-        return cls(model_type=checkpoint.config["model_type"], folder=str(checkpoint.folder.absolute()))
+        folder = str(checkpoint.folder.absolute())
+        return cls(model_type=checkpoint.config["model_type"], folder=folder, has_processor=checkpoint.has_processor)
 
     # What other families state for their whole class depends here on the checkpoint.
 
@@ -202,6 +204,9 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
         return items.processed(self, plan, decoded).to_array()
 
     # Tokens
+
+    def adds_special_tokens(self) -> bool:
+        return self.has_processor
 
     def media_token_ids(self) -> dict[str, int]:
         return {kind: facts.pad_id for kind, facts in self.media.items()}

@@ -205,7 +205,8 @@ class ChatReference(Reference):
 
     def text_options(self, text: str) -> dict[str, Any]:
         """As `apply_chat_template` does, add no special tokens if the template has written the first."""
-        return {"return_tensors": "pt", "add_special_tokens": not text.startswith(self.tokenizer.bos_token or "\0")}
+        begins = text.startswith(self.tokenizer.bos_token or "\0")
+        return {"return_tensors": "pt", "add_special_tokens": self.family.adds_special_tokens() and not begins}
 
     def media_arguments(self, media: list[SourceMedia]) -> dict[str, Any]:
         """Return the processor's arguments for all of a sample's media."""
