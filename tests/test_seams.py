@@ -116,7 +116,6 @@ def test_a_family_from_another_package(build, tmp_path):
     scene(120, 80).save(tmp_path / "a.png")
     write_rows(build.manifest, [image_row("a.png"), chat("a", "b")])
     command = build.command(model=square_llava(tmp_path / "model"))
-    assert "is not supported" in run(*command, code=2).stderr
     run(*command, env=environment)
     checked = run_json("verify", build.out, "--reference", 2, env=environment)
     assert [finding["verdict"] for finding in checked["reference"]] == ["same", "same"]

@@ -4,6 +4,7 @@ from mmprep.checkpoint import Checkpoint
 from mmprep.errors import UsageError
 from mmprep.families.base import Family
 from mmprep.families.composed import Composed
+from mmprep.families.own_code import refuse_own_code
 from mmprep.families.processor.family import ProcessorFamily
 from mmprep.families.registry import FAMILIES
 from mmprep.recipe.schema import Recipe
@@ -20,31 +21,48 @@ def choose_family(recipe: Recipe, checkpoints: dict[str, Checkpoint]) -> Family:
     if recipe.composed.tokenizer:
         family = Composed.from_recipe(recipe, checkpoints.get(recipe.composed.image_checkpoint or ""))
     else:
-        family = detect_family(checkpoints[str(recipe.model)])
+        checkpoint = checkpoints[str(recipe.model)]
+        family = detect_family(checkpoint)
+        _refuse_shared_rescaling(recipe, checkpoint)
     return family.with_chunks(recipe.chunks) if recipe.chunks.is_set else family
 
 
 def detect_family(checkpoint: Checkpoint) -> Family:
-    """Return the first family that takes the checkpoint's `model_type`. The built-in ones come first."""
-    model_type = checkpoint.config.get("model_type")
+    """Return the first family that takes the checkpoint, built-in ones first, or else that of its own processor."""
     for name in FAMILIES:
-        family = FAMILIES[name]
-        if model_type not in family.model_types:
+        family_class = FAMILIES[name]
+        if not family_class.takes(checkpoint):
             continue
-        if family.__struct_config__.tag != name:
+        if family_class.__struct_config__.tag != name:
             raise UsageError(f'The family {name!r} would be stored under another name. Give its class tag="{name}".')
-        family.transformers_support.require_model(family.title)
         try:
-            return family.from_checkpoint(checkpoint)
+            family = family_class.from_checkpoint(checkpoint)
         except KeyError as error:
             raise UsageError(
                 f"{checkpoint.name} lacks the setting {error}. Save the model and its processor again."
             ) from error
-    if model_type:
-        return ProcessorFamily.from_checkpoint(checkpoint)
-    found = f"is a {model_type!r} model" if model_type else "has no config.json with a model_type"
-    supported = ", ".join(f"{each.title} ({each.model_types[0]})" for each in FAMILIES.values() if each.model_types)
-    raise UsageError(
-        f"{checkpoint.name} {found}, which is not supported. "
-        f"The supported families are: {supported}. For a bare tokenizer, use --recipe composed."
-    )
+        family.transformers_support.require_model(family.title)
+        return family
+    refuse_own_code(checkpoint)
+    if not checkpoint.config.get("model_type"):
+        raise UsageError(
+            f"{checkpoint.name} has no config.json with a model_type, so its model is unknown. "
+            "Give --model a checkpoint of transformers, or save the model's config there."
+        )
+    return ProcessorFamily.from_checkpoint(checkpoint)
+
+
+def _refuse_shared_rescaling(recipe: Recipe, checkpoint: Checkpoint) -> None:
+    """Some rotary embeddings are rescaled by the longest sample of a batch, which then changes all the others."""
+    config = checkpoint.config.get("text_config") or checkpoint.config
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    kind, limit = rope.get("rope_type", rope.get("type")), config.get("max_position_embeddings")
+    is_phis = "short_factor" in rope  # Phi-3's configs also call longrope "su" and "yarn".
+    if is_phis:
+        name = "original_max_position_embeddings"
+        limit = config.get(name) or rope.get(name) or limit
+    if (is_phis or kind == "dynamic") and limit and recipe.pack.seq_len > limit and recipe.max_samples != 1:
+        raise UsageError(
+            f"{checkpoint.name} rescales the positions of a whole batch once a sample has over {limit:,} tokens, so "
+            f"that sample would change the others. Use --seq-len {limit}, or --set pack.max_samples=1."
+        )

@@ -29,7 +29,10 @@ def resolve_task(recipe: Recipe, family: Family) -> tuple[Task[Any], Recipe]:
     if recipe.pack.layout == "packed" and not task.can_pack:
         raise UsageError(f'The task "{recipe.task}" makes padded batches. Remove pack.layout.')
     if recipe.video.with_audio and "audio" not in family.kinds:
-        raise UsageError(f"video.with_audio is set, and {family.title} takes no audio. Use --recipe composed.")
+        raise UsageError(
+            f"video.with_audio is set, and {family.title} takes no audio. "
+            "Remove it, or give --model one that takes both, such as Qwen2.5-Omni."
+        )
     layout = recipe.pack.layout or (family.default_layout if task.can_pack else "padded")
     recipe = task.resolve(replace(recipe, pack=replace(recipe.pack, layout=layout)))
     _check_buckets(recipe)
