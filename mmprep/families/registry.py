@@ -18,6 +18,7 @@ FAMILIES: Registry[type["Family"]] = Registry(
         "qwen3_vl": "mmprep.families.qwen:Qwen3VL",
         "qwen3_5": "mmprep.families.qwen:Qwen35",
         "smolvlm": "mmprep.families.smolvlm:SmolVLM",
+        "text_llm": "mmprep.families.text_llm:TextLLM",
         "llava_next": "mmprep.families.llava_next:LlavaNext",
         "qwen2_audio": "mmprep.families.qwen2_audio:Qwen2Audio",
         "qwen2_5_omni": "mmprep.families.qwen_omni:Qwen25Omni",

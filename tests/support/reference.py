@@ -129,3 +129,13 @@ def trained_texts(tokenizer, labels):
     labels = labels.flatten().numpy()
     runs = np.split(labels, np.flatnonzero(np.diff(labels >= 0)) + 1)
     return [tokenizer.decode(run.tolist()) for run in runs if run[0] >= 0]
+
+
+@torch.no_grad()
+def pack_and_sample_losses(model, dataset):
+    """Return the first pack's loss, and the mean over its trained tokens of its samples' losses alone."""
+    samples = [dataset.sample(sample) for sample in dataset.pack_samples(0)]
+    assert len(samples) > 1
+    counts = [int((sample["labels"] >= 0).sum()) for sample in samples]
+    alone = np.average([float(model(**sample).loss) for sample in samples], weights=counts)
+    return float(model(**dataset[0]).loss), alone

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import mmprep
+from mmprep.families.text_llm import PACKS_SINCE
 from tests.support.checkpoints import QWEN
 from tests.support.media import psnr, scene, write_video
 from tests.support.rows import chat, image_row, video_row, write_rows
@@ -68,6 +69,16 @@ def test_no_pack_leaks_or_crashes_and_another_spelling_is_noticed(name, spelled_
             assert "another tokenizer" in result["processor"], family
         else:
             assert result["processor"] is None, family
+
+
+@pytest.mark.parametrize(
+    ("name", "release"), [("lowest", (4, 57)), ("llamafactory", (5, 6)), ("verl", (5, 10)), ("swift", (5, 19))]
+)
+def test_a_text_models_packs_are_refused_just_where_they_leak(name, release, tmp_path):
+    folder = lowest_environment() if name == "lowest" else environment(name)
+    run_in(folder, "-m", "tests.support.text_models", tmp_path / "leaks.json")
+    leaking = {each for each, leak in json.loads((tmp_path / "leaks.json").read_text()).items() if not leak < 1e-4}
+    assert leaking == {each for each, since in PACKS_SINCE.items() if release < since}
 
 
 def refusal(folder, *arguments):
