@@ -18,6 +18,7 @@ FAMILIES: Registry[type["Family"]] = Registry(
         "qwen3_vl": "mmprep.families.qwen:Qwen3VL",
         "qwen3_5": "mmprep.families.qwen:Qwen35",
         "smolvlm": "mmprep.families.smolvlm:SmolVLM",
+        "idefics3": "mmprep.families.idefics3:Idefics3",
         "text_llm": "mmprep.families.text_llm:TextLLM",
         "llava_next": "mmprep.families.llava_next:LlavaNext",
         "qwen2_audio": "mmprep.families.qwen2_audio:Qwen2Audio",

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -38,7 +38,7 @@ def _with_longest_edge(size: Size, edge: int) -> Size:
 
 class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
     title = "SmolVLM2"
-    model_types = ("smolvlm",)
+    model_types: ClassVar[tuple[str, ...]] = ("smolvlm",)
 
     tile: int
     tokens_per_tile: int
@@ -52,27 +52,37 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
-        image, video = (checkpoint.processor_settings(f"{kind}_processor") for kind in ("image", "video"))
-        sampling = video.get("video_sampling", {})
+        image = checkpoint.processor_settings("image_processor")
         return cls(
             tile=image.get("max_image_size", {}).get("longest_edge", 364),
             tokens_per_tile=checkpoint.json("processor_config.json").get("image_seq_len", 169),
             longest_edge=min(image.get("size", {}).get("longest_edge", 1456), _MAX_EDGE),
             splits_images=image.get("do_image_splitting", True),
             filter={2: "bilinear", 3: "bicubic"}.get(image.get("resample", 1), "lanczos"),  # type: ignore[arg-type]
-            video_longest_edge=min((video.get("size") or sampling["video_size"])["longest_edge"], _MAX_EDGE),
-            fps=sampling.get("fps") or video.get("fps", 1),
-            max_frames=sampling.get("max_frames") or video.get("num_frames", 64),
             normalization=Normalization.from_settings(image, mean=[0.5] * 3, std=[0.5] * 3),
             image_token_id=checkpoint.config["image_token_id"],
+            **cls._video_fields(checkpoint),
         )
 
+    @classmethod
+    def _video_fields(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        video = checkpoint.processor_settings("video_processor")
+        sampling = video.get("video_sampling", {})
+        return {
+            "video_longest_edge": min((video.get("size") or sampling["video_size"])["longest_edge"], _MAX_EDGE),
+            "fps": sampling.get("fps") or video.get("fps", 1),
+            "max_frames": sampling.get("max_frames") or video.get("num_frames", 64),
+        }
+
     def resolve(self, recipe: Recipe) -> Recipe:
+        video = sampling.with_frame_defaults(recipe.video, fps=self.fps, min_frames=1, max_frames=self.max_frames)
+        return replace(self._with_image_defaults(recipe), video=video)
+
+    def _with_image_defaults(self, recipe: Recipe) -> Recipe:
         because = f"whose tiles are always {self.tile}×{self.tile} (image.max_pixels limits their number)"
         self.refuse(recipe, *(key for key in sampling.PIXEL_KEYS if key != "image.max_pixels"), because=because)
         image = replace(recipe.image, max_pixels=recipe.image.max_pixels or self.longest_edge**2)
-        video = sampling.with_frame_defaults(recipe.video, fps=self.fps, min_frames=1, max_frames=self.max_frames)
-        return replace(recipe, image=image, video=video)
+        return replace(recipe, image=image)
 
     def _image_edge(self, settings: ImageSettings, scale: float) -> int:
         """Return the checkpoint's longest edge, or the whole tiles that a limit on pixels leaves."""

@@ -67,7 +67,7 @@ def save_processor(reader: Reader, out: str, *, model: str | None) -> SavedProce
         settings = _settings_files(source, serving, version.model.chat_template, target)
         _write(settings, staged)
         processor = _load(staged, source.name)
-        _check_vocabulary(reader, processor, tokenizer_source.name)
+        _check_vocabulary(reader, family, processor, tokenizer_source.name)
         settings["processor_config.json"]["processor_class"] = type(processor).__name__
         _write(settings, staged)
         caveats = find_caveats(reader, recipe, family, serving, processor)
@@ -164,8 +164,9 @@ def _load(folder: Path, name: str) -> Any:
         raise UsageError(f"The processor of {name} cannot be loaded ({cause}). {fix}") from error
 
 
-def _check_vocabulary(reader: Reader, processor: Any, name: str) -> None:
+def _check_vocabulary(reader: Reader, family: Family, processor: Any, name: str) -> None:
     stored = tokenizers.Tokenizer.from_str(reader.folder.read(str(reader.version.model.tokenizer)).decode())
+    stored.add_special_tokens(list(family.spare_tokens))
     if stored.get_vocab() != getattr(processor, "tokenizer", processor).get_vocab():
         raise UsageError(
             f"The tokenizer in {name} has another vocabulary than the dataset. Give --model the model that the "

@@ -25,17 +25,17 @@ class _Essentials(NamedTuple):
     splitting: list[Any]  # Versions of transformers write the same rules in different ways.
 
 
-def _essentials(definition: str | bytes) -> _Essentials:
+def _essentials(definition: str | bytes, spare: tuple[str, ...] = ()) -> _Essentials:
     parsed = json.loads(definition)
-    added = [(token["id"], token["content"]) for token in parsed["added_tokens"]]
+    added = [(token["id"], token["content"]) for token in parsed["added_tokens"] if token["content"] not in spare]
     vocabulary = [added, parsed["model"].get("vocab"), parsed["model"].get("merges")]
     return _Essentials(vocabulary, [parsed["normalizer"], parsed["pre_tokenizer"]])
 
 
-def _tokenizes_alike(definition: bytes, backend: Any) -> bool:
+def _tokenizes_alike(definition: bytes, backend: Any, spare: tuple[str, ...]) -> bool:
     """Say whether a stored tokenizer gives the ids of `backend`. Rules that are written differently are tried out."""
     their_definition = backend.to_str()
-    ours, theirs = _essentials(definition), _essentials(their_definition)
+    ours, theirs = _essentials(definition, spare), _essentials(their_definition, spare)
     if ours.vocabulary != theirs.vocabulary or ours.splitting == theirs.splitting:
         return ours == theirs
     stored, copy = (type(backend).from_str(each) for each in (definition.decode(), their_definition))
@@ -73,7 +73,7 @@ def processor_differences(reader: Reader, family: Family, processor: Any) -> lis
     if model.tokenizer is None:
         return ["task"]
     backend = getattr(processor, "tokenizer", processor).backend_tokenizer
-    if not _tokenizes_alike(reader.folder.read(model.tokenizer), backend):
+    if not _tokenizes_alike(reader.folder.read(model.tokenizer), backend, family.spare_tokens):
         differences.append("tokenizer")
     # A template that the recipe supplied differs on purpose, and a family's stand-in for a missing one in spelling.
     is_checkpoints = not reader.version.recipe["prompt"]["chat_template"] and model.chat_template

@@ -13,7 +13,7 @@ from mmprep.manifest.parsed import MediaOptions, MediaRef, Turn
 class SmolVLMReference(ChatReference):
     def turn_content(self, turn: Turn, case: Case) -> Any:
         content = super().turn_content(turn, case)
-        if case.chat_template is None or isinstance(content, str):
+        if case.chat_template is None or isinstance(content, str) or "video" not in case.kinds:
             return content
         # Only the processor's own template for videos writes a video part.
         video = {"type": "text", "text": self.processor.video_token}
