@@ -304,7 +304,7 @@ class Qwen3VL(Qwen2VL, frozen=True, kw_only=True, tag="qwen3_vl"):
     """Each time step of a video is a run of its own, after its time in words."""
 
     title = "Qwen3-VL"
-    model_types = ("qwen3_vl", "qwen3_vl_moe")
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl", "qwen3_vl_moe")
 
     def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
         if plan.kind == "image":
@@ -328,7 +328,17 @@ class Qwen35(Qwen3VL, frozen=True, kw_only=True, tag="qwen3_5"):
     """
 
     title = "Qwen3.5"
-    model_types = ("qwen3_5", "qwen3_5_moe")
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5", "qwen3_5_moe")
     default_layout = "padded"
     batch_format = TransformersFormat(with_token_types=True, with_seq_idx=True)
     transformers_support = TransformersSupport(model_since=(5, 2), packs_since=(5, 20), unwanted=_UNWANTED)
+
+
+class Qwen4(Qwen35, frozen=True, kw_only=True, tag="qwen4"):
+    """It has Qwen3.5's processor, positions and linear attention. Its indexed attention finds packed samples by
+    `cu_seq_lens_q` alone, and its n-gram embedding by `seq_idx`.
+    """
+
+    title = "Qwen4"
+    model_types = ("qwen4", "qwen4_moe", "qwen4_exp")
+    transformers_support = TransformersSupport(model_since=(5, 19), packs_since=(5, 27))

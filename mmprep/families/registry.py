@@ -17,6 +17,7 @@ FAMILIES: Registry[type["Family"]] = Registry(
         "qwen2_5_vl": "mmprep.families.qwen:Qwen25VL",
         "qwen3_vl": "mmprep.families.qwen:Qwen3VL",
         "qwen3_5": "mmprep.families.qwen:Qwen35",
+        "qwen4": "mmprep.families.qwen:Qwen4",
         "smolvlm": "mmprep.families.smolvlm:SmolVLM",
         "idefics3": "mmprep.families.idefics3:Idefics3",
         "text_llm": "mmprep.families.text_llm:TextLLM",

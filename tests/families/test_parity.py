@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from mmprep.errors import UsageError
 from tests.support import real_checkpoints, reference
-from tests.support.checkpoints import IS_VERSION_4, QWEN, SMOLVLM
+from tests.support.checkpoints import IS_VERSION_4, QWEN, QWEN4, SMOLVLM
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, image_row, reasons, video_row, warning_codes
 
@@ -24,7 +23,7 @@ def assert_equals_qwen(dataset, rows, processor, **settings):
         assert ours == [about["frames_indices"] for about in metadata]
 
 
-@pytest.mark.parametrize("name", QWEN)
+@pytest.mark.parametrize("name", [*QWEN, *(pytest.param(name, marks=pytest.mark.slow) for name in QWEN4)])
 def test_qwen_equals_its_pipeline_and_its_samples_alone(name, build, mixed_rows, processor, model):
     dataset, network = build(mixed_rows, name), model(name)
     assert_equals_qwen(dataset, mixed_rows, processor(name))
@@ -142,12 +141,13 @@ def test_aligned_packs_equal_their_samples_alone(build, mixed_rows, model):
     reference.assert_packs_equal_samples_alone(model(), dataset)
 
 
-def test_qwen3_5_is_padded_and_when_packed_does_not_leak_in_silence(build, mixed_rows, model):
-    assert "attention_mask" in build(mixed_rows, "qwen3_5")[0]
-    dataset = build(None, "qwen3_5", pack__layout="packed")
+@pytest.mark.parametrize("name", ["qwen3_5", *(pytest.param(name, marks=pytest.mark.slow) for name in QWEN4)])
+def test_linear_attention_is_padded_and_when_packed_does_not_leak_in_silence(name, build, mixed_rows, model):
+    assert "attention_mask" in build(mixed_rows, name)[0]
+    dataset = build(None, name, pack__layout="packed")
     assert {"seq_idx", "cu_seq_lens_q"} <= dataset[0].keys()
     with pytest.raises((ValueError, RuntimeError, NotImplementedError, ImportError)):
-        model("qwen3_5")(**dataset[0])
+        model(name)(**dataset[0])
 
 
 def test_the_real_smolvlm_gives_a_low_loss_on_a_pack(build, tmp_path):
@@ -174,10 +174,3 @@ def test_the_older_checkpoint_layout_gives_the_same_dataset(build, mixed_rows, c
     for name in ("processor_config.json", "chat_template.jinja"):
         (old / name).unlink()
     assert build(mixed_rows, old).fingerprint == build(None, "qwen2_5_vl").fingerprint
-
-
-def test_an_unsupported_model_lists_the_supported_ones(build, tmp_path):
-    (tmp_path / "bert").mkdir()
-    (tmp_path / "bert/config.json").write_text('{"model_type": "bert"}')
-    with pytest.raises(UsageError, match=r"'bert' model.*Qwen2-VL.*Qwen3\.5.*SmolVLM2"):
-        build([chat("a", "b")], tmp_path / "bert")

@@ -7,6 +7,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 WHISPER = "openai/whisper-tiny"
 VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
+QWEN4 = ("qwen4", "qwen4_moe", "qwen4_exp")
 IS_VERSION_4 = transformers.__version__.startswith("4.")
 
 
@@ -49,7 +50,7 @@ TEMPLATES = {
     "qwen2_5_vl": _CONTENT + _DEFAULT_SYSTEM + _CHATML,
     "qwen3_vl": _CONTENT + _CHATML,
     "qwen3_5": _CONTENT + _THINKING,
-}
+} | dict.fromkeys(QWEN4, _CONTENT + _THINKING)
 
 
 def chatml_tokenizer(*special):
@@ -101,16 +102,25 @@ def make_qwen(name, folder):
         vision |= {"intermediate_size": 32, "out_hidden_size": 32}
     if name == "qwen2_5_vl":
         vision |= {"fullatt_block_indexes": [0], "tokens_per_second": 2}
-    if name.startswith("qwen3"):
+    if not name.startswith("qwen2"):
         vision["num_position_embeddings"] = 16
         rope |= {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
     if name == "qwen3_vl":
         vision["deepstack_visual_indexes"], text["head_dim"] = [0], 16
-    if name == "qwen3_5":
+    if name in ("qwen3_5", *QWEN4):
         rope["partial_rotary_factor"] = 0.25
         text = {"head_dim": 64, "layer_types": ["linear_attention", "full_attention"]}
         text |= {f"linear_{side}_head_dim": 8 for side in ("key", "value")}
         text |= {f"linear_num_{side}_heads": 2 for side in ("key", "value")}
+    if name in QWEN4:  # The budget is below a sample's length, so that the indexer really chooses.
+        # With few heads many of its scores tie at zero, and a row's length then decides among them.
+        text |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16}
+        text |= {"indexer_compress_ratio": 4, "hc_count": 2, "hc_lowrank": 8}
+    if name in ("qwen4_moe", "qwen4_exp"):
+        text |= {"num_experts": 2, "num_experts_per_tok": 2}
+        text |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    if name == "qwen4_exp":
+        text |= {"ple_layer_ids": [1], "ngram_vocab_size_base": 500, "heads_per_ngram": 2}
     text |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope} if IS_VERSION_4 else {"rope_parameters": rope}
     config = transformers.AutoConfig.for_model(
         name,
@@ -173,4 +183,5 @@ def make_llava_next(name, folder):
     save(folder, transformers.LlavaNextProcessor(images, tokenizer, chat_template=_INSTRUCT, **options), config)
 
 
-MAKERS = dict.fromkeys(QWEN, make_qwen) | {"qwen2_audio": make_qwen2_audio, "llava_next": make_llava_next}
+MAKERS = dict.fromkeys((*QWEN, *QWEN4), make_qwen)
+MAKERS |= {"qwen2_audio": make_qwen2_audio, "llava_next": make_llava_next}
