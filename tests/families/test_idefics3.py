@@ -65,7 +65,7 @@ def test_granite_docling_reads_a_stored_page(build, processor, tmp_path):
     page.save(tmp_path / "page.png")
     row = {"messages": [{"role": "user", "content": "<image>Convert this page to docling."}], "images": ["page.png"]}
     batch = build([row], DOCLING, task="prompt", image__max_pixels=512**2)[0]
-    written = real_model(DOCLING).generate(**batch, max_new_tokens=32, do_sample=False)
+    written = real_model(DOCLING).generate(**batch, max_new_tokens=24, do_sample=False, use_cache=True)
     assert line in processor(DOCLING).decode(written[0, batch["input_ids"].shape[1] :])
 
 
