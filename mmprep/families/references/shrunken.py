@@ -78,7 +78,7 @@ def _draw_weights(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(getattr(module, "scaling", None), float) and isinstance(getattr(module, "head_dim", None), int):
             # Unscaled random attention is so sharp that a few layers turn a rounding error into a difference.
-            module.scaling = min(module.scaling, module.head_dim**-0.5)  # type: ignore[assignment, operator, call-overload, type-var]
+            module.scaling = min(module.scaling, module.head_dim**-0.5)  # type: ignore[operator, type-var]
         for name, weights in module.named_parameters(recurse=False):
             if isinstance(module, torch.nn.Embedding):
                 weights.normal_(std=_EMBEDDING_SCALE)
