@@ -11,6 +11,7 @@ import torch
 import transformers
 
 _WIDTH = 32
+_MAX_HEAD_WIDTH = 128
 _MAX_MULTIPLE = 16  # A width that is a larger multiple of another is so by chance.
 _MAIN_WIDTHS = ("embed_dim", "hidden_size", "d_model", "hidden_dim")
 _INNER_WIDTH = re.compile(
@@ -73,8 +74,11 @@ def _text_width(config: Any, width: int) -> int:
     heads = None if _layer_overrides(config) else getattr(config, "num_attention_heads", None)
     if not isinstance(heads, int):
         return _WIDTH
-    head_width = vars(config).get("head_dim") or width // heads
-    return head_width if head_width * heads == width else _WIDTH
+    head_width = vars(config).get("head_dim")
+    if not head_width:
+        return width // heads
+    # Some models take for granted that their heads add up to their width. None with very wide heads does.
+    return head_width if head_width * heads == width and head_width <= _MAX_HEAD_WIDTH else _WIDTH
 
 
 def _narrow_part(config: Any, widths: Mapping[int, int], *, is_text: bool) -> None:

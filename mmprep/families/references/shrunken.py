@@ -53,7 +53,7 @@ def shrunken_model(checkpoint: str) -> Any:
             raise ValueError(f"it would still have {size:,} parameters, and the limit is {MAX_PARAMETERS:,}")
         torch.manual_seed(0)
         model = _from_config(config).float()  # transformers 4 gives each part the dtype in its own config.
-        model.set_output_embeddings(torch.nn.Linear(model.get_output_embeddings().in_features, _OUTPUTS, bias=False))
+        _give_few_logits(model)
         model.eval().requires_grad_(False)
         if model.device.type != "meta":
             _draw_weights(model)
@@ -71,6 +71,15 @@ def _from_config(config: Any) -> Any:
 def _without_weights(config: Any) -> Any:
     with torch.device("meta"):
         return _from_config(copy.deepcopy(config))
+
+
+def _give_few_logits(model: Any) -> None:
+    """Replace the output layer, which some models leave to a language model within them."""
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel) and (head := module.get_output_embeddings()) is not None:
+            module.set_output_embeddings(torch.nn.Linear(head.in_features, _OUTPUTS, bias=False))
+            return
+    raise ValueError("it has no output layer for tokens")
 
 
 def _draw_weights(model: torch.nn.Module) -> None:
