@@ -136,7 +136,7 @@ def _with_tokens(bench: Bench, family: ProcessorFamily, media: TrialMedia) -> Pr
 
 def with_token_arguments(bench: Bench, family: ProcessorFamily, samples: Sequence[Sample]) -> ProcessorFamily:
     """Learn the value that each argument by token has for media, for the tokens around it, and for text."""
-    arguments = dict(family.token_arguments)
+    arguments, added = dict(family.token_arguments), list(bench.runner.tokenizer.get_added_vocab().values())
     for sample in samples:
         theirs, encoded = bench.theirs((sample,)), bench.encoded(family, sample)
         if theirs["input_ids"].shape[1] != len(encoded.ids):
@@ -144,7 +144,8 @@ def with_token_arguments(bench: Bench, family: ProcessorFamily, samples: Sequenc
         for key in arguments.keys() & theirs.keys():
             values, known, is_media = theirs[key][0].numpy(), arguments[key], encoded.types > 0
             of_text = int(values[-1])
-            is_special = ~is_media & (values != of_text)
+            # Values learnt for ordinary tokens would hold for the trial's words alone, and so pass its checks.
+            is_special = np.isin(encoded.ids, added) & ~is_media & (values != of_text)
             of_ids = dict(known.of_ids) | dict(
                 zip(encoded.ids[is_special].tolist(), map(int, values[is_special]), strict=True)
             )
