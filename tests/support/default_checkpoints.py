@@ -83,7 +83,7 @@ def _class_for(names, model_type):
 
 def _processor(model_type, config, overrides):
     processor_class = _class_for(processing_auto.PROCESSOR_MAPPING_NAMES, model_type)
-    vision = getattr(config, "vision_config", None)
+    vision = getattr(getattr(config, "thinker_config", config), "vision_config", None)
     taken = inspect.signature(processor_class.__init__).parameters
     has_fixed_count = bool(taken.keys() & {"image_seq_length", "image_seq_len", "num_image_tokens"})
     arguments = {}

@@ -29,6 +29,18 @@ _GLM = {
 _GLM_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12], "partial_rotary_factor": 0.5}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [16, 16, 16, 16]}
 _MEL_128 = {"feature_extractor": {"feature_size": 128}}
+_OMNI_IDS = {f"{media}_{role}_token_id": 0 for media in ("vision", "audio") for role in ("start", "end")}
+_OMNI = _MEL_128 | {
+    "tokens": {
+        f"{media}_{name}_token": f"<|{media}_{role}|>"
+        for media in ("vision", "audio")
+        for name, role in (("bos", "start"), ("eos", "end"))
+    },
+    "placeholders": {
+        kind: f"<|{media}_start|><|{kind}|><|{media}_end|>"
+        for kind, media in (("image", "vision"), ("video", "vision"), ("audio", "audio"))
+    },
+}
 _TIMED = {"video_processor": {"return_metadata": True}}
 
 
@@ -46,10 +58,11 @@ OVERRIDES = {
     **dict.fromkeys(("glm5_next", "glm_ocr"), _GLM),
     **dict.fromkeys(("glm46v", "glm4v", "glmga"), _GLM | _text(rope_parameters=_GLM_ROPE)),
     "glm4v_moe": _GLM | _text(rope_parameters=_GLM_ROPE, head_dim=128, num_attention_heads=32),
-    **dict.fromkeys(("audioflamingo3", "musicflamingo", "glmasr", "qwen2_audio", "voxtral"), _MEL_128),
+    **dict.fromkeys(("audioflamingo3", "musicflamingo", "glmasr", "nemo_speechlm", "qwen2_audio", "voxtral"), _MEL_128),
     **dict.fromkeys(("cosmos3_edge", "muse_glimmer", "muse_spark"), _TIMED),
     **dict.fromkeys(("idefics3", "smolvlm"), _vision(image_size=364, patch_size=14)),
-    **dict.fromkeys(("nemo_speechlm", "qwen2_5_omni", "qwen3_omni_moe"), _MEL_128),
+    **dict.fromkeys(("qwen2_5_omni", "qwen3_omni_moe"), _OMNI | {"config": {"thinker_config": _OMNI_IDS}}),
+    **dict.fromkeys(("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker"), _OMNI | {"config": _OMNI_IDS}),
     "idefics": {"opening": "<s>"},
     "mllama": {"opening": "<s>"},
     "aria": _vision(image_size=980, patch_size=14),
