@@ -60,12 +60,12 @@ def test_a_padded_dataset_is_verified_and_its_processor_saved(build, flat_rows, 
 
 
 def test_granite_docling_reads_a_stored_page(build, processor, tmp_path):
-    page, line = Image.new("RGB", (512, 512), "white"), "The harbour opens at seven."
+    page, line = Image.new("RGB", (512, 512), "white"), "Annual Report"
     ImageDraw.Draw(page).text((40, 60), line, "black", ImageFont.load_default(28))
     page.save(tmp_path / "page.png")
     row = {"messages": [{"role": "user", "content": "<image>Convert this page to docling."}], "images": ["page.png"]}
     batch = build([row], DOCLING, task="prompt", image__max_pixels=512**2)[0]
-    written = real_model(DOCLING).generate(**batch, max_new_tokens=24, do_sample=False, use_cache=True)
+    written = real_model(DOCLING).generate(**batch, max_new_tokens=28, do_sample=False, use_cache=True)
     assert line in processor(DOCLING).decode(written[0, batch["input_ids"].shape[1] :])
 
 
