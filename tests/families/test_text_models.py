@@ -143,5 +143,5 @@ def test_a_sample_that_would_rescale_its_pack_is_kept_out(model_type, rope, more
         build(rows, folder)
     reference.assert_packs_equal_samples_alone(tiny_model(config), build(rows, folder, seq_len=96))
     assert len(build(rows, folder, pack__max_samples=1)) == len(rows)
-    with pytest.raises(AssertionError, match="logits"):  # The refusal is needed.
+    with pytest.raises(AssertionError, match=r"< 0\.0001"):  # The logits differ, so the refusal is needed.
         reference.assert_packs_equal_samples_alone(tiny_model(config), build(rows, VOCABULARY))
