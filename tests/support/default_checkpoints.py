@@ -58,6 +58,8 @@ def make(model_type, folder):
     placeholders |= overrides.get("placeholders", {})
     opening = overrides.get("opening", "")
     processor.chat_template = f"{opening}{{%- set placeholders = {json.dumps(placeholders)} -%}}{_TEMPLATE}"
+    if model_type == "smolvlm":  # For a video its processor takes this template, whatever the checkpoint's is.
+        processor.chat_template = inspect.getmodule(processor).DEFAULT_CHAT_TEMPLATE
     _set_ids(config, processor, _repeated_tokens(processor, placeholders) | overrides.get("ids", {}))
     processor.tokenizer.chat_template = processor.chat_template  # Some processors do not load their own.
     processor.save_pretrained(folder)

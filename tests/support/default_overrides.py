@@ -73,7 +73,7 @@ OVERRIDES = {
     "qianfan_ocr": {"placeholders": {"image": "<image>"}, "image_processor": {"size": {"height": 448, "width": 448}}},
     "step3p7": _text(sliding_window=512),
     "vipllava": {"processor": {"num_additional_image_tokens": 0}},
-    "molmo2": {"ids": {"image_patch": "<im_patch>"}},
+    "molmo2": {"opening": "<s>", "ids": {"image_patch": "<im_patch>"}},
     "ovis2": {"ids": {"image": "<IMG_ATOM>"}},
     "fast_vlm": {"processor": {"patch_size": 64}},
     "gemma4": {"config": {"vision_config": {}, "audio_config": {}}},
