@@ -2,11 +2,11 @@
 
 import torch
 from transformers import AutoProcessor
+from transformers.video_utils import load_video
 
 import mmprep
 from benchmarks.common import show, timed
 from tests.support import processor_checkpoints
-from tests.support.reference import with_parts
 from tests.support.rows import video_row
 
 FPS = 2
@@ -27,12 +27,10 @@ def run(bench):
         ]
         return cost
 
-    def online():
-        for row, count in zip(rows, counts, strict=True):
-            options = {"num_frames": count, "do_sample_frames": True}
-            inputs = processor.apply_chat_template(
-                with_parts(row), tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=options
-            )
+    def online(backend):
+        for path, count in zip(bench.videos, counts, strict=True):
+            frames, about = load_video(path, num_frames=count, backend=backend)
+            inputs = processor(text="<video>", videos=[frames], video_metadata=[about], return_tensors="pt")
             assert len(inputs["pixel_values"]) == count
 
     def stored():
@@ -41,11 +39,24 @@ def run(bench):
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in a worker
-    ours, theirs, epochs = bench.medians(build, lambda: timed(online), lambda: timed(stored))
+    backends = ["pyav", *(["torchcodec"] if has_torchcodec() else [])]
+    peers = [lambda backend=backend: timed(lambda: online(backend)) for backend in backends]
+    ours, epochs, *theirs = bench.medians(build, lambda: timed(stored), *peers)
     torch.set_num_threads(threads)
-    costs = {"The processor, decoding online": theirs.cpu, "The build": ours.cpu, "An epoch": epochs.cpu / EPOCHS}
     show(
         f"{len(rows)} videos and {sum(counts)} frames, with InternVL's processor",
-        ("", "CPU s", "Share of the processor's"),
-        [(name, cpu, f"{cpu / theirs.cpu:.3f}") for name, cpu in costs.items()],
+        ("The processor, decoding with", "CPU s", f"The build's share ({ours.cpu:.1f} s)", "An epoch's share"),
+        [
+            (backend, cost.cpu, ours.cpu / cost.cpu, f"1/{cost.cpu * EPOCHS / epochs.cpu:.0f}")
+            for backend, cost in zip(backends, theirs, strict=True)
+        ],
     )
+
+
+def has_torchcodec():
+    try:
+        import torchcodec.decoders  # noqa: F401
+    except (ImportError, RuntimeError, OSError):
+        print("torchcodec is left out: it needs the system's FFmpeg libraries (Debian: apt-get install ffmpeg).")
+        return False
+    return True

@@ -42,7 +42,9 @@ def run(family: ProcessorFamily, recipe: Recipe, template: str) -> ProcessorFami
         # A padded batch that equals the processor's own needs no model to show that it is right.
         everything = [(each.first,) for each in media.values()]
         mixes = not media or passes(bench, family, *everything, _TEXT)
-        return replace(family, mixes_samples=mixes, why_padded=f"packing cannot be proved, since {error}")
+        return replace(
+            family, mixes_samples=mixes, why_padded=f"neither packing nor causal attention can be proved, since {error}"
+        )
 
 
 def _cause(error: Exception) -> str:
@@ -56,8 +58,10 @@ def _refuse_other_architectures(folder: str) -> None:
         raise UsageError(f"transformers cannot read its config ({first_line(error)}). Upgrade transformers.") from None
     generating = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
     mappings = [getattr(transformers, f"MODEL_FOR_{name}_MAPPING", ()) for name in generating]
-    if getattr(config, "is_encoder_decoder", False) or not any(type(config) in mapping for mapping in mappings):
-        raise UsageError("it is no decoder-only model that writes text, and so takes no such batches. Choose another.")
+    classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    writes_token_by_token = any(issubclass(each, transformers.GenerationMixin) for each in classes)
+    if getattr(config, "is_encoder_decoder", False) or not writes_token_by_token:
+        raise UsageError("it is no decoder-only model that writes text token by token. Choose another.")
 
 
 def _with_text(bench: Bench, family: ProcessorFamily) -> ProcessorFamily:
@@ -121,11 +125,8 @@ def _proved(
     for kind in family.media:
         rigid = with_facts(rigid, kind, joins_any_shapes=False)
     fault: str | None = "its processor's tensors for two samples cannot be joined"
-    for candidate in (
-        (family, replace(apart, text_joins=next(iter(family.media), None)), apart, rigid)
-        if family.shares_batches
-        else ()
-    ):
+    with_text = replace(apart, text_joins=next(iter(family.media), None))
+    for candidate in (family, with_text, apart, rigid) if family.shares_batches else ():
         if (fault := proof.fault(candidate, samples, "padded")) is None:
             return proof.with_packing(candidate, samples)
     return replace(rigid, shares_batches=False, why_padded=f"each has one sample, since {fault}")
