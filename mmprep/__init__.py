@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mmprep.api import pack
     from mmprep.errors import DatasetError, MmprepError
     from mmprep.runtime.dataset import PackedDataset
+    from mmprep.runtime.log_probs import sequence_log_probs
     from mmprep.runtime.mixing import MixedDataset
     from mmprep.runtime.sampler import PackSampler, SampleSampler
     from mmprep.runtime.samples import SampleDataset, single_pack
@@ -23,6 +24,7 @@ __all__ = [
     "SampleDataset",
     "SampleSampler",
     "pack",
+    "sequence_log_probs",
     "single_pack",
 ]
 
@@ -36,6 +38,7 @@ _HOMES = {
     "SampleDataset": "mmprep.runtime.samples",
     "SampleSampler": "mmprep.runtime.sampler",
     "pack": "mmprep.api",
+    "sequence_log_probs": "mmprep.runtime.log_probs",
     "single_pack": "mmprep.runtime.samples",
 }
 

@@ -46,6 +46,8 @@ class Reason(_Code):
         "preference_pair",
         "The row has a chosen and a rejected answer",
     )
+    BAD_PAIR = "bad_pair", "The row's chosen and rejected sides make no pair"
+    EQUAL_ANSWERS = "equal_answers", "The model would be given the same for the chosen and the rejected side"
     MARKED_UNTRAINED = (
         "marked_untrained",
         "The row marks its answer as bad, or as not to be trained on",

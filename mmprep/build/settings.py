@@ -73,7 +73,12 @@ def resolve_settings(
     refuse_lost_transform(options, previous, last, reporter)
     transform = None if options.transform is None else read_transform(options.transform)
     sources = find_sources(
-        options.manifests, given, transform=transform, revisions=_revisions(previous, last), note=reporter.note
+        options.manifests,
+        given,
+        transform=transform,
+        revisions=_revisions(previous, last),
+        note=reporter.note,
+        takes_pairs=len(TASKS[given.task].sequence_names) == 2,
     )
     model = _announced_model(given, options, reporter, is_stored=bool(stored))
     given = replace(given, model=model)

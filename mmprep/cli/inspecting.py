@@ -111,7 +111,7 @@ def show(directory: str, sample: str, *, version: str | None, split: str, by_id:
             screen.print(labelled(label, text))
     body, has_colour = Text("\n"), screen.color_system is not None
     for kind, text in view.pieces:
-        style = {"text": "", "trained": "black on green", "media": "bold magenta"}[kind]
+        style = {"text": "", "trained": "black on green", "media": "bold magenta", "heading": "bold"}[kind]
         body += plain(f"⟦{text}⟧" if kind == "trained" and not has_colour else text, style, lines=True)
     screen.print(body)
     if frames is not None:

@@ -30,6 +30,13 @@ class StoredTokens:
         names = [name for name, value in vars(pieces[0]).items() if value is not None]
         return cls(**{name: np.concatenate([getattr(piece, name) for piece in pieces]) for name in names})
 
+    def part(self, start: int, stop: int) -> "StoredTokens":
+        """Return a run of the tokens as one sample. Its labels must not be shifted."""
+        positions = None if self.positions is None else self.positions[start:stop]
+        return StoredTokens(
+            np.array([stop - start]), self.input_ids[start:stop], self.token_flags[start:stop], positions
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Arrangement:

@@ -19,6 +19,7 @@ _FILE_NAME = "dataset_info.json"
 # Their name for a column or a tag → our name for the field.
 _FIELDS = {
     **{name: name for name in ("history", "messages", "system", "tools", "images", "videos", "audios")},
+    **{name: name for name in ("chosen", "rejected")},
     **{"prompt": "instruction", "query": "input", "response": "output", "role_tag": "role", "content_tag": "content"},
 }
 _ROLE_OF_TAG = {
@@ -39,6 +40,7 @@ class _Stated(Struct):
     subset: str | None = None
     folder: str | None = None
     split: str = "train"
+    ranking: bool = False
     num_samples: int | None = None
     columns: dict[str, str | None] = {}
     tags: dict[str, str | None] = {}
@@ -58,7 +60,7 @@ def refuse_as_manifest(name: str) -> None:
         )
 
 
-def entry_of(settings: SourceSettings) -> Entry | None:
+def entry_of(settings: SourceSettings, *, takes_pairs: bool) -> Entry | None:
     """Return the entry that a source's `name` chooses, or None if its path is no dataset_info.json."""
     if os.path.basename(settings.path) != _FILE_NAME:
         return None
@@ -69,6 +71,8 @@ def entry_of(settings: SourceSettings) -> Entry | None:
     if unknown := sorted(mapped.keys() - _FIELDS.keys() - _ROLE_OF_TAG.keys()):
         raise UsageError(f"{place}: its column {unknown[0]} is not read. Convert its rows with --transform.")
     fields = {_FIELDS[key]: value for key, value in mapped.items() if key in _FIELDS and value != _FIELDS[key]}
+    if stated.ranking and not takes_pairs:
+        raise UsageError(f"{place}: it holds preference pairs. Build it with --set task=preference.")
     roles = {mapped[tag]: role for tag, role in _ROLE_OF_TAG.items() if tag in mapped}
     folder = locations.parent_of(settings.path)
     own = structs.replace(
@@ -91,8 +95,8 @@ def with_our_roles(values: dict[str, Any], fields: Mapping[str, Any], role_tags:
             return value | {role_key: role_tags.get(spelling, spelling)}
         return value
 
-    turns_key = fields.get("messages", "conversations")
-    return {key: respelt(value) if key == turns_key else value for key, value in values.items()}
+    with_turns = (fields.get("messages", "conversations"), *(fields.get(side, side) for side in ("chosen", "rejected")))
+    return {key: respelt(value) if key in with_turns else value for key, value in values.items()}
 
 
 def _is_read_as(spelling: str, role: str) -> bool:

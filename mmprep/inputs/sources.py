@@ -102,6 +102,7 @@ def find_sources(
     transform: Transform | None,
     revisions: Mapping[str, str],
     note: Callable[[str], None],
+    takes_pairs: bool = False,
 ) -> list[SourceFiles]:
     """Return the MANIFESTs, and then the recipe's sources. `revisions` are the last build's, by path."""
     if not names and not recipe.sources:
@@ -124,7 +125,7 @@ def find_sources(
             source = Source(name=storable(redacted(name)), parse=parse, transform=transform)
             sources.append(SourceFiles(source, name, new, found.revision))
     for settings in recipe.sources:
-        entry = dataset_info.entry_of(settings)
+        entry = dataset_info.entry_of(settings, takes_pairs=takes_pairs)
         settings = entry.settings if entry else settings
         found = found_at(settings.path)
         source = Source(

@@ -45,7 +45,11 @@ class Draft:
 
 def read_draft(row: Row) -> Draft:
     """Read the row's turns, its system prompt, its tools and its lists of media."""
-    turns, answer, is_untagged = read_turns(row)
+    return draft_of(row, *read_turns(row))
+
+
+def draft_of(row: Row, turns: list[DraftTurn], answer: Any = None, is_untagged: bool = False) -> Draft:
+    """Return these turns with the row's system prompt, its tools and its lists of media."""
     _add_system_prompt(row, turns)
     tools = row.take("tools") or row.read("functions")
     listed = listed_media(row, turns)

@@ -45,8 +45,8 @@ MEANINGS = (
         _ROW,
         when.is_pair,
         Reason.PREFERENCE_PAIR,
-        'makes the row a preference pair, which is for task = "preference"; this task would not learn the preference',
-        "To fine-tune on the chosen answer alone, make it the row's last turn",
+        "is one side of a preference pair, and the sample would lack it",
+        "Build pairs with --set task=preference, or to fine-tune on the chosen answer, make it the row's last turn",
     ),
     Meaning(
         r"labels?|ktotag|desirable",

@@ -74,6 +74,15 @@ class Conversation(Struct, omit_defaults=True):
     ground_truth: str = ""  # JSON
 
 
+class Pair(Struct, omit_defaults=True):
+    """This is the content of a preference sample. Each side numbers its own media from 0, and the chosen's is first."""
+
+    chosen: Conversation
+    rejected: Conversation
+    chosen_media: int = 0  # how many of the sample's media are the chosen side's
+    has_same_media: bool = True  # on both sides; it is known once the files are
+
+
 class Transcript(Struct, omit_defaults=True):
     """This is the content of a speech sample, whose one media item is the audio."""
 

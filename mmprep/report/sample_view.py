@@ -18,7 +18,7 @@ from mmprep.store.reader import Reader
 from mmprep.store.schemas import TRAINED, TYPE_SHIFT
 from mmprep.tasks.registry import TASKS
 
-Piece = tuple[Literal["text", "trained", "media"], str]
+Piece = tuple[Literal["text", "trained", "media", "heading"], str]
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ class SampleViewer:
         return found
 
     def media(self, view: SampleView) -> list[Item]:
-        return [self._reader.media(number) for number in view.row["media"]]
+        """Return a sample's media. What its sequences share is given once."""
+        numbers = view.row["media"] if len(self.task.sequence_names) == 1 else dict.fromkeys(view.row["media"])
+        return [self._reader.media(number) for number in numbers]
 
     def view(self, number: int) -> SampleView:
         row = dict(zip(self.samples.columns, self.samples.row(number, self.samples.columns), strict=True))
@@ -73,15 +75,18 @@ class SampleViewer:
         among_tokens = plans if self._family.batch_format.has_media_tokens else []
         pieces: list[Piece] = [] if among_tokens else [("media", media_label(plan, None)) for plan in plans]
         if self.task.needs_model:
-            pieces += self._token_pieces(row, among_tokens, details.last_token)
+            spans = self.task.sequences(details, row["length"], len(among_tokens))
+            for name, (tokens, media) in zip(self.task.sequence_names, spans, strict=True):
+                pieces += [("heading", f"\n── {name} ──\n")] if name else []
+                pieces += self._token_pieces(row, tokens, among_tokens[media], details.last_token)
         else:
             pieces.append(("text", self.task.caption(details)))
         return SampleView(number, row, pieces, self.task.notes(details, plans))
 
-    def _token_pieces(self, row: dict[str, Any], plans: list[Plan], last_token: int | None) -> list[Piece]:
-        """Spell out a sample's tokens, with a label in place of each media item's."""
+    def _token_pieces(self, row: dict[str, Any], span: slice, plans: list[Plan], last_token: int | None) -> list[Piece]:
+        """Spell out the tokens of one of a sample's sequences, with a label in place of each media item's."""
         (shard,) = self.packs.row(row["pack"], ["shard"])
-        tokens = self._reader.tokens(shard, row["token_start"], row["token_start"] + row["length"])
+        tokens = self._reader.tokens(shard, row["token_start"] + span.start, row["token_start"] + span.stop)
         ids, trained = tokens["input_ids"].tolist(), tokens["token_flags"] & TRAINED
         if last_token is not None:  # Labels are shifted, so each flag speaks of the next token.
             ids, trained = [*ids, last_token], np.append(0, trained)

@@ -101,8 +101,16 @@ class PackedDataset(Dataset[Batch]):
         return self._split.row("pack", pack, "samples")[0]
 
     def sample(self, sample: int) -> Batch:
-        """Return one sample as the model's own processor would, with its labels."""
+        """Return one sample as the model's own processor would, with its labels. A pair is two padded rows."""
         return self._split.batch([sample], *self._split.read([sample]), self._split.arrangement("alone"))
+
+    def pair(self, sample: int) -> tuple[Batch, Batch]:
+        """Return the chosen and the rejected side of a preference pair, each as `sample` gives a conversation."""
+        if len(self._split.task.sequence_names) != 2:
+            task = self._split.layout.task
+            raise DatasetError(f'This dataset\'s task is "{task}". Build it with --set task=preference.')
+        chosen, rejected = self._split.sequences(sample)
+        return chosen, rejected
 
     def media(self, sample: int) -> list[MediaItem]:
         """Return a sample's stored media, in prompt order."""

@@ -3,13 +3,13 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from mmprep.families.base import TOKEN_TYPES, Item
+from mmprep.families.base import TOKEN_TYPES, Arrays, Item
 from mmprep.families.batch_formats import Arrangement, StoredTokens
 from mmprep.families.pixels import PixelOutput
 from mmprep.families.registry import family_from_settings
@@ -20,7 +20,7 @@ from mmprep.store.folders import open_folder
 from mmprep.store.range_cache import RangeCache
 from mmprep.store.reader import IndexTable, Reader
 from mmprep.store.tables import to_numpy
-from mmprep.tasks.base import StoredSamples
+from mmprep.tasks.base import StoredSamples, Task
 from mmprep.tasks.registry import TASKS
 
 
@@ -105,9 +105,18 @@ class StoredSplit:
         if arrangement.kind != "alone":
             self.family.transformers_support.require_batches(self.family.title)
         stored = StoredSamples(tokens, media, lambda: [self.details(sample) for sample in samples])
+        return self._collated(self.task.collate, stored, arrangement)
+
+    def sequences(self, sample: int) -> list[Batch]:
+        """Return each of a sample's sequences alone, as the model's processor would give it."""
+        stored = StoredSamples(*self.read([sample]), lambda: [self.details(sample)])
+        collate = partial(Task.collate, self.task)  # It takes each for a sample of one sequence.
+        return [self._collated(collate, each, self.arrangement("alone")) for each in self.task.split(stored)]
+
+    def _collated(self, collate: Callable[..., Arrays], stored: StoredSamples, arrangement: Arrangement) -> Batch:
         allocator = TensorAllocator()
         output = PixelOutput(arrangement.kind == "alone" or self.options.normalize, allocator.allocate)
-        arguments = allocator.as_tensors(self.task.collate(stored, self.family, arrangement, output))
+        arguments = allocator.as_tensors(collate(stored, self.family, arrangement, output))
         for key in self.family.transformers_support.unwanted_keys():
             arguments.pop(key, None)
         raw_keys = () if output.normalize else arguments.keys() & self.family.pixel_keys

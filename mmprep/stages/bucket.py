@@ -15,7 +15,8 @@ from mmprep.packing.batches import fill_batches, round_up
 from mmprep.packing.order import by_length, inverse, members, permutation
 from mmprep.recipe.schema import Recipe
 from mmprep.store.cache import Memo
-from mmprep.store.tables import read_table, to_numpy, write_table
+from mmprep.store.tables import read_table, to_numpy, windows, write_table
+from mmprep.tasks.base import Task
 from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.files import Files
 from mmprep.work.ledger import Ledger
@@ -25,6 +26,7 @@ from mmprep.work.splits import reject_split_conflicts
 from mmprep.work.tokens import Tokens
 
 _HISTOGRAM_BINS = 10
+_WINDOW = 50_000
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
     """Reject the entries that fit no pack or no split, and put the others in buckets. Return None if none is left."""
     settings = context.recipe.bucket
     group_names, group_of_row = _groups(ledger.rows)
-    kept = _candidates(context.recipe, ledger, tokens, group_of_row)
+    kept = _candidates(context, ledger, tokens, group_of_row)
     _reject_misfits(context, ledger, kept)
     if context.recipe.split.validation:
         reject_split_conflicts(context, files, ledger)
@@ -97,13 +99,15 @@ def _groups(rows: Rows) -> tuple[list[str], np.ndarray]:
     return [names[number] for number in order], inverse(np.array(order, np.int32))[number_of_row]
 
 
-def _candidates(recipe: Recipe, ledger: Ledger, tokens: Tokens, group_of_row: np.ndarray) -> _Candidates:
-    entries, planned = ledger.accepted(), ledger.plans.entries
+def _candidates(context: Context, ledger: Ledger, tokens: Tokens, group_of_row: np.ndarray) -> _Candidates:
+    recipe, entries, planned = context.recipe, ledger.accepted(), ledger.plans.entries
     lengths = tokens.column("length", entries)
     if recipe.bucket.by == "duration":
         sizes = aligned_sizes = planned.column("seconds")[entries]
     else:
         sizes, aligned_sizes = lengths, round_up(lengths, recipe.pack.multiple)
+        if recipe.pack.layout == "padded" and len(context.task.sequence_names) > 1:
+            aligned_sizes = _padded_rows(context.task, tokens, entries)
     rows = ledger.plans.row_of_entry[entries]
     is_in_held_out_share = planned.column("split_point")[entries] < recipe.split.validation
     return _Candidates(
@@ -115,6 +119,16 @@ def _candidates(recipe: Recipe, ledger: Ledger, tokens: Tokens, group_of_row: np
         splits=(is_in_held_out_share | ledger.rows.is_validation[rows]).astype(np.int8),
         groups=group_of_row[rows],
     )
+
+
+def _padded_rows(task: Task[Any], tokens: Tokens, entries: np.ndarray) -> np.ndarray:
+    """Return the room that each sample takes when each of its sequences has a row as long as their longest."""
+    sizes = []
+    for window in windows(len(entries), _WINDOW):
+        for row in tokens.take(entries[window], ["details", "length"]).to_pylist():
+            spans = task.sequences(task.details_type.from_json(row["details"]), row["length"], 0)
+            sizes.append(len(spans) * max(span.tokens.stop - span.tokens.start for span in spans))
+    return np.array(sizes, np.int64)
 
 
 def _reject_misfits(context: Context, ledger: Ledger, found: _Candidates) -> None:

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Generic
+from itertools import zip_longest
+from typing import Any, ClassVar, Generic, NamedTuple
 
 import msgspec
 
@@ -46,6 +47,19 @@ class StoredSamples:
     def items(self) -> list[Item]:
         return [item for items in self.media for item in items]
 
+    @classmethod
+    def joined(cls, pieces: Sequence["StoredSamples"]) -> "StoredSamples":
+        """Return sequences as `Task.split` gives them, one after another."""
+        tokens = StoredTokens.joined([piece.tokens for piece in pieces])
+        return cls(tokens, [items for piece in pieces for items in piece.media], list)
+
+
+class SequenceSpan(NamedTuple):
+    """One sequence has these of its sample's tokens, and these of its media."""
+
+    tokens: slice
+    media: slice
+
 
 class Task(ABC, Generic[Content]):
     """A task has no state. `parse`, `plan` and `encode` run in a build's workers, and `collate` in the loader."""
@@ -58,6 +72,9 @@ class Task(ABC, Generic[Content]):
     default_model: ClassVar[str | None] = None  # None for a task that needs no model
     batch_formats: ClassVar[tuple[type[BatchFormat], ...]] = (BatchFormat,)  # those of the families that it suits
     can_pack: ClassVar[bool] = False  # whether samples may share a row of a batch
+    sequence_names: ClassVar[tuple[str, ...]] = (
+        "",
+    )  # of the sequences that one sample holds, which never see each other
     has_varied_shapes: ClassVar[bool] = False  # whether `Planned.shape_key` keeps some samples from sharing a batch
     ends_with_generation_prompt: ClassVar[bool] = False
     unit: ClassVar[str] = "token"  # what a sample's length counts
@@ -85,6 +102,23 @@ class Task(ABC, Generic[Content]):
     @abstractmethod
     def encode(self, content: Any, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
         """Return the tokens of a planned sample, or raise `RowError`."""
+
+    def sequences(self, details: Any, length: int, media_count: int) -> list[SequenceSpan]:
+        """Return where each of `sequence_names` lies in a sample."""
+        return [SequenceSpan(slice(0, length), slice(0, media_count))]
+
+    def split(self, samples: StoredSamples) -> list[StoredSamples]:
+        """Return each sequence of each sample, as a sample of its own. A dummy, which has no details, stays whole."""
+        pieces, start = [], 0
+        for length, items, details in zip_longest(
+            samples.tokens.lengths.tolist(), samples.media, samples.load_details()
+        ):
+            whole = [SequenceSpan(slice(0, length), slice(None))]
+            for tokens, media in whole if details is None else self.sequences(details, length, len(items)):
+                own = samples.tokens.part(start + tokens.start, start + tokens.stop)
+                pieces.append(StoredSamples(own, [items[media]], list))
+            start += length
+        return pieces
 
     def collate(self, samples: StoredSamples, family: Family, arrangement: Arrangement, output: PixelOutput) -> Arrays:
         """Return a batch. By default the family lays out its tokens and its media."""

@@ -25,15 +25,15 @@ class ChatTask(Task[Conversation]):
     def plan(
         self, content: Conversation, media: list[Probed], family: Family, settings: PlanSettings
     ) -> dict[int, Planned | RowError]:
-        plans, warnings = plan_media(family, settings, media)
-        if family.boxes_in_pixels and _has_resized_image(plans) and _has_boxes(content):
-            message = "the text holds boxes in pixels, and the image was resized"
-            warnings.append(SampleWarning(WarningCode.BOXES_NOT_RESCALED, message))
-        return {
-            0: Planned(
-                _with_only(media, content), media, plans, warnings + source_warnings(media), family.shape_key(plans)
-            )
-        }
+        return {0: plan_conversation(content, media, family, settings)}
+
+
+def plan_conversation(content: Conversation, media: list[Probed], family: Family, settings: PlanSettings) -> Planned:
+    plans, warnings = plan_media(family, settings, media)
+    if family.boxes_in_pixels and _has_resized_image(plans) and _has_boxes(content):
+        message = "the text holds boxes in pixels, and the image was resized"
+        warnings.append(SampleWarning(WarningCode.BOXES_NOT_RESCALED, message))
+    return Planned(_with_only(media, content), media, plans, warnings + source_warnings(media), family.shape_key(plans))
 
 
 def _has_resized_image(plans: list[Plan]) -> bool:

@@ -12,6 +12,7 @@ TASKS: Registry["Task[Any]"] = Registry(
     {
         "sft": "mmprep.tasks.sft:SFT",
         "prompt": "mmprep.tasks.prompt:PROMPT",
+        "preference": "mmprep.tasks.preference:PREFERENCE",
         "asr": "mmprep.tasks.asr:ASR",
         "clips": "mmprep.tasks.clips:CLIPS",
     },

@@ -62,8 +62,18 @@ class ChatEncoder:
 
     def for_training(self, conversation: Conversation, plans: Sequence[Plan]) -> Encoded:
         """Return the whole conversation, with its assistant turns marked as trained on."""
+        return self._with_labels(self._renderer.with_answers(conversation, plans), plans, self._settings.cut)
+
+    def for_preference(self, conversation: Conversation, plans: Sequence[Plan], *, cut: Cut | None) -> Encoded:
+        """Return one side of a pair. As in TRL, the white space that the template ends with is trained on too."""
         rendered = self._renderer.with_answers(conversation, plans)
-        tokens = self._unfold(rendered, plans)
+        end = max((end for _, end in rendered.trained), default=0)
+        if end and rendered.text[end:].isspace():
+            rendered.trained.append((end, len(rendered.text)))
+        return self._with_labels(rendered, plans, cut)
+
+    def _with_labels(self, rendered: Rendered, plans: Sequence[Plan], cut: Cut | None) -> Encoded:
+        tokens = self._unfold(rendered, plans, cut)
         encoded, full_length = tokens.encoded, len(tokens.encoded.ids)
         for span in rendered.trained:
             encoded.trained[slice(*tokens.token_span(span))] = True
@@ -71,7 +81,7 @@ class ChatEncoder:
             encoded.trained[slice(*tokens.token_span(span))] = False
         for run in tokens.runs:  # An answer may hold media, which no model writes.
             encoded.trained[run.start : run.start + run.length] = False
-        was_cut = self._cut(tokens, rendered) is not None
+        was_cut = self._cut(tokens, rendered, cut) is not None
         encoded.trained[0] = False  # Nothing predicts a sample's first token.
         if not encoded.trained.any():
             if not was_cut:
@@ -85,9 +95,9 @@ class ChatEncoder:
     def for_generation(self, conversation: Conversation, plans: Sequence[Plan]) -> tuple[Encoded, list[int]]:
         """Return the conversation with the generation prompt; and its ids with one placeholder for each media item."""
         rendered = self._renderer.with_generation_prompt(conversation, plans, self._settings.response_prefix)
-        tokens = self._unfold(rendered, plans)
+        tokens = self._unfold(rendered, plans, self._settings.cut)
         uncut_ids = tokens.encoded.ids
-        if (dropped := self._cut(tokens, rendered)) is None:
+        if (dropped := self._cut(tokens, rendered, self._settings.cut)) is None:
             prefix, suffix = self._wrapping(rendered.text)
             raw_ids = [*prefix, *self._tokenizer.encode(rendered.unexpanded).ids, *suffix]
         else:
@@ -103,8 +113,8 @@ class ChatEncoder:
         begins = "bos_token" in info.special_tokens and text.startswith(info.special_tokens["bos_token"])
         return ((), ()) if begins or not self._family.adds_special_tokens() else (info.prefix_ids, info.suffix_ids)
 
-    def _unfold(self, rendered: Rendered, plans: Sequence[Plan]) -> _Unfolded:
-        if (cut := self._settings.cut) is not None:
+    def _unfold(self, rendered: Rendered, plans: Sequence[Plan], cut: Cut | None) -> _Unfolded:
+        if cut is not None:
             abridge(rendered, cut, self._tokenizer)
         encoding = self._tokenizer.encode(rendered.text, is_bounded=cut is not None)
         prefix, suffix = self._wrapping(rendered.text)
@@ -140,9 +150,9 @@ class ChatEncoder:
 
         return _Unfolded(encoded, runs, token_span)
 
-    def _cut(self, tokens: _Unfolded, rendered: Rendered) -> range | None:
+    def _cut(self, tokens: _Unfolded, rendered: Rendered, cut: Cut | None) -> range | None:
         """Cut an overlong sample, if the recipe asks for that. Return the tokens that were dropped."""
-        cut, length = self._settings.cut, len(tokens.encoded.ids)
+        length = len(tokens.encoded.ids)
         if cut is None or length <= cut.max_tokens:
             return None
         media = list(map(tokens.token_span, rendered.media))
