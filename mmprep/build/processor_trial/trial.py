@@ -57,7 +57,7 @@ def _refuse_other_architectures(folder: str) -> None:
     except Exception as error:
         raise UsageError(f"transformers cannot read its config ({first_line(error)}). Upgrade transformers.") from None
     generating = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
-    mappings = [getattr(transformers, f"MODEL_FOR_{name}_MAPPING", ()) for name in generating]
+    mappings = [getattr(transformers, f"MODEL_FOR_{name}_MAPPING", {}) for name in generating]
     classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
     writes_token_by_token = any(issubclass(each, transformers.GenerationMixin) for each in classes)
     if getattr(config, "is_encoder_decoder", False) or not writes_token_by_token:
