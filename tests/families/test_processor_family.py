@@ -14,7 +14,7 @@ import mmprep
 from mmprep.errors import UsageError
 from mmprep.families.references.shrunken import shrunken_model
 from mmprep.report.reference import Comparison
-from tests.support import processor_checkpoints, reference
+from tests.support import default_checkpoints, processor_checkpoints, reference
 from tests.support.building import run
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, reasons
@@ -142,3 +142,16 @@ def test_a_template_that_drops_the_media_is_refused_with_the_cause(rows, build, 
     )
     with pytest.raises(UsageError, match="for image, its chat template writes no placeholder for image"):
         build(rows, folder, prompt__chat_template=template)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("instructblipvideo", "qformer_input_ids has other values"),  # It tokenizes the text a second time.
+        ("mllama", "cross_attention_mask has the shape"),
+        ("diffusion_gemma", "writes text token by token"),
+    ],
+)
+def test_what_cannot_be_reproduced_is_refused_with_what_differed(name, words, rows, build, tmp_path):
+    with pytest.raises(UsageError, match=words):
+        build(rows, default_checkpoints.make(name, tmp_path / name))
