@@ -12,13 +12,14 @@ from mmprep.families.batch_formats import IGNORE
 from mmprep.families.references.base import Reference
 from mmprep.families.references.shrunken import shrunken_model
 from mmprep.report.findings import Evidence, MismatchError
+from mmprep.report.sequences import StoredSequence, stored_sequences
 from mmprep.runtime.dataset import PackedDataset
 
 PACKS_TO_RUN = 8  # of each split. A leak comes of the model and the layout, so a few packs show it, and each is slow.
 _LOGIT_TOLERANCE = 1e-3  # of the largest logit
 _KEYS_BY_TOKEN = ("input_ids", "tokens", "labels", "mm_token_type_ids", "loss_mask")
 _MODEL_ERRORS = (OSError, ValueError, RuntimeError, TypeError, KeyError, IndexError, AttributeError, ImportError)
-Span = tuple[int, slice]  # a sample's row in a batch, and its tokens there
+Span = tuple[int, slice]  # a sequence's row in a batch, and its tokens there
 
 
 class ShrunkenModel:
@@ -62,7 +63,7 @@ class ShrunkenModel:
 class _Pack:
     evidence: Evidence = field(default_factory=Evidence)
     fault: str | None = None
-    positions: dict[int, torch.Tensor] = field(default_factory=dict)  # by sample, [rows, tokens]
+    positions: dict[StoredSequence, torch.Tensor] = field(default_factory=dict)  # each [rows, tokens]
 
 
 class PackCheck:
@@ -73,8 +74,8 @@ class PackCheck:
         self._packs: dict[int, _Pack] = {}
         self._runs = 0
 
-    def check(self, pack: int, sample: int, inputs: Mapping[str, Any] | None, evidence: Evidence) -> None:
-        """Check a sample's positions and its pack. `inputs` is what the reference made of it, if anything."""
+    def check(self, pack: int, sequence: StoredSequence, inputs: Mapping[str, Any] | None, evidence: Evidence) -> None:
+        """Check a sequence's positions and its pack. `inputs` is what the reference made of it, if anything."""
         if pack not in self._packs:
             self._packs[pack] = _Pack()
             try:
@@ -82,8 +83,8 @@ class PackCheck:
             except MismatchError as error:
                 self._packs[pack].fault = str(error)
         found = self._packs[pack]
-        if sample in found.positions:
-            self._check_positions(found.positions[sample], inputs, evidence)
+        if sequence in found.positions:
+            self._check_positions(found.positions[sequence], inputs, evidence)
         evidence.add(found.evidence)
         if found.fault:
             raise MismatchError(f"in its pack, {pack}, {found.fault}")
@@ -105,26 +106,28 @@ class PackCheck:
         batch, samples = self._dataset[pack], self._dataset.pack_samples(pack)
         if not any(key in batch for key in _KEYS_BY_TOKEN):
             return
-        spans = self._spans(batch, samples)
+        # Of pairs, all the chosen sides come first.
+        by_side = zip(*(stored_sequences(self._dataset, sample) for sample in samples), strict=True)
+        sequences = [sequence for side in by_side for sequence in side]
+        spans = dict(zip(sequences, self._spans(batch, [each.length for each in sequences]), strict=True))
         padding = torch.ones_like(next(batch[key] for key in _KEYS_BY_TOKEN if key in batch), dtype=torch.bool)
-        for sample, span in zip(samples, spans, strict=True):
+        for sequence, span in spans.items():
             padding[span] = False
             if "position_ids" in batch:
-                result.positions[sample] = torch.atleast_2d(batch["position_ids"][(..., *span)]).clone()
-        for sample, span in zip(samples, spans, strict=True):
-            alone = self._dataset.sample(sample)
+                result.positions[sequence] = torch.atleast_2d(batch["position_ids"][(..., *span)]).clone()
+        for sequence, span in spans.items():
+            alone = sequence.alone(self._dataset)
             for key in (key for key in _KEYS_BY_TOKEN if key in alone):
                 if not torch.equal(batch[key][span], alone[key][0]):
-                    raise MismatchError(f"{key} are not those of sample {sample}")
+                    raise MismatchError(f"{key} are not those of {sequence}")
         if "labels" in batch and (batch["labels"][padding] != IGNORE).any():
             raise MismatchError("padding is trained on")
         result.evidence.checked.append("pack boundaries")
-        self._check_logits(batch, dict(zip(samples, spans, strict=True)), result.evidence)
+        self._check_logits(batch, spans, result.evidence)
 
-    def _spans(self, batch: Mapping[str, Any], samples: list[int]) -> list[Span]:
-        """Work out from the samples' lengths where they lie, and hold the batch's own boundaries to that."""
+    def _spans(self, batch: Mapping[str, Any], lengths: list[int]) -> list[Span]:
+        """Work out from the sequences' lengths where they lie, and hold the batch's own boundaries to that."""
         layout = self._dataset._split.layout
-        lengths = self._dataset.samples["length"].take(samples).to_pylist()
         if layout.kind != "packed":
             is_left_padded = self._dataset._split.task.ends_with_generation_prompt
             spans = [(row, slice(-n, None) if is_left_padded else slice(n)) for row, n in enumerate(lengths)]
@@ -156,7 +159,7 @@ class PackCheck:
                 raise MismatchError(f"{key} does not give the boundaries of the samples")
         return [(0, slice(start, start + length)) for start, length in zip(starts, lengths, strict=False)]
 
-    def _check_logits(self, batch: Mapping[str, Any], spans: dict[int, Span], evidence: Evidence) -> None:
+    def _check_logits(self, batch: Mapping[str, Any], spans: dict[StoredSequence, Span], evidence: Evidence) -> None:
         if self._model.network is None:
             evidence.unchecked.append(f"pack logits, since {self._model.why_absent}")
             return
@@ -165,7 +168,7 @@ class PackCheck:
             return
         self._runs += 1
         try:
-            alone = {sample: self._model.logits(self._dataset.sample(sample))[0] for sample in spans}
+            alone = {sequence: self._model.logits(sequence.alone(self._dataset))[0] for sequence in spans}
         except _MODEL_ERRORS as error:
             evidence.unchecked.append(f"pack logits, since the small model fails on a sample ({str(error)[:100]})")
             return
@@ -176,8 +179,8 @@ class PackCheck:
                 raise MismatchError(f"the model fails, though it takes each sample: {str(error)[:200]}") from error
             evidence.unchecked.append("pack logits, since packed linear attention needs its GPU kernels")
             return
-        for sample, span in spans.items():
-            distance = float((together[span] - alone[sample]).abs().max())
-            if not distance <= _LOGIT_TOLERANCE * float(alone[sample].abs().max()):
-                raise MismatchError(f"the logits of sample {sample} are {distance:.2g} from those of it run alone")
+        for sequence, span in spans.items():
+            distance = float((together[span] - alone[sequence]).abs().max())
+            if not distance <= _LOGIT_TOLERANCE * float(alone[sequence].abs().max()):
+                raise MismatchError(f"the logits of {sequence} are {distance:.2g} from those of it run alone")
         evidence.checked.append("pack logits")

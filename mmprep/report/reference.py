@@ -6,7 +6,7 @@ purpose excuses nothing: the reference is given the corrected input, and must th
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -31,6 +31,7 @@ from mmprep.report.findings import Evidence, Finding, MismatchError
 from mmprep.report.input_checks import PixelMismatchError, check_inputs, cut_like, unshifted
 from mmprep.report.media_checks import MediaCheck, blank_media
 from mmprep.report.pack_checks import PackCheck, ShrunkenModel
+from mmprep.report.sequences import StoredSequence, check_pair_cut, parsed_sequences, stored_sequences
 from mmprep.report.source_cuts import check_supervision
 from mmprep.report.text_checks import SourceRow, check_caption, check_text
 from mmprep.runtime.dataset import PackedDataset
@@ -49,6 +50,8 @@ class _Sample:
     number: int
     row: dict[str, Any]  # of the index
     place: str
+    sequence: StoredSequence  # the one that is being checked
+    lost_tokens: dict[str, int] = field(default_factory=dict)  # to a cut, by each side of a pair that has been checked
 
     @property
     def warnings(self) -> set[str]:
@@ -104,7 +107,8 @@ class Comparison:
             packs, noun = PackCheck(dataset, model), "sample" if name == "train" else f"{name} sample"
             for number in sorted(permutation(sizes[name], self._recipe.seed, "verify")[: counts[name]].tolist()):
                 (row,) = dataset.samples.slice(number, 1).to_pylist()
-                yield _Sample(dataset, packs, number, row, f"{noun} {number} ({row['source']}:{row['line']})")
+                place = f"{noun} {number} ({row['source']}:{row['line']})"
+                yield _Sample(dataset, packs, number, row, place, stored_sequences(dataset, number)[0])
 
     def _source_records(self, wanted: set[tuple[str, int]]) -> dict[tuple[str, int], Record]:
         found: dict[tuple[str, int], Record] = {}
@@ -140,23 +144,36 @@ class Comparison:
         recipe = msgspec.structs.replace(self._recipe, fields=settings.fields)
         extras = sample.dataset.extras(sample.number)
         source = SourceRow(record.fields(), extras, sample.warnings, recipe, is_prompt)
-        text = check_text(source, parsed)
         if record is not written and self._transform is None and not settings.fields:
             check_supervision(written.fields(), sample.row.get("output", 0), parsed)
         if caption := self._task.caption(sample.dataset._split.details(sample.number)):
             evidence.add(check_caption(source, caption))
+        sequences = stored_sequences(sample.dataset, sample.number)
+        for sequence, own in zip(sequences, parsed_sequences(parsed), strict=True):
+            try:
+                own_source = replace(source, side=sequence.side)
+                self._compare_sequence(replace(sample, sequence=sequence), own_source, own, evidence, files)
+            except MismatchError as error:
+                raise MismatchError(f"on its {sequence.side} side, {error}" if sequence.side else str(error)) from error
+        if len(sample.lost_tokens) == 2:
+            lengths = [sequence.length for sequence in sequences]
+            check_pair_cut(lengths, list(sample.lost_tokens.values()), self._recipe.pack.overlong)
 
+    def _compare_sequence(
+        self, sample: _Sample, source: SourceRow, parsed: ParsedRow[Any], evidence: Evidence, files: ExitStack
+    ) -> None:
+        text = check_text(source, parsed)
         check = MediaCheck(self._reference, sample.warnings, self._min_decibels, evidence, files)
         parsed, kept = self._stored_part(sample, parsed)
         media = [self._stand_in(ref) for ref in parsed.media[: kept.start]]
-        for ref, number in zip(parsed.media[kept.start : kept.stop], sample.row["media"], strict=True):
+        for ref, number in zip(parsed.media[kept.start : kept.stop], sample.sequence.media, strict=True):
             location, backend = self._reader.tables["media"].row(number, ["path", "backend"])
             media.append(check.check(ref, *self._reader.media(number), location=location, backend=backend))
         media += [self._stand_in(ref) for ref in parsed.media[kept.stop :]]
 
         kinds, plans = [ref.kind for ref in parsed.media], [item.plan for item in media]
         adds_end_tokens = WarningCode.END_TOKEN_ADDED in sample.warnings
-        case = Case(parsed.content, kinds, plans, is_prompt, self._template, adds_end_tokens)
+        case = Case(parsed.content, kinds, plans, source.is_prompt, self._template, adds_end_tokens, bool(source.side))
         min_decibels = self._min_decibels if check.has_true_pictures else None
         try:
             inputs = self._compare_inputs(sample, case, media, kept, min_decibels, evidence)
@@ -168,7 +185,7 @@ class Comparison:
             evidence.purposes.append("their decoder gives other frames than a start-to-end decode")
         if inputs:  # The text was that of the parsed row, and only the ids tie it to what is stored.
             evidence.add(text)
-        sample.packs.check(sample.row["pack"], sample.number, inputs, evidence)
+        sample.packs.check(sample.row["pack"], sample.sequence, inputs, evidence)
 
     def _as_parsed(self, sample: _Sample, record: Record) -> tuple[Record, ParseSettings]:
         """Return the row that the sample's source makes of its record, and the settings that it was parsed with."""
@@ -181,7 +198,7 @@ class Comparison:
 
     def _stored_part(self, sample: _Sample, parsed: ParsedRow[Any]) -> tuple[ParsedRow[Any], range]:
         """Return the row without the audio tracks that its videos lack, and which of its media a cut has left."""
-        stored = [self._reader.tables["media"].row(number, ["kind", "path"]) for number in sample.row["media"]]
+        stored = [self._reader.tables["media"].row(number, ["kind", "path"]) for number in sample.sequence.media]
         if not isinstance(parsed.content, Conversation):
             # A clip and its context frame are both taken from the row's one video.
             media = parsed.media * len(stored) if len(parsed.media) == 1 else parsed.media
@@ -219,7 +236,7 @@ class Comparison:
         evidence: Evidence,
     ) -> dict[str, Any] | None:
         """Return the reference's arguments for the model once ours are found equal, or None if it makes none."""
-        ours: dict[str, Any] = sample.dataset.sample(sample.number)
+        ours: dict[str, Any] = sample.sequence.alone(sample.dataset)
         if "tokens" in ours:
             ours = unshifted(ours, sample.dataset._split.details(sample.number).last_token)
         try:
@@ -244,9 +261,15 @@ class Comparison:
                 case, content=_with_media(case.content, kept), kinds=case.kinds[part], plans=case.plans[part]
             )
             left = self._reference.expected(case, media[part])
-        elif sample.row["length"] < self._recipe.pack.capacity:
+        elif sample.row["length"] + len(self._task.sequence_names) <= self._recipe.pack.capacity:  # a token for each
             raise MismatchError(f"it is cut to {sample.row['length']:,} tokens, and more would fit")
         whole.purposes.append("the sample is cut")
+        if sample.sequence.side:
+            lost = sample.lost_tokens[sample.sequence.side] = (
+                whole.inputs["input_ids"].shape[1] - sample.sequence.length
+            )
+            if not lost:  # The other side has yielded.
+                return whole
         side = self._recipe.pack.overlong
         return cut_like(ours["input_ids"], whole, left or whole, side=side, is_prompt=case.is_prompt)
 

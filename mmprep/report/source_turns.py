@@ -81,11 +81,11 @@ def source_turns(fields: dict[str, Any], renames: dict[str, Any], *, is_prompt: 
     elif isinstance(row.get("prompt"), str) and first(row, *_ANSWER_KEYS) is None and not is_prompt:
         turns = _captioned(row["prompt"])
     elif question is not None:
-        turns = _turn_or_messages("user", question, renames)
+        turns = turn_or_messages("user", question, renames)
         for turn in turns:
             turn.trained = [False] * len(turn.text)
         if (completion := first(row, "completion", "response")) is not None:
-            turns += _turn_or_messages("assistant", completion, renames)
+            turns += turn_or_messages("assistant", completion, renames)
     elif isinstance(row.get("texts"), list) and all(isinstance(pair, dict) for pair in row["texts"]) and row["texts"]:
         said = [(role, pair.get(role)) for pair in row["texts"] for role in ("user", "assistant")]
         turns = [_turn(role, {"content": text}) for role, text in said if text is not None]
@@ -94,6 +94,11 @@ def source_turns(fields: dict[str, Any], renames: dict[str, Any], *, is_prompt: 
         turns = _captioned(caption)
     else:
         raise UnknownShapeError
+    return with_system(turns, row)
+
+
+def with_system(turns: list[SourceTurn], row: dict[str, Any]) -> list[SourceTurn]:
+    """Return the turns, after the system prompt that stands apart from them if they have none."""
     if turns[0].role != "system" and (system := first(row, "system", "system_prompt")):
         turns.insert(0, _turn("system", {"content": system}))
     return turns
@@ -125,7 +130,8 @@ def _instruction(row: dict[str, Any]) -> list[SourceTurn]:
     return [_turn(("user", "assistant")[number % 2], {"content": text}) for number, text in enumerate(texts)]
 
 
-def _turn_or_messages(role: str, value: Any, renames: dict[str, Any]) -> list[SourceTurn]:
+def turn_or_messages(role: str, value: Any, renames: dict[str, Any]) -> list[SourceTurn]:
+    """Return the turns that a value lists, or else the value as one turn of this role."""
     if isinstance(value, str) and value.lstrip().startswith("[") and "{" in value:
         raise UnknownShapeError  # In a cell of a CSV file it may be turns.
     role_keys = {"role", "from", renames.get("role")}

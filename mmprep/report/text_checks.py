@@ -12,6 +12,7 @@ import msgspec
 from mmprep.codes import WarningCode
 from mmprep.manifest.parsed import Conversation, ParsedRow, Transcript, Turn
 from mmprep.recipe.schema import Recipe
+from mmprep.report import source_pairs
 from mmprep.report import source_turns as source
 from mmprep.report.findings import Evidence, MismatchError
 from mmprep.report.source_turns import MEDIA, SourceTurn, UnknownShapeError
@@ -30,6 +31,12 @@ class SourceRow:
     warnings: Collection[str]  # their codes
     recipe: Recipe
     is_prompt: bool
+    side: str = ""  # of a preference pair
+
+    def turns(self) -> list[SourceTurn]:
+        if self.side:
+            return source_pairs.side_turns(self.fields, self.recipe.fields, self.side)
+        return source.source_turns(self.fields, self.recipe.fields, is_prompt=self.is_prompt)
 
     @property
     def tag(self) -> str:
@@ -77,11 +84,7 @@ def _check_transcript(row: SourceRow, transcript: Transcript) -> Evidence:
 
 
 def _check_conversation(row: SourceRow, parsed: ParsedRow[Conversation]) -> Evidence:
-    evidence, ours, theirs = (
-        Evidence(["text"]),
-        parsed.content.turns,
-        source.source_turns(row.fields, row.recipe.fields, is_prompt=row.is_prompt),
-    )
+    evidence, ours, theirs = Evidence(["text"]), parsed.content.turns, row.turns()
     if any(turn.is_supplied for turn in theirs) and set(source.CAPTION_KEYS) & set(row.recipe.rows.plain_fields):
         raise UnknownShapeError
     if row.is_prompt:
@@ -168,7 +171,7 @@ def _check_tools(row: SourceRow, conversation: Conversation) -> None:
 
 def _check_media_order(row: SourceRow, parsed: ParsedRow[Conversation], turns: list[SourceTurn]) -> None:
     """Media that a row lists by its paths must all be there, and in that order unless its tags are numbered."""
-    fields = source.renamed(row.fields, row.recipe.fields)
+    fields = source_pairs.with_media_of(source.renamed(row.fields, row.recipe.fields), row.side)
     is_numbered = any(turn.has_numbered_parts for turn in turns)
     is_numbered |= any(re.search(r"\d", tag) for turn in turns for tag in re.findall(row.tag, turn.text))
     for kind in ("image", "video", "audio"):
@@ -198,13 +201,22 @@ def _check_found(row: SourceRow, parsed: ParsedRow[Any]) -> None:
     whole_row = "\n".join(_strings(row.fields))
     if invented := next((line for line in lines(ours) if line not in whole_row), None):
         raise MismatchError(f"its text {invented[:40]!r} is not in its row")
-    if row.is_prompt or row.recipe.prompt.template is not None or getattr(content, "translates", False):
+    if row.side:
+        own = source_pairs.side_value(source.renamed(row.fields, _plain_renames(row)), row.side)
+        own_text, answer = "\n".join(_strings(own)), [part for part in content.turns[-1].parts if isinstance(part, str)]
+        if own is not None and any(line not in own_text for line in lines(iter(answer))):
+            raise MismatchError(f"its answer is not its row's {row.side} one")
+    if row.is_prompt or row.side or row.recipe.prompt.template is not None or getattr(content, "translates", False):
         return  # These leave out some of a row's text on purpose.
     paths = [each.path for ref in parsed.media for each in ref.sources]
     all_parsed = "\n".join([*_strings(msgspec.to_builtins(content)), *paths])
     used = _strings([_texts(value) for key, value in row.fields.items() if key not in (*row.extras, "id")])
     if lost := next((line for line in lines(used) if " " in line and line not in all_parsed), None):
         raise MismatchError(f"it lacks its row's text {lost[:40]!r}")
+
+
+def _plain_renames(row: SourceRow) -> dict[str, Any]:
+    return {ours: theirs for ours, theirs in row.recipe.fields.items() if isinstance(theirs, str)}
 
 
 def _texts(value: Any) -> Any:

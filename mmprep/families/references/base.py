@@ -59,6 +59,7 @@ class Case:
     is_prompt: bool
     chat_template: str | None  # one to use in place of the model's own
     adds_end_tokens: bool = False
+    trains_to_the_end: bool = False  # whether the last answer takes in all that the template writes after it
 
 
 @dataclass
@@ -181,6 +182,8 @@ class ChatReference(Reference):
                 return None
             text, found = answers.with_end_tokens(text, found, self.tokenizer.eos_token)
             result.purposes.append("the EOS token is added after each answer")
+        if found and case.trains_to_the_end:
+            found[-1] = replace(found[-1], end=len(text), closing=len(text))
         result.inputs = self.process(text, media)
         if found is not None:
             ids = result.inputs["input_ids"][0].tolist()
