@@ -53,7 +53,11 @@ class Reason(_Code):
         "The row marks its answer as bad, or as not to be trained on",
     )
     PLACEHOLDER_MISMATCH = "placeholder_mismatch", "The row's tags and its media do not pair"
-    GROUNDING_TAGS = "grounding_tags", "The row has ms-swift's `<bbox>` or `<ref-object>` tags"
+    GROUNDING_TAGS = (
+        "grounding_tags",
+        "The row's `<bbox>` and `<ref-object>` tags do not pair with its `objects`, or the model has no box format",
+    )
+    BAD_BOX = "bad_box", "A box of `objects` is malformed, reversed or outside its image, or names no image"
     NOTHING_TO_TRAIN = "nothing_to_train", "The row has no answer, or none is left after a cut"
     EMPTY_PROMPT = "empty_prompt", "The row has no question"
     NO_CAPTION = "no_caption", "The clip has no caption"

@@ -78,7 +78,7 @@ def _info_lines(about: dict[str, Any]) -> list[Text]:
         "Samples": f"{about['samples']:,} from {counted(about['rows'], 'row')}: {_tally(about['splits'])}",
         "Packs": f"{about['packs']:,}, {about['layout']}, {about['fill']:.1%} full",
         f"{about['unit'].capitalize()}s": f"{total:,}" + (f": {_tally(tokens)}" if about["model"] else ""),
-        "Media": _tally(about["media"]),
+        "Media": _tally(about["media"]) + (f"; {about['boxes']:,} box(es) or point(s)" if about["boxes"] else ""),
         "Size": f"{size_text(about['bytes'])}: {_tally(about['sizes'], size_text)}",
         "Groups": _tally(about["groups"]),
         "Rejects": _tally(about["rejects"]) + (" (list them with --rejects)" if about["rejects"] else ""),

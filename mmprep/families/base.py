@@ -72,7 +72,8 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
     min_audio_tokens: ClassVar[int] = 1
     fallback_template: ClassVar[str | None] = None  # for a checkpoint that has no chat template
     spare_tokens: ClassVar[tuple[str, ...]] = ()  # Its processor adds them to a tokenizer that lacks them.
-    boxes_in_pixels: ClassVar[bool] = False
+    boxes_in_pixels: ClassVar[bool] = False  # of the stored image; otherwise they count from 0 to 1,000
+    box_tokens: ClassVar[tuple[str, str, str, str] | None] = None  # that open and close a name, and then a box
     # "module:function" of a trial, which a worker runs before the build, and which returns the family as it is proved.
     trial: ClassVar[str | None] = None
 

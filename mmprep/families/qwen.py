@@ -38,6 +38,7 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
     title = "Qwen2-VL"
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl",)
     position_rows = 3
+    box_tokens = ("<|object_ref_start|>", "<|object_ref_end|>", "<|box_start|>", "<|box_end|>")
     pixel_keys = ("pixel_values", "pixel_values_videos")
     batch_format = TransformersFormat(with_token_types=True)
     transformers_support = TransformersSupport(unwanted=_UNWANTED)

@@ -12,6 +12,7 @@ from mmprep.manifest.dialects import captioned
 from mmprep.manifest.dialects.registry import DIALECTS, read_turns
 from mmprep.manifest.media_entries import KINDS, ROW_LEVEL_OPTIONS, source
 from mmprep.manifest.media_fields import listed_media
+from mmprep.manifest.objects import Tagged, pair_objects
 from mmprep.manifest.parsed import Conversation, MediaRef, ParsedRow, Turn
 from mmprep.manifest.placeholders import pair_media
 from mmprep.manifest.prompt_template import apply_prompt_template
@@ -25,7 +26,7 @@ from mmprep.media.types import Kind
 FIELD_NAMES = (
     *dict.fromkeys(key for dialect in DIALECTS for shape in dialect.SHAPES for key in shape),
     *(name for kind in KINDS for name in (kind, f"{kind}s")),
-    *("role", "content", "system", "history", "tools", "ground_truth", "preprocessed_video"),
+    *("role", "content", "system", "history", "tools", "ground_truth", "preprocessed_video", "objects"),
     *(name for names in ROW_LEVEL_OPTIONS.values() for name in names),
 )
 
@@ -80,8 +81,15 @@ def stated_answer(row: Row, draft: Draft) -> Any:
 
 
 def finish_draft(draft: Draft, row: Row, settings: ParseSettings) -> ParsedRow[Conversation]:
-    """Apply `prompt.template`, and put each media item in its place."""
-    _refuse_object_tags(row, draft.turns)
+    """Apply `prompt.template`, put each media item in its place, and pair the row's objects with their tags."""
+    tagged = place_media(draft, row, settings)
+    pair_objects(row, settings, [tagged])
+    return tagged.parsed
+
+
+def place_media(draft: Draft, row: Row, settings: ParseSettings) -> Tagged:
+    """Do all of `finish_draft` but the objects, for a task that has more tags than those of these turns."""
+    listed_images = list(draft.listed["image"])
     place_own_media(draft.turns, row, draft.listed)
     warnings = list(draft.warnings)
     if settings.template is not None:
@@ -105,7 +113,7 @@ def finish_draft(draft: Draft, row: Row, settings: ParseSettings) -> ParsedRow[C
         message = "a turn has a loss weight other than 0 or 1; it is trained on in full"
         warnings.append(SampleWarning(WarningCode.WEIGHT_ROUNDED, message))
     content = Conversation(turns, jsonvalues.dumps(draft.tools) if draft.tools else "")
-    return ParsedRow(content, media, warnings, draft.assumed)
+    return Tagged(ParsedRow(content, media, warnings, draft.assumed), listed_images)
 
 
 def _with_audio_tracks(turns: list[Turn], media: list[MediaRef]) -> list[MediaRef]:
@@ -122,17 +130,6 @@ def _with_audio_tracks(turns: list[Turn], media: list[MediaRef]) -> list[MediaRe
     for turn in turns:
         turn.parts = [new for part in turn.parts for new in ([part] if isinstance(part, str) else numbers[part])]
     return extended
-
-
-def _refuse_object_tags(row: Row, turns: list[DraftTurn]) -> None:
-    if row.peek("objects") is not None and not row.is_plain("objects"):
-        texts = (part for turn in turns for part in turn.parts if isinstance(part, str))
-        if any("<bbox>" in text or "<ref-object>" in text for text in texts):
-            raise RowError(
-                Reason.GROUNDING_TAGS,
-                '<bbox> and <ref-object> tags are not expanded from "objects". '
-                "Write the names and boxes into the text, in the model's own format.",
-            )
 
 
 def _use_preprocessed(row: Row, turns: list[DraftTurn], listed: dict[Kind, list[MediaRef]], mode: str) -> None:

@@ -2,9 +2,10 @@
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.manifest.conversation import Draft, draft_of, finish_draft
+from mmprep.manifest.conversation import Draft, draft_of, place_media
 from mmprep.manifest.dialects import pairs
 from mmprep.manifest.media_entries import KINDS, media_refs
+from mmprep.manifest.objects import pair_objects
 from mmprep.manifest.parsed import Conversation, Pair, ParsedRow, Turn
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
@@ -18,10 +19,17 @@ def read_pair(row: Row, settings: ParseSettings) -> ParsedRow[Pair]:
         name = f"rejected_{kind}s"
         if own := row.take(name):
             drafts[1].listed[kind] = media_refs(kind, own, row, row.own_key(name), is_plural=True)
-    chosen, rejected = (finish_draft(draft, row, settings) for draft in drafts)
+    sides = [place_media(draft, row, settings) for draft in drafts]
+    if row.peek("rejected_objects") is None:
+        pair_objects(row, settings, sides)
+    else:
+        pair_objects(row, settings, sides[:1])
+        pair_objects(row, settings, sides[1:], "rejected_objects")
+    chosen, rejected = (side.parsed for side in sides)
     _leave_history_untrained(chosen.content, rejected.content, is_last_only=settings.train_on == "last")
     pair = Pair(chosen.content, rejected.content, len(chosen.media))
-    return ParsedRow(pair, chosen.media + rejected.media, list(dict.fromkeys(chosen.warnings + rejected.warnings)))
+    warnings = list(dict.fromkeys(chosen.warnings + rejected.warnings))
+    return ParsedRow(pair, chosen.media + rejected.media, warnings, chosen.assumed or rejected.assumed)
 
 
 def answers_of(conversation: Conversation) -> list[tuple[str, str, str]]:
@@ -50,11 +58,15 @@ def _words(turn: Turn) -> tuple[str, str, str]:
     )
 
 
+def _is_same(one: Turn, other: Turn) -> bool:
+    return _words(one) == _words(other) and one.objects == other.objects
+
+
 def _leave_history_untrained(chosen: Conversation, rejected: Conversation, *, is_last_only: bool) -> None:
     """The history ends at the first answer that the sides do not share. The last answer is never part of it."""
     sides = [[turn for turn in each.turns if turn.role == "assistant"] for each in (chosen, rejected)]
     shared = 0
-    while shared < min(map(len, sides)) - 1 and _words(sides[0][shared]) == _words(sides[1][shared]):
+    while shared < min(map(len, sides)) - 1 and _is_same(sides[0][shared], sides[1][shared]):
         shared += 1
     for answers in sides:
         for turn in answers[: len(answers) - 1 if is_last_only else shared]:

@@ -47,6 +47,22 @@ class MediaRef(Struct, frozen=True, omit_defaults=True):
         return self.sources[0].kind == "tensor" and len(self.sources) > 1
 
 
+class Box(Struct, frozen=True, omit_defaults=True):
+    """This is a box or a point, as its row gives it."""
+
+    numbers: tuple[float, ...]  # x and y; or left, top, right and bottom
+    image: int = 0  # counted among the conversation's images
+    is_fraction: bool = False  # whether the numbers are shares of the image's sides, and not its pixels
+
+
+class Outline(Struct, frozen=True, array_like=True):
+    """This is a box or a point as the model is given it, for `show` and the report to draw."""
+
+    media: int  # the image's place in the sample's media
+    name: str
+    shares: tuple[float, ...]  # of the stored image's width and height, in the order of `Box.numbers`
+
+
 class Turn(Struct, omit_defaults=True):
     """One turn of a conversation has its media paired with its placeholders."""
 
@@ -60,6 +76,7 @@ class Turn(Struct, omit_defaults=True):
     untrained_text: list[tuple[int, int]] = []  # spans of characters in its text parts, joined
     untrained_reasoning: bool = False
     untrained_calls: list[int] = []  # places in `tool_calls`
+    objects: list[str | Box] = []  # for each <ref-object> and <bbox> tag in its text, until they are filled
 
 
 class Conversation(Struct, omit_defaults=True):
@@ -72,6 +89,11 @@ class Conversation(Struct, omit_defaults=True):
     turns: list[Turn] = []
     tools: str = ""  # JSON
     ground_truth: str = ""  # JSON
+    ground_truth_objects: list[str | Box] = []  # as `Turn.objects`
+    has_plain_boxes: bool = False  # whether objects are written without special tokens
+    # These two are set when the tags are filled.
+    outlines: list[Outline] = []
+    needed_tokens: tuple[str, ...] = ()
 
 
 class Pair(Struct, omit_defaults=True):

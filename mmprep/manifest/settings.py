@@ -24,6 +24,7 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
     strict_placeholders: bool
     custom_tags: dict[Kind, str]  # where a recipe's placeholder is not "<image>" and so on
     train_on: str
+    has_plain_boxes: bool
     preprocessed: str
     with_audio: bool
     language: str
@@ -46,6 +47,7 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
             strict_placeholders=recipe.prompt.placeholders == "strict",
             custom_tags={kind: tag for kind, tag in tags.items() if tag != f"<{kind}>"},
             train_on=recipe.prompt.train_on,
+            has_plain_boxes=recipe.prompt.box_format == "plain",
             preprocessed=recipe.video.preprocessed,
             with_audio=recipe.video.with_audio,
             language=recipe.audio.language,

@@ -140,6 +140,7 @@ class PromptSettings(Section, frozen=True):
     date: datetime.date | None = None
     placeholders: Literal["lenient", "strict"] = "lenient"
     train_on: Literal["all", "last"] = "all"
+    box_format: Literal["tokens", "plain"] = "tokens"
     caption_question: Text | Annotated[tuple[Text, ...], Meta(min_length=1)] | None = None
 
 

@@ -4,7 +4,9 @@ from collections import Counter
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as compute
 
+from mmprep import jsonvalues
 from mmprep.recipe.loading import dotted, known_keys
 from mmprep.store.reader import Reader
 from mmprep.store.version import SPLITS, fingerprint_in, version_files
@@ -49,11 +51,22 @@ def describe(reader: Reader) -> dict[str, Any]:
         "unused_fields": version.counts.get("unused_fields", {}),  # The first release did not count them.
         "warning_examples": warning_examples(reader.folder, version),
         "media": count_values(reader.tables["media"].table["kind"]),
+        "boxes": _count_boxes(reader),
         "bytes": version.size,
         "sizes": dict(sizes.most_common()),
         "groups": {name: count for name, count in groups.items() if name},
         "rejects": count_values(reader.tables["rejects"].table["reason"]),
     }
+
+
+def _count_boxes(reader: Reader) -> int:
+    """Return how many boxes and points were written from the rows' `objects`."""
+    count = 0
+    for split in SPLITS:
+        details = reader.tables[f"samples/{split}"].table["details"]
+        for chunk in details.filter(compute.match_substring(details, '"boxes"')).chunks:
+            count += sum(len(jsonvalues.loads(text).get("boxes", ())) for text in chunk.to_pylist())
+    return count
 
 
 def chosen_settings(recipe: dict[str, Any]) -> dict[str, Any]:

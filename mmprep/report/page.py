@@ -105,7 +105,8 @@ def _card(viewer: SampleViewer, number: int) -> dict[str, Any]:
     view = viewer.view(number)
     items = viewer.media(view)[:_MEDIA_A_SAMPLE]
     strips = [
-        [(_data_uri(picture), caption) for picture, caption in pictures(item, height=150, most=4)] for item in items
+        [(_data_uri(picture), caption) for picture, caption in pictures(item, outlines, height=150, most=4)]
+        for item, outlines in items
     ]
     pieces: list[Piece] = [(kind, _shortened(text)) for kind, text in view.pieces]
     if len(pieces) > _PIECES:

@@ -32,6 +32,7 @@ from mmprep.report.input_checks import PixelMismatchError, check_inputs, cut_lik
 from mmprep.report.media_checks import MediaCheck, blank_media
 from mmprep.report.pack_checks import PackCheck, ShrunkenModel
 from mmprep.report.sequences import StoredSequence, check_pair_cut, parsed_sequences, stored_sequences
+from mmprep.report.source_boxes import with_boxes_written
 from mmprep.report.source_cuts import check_supervision
 from mmprep.report.text_checks import SourceRow, check_caption, check_text
 from mmprep.runtime.dataset import PackedDataset
@@ -173,7 +174,8 @@ class Comparison:
 
         kinds, plans = [ref.kind for ref in parsed.media], [item.plan for item in media]
         adds_end_tokens = WarningCode.END_TOKEN_ADDED in sample.warnings
-        case = Case(parsed.content, kinds, plans, source.is_prompt, self._template, adds_end_tokens, bool(source.side))
+        content = with_boxes_written(parsed.content, source, plans, self._family)
+        case = Case(content, kinds, plans, source.is_prompt, self._template, adds_end_tokens, bool(source.side))
         min_decibels = self._min_decibels if check.has_true_pictures else None
         try:
             inputs = self._compare_inputs(sample, case, media, kept, min_decibels, evidence)

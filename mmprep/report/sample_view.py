@@ -1,5 +1,6 @@
 """One sample as the model will see it: its text in pieces, and its media as small pictures."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -13,12 +14,15 @@ from PIL import Image, ImageDraw
 from mmprep.errors import UsageError
 from mmprep.families.base import TOKEN_TYPES, Item
 from mmprep.families.registry import family_from_settings
+from mmprep.manifest.parsed import Outline
 from mmprep.media.types import Plan, decode_plan
+from mmprep.report.outlines import draw_outlines
 from mmprep.store.reader import Reader
 from mmprep.store.schemas import TRAINED, TYPE_SHIFT
 from mmprep.tasks.registry import TASKS
 
 Piece = tuple[Literal["text", "trained", "media", "heading"], str]
+_LARGER_WITH_BOXES = 3  # At the usual size, a small box would be hidden by its own name.
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class SampleView:
     row: dict[str, Any]  # of the samples table
     pieces: list[Piece]
     notes: dict[str, Any]  # a prompt's ground truth, a clip's window
+    outlines: dict[int, list[Outline]]  # by the number of their item in the media table
 
 
 def media_label(plan: Plan, tokens: int | None) -> str:
@@ -63,10 +68,10 @@ class SampleViewer:
             )
         return found
 
-    def media(self, view: SampleView) -> list[Item]:
-        """Return a sample's media. What its sequences share is given once."""
+    def media(self, view: SampleView) -> list[tuple[Item, list[Outline]]]:
+        """Return a sample's media, each with its boxes. What its sequences share is given once."""
         numbers = view.row["media"] if len(self.task.sequence_names) == 1 else dict.fromkeys(view.row["media"])
-        return [self._reader.media(number) for number in numbers]
+        return [(self._reader.media(number), view.outlines.get(number, [])) for number in numbers]
 
     def view(self, number: int) -> SampleView:
         row = dict(zip(self.samples.columns, self.samples.row(number, self.samples.columns), strict=True))
@@ -81,7 +86,10 @@ class SampleViewer:
                 pieces += self._token_pieces(row, tokens, among_tokens[media], details.last_token)
         else:
             pieces.append(("text", self.task.caption(details)))
-        return SampleView(number, row, pieces, self.task.notes(details, plans))
+        outlines: dict[int, list[Outline]] = {}
+        for outline in details.boxes or ():
+            outlines.setdefault(row["media"][outline.media], []).append(outline)
+        return SampleView(number, row, pieces, self.task.notes(details, plans), outlines)
 
     def _token_pieces(self, row: dict[str, Any], span: slice, plans: list[Plan], last_token: int | None) -> list[Piece]:
         """Spell out the tokens of one of a sample's sequences, with a label in place of each media item's."""
@@ -110,16 +118,20 @@ class SampleViewer:
         ]
 
 
-def pictures(item: Item, *, height: int, most: int | None = None) -> list[tuple[Image.Image, str]]:
+def pictures(
+    item: Item, outlines: Sequence[Outline] = (), *, height: int, most: int | None = None
+) -> list[tuple[Image.Image, str]]:
     """Return an item's frames or tiles, each with a caption; for audio, its waveform."""
     plan, data = item
+    height *= _LARGER_WITH_BOXES if outlines else 1
     if plan.kind == "audio":
         return [(_waveform(data, 3 * height, height), media_label(plan, None))]
     tiles = len(data) // max(len(plan.frame_indices), 1)
     shown = []
     for at in np.unique(np.linspace(0, len(data) - 1, min(len(data), most or len(data))).round().astype(int)).tolist():
         picture = Image.fromarray(data[at])
-        picture.thumbnail((4 * height, height))
+        picture.thumbnail((min(4 * height, 1500), height))
+        draw_outlines(picture, outlines)
         caption = f"tile {at + 1}" if len(data) > 1 else "image"
         if plan.timestamps_seconds:
             caption = f"frame {plan.frame_indices[at // tiles]}, {plan.timestamps_seconds[at // tiles]:.2f} s"
@@ -137,12 +149,12 @@ def _waveform(samples: np.ndarray, width: int, height: int) -> Image.Image:
     return picture
 
 
-def contact_sheet(items: list[Item], *, width: int = 1600, height: int = 200) -> Image.Image:
+def contact_sheet(items: list[tuple[Item, list[Outline]]], *, width: int = 1600, height: int = 200) -> Image.Image:
     """Lay out every frame, with a new row for each media item."""
     places, y = [], 6
-    for item in items:
+    for item, outlines in items:
         x = 6
-        for picture, caption in pictures(item, height=height):
+        for picture, caption in pictures(item, outlines, height=height):
             if x + picture.width > width:
                 x, y = 6, y + picture.height + 22
             places.append((x, y, picture, caption))

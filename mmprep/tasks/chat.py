@@ -12,8 +12,11 @@ from mmprep.manifest import conversation
 from mmprep.manifest.parsed import Conversation
 from mmprep.media.types import Plan
 from mmprep.tasks.base import Planned, Task
+from mmprep.tasks.grounding import fill_objects, has_objects
 
-_BOX = re.compile(r"bbox_2d|point_2d|<\|box_start\|>|<points? |\[\s*\d+\s*(,\s*\d+\s*){3}\]")
+_NUMBERS = r"<\|box_start\|>|<points? |\[\s*\d+\s*(,\s*\d+\s*){3}\]"
+_BOX = re.compile(f"bbox_2d|point_2d|{_NUMBERS}")
+_BOX_BESIDE_TAGS = re.compile(rf'_2d"?\s*:\s*\[\s*\d|{_NUMBERS}')  # There, "bbox_2d" may well introduce a tag.
 
 
 class ChatTask(Task[Conversation]):
@@ -33,7 +36,10 @@ def plan_conversation(content: Conversation, media: list[Probed], family: Family
     if family.boxes_in_pixels and _has_resized_image(plans) and _has_boxes(content):
         message = "the text holds boxes in pixels, and the image was resized"
         warnings.append(SampleWarning(WarningCode.BOXES_NOT_RESCALED, message))
-    return Planned(_with_only(media, content), media, plans, warnings + source_warnings(media), family.shape_key(plans))
+    content = _with_only(media, content)
+    if has_objects(content):
+        content = fill_objects(content, plans, family)
+    return Planned(content, media, plans, warnings + source_warnings(media), family.shape_key(plans))
 
 
 def _has_resized_image(plans: list[Plan]) -> bool:
@@ -41,7 +47,9 @@ def _has_resized_image(plans: list[Plan]) -> bool:
 
 
 def _has_boxes(content: Conversation) -> bool:
-    return any(isinstance(part, str) and _BOX.search(part) for turn in content.turns for part in turn.parts)
+    """Say whether the row has written boxes into its text itself, where nothing scales them."""
+    pattern = _BOX_BESIDE_TAGS if has_objects(content) else _BOX
+    return any(isinstance(part, str) and pattern.search(part) for turn in content.turns for part in turn.parts)
 
 
 def _with_only(media: list[Probed], content: Conversation) -> Conversation:

@@ -21,6 +21,7 @@ from mmprep.media.types import Plan
 from mmprep.recipe.schema import Recipe
 from mmprep.tasks.base import Planned, SequenceSpan, StoredSamples, Task
 from mmprep.tasks.chat import ChatTask, plan_conversation
+from mmprep.tasks.grounding import renumbered, with_outlines
 from mmprep.text.encoded import Details, Encoded
 from mmprep.text.encoder import TextEncoder
 from mmprep.text.settings import Cut
@@ -34,7 +35,7 @@ class PairDetails(Details):
 class Preference(Task[Pair]):
     content_type = Pair
     details_type = PairDetails
-    field_names = (*conversation.FIELD_NAMES, *pairs.FIELD_NAMES)
+    field_names = (*conversation.FIELD_NAMES, *pairs.FIELD_NAMES, "rejected_objects")
     default_model = ChatTask.default_model
     batch_formats = (TransformersFormat,)
     can_pack = True
@@ -80,6 +81,7 @@ class Preference(Task[Pair]):
         if content.has_same_media and np.array_equal(chosen.ids, rejected.ids):
             cause = "its two sides have the same tokens, since the chat template or a cut drops what differs"
             raise RowError(Reason.EQUAL_ANSWERS, f"{cause}. Raise --seq-len, or leave the row out.")
+        chosen, rejected = with_outlines(chosen, content.chosen, text), with_outlines(rejected, content.rejected, text)
         return _one_after_the_other(chosen, rejected, text.family.position_rows)
 
     def sequences(self, details: PairDetails, length: int, media_count: int) -> list[SequenceSpan]:
@@ -135,6 +137,7 @@ def _one_after_the_other(chosen: Encoded, rejected: Encoded, position_rows: int)
         counting = [np.tile(np.arange(len(side.ids), dtype=np.int32), (position_rows, 1)) for side in sides]
         own = [plain if side.positions is None else side.positions for side, plain in zip(sides, counting, strict=True)]
         joined.positions = np.concatenate(own, axis=1)
-    joined.details = PairDetails(len(chosen.ids), len(chosen.media))
+    boxes = [*(chosen.details.boxes or ()), *renumbered(rejected.details.boxes, len(chosen.media))]
+    joined.details = PairDetails(len(chosen.ids), len(chosen.media), boxes=boxes or None)
     joined.warnings = list(dict.fromkeys(chosen.warnings + rejected.warnings))
     return joined

@@ -11,13 +11,15 @@ from mmprep.families.base import Arrays, Family
 from mmprep.families.batch_formats import Arrangement, TransformersFormat
 from mmprep.families.pixels import PixelOutput
 from mmprep.families.transformers_versions import generate_takes_positions
-from mmprep.manifest.conversation import finish_draft, read_draft, stated_answer
+from mmprep.manifest.conversation import place_media, read_draft, stated_answer
+from mmprep.manifest.objects import pair_objects
 from mmprep.manifest.parsed import Conversation, ParsedRow
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
 from mmprep.tasks.base import StoredSamples
 from mmprep.tasks.chat import ChatTask
+from mmprep.tasks.grounding import with_outlines
 from mmprep.text.encoded import Details, Encoded
 from mmprep.text.encoder import TextEncoder
 
@@ -36,15 +38,18 @@ class Prompts(ChatTask):
     def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Conversation]:
         """The ground truth is the one that the row states, or else its closing answer, which is removed either way."""
         draft = read_draft(row)
-        ground_truth = stated_answer(row, draft)
+        ground_truth, removed_text = stated_answer(row, draft), ""
         while draft.turns and draft.turns[-1].role == "assistant":
             answer = "".join(part for part in draft.turns.pop().parts if isinstance(part, str))
+            removed_text = answer + removed_text
             ground_truth = answer if ground_truth is None else ground_truth
         ground_truth = row.read("solution", "answers") if ground_truth is None else ground_truth
         if not any(turn.role == "user" and any(turn.parts) for turn in draft.turns):
             raise RowError(Reason.EMPTY_PROMPT, "the row has no question. Add a user turn.")
-        parsed = finish_draft(draft, row, settings)
+        tagged = replace(place_media(draft, row, settings), removed_text=removed_text)
+        parsed = tagged.parsed
         parsed.content.ground_truth = jsonvalues.dumps(ground_truth)
+        pair_objects(row, settings, [tagged])
         if ground_truth is None or ground_truth == "":
             message = 'the row has no "answer"; map the field that holds it with fields.answer, if a reward needs one'
             parsed.warnings.append(SampleWarning(WarningCode.NO_GROUND_TRUTH, message))
@@ -53,7 +58,7 @@ class Prompts(ChatTask):
     def encode(self, content: Conversation, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
         encoded, raw_ids = text.chat.for_generation(content, plans)
         encoded.details = PromptDetails(jsonvalues.loads(content.ground_truth), raw_ids, chunks=encoded.details.chunks)
-        return encoded
+        return with_outlines(encoded, content, text)
 
     def collate(self, samples: StoredSamples, family: Family, arrangement: Arrangement, output: PixelOutput) -> Arrays:
         inputs = super().collate(samples, family, replace(arrangement, for_generation=True), output)

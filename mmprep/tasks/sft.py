@@ -13,6 +13,7 @@ from mmprep.manifest.turns import DraftTurn, turn_of
 from mmprep.manifest.values import bad_field
 from mmprep.media.types import Plan
 from mmprep.tasks.chat import ChatTask
+from mmprep.tasks.grounding import with_outlines
 from mmprep.text.encoded import Encoded
 from mmprep.text.encoder import TextEncoder
 
@@ -29,7 +30,7 @@ class Sft(ChatTask):
         return finish_draft(draft, row, settings)
 
     def encode(self, content: Conversation, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
-        return text.chat.for_training(content, plans)
+        return with_outlines(text.chat.for_training(content, plans), content, text)
 
 
 SFT = Sft()

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from mmprep import jsonvalues
 from mmprep.codes import SampleWarning
+from mmprep.manifest.parsed import Outline
 from mmprep.packing.chunks import ChunkPlan
 
 
@@ -17,12 +18,13 @@ class Details(Struct, kw_only=True):
 
     chunks: list[ChunkPlan] | None = None
     last_token: int | None = None  # where labels are shifted
+    boxes: list[Outline] | None = None
 
     def to_json(self) -> str:
         """Return the stored form. A field of this base class is left out when it is not set."""
-        if type(self) is Details and self.chunks is None and self.last_token is None:
+        if type(self) is Details and self.chunks is None and self.last_token is None and self.boxes is None:
             return "{}"  # Most samples have no details.
-        values = msgspec.structs.asdict(self).items()
+        values = (msgspec.structs.asdict(self) | {"boxes": msgspec.to_builtins(self.boxes)}).items()
         return jsonvalues.dumps({k: v for k, v in values if v is not None or k not in Details.__struct_fields__})
 
     @classmethod

@@ -136,7 +136,7 @@ def test_a_bad_row_costs_only_itself(build, monkeypatch):
         json.dumps(chat("<image>", "b", images=[7])): "bad_media_entry",
         json.dumps(chat("<image>", "b", images=["data:image/png;base64,!!"])): "bad_media_entry",
         json.dumps(video_row({"video": "a.mp4", "fps": "fast"})): "bad_field",
-        json.dumps(chat("<ref-object>", "<bbox>", objects={"ref": ["a"], "bbox": [[1, 2, 3, 4]]})): "grounding_tags",
+        json.dumps(chat("<ref-object>", "<bbox>", objects={"ref": [], "bbox": [[1, 2, 3, 4]]})): "grounding_tags",
     }
     write_rows(build.manifest, [chat("a", "b"), *bad, chat("c", "d")])
     with open(build.manifest, "ab") as file:
