@@ -46,7 +46,7 @@ MEANINGS = (
         when.is_pair,
         Reason.PREFERENCE_PAIR,
         "is one side of a preference pair, and the sample would lack it",
-        "Build pairs with --set task=preference, or to fine-tune on the chosen answer, make it the row's last turn",
+        'Pairs need task = "preference". To fine-tune on the chosen answer alone, make it the last turn',
     ),
     Meaning(
         r"labels?|ktotag|desirable",

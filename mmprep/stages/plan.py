@@ -118,7 +118,7 @@ class _Planner:
         kinds = {ref.kind for ref in media}
         if foreign := kinds.difference(self._family.kinds):
             fix = "--recipe qwen3-vl" if "audio" not in kinds else "--recipe qwen2-audio (or whisper, for a transcript)"
-            fix = "a model such as Qwen2.5-Omni" if "audio" in kinds and len(kinds) > 1 else fix
+            fix = "--recipe qwen2.5-omni" if "audio" in kinds and len(kinds) > 1 else fix
             cause = f"{self._family.title} takes no {' or '.join(sorted(foreign))}"
             if refusal := self._family.refusal_of(min(foreign)):
                 raise RowError(Reason.UNSUPPORTED_MEDIA, refusal)

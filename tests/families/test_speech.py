@@ -41,7 +41,10 @@ def test_media_that_the_model_cannot_take_names_a_recipe(build, sound, mixed_row
             for message in build(rows, name).rejects["message"].to_pylist()[-2:]
         ]
 
-    assert (advice("qwen3_vl"), advice("qwen2_audio")) == (["qwen2-audio", "composed"], ["qwen3-vl", "composed"])
+    assert (advice("qwen3_vl"), advice("qwen2_audio")) == (
+        ["qwen2-audio", "qwen2.5-omni"],
+        ["qwen3-vl", "qwen2.5-omni"],
+    )
 
 
 def test_whisper_batches_equal_its_processors(build, sound, processor, model):
