@@ -65,11 +65,14 @@ class ChatEncoder:
         return self._with_labels(self._renderer.with_answers(conversation, plans), plans, self._settings.cut)
 
     def for_preference(self, conversation: Conversation, plans: Sequence[Plan], *, cut: Cut | None) -> Encoded:
-        """Return one side of a pair. As in TRL, the white space that the template ends with is trained on too."""
+        """Return one side of a pair. As in TRL, its last answer is all that follows the generation prompt."""
         rendered = self._renderer.with_answers(conversation, plans)
-        end = max((end for _, end in rendered.trained), default=0)
-        if end and rendered.text[end:].isspace():
-            rendered.trained.append((end, len(rendered.text)))
+        if rendered.trained:
+            start, end = rendered.trained.pop()
+            if conversation.turns[-2].role == "user":
+                start = self._renderer.delimiters.generation_prompt_end(rendered.text, start)
+            is_ending_trained = all(stop < end for _, stop in rendered.untrained)
+            rendered.trained.append((start, len(rendered.text) if is_ending_trained else end))
         return self._with_labels(rendered, plans, cut)
 
     def _with_labels(self, rendered: Rendered, plans: Sequence[Plan], cut: Cut | None) -> Encoded:

@@ -115,6 +115,18 @@ class Delimiters:
         text = self._template.trial(self._question, self._template.calling_turn("", _FIRST, _SECOND))
         return self.shared_end(text.partition(_FIRST)[0], _between(text))
 
+    @cached_property
+    def _generation_prompt(self) -> str:
+        """This is the header, and whatever else the template writes to prompt an answer."""
+        return "".join(self._template.trial(self._question, add_generation_prompt=True).rpartition(self.header)[1:])
+
+    def generation_prompt_end(self, text: str, answer_start: int) -> int:
+        """Return where an answer to a question departs from the generation prompt."""
+        header, prompt = text.rfind(self.header, 0, answer_start + len(self.header)), self._generation_prompt
+        if header < 0 or not prompt.startswith(self.header):
+            return answer_start
+        return header + len(self.shared_start(prompt, text[header : header + len(prompt)]))
+
     def generation_prompt_start(self, text: str) -> int:
         """Return where the last question's text ends, in a render that ends with the generation prompt."""
         header = text.rfind(self.header)

@@ -7,7 +7,7 @@ conversation is rendered again: what the mark has taken the place of is the answ
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,19 @@ def find_answers(
         text_end = end - len(ending) if text.endswith(ending, 0, end) else end
         answers.append(Answer(turn, opening, min(start, end), text_end, end, closing))
     return answers
+
+
+def from_generation_prompt(
+    last: Answer, turns: Sequence[Turn], render: Callable[[Sequence[Turn], bool], str]
+) -> Answer:
+    """Return the last answer, starting where the whole text departs from the prompt for it, as TRL's does."""
+    prompt = render(turns[:-1], True)
+    start, question_end = (
+        len(os.path.commonprefix([prompt, text])) for text in (render(turns, False), render(turns[:-1], False))
+    )
+    if turns[-2].role != "user" or start < question_end:  # The template writes the prompt otherwise before an answer.
+        return last
+    return replace(last, opening=start, start=start)
 
 
 def _matched(pattern: str, text: str) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime, time
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any, ClassVar
 from unittest import mock
@@ -59,7 +59,7 @@ class Case:
     is_prompt: bool
     chat_template: str | None  # one to use in place of the model's own
     adds_end_tokens: bool = False
-    trains_to_the_end: bool = False  # whether the last answer takes in all that the template writes after it
+    is_side_of_pair: bool = False  # Its last answer is then all that follows the generation prompt.
 
 
 @dataclass
@@ -182,7 +182,7 @@ class ChatReference(Reference):
                 return None
             text, found = answers.with_end_tokens(text, found, self.tokenizer.eos_token)
             result.purposes.append("the EOS token is added after each answer")
-        if found and case.trains_to_the_end:
+        if found and case.is_side_of_pair:
             found[-1] = replace(found[-1], end=len(text), closing=len(text))
         result.inputs = self.process(text, media)
         if found is not None:
@@ -192,13 +192,14 @@ class ChatReference(Reference):
 
     def _answers(self, case: Case) -> list[answers.Answer] | None:
         template = str(case.chat_template or self.processor.chat_template)
+        turns, render = case.content.turns, partial(self._render, case)
         try:
-            return answers.find_answers(
-                case.content.turns,
-                lambda turns, is_prompt: self._render(case, turns, is_prompt),
-                self._added_tokens,
-                marks_generation="endgeneration" in template,
+            found = answers.find_answers(
+                turns, render, self._added_tokens, marks_generation="endgeneration" in template
             )
+            if found and case.is_side_of_pair:
+                found[-1] = answers.from_generation_prompt(found[-1], turns, render)
+            return found
         except TemplateError:  # A strict template may refuse a tool's reply once the call before it is gone.
             return None
 
