@@ -78,8 +78,9 @@ def _packs(viewer: SampleViewer, info: dict[str, Any]) -> list[dict[str, Any]]:
     """Return some packs, each as its samples' parts by kind, in tokens."""
     columns, drawn = ("length", "trained_tokens", *(f"{kind}_tokens" for kind in _KINDS)), []
     for pack in range(min(viewer.packs.rows, _PACKS)):
-        rows = [viewer.samples.row(sample, columns) for sample in viewer.packs.row(pack, ["samples"])[0]]
-        longest, samples = max(row[0] for row in rows), []
+        numbers = viewer.packs.row(pack, ["samples"])[0]
+        rows = [viewer.samples.row(sample, columns) for sample in numbers]
+        longest, samples = max(_padded_size(viewer, sample) for sample in numbers), []
         for group in np.array_split(np.array(rows), min(len(rows), _SAMPLES_A_PACK)):
             length, trained, *media = group.sum(axis=0).tolist()
             padding = longest * len(group) - length if info["layout"] == "padded" else 0
@@ -91,6 +92,13 @@ def _packs(viewer: SampleViewer, info: dict[str, Any]) -> list[dict[str, Any]]:
             {"number": pack, "size": len(rows), "samples": samples, "slots": slots, "used": sum(row[0] for row in rows)}
         )
     return drawn
+
+
+def _padded_size(viewer: SampleViewer, sample: int) -> int:
+    """Return the room that a sample takes when each of its sequences has a row as long as their longest."""
+    length, details = viewer.samples.row(sample, ["length", "details"])
+    spans = viewer.task.sequences(viewer.task.details_type.from_json(details), length, 0)
+    return len(spans) * max(span.tokens.stop - span.tokens.start for span in spans)
 
 
 def _rejects(reader: Reader, counts: dict[str, int]) -> list[dict[str, Any]]:

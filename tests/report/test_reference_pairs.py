@@ -3,12 +3,15 @@
 import msgspec
 import pytest
 
-from mmprep.report import reference
+from mmprep.report import page, reference
+from mmprep.report.info import describe
 from mmprep.report.reference import Comparison
+from mmprep.report.sample_view import SampleViewer
 from mmprep.store.reader import Reader
 from mmprep.store.schemas import TRAINED
 from mmprep.tasks import preference
 from tests.report.test_reference_mutations import assert_all_differ, changing
+from tests.support.encoding import trl_templates
 from tests.support.media import scene, write_video
 from tests.support.rows import chat
 
@@ -91,3 +94,22 @@ def test_cuts(side, build):
     build(rows, **options)
     (finding,) = comparison_of(build).check(1)
     assert (finding.verdict, finding.detail) == ("on purpose", "the sample is cut") and "pack logits" in finding.checked
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507"])
+def test_a_think_block_that_the_template_adds(name, build):
+    rows = [{"prompt": "Q", "chosen": "<think>\nHm.\n</think>\n\nYes.", "rejected": "No."}]
+    build(rows, task="preference", prompt__chat_template=(trl_templates() / f"{name}.jinja").read_text())
+    (finding,) = Comparison(str(build.out), model=None, recipe_template=True).check(1)
+    assert finding.verdict == "same" and "labels" in finding.checked, finding
+
+
+def test_the_figures_of_padded_pairs_are_those_of_their_batch(build):
+    rows = [chat("Q", "Yes.", rejected_response=WORDS), chat("Why?", WORDS, rejected_response="No.")]
+    dataset = build(rows, task="preference", pack__layout="padded")
+    (batch,), reader = dataset, dataset._split.reader
+    info, slots, used = describe(reader), batch["attention_mask"].numel(), int(batch["attention_mask"].sum())
+    trained = int((batch["labels"] >= 0).sum())
+    assert [info["tokens"][key] for key in ("total", "padding", "trained")] == [used, slots - used, trained]
+    (drawn,) = page._packs(SampleViewer(reader), info)
+    assert (drawn["used"], drawn["slots"]) == (used, slots)
