@@ -46,11 +46,16 @@ def report_fixed(given: Mapping[str, Any], recipe_keys: Mapping[str, str], packs
         )
 
 
-def check_arguments(trainer: Any) -> None:
-    arguments = trainer.args
-    for name, fix in _REFUSED.items():
+def refuse_settings(arguments: Any, fixes: Mapping[str, str]) -> None:
+    """Raise `UsageError` if one of these settings is on."""
+    for name, fix in fixes.items():
         if getattr(arguments, name, False):
             raise UsageError(f"{name} does not work with packs. Turn it off. {fix}")
+
+
+def check_arguments(trainer: Any) -> None:
+    arguments = trainer.args
+    refuse_settings(arguments, _REFUSED)
     if arguments.n_gpu > 1:
         raise UsageError(
             "One process sees several GPUs, and would split each pack between them. "
@@ -64,7 +69,7 @@ def check_arguments(trainer: Any) -> None:
         )
 
 
-def check_packs(packs: Any, name: str, model: Any, processor: Any) -> Packs:
+def check_packs(packs: Any, name: str, model: Any, processor: Any, *, pairs: bool) -> Packs:
     """Return `packs`, if this model can be trained on them. `name` is the argument that they were given as."""
     if not isinstance(packs, Packs):
         raise TypeError(f"{name} is a {type(packs).__name__}; it must be an mmprep.PackedDataset or MixedDataset")
@@ -73,6 +78,15 @@ def check_packs(packs: Any, name: str, model: Any, processor: Any) -> Packs:
     for part in parts_of(packs):
         stored = part._split
         where = stored.reader.folder.location
+        if stored.holds_pairs and not pairs:
+            raise DatasetError(
+                f"{where} holds preference pairs, and this trainer would fine-tune on their rejected answers too. "
+                "Use mmprep.integrations.trl.PackDPOTrainer, or build the chosen answers with task=sft."
+            )
+        if pairs and not stored.holds_pairs:
+            raise DatasetError(
+                f'{where} has the task "{stored.layout.task}", and DPO needs pairs. Build it with task=preference.'
+            )
         if stored.task.ends_with_generation_prompt or stored.task.default_model is None:
             raise DatasetError(
                 f'{where} has the task "{stored.layout.task}", and so no labels. Build it with task=sft.'

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch.utils.data import DataLoader
@@ -79,6 +79,9 @@ class PackTraining(_Trainer):
     step's loss is right also for the models that ignore `num_items_in_batch`.
     """
 
+    _takes_pairs: ClassVar[bool] = False
+    _averaged_over: ClassVar[str] = "trained_tokens"  # Of `COUNTED`, this is what the trainer's loss is a mean over.
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         check_arguments(self)
@@ -100,7 +103,7 @@ class PackTraining(_Trainer):
 
     def _packs(self, packs: Any, name: str) -> Packs:
         if not any(packs is each for each in self._checked):
-            self._checked.append(check_packs(packs, name, self.model, self.processing_class))
+            self._checked.append(check_packs(packs, name, self.model, self.processing_class, pairs=self._takes_pairs))
         return packs
 
     def _summed(self, values: list[float]) -> list[float]:
@@ -154,7 +157,7 @@ class PackTraining(_Trainer):
         for name, total in totals.items():
             self._progress.seen[name] += int(total)
         for batch, own in zip(batches, counts, strict=True):  # Gradients are then averaged over the ranks.
-            batch[_WEIGHT] = own["trained_tokens"] / totals["trained_tokens"] * self.args.world_size
+            batch[_WEIGHT] = own[self._averaged_over] / totals[self._averaged_over] * self.args.world_size
         return batches, None
 
     def training_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -192,7 +195,7 @@ class PackTraining(_Trainer):
     def prediction_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         counts = inputs.pop(COUNTS)
         loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
-        for name, value in (counts | {"loss": float(loss) * counts["trained_tokens"]}).items():
+        for name, value in (counts | {"loss": float(loss) * counts[self._averaged_over]}).items():
             self._evaluated[name] += value
         return loss, *rest
 
@@ -201,6 +204,6 @@ class PackTraining(_Trainer):
         self.gather_function = lambda values: values  # Trainer puts its own back after the loop.
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         totals = dict(zip(self._evaluated, self._summed(list(self._evaluated.values())), strict=True))
-        output.metrics[f"{metric_key_prefix}_loss"] = totals["loss"] / totals["trained_tokens"]
+        output.metrics[f"{metric_key_prefix}_loss"] = totals["loss"] / totals[self._averaged_over]
         output.metrics[f"{metric_key_prefix}_samples"] = int(totals["samples"])
         return output._replace(num_samples=int(totals["samples"]))

@@ -1,22 +1,25 @@
-"""TRL's SFTTrainer, for packs."""
+"""TRL's SFTTrainer and DPOTrainer, for packs."""
 
 import copy
 from typing import Any
+from unittest import mock
 
 from mmprep.errors import UsageError
-from mmprep.integrations._checks import report_fixed
+from mmprep.integrations._checks import check_packs, refuse_settings, report_fixed
 from mmprep.integrations._hooks import changed_settings
-from mmprep.integrations._loading import Packs
+from mmprep.integrations._loading import COUNTS, Packs
 from mmprep.integrations._training import PackTraining as _PackTraining
 from mmprep.runtime.samples import single_pack
 
 try:
     from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+    from mmprep.integrations._pair_rows import PairRows, WeightedMeans
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}. Install TRL with: pip install 'mmprep[trl]'", name=error.name) from error
 
-__all__ = ["PackSFTTrainer"]
+__all__ = ["PackDPOTrainer", "PackSFTTrainer"]
 
 # TRL's settings that the shards have fixed, each with the recipe's key that decides in its place.
 _FIXED = {
@@ -30,6 +33,10 @@ _FIXED = {
     "assistant_only_loss": "prompt.train_on",
     "completion_only_loss": "prompt.train_on",
     "dataset_text_field": "",
+}
+_REFUSED_IN_DPO = {
+    "precompute_ref_log_probs": "To do without a second model in memory, train an adapter with peft_config.",
+    "use_liger_kernel": "TRL's own fused head already does without the logits.",
 }
 
 
@@ -46,17 +53,9 @@ class PackSFTTrainer(_PackTraining, SFTTrainer):
         *more: Any,
         **keywords: Any,
     ) -> None:
-        if not isinstance(train_dataset, Packs):
-            raise TypeError("train_dataset must be an mmprep.PackedDataset or MixedDataset")
         if data_collator not in (None, single_pack) or keywords.get("formatting_func"):
             raise UsageError("A pack is a finished batch. Give no data_collator and no formatting_func.")
-        if args is not None and not isinstance(args, SFTConfig):
-            raise TypeError("args must be a trl.SFTConfig, which takes all that TrainingArguments does")
-        args = SFTConfig("trainer_output") if args is None else copy.copy(args)
-        given = changed_settings(args, _FIXED)
-        report_fixed(given, _FIXED, train_dataset)
-        for name in given:
-            setattr(args, name, SFTConfig.__dataclass_fields__[name].default)
+        args = _without_fixed_settings(args, SFTConfig, train_dataset)
         args.dataset_kwargs = {"skip_prepare_dataset": True}
         # SFTTrainer takes only a table, and looks at its first row. The packs take its place afterwards.
         table = Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
@@ -71,3 +70,91 @@ class PackSFTTrainer(_PackTraining, SFTTrainer):
             if "num_tokens" in metrics:
                 metrics["num_tokens"] = [self._progress.seen["tokens"]]
         super().log(logs, *args, **kwargs)
+
+
+class PackDPOTrainer(_PackTraining, DPOTrainer):
+    """It takes DPOTrainer's arguments, with a `PackedDataset` or a `MixedDataset` of pairs as each dataset."""
+
+    _takes_pairs = True
+    _averaged_over = "samples"
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Packs | None = None,
+        eval_dataset: Packs | dict[str, Packs] | None = None,
+        *more: Any,
+        **keywords: Any,
+    ) -> None:
+        if data_collator not in (None, single_pack):
+            raise UsageError("A pack is a finished batch. Give no data_collator.")
+        args = _without_fixed_settings(args, DPOConfig, train_dataset)
+        refuse_settings(args, _REFUSED_IN_DPO)
+        check_packs(train_dataset, "train_dataset", model, None, pairs=True)  # before two models are loaded
+        table = Dataset.from_dict({"prompt_ids": [[0]]})  # DPOTrainer too takes only a table.
+        held_out = None if eval_dataset is None else table
+        super().__init__(model, ref_model, args, single_pack, table, held_out, *more, **keywords)
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        if self.compute_metrics is not None:
+            raise UsageError(
+                "compute_metrics does not work with packs of pairs. Remove it, and call "
+                "mmprep.sequence_log_probs on the model's logits in a callback."
+            )
+        if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
+            raise UsageError("A learned prompt would stand before a pack, and not before each sequence. Use LoRA.")
+        self._means: dict[str, WeightedMeans] = {}
+        self._is_counted = True  # False for a pack that only fills a step of an evaluation
+
+    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+        return dataset
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        rows, mode = PairRows(inputs), "train" if self.model.training else "eval"
+        if not self._metrics[mode]:  # TRL has logged them.
+            self._means[mode] = WeightedMeans(self._summed)
+        self._metrics[mode].clear()
+        # The ranks have different numbers of pairs, which cannot be gathered. So TRL measures this rank's pack alone.
+        with (
+            rows.running_on(*(each for each in (self.model, self.ref_model) if each is not None)),
+            mock.patch.multiple(self.accelerator, gather=_as_it_is, gather_for_metrics=_as_it_is),
+        ):
+            result = super().compute_loss(model, rows.inputs(), return_outputs)
+        own = {name: values[0] for name, values in self._metrics[mode].items()}
+        means = self._means[mode].add(own, [rows.weight_of(name) * self._is_counted for name in own])
+        means["num_tokens"] = self._progress.seen["tokens"]
+        self._metrics[mode].update({name: [mean] for name, mean in means.items()})
+        return result
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        self._is_counted = inputs[COUNTS]["samples"] > 0
+        try:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        finally:
+            self._is_counted = True
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._metrics["eval"].clear()  # `predict` logs nothing, and so leaves its own behind.
+        return super().evaluation_loop(*args, **kwargs)
+
+
+def _as_it_is(values: Any) -> Any:
+    return values
+
+
+def _without_fixed_settings(args: Any, kind: Any, packs: Any) -> Any:
+    """Report the settings that the shards have fixed, and return a copy of `args` with those at their defaults."""
+    if not isinstance(packs, Packs):
+        raise TypeError("train_dataset must be an mmprep.PackedDataset or MixedDataset")
+    if args is not None and not isinstance(args, kind):
+        raise TypeError(f"args must be a trl.{kind.__name__}, which takes all that TrainingArguments does")
+    args = kind("trainer_output") if args is None else copy.copy(args)
+    given = changed_settings(args, _FIXED)
+    report_fixed(given, _FIXED, packs)
+    for name in given:
+        setattr(args, name, kind.__dataclass_fields__[name].default)
+    return args

@@ -106,7 +106,7 @@ class PackedDataset(Dataset[Batch]):
 
     def pair(self, sample: int) -> tuple[Batch, Batch]:
         """Return the chosen and the rejected side of a preference pair, each as `sample` gives a conversation."""
-        if len(self._split.task.sequence_names) != 2:
+        if not self._split.holds_pairs:
             task = self._split.layout.task
             raise DatasetError(f'This dataset\'s task is "{task}". Build it with --set task=preference.')
         chosen, rejected = self._split.sequences(sample)

@@ -49,6 +49,12 @@ class MixedDataset(ConcatDataset[Batch]):
                     f"{first.reader.folder.location} and {stored.reader.folder.location} were built for different "
                     f"{'' if same_model else 'model families and '}tokenizers. Build both with the same --model."
                 )
+            if stored.holds_pairs != first.holds_pairs:
+                raise DatasetError(
+                    f'{first.reader.folder.location} has the task "{first.layout.task}", and '
+                    f'{stored.reader.folder.location} "{stored.layout.task}". Pairs need a loss of their own, so mix '
+                    "them only with pairs."
+                )
         shares = np.array([len(dataset) for dataset in datasets] if weights is None else weights, float)
         if len(shares) != len(datasets) or not (shares.min() >= 0 and 0 < shares.sum() < math.inf):
             raise ValueError(

@@ -18,7 +18,8 @@ class SampleDataset(Dataset[dict[str, Any]]):
 
     An item holds the row's other fields, its `index`, `id` and `group`, and for the task "prompt" its
     `ground_truth`, `raw_prompt_ids` and `multi_modal_data`. Batches are padded to the longest sample, or to `pad_to`.
-    Their pixels are normalised, whatever the dataset's `pixels`.
+    Their pixels are normalised, whatever the dataset's `pixels`. Of preference pairs, a batch has a row for each
+    chosen side and then one for each rejected side, and its lists have an entry for each pair.
     """
 
     def __init__(self, dataset: PackedDataset, *, pad_to: int | Literal["seq_len"] | None = None) -> None:

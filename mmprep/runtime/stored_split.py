@@ -43,6 +43,10 @@ class StoredSplit:
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredSplit, (self.reader.folder.location, self.reader.version.fingerprint, self.options)
 
+    @property
+    def holds_pairs(self) -> bool:
+        return len(self.task.sequence_names) == 2
+
     def table(self, noun: Literal["sample", "pack"]) -> IndexTable:
         return self.reader.tables[f"{noun}s/{self.options.split}"]
 

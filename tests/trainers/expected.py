@@ -33,3 +33,25 @@ def plain_loss(network, dataset):
 
 def gradient_norm(network):
     return torch.cat([each.grad.flatten() for each in network.parameters() if each.grad is not None]).norm().item()
+
+
+@torch.no_grad()
+def moved(network):
+    """Return the model with seeded noise on its weights, as a reference model that differs from the policy."""
+    generator = torch.Generator().manual_seed(0)
+    for weights in network.parameters():
+        weights += 0.01 * torch.randn(weights.shape, generator=generator)
+    return network
+
+
+@torch.no_grad()
+def plain_dpo(policy, reference, dataset, beta=0.1):
+    """Return DPO's means over a dataset's pairs, from each model's own loss on each side alone."""
+    sides = [side for number in range(dataset.samples.num_rows) for side in dataset.pair(number)]
+    ours, theirs = (
+        torch.stack([-network(**side).loss * (side["labels"] >= 0).sum() for side in sides]).view(-1, 2)
+        for network in (policy, reference)
+    )
+    chosen, rejected = (beta * (ours - theirs)).T
+    found = {"loss": -torch.nn.functional.logsigmoid(chosen - rejected), "rewards/margins": chosen - rejected}
+    return {name: float(values.mean()) for name, values in (found | {"logps/chosen": ours[:, 0]}).items()}
