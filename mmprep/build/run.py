@@ -5,6 +5,7 @@ import time
 import uuid
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import cache
 
 from mmprep.build import estimate, guards, history
 from mmprep.build.options import BuildOptions
@@ -30,7 +31,7 @@ from mmprep.store.gc import collect, prune_work
 from mmprep.store.media_writer import recover_open_shards
 from mmprep.store.version import Version
 from mmprep.store.warnings import warning_examples
-from mmprep.text.settings import TokenizerInfo, TokenSettings
+from mmprep.text.settings import TokenSettings
 from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.files import Files
 from mmprep.work.items import Items
@@ -116,20 +117,27 @@ class _Run:
 
     def through_stages(self) -> Summary:
         context, options = self._context, self._options
-        checkpoint = None if options.until == "decode" else self._settings.checkpoint
+        divides = context.task.divides_by_tokens
+        checkpoint = None if options.until == "decode" and not divides else self._settings.checkpoint
         named = [files.path for files in self._settings.sources]
         named += [root for source in context.recipe.sources for root in source.media_roots]
         search = media_search(context, options.media_roots, [*named, options.out])
         with tokenizer_export(context, checkpoint) as wait_for_tokenizer:
+
+            @cache
+            def token_settings() -> TokenSettings:
+                template = self._settings.chat_template
+                return TokenSettings.of(context.recipe, context.family, wait_for_tokenizer(), template)
+
             rows = read(context, self._settings.sources, limit=options.limit)
             with probe(context, rows, search) as files:
-                ledger = Ledger(plan(context, rows, files))
+                ledger = Ledger(plan(context, rows, files, token_settings() if divides else None))
                 self._hashes |= {"the manifest": rows.content_hash, "the set of media files": files.content_hash}
                 try:
                     self._check_rejects(ledger)  # before hours of decoding
                     items = None if options.dry_run else self._decode(files, ledger)
                     if options.until != "decode":
-                        self._from_tokenize(files, ledger, items, wait_for_tokenizer())
+                        self._from_tokenize(files, ledger, items, token_settings())
                 except TooManyRejects as refusal:
                     self._summary.error = f"{refusal} Nothing was published."
         return self._finish(ledger)
@@ -146,12 +154,9 @@ class _Run:
         self._check_rejects(ledger)
         return items
 
-    def _from_tokenize(
-        self, files: Files, ledger: Ledger, items: Items | None, tokenizer: TokenizerInfo | None
-    ) -> None:
+    def _from_tokenize(self, files: Files, ledger: Ledger, items: Items | None, token_settings: TokenSettings) -> None:
         """Run the stages from tokenize on. A dry run has no `items`, and estimates in place of publishing."""
         context, settings, until = self._context, self._settings, self._options.until
-        token_settings = TokenSettings.of(context.recipe, context.family, tokenizer, settings.chat_template)
         tokens = self._tokenize(ledger, token_settings)
         if until == "tokenize":
             return

@@ -35,6 +35,11 @@ from mmprep.tasks.choosing import refuse_other_tasks_keys, resolve_task
 from mmprep.tasks.registry import TASKS
 from mmprep.text.template import compile_chat_template, uses_date
 
+_PLAIN_TEMPLATE = (
+    "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -102,13 +107,13 @@ def resolve_settings(
     if base := checkpoints[model].base:
         reporter.note(f"It is an adapter of {base}.")
     family = choose_family(given, checkpoints)
-    template = given.prompt.chat_template or family.chat_template(checkpoints[model])
-    if template is None:
-        raise UsageError(f"{model} has no chat template. Give one with --set prompt.chat_template=FILE.jinja.")
+    template = _chat_template(given, family, checkpoints[model], model)
     compile_chat_template(template)
     date = given.prompt.date or _default_date(template, previous, last)
     dated = replace(given, prompt=replace(given.prompt, date=date))
     family, trials = tried(family, dated, checkpoints[model], template, last, executor, reporter)
+    if not TASKS[given.task].uses_chat_template and not (family.trial and family.kinds):
+        template = ""
     for note in family.notes():
         reporter.note(note)
     task, recipe = resolve_task(dated, family)
@@ -118,6 +123,24 @@ def resolve_settings(
     return Settings(
         given, recipe, sources, transform, task, family, checkpoints[model], template, folders, commits, trials
     )
+
+
+def _chat_template(recipe: Recipe, family: Family, checkpoint: Checkpoint, model: str) -> str:
+    """A task that renders no template needs one only for a family that learns from it how media is written."""
+    template = recipe.prompt.chat_template or family.chat_template(checkpoint)
+    fix = "Give one with --set prompt.chat_template=FILE.jinja"
+    if TASKS[recipe.task].uses_chat_template:
+        if template is None:
+            raise UsageError(f"{model} has no chat template. {fix}, or pack documents with --set task=pretrain.")
+        return template
+    if family.trial is None:
+        if recipe.prompt.chat_template:
+            raise UsageError(f'The task "{recipe.task}" uses no chat template. Remove prompt.chat_template.')
+        return ""
+    if template is None and checkpoint.has_processor:
+        cause = f"{model} has no chat template, and only that says which tokens belong around its media"
+        raise UsageError(f"{cause}. {fix}, such as that of its instruct model. No text is passed through it.")
+    return template or _PLAIN_TEMPLATE
 
 
 def _revisions(previous: Version | None, last: LastBuild) -> dict[str, str]:

@@ -108,7 +108,7 @@ def place_media(draft: Draft, row: Row, settings: ParseSettings) -> Tagged:
     if not media:
         refuse_media_in_text(draft.turns, row)
     if settings.with_audio:
-        media = _with_audio_tracks(turns, media)
+        media = with_audio_tracks(turns, media)
     if any(weight not in (0, 1) for turn in draft.turns if turn.role == "assistant" for weight in turn.weights):
         message = "a turn has a loss weight other than 0 or 1; it is trained on in full"
         warnings.append(SampleWarning(WarningCode.WEIGHT_ROUNDED, message))
@@ -116,7 +116,7 @@ def place_media(draft: Draft, row: Row, settings: ParseSettings) -> Tagged:
     return Tagged(ParsedRow(content, media, warnings, draft.assumed), listed_images)
 
 
-def _with_audio_tracks(turns: list[Turn], media: list[MediaRef]) -> list[MediaRef]:
+def with_audio_tracks(turns: list[Turn], media: list[MediaRef]) -> list[MediaRef]:
     """Put each video's audio right after it."""
     extended: list[MediaRef] = []
     numbers = []

@@ -105,6 +105,12 @@ class Pair(Struct, omit_defaults=True):
     has_same_media: bool = True  # on both sides; it is known once the files are
 
 
+class Document(Struct):
+    """This is the content of a row for pre-training. As for a `Conversation`, its encoding may decide its split."""
+
+    parts: list[str | int]  # text, or the number of one of the row's media
+
+
 class Transcript(Struct, omit_defaults=True):
     """This is the content of a speech sample, whose one media item is the audio."""
 

@@ -56,7 +56,7 @@ def pair_media(
             is_meant = any(re.search(_PLACED % (kind, kind), t) for draft in drafts for t in _texts(draft))
             cause = f"{'a' if kind == 'video' else 'an'} <{kind}> tag but no {kind}"
             mismatch(WarningCode.TAG_WITHOUT_MEDIA if is_meant else None, cause, fix, f"it stays as text. {fix}")
-    if written_tags:
+    if written_tags and meaning:
         for draft in drafts:
             _split_tags(draft, meaning)
 

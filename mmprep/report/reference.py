@@ -23,10 +23,11 @@ from mmprep.inputs.reading import read_records
 from mmprep.inputs.records import Record, row_hash
 from mmprep.inputs.sources import SOURCE_NAME, source_as_stored
 from mmprep.inputs.transform import read_transform
-from mmprep.manifest.parsed import Conversation, MediaRef, ParsedRow
+from mmprep.manifest.parsed import Conversation, Document, MediaRef, ParsedRow
 from mmprep.manifest.settings import ParseSettings
 from mmprep.packing.order import permutation
 from mmprep.recipe.schema import Recipe
+from mmprep.report.documents import check_document
 from mmprep.report.findings import Evidence, Finding, MismatchError
 from mmprep.report.input_checks import PixelMismatchError, check_inputs, cut_like, unshifted
 from mmprep.report.media_checks import MediaCheck, blank_media
@@ -165,6 +166,11 @@ class Comparison:
     ) -> None:
         text = check_text(source, parsed)
         check = MediaCheck(self._reference, sample.warnings, self._min_decibels, evidence, files)
+        if isinstance(parsed.content, Document):
+            arguments = (parsed, self._reference, check, self._min_decibels, evidence)
+            inputs = check_document(sample.dataset, sample.number, *arguments)
+            sample.packs.check(sample.row["pack"], sample.sequence, inputs, evidence)
+            return
         parsed, kept = self._stored_part(sample, parsed)
         media = [self._stand_in(ref) for ref in parsed.media[: kept.start]]
         for ref, number in zip(parsed.media[kept.start : kept.stop], sample.sequence.media, strict=True):

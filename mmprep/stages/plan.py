@@ -1,7 +1,7 @@
 """The plan stage takes `Rows` and `Files`, and makes `Plans`: which frames of which file each entry wants."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -21,18 +21,32 @@ from mmprep.store.cache import Memo
 from mmprep.store.codecs.registry import CODECS, encoding_for, encoding_key
 from mmprep.store.folder import Folder
 from mmprep.store.tables import list_offsets, read_table, table_of, write_table
-from mmprep.tasks.base import Planned
+from mmprep.tasks.base import PartLimits, Planned
 from mmprep.tasks.registry import TASKS
+from mmprep.text.settings import TokenSettings
 from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.files import FileFacts, Files
 from mmprep.work.plans import ENTRIES, Plans
 from mmprep.work.rows import Rows
 from mmprep.work.splits import split_point_of
+from mmprep.work.text_encoders import text_encoder
 
 
-def plan(context: Context, rows: Rows, files: Files) -> Plans:
-    """Plan each fragment of rows, unless an earlier build has planned it with the same files and settings."""
+class _Division(NamedTuple):
+    """The plans of a task that divides rows by their tokens also depend on this."""
+
+    token_settings: bytes
+    limits: PartLimits
+
+
+def plan(context: Context, rows: Rows, files: Files, token_settings: TokenSettings | None = None) -> Plans:
+    """Plan each fragment of rows, unless an earlier build has planned it with the same files and settings.
+
+    `token_settings` are given for a task that divides rows by their tokens.
+    """
     memo, settings = Memo(context.folder, "plans"), PlanSettings.of(context.recipe, context.family)
+    limits = PartLimits(context.recipe.pack.capacity, context.recipe.pack.max_visual_tokens)
+    division = None if token_settings is None else _Division(msgspec.msgpack.encode(token_settings), limits)
     digests = files.table.column("digest")
     names: dict[int, str] = {}
 
@@ -41,12 +55,14 @@ def plan(context: Context, rows: Rows, files: Files) -> Plans:
             mentioned = files.file_of_mention[rows.mentions.span(number)]
             files_digest = checksum(digests[mentioned].tobytes())
             key = key_of(ALGORITHMS["plan"], ALGORITHMS["decode"], settings, rows_name, files_digest)
+            if division is not None:
+                key = key_of(key, ALGORITHMS["tokenize"], division)
             if name := memo.get(key):
                 names[number] = name
                 continue
             needed, facts_of_mention = np.unique(mentioned, return_inverse=True)
             facts = files.table.take(needed, FileFacts._fields)
-            arguments = (rows_name, settings, ALGORITHMS["decode"], facts, facts_of_mention)
+            arguments = (rows_name, settings, ALGORITHMS["decode"], facts, facts_of_mention, division)
             yield Job(_plan_fragment, (context.folder, memo.prefix(key), *arguments), label=number)
 
     row_counts = np.diff(rows.table.offsets).tolist()
@@ -69,9 +85,11 @@ def _plan_fragment(
     decode_algorithm: int,
     facts: pa.Table,
     facts_of_mention: np.ndarray,
+    division: _Division | None,
 ) -> str:
     distinct_facts = list(map(FileFacts, *facts.to_pydict().values()))
-    planner = _Planner(settings, decode_algorithm, [distinct_facts[place] for place in facts_of_mention.tolist()])
+    mentioned = [distinct_facts[place] for place in facts_of_mention.tolist()]
+    planner = _Planner(folder, settings, decode_algorithm, mentioned, division)
     rows = read_table(folder, rows_name)
     first_mentions = list_offsets(rows["mentions"]).tolist()
     entries = []
@@ -91,7 +109,15 @@ def _rejected(error: RowError) -> dict[str, Any]:
 class _Planner:
     """This gives the task a sample's probed media, and turns the task's answer into rows of `ENTRIES`."""
 
-    def __init__(self, settings: PlanSettings, decode_algorithm: int, facts: list[FileFacts]) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        settings: PlanSettings,
+        decode_algorithm: int,
+        facts: list[FileFacts],
+        division: _Division | None,
+    ) -> None:
+        self._folder, self._division = folder, division
         self._settings, self._decode_algorithm = settings, decode_algorithm
         self._task, self._family = TASKS[settings.task], family_from_settings(settings.family)
         self._facts = facts  # for each mention of the fragment
@@ -104,6 +130,9 @@ class _Planner:
             self._check_kinds(parsed.media)
             media = self._probed_media(parsed.media, first_mention, warnings)
             by_part = self._task.plan(parsed.content, media, self._family, self._settings)
+            if self._division is not None and isinstance(whole := by_part[0], Planned):
+                text = text_encoder(self._folder.location, self._division.token_settings)
+                by_part = dict(enumerate(self._task.divide(whole, text, self._division.limits)))
         except RowError as error:
             return {0: _rejected(error)}
         split_point = self._split_point(parsed, first_mention)

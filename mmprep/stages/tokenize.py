@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import msgspec
 import numpy as np
+import pyarrow.compute as pc
 
 from mmprep.codes import Reason
 from mmprep.errors import BuildError, RowError
@@ -18,17 +18,17 @@ from mmprep.media.types import Plan, decode_plan
 from mmprep.store import schemas
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
-from mmprep.store.folders import open_folder
 from mmprep.store.tables import KEY_DTYPE, mixed_keys, read_table, table_of, windows, write_table
 from mmprep.tasks.base import Task
 from mmprep.tasks.registry import TASKS
 from mmprep.text.encoded import Encoded
 from mmprep.text.encoder import TextEncoder
 from mmprep.text.settings import TokenSettings
-from mmprep.text.tokenizer import Tokenizer, TooManyTokens
+from mmprep.text.tokenizer import TooManyTokens
 from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.ledger import Ledger
 from mmprep.work.plans import Plans
+from mmprep.work.text_encoders import text_encoder
 from mmprep.work.tokens import TOKENS, Tokens
 
 _BATCH = 256
@@ -128,15 +128,6 @@ def _halves(job: Job) -> list[Job]:
 # What follows runs in a worker.
 
 
-@lru_cache(1)
-def _text_encoder(location: str, encoded_settings: bytes) -> TextEncoder:
-    """Loading a tokenizer takes longer than most jobs, so a worker keeps it."""
-    settings = msgspec.msgpack.decode(encoded_settings, type=TokenSettings)
-    info = settings.tokenizer
-    tokenizer = None if info is None else Tokenizer(open_folder(location).read(info.file).decode(), info)
-    return TextEncoder(settings, tokenizer)
-
-
 def _tokenize_entries(
     folder: Folder,
     encoded_settings: bytes,
@@ -147,12 +138,14 @@ def _tokenize_entries(
     keys: bytes,
 ) -> None:
     """Add the entries at `places` of one fragment to the cache. `keys` holds 16 bytes for each."""
-    text = _text_encoder(folder.location, encoded_settings)
+    text = text_encoder(folder.location, encoded_settings)
     if text.settings.tokenizer is not None:
         text.tokenizer.max_tokens = max_tokens
     task = TASKS[text.settings.task]
     entries = read_table(folder, entries_name).select(["row", "requests", "content"]).take(places)
-    entries = entries.append_column("parsed", read_table(folder, rows_name)["parsed"].take(entries["row"]))
+    # A row may be huge and have thousands of entries, so it is copied only for those with no content of their own.
+    rows = pc.if_else(entries["content"].is_null(), entries["row"], None)
+    entries = entries.append_column("parsed", read_table(folder, rows_name)["parsed"].take(rows))
     records: list[dict[str, Any]] = []
     waiting_tokens = 0
     for batch in windows(len(entries), _BATCH):

@@ -61,6 +61,13 @@ class SequenceSpan(NamedTuple):
     media: slice
 
 
+class PartLimits(NamedTuple):
+    """One sample may hold this much."""
+
+    tokens: int
+    visual_tokens: int | None
+
+
 class Task(ABC, Generic[Content]):
     """A task has no state. `parse`, `plan` and `encode` run in a build's workers, and `collate` in the loader."""
 
@@ -76,6 +83,8 @@ class Task(ABC, Generic[Content]):
         "",
     )  # of the sequences that one sample holds, which never see each other
     has_varied_shapes: ClassVar[bool] = False  # whether `Planned.shape_key` keeps some samples from sharing a batch
+    uses_chat_template: ClassVar[bool] = True
+    divides_by_tokens: ClassVar[bool] = False  # whether the plan stage waits for the tokenizer, and calls `divide`
     ends_with_generation_prompt: ClassVar[bool] = False
     unit: ClassVar[str] = "token"  # what a sample's length counts
     overlong_fix: ClassVar[str] = "Raise --seq-len"
@@ -98,6 +107,10 @@ class Task(ABC, Generic[Content]):
         """Return the samples to make of a row, by their `part`. By default that is one, with the family's plans."""
         plans, warnings = plan_media(family, settings, media)
         return {0: Planned(content, media, plans, warnings + source_warnings(media))}
+
+    def divide(self, whole: Planned, text: TextEncoder, limits: PartLimits) -> list[Planned]:
+        """Return the samples to make of the one that `plan` gave, where it takes the row's tokens to tell."""
+        return [whole]
 
     @abstractmethod
     def encode(self, content: Any, plans: Sequence[Plan], text: TextEncoder) -> Encoded:

@@ -13,6 +13,7 @@ TASKS: Registry["Task[Any]"] = Registry(
         "sft": "mmprep.tasks.sft:SFT",
         "prompt": "mmprep.tasks.prompt:PROMPT",
         "preference": "mmprep.tasks.preference:PREFERENCE",
+        "pretrain": "mmprep.tasks.pretrain:PRETRAIN",
         "asr": "mmprep.tasks.asr:ASR",
         "clips": "mmprep.tasks.clips:CLIPS",
     },

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from mmprep.families.registry import family_from_settings
 from mmprep.text.chat import ChatEncoder
+from mmprep.text.document import DocumentEncoder
 from mmprep.text.guard import Guard
 from mmprep.text.settings import TokenSettings
 
@@ -34,3 +35,8 @@ class TextEncoder:
     def chat(self) -> ChatEncoder:
         """This encodes conversations."""
         return ChatEncoder(self.tokenizer, self.family, self.settings)
+
+    @cached_property
+    def document(self) -> DocumentEncoder:
+        """This encodes documents."""
+        return DocumentEncoder(self.tokenizer, self.family, self.settings)

@@ -68,7 +68,7 @@ class Renderer:
         rendered = Rendered(text, trained=labels.trained, untrained=labels.untrained, warnings=warnings)
         if labels.unended:
             self._add_end_tokens(rendered, labels.unended)
-        _expand(rendered, expansions)
+        expand_media(rendered, expansions)
         return rendered
 
     def with_generation_prompt(self, conversation: Conversation, plans: Sequence[Plan], prefix: str) -> Rendered:
@@ -77,7 +77,7 @@ class Renderer:
         text, _, warnings = self._written(conversation, expansions, is_prompt=True)
         closing = self.delimiters.generation_prompt_start(text)
         rendered = Rendered(text + prefix, text + prefix, closing=closing, warnings=warnings)
-        _expand(rendered, expansions)
+        expand_media(rendered, expansions)
         return rendered
 
     def _written(
@@ -232,7 +232,7 @@ def _is_all_text(turn: Turn, expansions: list[list[Expansion]]) -> bool:
     return all(each.part["type"] == "text" for part in turn.parts if isinstance(part, int) for each in expansions[part])
 
 
-def _expand(rendered: Rendered, expansions: list[list[Expansion]]) -> None:
+def expand_media(rendered: Rendered, expansions: list[list[Expansion]]) -> None:
     """Put each media item's tokens in the place of what the template wrote for it."""
     written, edits, at = rendered.text, [], 0
     for number, group in enumerate(expansions):

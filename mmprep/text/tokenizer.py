@@ -41,7 +41,9 @@ class Tokenizer:
         self._definition = definition
         self._plain = tokenizers.Tokenizer.from_str(definition)
         self._plain.post_processor = None  # It would trim offsets. `info` holds the tokens that it adds.
-        self.added_tokens = [token.content for token in self._plain.get_added_tokens_decoder().values()]
+        added = self._plain.get_added_tokens_decoder().values()
+        self.added_tokens = [token.content for token in added]
+        self.special_tokens = [token.content for token in added if token.special]
 
     @cached_property
     def _guarded(self) -> tokenizers.Tokenizer:

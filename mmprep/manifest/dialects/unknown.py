@@ -9,6 +9,8 @@ from mmprep.manifest.captions import CAPTION_KEYS
 from mmprep.manifest.media_values import media_in
 from mmprep.manifest.row import Row
 
+DOCUMENT_FIX = "To train on all of it as a document, use --set task=pretrain."
+
 
 def unknown_shape(row: Row, shapes: list[tuple[str, ...]]) -> RowError:
     """Return the reject. A mapping is suggested later, and only one that is seen to work."""
@@ -31,6 +33,8 @@ def unknown_shape(row: Row, shapes: list[tuple[str, ...]]) -> RowError:
     fix = "Rename its fields."
     if any(media_in(key, value) for key, value in values.items()) and values.keys().isdisjoint(CAPTION_KEYS):
         fix = 'Rename its fields; or if its caption is empty or missing, add one as "text".'
+    if isinstance(values.get("text"), str):
+        fix += f" {DOCUMENT_FIX}"
     return RowError(Reason.UNKNOWN_SHAPE, f"the keys {found} fit no known shape. The nearest is {nearest}. {fix}")
 
 

@@ -1,0 +1,110 @@
+"""Pre-training trains on all the text of a document. One that is longer than a pack becomes several samples."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import pairwise
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from mmprep.errors import RowError, UsageError
+from mmprep.families.base import TOKEN_TYPES, Family
+from mmprep.families.batch_formats import TransformersFormat
+from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
+from mmprep.manifest import documents
+from mmprep.manifest.parsed import Document, ParsedRow
+from mmprep.manifest.row import Row
+from mmprep.manifest.settings import ParseSettings
+from mmprep.media.types import Plan
+from mmprep.recipe.schema import Recipe
+from mmprep.tasks.base import PartLimits, Planned, Task
+from mmprep.tasks.chat import ChatTask
+from mmprep.text.document import Run, part_edges
+from mmprep.text.encoded import Details, Encoded
+from mmprep.text.encoder import TextEncoder
+
+_CHAT_KEYS = ("template", "response_prefix", "caption_question")
+
+
+class Part(Struct):
+    """This is a stretch of a document's tokens. Its runs count tokens and media from its own first."""
+
+    ids: bytes  # int32
+    trained: bytes  # bool
+    runs: list[Run]
+    first_token: int
+    document_tokens: int
+
+
+class PartDetails(Details):
+    first_token: int  # where the sample starts in its document
+    document_tokens: int
+
+
+class Pretrain(Task[Document]):
+    content_type = Document
+    planned_type = Part
+    details_type = PartDetails
+    field_names = documents.FIELD_NAMES
+    default_model = ChatTask.default_model
+    batch_formats = (TransformersFormat,)
+    can_pack = True
+    uses_chat_template = False
+    divides_by_tokens = True
+    overlong_fix = "A media item is never cut. Raise --seq-len, or shrink it with image.max_pixels or video.max_frames"
+
+    def resolve(self, recipe: Recipe) -> Recipe:
+        if recipe.pack.overlong in ("left", "right"):
+            raise UsageError("A long document goes on in further samples, and is never cut. Remove pack.overlong.")
+        if recipe.chunks.is_set:
+            raise UsageError("[chunks] works on conversations, and not on documents. Remove it.")
+        if key := next((key for key in _CHAT_KEYS if getattr(recipe.prompt, key)), None):
+            raise UsageError(f"prompt.{key} works on conversations, and not on documents. Remove it.")
+        if recipe.video.preprocessed == "only":
+            raise UsageError("A document's videos are always decoded. Remove video.preprocessed.")
+        return recipe
+
+    def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Document]:
+        return documents.read_document(row, settings)
+
+    def plan(
+        self, content: Document, media: list[Probed], family: Family, settings: PlanSettings
+    ) -> dict[int, Planned | RowError]:
+        """Plan the whole document, without media that was left out, such as the audio track of a silent video."""
+        plans, warnings = plan_media(family, settings, media)
+        numbers = {item.number: number for number, item in enumerate(media)}
+        kept = [part for part in content.parts if isinstance(part, str) or part in numbers]
+        document = Document([part if isinstance(part, str) else numbers[part] for part in kept])
+        return {0: Planned(document, media, plans, warnings + source_warnings(media))}
+
+    def divide(self, whole: Planned, text: TextEncoder, limits: PartLimits) -> list[Planned]:
+        tokens = text.document.encode(whole.content, whole.plans)
+        is_visual = [plan.kind != "audio" for plan in whole.plans]
+        parts = []
+        for start, stop in pairwise(part_edges(tokens, is_visual, limits.tokens, limits.visual_tokens)):
+            own = slice(*(bisect_left(tokens.media, edge, key=itemgetter(0)) for edge in (start, stop)))
+            own_runs = slice(*(bisect_left(tokens.runs, edge, key=attrgetter("start")) for edge in (start, stop)))
+            runs = [Run(run.start - start, run.length, run.number - own.start) for run in tokens.runs[own_runs]]
+            ids, trained = tokens.ids[start:stop].tobytes(), tokens.trained[start:stop].tobytes()
+            part, plans = Part(ids, trained, runs, start, len(tokens.ids)), whole.plans[own]
+            parts.append(Planned(part, whole.media[own], plans, whole.warnings, text.family.shape_key(plans)))
+        return parts
+
+    def encode(self, content: Part, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
+        encoded = Encoded.plain(np.frombuffer(content.ids, np.int32), media_count=len(plans))
+        encoded.trained[1:] = np.frombuffer(content.trained, bool)[1:]  # Nothing predicts a sample's first token.
+        for start, length, number in content.runs:
+            encoded.types[start : start + length] = TOKEN_TYPES[plans[number].kind]
+        if content.runs and text.family.position_rows:
+            runs = [(run.start, plans[run.number]) for run in content.runs]
+            encoded.positions = text.family.positions_of(encoded.ids, encoded.types, runs, plans)
+        encoded.details = PartDetails(content.first_token, content.document_tokens)
+        return encoded
+
+    def notes(self, details: PartDetails, plans: Sequence[Plan]) -> dict[str, Any]:
+        return {"document": f"{details.document_tokens:,} tokens; this sample starts at token {details.first_token:,}"}
+
+
+PRETRAIN = Pretrain()

@@ -1,0 +1,145 @@
+"""A document and its media plans become tokens with no chat template, and those are divided into parts that fit."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from mmprep.codes import Reason
+from mmprep.errors import RowError
+from mmprep.families.base import Expansion, Family
+from mmprep.manifest.parsed import Document
+from mmprep.media.types import Plan
+from mmprep.text.document_marks import end_of_document, wrapped
+from mmprep.text.guard import Guard
+from mmprep.text.long_text import WINDOW_CHARACTERS, tokens_with_spans
+from mmprep.text.render import Rendered, expand_media
+from mmprep.text.settings import TokenSettings
+from mmprep.text.template import ChatTemplate
+
+if TYPE_CHECKING:
+    from mmprep.text.tokenizer import Tokenizer
+
+
+class Run(NamedTuple):
+    """A run of media tokens belongs to the media item with this number."""
+
+    start: int
+    length: int
+    number: int
+
+
+class DocumentTokens(NamedTuple):
+    ids: np.ndarray  # int32
+    trained: np.ndarray  # bool
+    runs: list[Run]
+    media: list[tuple[int, int]]  # the tokens of each item, with all that the family writes around it
+
+
+class DocumentEncoder:
+    def __init__(self, tokenizer: "Tokenizer", family: Family, settings: TokenSettings) -> None:
+        self._tokenizer, self._family, self._settings = tokenizer, family, settings
+        named = tokenizer.info.special_tokens
+        special = [*tokenizer.special_tokens, *named.values()]
+        (self._end_id,) = tokenizer.ensure_tokens([end_of_document(named.get("eos_token"), special)])
+        self._guard = Guard([*family.control_texts(tokenizer.spell), *special])
+        self._pad_ids = tokenizer.ensure_tokens(family.pad_texts(tokenizer.spell))
+        self._placeholders: dict[str, str] = {}
+
+    def encode(self, document: Document, plans: Sequence[Plan]) -> DocumentTokens:
+        """Return all of a document's tokens: what the tokenizer puts first, its text and media, and the end token."""
+        expansions = self._family.expand_all(plans, self._tokenizer.spell)
+        rendered = self._render(document, expansions)
+        prefix = self._tokenizer.info.prefix_ids
+        body, spans = self._tokenize(rendered)
+        folded = np.concatenate([prefix, body, [self._end_id]]).astype(np.int32)
+
+        pads = np.flatnonzero(np.isin(body, self._pad_ids)) + len(prefix)
+        if len(pads) != len(rendered.runs):
+            cause = f"its text gives {len(pads)} media tokens where {len(rendered.runs)} belong"
+            raise RowError(Reason.PLACEHOLDER_MISMATCH, f"{cause}. Take the model's own media tokens out of it.")
+        repeats = np.ones(len(folded), np.int64)
+        repeats[pads] = [length for length, _ in rendered.runs]
+        ids, starts = np.repeat(folded, repeats), np.cumsum(repeats) - repeats
+        runs = [Run(start, *run) for start, run in zip(starts[pads].tolist(), rendered.runs, strict=True)]
+        for start, length, number in runs:
+            ids[start : start + length] = self._family.media_token_ids()[plans[number].kind]
+
+        media = [(start, stop) for start, stop in starts[spans + len(prefix)].tolist()]
+        trained = np.ones(len(ids), bool)
+        for start, stop in [(0, len(prefix)), *media]:
+            trained[start:stop] = False
+        return DocumentTokens(ids, trained, runs, media)
+
+    def _render(self, document: Document, expansions: list[list[Expansion]]) -> Rendered:
+        """Each item is expanded by itself, so that nothing is ever searched for in the row's own text."""
+        pieces, spans, runs, length = [], [], [], 0
+        for part in document.parts:
+            if isinstance(part, str):
+                piece = self._guard(part)
+            elif expansions[part]:
+                item = Rendered("".join(map(self._placeholder, expansions[part])))
+                expand_media(item, [expansions[part]])
+                piece = item.text
+                spans.append((length, length + len(piece)))
+                runs += [(count, part + owner) for count, owner in item.runs]
+            else:  # Its tokens lie among those of the item before it.
+                piece = ""
+                spans.append(spans[-1])
+            pieces.append(piece)
+            length += len(piece)
+        return Rendered("".join(pieces), media=spans, runs=runs)
+
+    def _tokenize(self, rendered: Rendered) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids, and for each item its first token and the one after its last."""
+        if not rendered.media and len(rendered.text) <= WINDOW_CHARACTERS:  # Most documents need no spans.
+            ids = np.array(self._tokenizer.encode(rendered.text, is_bounded=True).ids, np.int64)
+            return ids, np.empty((0, 2), np.int64)
+        ids, starts, ends = tokens_with_spans(self._tokenizer, rendered.text).T
+        spans = np.array(rendered.media, np.int64).reshape(-1, 2)
+        return ids, np.column_stack([np.searchsorted(ends, spans[:, 0], "right"), np.searchsorted(starts, spans[:, 1])])
+
+    def _placeholder(self, expansion: Expansion) -> str:
+        """A family's first marker has the tokens around an item. A family that cannot know them keeps a template."""
+        marker = expansion.markers[0]
+        if not self._settings.chat_template:
+            return marker
+        if marker not in self._placeholders:
+            text = {"type": "text", "text": "A"}
+            with_media, without = (
+                self._template.trial({"role": "user", "content": parts})
+                for parts in ([text, expansion.part, text], [text])
+            )
+            found = wrapped(marker, with_media=with_media, without=without, added_tokens=self._tokenizer.added_tokens)
+            self._placeholders[marker] = found or marker
+        return self._placeholders[marker]
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        settings = self._settings
+        return ChatTemplate(settings.chat_template, variables=self._tokenizer.info.special_tokens, date=settings.date)
+
+
+def part_edges(tokens: DocumentTokens, is_visual: Sequence[bool], max_tokens: int, max_visual: int | None) -> list[int]:
+    """Return where each part starts, and the document's length. Parts are as long as may be, and cut outside media.
+
+    An item that fits no part gets one of its own, which is rejected as any overlong sample is.
+    """
+    length = len(tokens.ids)
+    is_edge, visual = np.ones(length + 1, bool), np.zeros(length + 1, np.int64)
+    for start, stop in tokens.media:
+        is_edge[start + 1 : stop] = False
+    for run in tokens.runs:
+        visual[run.start + 1] = run.length * is_visual[run.number]
+    if length > 2 and max_tokens > 1 and is_edge[length - 2]:
+        is_edge[length - 1] = False  # Alone in a part, the end token would have nothing to be predicted from.
+    allowed = np.flatnonzero(is_edge)
+    visual_before = np.cumsum(visual)[allowed]
+    places = [0]
+    while (place := places[-1]) < len(allowed) - 1:
+        beyond = np.searchsorted(allowed, allowed[place] + max_tokens, "right")
+        if max_visual is not None:
+            beyond = min(beyond, np.searchsorted(visual_before, visual_before[place] + max_visual, "right"))
+        places.append(max(int(beyond) - 1, place + 1))
+    return allowed[places].tolist()
