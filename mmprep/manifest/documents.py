@@ -32,7 +32,8 @@ def read_document(row: Row, settings: ParseSettings) -> ParsedRow[Document]:
     else:
         draft = _draft(row)
         listed = listed_media(row, [draft])
-        place_own_media([draft], row, listed)
+        if draft.own_media or any(listed.values()):  # In plain text, <image>logo.png</image> is only XML.
+            place_own_media([draft], row, listed)
         (turn,), media, warnings = pair_media(
             [draft],
             listed,

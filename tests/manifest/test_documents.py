@@ -34,7 +34,7 @@ def test_shapes(row):
 
 
 def test_text_about_media_stays_text():
-    text = "Use <video> or <image> tags, or ![](a.png)."
+    text = "Use <video> or <image> tags, or ![](a.png), or <image>logo.png</image>."
     assert read({"text": text}).parsed.content.parts == [text]
     assert read({"texts": [text, "More.", None], "images": [None, None, "a.jpg"]}).parsed.content.parts == [
         f"{text}\n\nMore.",
