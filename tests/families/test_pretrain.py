@@ -95,7 +95,7 @@ def test_parts_joined_are_the_whole(make_builder, processor, pictures, drawn, se
             assert part["labels"][0].tolist() == [-100, *labels[1:]]
 
 
-def test_interleaved_documents(build, mixed_rows, pictures, model, checkpoint):
+def test_interleaved_documents(build, mixed_rows, pictures, model, checkpoint, monkeypatch):
     shutil.copytree(checkpoint("qwen3_vl"), base := build.folder / "base")
     (base / "chat_template.jinja").unlink()
     rows = [
@@ -112,6 +112,12 @@ def test_interleaved_documents(build, mixed_rows, pictures, model, checkpoint):
     assert joined(documents(dataset)[3]) == [*as_text, tokenizer.convert_tokens_to_ids(END)]
     assert_verified(build)
     assert "starts at token" in run("show", build.out, 1).stdout
+    monkeypatch.setattr("mmprep.report.whole_document.end_of_document", lambda *_: "<|im_end|>")
+    findings = Comparison(str(build.out), model=None, recipe_template=False).check(2)
+    assert {each.verdict for each in findings} == {"differs"}
+
+    dry = build.summary(rows, base, task="pretrain", seq_len=160, dry_run=True)
+    assert (dry.rows, dry.samples, dry.packs) == (len(rows), dataset.samples.num_rows, len(dataset))
 
     small = build(rows, base, task="pretrain", seq_len=70)  # The larger picture fits no pack.
     assert reasons(small)[1] == "overlong" and build.last.media_decoded == 0
