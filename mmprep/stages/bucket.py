@@ -63,7 +63,7 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
     _, shapes = np.unique(ledger.plans.entries.column("shape")[kept.entries], return_inverse=True)
     buckets = _combinations(kept.splits, kept.groups, shapes, length_buckets.bucket_numbers(kept.sizes, edges))
 
-    batches = padded_sizes = padding = None
+    batches = padded_sizes = padding = room = None
     if context.recipe.pack.layout == "padded":
         batches = _cached_batches(context, kept, buckets)
         is_batched = batches >= 0
@@ -75,6 +75,8 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
         kept, buckets, batches = kept.where(is_batched), buckets[is_batched], batches[is_batched]
         padded_sizes = length_buckets.padded_sizes(kept.aligned_sizes, batches)
         padding = float(1 - kept.sizes.sum() / padded_sizes.sum())
+        if len(context.task.sequence_names) > 1:
+            room = kept.aligned_sizes if settings.by != "duration" else _padded_rows(context.task, tokens, kept.entries)
 
     if settings.count == 1:  # One bucket would make a histogram of one bar.
         edges = np.linspace(kept.sizes.min(), kept.sizes.max(), 1 + min(_HISTOGRAM_BINS, len(np.unique(kept.sizes))))
@@ -89,6 +91,7 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
         batches=batches,
         histogram=length_buckets.histogram(kept.sizes, edges, padded_sizes),
         padding=padding,
+        room=room,
     )
 
 

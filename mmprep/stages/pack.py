@@ -32,7 +32,8 @@ def pack(recipe: Recipe, samples: Samples) -> Packs:
     by_pack, sample_counts = np.argsort(pack_of_sample, kind="stable"), np.bincount(pack_of_sample)
     offsets = offsets_of(sample_counts)
     if samples.batches is not None:
-        longest = np.maximum.reduceat(sizes[by_pack], offsets[:-1])
+        room = sizes if samples.room is None else samples.room
+        longest = np.maximum.reduceat(room[by_pack], offsets[:-1])
         slots = int((longest * sample_counts).sum())
     else:
         slots = count * recipe.pack.seq_len

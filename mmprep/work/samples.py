@@ -20,6 +20,7 @@ class Samples:
     batches: np.ndarray | None  # set for the padded layout
     histogram: list[dict[str, Any]]
     padding: float | None  # its share of the batches, in the unit of `bucket.by`
+    room: np.ndarray | None = None  # the tokens of each one's padded rows, if a sample has several
 
     def __len__(self) -> int:
         return len(self.entries)
