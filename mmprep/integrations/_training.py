@@ -133,7 +133,10 @@ class PackTraining(_Trainer):
             count = (inputs["labels"] >= 0).sum()
             weight /= self.args.world_size if self.args.average_tokens_across_devices else 1
         result = super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=count)
-        return (result[0] * weight, result[1]) if return_outputs else result * weight
+        loss = result[0] if return_outputs else result
+        if "labels" in inputs and not (inputs["labels"] >= 0).any():  # as in a part of a document that is all media
+            loss = loss.nan_to_num(0.0)  # The mean over no tokens is no number, and its gradient is 0.
+        return (loss * weight, result[1]) if return_outputs else loss * weight
 
     # Training
 
@@ -157,7 +160,7 @@ class PackTraining(_Trainer):
         for name, total in totals.items():
             self._progress.seen[name] += int(total)
         for batch, own in zip(batches, counts, strict=True):  # Gradients are then averaged over the ranks.
-            batch[_WEIGHT] = own[self._averaged_over] / totals[self._averaged_over] * self.args.world_size
+            batch[_WEIGHT] = own[self._averaged_over] / max(totals[self._averaged_over], 1) * self.args.world_size
         return batches, None
 
     def training_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -204,6 +207,6 @@ class PackTraining(_Trainer):
         self.gather_function = lambda values: values  # Trainer puts its own back after the loop.
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         totals = dict(zip(self._evaluated, self._summed(list(self._evaluated.values())), strict=True))
-        output.metrics[f"{metric_key_prefix}_loss"] = totals["loss"] / totals[self._averaged_over]
+        output.metrics[f"{metric_key_prefix}_loss"] = totals["loss"] / max(totals[self._averaged_over], 1)
         output.metrics[f"{metric_key_prefix}_samples"] = int(totals["samples"])
         return output._replace(num_samples=int(totals["samples"]))

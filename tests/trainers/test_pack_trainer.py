@@ -11,7 +11,7 @@ import mmprep
 from mmprep.errors import UsageError
 from mmprep.integrations.transformers import PackTrainer
 from tests.support.checkpoints import WHISPER
-from tests.support.media import chirp, write_sound
+from tests.support.media import chirp, scene, write_sound
 from tests.support.processes import torchrun
 from tests.support.rows import chat
 from tests.trainers.expected import plain_loss
@@ -143,3 +143,18 @@ def test_two_ranks_resumed_in_the_second_epoch_see_what_an_unbroken_run_sees(bui
     evaluation = ranks[0]["0"]["evaluation"]
     assert evaluation["eval_loss"] == pytest.approx(plain_loss(trained, dataset), 1e-4)
     assert evaluation["eval_samples"] == 9
+
+
+@pytest.mark.slow
+def test_documents_are_trained_on_though_a_pack_has_no_label(trainer, build, model, tmp_path):
+    scene(128, 128).save(tmp_path / "a.png")
+    rows = [{"text": "<image><image>" + "word " * 70, "images": ["a.png", "a.png"]}]
+    dataset = build(rows, task="pretrain", seq_len=66)
+    counts = [int((batch["labels"] >= 0).sum()) for batch in dataset]
+    assert len(counts) == 4 and counts.count(0) == 2
+    alone, together = model(), model()
+    loss = sum(alone(**batch).loss * count for batch, count in zip(dataset, counts, strict=True) if count) / sum(counts)
+    made = trainer(together, dataset, **ONE_STEP)
+    assert made.evaluate(dataset)["eval_loss"] == pytest.approx(loss.item(), 1e-4)
+    assert made.train().training_loss == pytest.approx(loss.item(), 1e-4)
+    assert all(weights.isfinite().all() for weights in together.parameters())
