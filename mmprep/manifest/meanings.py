@@ -45,7 +45,7 @@ MEANINGS = (
         _ROW,
         when.is_pair,
         Reason.PREFERENCE_PAIR,
-        "is one side of a preference pair, and the sample would lack it",
+        "makes the row a preference pair, and this sample would not hold that pair",
         'Pairs need task = "preference". To fine-tune on the chosen answer alone, make it the last turn',
     ),
     Meaning(

@@ -58,7 +58,8 @@ def locate(source: MediaSource, search: Search) -> list[MediaFile]:
         with suppress(FileNotFoundError, NotADirectoryError):
             return _found(source, place, search)
     is_relative = locations.is_local(source.path) and not os.path.isabs(source.path)
-    fix = "Fix the path, or name its folder with --media-root" if is_relative else "Fix the path"
+    setting = "the source's media_root" if source.roots else "--media-root"
+    fix = f"Fix the path, or name its folder with {setting}" if is_relative else "Fix the path"
     for location, archive in search.archives.items():
         if places[0].startswith(f"{location}/"):
             fix += _hint_about(archive)
