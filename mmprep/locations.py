@@ -214,18 +214,11 @@ def read_range(location: str, start: int, size: int) -> bytes:
         return filesystem(location).cat_file(location, start=start, end=start + size) if size else b""
 
 
-class _RangeReader(io.RawIOBase):
-    """A remote file that reads little after a seek, and more and more while reading goes straight on.
+class SizedReader(io.RawIOBase):
+    """This file of a known size keeps its own position. A subclass reads from there, in `readinto`."""
 
-    fsspec's own file measured worse against an S3 server. s3fs asks for an object's details on each open, which
-    doubles the requests for a small file. And no one block size suits both uses: with 64 KiB, reading a 12 MiB video
-    through takes 97 requests in place of 7; with 1 MiB, hashing and probing it fetches 15 MiB in place of 2. fsspec's
-    "adaptive" cache made still more requests.
-    """
-
-    def __init__(self, location: str, size: int) -> None:
-        self._location, self._size, self._position = location, size, 0
-        self._start, self._block, self._ahead = 0, b"", _FIRST_READ
+    def __init__(self, size: int) -> None:
+        self._size, self._position = size, 0
 
     def readable(self) -> bool:
         return True
@@ -236,6 +229,21 @@ class _RangeReader(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = max(0, offset + (0, self._position, self._size)[whence])
         return self._position
+
+
+class _RangeReader(SizedReader):
+    """A remote file that reads little after a seek, and more and more while reading goes straight on.
+
+    fsspec's own file measured worse against an S3 server. s3fs asks for an object's details on each open, which
+    doubles the requests for a small file. And no one block size suits both uses: with 64 KiB, reading a 12 MiB video
+    through takes 97 requests in place of 7; with 1 MiB, hashing and probing it fetches 15 MiB in place of 2. fsspec's
+    "adaptive" cache made still more requests.
+    """
+
+    def __init__(self, location: str, size: int) -> None:
+        super().__init__(size)
+        self._location = location
+        self._start, self._block, self._ahead = 0, b"", _FIRST_READ
 
     def readinto(self, target: Any) -> int:
         if self._position >= self._size:

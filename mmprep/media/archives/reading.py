@@ -135,22 +135,13 @@ def _inflate(entry: ArchiveEntry) -> bytes:
     return output.getvalue()
 
 
-class _Window(io.RawIOBase):
+class _Window(locations.SizedReader):
     """This is a range of an open file, as a file of its own."""
 
     def __init__(self, stream: IO[bytes], start: int, size: int) -> None:
+        super().__init__(size)
         self._stream: Any = stream
-        self._start, self._size, self._position = start, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
+        self._start = start
 
     def readinto(self, target: Any) -> int:
         if self._position >= self._size:
