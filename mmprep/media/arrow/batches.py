@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from mmprep.media.arrow import layout
 from mmprep.media.parquet.batches import BATCH_BYTES, BATCH_ROWS, python_rows
+from mmprep.media.parquet.values import bytes_found
 from mmprep.media.types import ArrowCell, ArrowSpan, ValuePath
 
 _MAPPED_FROM_BYTES = 1 << 20
@@ -122,15 +123,7 @@ class ArrowValues:
         if isinstance(address, ArrowSpan):
             self._stream.seek(address.offset)
             return self._stream.read(address.size)
-        try:
-            value = self._cell(address)
-        except (LookupError, TypeError, StopIteration, pa.ArrowInvalid):
-            return None
-        except OSError as error:
-            if error.errno is not None:
-                raise
-            return None  # This is how pyarrow reports bytes that it cannot decompress.
-        return value if isinstance(value, bytes) else None
+        return bytes_found(lambda: self._cell(address))
 
     def _cell(self, cell: ArrowCell) -> Any:
         if self._last[0] != (place := (cell.batch, cell.row, cell.path[0])):

@@ -5,7 +5,7 @@ file's order cost one pass in all.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import IO, Any
 
@@ -19,6 +19,19 @@ from mmprep.media.types import Cell, PageSpan
 _OPEN_PAGES = 8
 
 
+def bytes_found(look_up: Callable[[], Any]) -> bytes | None:
+    """Return what a look-up in a table finds, or None if that is not bytes, or the table has no such place."""
+    try:
+        value = look_up()
+    except (LookupError, TypeError, StopIteration, UnusualPage, pa.ArrowInvalid):
+        return None
+    except OSError as error:
+        if error.errno is not None:
+            raise
+        return None  # This is how pyarrow reports bytes that it cannot decompress.
+    return value if isinstance(value, bytes) else None
+
+
 class ParquetValues:
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -27,15 +40,7 @@ class ParquetValues:
 
     def read(self, address: Cell | PageSpan) -> bytes | None:
         """Return the bytes at `address`, or None if the file holds none there."""
-        try:
-            value = self._cell(address) if isinstance(address, Cell) else self._span(address)
-        except (LookupError, TypeError, StopIteration, UnusualPage, pa.ArrowInvalid):
-            return None
-        except OSError as error:
-            if error.errno is not None:
-                raise
-            return None  # This is how pyarrow reports bytes that it cannot decompress.
-        return value if isinstance(value, bytes) else None
+        return bytes_found(lambda: self._cell(address) if isinstance(address, Cell) else self._span(address))
 
     def _cell(self, cell: Cell) -> Any:
         name = str(cell.path[0])
