@@ -1,7 +1,7 @@
 """A record is one row as an input gives it: still as JSON text, or as values that a table held."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -72,6 +72,13 @@ class BrokenRecord:
 
 
 Record = TextRecord | ValueRecord | BrokenRecord
+
+
+def record_like(record: Record, values: dict[str, Any]) -> Record:
+    """Return a record of the same kind, since a null means something in JSON and nothing in a table."""
+    if isinstance(record, ValueRecord):
+        return replace(record, values=values)
+    return TextRecord(record.line, jsonvalues.dumps(values))
 
 
 def row_hash(text: str) -> int:

@@ -12,7 +12,7 @@ from mmprep.hashing import unit_interval
 from mmprep.inputs import dataset_info
 from mmprep.inputs.finding import Found, FoundManifest, find
 from mmprep.inputs.lhotse_cuts import supervised_rows
-from mmprep.inputs.records import Record, TextRecord, ValueRecord
+from mmprep.inputs.records import Record, record_like
 from mmprep.inputs.transform import Transform, transformed
 from mmprep.locations import absolute, path_bytes, redacted, storable
 from mmprep.manifest.settings import ParseSettings
@@ -60,9 +60,7 @@ class Source(Struct, frozen=True, kw_only=True):
 
     def _with_our_roles(self, record: Record) -> Record:
         values = dataset_info.with_our_roles(record.fields(), self.parse.fields, self.role_tags)
-        if isinstance(record, ValueRecord):
-            return replace(record, values=values)
-        return TextRecord(record.line, jsonvalues.dumps(values))
+        return record_like(record, values)
 
 
 @dataclass(frozen=True)

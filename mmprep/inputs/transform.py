@@ -6,7 +6,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import redirect_stdout
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +18,7 @@ from mmprep import jsonvalues
 from mmprep.codes import Reason
 from mmprep.errors import RowError, UsageError
 from mmprep.hashing import checksum
-from mmprep.inputs.records import Record, TextRecord, ValueRecord
+from mmprep.inputs.records import Record, record_like
 from mmprep.locations import path_bytes, path_text, redacted, storable
 
 MOST_OUTPUTS = 100_000
@@ -54,7 +53,7 @@ def transformed(record: Record, transform: Transform) -> list[Record]:
     row = copy.deepcopy(record.fields())  # The function may change it. Bytes are not copied, and keep their addresses.
     try:
         with redirect_stdout(sys.stderr):  # stdout belongs to --json.
-            return [_record_like(record, _plain(output)) for output in _outputs(function(row))]
+            return [record_like(record, _plain(output)) for output in _outputs(function(row))]
     except RowError:
         raise
     except (Exception, SystemExit) as error:
@@ -114,10 +113,3 @@ def _plain(value: Any) -> Any:
         cause = f"the transform's row holds a value of the type {type(value).__name__}"
         raise RowError(Reason.TRANSFORM_ERROR, f"{cause}. Give JSON's types, and media as a path or as a file's bytes.")
     return value
-
-
-def _record_like(record: Record, values: dict[str, Any]) -> Record:
-    """Return a record of the same kind, since a null means something in JSON and nothing in a table."""
-    if isinstance(record, ValueRecord):
-        return replace(record, values=values)
-    return TextRecord(record.line, jsonvalues.dumps(values))
