@@ -6,6 +6,7 @@ import xxhash
 
 from mmprep.hashing import key_of
 from mmprep.store import schemas
+from mmprep.store.codecs.registry import CODECS
 from mmprep.store.tables import list_offsets, one_array, to_numpy
 
 
@@ -18,6 +19,15 @@ class Fingerprint:
     def add(self, title: str, table: pa.Table, columns: list[str]) -> None:
         for name in columns:
             self._add(f"{title}/{name}", one_array(table[name]))
+
+    def add_media(self, table: pa.Table, store: str) -> None:
+        """Add rows of the media table, of a build whose `decode.store` is `store`.
+
+        Where an encoder's bytes may differ between machines, so may the encoding that is chosen by their size. An
+        item then counts by its key, which stands for its source's content, its plan and the store.
+        """
+        identity = ["tensor", "encoding"] if CODECS[store].has_stable_bytes else ["key"]
+        self.add("media", table, ["plan", *identity])
 
     def _add(self, name: str, array: pa.Array) -> None:
         state = self._states.setdefault(name, xxhash.xxh3_128())

@@ -122,7 +122,7 @@ class VersionWriter:
             self._written.files |= shards_of(records)
             self._written.encodings.update(records["encoding"].to_pylist())
             table = _side_by_side(records, self._plans.requests.take(requests, ["kind", "path", "plan"]))
-            self._written.fingerprint.add("media", table, ["plan", "tensor", "encoding"])
+            self._written.fingerprint.add_media(table, self._context.recipe.decode.store)
             yield table
 
     def _reject_pieces(self) -> Iterator[pa.Table]:

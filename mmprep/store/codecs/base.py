@@ -23,6 +23,7 @@ class Codec(ABC):
     kinds: ClassVar[tuple[Kind, ...]]  # Media of another kind is stored raw.
     size_share: ClassVar[float]  # the expected size, as a share of the raw one
     min_decibels: ClassVar[float] = 40  # how near `verify --reference` expects its pixels to be to the reference's
+    has_stable_bytes: ClassVar[bool] = True  # If not, a fingerprint takes an item's key in place of its bytes.
 
     @abstractmethod
     def encode(self, data: np.ndarray) -> StoredItem:
