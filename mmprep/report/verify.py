@@ -1,20 +1,22 @@
 """Checking every stored byte, and the index against the shards."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-
-import numpy as np
+from functools import partial
 
 from mmprep.errors import DatasetError, UnknownName
+from mmprep.executors.base import usable_cores
 from mmprep.hashing import file_checksum
-from mmprep.media.types import decode_plan
-from mmprep.store.codecs.registry import CODECS
+from mmprep.report.index_checks import index_faults
 from mmprep.store.folder import CURRENT, Folder, stated_checksum
-from mmprep.store.shards import note_damage, read_header, rows_by_shard
-from mmprep.store.tables import list_offsets, one_array, read_table, to_numpy
-from mmprep.store.version import SPLITS, Version, load_version, read_version_file, version_files
+from mmprep.store.shards import note_damage
+from mmprep.store.tables import windows
+from mmprep.store.version import load_version, read_version_file, version_files
 
+_FEWEST_THREADS, _MOST_THREADS = 8, 32  # Reading and hashing leave the interpreter free, and storage is often far.
+_FILES_QUEUED = 4096
 _WORK = ("rows", "inline", "files", "probes", "plans", "media", "tokenizer", "tokens", "buckets", "identities", "last")
 
 
@@ -44,22 +46,19 @@ def verify(folder: Folder, advance: Callable[[int], None]) -> Verified:
         result.damaged[current.name] = "is missing"
     work = {name: stated_checksum(name) for stage in _WORK for name in folder.entries(f"work/{stage}")}
     listed = {name: info.checksum for version in versions.values() for name, info in version.files.items()}
-    for name, expected in ({name: value for name, value in work.items() if value} | listed).items():
-        try:
-            with folder.open(name, cached=False) as file:
-                found, size = file_checksum(file), file.tell()
-        except FileNotFoundError:
-            if name in listed:  # A build may be running, and tidying its work files.
+    expected = {name: value for name, value in work.items() if value} | listed
+    with _threads() as threads:
+        for name, found in _checksums(folder, list(expected), threads):
+            if found is not None:
+                checksum, size = found
+                result.files, result.bytes = result.files + 1, result.bytes + size
+                advance(1)
+                if checksum != expected[name]:
+                    result.damaged[name] = "is damaged: its checksum is wrong"
+            elif name in listed:  # A build may be running, and tidying its work files.
                 result.damaged[name] = "is missing"
-            continue
-        result.files, result.bytes = result.files + 1, result.bytes + size
-        advance(1)
-        if found != expected:
-            result.damaged[name] = "is damaged: its checksum is wrong"
-    if current is not None and not result.damaged.keys() & current.files.keys():
-        result.damaged |= dict(_media_faults(folder, current))
-        for split in SPLITS:
-            result.damaged |= dict(_pack_faults(folder, current, split))
+        if current is not None and not result.damaged.keys() & current.files.keys():
+            result.damaged |= dict(index_faults(folder, current, threads))
     needed = {name: {name, *version.files} for name, version in versions.items()}
     if current is not None and not result.damaged.keys() & {current.name, *current.files, *work}:
         result.damaged_earlier = [name for name in names if result.damaged.keys() & needed.get(name, {name})]
@@ -68,40 +67,25 @@ def verify(folder: Folder, advance: Callable[[int], None]) -> Verified:
     return result
 
 
-def _media_faults(folder: Folder, version: Version) -> Iterator[tuple[str, str]]:
-    table = read_table(folder, index := version.tables["media"]).select(
-        ["shard", "tensor", "offset", "nbytes", "plan", "encoding"]
-    )
-    for shard, rows in rows_by_shard(table):
-        header = read_header(folder, shard) if shard in version.files else {}
-        for number in rows.tolist():
-            row = table.slice(number, 1).to_pylist()[0]
-            tensor = header.get(row["tensor"])
-            shape = CODECS[row["encoding"]].tensor_shape(decode_plan(row["plan"]).shape, row["nbytes"])
-            if tensor is None or (tensor.shape, tensor.offset, tensor.nbytes) != (shape, row["offset"], row["nbytes"]):
-                yield index, f"disagrees with {shard} about media item {number:,}"
-                return
+@contextmanager
+def _threads() -> Iterator[Executor]:
+    """Yield a pool that drops its queue on an error or on Ctrl-C."""
+    threads = ThreadPoolExecutor(min(max(usable_cores(), _FEWEST_THREADS), _MOST_THREADS))
+    try:
+        yield threads
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
-def _pack_faults(folder: Folder, version: Version, split: str) -> Iterator[tuple[str, str]]:
-    names = version.tables[f"samples/{split}"], version.tables[f"packs/{split}"]
-    samples, packs = (read_table(folder, name) for name in names)
-    listed, counts = to_numpy(one_array(packs["samples"]).flatten()), np.diff(list_offsets(packs["samples"]))
-    owners = to_numpy(samples["pack"])
-    if (
-        not np.array_equal(np.sort(listed), np.arange(len(samples)))
-        or (owners[listed] != np.arange(len(packs)).repeat(counts)).any()
-    ):
-        yield names[1], "does not hold each sample exactly once"
-        return
-    media = to_numpy(one_array(samples["media"]).flatten())
-    if len(media) and not 0 <= media.min() <= media.max() < len(read_table(folder, version.tables["media"])):
-        yield names[0], "names media that the media table lacks"
-    starts, lengths = to_numpy(samples["token_start"]), to_numpy(samples["length"])
-    for shard, rows in rows_by_shard(packs):
-        tensor = read_header(folder, shard)["sample_offsets"]
-        offsets = np.frombuffer(folder.read_range(shard, tensor.offset, tensor.nbytes), np.int64)
-        own = np.flatnonzero(np.isin(owners, rows))
-        at = np.searchsorted(offsets, starts[own]).clip(0, len(offsets) - 2)
-        if (offsets[at] != starts[own]).any() or (np.diff(offsets)[at] != lengths[own]).any():
-            yield names[0], f"disagrees with {shard} about where its samples lie"
+def _checksums(folder: Folder, names: list[str], threads: Executor) -> Iterator[tuple[str, tuple[str, int] | None]]:
+    """Yield each file's name with its checksum and its size, or with None if it is missing."""
+    for window in windows(len(names), _FILES_QUEUED):
+        yield from zip(names[window], threads.map(partial(_checksum_and_size, folder), names[window]), strict=True)
+
+
+def _checksum_and_size(folder: Folder, name: str) -> tuple[str, int] | None:
+    try:
+        with folder.open(name, cached=False) as file:
+            return file_checksum(file), file.tell()
+    except FileNotFoundError:
+        return None
