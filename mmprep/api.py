@@ -11,6 +11,7 @@ from mmprep.errors import StorageError, TooManyRejects, UsageError
 from mmprep.executors.base import Executor, usable_cores
 from mmprep.executors.descriptors import fill_standard_descriptors
 from mmprep.executors.local import LocalExecutor
+from mmprep.executors.startup import importing, keep_pandas_from_arrow
 from mmprep.reporter import Reporter
 from mmprep.terminal.progress import TerminalReporter
 from mmprep.terminal.summary import print_summary
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
     from mmprep.build.summary import Summary
 
 Location = str | os.PathLike[str]
-_WORKER_IMPORTS = ("mmprep.stages.probe", "mmprep.stages.decode")  # A file's time limit must not pay for these.
+# A file's time limit must not pay for these.
+_WORKER_IMPORTS = ("mmprep.stages.probe", "mmprep.stages.decode", "mmprep.media.decode")
 
 
 def pack(
@@ -97,13 +99,19 @@ def pack(
     return summary
 
 
-def run(options: BuildOptions, reporter: Reporter) -> "Summary":
-    """Start the workers, build, and stop them. Where there are too many rejects, the summary has an `error`."""
+def run(options: BuildOptions, reporter: Reporter, *, owns_process: bool = False) -> "Summary":
+    """Start the workers, build, and stop them. Where there are too many rejects, the summary has an `error`.
+
+    `owns_process` says that the build is all that this process does, so that it may set libraries up for itself.
+    """
     try:
         fill_standard_descriptors()
         with closing(_executor(options)) as executor:
-            from mmprep.build.run import run_build  # Local workers do their own imports meanwhile.
-
+            with importing():  # Local workers do their own imports meanwhile.
+                if owns_process:
+                    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads would spin as NumPy starts.
+                    keep_pandas_from_arrow()
+                from mmprep.build.run import run_build
             return run_build(options, executor, reporter)
     except BrokenPipeError:
         raise  # Whoever read the output has gone, which is no fault of the storage.
@@ -117,7 +125,8 @@ def _executor(options: BuildOptions) -> Executor[Any]:
 
         return RayExecutor(options.ray, options.workers, preload=_WORKER_IMPORTS)
     executor = LocalExecutor(options.workers or usable_cores(), preload=_WORKER_IMPORTS)
-    executor.start(2)
+    # A small rerun has one job, which is to look at its files. More workers start as soon as there are jobs for them.
+    executor.start(1 if os.path.exists(options.out) else 2)
     return executor
 
 

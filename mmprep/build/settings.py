@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,7 +22,6 @@ from mmprep.inputs.sources import SourceFiles, find_sources
 from mmprep.inputs.transform import Transform, read_transform
 from mmprep.locations import checked_argument
 from mmprep.manifest.settings import check_parse_settings
-from mmprep.media import decord_backend
 from mmprep.media.archives.opening import check_media_root
 from mmprep.recipe.loading import load_recipe
 from mmprep.recipe.schema import Recipe
@@ -170,7 +170,7 @@ def _check_recipe(recipe: Recipe) -> None:
                 check_media_root(root, "media_root")
         except UsageError as error:
             raise UsageError(f'The source "{source.name}": {error}') from None
-    if recipe.decode.backend == "decord" and not decord_backend.is_available():
+    if recipe.decode.backend == "decord" and find_spec("decord") is None:
         raise UsageError(
             'decode.backend is "decord", which is not installed (it has wheels for x86-64 only). Use "auto".'
         )

@@ -5,6 +5,13 @@ def main() -> None:
     from mmprep.cli.streams import open_closed_streams
 
     open_closed_streams()  # before an import can open a file
-    from mmprep.cli.commands import app
+    import gc
 
-    app(prog_name="mmprep")
+    from mmprep.executors.startup import importing
+
+    with importing():
+        from mmprep.cli.commands import app
+    try:
+        app(prog_name="mmprep")
+    finally:
+        gc.freeze()  # Python would otherwise search all its objects for garbage, several times, as it ends.

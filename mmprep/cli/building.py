@@ -16,7 +16,7 @@ from mmprep.terminal.text import console, plain
 def build(options: BuildOptions, *, as_json: bool, quiet: bool) -> None:
     with exits_on_error(as_json=as_json):
         with redirect_stdout(sys.stderr):  # Ray prints its news of lost nodes on stdout, which belongs to --json.
-            summary = api.run(options, TerminalReporter(quiet=quiet))
+            summary = api.run(options, TerminalReporter(quiet=quiet), owns_process=True)
         if as_json:
             print_json(asdict(summary))
         if summary.error or not quiet:

@@ -14,6 +14,7 @@ from typing import Any
 
 from mmprep.errors import MmprepError
 from mmprep.executors.descriptors import fill_standard_descriptors
+from mmprep.executors.startup import importing
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -49,8 +50,9 @@ def prepare(modules: Sequence[str]) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-    for module in modules:
-        import_module(module)
+    with importing():
+        for module in modules:
+            import_module(module)
 
 
 def main() -> None:

@@ -24,7 +24,6 @@ from mmprep.errors import RowError
 from mmprep.hashing import key_of
 from mmprep.media.changes import Watch
 from mmprep.media.files import Search, ambiguous, content_id, is_sampled, locate, named_twice, namesakes
-from mmprep.media.probe import probe as probe_file
 from mmprep.media.retry import PERMANENT_REASONS, result_or_error
 from mmprep.media.types import Download, MediaFile, MediaSource
 from mmprep.recipe.schema import DecodeSettings
@@ -255,6 +254,8 @@ def _identify_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | Row
 
 
 def _probe_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | RowError]:
+    from mmprep.media.probe import probe as probe_file  # The driver starts without the decoders.
+
     def encoded_probe(file: MediaFile) -> bytes:
         return msgspec.msgpack.encode(Watch([file]).read(partial(probe_file, file, shared.settings.backend)))
 

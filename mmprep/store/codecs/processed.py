@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 from msgspec import Struct
-from PIL import Image
 
 from mmprep.store.codecs.base import Codec, StoredItem
 
@@ -87,6 +86,8 @@ def preview_of(data: np.ndarray, kind: str) -> np.ndarray:
     """Return small copies of decoded frames. A waveform stays as it is."""
     if kind not in _PREVIEW_SIDES:
         return data
+    from PIL import Image  # A build's driver imports this module, and starts without Pillow.
+
     factor = math.ceil(max(data.shape[1:3]) / _PREVIEW_SIDES[kind])
     step = max(factor // 2, 1)  # Averaging every pixel of large frames would cost a tenth of a video's time.
     pictures = (Image.fromarray(frame[::step, ::step]).reduce(-(-factor // step)) for frame in data)
