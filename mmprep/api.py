@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
+from mmprep.arrow_pandas import put_off_pandas
 from mmprep.build.options import BuildOptions
 from mmprep.errors import StorageError, TooManyRejects, UsageError
 from mmprep.executors.base import Executor, usable_cores
 from mmprep.executors.descriptors import fill_standard_descriptors
 from mmprep.executors.local import LocalExecutor
-from mmprep.executors.startup import importing, keep_pandas_from_arrow
+from mmprep.executors.startup import importing
 from mmprep.reporter import Reporter
 from mmprep.terminal.progress import TerminalReporter
 from mmprep.terminal.summary import print_summary
@@ -110,7 +111,7 @@ def run(options: BuildOptions, reporter: Reporter, *, owns_process: bool = False
             with importing():  # Local workers do their own imports meanwhile.
                 if owns_process:
                     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads would spin as NumPy starts.
-                    keep_pandas_from_arrow()
+                    put_off_pandas()
                 from mmprep.build.run import run_build
             return run_build(options, executor, reporter)
     except BrokenPipeError:

@@ -33,7 +33,7 @@ from mmprep.store.version import Version
 from mmprep.tasks.base import Task
 from mmprep.tasks.choosing import refuse_other_tasks_keys, resolve_task
 from mmprep.tasks.registry import TASKS
-from mmprep.text.template import compile_chat_template, uses_date
+from mmprep.text.template import uses_date
 
 _PLAIN_TEMPLATE = (
     "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}{{ eos_token }}{% endfor %}"
@@ -108,7 +108,7 @@ def resolve_settings(
         reporter.note(f"It is an adapter of {base}.")
     family = choose_family(given, checkpoints)
     template = _chat_template(given, family, checkpoints[model], model)
-    compile_chat_template(template)
+    _check_template(template, previous)
     date = given.prompt.date or _default_date(template, previous, last)
     dated = replace(given, prompt=replace(given.prompt, date=date))
     family, trials = tried(family, dated, checkpoints[model], template, last, executor, reporter)
@@ -141,6 +141,14 @@ def _chat_template(recipe: Recipe, family: Family, checkpoint: Checkpoint, model
         cause = f"{model} has no chat template, and only that says which tokens belong around its media"
         raise UsageError(f"{cause}. {fix}, such as that of its instruct model. No text is passed through it.")
     return template or _PLAIN_TEMPLATE
+
+
+def _check_template(template: str, previous: Version | None) -> None:
+    """Raise `UsageError` if the template does not compile. The one that the dataset was built with is known to."""
+    if previous is None or previous.model.chat_template != template:
+        from mmprep.text.compiling import compile_chat_template
+
+        compile_chat_template(template)
 
 
 def _revisions(previous: Version | None, last: LastBuild) -> dict[str, str]:

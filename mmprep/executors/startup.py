@@ -1,7 +1,6 @@
-"""A short build spends most of its time starting and ending its processes. These make that cheaper."""
+"""A short build spends most of its time on imports, which this makes cheaper."""
 
 import gc
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,24 +18,3 @@ def importing() -> Iterator[None]:
             gc.unfreeze()  # The two move everything to the oldest generation, with no scan.
         if was_enabled:
             gc.enable()
-
-
-def keep_pandas_from_arrow() -> None:
-    """Have Arrow go on as if pandas were not installed. This lasts, so it is only for a process of our own.
-
-    Arrow imports pandas when it makes its first array, only to ask whether the values are a Series. It tries once.
-    Workers do not call this: they convert users' values, and with pandas a time in nanoseconds is written otherwise.
-    """
-    import pyarrow as pa
-
-    sys.meta_path.insert(0, finder := _NoPandas())
-    try:
-        pa.array([0])
-    finally:
-        sys.meta_path.remove(finder)
-
-
-class _NoPandas:
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name)

@@ -15,6 +15,7 @@ import numpy as np
 from msgspec import Struct
 
 from mmprep import jsonvalues
+from mmprep.arrow_pandas import restore_pandas
 from mmprep.codes import Reason
 from mmprep.errors import RowError, UsageError
 from mmprep.hashing import checksum
@@ -63,6 +64,7 @@ def transformed(record: Record, transform: Transform) -> list[Record]:
 
 @cache
 def _loaded(transform: Transform) -> Callable[[dict[str, Any]], Any]:
+    restore_pandas()
     path = path_text(transform.path)
     module = ModuleType(f"mmprep_transform_{checksum(transform.code)}")
     module.__file__ = path

@@ -6,8 +6,6 @@ What follows the first dot of a member's name is its ending: that of cats/7.mask
 from collections.abc import Iterator
 from typing import Any
 
-from natsort import natsorted
-
 from mmprep import jsonvalues
 from mmprep.codes import Reason
 from mmprep.errors import RowError
@@ -80,7 +78,11 @@ def _the_rows_media(endings: list[str]) -> list[str]:
     """
     labels = [ending.rpartition(".")[0] for ending in endings]
     if len(endings) == 1 or (all(map(str.isdigit, labels)) and len(set(labels)) == len(labels)):
-        return natsorted(endings) if len(endings) > 1 else endings
+        if len(endings) < 2:
+            return endings
+        from natsort import natsorted  # It is slow to import, and every build imports this module.
+
+        return natsorted(endings)
     return [endings[labels.index("")]] if labels.count("") == 1 else []
 
 

@@ -15,7 +15,6 @@ from mmprep.manifest.media_fields import listed_media
 from mmprep.manifest.objects import Tagged, pair_objects
 from mmprep.manifest.parsed import Conversation, MediaRef, ParsedRow, Turn
 from mmprep.manifest.placeholders import pair_media
-from mmprep.manifest.prompt_template import apply_prompt_template
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
 from mmprep.manifest.text_media import place_numbered_media, place_own_media, refuse_media_in_text
@@ -93,6 +92,8 @@ def place_media(draft: Draft, row: Row, settings: ParseSettings) -> Tagged:
     place_own_media(draft.turns, row, draft.listed)
     warnings = list(draft.warnings)
     if settings.template is not None:
+        from mmprep.manifest.prompt_template import apply_prompt_template  # Jinja is slow to import.
+
         warnings += apply_prompt_template(settings.template, row, draft.turns, draft.listed)
     _use_preprocessed(row, draft.turns, draft.listed, settings.preprocessed)
     if any(draft.listed.values()):

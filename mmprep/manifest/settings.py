@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from mmprep.errors import UsageError
 from mmprep.manifest.media_entries import KINDS
-from mmprep.manifest.prompt_template import compile_prompt_template
 from mmprep.media.types import Kind
 from mmprep.recipe.schema import Recipe
 
@@ -71,4 +70,6 @@ def check_parse_settings(recipe: Recipe, *, known_fields: Collection[str]) -> No
                 'Our name goes on the left, and the manifest\'s on the right: fields.messages = "dialog".'
             )
     if recipe.prompt.template is not None:
+        from mmprep.manifest.prompt_template import compile_prompt_template  # Jinja is slow to import.
+
         compile_prompt_template(recipe.prompt.template)

@@ -8,8 +8,6 @@ import os
 import re
 from collections import Counter
 
-from natsort import natsorted
-
 from mmprep import locations
 from mmprep.codes import Reason
 from mmprep.errors import RowError
@@ -49,6 +47,8 @@ def _frames(place: str, entry: ArchiveEntry | None) -> list[MediaFile]:
     check_source_frames(len(frames))
     frames.sort(key=_name)  # Natural order takes 1.jpg and 01.jpg for equal, and leaves them as they are listed.
     _check_one_series(list(map(_name, frames)))
+    from natsort import natsorted  # It is slow to import, and few builds have folders of frames.
+
     return natsorted(frames, key=_name)
 
 

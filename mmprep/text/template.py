@@ -1,15 +1,9 @@
 """A chat template is rendered as transformers renders it, and is tried out to learn what it takes."""
 
 import datetime
-import json
 import re
-from functools import cached_property, lru_cache
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from functools import cached_property
+from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError, UsageError
@@ -17,39 +11,6 @@ from mmprep.errors import RowError, UsageError
 Message = dict[str, Any]
 _TRIAL = ("mmprepQ1", "mmprepA1", "mmprepQ2", "mmprepA2")
 _MARK = "mmprepMark"
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-
-
-class _GenerationTag(Extension):
-    """A `{% generation %}` block is written between the two `block_marks`, which are empty in a plain render."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        opening, closing = (nodes.Output([nodes.Name(f"mmprep_block_{side}", "load")]) for side in ("start", "end"))
-        return nodes.Scope([opening, *body, closing])
-
-
-class _Environment(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """Look `message.role` up as a key at once. The sandbox gets there by way of an exception, which is slow."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        return super().getattr(obj, attribute)
-
-    def make_globals(self, d: Any) -> dict[str, Any]:
-        """Return a plain dict. Every render copies the globals, which is slow for Jinja's chain of them."""
-        return {**self.globals, **(d or {})}
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def uses_date(source: str) -> bool:
@@ -57,26 +18,12 @@ def uses_date(source: str) -> bool:
     return "strftime_now" in source
 
 
-@lru_cache(8)
-def compile_chat_template(source: str, date: datetime.date | None = None) -> jinja2.Template:
-    """Compile a template, for which the time is always the start of `date`."""
-    environment = _Environment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    if date is not None:
-        environment.globals["strftime_now"] = lambda pattern: date.strftime(pattern)
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise UsageError(f"The chat template, line {error.lineno}: {error.message} Fix the template.") from error
-
-
 class ChatTemplate:
     """`gaps` is what the template writes around the four texts of two questions and their answers."""
 
     def __init__(self, source: str, *, variables: dict[str, Any], date: datetime.date | None = None) -> None:
+        from mmprep.text.compiling import compile_chat_template
+
         self._template = compile_chat_template(source, date)
         self._variables = variables
         for self.takes_strings in (True, False):
