@@ -46,7 +46,7 @@ class PixelWriter:
         self._next = 0
         self._terms = None
         if output.normalize and normalization is not None:
-            self._terms = [np.array(term, np.float32)[:, None] for term in (normalization.scale, normalization.shift)]
+            self._terms = [_operand(normalization.scale), _operand(normalization.shift)]
 
     def write(self, piece: np.ndarray) -> None:
         """Append uint8 [rows, 3, values]."""
@@ -56,6 +56,12 @@ class PixelWriter:
         if self._terms is not None:
             target *= self._terms[0]
             target += self._terms[1]
+
+
+def _operand(by_channel: tuple[float, ...]) -> np.ndarray:
+    """Return a term as [3, 1], or as one number if the channels share it, which NumPy applies much faster."""
+    values = np.array(by_channel, np.float32)
+    return values[0] if len(set(by_channel)) == 1 else values[:, None]
 
 
 def channels_first(
