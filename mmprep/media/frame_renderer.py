@@ -33,7 +33,9 @@ class FrameRenderer:
     """
 
     def __init__(self) -> None:
-        self._to_planes, self._to_pixels, self._scale = VideoReformatter(), VideoReformatter(), PlaneScaler()
+        # Each step has a reformatter of its own, since one that is given another task sets itself up anew.
+        self._to_full_pixels, self._to_planes, self._to_pixels = (VideoReformatter() for _ in range(3))
+        self._scale = PlaneScaler()
         self._matrix: list[int] | None = None
 
     def __call__(self, frame: av.VideoFrame, plan: Plan) -> np.ndarray:
@@ -57,7 +59,7 @@ class FrameRenderer:
     def _resized(self, frame: av.VideoFrame, size: Size, filter_name: str) -> av.VideoFrame:
         # Straight to planes, swscale leaves the last columns of other widths unset, and treats other formats apart.
         if frame.width % 16 or frame.height % 2 or frame.format.name not in ("yuv420p", "yuvj420p"):
-            frame = self._to_pixels.reformat(frame, format="rgb24", threads=1)
+            frame = self._to_full_pixels.reformat(frame, format="rgb24", threads=1)
         full, resized = (
             self._to_planes.reformat(frame, format="gbrp", threads=1),
             av.VideoFrame(size[1], size[0], "gbrp"),
