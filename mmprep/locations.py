@@ -15,6 +15,7 @@ from mmprep.errors import MmprepError, RowError, UsageError
 # chained caches), which a stranger's manifest must not reach.
 OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci"})
 HTTP = ("http", "https")
+CONCURRENT_REQUESTS = 32  # of one process
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.:-]*)://")
 # These also run over rows as JSON text, where an escape may spell part of a URL, or end it.
@@ -37,6 +38,10 @@ def scheme_of(location: str) -> str | None:
 
 def is_local(location: str) -> bool:
     return scheme_of(location) is None
+
+
+def is_s3(location: str) -> bool:
+    return scheme_of(location) in ("s3", "s3a")
 
 
 def absolute(location: str) -> str:
@@ -72,7 +77,10 @@ def _filesystem(scheme: str, account: str | None, process: int) -> Any:
     """Each process has its own, because a connection cannot cross a fork."""
     import fsspec
 
-    options = {} if account is None else {"account_name": account}
+    options: dict[str, Any] = {} if account is None else {"account_name": account}
+    if is_s3(f"{scheme}://"):  # Its client would keep to ten connections.
+        configured = fsspec.config.conf.get("s3", {}) | fsspec.config.conf.get("s3a", {})
+        options["config_kwargs"] = {"max_pool_connections": CONCURRENT_REQUESTS} | configured.get("config_kwargs", {})
     try:
         fsspec.get_filesystem_class(scheme)
     except ImportError as error:

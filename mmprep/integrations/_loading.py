@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Iterable, Iterator
-from itertools import cycle, islice
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from mmprep.families.batch_formats import IGNORE
 from mmprep.runtime.batch import Batch
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.runtime.mixing import MixedDataset, Mixture
+from mmprep.runtime.read_ahead import renumbered
 from mmprep.runtime.sampler import PackSampler
 from mmprep.runtime.schedule import plan_steps
 
@@ -52,7 +53,7 @@ class CountedPacks(Dataset[Batch]):
             return self.packs, pack
         starts = [0, *self.packs.cumulative_sizes]
         part = bisect.bisect_right(starts, pack) - 1
-        return parts_of(self.packs)[part], pack - starts[part]
+        return parts_of(self.packs)[part], renumbered(pack, starts[part], starts[part + 1])
 
 
 class TrainingDraws:
@@ -77,7 +78,8 @@ class TrainingDraws:
     def __iter__(self) -> Iterator[list[Draw]]:
         # Trainer wants epochs of one length. On several ranks, those of a weighted mix can differ by a few steps.
         self._sampler.set_epoch(self.epoch)
-        return ([Draw(pack)] for pack in islice(cycle(list(self._sampler)), self._steps))
+        passes = repeat(self._sampler, self._steps)  # One pass is nearly always enough.
+        return ([Draw(pack)] for pack in islice(chain.from_iterable(passes), self._steps))
 
 
 def shared_draws(packs: Packs, rank: int, world_size: int) -> list[list[Draw]]:

@@ -91,7 +91,7 @@ class PackedDataset(Dataset[Batch]):
         stored, samples = self._split, self.pack_samples(pack)
         if stored.layout.kind == "packed":
             stored.family.transformers_support.require_packs(stored.family.title)
-        tokens, items = stored.read(samples)
+        tokens, items = stored.read(samples, stored.fetch_pack(pack))
         if stored.options.dummy_media:
             tokens, items = stored.with_dummies(tokens, items)
         return stored.batch(samples, tokens, items, self._arrangement)
@@ -114,7 +114,7 @@ class PackedDataset(Dataset[Batch]):
 
     def media(self, sample: int) -> list[MediaItem]:
         """Return a sample's stored media, in prompt order."""
-        return [MediaItem.of(*self._split.reader.media(item)) for item in self._split.row("sample", sample, "media")[0]]
+        return [MediaItem.of(*item) for item in self._split.media(sample)]
 
     def extras(self, sample: int) -> dict[str, Any]:
         """Return the fields of a sample's row that mmprep did not use."""
@@ -126,7 +126,7 @@ class PackedDataset(Dataset[Batch]):
         if not isinstance(details, PromptDetails):
             raise DatasetError(f'This dataset\'s task is "{self._split.layout.task}". Build it with --set task=prompt.')
         family = self._split.family
-        items = [self._split.reader.media(item) for item in self._split.row("sample", sample, "media")[0]]
+        items = self._split.media(sample)
         tiled_for = None if all(family.engine_takes(plan) for plan, _ in items) else family.title
         media, arguments = [MediaItem.of(*item) for item in items], family.engine_arguments([plan for plan, _ in items])
         return Prompt(details.ground_truth, details.raw_prompt_ids, media, tiled_for, arguments)

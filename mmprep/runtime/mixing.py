@@ -1,6 +1,7 @@
 """Several datasets as one, and the items that an epoch takes from each."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from mmprep.packing.order import permutation
 from mmprep.runtime.batch import Batch
 from mmprep.runtime.compatibility import same_tokenizer
 from mmprep.runtime.dataset import PackedDataset
+from mmprep.runtime.read_ahead import PackNumber, renumbered
 from mmprep.runtime.schedule import Items
 from mmprep.runtime.stored_split import StoredSplit
 from mmprep.store.tables import to_numpy
@@ -64,6 +66,12 @@ class MixedDataset(ConcatDataset[Batch]):
             raise ValueError("a dataset with no packs has a weight; give it 0")
         ends = np.rint(np.cumsum(shares) / shares.sum() * (packs_per_epoch or len(self)))
         self._counts = np.diff(ends, prepend=0).astype(int).tolist()
+
+    def __getitem__(self, pack: int) -> Batch:
+        if not isinstance(pack, PackNumber):
+            return super().__getitem__(pack)
+        bounds, part = [0, *self.cumulative_sizes], bisect_right(self.cumulative_sizes, pack)
+        return self.datasets[part][renumbered(pack, bounds[part], bounds[part + 1])]
 
     def to_device(
         self,

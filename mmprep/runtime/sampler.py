@@ -10,6 +10,7 @@ from torch.utils.data import Sampler
 from mmprep.errors import DatasetError
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.runtime.mixing import MixedDataset, Mixture
+from mmprep.runtime.read_ahead import FOLLOWING, with_following
 from mmprep.runtime.samples import SampleDataset
 from mmprep.runtime.schedule import Items, Steps, plan_steps
 
@@ -168,12 +169,21 @@ class PackSampler(_StepSampler[int]):
     ) -> None:
         super().__init__(Mixture.of_packs(dataset), 1, rank, world_size, seed, drop_last, groups)
         self._ranks = range(self.world_size) if every_rank else [self.rank]
+        splits = dataset._splits if isinstance(dataset, MixedDataset) else [dataset._split]
+        self._reads_ahead = any(stored.reader.is_remote for stored in splits)
 
     def __len__(self) -> int:
         return self._steps_left() * len(self._ranks)
 
     def __iter__(self) -> Iterator[int]:
-        return (int(step[rank, 0]) for step in self._steps() for rank in self._ranks)
+        return (self._announced(int(step[rank, 0]), rank) for step in self._steps() for rank in self._ranks)
+
+    def _announced(self, pack: int, rank: int) -> int:
+        """Where packs come from object storage, the pack of the current step tells the loader which ones follow."""
+        if not self._reads_ahead:
+            return pack
+        items, steps = self._plan()
+        return with_following(pack, items.numbers[steps.places[self._step : self._step + FOLLOWING, rank]].tolist())
 
 
 class SampleSampler(_StepSampler[list[int]]):

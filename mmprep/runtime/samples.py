@@ -44,7 +44,8 @@ class SampleDataset(Dataset[dict[str, Any]]):
     def collate(self, items: Sequence[dict[str, Any]]) -> Batch:
         """Return the model's arguments, left-padded, and each other field as a list; None where a row lacks it."""
         samples = [item["index"] for item in items]
-        stored = [self._split.read([sample]) for sample in samples]
+        fetched = self._split.fetch([[sample] for sample in samples])
+        stored = [self._split.read([sample], fetched) for sample in samples]
         tokens, media = StoredTokens.joined([each for each, _ in stored]), [own for _, (own,) in stored]
         batch = ready_for_model(self._split.batch(samples, tokens, media, self._arrangement))
         for key in dict.fromkeys(key for item in items for key in item):

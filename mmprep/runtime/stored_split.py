@@ -16,9 +16,10 @@ from mmprep.families.registry import family_from_settings
 from mmprep.media.types import Kind
 from mmprep.runtime.arrays import TensorAllocator
 from mmprep.runtime.batch import Batch, moved, normalized, with_pending
+from mmprep.runtime.read_ahead import ReadAhead
 from mmprep.store.folders import open_folder
 from mmprep.store.range_cache import RangeCache
-from mmprep.store.reader import IndexTable, Reader
+from mmprep.store.reader import NOTHING_FETCHED, Fetched, IndexTable, Reader, TokenRange
 from mmprep.store.tables import to_numpy
 from mmprep.tasks.base import StoredSamples, Task
 from mmprep.tasks.registry import TASKS
@@ -60,19 +61,54 @@ class StoredSplit:
         """Return a sample's details, of its task's `details_type`."""
         return self.task.details_type.from_json(self.row("sample", sample, "details")[0])
 
-    def read(self, samples: Sequence[int]) -> tuple[StoredTokens, list[list[Item]]]:
-        """Return the tokens and the media of samples that follow one another in one pack."""
+    def _contents(self, samples: Sequence[int]) -> tuple[TokenRange, np.ndarray, list[list[int]]]:
+        """Return where the tokens lie of samples that follow one another in one pack, their lengths and their items."""
         rows = [self.row("sample", sample, "token_start", "length", "media") for sample in samples]
         shard = self.row("pack", self.row("sample", samples[0], "pack")[0], "shard")[0]
         lengths = np.array([length for _, length, _ in rows], np.int64)
-        tokens = self.reader.tokens(shard, rows[0][0], rows[0][0] + int(lengths.sum()))
+        start = rows[0][0]
+        return TokenRange(shard, start, start + int(lengths.sum())), lengths, [numbers for *_, numbers in rows]
+
+    def fetch(self, runs: Sequence[Sequence[int]]) -> Fetched:
+        """Fetch at once, from object storage, what `read` needs for each of these runs of samples."""
+        if not self.reader.is_remote:
+            return NOTHING_FETCHED
+        contents = list(map(self._contents, runs))
+        items = [number for *_, media in contents for numbers in media for number in numbers]
+        return self.reader.fetch([tokens for tokens, *_ in contents], items)
+
+    def fetch_pack(self, pack: int) -> Fetched:
+        """Fetch what `read` needs for a pack, and read ahead if its number comes from a sampler."""
+        if not self.reader.is_remote:
+            return NOTHING_FETCHED
+        return self._read_ahead.take(pack if isinstance(pack, int) else operator.index(pack))
+
+    @cached_property
+    def _read_ahead(self) -> ReadAhead:
+        def stored_bytes(pack: int) -> int:
+            media = self._contents(self.row("pack", pack, "samples")[0])[2]
+            return sum(span.size for numbers in media for span in self.reader.item_spans(numbers))
+
+        return ReadAhead(lambda pack: self.fetch(self.row("pack", pack, "samples")), stored_bytes)
+
+    def read(self, samples: Sequence[int], fetched: Fetched | None = None) -> tuple[StoredTokens, list[list[Item]]]:
+        """Return the tokens and the media of samples that follow one another in one pack."""
+        fetched = self.fetch([samples]) if fetched is None else fetched
+        token_range, lengths, items = self._contents(samples)
+        tokens = self.reader.tokens(*token_range, fetched)
         if self.family.batch_format.shifts_labels:
             tokens["last_tokens"] = np.array([self.details(sample).last_token for sample in samples])
-        media = [[self._item(number) for number in numbers] for *_, numbers in rows]
+        media = [[self._item(number, fetched) for number in numbers] for numbers in items]
         return StoredTokens(lengths, **tokens), media
 
-    def _item(self, number: int) -> Item:
-        plan, data = item = self.reader.media(number, for_model=True)
+    def media(self, sample: int) -> list[Item]:
+        """Return a sample's media as it is shown to a user."""
+        numbers = self.row("sample", sample, "media")[0]
+        fetched = self.reader.fetch([], numbers)
+        return [self.reader.media(number, fetched=fetched) for number in numbers]
+
+    def _item(self, number: int, fetched: Fetched) -> Item:
+        plan, data = item = self.reader.media(number, for_model=True, fetched=fetched)
         if plan.kind != "audio" or self.options.augment is None:
             return item
         if plan.processed is not None:

@@ -2,12 +2,13 @@
 
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from mmprep.hashing import key_of
+from mmprep.store.spans import Span
 
 DEFAULT_BYTES = 10 << 30
 _AFTER_EVICTION = 0.8
@@ -24,36 +25,49 @@ class RangeCache:
     folder: str = field(default_factory=_default_folder)
     max_bytes: int = DEFAULT_BYTES
 
-    def get(self, name: str, start: int, size: int, fetch: Callable[[], bytes]) -> bytes:
-        """`name` is a hash of the shard's content, so what is kept never goes stale."""
-        key = key_of(name, start, size).hex()
-        path = Path(self.folder, "ranges", key[:2], key)
-        with suppress(FileNotFoundError):
-            if len(data := path.read_bytes()) == size:
-                os.utime(path)
-                return data
-        data = fetch()
-        if len(data) == size <= self.max_bytes * (1 - _AFTER_EVICTION):
-            # A cache that is full, read-only or without file locks slows training down, and must not stop it.
-            with suppress(OSError, NotImplementedError):
-                self._put(path, data)
-        return data
+    def _path(self, span: Span) -> Path:
+        """A shard's name is a hash of its content, so what is kept never goes stale."""
+        key = key_of(*span).hex()
+        return Path(self.folder, "ranges", key[:2], key)
 
-    def _put(self, path: Path, data: bytes) -> None:
+    def get(self, span: Span) -> bytes | None:
+        path = self._path(span)
+        with suppress(OSError):
+            if len(data := path.read_bytes()) == span.size:
+                with suppress(OSError):
+                    os.utime(path)
+                return data
+        return None
+
+    def put(self, ranges: Mapping[Span, bytes | memoryview]) -> None:
+        """Keep as many of these as one eviction makes room for."""
+        kept, room = {}, self.max_bytes * (1 - _AFTER_EVICTION)
+        for span, data in ranges.items():
+            if len(data) == span.size <= room:
+                kept[self._path(span)] = data
+                room -= span.size
+        # A cache that is full, read-only or without file locks slows training down, and must not stop it.
+        with suppress(OSError, NotImplementedError):
+            if kept:
+                self._write(kept)
+
+    def _write(self, files: Mapping[Path, bytes | memoryview]) -> None:
         from filelock import FileLock
 
-        root = path.parent.parent
-        path.parent.mkdir(parents=True, exist_ok=True)
+        root, size = Path(self.folder, "ranges"), sum(map(len, files.values()))
+        root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / "lock"):
             try:
                 used = int((root / "bytes").read_text())
             except (FileNotFoundError, ValueError):
                 used = self.max_bytes
-            if used + len(data) > self.max_bytes:
+            if used + size > self.max_bytes:
                 used = self._evict(root)
-            (root / "bytes").write_text(str(used + len(data)))
-            (partial := path.with_name(uuid.uuid4().hex)).write_bytes(data)
-            partial.replace(path)
+            (root / "bytes").write_text(str(used + size))
+            for path, data in files.items():
+                path.parent.mkdir(exist_ok=True)
+                (partial := path.with_name(uuid.uuid4().hex)).write_bytes(data)
+                partial.replace(path)
 
     def _evict(self, root: Path) -> int:
         """Remove the ranges that were used longest ago. Return the bytes that remain."""

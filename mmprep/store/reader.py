@@ -1,9 +1,10 @@
 """Reading one version of a dataset: its tables, its tokens and its media."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +14,24 @@ from mmprep.media.types import Plan, decode_plan
 from mmprep.store.codecs.base import StoredItem
 from mmprep.store.codecs.registry import CODECS
 from mmprep.store.folder import Folder
+from mmprep.store.remote import Download, RemoteFolder
 from mmprep.store.shards import HEAD_BYTES, TensorInfo, parse_header, shard_fault, size_fault
+from mmprep.store.spans import Span
 from mmprep.store.tables import BATCH_ROWS
 from mmprep.store.version import Version, load_version
 
 MAPPED_SHARDS = 256
+_REMOTE_SHARDS = 32_768  # Each takes a kilobyte to remember, and a request to check again.
 _MEDIA_COLUMNS = ("plan", "shard", "offset", "nbytes", "encoding", "frame_ends")
+
+Fetched = Mapping[Span, bytes | memoryview]
+NOTHING_FETCHED: Fetched = MappingProxyType({})
+
+
+class TokenRange(NamedTuple):
+    shard: str
+    start: int
+    stop: int
 
 
 class IndexTable:
@@ -42,13 +55,13 @@ class IndexTable:
 
 class Reader:
     def __init__(self, folder: Folder, fingerprint: str | None = None) -> None:
-        self.folder = folder
+        self.folder, self.is_remote = folder, isinstance(folder, RemoteFolder)
         self._open(load_version(folder, fingerprint))
 
     def _open(self, version: Version) -> None:
         self.version = version
         self.tables = {title: self._table(name) for title, name in version.tables.items()}
-        self._shard = lru_cache(MAPPED_SHARDS)(self._checked)
+        self._shard = lru_cache(_REMOTE_SHARDS if self.is_remote else MAPPED_SHARDS)(self._checked)
         self._tensors = lru_cache(MAPPED_SHARDS)(self._pack_header)
 
     def check_shard_sizes(self) -> None:
@@ -91,7 +104,9 @@ class Reader:
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(name, f"is damaged ({error})") from error
 
-    def _bytes(self, name: str, offset: int, size: int) -> np.ndarray:
+    def _bytes(self, name: str, offset: int, size: int, fetched: Fetched = NOTHING_FETCHED) -> np.ndarray:
+        if fetched and (data := fetched.get(Span(name, offset, size))) is not None:
+            return np.frombuffer(data, np.uint8)
         return np.frombuffer(self._shard(name)[offset : offset + size], np.uint8)
 
     def _pack_header(self, name: str) -> dict[str, TensorInfo]:
@@ -100,24 +115,55 @@ class Reader:
         except ValueError as error:
             raise self._damaged(name, "has a damaged header") from error
 
-    def tokens(self, shard: str, start: int, stop: int) -> dict[str, np.ndarray]:
-        """Return `input_ids`, `token_flags` and, where the model has them, `positions` [tokens, rows]."""
-        found = {}
+    def _token_spans(self, shard: str, start: int, stop: int) -> dict[str, Span]:
+        spans = {}
         for name, tensor in self._tensors(shard).items():
             if name != "sample_offsets":
                 token_bytes = tensor.numpy_dtype.itemsize * math.prod(tensor.shape[1:])
-                data = self._bytes(shard, tensor.offset + start * token_bytes, (stop - start) * token_bytes)
-                found[name] = data.view(tensor.numpy_dtype).reshape(-1, *tensor.shape[1:])
+                spans[name] = Span(shard, tensor.offset + start * token_bytes, (stop - start) * token_bytes)
+        return spans
+
+    def item_spans(self, items: Sequence[int]) -> list[Span]:
+        return [Span(*self.tables["media"].row(number, ("shard", "offset", "nbytes"))) for number in items]
+
+    def fetch(self, tokens: Sequence[TokenRange], items: Sequence[int]) -> Fetched:
+        """Fetch together what `tokens` and `media` would fetch one by one. A local dataset needs nothing."""
+        if not isinstance(self.folder, RemoteFolder):
+            return NOTHING_FETCHED
+        download, item_spans = Download(self.folder), self.item_spans(items)
+        shards = dict.fromkeys(shard for shard, *_ in (*tokens, *item_spans))
+        checks = {name: download.pool.submit(self._shard, name) for name in shards}
+        try:
+            download.start(item_spans)
+            for each in tokens:
+                checks[each.shard].result()  # It brings the header, which says where the tokens lie.
+            download.start(span for each in tokens for span in self._token_spans(*each).values())
+            for check in checks.values():
+                check.result()
+            return download.finish()
+        except (DatasetError, FileNotFoundError):
+            return NOTHING_FETCHED  # Reading one by one then follows a compaction, or names the damage.
+        finally:
+            download.cancel()
+
+    def tokens(self, shard: str, start: int, stop: int, fetched: Fetched = NOTHING_FETCHED) -> dict[str, np.ndarray]:
+        """Return `input_ids`, `token_flags` and, where the model has them, `positions` [tokens, rows]."""
+        tensors, found = self._tensors(shard), {}
+        for name, span in self._token_spans(shard, start, stop).items():
+            data = self._bytes(*span, fetched).view(tensors[name].numpy_dtype)
+            found[name] = data.reshape(-1, *tensors[name].shape[1:])
         return found
 
-    def media(self, number: int, *, for_model: bool = False) -> tuple[Plan, np.ndarray]:
+    def media(
+        self, number: int, *, for_model: bool = False, fetched: Fetched = NOTHING_FETCHED
+    ) -> tuple[Plan, np.ndarray]:
         """Return a row of the media table. Raw pixels are a read-only view of their shard; audio is float32.
 
         Of an item that a processor has made, that is a preview, unless it is asked for `for_model`.
         """
         plan_json, shard, offset, nbytes, encoding, frame_ends = self.tables["media"].row(number, _MEDIA_COLUMNS)
         try:
-            stored = self._bytes(shard, offset, nbytes)
+            stored = self._bytes(shard, offset, nbytes, fetched)
         except (DatasetError, FileNotFoundError):
             if not self._follow_compaction():
                 raise

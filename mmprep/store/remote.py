@@ -8,7 +8,8 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -16,35 +17,78 @@ from typing import IO, Any, TypeVar
 
 import msgspec
 
-from mmprep import locations
+from mmprep import locations, objects
 from mmprep.errors import FolderBusy, UsageError
 from mmprep.hashing import file_checksum, key_of
 from mmprep.store.folder import CURRENT, MARKER, Entry, Folder, map_file, stated_checksum
 from mmprep.store.locks import flock_fault, held_lock
 from mmprep.store.range_cache import RangeCache
+from mmprep.store.spans import Span, joined
 
 T = TypeVar("T")
 
 _LEASE = "work/lease.json"
 _LEASE_SECONDS = 120
 _ATTEMPTS = 4
+_HEAD_BYTES = 1024  # They hold a shard's name, and all of a token shard's header.
 _PASSING = (errno.EAGAIN, errno.EBUSY, errno.ECONNRESET, errno.EIO, errno.ETIMEDOUT)
 
 
 class RemoteShard:
     """Stands in for a mapped file: it has a length, and slices."""
 
-    def __init__(self, folder: "RemoteFolder", name: str, size: int) -> None:
-        self._folder, self._name, self._size = folder, name, size
+    def __init__(self, folder: "RemoteFolder", name: str, size: int, head: bytes) -> None:
+        self._folder, self._name, self._size, self._head = folder, name, size, head
 
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, span: slice) -> bytes:
-        start, stop, _ = span.indices(self._size)
-        fetch = lambda: self._folder.read_range(self._name, start, stop - start)  # noqa: E731
-        # The first bytes say which shard this is, so they come from the object itself.
-        return fetch() if span.start is None else self._folder.cache.get(self._name, start, stop - start, fetch)
+    def __getitem__(self, wanted: slice) -> bytes:
+        start, stop, _ = wanted.indices(self._size)
+        if stop <= len(self._head):  # The first bytes say which shard this is, so they never come from the cache.
+            return self._head[wanted]
+        span, cache = Span(self._name, start, stop - start), self._folder.cache
+        if (data := cache.get(span)) is None:
+            data = self._folder.read_range(*span)
+            cache.put({span: data})
+        return data
+
+
+class Download:
+    """This fetches ranges of shards at the same time: from the cache, or else joined with their neighbours."""
+
+    def __init__(self, folder: "RemoteFolder") -> None:
+        self._folder, self.pool = folder, objects.request_pool(folder.location)
+        self._cached: dict[Span, bytes | memoryview] = {}
+        self._requests: list[tuple[Span, list[Span], Future[bytes]]] = []
+
+    def start(self, spans: Iterable[Span]) -> None:
+        missing = []
+        for span in set(spans):
+            if (data := self._folder.cache.get(span)) is None:
+                missing.append(span)
+            else:
+                self._cached[span] = data
+        for request, held in joined(missing).items():
+            self._requests.append((request, held, self.pool.submit(self._folder.read_range, *request)))
+
+    def finish(self) -> dict[Span, bytes | memoryview]:
+        """Return the ranges, and cache them. The caller must have checked by now that the shards are the right ones."""
+        fetched: dict[Span, bytes | memoryview] = {}
+        while self._requests:
+            request, held, answer = self._requests.pop()
+            if len(data := memoryview(answer.result())) == request.size:
+                has_gaps = sum(span.size for span in held) < request.size  # A view would keep them in memory.
+                for span in held:
+                    piece = data[span.offset - request.offset : span.end - request.offset]
+                    fetched[span] = bytes(piece) if has_gaps else piece
+        self._folder.cache.put(fetched)
+        return self._cached | fetched
+
+    def cancel(self) -> None:
+        """Drop the requests that have not begun."""
+        for *_, answer in self._requests:
+            answer.cancel()
 
 
 class RemoteFolder(Folder):
@@ -137,7 +181,8 @@ class RemoteFolder(Folder):
     def map(self, name: str) -> Any:
         if not name.endswith(".safetensors"):
             return map_file(self._local_copy(name))
-        return RemoteShard(self, name, self._call(name, lambda _, path: locations.describe_object(path))[0])
+        head = self._call(name, lambda _, path: objects.fetch(path, _HEAD_BYTES))
+        return RemoteShard(self, name, head.size, head.data)
 
     @property
     def scratch(self) -> Path:
@@ -160,7 +205,7 @@ class RemoteFolder(Folder):
         if self._current_tag() != self._seen:
             raise conflict
         # S3 itself refuses a late write. Elsewhere the check above and the lease must do.
-        is_s3 = str(locations.scheme_of(self.location)).startswith("s3")
+        is_s3 = locations.is_s3(self.location)
         condition = {"mode": "create"} if self._seen is None else {"IfMatch": self._seen} if is_s3 else {}
         try:
             self._write_if(CURRENT, data, condition, holds=lambda: self._current_tag() == self._seen)

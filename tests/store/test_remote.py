@@ -1,17 +1,11 @@
 """Against a real S3-protocol server, behind a proxy that counts requests and injects faults."""
 
-import http.client
 import os
 import pickle
 import signal
-import subprocess
-import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
-import s3fs
 import torch
 from torch.utils.data import DataLoader
 
@@ -22,77 +16,16 @@ from mmprep.store.folders import open_folder
 from mmprep.store.version import load_version
 from tests.support.archives import picture, write_loose, write_tar, write_zip
 from tests.support.building import run, run_json
-from tests.support.cluster import free_port
 from tests.support.media import scene, write_video
-from tests.support.processes import started, wait_for
+from tests.support.processes import started
 from tests.support.rows import chat, image_row, reasons, video_row, write_rows
-
-SECRET = "very-secret-key-0123"
-
-
-class Proxy(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def forward(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        fault = self.server.fault(self.command, self.path)
-        status, headers, data = fault, [("Content-Length", "0")], b""
-        if fault == "drop":
-            self.close_connection = True
-            return
-        if fault is None:
-            upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
-            upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
-            response = upstream.getresponse()
-            status, headers, data = response.status, response.getheaders(), response.read()
-        self.server.log.append((self.command, self.path, len(data)))
-        self.send_response_only(status)
-        for name, value in headers:
-            if name != "Connection":
-                self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(data)
-
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
-
-    def log_message(self, *_):
-        pass
+from tests.support.s3 import SECRET, Proxy, s3_server
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    proxy = ThreadingHTTPServer(("127.0.0.1", 0), Proxy)
-    proxy.upstream, proxy.log, proxy.fault = free_port(), [], lambda *_: None
-    threading.Thread(target=proxy.serve_forever, daemon=True).start()
-    command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(proxy.upstream)]
-    log = tmp_path_factory.mktemp("s3") / "log"
-    with (
-        open(log, "w") as file,
-        subprocess.Popen(command, stdout=file, stderr=file) as moto,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        for name, value in {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_port}",
-            "AWS_ACCESS_KEY_ID": "tester",
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_MAX_ATTEMPTS": "1",
-            "XDG_CACHE_HOME": str(log.parent),
-            "TMPDIR": str(log.parent),
-        }.items():
-            patch.setenv(name, value)
-        try:
-            wait_for(lambda: "Running on" in log.read_text())
-            # A test process may come back to this module, with clients that still point to the last server.
-            locations._filesystem.cache_clear()
-            s3fs.S3FileSystem.clear_instance_cache()
-            proxy.storage = locations.filesystem("s3://")
-            proxy.storage.mkdir("data")
-            yield proxy
-        finally:
-            moto.kill()
-            proxy.shutdown()
+    with s3_server(tmp_path_factory.mktemp("s3")) as proxy:
+        yield proxy
 
 
 @pytest.fixture
@@ -140,7 +73,7 @@ def test_everything_in_the_bucket(server, bucket, build, tmp_path):
         assert all(torch.equal(*map(torch.as_tensor, (ours[key], value))) for key, value in theirs.items())
     server.log.clear()
     list(dataset)
-    assert sum(size for *_, size in server.log) < 1000
+    assert all(size <= 1024 for *_, size in server.log) and len(server.log) < 4  # only the heads of shards
     list(mmprep.PackedDataset(f"{build.url}/out", cache_dir=tmp_path / "small", cache_bytes=1_500_000))
     assert 0 < sum(path.stat().st_size for path in tmp_path.glob("small/ranges/??/*")) <= 1_500_000
 
