@@ -10,10 +10,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from mmprep import locations
-from mmprep.codes import Reason
 from mmprep.errors import RowError
+from mmprep.media.copies import is_copied
 from mmprep.media.files import content_id, restamped
 from mmprep.media.retry import PERMANENT_REASONS
+from mmprep.media.stamps import changed
 from mmprep.media.types import MediaFile
 
 T = TypeVar("T")
@@ -21,18 +22,11 @@ T = TypeVar("T")
 _ATTEMPTS = 3
 
 
-def changed() -> RowError:
-    return RowError(
-        Reason.MEDIA_CHANGED,
-        "it changed while this build was reading it. The next build tries again; let whatever writes it finish first.",
-    )
-
-
 class Watch:
     """This reads from some files, and checks after each read that they have not changed."""
 
     def __init__(self, files: Sequence[MediaFile]) -> None:
-        self._files = list(files)
+        self._files = [file for file in files if not is_copied(file)]  # A copy is checked as it is fetched.
         self._unchecked_downloads = [file for file in files if file.download is not None and file.content]
 
     def read(self, action: Callable[[], T], *, restart: Callable[[], None] = lambda: None) -> T:

@@ -21,10 +21,11 @@ from mmprep.media.archives.index import stored_index
 from mmprep.media.archives.listing import normal_name
 from mmprep.media.archives.opening import archive_at
 from mmprep.media.archives.reading import check_crc, open_entry
+from mmprep.media.copies import bytes_of, is_copied, with_copy
 from mmprep.media.frame_folders import frame_folder, frames_of
 from mmprep.media.members import hash_state, read_member
-from mmprep.media.stamps import stamped, stamped_entry
-from mmprep.media.types import Archive, ArchiveEntry, Download, MediaFile, MediaSource, SourceKind, Storage
+from mmprep.media.stamps import stamped, stamped_as, stamped_entry
+from mmprep.media.types import Archive, ArchiveEntry, Copy, Download, MediaFile, MediaSource, SourceKind, Storage
 
 NAMELESS_BYTES = 8
 
@@ -42,6 +43,8 @@ class Search:
     schemes: frozenset[str] = locations.OBJECT_STORES
     download: Download | None = None  # None refuses http(s)
     archives: Mapping[str, Archive] = field(default_factory=dict)  # those among the roots, by their location
+    copies: bytes = b""  # a folder for copies of small objects, as `path_bytes` gives it
+    listed: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # objects whose size and mark are known
 
 
 def locate(source: MediaSource, search: Search) -> list[MediaFile]:
@@ -64,6 +67,18 @@ def locate(source: MediaSource, search: Search) -> list[MediaFile]:
         if places[0].startswith(f"{location}/"):
             fix += _hint_about(archive)
     raise RowError(Reason.MEDIA_MISSING, f"no such file. Tried {', '.join(map(locations.redacted, places))}. {fix}.")
+
+
+def first_object(source: MediaSource, search: Search) -> str | None:
+    """Return the place that `locate` asks for first, if that is an object of its own."""
+    if source.entry is not None or source.member is not None or source.span is not None:
+        return None
+    try:
+        place = _places(source, search)[0]
+    except RowError:
+        return None
+    in_archive = any(place.startswith(f"{location}/") for location in search.archives)
+    return None if in_archive or locations.is_local(place) else place
 
 
 def _hint_about(archive: Archive) -> str:
@@ -124,11 +139,14 @@ def _found(source: MediaSource, place: str, search: Search) -> list[MediaFile]:
         size = os.path.getsize(http.fetch(place, download)) if size is None else size
         return [MediaFile(source.kind, place, size, download=download, stamp=stamp)]
     try:
-        return [stamped(source.kind, place)]
+        if scheme is None:
+            return [stamped(source.kind, place)]
+        size, mark = search.listed.get(place) or locations.describe_object(place)
+        return [with_copy(stamped_as(source.kind, place, size, mark), search.copies, mark)]
     except (FileNotFoundError, RowError):  # An object store has no folders, so there a folder is not found.
         if (folder := _frames_at(source.kind, place.rstrip("/"))) is None:
             raise
-        return [folder]
+        return [replace(folder, copy=Copy(search.copies, "")) if scheme and search.copies else folder]
 
 
 def _in_archive(kind: SourceKind, archive: Archive, path: str) -> list[MediaFile]:
@@ -197,6 +215,8 @@ def _joined(folder: str, path: str) -> str:
 
 
 def open_media(file: MediaFile) -> IO[bytes]:
+    if is_copied(file):
+        return io.BytesIO(bytes_of(file))
     if file.download is not None:
         return open(http.fetch(file.location, file.download), "rb")
     if file.entry is not None:

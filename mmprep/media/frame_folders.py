@@ -13,6 +13,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.hashing import key_of
 from mmprep.media.archives.index import stored_index
+from mmprep.media.copies import with_copy
 from mmprep.media.limits import check_source_frames
 from mmprep.media.stamps import stamped, stamped_entry
 from mmprep.media.types import FRAME_SUFFIXES, ArchiveEntry, MediaFile
@@ -29,10 +30,10 @@ def frame_folder(place: str, entry: ArchiveEntry | None) -> MediaFile | None:
 
 
 def frames_of(folder: MediaFile) -> list[MediaFile]:
-    return _frames(folder.location, folder.entry)
+    return _frames(folder.location, folder.entry, folder.copy.folder if folder.copy else b"")
 
 
-def _frames(place: str, entry: ArchiveEntry | None) -> list[MediaFile]:
+def _frames(place: str, entry: ArchiveEntry | None, copies: bytes = b"") -> list[MediaFile]:
     if entry is not None:
         frames = _frames_in_archive(entry)
     elif locations.is_local(place):
@@ -40,7 +41,7 @@ def _frames(place: str, entry: ArchiveEntry | None) -> list[MediaFile]:
         frames = [stamped("image", os.path.join(place, name)) for name in names if _is_frame(name)]
     else:
         frames = [
-            MediaFile("image", location, size, stamp=key_of(location, size, mark))
+            with_copy(MediaFile("image", location, size, stamp=key_of(location, size, mark)), copies, mark)
             for location, size, mark in locations.describe_objects_in(place)
             if _is_frame(os.path.basename(location))
         ]

@@ -141,6 +141,13 @@ class Download(Struct, frozen=True, array_like=True):
     timeout_seconds: float
 
 
+class Copy(Struct, frozen=True, array_like=True):
+    """A small object is fetched once, and then read from a copy."""
+
+    folder: bytes  # where a build keeps its copies, as `path_bytes` gives it
+    mark: str  # what the object had when it was located, such as its ETag
+
+
 class MediaFile(Struct, frozen=True, array_like=True):
     """A source that was found."""
 
@@ -154,6 +161,7 @@ class MediaFile(Struct, frozen=True, array_like=True):
     content: bytes = b""  # the hash of its content, once that is known
     entry: ArchiveEntry | None = None  # set if it lies in an archive
     frame_count: int = 0  # set if it is a folder of frames
+    copy: Copy | None = None  # set if it is a small object; for a folder of them, it says where their copies go
 
     @property
     def is_inline(self) -> bool:

@@ -3,6 +3,8 @@
 A file goes through three steps. Locating gives its place and a stamp of its size and times. Identifying gives a hash
 of its content, and is cached by the stamp. Probing gives its size and its frames, and is cached by the content.
 Neither is cached unless the file still has its stamp afterwards.
+
+In object storage, listings locate what they can, and `media/copies.py` spares the later steps their requests.
 """
 
 import os
@@ -12,18 +14,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
-from mmprep import locations
+from mmprep import locations, objects
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.hashing import key_of
 from mmprep.media.changes import Watch
-from mmprep.media.files import Search, ambiguous, content_id, is_sampled, locate, named_twice, namesakes
+from mmprep.media.copies import fetching_together, is_copied
+from mmprep.media.files import Search, ambiguous, content_id, first_object, is_sampled, locate, named_twice, namesakes
 from mmprep.media.retry import PERMANENT_REASONS, result_or_error
 from mmprep.media.types import Download, MediaFile, MediaSource
 from mmprep.recipe.schema import DecodeSettings
@@ -40,6 +43,7 @@ from mmprep.work.supervised import run_on_files
 
 _REQUEST_SECONDS = 0.01
 _WINDOW = 50_000
+_LISTED_TOGETHER = 4000
 _LOOKUPS = pa.schema({"key": KEY, "value": pa.large_binary(), "reason": pa.string(), "message": pa.string()})
 
 _Outcomes = dict[MediaFile, bytes | RowError]
@@ -52,6 +56,18 @@ class _Roots(msgspec.Struct):
 
 
 _decode_roots = msgspec.msgpack.Decoder(_Roots).decode
+
+
+class _Sought(NamedTuple):
+    source: bytes  # an encoded `MediaSource`
+    listed: tuple[str, objects.Description] | None  # the place where it is looked for first, if a listing has shown it
+
+
+class _Probed(NamedTuple):
+    """A small image in object storage is probed as it is hashed, since there may be no room to keep its copy."""
+
+    content: bytes
+    probe: bytes
 
 
 @dataclass(frozen=True)
@@ -69,6 +85,7 @@ def probe(context: Context, rows: Rows, search: Search) -> Iterator[Files]:
     first_mentions, file_of_mention = distinct(rows.mentions.column("key"))
     with tempfile.TemporaryDirectory(dir=context.folder.scratch, prefix="facts-") as path:
         scratch, names = Folder(path), []
+        search = replace(search, copies=locations.path_bytes(os.path.join(path, "copies")))
         with context.reporter.progress("Probing", len(first_mentions), "files") as advance:
             prober = _Prober(context, search, advance)
             for window in windows(len(first_mentions), _WINDOW):
@@ -95,9 +112,11 @@ class _Prober:
         self._archives = ArchiveRoots(context)
         self._content_cache = Cache(context.folder, "files", _LOOKUPS)
         self._probe_cache = Cache(context.folder, "probes", _LOOKUPS)
+        self._early_probes: dict[bytes, bytes] = {}  # of this window, by the file's stamp
 
     def table(self, sources: list[bytes]) -> pa.Table:
         """Return a row of `FILES` for each encoded `MediaSource`."""
+        self._early_probes.clear()
         located = self._locate(sources)
         found = [files for source in sources if not isinstance(files := located[source], RowError)]
         stamps = {file: file.stamp for files in found for file in files}
@@ -133,7 +152,24 @@ class _Prober:
         own_roots = {root for source in sources for root in _decode_roots(source).roots}
         self._archives.add([*self._shared.search.roots, *map(locations.path_text, own_roots)])
         shared = replace(self._shared, search=replace(self._shared.search, archives=self._archives.by_location))
-        return dict(run_on_files(self._context, _locate_files, shared, sources, _locate_seconds))
+        may_be_objects = not all(map(locations.is_local, shared.search.roots))
+        places = {
+            source: _first_object(source, shared.search) for source in sources if may_be_objects or b"://" in source
+        }
+        listed = self._list({place for place in places.values() if place is not None})
+        sought = []
+        for source in sources:
+            place = places.get(source)
+            sought.append(_Sought(source, (place, listed[place]) if place in listed else None))
+        located = run_on_files(self._context, _locate_files, shared, sought, partial(_locate_seconds, shared.search))
+        return {each.source: result for each, result in located}
+
+    def _list(self, places: set[str]) -> dict[str, objects.Description]:
+        listed: dict[str, objects.Description] = {}
+        if groups := list(objects.listable_groups(places, _LISTED_TOGETHER)):
+            for _, found in run_on_files(self._context, _list_objects, None, groups, _list_seconds):
+                listed |= {} if isinstance(found, RowError) else found
+        return listed
 
     def _look_up(
         self,
@@ -150,7 +186,7 @@ class _Prober:
         count = len(missing)
         changed: _Outcomes = {}
         while missing:
-            for file, outcome in run_on_files(self._context, function, self._shared, missing, cost_seconds):
+            for file, outcome in self._run(function, missing, cost_seconds):
                 if isinstance(outcome, RowError) and outcome.reason == Reason.MEDIA_CHANGED:
                     changed[file] = outcome
                     continue
@@ -166,6 +202,33 @@ class _Prober:
             missing = list(_first_of_each_key(copies).values())
         cache.flush()
         return {file: changed.get(file) or outcomes[key] for file, key in keys.items()}, count
+
+    def _run(
+        self,
+        function: Callable[[_Shared, list[MediaFile]], list[Any]],
+        files: list[MediaFile],
+        cost_seconds: Callable[[MediaFile], float],
+    ) -> Iterator[tuple[MediaFile, bytes | RowError]]:
+        """Yield each file's outcome. A probe that came with a hash is kept until the next step asks for it."""
+        left = []
+        for file in files:
+            if file.content and file.stamp in self._early_probes:
+                yield file, self._early_probes[file.stamp]
+            else:
+                left.append(file)
+        for file, outcome in run_on_files(self._context, function, self._shared, left, cost_seconds):
+            if isinstance(outcome, _Probed):
+                outcome, self._early_probes[file.stamp] = outcome
+            yield file, outcome
+
+
+def _with_own_roots(search: Search, source: MediaSource) -> Search:
+    return replace(search, roots=tuple(map(locations.path_text, source.roots))) if source.roots else search
+
+
+def _first_object(encoded: bytes, search: Search) -> str | None:
+    source = msgspec.msgpack.decode(encoded, type=MediaSource)
+    return first_object(source, _with_own_roots(search, source))
 
 
 def _first_of_each_key(keys: dict[MediaFile, bytes]) -> dict[bytes, MediaFile]:
@@ -209,9 +272,16 @@ def _file_row(name: str, content: bytes | RowError, probed: bytes | RowError | N
     return row
 
 
-def _locate_seconds(source: bytes) -> float:
-    """This and the next two estimate a step's time, for the size of batches and for their time limits."""
-    return _REQUEST_SECONDS if b"://" in source else 2e-4
+def _list_seconds(group: list[str]) -> float:
+    """This and the next three estimate a step's time, for the size of batches and for their time limits."""
+    return len(group) * _REQUEST_SECONDS
+
+
+def _locate_seconds(search: Search, sought: _Sought) -> float:
+    if sought.listed is None:
+        return _REQUEST_SECONDS if b"://" in sought.source else 2e-4
+    # Under several media roots, each of the others is still asked for a file of the same name.
+    return _REQUEST_SECONDS if len(_decode_roots(sought.source).roots or search.roots) > 1 else 2e-4
 
 
 def _identify_seconds(file: MediaFile) -> float:
@@ -231,32 +301,43 @@ def _probe_seconds(file: MediaFile) -> float:
 # What follows runs in a worker.
 
 
-def _locate_files(shared: _Shared, sources: list[bytes]) -> list[list[MediaFile] | RowError]:
+def _list_objects(_: None, groups: list[list[str]]) -> list[dict[str, objects.Description]]:
+    return list(map(objects.describe_by_listing, groups))
+
+
+def _locate_files(shared: _Shared, sought: list[_Sought]) -> list[list[MediaFile] | RowError]:
     """Return each source's file, followed by those that the same path names under other media roots."""
+    with_listed = replace(shared.search, listed=dict(each.listed for each in sought if each.listed))
 
     def located(encoded: bytes) -> list[MediaFile]:
         source = msgspec.msgpack.decode(encoded, type=MediaSource)
         if source.span is not None:  # Inline media lies in one of the dataset's work files.
             source = msgspec.structs.replace(source, path=shared.folder.path(source.path))
-        own_roots = tuple(map(locations.path_text, source.roots))
-        search = replace(shared.search, roots=own_roots) if own_roots else shared.search
+        search = _with_own_roots(with_listed, source)
         files = locate(source, search)
         return files + namesakes(source, search, files[0])
 
-    return [result_or_error(partial(located, source), shared.settings) for source in sources]
+    return [result_or_error(partial(located, each.source), shared.settings) for each in sought]
 
 
-def _identify_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | RowError]:
-    def identified(file: MediaFile) -> bytes:
-        return Watch([file]).read(partial(content_id, file))
+def _identify_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | _Probed | RowError]:
+    def identified(file: MediaFile) -> bytes | _Probed:
+        content = Watch([file]).read(partial(content_id, file))
+        if file.kind == "image" and is_copied(file):
+            probed = result_or_error(partial(_encoded_probe, shared, file), shared.settings)
+            if not isinstance(probed, RowError):  # A failure is left for the next step to record.
+                return _Probed(content, probed)
+        return content
 
-    return [result_or_error(partial(identified, file), shared.settings) for file in files]
+    with fetching_together(files):
+        return [result_or_error(partial(identified, file), shared.settings) for file in files]
 
 
 def _probe_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | RowError]:
+    return [result_or_error(partial(_encoded_probe, shared, file), shared.settings) for file in files]
+
+
+def _encoded_probe(shared: _Shared, file: MediaFile) -> bytes:
     from mmprep.media.probe import probe as probe_file  # The driver starts without the decoders.
 
-    def encoded_probe(file: MediaFile) -> bytes:
-        return msgspec.msgpack.encode(Watch([file]).read(partial(probe_file, file, shared.settings.backend)))
-
-    return [result_or_error(partial(encoded_probe, file), shared.settings) for file in files]
+    return msgspec.msgpack.encode(Watch([file]).read(partial(probe_file, file, shared.settings.backend)))

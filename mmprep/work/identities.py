@@ -85,4 +85,5 @@ def _hash_seconds(job: tuple[int, MediaFile]) -> float:
 
 
 def _hash_as_videos(settings: DecodeSettings, jobs: list[tuple[int, MediaFile]]) -> list[bytes | RowError]:
-    return [result_or_error(partial(content_id, replace(file, kind="video")), settings) for _, file in jobs]
+    videos = [replace(file, kind="video", content=b"") for _, file in jobs]
+    return [result_or_error(partial(content_id, video), settings) for video in videos]
