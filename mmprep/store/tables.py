@@ -78,9 +78,28 @@ def read_table(folder: Folder, name: str) -> pa.Table:
     return pa.ipc.open_file(folder.map(name)).read_all()
 
 
+def index_batches(folder: Folder, name: str) -> Iterator[pa.RecordBatch]:
+    """Yield a table's record batches. The file is mapped anew now and then, so that it is never resident as a whole."""
+    count = pa.ipc.open_file(folder.map(name)).num_record_batches
+    for window in windows(count, 32):
+        reader = pa.ipc.open_file(folder.map(name))
+        yield from map(reader.get_batch, range(window.start, window.stop))
+
+
+def index_column(folder: Folder, name: str, column: str) -> np.ndarray:
+    """Return a column of small values, whole; see `to_numpy`."""
+    pieces = [to_numpy(batch[column]) for batch in index_batches(folder, name)]
+    return np.concatenate(pieces) if pieces else to_numpy(read_table(folder, name)[column])
+
+
 def table_of(rows: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
     """Return `rows` as a table; a key that a row lacks is null."""
     return pa.Table.from_batches([pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct(schema)))], schema)
+
+
+def side_by_side(*tables: pa.Table) -> pa.Table:
+    """Return the columns of all the tables. Of two with one name, the later counts."""
+    return pa.table({name: table[name] for table in tables for name in table.column_names})
 
 
 def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -125,14 +144,54 @@ def windows(count: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
+def is_among(values: np.ndarray, sorted_values: np.ndarray) -> np.ndarray:
+    """Return whether each number stands in `sorted_values`, with a fraction of the memory that `np.isin` takes."""
+    found = np.zeros(len(values), bool)
+    for window in windows(len(values) if len(sorted_values) else 0, 1 << 20):
+        order = window.start + np.argsort(values[window])
+        found[order] = sorted_values[np.searchsorted(sorted_values, values[order], "right") - 1] == values[order]
+    return found
+
+
+def first_words(keys: np.ndarray) -> np.ndarray:
+    """Return the first eight bytes of each key as a number, which sorts as those bytes do."""
+    return np.ascontiguousarray(keys).view(">u8")[::2].astype(np.uint64)
+
+
+def key_order(keys: np.ndarray) -> np.ndarray:
+    """Return the stable order that sorts keys. Numbers sort ten times as fast, so only ties are compared as bytes."""
+    words = first_words(keys)
+    order = np.argsort(words)
+    words = words[order]
+    is_tied = np.zeros(len(keys), bool)
+    is_tied[1:] = words[1:] == words[:-1]
+    is_tied[:-1] |= is_tied[1:]
+    tied = np.sort(order[is_tied])
+    order[is_tied] = tied[np.argsort(keys[tied], kind="stable")]
+    return order
+
+
+def first_of_each(keys: np.ndarray) -> np.ndarray:
+    """Return for each key the first place where it stands: for the keys b, a, b, c that is [0, 1, 0, 3]."""
+    order = key_order(keys) if keys.dtype == KEY_DTYPE else np.argsort(keys, kind="stable")
+    is_first = np.ones(len(keys), bool)
+    for window in windows(len(keys), 1 << 18):
+        neighbours = keys[order[window.start : window.stop + 1]]
+        is_first[window.start + 1 : window.stop + 1] = neighbours[1:] != neighbours[:-1]
+    firsts = np.arange(len(keys))
+    if not is_first.all():
+        firsts[order] = order[is_first][np.cumsum(is_first) - 1]
+    return firsts
+
+
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Number the distinct keys in order of appearance. Return where each first stands, and every key's number.
 
     For the keys b, a, b, c that is [0, 1, 3] and [0, 1, 0, 2].
     """
-    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    order = np.argsort(firsts)
-    return firsts[order], np.argsort(order)[inverse]
+    firsts = first_of_each(keys)
+    is_first = firsts == np.arange(len(keys))
+    return np.flatnonzero(is_first), (np.cumsum(is_first) - 1)[firsts]
 
 
 class FragmentedTable:
@@ -167,7 +226,17 @@ class FragmentedTable:
 
     def names_holding(self, rows: np.ndarray) -> list[str]:
         """Return the files that hold any of these rows."""
-        return [self.names[number] for number in np.unique(self.fragments_of(rows)).tolist()]
+        is_wanted = np.zeros(len(self), bool)
+        is_wanted[rows] = True
+        return [name for number, name in enumerate(self.names) if is_wanted[self.span(number)].any()]
+
+    def local_rows(self, rows: np.ndarray) -> tuple[list[str], np.ndarray]:
+        """Return the files that hold these rows, sorted by name, and the rows' numbers in a table of those alone."""
+        fragments = self.fragments_of(rows)
+        holding = np.array(sorted(np.flatnonzero(np.bincount(fragments)), key=self.names.__getitem__))
+        shifts = np.zeros(len(self.names), np.int64)
+        shifts[holding] = offsets_of(np.diff(self.offsets)[holding])[:-1] - self.offsets[holding]
+        return [self.names[number] for number in holding], rows + shifts[fragments]
 
     def by_fragment(self, sorted_rows: np.ndarray) -> Iterator[tuple[int, slice]]:
         """Yield each fragment that holds some of `sorted_rows`, with the slice of `sorted_rows` that it holds."""
