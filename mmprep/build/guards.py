@@ -9,8 +9,10 @@ from mmprep.build.options import BuildOptions
 from mmprep.errors import BuildError, DatasetError, TooManyRejects, UnknownName, UsageError
 from mmprep.reporter import Reporter
 from mmprep.store.folder import CURRENT, Folder
-from mmprep.store.tables import is_intact, read_table, to_numpy
+from mmprep.store.tables import index_column, is_among
 from mmprep.store.version import Version, read_version_file, version_files
+from mmprep.work.context import Context
+from mmprep.work.integrity import intact_among
 from mmprep.work.ledger import Ledger
 
 _FEW_ROWS = 10
@@ -75,25 +77,26 @@ def refuse_loss(options: BuildOptions, previous: Version | None, samples: int) -
 
 @dataclass(frozen=True)
 class KnownRows:
-    """These are the hashes of the published version's rows."""
+    """These are the hashes of the published version's rows, sorted."""
 
     rows: np.ndarray
     rejected: np.ndarray
 
     @classmethod
-    def of(cls, folder: Folder, previous: Version | None) -> "KnownRows":
+    def of(cls, context: Context, previous: Version | None) -> "KnownRows":
+        tables, files = (previous.tables, previous.files) if previous else ({}, {})
+        of_rows = {title: name for title, name in tables.items() if title.startswith(("samples", "rejects"))}
+        intact = intact_among(context, {name: files[name].bytes for name in of_rows.values()})
         hashes = {
-            title: to_numpy(read_table(folder, name)["row_hash"])
-            for title, name in (previous.tables if previous else {}).items()
-            if title.startswith(("samples", "rejects")) and is_intact(folder, name)
+            title: index_column(context.folder, name, "row_hash") for title, name in of_rows.items() if name in intact
         }
         none = np.empty(0, np.uint64)
-        return cls(np.concatenate([none, *hashes.values()]), hashes.get("rejects", none))
+        return cls(np.sort(np.concatenate([none, *hashes.values()])), np.sort(hashes.get("rejects", none)))
 
     def new_rejects(self, ledger: Ledger) -> int:
         """Return how many of the rejects are of rows that the published version did not reject."""
         hashes = ledger.rows.hashes[ledger.plans.row_of_entry[ledger.rejected()]]
-        return int((~np.isin(hashes, self.rejected)).sum())
+        return int((~is_among(hashes, self.rejected)).sum())
 
 
 def check_rejects(ledger: Ledger, known: KnownRows, allowed_share: float | None) -> None:
@@ -111,8 +114,8 @@ def check_rejects(ledger: Ledger, known: KnownRows, allowed_share: float | None)
         raise TooManyRejects(f"Every row was {fate}.")
     share = _REJECT_SHARE if allowed_share is None else allowed_share
     _check_share("rows", is_rejected, share, always_allowed=_FEW_ROWS if allowed_share is None else 0)
-    if is_rejected.any() and len(known.rows):
-        is_new = ~np.isin(ledger.rows.hashes[is_counted], known.rows)
+    if is_rejected.sum() > _FEW_ROWS and len(known.rows):
+        is_new = ~is_among(ledger.rows.hashes[is_counted], known.rows)
         _check_share("new or changed rows", is_rejected[is_new], share, always_allowed=_FEW_ROWS)
 
 

@@ -12,13 +12,14 @@ from mmprep.hashing import checksum, key_of
 from mmprep.locations import absolute, storable
 from mmprep.recipe.loading import as_table
 from mmprep.stages.pack import pack
-from mmprep.store.folder import CURRENT, Folder, stated_checksum
+from mmprep.store.folder import CURRENT, stated_checksum
 from mmprep.store.requirements import format_fields
 from mmprep.store.shards import usable_files
-from mmprep.store.tables import FileInfo, is_intact
+from mmprep.store.tables import FileInfo
 from mmprep.store.version import SPLITS, Layout, Model, Version, publish
 from mmprep.text.settings import TokenSettings
 from mmprep.work.context import ALGORITHMS, Context
+from mmprep.work.integrity import intact_among
 from mmprep.work.ledger import Ledger
 from mmprep.work.packs import Packs
 from mmprep.work.samples import Samples
@@ -26,6 +27,8 @@ from mmprep.work.source_counts import count_by_source, count_left_out
 from mmprep.work.tokens import Tokens
 from mmprep.work.unused import unused_fields
 from mmprep.work.version_writer import Results, VersionWriter
+
+_PACKING_WORK = ("buckets", "shards")  # A build that is up to date does not pack, and keeps these for the next.
 
 
 def publish_packs(
@@ -45,15 +48,16 @@ def publish_packs(
         ALGORITHMS, settings.given, recipe, token_settings, is_limited, _results_key(results), unused, sources
     ).hex()
     model = _model(settings, token_settings)
-    if previous is not None and previous.inputs == inputs and _is_intact(folder, previous):
+    if previous is not None and previous.inputs == inputs and _is_intact(context, previous):
         if previous.model != model:  # Another commit has the same tokenizer and settings.
             previous = replace(previous, model=model)
             publish(folder, previous)
+        context.used_files.update(name for stage in _PACKING_WORK for name in folder.entries(f"work/{stage}"))
         folder.touch(CURRENT)  # Make compares its time with the manifest's.
         return previous
 
     with context.reporter.progress("Packing", None, ""):
-        packs = pack(recipe, results.samples)
+        packs = pack(context, results.ledger.plans, results.samples)
     written = VersionWriter(context, results, packs).write()
     context.done.packs_written += len(packs)
     if tokenizer is not None:
@@ -146,9 +150,11 @@ def _results_key(results: Results) -> bytes:
     return key_of(ledger.rows.table.names, ledger.plans.entries.names, results.items.record_files, rejects.digest())
 
 
-def _is_intact(folder: Folder, version: Version) -> bool:
+def _is_intact(context: Context, version: Version) -> bool:
+    folder = context.folder
+    tables = {name: info.bytes for name, info in version.files.items() if stated_checksum(name)}
     return (
         all(folder.exists(name) and folder.read(name) == version.encode() for name in (CURRENT, version.name))
         and usable_files(folder, version.files) == version.files.keys()
-        and all(is_intact(folder, name) for name in version.files if stated_checksum(name))
+        and intact_among(context, tables) == tables.keys()
     )

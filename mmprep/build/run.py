@@ -105,7 +105,7 @@ class _Run:
     def __init__(self, context: Context, options: BuildOptions, settings: Settings, last: history.LastBuild) -> None:
         self._context, self._options, self._settings, self._last = context, options, settings, last
         self._previous = guards.published_version(context.folder)
-        self._known = guards.KnownRows.of(context.folder, self._previous)
+        self._known = guards.KnownRows.of(context, self._previous)
         self._summary = Summary(
             stage=options.until, out=options.out, model=context.recipe.model, dry_run=options.dry_run
         )
@@ -191,7 +191,7 @@ class _Run:
         return samples
 
     def _estimate(self, ledger: Ledger, tokens: Tokens, samples: Samples) -> None:
-        packs, summary = pack(self._context.recipe, samples), self._summary
+        packs, summary = pack(self._context, ledger.plans, samples), self._summary
         summary.packs, summary.fill = len(packs), count_samples(ledger, tokens, samples, packs)["fill"]
         summary.bytes = estimate.expected_bytes(self._context, ledger.plans, tokens, samples)
         self._check_rejects(ledger, is_last_check=True)

@@ -35,7 +35,8 @@ class Summary:
     files_probed: int = 0
     rows_read: int = 0
     samples_tokenized: int = 0
-    packs_written: int = 0
+    packs_written: int = 0  # those of the new version; 0 if the dataset was up to date
+    packs_reused: int = 0  # those among them whose shards were there already
     fingerprint: str | None = None
     published: bool = False
     padding: float | None = None  # its share of padded batches

@@ -50,7 +50,17 @@ def inverse(order: np.ndarray) -> np.ndarray:
     return places
 
 
+def grouped(labels: np.ndarray) -> np.ndarray:
+    """Return the stable order that sorts whole numbers from 0 to 2**31, by sorting keys of a label and its place."""
+    keys = labels.astype(np.int64)
+    keys <<= 32
+    keys |= np.arange(len(labels), dtype=np.uint32)
+    keys.sort()
+    keys &= (1 << 32) - 1
+    return keys
+
+
 def members(labels: np.ndarray) -> list[np.ndarray]:
     """Return the places of each distinct label, in the labels' order."""
-    order = np.argsort(labels, kind="stable")
+    order = grouped(labels)
     return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(labels) else []

@@ -1,27 +1,25 @@
 """The bucket stage takes `Tokens`, and makes `Samples`: it says which may share a pack, and cuts padded batches."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 
 from mmprep.codes import Reason
 from mmprep.errors import BuildError
-from mmprep.hashing import checksum, key_of
 from mmprep.packing import buckets as length_buckets
 from mmprep.packing.batches import fill_batches, round_up
 from mmprep.packing.order import by_length, inverse, members, permutation
 from mmprep.recipe.schema import Recipe
-from mmprep.store.cache import Memo
-from mmprep.store.tables import read_table, to_numpy, windows, write_table
+from mmprep.store.tables import windows
 from mmprep.tasks.base import Task
-from mmprep.work.context import ALGORITHMS, Context
+from mmprep.work.blocks import Loads, cut_blocks, deal_blocks
+from mmprep.work.context import Context
 from mmprep.work.files import Files
 from mmprep.work.ledger import Ledger
 from mmprep.work.rows import Rows
-from mmprep.work.samples import Samples
+from mmprep.work.samples import Deal, Samples
 from mmprep.work.splits import reject_split_conflicts
 from mmprep.work.tokens import Tokens
 
@@ -42,6 +40,8 @@ class _Candidates:
     groups: np.ndarray
 
     def where(self, is_kept: np.ndarray) -> Self:
+        if is_kept.all():
+            return self
         return type(self)(*(getattr(self, field.name)[is_kept] for field in fields(self)))
 
 
@@ -60,20 +60,22 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
     edges = length_buckets.bucket_edges(
         kept.sizes, count=settings.count, low=settings.min, high=settings.max, spacing=settings.spacing
     )
-    _, shapes = np.unique(ledger.plans.entries.column("shape")[kept.entries], return_inverse=True)
+    shapes = ledger.plans.entries.column("shape")[kept.entries]
     buckets = _combinations(kept.splits, kept.groups, shapes, length_buckets.bucket_numbers(kept.sizes, edges))
+    del shapes
 
     batches = padded_sizes = padding = room = None
     if context.recipe.pack.layout == "padded":
-        batches = _cached_batches(context, kept, buckets)
-        is_batched = batches >= 0
+        batches = _batches(context, ledger, kept, buckets)
+        is_batched = batches.pack_of_sample >= 0
         dropped = kept.entries[~is_batched]
         message = "its batch is incomplete, and bucket.drop_last is set. Unset it to keep every sample."
         ledger.reject(dropped, [Reason.INCOMPLETE_BATCH] * len(dropped), [message] * len(dropped))
         if not is_batched.any():
             return None
-        kept, buckets, batches = kept.where(is_batched), buckets[is_batched], batches[is_batched]
-        padded_sizes = length_buckets.padded_sizes(kept.aligned_sizes, batches)
+        kept, buckets = kept.where(is_batched), buckets[is_batched]
+        batches = replace(batches, pack_of_sample=batches.pack_of_sample[is_batched])
+        padded_sizes = length_buckets.padded_sizes(kept.aligned_sizes, batches.pack_of_sample)
         padding = float(1 - kept.sizes.sum() / padded_sizes.sum())
         if len(context.task.sequence_names) > 1:
             room = kept.aligned_sizes if settings.by != "duration" else _padded_rows(context.task, tokens, kept.entries)
@@ -176,27 +178,30 @@ def _reject_misfits(context: Context, ledger: Ledger, found: _Candidates) -> Non
 
 
 def _combinations(*columns: np.ndarray) -> np.ndarray:
-    """Number the distinct rows of some columns of small whole numbers, in sorted order.
+    """Number the distinct rows of some columns, in sorted order.
 
     The columns 0 0 1 1 and 5 2 2 2 give 1 0 2 2. Numbering again after each column keeps the products small.
     """
-    numbers = np.zeros(len(columns[0]), np.int64)
+    numbers = np.zeros(len(columns[0]), np.int32)
     for values in columns:
-        _, numbers = np.unique(numbers * (int(values.max()) + 1) + values, return_inverse=True)
+        if values.min() < values.max():
+            ranks = _ranks(values)
+            numbers = _ranks(numbers * (np.int64(ranks.max()) + 1) + ranks)
     return numbers
 
 
-def _cached_batches(context: Context, kept: _Candidates, buckets: np.ndarray) -> np.ndarray:
-    """Cutting batches is a loop in Python, so its result is kept for the next build."""
-    recipe, memo = context.recipe, Memo(context.folder, "buckets")
-    arrays = kept.aligned_sizes, kept.visual_tokens, buckets
-    checksums = [checksum(np.ascontiguousarray(values).data) for values in arrays]
-    key = key_of(ALGORITHMS["bucket"], recipe, checksums)
-    name = memo.get(key) or write_table(
-        context.folder, memo.prefix(key), pa.table({"batch": make_batches(recipe, *arrays)})
-    )
-    context.used_files.add(name)
-    return to_numpy(read_table(context.folder, name)["batch"])
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Return each value's place among the distinct ones. For few of those, this takes less than `return_inverse`."""
+    return np.searchsorted(np.unique(values), values).astype(np.int32)
+
+
+def _batches(context: Context, ledger: Ledger, kept: _Candidates, buckets: np.ndarray) -> Deal:
+    settings, loads = context.recipe.bucket, Loads(kept.aligned_sizes, kept.visual_tokens, buckets)
+    if settings.drop_last or settings.order == "random":  # Each block would drop a batch, or mix only neighbours.
+        blocks = [np.arange(len(buckets))]
+    else:
+        blocks = cut_blocks(ledger.plans, kept.entries, loads, settings.budget or context.recipe.pack.seq_len)
+    return deal_blocks(context, make_batches, blocks, loads)
 
 
 def make_batches(recipe: Recipe, sizes: np.ndarray, visual_tokens: np.ndarray, buckets: np.ndarray) -> np.ndarray:

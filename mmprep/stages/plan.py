@@ -17,7 +17,6 @@ from mmprep.families.registry import family_from_settings
 from mmprep.hashing import checksum, key_of, unit_interval
 from mmprep.manifest.parsed import MediaRef, ParsedRow
 from mmprep.media.types import AudioProbe, Plan, Probe, VideoProbe, decode_probe
-from mmprep.store.cache import Memo
 from mmprep.store.codecs.registry import CODECS, encoding_for, encoding_key
 from mmprep.store.folder import Folder
 from mmprep.store.tables import list_offsets, read_table, table_of, write_table
@@ -26,6 +25,7 @@ from mmprep.tasks.registry import TASKS
 from mmprep.text.settings import TokenSettings
 from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.files import FileFacts, Files
+from mmprep.work.integrity import open_memo
 from mmprep.work.plans import ENTRIES, Plans
 from mmprep.work.rows import Rows
 from mmprep.work.splits import split_point_of
@@ -44,7 +44,7 @@ def plan(context: Context, rows: Rows, files: Files, token_settings: TokenSettin
 
     `token_settings` are given for a task that divides rows by their tokens.
     """
-    memo, settings = Memo(context.folder, "plans"), PlanSettings.of(context.recipe, context.family)
+    memo, settings = open_memo(context, "plans"), PlanSettings.of(context.recipe, context.family)
     limits = PartLimits(context.recipe.pack.capacity, context.recipe.pack.max_visual_tokens)
     division = None if token_settings is None else _Division(msgspec.msgpack.encode(token_settings), limits)
     digests = files.table.column("digest")

@@ -18,7 +18,7 @@ from mmprep.media.types import Plan, decode_plan
 from mmprep.store import schemas
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
-from mmprep.store.tables import KEY_DTYPE, mixed_keys, read_table, table_of, windows, write_table
+from mmprep.store.tables import KEY_DTYPE, first_of_each, mixed_keys, read_table, table_of, windows, write_table
 from mmprep.tasks.base import Task
 from mmprep.tasks.registry import TASKS
 from mmprep.text.encoded import Encoded
@@ -26,6 +26,7 @@ from mmprep.text.encoder import TextEncoder
 from mmprep.text.settings import TokenSettings
 from mmprep.text.tokenizer import TooManyTokens
 from mmprep.work.context import ALGORITHMS, Context
+from mmprep.work.integrity import intact_work_files
 from mmprep.work.ledger import Ledger
 from mmprep.work.plans import Plans
 from mmprep.work.text_encoders import text_encoder
@@ -40,18 +41,18 @@ def tokenize(context: Context, ledger: Ledger, settings: TokenSettings) -> Token
     """Encode each distinct entry that the cache lacks, and reject those that cannot be encoded."""
     settings_key = np.frombuffer(key_of(ALGORITHMS["tokenize"], settings), KEY_DTYPE)
     keys = mixed_keys(ledger.plans.entries.column("content_key"), settings_key)
-    cache = _open_cache(context)
-    record_of_entry, accepted = cache.find(keys), ledger.accepted()
-    missing = accepted[record_of_entry[accepted] < 0]
+    names = intact_work_files(context, "tokens")
+    tokens = _look_up(context, names, keys)
+    missing = np.flatnonzero(ledger.is_accepted & (tokens.record_of_entry < 0))
     context.done.samples_tokenized += len(missing)
     if len(missing):
-        _encode_missing(context, ledger, settings, keys, missing)
-        cache = _open_cache(context)
-        record_of_entry, accepted = cache.find(keys), ledger.accepted()
+        del tokens
+        written = _encode_missing(context, ledger, settings, keys, missing)
+        tokens = _look_up(context, list(dict.fromkeys(names + written)), keys)
 
-    tokens = Tokens(cache.records, record_of_entry)
-    context.used_files.update(cache.records.names_holding(record_of_entry[accepted]))
-    failed = accepted[cache.records.is_set("reason")[record_of_entry[accepted]]]
+    accepted = ledger.accepted()
+    context.used_files.update(tokens.records.names_holding(tokens.record_of_entry[accepted]))
+    failed = accepted[tokens.records.is_set("reason")[tokens.record_of_entry[accepted]]]
     is_huge = tokens.column("length", failed) > 0
     _reject_huge(context, ledger, failed[is_huge])
     failed = failed[~is_huge]
@@ -61,21 +62,21 @@ def tokenize(context: Context, ledger: Ledger, settings: TokenSettings) -> Token
     return tokens
 
 
-def _open_cache(context: Context) -> Cache:
+def _look_up(context: Context, names: list[str], keys: np.ndarray) -> Tokens:
     """A huge entry's record is a reject with a lower bound for its length, and holds while that is too long."""
-    cache = Cache(context.folder, "tokens", TOKENS)
+    cache = Cache(context.folder, "tokens", TOKENS, names=names)
     is_reject = cache.records.is_set("reason")
     if is_reject.any():
         lengths = cache.records.column("length")
         cache.keep_only(~(is_reject & (lengths > 0) & (lengths <= context.recipe.pack.capacity)))
-    return cache
+    return Tokens(cache.records, cache.find(keys))
 
 
 def _encode_missing(
     context: Context, ledger: Ledger, settings: TokenSettings, keys: np.ndarray, missing: np.ndarray
-) -> None:
-    """Add the `missing` entries to the cache. One that kills its worker is rejected, and is left out of the cache."""
-    one_of_each = np.sort(missing[np.unique(keys[missing], return_index=True)[1]])
+) -> list[str]:
+    """Add the `missing` entries to the cache, and return its new files. One that kills its worker is rejected."""
+    one_of_each, written = missing[first_of_each(keys[missing]) == np.arange(len(missing))], []
     jobs = _jobs(context, ledger.plans, settings, keys, one_of_each)
     with context.reporter.progress("Tokenizing", len(one_of_each), "samples") as advance:
         for job, result in run_bisecting(context.executor, jobs, _halves):
@@ -87,6 +88,9 @@ def _encode_missing(
                     "The next build tries again; shorten the row, or lower --workers if memory is short."
                 )
                 ledger.reject(alike, [Reason.WORKER_CRASH] * len(alike), [message] * len(alike))
+            else:
+                written += result
+    return written
 
 
 def _reject_huge(context: Context, ledger: Ledger, entries: np.ndarray) -> None:
@@ -136,8 +140,8 @@ def _tokenize_entries(
     entries_name: str,
     places: np.ndarray,
     keys: bytes,
-) -> None:
-    """Add the entries at `places` of one fragment to the cache. `keys` holds 16 bytes for each."""
+) -> list[str]:
+    """Add the entries at `places` of one fragment to the cache; return the files. `keys` has 16 bytes for each."""
     text = text_encoder(folder.location, encoded_settings)
     if text.settings.tokenizer is not None:
         text.tokenizer.max_tokens = max_tokens
@@ -147,7 +151,7 @@ def _tokenize_entries(
     rows = pc.if_else(entries["content"].is_null(), entries["row"], None)
     entries = entries.append_column("parsed", read_table(folder, rows_name)["parsed"].take(rows))
     records: list[dict[str, Any]] = []
-    waiting_tokens = 0
+    waiting_tokens, written = 0, []
     for batch in windows(len(entries), _BATCH):
         # Each step takes the whole batch before the next begins, which keeps its code in the processor's caches.
         inputs = [_inputs(task, entry) for entry in entries[batch].to_pylist()]
@@ -158,8 +162,9 @@ def _tokenize_entries(
             records.append(record)
             waiting_tokens += len(record.get("input_ids", ()))
         if waiting_tokens >= _FILE_TOKENS or batch.stop == len(entries):
-            write_table(folder, "work/tokens/", table_of(records, TOKENS))
+            written.append(write_table(folder, "work/tokens/", table_of(records, TOKENS)))
             records, waiting_tokens = [], 0
+    return written
 
 
 def _inputs(task: Task[Any], entry: dict[str, Any]) -> tuple[Any, list[Plan]]:

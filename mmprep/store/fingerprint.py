@@ -15,6 +15,7 @@ class Fingerprint:
 
     def __init__(self) -> None:
         self._states: dict[str, xxhash.xxh3_128] = {}
+        self._merged: dict[str, bytes] = {}
 
     def add(self, title: str, table: pa.Table, columns: list[str]) -> None:
         for name in columns:
@@ -43,5 +44,12 @@ class Fingerprint:
         else:
             state.update(to_numpy(array).tobytes())
 
+    def digests(self) -> dict[str, bytes]:
+        return self._merged | {name: state.digest() for name, state in self._states.items()}
+
+    def merge(self, digests: dict[str, bytes]) -> None:
+        """Take in the columns of other tables, which another process has hashed."""
+        self._merged |= digests
+
     def finish(self, *more: object) -> str:
-        return key_of(sorted((name, state.digest()) for name, state in self._states.items()), more).hex()
+        return key_of(sorted(self.digests().items()), more).hex()

@@ -3,15 +3,18 @@
 import pyarrow.compute as compute
 
 from mmprep.store.folder import Folder
-from mmprep.store.tables import read_table
+from mmprep.store.tables import index_batches
 from mmprep.store.version import SPLITS, Version
 
 
 def warning_examples(folder: Folder, version: Version) -> dict[str, str]:
     """Return, by code, the first sample's place and what happened to it."""
-    left, examples = list(version.counts["warnings"]), {}
+    left = list(version.counts["warnings"])
+    examples: dict[str, str] = {}
     for split in SPLITS if left else ():
-        for batch in read_table(folder, version.tables[f"samples/{split}"]).to_batches():
+        for batch in index_batches(folder, version.tables[f"samples/{split}"]):
+            if not left:
+                return examples
             notes = batch["warnings"].flatten()
             for code in list(left):
                 if (at := compute.index(compute.starts_with(notes, f"{code}:"), True).as_py()) >= 0:

@@ -67,6 +67,8 @@ def _summary_lines(summary: "Summary") -> list[Text]:
     work = f"{summary.media_decoded:,} media decoded, {summary.media_reused:,} reused"
     if summary.stage != "decode" and summary.model:
         work += f"; {summary.samples_tokenized:,} tokenized"
+    if summary.packs_reused:
+        work += f"; {summary.packs_reused:,} of {counted(summary.packs, 'pack')} reused"
     lines.append(labelled("Work", work))
     if summary.changes:
         lines.append(labelled("Because", "; ".join(summary.changes)))

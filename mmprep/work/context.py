@@ -11,7 +11,7 @@ from mmprep.tasks.base import Task
 
 # Raise a number when that stage's results or its work files change, so that the next build redoes it.
 # The number of "decode" is part of every stored item's key: raising it decodes every user's media again.
-ALGORITHMS = {"read": 5, "probe": 3, "plan": 3, "decode": 1, "tokenize": 3, "bucket": 1, "pack": 1, "trial": 1}
+ALGORITHMS = {"read": 5, "probe": 3, "plan": 3, "decode": 1, "tokenize": 3, "bucket": 1, "pack": 2, "trial": 1}
 
 
 @dataclass
@@ -24,6 +24,7 @@ class WorkDone:
     media_reused: int = 0
     samples_tokenized: int = 0
     packs_written: int = 0
+    packs_reused: int = 0
 
 
 @dataclass

@@ -8,7 +8,7 @@ import pyarrow as pa
 from mmprep.codes import LeftOut, Reason
 from mmprep.store.schemas import REJECTS, TEXT
 from mmprep.store.tables import one_array, to_numpy
-from mmprep.work.plans import Plans
+from mmprep.work.plans import Plans, with_row_columns
 
 _CAUSES = pa.schema({"entry": pa.int64(), "reason": pa.string(), "message": TEXT})
 
@@ -55,7 +55,8 @@ class Ledger:
             for cause in later[first:stop].to_pylist():
                 place = int(np.searchsorted(entries, cause["entry"]))
                 causes["reason"][place], causes["message"][place] = cause["reason"], cause["message"]
-            table = self.plans.with_row_columns(fragment, entries, ["id", "source", "line", "row", "row_hash"])
+            columns = ["id", "source", "line", "row", "row_hash"]
+            table = with_row_columns(self.rows.table, self.plans.entries, fragment, entries, columns)
             for name, values in causes.items():
                 table = table.append_column(name, pa.array(values, REJECTS.field(name).type))
             yield table

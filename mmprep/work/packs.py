@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mmprep.store.tables import ranges
+
 
 @dataclass(frozen=True)
 class Packs:
@@ -12,14 +14,15 @@ class Packs:
     pack_of_sample: np.ndarray
     members: np.ndarray  # the samples, pack by pack
     offsets: np.ndarray  # Pack n holds members[offsets[n] : offsets[n + 1]].
+    blocks: list[np.ndarray]  # the packs of each block, in the order that they lie in its shards
     slots: int  # tokens and padding together
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def samples_of(self, packs: slice) -> np.ndarray:
-        """Return the samples of a run of packs, pack by pack."""
-        return self.members[self.offsets[packs.start] : self.offsets[packs.stop]]
+    def samples_of(self, packs: np.ndarray) -> np.ndarray:
+        """Return the samples of some packs, pack by pack."""
+        return self.members[ranges(self.offsets[packs], self.offsets[packs + 1] - self.offsets[packs])]
 
     @property
     def first_samples(self) -> np.ndarray:
@@ -28,4 +31,4 @@ class Packs:
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """Return the sum within each pack of a value that each sample has."""
-        return np.add.reduceat(values[self.members].astype(np.int64), self.offsets[:-1])
+        return np.bincount(self.pack_of_sample, values).astype(np.int64)

@@ -73,8 +73,11 @@ class Plans:
         """Return the size that these requests are expected to take in shards."""
         return int(self.requests.column("nbytes")[requests].sum())
 
-    def with_row_columns(self, fragment: int, entries: np.ndarray, columns: list[str]) -> pa.Table:
-        """Return the `part` of some entries of one fragment, beside these columns of their rows."""
-        chosen = self.entries.fragment(fragment).select(["row", "part"]).take(entries - self.entries.offsets[fragment])
-        of_rows = self.rows.table.fragment(fragment).select(columns).take(chosen["row"])
-        return of_rows.append_column("part", chosen["part"])
+
+def with_row_columns(
+    rows: FragmentedTable, entries: FragmentedTable, fragment: int, chosen: np.ndarray, columns: list[str]
+) -> pa.Table:
+    """Return the `part` of the `chosen` entries of one fragment, beside these columns of their rows."""
+    of_entries = entries.fragment(fragment).select(["row", "part"]).take(chosen - entries.offsets[fragment])
+    of_rows = rows.fragment(fragment).select(columns).take(of_entries["row"])
+    return of_rows.append_column("part", of_entries["part"])

@@ -3,27 +3,36 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, starmap
 
 import numpy as np
 import pyarrow as pa
 
-from mmprep.codes import code_of
+from mmprep.executors.base import Job
+from mmprep.executors.supervision import run_or_stop
 from mmprep.store import schemas
 from mmprep.store.fingerprint import Fingerprint
 from mmprep.store.media_writer import shards_of
-from mmprep.store.pack_shards import SHARD_TOKENS, narrowed, write_pack_shard
-from mmprep.store.tables import FileInfo, distinct, list_offsets, offsets_of, one_array, ranges, windows, write_index
+from mmprep.store.tables import (
+    FileInfo,
+    distinct,
+    offsets_of,
+    ranges,
+    side_by_side,
+    windows,
+    write_index,
+)
 from mmprep.store.version import SPLITS
 from mmprep.work.context import Context
 from mmprep.work.items import Items
 from mmprep.work.ledger import Ledger
 from mmprep.work.packs import Packs
+from mmprep.work.sample_index import PLACES, SampleIndex, WorkTables, write_sample_index
 from mmprep.work.samples import Samples
+from mmprep.work.token_shards import TokenShards
 from mmprep.work.tokens import MEDIA_TOKEN_COUNTS, Tokens
 
 _WINDOW = 1 << 15
-_WINDOW_TOKENS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -53,11 +62,7 @@ class VersionWriter:
         self._ledger, self._plans = results.ledger, results.ledger.plans
         self._items, self._tokens, self._samples = results.items, results.tokens, results.samples
         self._written = Written()
-
-        # Writing the token shards fills these in, for the index.
-        self._shards: list[str] = []
-        self._shard_of_pack = np.empty(len(packs), np.int32)
-        self._token_starts = np.empty(len(self._samples), np.int64)
+        self._shards = TokenShards(context, results.tokens, results.samples, packs)
 
         # The media table has a row for each item that a sample uses, in order of first use.
         uses = self._tokens.kept_requests(self._plans, self._samples.entries)
@@ -66,50 +71,39 @@ class VersionWriter:
         self._use_offsets = offsets_of(self._tokens.column("media_count", self._samples.entries))
 
     def write(self) -> Written:
-        with self._context.reporter.progress("Writing packs", len(self._packs), "packs") as advance:
-            for packs in self._packs_by_shard():
-                self._write_shard(packs)
-                advance(packs.stop - packs.start)
-            self._write_table("media", schemas.MEDIA, self._media_pieces())
-            self._write_table("rejects", schemas.REJECTS, self._reject_pieces())
-            for number, split in enumerate(SPLITS):
-                self._write_table(f"samples/{split}", schemas.SAMPLES, self._sample_pieces(number))
-                self._write_table(f"packs/{split}", schemas.PACKS, self._pack_pieces(number))
+        self._write_in_workers()
+        self._write_table("media", schemas.MEDIA, self._media_pieces())
+        self._write_table("rejects", schemas.REJECTS, self._reject_pieces())
+        for number, split in enumerate(SPLITS):
+            self._write_table(f"packs/{split}", schemas.PACKS, self._pack_pieces(number))
+        self._written.tables = dict(sorted(self._written.tables.items()))
         return self._written
 
-    def _packs_by_shard(self) -> Iterator[slice]:
-        """Yield runs of packs. Each ends with the pack that brings it to `SHARD_TOKENS`."""
-        tokens_before = offsets_of(self._packs.sums(self._samples.lengths))
-        first = 0
-        while first < len(self._packs):
-            stop = min(int(np.searchsorted(tokens_before, tokens_before[first] + SHARD_TOKENS)), len(self._packs))
-            yield slice(first, stop)
-            first = stop
-
-    def _write_shard(self, packs: slice) -> None:
-        samples, position_rows = self._packs.samples_of(packs), self._context.family.position_rows
-        offsets = offsets_of(self._samples.lengths[samples])
-        total = offsets[-1]
-        ids, flags = np.empty(total, np.int32), np.empty(total, np.uint8)
-        positions = np.empty((total, position_rows), np.int32)
-
-        # Tokens are gathered from the cache a window at a time, so that no second copy of the shard is held.
-        window_starts = np.searchsorted(offsets, np.arange(0, total, _WINDOW_TOKENS))
-        for first, stop in pairwise(np.unique([*window_starts, len(samples)])):
-            entries, span = self._samples.entries[samples[first:stop]], slice(offsets[first], offsets[stop])
-            table = self._tokens.take(entries, ["input_ids", "token_flags", "positions"])
-            ids[span], flags[span] = _flat(table["input_ids"]), _flat(table["token_flags"])
-            if position_rows:
-                _fill_positions(positions[span], table["positions"], np.diff(offsets[first : stop + 1]))
-
-        tensors = {"input_ids": narrowed(ids), "token_flags": flags, "sample_offsets": offsets}
-        if position_rows:
-            tensors["positions"] = narrowed(positions)
-        name, info = write_pack_shard(self._context.folder, tensors)
-        self._token_starts[samples] = offsets[:-1]
-        self._shard_of_pack[packs] = len(self._shards)
-        self._shards.append(name)
-        self._written.files[name] = info
+    def _write_in_workers(self) -> None:
+        """Write the tables of samples, which take longest, and beside them the token shards that are missing."""
+        context, shards, written = self._context, self._shards, self._written
+        missing = shards.missing()
+        tables = WorkTables(self._plans.rows.table, self._plans.entries, self._tokens.records)
+        index_jobs = [
+            Job(write_sample_index, (tables, split, self._write_places(number)), label=split)
+            for number, split in enumerate(SPLITS)
+        ]
+        jobs = chain(index_jobs, starmap(shards.job, missing.items()))
+        indexes: dict[str, SampleIndex] = {}
+        unwritten = sum(len(shards.packs[number]) for number in missing)
+        with context.reporter.progress("Writing packs", unwritten, "packs") as advance:
+            for job, result in run_or_stop(context.executor, jobs):
+                if isinstance(result, SampleIndex):
+                    indexes[job.label] = result
+                else:
+                    shards.take_up(job.label, result)
+                    advance(len(shards.packs[job.label]))
+        written.files |= shards.files
+        for split in SPLITS:
+            index = indexes[split]
+            written.tables[f"samples/{split}"], written.files[index.name] = index.name, index.info
+            written.fingerprint.merge(index.digests)
+            written.warnings += index.warnings
 
     def _write_table(self, title: str, schema: pa.Schema, pieces: Iterator[pa.Table]) -> None:
         name, info = write_index(self._context.folder, f"index/{title.replace('/', '-')}-", schema, pieces)
@@ -121,7 +115,7 @@ class VersionWriter:
             records = self._items.records_of(requests)
             self._written.files |= shards_of(records)
             self._written.encodings.update(records["encoding"].to_pylist())
-            table = _side_by_side(records, self._plans.requests.take(requests, ["kind", "path", "plan"]))
+            table = side_by_side(records, self._plans.requests.take(requests, ["kind", "path", "plan"]))
             self._written.fingerprint.add_media(table, self._context.recipe.decode.store)
             yield table
 
@@ -134,72 +128,47 @@ class VersionWriter:
         split_of_pack = self._samples.splits[self._packs.first_samples]
         return range(*np.searchsorted(split_of_pack, [split, split + 1]))
 
-    def _sample_pieces(self, split: int) -> Iterator[pa.Table]:
+    def _write_places(self, split: int) -> str:
+        """Write a split's `PLACES` to a work file, which is pruned once the version is published."""
         of_split, first_pack = np.flatnonzero(self._samples.splits == split), self._packs_of(split).start
-        for fragment, held in self._plans.entries.by_fragment(self._samples.entries[of_split]):
-            samples = of_split[held]
-            entries = self._samples.entries[samples]
-            of_rows = self._plans.with_row_columns(
-                fragment, entries, ["id", "source", "line", "group", "extras", "row_hash", "source_name", "output"]
-            )
-            of_tokens = self._tokens.take(
-                entries, ["digest", "length", "details", "warnings", "trained_tokens", *MEDIA_TOKEN_COUNTS]
-            )
-            plan_warnings = self._plans.entries.take(entries, ["warnings"])["warnings"]
-            own = {
-                "warnings": self._all_warnings(plan_warnings, of_tokens["warnings"]),
-                "pack": self._packs.pack_of_sample[samples] - first_pack,
-                "token_start": self._token_starts[samples],
-                "media": self._media_rows_of(samples),
-            }
-            table = _side_by_side(of_rows, of_tokens.drop_columns("warnings"), pa.table(own))
-            columns = ["id", "line", "part", "group", "extras", "digest", "warnings", "pack", "media"]
-            self._written.fingerprint.add(SPLITS[split], table, columns)
-            yield table
+
+        def pieces() -> Iterator[pa.Table]:
+            for window in windows(len(of_split), _WINDOW):
+                samples = of_split[window]
+                entries = self._samples.entries[samples]
+                columns = {
+                    "entry": entries,
+                    "record": self._tokens.record_of_entry[entries],
+                    "pack": self._packs.pack_of_sample[samples] - first_pack,
+                    "token_start": self._shards.token_starts[samples],
+                    "media": self._media_rows_of(samples),
+                }
+                yield pa.table(columns)
+
+        return write_index(self._context.folder, "work/places/", PLACES, pieces())[0]
 
     def _media_rows_of(self, samples: np.ndarray) -> pa.Array:
         counts = self._use_offsets[samples + 1] - self._use_offsets[samples]
         uses = ranges(self._use_offsets[samples], counts)
         return pa.LargeListArray.from_arrays(offsets_of(counts), self._media_row_of_use[uses])
 
-    def _all_warnings(self, of_plans: pa.ChunkedArray, of_tokens: pa.ChunkedArray) -> pa.Array:
-        """Join each sample's warnings from the two stages that give them, and count the codes."""
-        if not list_offsets(of_plans)[-1] and not list_offsets(of_tokens)[-1]:
-            return one_array(of_plans)
-        joined = [first + second for first, second in zip(of_plans.to_pylist(), of_tokens.to_pylist(), strict=True)]
-        for warnings in joined:
-            self._written.warnings.update(set(map(code_of, warnings)))
-        return pa.array(joined, schemas.WARNINGS)
-
     def _pack_pieces(self, split: int) -> Iterator[pa.Table]:
         packs, samples, of_split = self._packs, self._samples, self._packs_of(split)
+        if not of_split:
+            return
         table_row_of_sample = np.cumsum(samples.splits == split) - 1
         sums = {name: packs.sums(self._tokens.column(name, samples.entries)) for name in MEDIA_TOKEN_COUNTS}
         sums["tokens"] = packs.sums(samples.lengths)
-        group_names, shards = pa.array(samples.group_names, schemas.TEXT), pa.array(self._shards, schemas.TEXT)
+        group_names, shards = pa.array(samples.group_names, schemas.TEXT), pa.array(self._shards.names, schemas.TEXT)
         first_samples = packs.first_samples
         for start in of_split[::_WINDOW]:
             window = slice(start, min(start + _WINDOW, of_split.stop))
             offsets = packs.offsets[window.start : window.stop + 1] - packs.offsets[window.start]
+            members = packs.samples_of(np.arange(window.start, window.stop))
             columns = {
-                "samples": pa.LargeListArray.from_arrays(offsets, table_row_of_sample[packs.samples_of(window)]),
-                "shard": shards.take(self._shard_of_pack[window]),
+                "samples": pa.LargeListArray.from_arrays(offsets, table_row_of_sample[members]),
+                "shard": shards.take(self._shards.shard_of_pack[window]),
                 "group": group_names.take(samples.groups[first_samples[window]]),
                 "bucket": samples.buckets[first_samples[window]],
             }
             yield pa.table(columns | {name: values[window] for name, values in sums.items()})
-
-
-def _flat(lists: pa.ChunkedArray) -> np.ndarray:
-    return one_array(lists).flatten().to_numpy()
-
-
-def _fill_positions(target: np.ndarray, stored: pa.ChunkedArray, lengths: np.ndarray) -> None:
-    """Fill `target` [tokens, rows]. A sample without media has no stored positions, and its tokens count up from 0."""
-    target[:] = ranges(np.zeros_like(lengths), lengths)[:, None]
-    has_positions = np.diff(list_offsets(stored)) > 0
-    target[np.repeat(has_positions, lengths)] = _flat(stored).reshape(-1, target.shape[1])
-
-
-def _side_by_side(*tables: pa.Table) -> pa.Table:
-    return pa.table({name: table[name] for table in tables for name in table.column_names})

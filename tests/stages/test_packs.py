@@ -119,9 +119,9 @@ def test_many_chunks_and_token_shards_give_the_same_dataset_as_one(build, mixed_
     whole = build(rows, seq_len=512, split__validation=0.2)
     for setting, value in {
         "stages.read.SLICE_ROWS": 4,
-        "work.version_writer.SHARD_TOKENS": 900,
+        "work.token_shards.SHARD_TOKENS": 900,
         "work.version_writer._WINDOW": 2,
-        "work.version_writer._WINDOW_TOKENS": 300,
+        "work.token_shards._WINDOW_TOKENS": 300,
         "stages.probe._WINDOW": 2,
         "stages.decode._WINDOW": 1,
     }.items():
