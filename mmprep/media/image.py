@@ -1,9 +1,11 @@
 """Pictures and animations, through Pillow."""
 
+import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -32,6 +34,8 @@ _UPRIGHT = {
 # libjpeg may shrink while it decodes, as long as this many times the wanted size remain.
 # At 1 a detailed photograph falls to 38 dB against a full decode; at this margin it keeps 43.
 _DRAFT_MARGIN = 1.35
+# Pillow raises any of these for a file that it cannot decode.
+IMAGE_FAULTS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, OverflowError, Image.DecompressionBombError)
 
 
 @cache
@@ -43,17 +47,20 @@ def _rarer_formats() -> list[str]:
     return [name for name in _RARER_FORMATS if name in Image.OPEN]
 
 
+def open_image(stream: IO[bytes]) -> Image.Image:
+    try:
+        return Image.open(stream, formats=_COMMON_FORMATS)
+    except UnidentifiedImageError:
+        return Image.open(stream, formats=_rarer_formats())
+
+
 @contextmanager
-def _opened(file: MediaFile) -> Iterator[Image.Image]:
+def _opened(file: MediaFile | bytes) -> Iterator[Image.Image]:
     Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS  # Set here, in a worker, it leaves the process that calls a build alone.
-    with open_media(file) as stream, warnings.catch_warnings():
+    with io.BytesIO(file) if isinstance(file, bytes) else open_media(file) as stream, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            try:
-                picture = Image.open(stream, formats=_COMMON_FORMATS)
-            except UnidentifiedImageError:
-                picture = Image.open(stream, formats=_rarer_formats())
-            with picture:
+            with open_image(stream) as picture:
                 check_frame_size(picture.size[::-1], MAX_IMAGE_PIXELS)
                 yield picture
         except UnidentifiedImageError as error:
@@ -64,7 +71,7 @@ def _opened(file: MediaFile) -> Iterator[Image.Image]:
             raise RowError(
                 Reason.MEDIA_TOO_LARGE, f"it has over {MAX_IMAGE_PIXELS:,} pixels. Scale it down."
             ) from error
-        except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, OverflowError) as error:
+        except IMAGE_FAULTS as error:
             if is_transient(error) or isinstance(error, PermissionError | FileNotFoundError):
                 raise
             raise RowError(
@@ -112,23 +119,28 @@ def probe_image(file: MediaFile) -> ImageProbe:
         return ImageProbe((width, height) if _orientation(picture) >= 5 else (height, width))
 
 
-def decode_image(file: MediaFile, plan: Plan) -> np.ndarray:
-    """Return uint8 [tiles, H, W, 3]: upright, on white, resized."""
+def decode_image(file: MediaFile | bytes, plan: Plan) -> np.ndarray:
+    """Return the planned pixels of a file, or of a file's content."""
     with _opened(file) as picture:
-        orientation = _orientation(picture)
-        height, width = (int(max(view.sizes[0][axis] for view in plan.views) * _DRAFT_MARGIN) for axis in (0, 1))
-        full_size = picture.size
-        draft = picture.draft(None, (height, width) if orientation >= 5 else (width, height))
-        picture.load()
-        rgb = _to_rgb(picture)
-        # A side that does not divide by the draft's scale ends in a part of a pixel, which `box` leaves out.
-        box: tuple[float, float, float, float] = draft[1] if draft else (0, 0, *rgb.size)
-        if orientation != 1:
-            box = _upright_box(box, rgb.size, orientation)
-            rgb = rgb.transpose(_UPRIGHT[orientation])
-        if SCALES_EXACTLY and picture.size != full_size and box == (0, 0, *rgb.size) and len(plan.views) == 1:
-            return render_views(_quickly_resized(rgb, plan), plan)
-        return render_views(rgb, plan, box)
+        return render_image(picture, plan)
+
+
+def render_image(picture: Image.Image, plan: Plan) -> np.ndarray:
+    """Return uint8 [tiles, H, W, 3] of a picture that was just opened: upright, on white, resized."""
+    orientation = _orientation(picture)
+    height, width = (int(max(view.sizes[0][axis] for view in plan.views) * _DRAFT_MARGIN) for axis in (0, 1))
+    full_size = picture.size
+    draft = picture.draft(None, (height, width) if orientation >= 5 else (width, height))
+    picture.load()
+    rgb = _to_rgb(picture)
+    # A side that does not divide by the draft's scale ends in a part of a pixel, which `box` leaves out.
+    box: tuple[float, float, float, float] = draft[1] if draft else (0, 0, *rgb.size)
+    if orientation != 1:
+        box = _upright_box(box, rgb.size, orientation)
+        rgb = rgb.transpose(_UPRIGHT[orientation])
+    if SCALES_EXACTLY and picture.size != full_size and box == (0, 0, *rgb.size) and len(plan.views) == 1:
+        return render_views(_quickly_resized(rgb, plan), plan)
+    return render_views(rgb, plan, box)
 
 
 def _quickly_resized(picture: Image.Image, plan: Plan) -> Image.Image:

@@ -17,7 +17,6 @@ from mmprep.media.timeline import Timeline
 from mmprep.media.types import Plan, VideoProbe, decode_plan, video_metadata
 from mmprep.recipe.schema import Recipe
 from mmprep.report.info import count_values
-from mmprep.store.codecs.base import Codec
 from mmprep.store.codecs.registry import CODECS
 from mmprep.store.reader import Reader
 from mmprep.text.template import uses_date
@@ -93,7 +92,7 @@ def _of_media(reader: Reader, recipe: Recipe, family: Family) -> Iterator[Caveat
             "that, so apply PIL.ImageOps.exif_transpose and a white background first."
         )
         yield Caveat("exif", message)
-    if pictures and CODECS[recipe.decode.store].min_decibels < Codec.min_decibels:
+    if any(plan.kind in CODECS[recipe.decode.store].lossy_kinds for plan, _ in pictures):
         message = f"Pixels were stored as {recipe.decode.store}, so training saw a loss that serving will not have."
         yield Caveat("lossy_storage", message)
     if any(plan.channel is not None for plan, _ in items):

@@ -17,7 +17,7 @@ from mmprep.families.registry import family_from_settings
 from mmprep.hashing import checksum, key_of, unit_interval
 from mmprep.manifest.parsed import MediaRef, ParsedRow
 from mmprep.media.types import AudioProbe, Plan, Probe, VideoProbe, decode_probe
-from mmprep.store.codecs.registry import CODECS, encoding_for, encoding_key
+from mmprep.store.codecs.registry import CODECS, encoding_for
 from mmprep.store.folder import Folder
 from mmprep.store.tables import list_offsets, read_table, table_of, write_table
 from mmprep.tasks.base import PartLimits, Planned
@@ -26,6 +26,7 @@ from mmprep.text.settings import TokenSettings
 from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.files import FileFacts, Files
 from mmprep.work.integrity import open_memo
+from mmprep.work.items import item_key
 from mmprep.work.plans import ENTRIES, Plans
 from mmprep.work.rows import Rows
 from mmprep.work.splits import split_point_of
@@ -206,10 +207,8 @@ class _Planner:
 
     def _request(self, item: Probed, plan: Plan) -> dict[str, Any]:
         store, plan_json = self._settings.store, msgspec.json.encode(plan)
-        backend = item.probe.backend if isinstance(item.probe, VideoProbe) else None
         return {
-            # Stored items are found again by this key, also those of earlier releases, so its form must stay.
-            "key": key_of(self._decode_algorithm, item.content_ids, plan_json, encoding_key(store, plan), backend),
+            "key": item_key(self._decode_algorithm, item.content_ids, item.probe, plan, plan_json, store),
             "kind": plan.kind,
             "path": item.name,
             "plan": plan_json,

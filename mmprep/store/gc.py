@@ -27,6 +27,8 @@ from mmprep.store.version import Version, fingerprint_in, load_version, read_ver
 
 KEEP_VERSIONS = 3
 _LIVE_SHARE = 0.5  # A shard with less of its bytes in use is compacted.
+# An item that was encoded twice may have two different sets of bytes, so more than its address follows it.
+_PLACE = ["shard", "offset", "tensor", "nbytes", "encoding", "frame_ends"]
 _HASH = "[0-9a-f]{32}"
 _OURS = re.compile(
     rf"(media|packs)/{_HASH}\.safetensors|index/(media|rejects|(samples|packs)-(train|validation))-{_HASH}\.arrow"
@@ -187,7 +189,7 @@ def _compact(folder: Folder, kept: list[Version], current: Version, live: dict[s
                     moving = [row for row in rows if row["shard"] in live]
                     found = cache.records.take(cache.find(np.array([row["key"] for row in moving], KEY_DTYPE)))
                     files.update(shards_of(found))
-                    for row, place in zip(moving, found.select(["shard", "offset"]).to_pylist(), strict=True):
+                    for row, place in zip(moving, found.select(_PLACE).to_pylist(), strict=True):
                         row.update(place)
                     yield pa.Table.from_pylist(rows, MEDIA)
 

@@ -1,17 +1,20 @@
-"""Finding stored media outside a folder's own records: in its published versions, or in another dataset."""
+"""Finding stored media outside a folder's own records: in its published versions, in another dataset, or raw."""
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, fields
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from mmprep.errors import DatasetError
+from mmprep.errors import DatasetError, MmprepError
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
-from mmprep.store.media_writer import RECORDS, open_media_cache, shards_of
-from mmprep.store.shards import rows_by_shard, usable_files
-from mmprep.store.tables import is_intact, read_table, to_numpy, write_table
+from mmprep.store.media_writer import RECORDS, open_media_cache, shards_of, tensor_name
+from mmprep.store.shards import DTYPES, rows_by_shard, usable_files
+from mmprep.store.tables import FragmentedTable, is_intact, read_table, to_numpy, write_table
 from mmprep.store.version import load_version
 
 
@@ -61,3 +64,86 @@ def _take_media(folder: Folder, other: Folder, keys: np.ndarray) -> None:
             for shard in shards_of(records):
                 write_table(folder, "work/media/", records)
                 folder.copy_from(other, shard)
+
+
+@dataclass(frozen=True)
+class RawItem:
+    """This says where an item lies raw. Another store can be made of it with no decoding."""
+
+    folder: Folder
+    shard: str
+    tensor: str
+    offset: int
+    nbytes: int
+    backend: str
+    method: str
+
+    def read(self, shape: tuple[int, ...]) -> np.ndarray | None:
+        """Return the item, or None if it is damaged or cannot be read from here. Its source is then decoded."""
+        try:
+            data = self.folder.read_range(self.shard, self.offset, self.nbytes)
+        except (OSError, MmprepError, MemoryError):
+            return None
+        dtype = "I16" if len(shape) == 1 else "U8"
+        if tensor_name(dtype, shape, data) != self.tensor:
+            return None
+        return np.frombuffer(data, DTYPES[dtype]).reshape(shape)
+
+
+class RawItems:
+    """This finds raw items in some folders, and copies nothing. The caller has a number for each of its `keys`."""
+
+    def __init__(self, folders: list[Folder], numbers: np.ndarray, keys: np.ndarray) -> None:
+        self._found: list[_Found] = []
+        order = np.argsort(numbers)
+        numbers, keys = numbers[order], keys[order]
+        for folder, is_published in product(folders, (False, True)):
+            if not len(keys):
+                break
+            records, rows = (_find_published if is_published else _find_recorded)(folder, keys)
+            if (is_found := rows >= 0).any():
+                self._found.append(_Found(folder, records, numbers[is_found], rows[is_found]))
+            numbers, keys = numbers[~is_found], keys[~is_found]
+
+    def has(self, numbers: np.ndarray) -> np.ndarray:
+        """Say for each of these numbers whether its item was found."""
+        return np.isin(numbers, np.concatenate([numbers[:0], *(found.numbers for found in self._found)]))
+
+    def of(self, numbers: np.ndarray) -> list[RawItem | None]:
+        items: list[RawItem | None] = [None] * len(numbers)
+        for found in self._found:
+            rows = _look_up(found.numbers, found.rows, numbers)
+            places = np.flatnonzero(rows >= 0)
+            records = found.records.take(rows[places]).select([each.name for each in fields(RawItem)[1:]])
+            for place, record in zip(places.tolist(), records.to_pylist(), strict=True):
+                items[place] = RawItem(found.folder, **record)
+        return items
+
+
+class _Found(NamedTuple):
+    folder: Folder
+    records: FragmentedTable | pa.Table
+    numbers: np.ndarray  # sorted
+    rows: np.ndarray  # for each number, its row of `records`
+
+
+def _find_recorded(folder: Folder, keys: np.ndarray) -> tuple[FragmentedTable, np.ndarray]:
+    """Return the folder's records, and each key's row in them, or -1."""
+    cache = open_media_cache(folder, tidy=False)
+    cache.keep_only(cache.records.is_set("shard"))
+    return cache.records, cache.find(keys)
+
+
+def _find_published(folder: Folder, keys: np.ndarray) -> tuple[pa.Table, np.ndarray]:
+    """Return records from the current version, and each key's row in them, or -1."""
+    records = pa.concat_tables(list(_published_records(folder, keys)) or [RECORDS.empty_table()])
+    order = np.argsort(held := to_numpy(records["key"]))
+    return records, _look_up(held[order], order, keys)
+
+
+def _look_up(sorted_keys: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Return the value of each wanted key, or -1."""
+    if not len(sorted_keys):
+        return np.full(len(wanted), -1)
+    at = np.searchsorted(sorted_keys, wanted, "right") - 1
+    return np.where(sorted_keys[at] == wanted, values[at], -1)

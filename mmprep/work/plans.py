@@ -69,10 +69,6 @@ class Plans:
         fragment_starts = self.rows.mentions.offsets[self.requests.fragments_of(requests)]
         return fragment_starts + self.requests.column("first_mention")[requests]
 
-    def stored_bytes(self, requests: np.ndarray) -> int:
-        """Return the size that these requests are expected to take in shards."""
-        return int(self.requests.column("nbytes")[requests].sum())
-
 
 def with_row_columns(
     rows: FragmentedTable, entries: FragmentedTable, fragment: int, chosen: np.ndarray, columns: list[str]

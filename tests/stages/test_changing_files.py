@@ -18,12 +18,12 @@ from mmprep.stages import decode, probe
 from tests.support.media import scene
 from tests.support.rows import chat, image_row, reasons, write_rows
 
-STEPS = ["_identify_files", "_probe_files", "_run_passes"]
+STEPS = ["_identify_files", "_probe_files", "run_passes"]
 
 
 def around(monkeypatch, step, before, after=lambda: None):
     """Call `before` and `after` around the first time that the workers run this step."""
-    stage, is_pending = decode if step == "_run_passes" else probe, [True]
+    stage, is_pending = decode if step == "run_passes" else probe, [True]
     real = stage.run_on_files
 
     def run_on_files(context, function, *arguments):
@@ -49,7 +49,7 @@ def test_a_replaced_file_never_lends_its_pixels_to_a_copy_of_the_old_one(step, b
     shutil.copy(tmp_path / "a.bmp", tmp_path / "copy.bmp")
     around(monkeypatch, step, lambda: new.save(tmp_path / "a.bmp"))
     dataset = build([image_row("a.bmp"), image_row("copy.bmp")])
-    assert reasons(dataset) == ({} if step == "_run_passes" else {1: "media_changed"})
+    assert reasons(dataset) == ({} if step == "run_passes" else {1: "media_changed"})
     assert all(np.array_equal(pixels, old) for pixels in pixels_by_line(dataset).values())
 
     dataset = build()
@@ -68,7 +68,7 @@ def test_a_half_written_file_is_used_by_the_next_build(step, build, tmp_path, mo
 
 def test_a_file_that_is_only_touched_is_kept(build, tmp_path, monkeypatch):
     scene(320, 256).save(path := tmp_path / "a.png")
-    around(monkeypatch, "_run_passes", lambda: os.utime(path, (5, 5)))
+    around(monkeypatch, "run_passes", lambda: os.utime(path, (5, 5)))
     assert reasons(build([image_row(path)])) == {}
 
 

@@ -78,7 +78,7 @@ def test_a_moved_or_copied_media_root(built, tmp_path):
         ({"video__fps": 1}, (0, 1, 1, True)),
         ({"image__max_pixels": 20_000}, (0, 2, 2, True)),
         ({"image__max_pixels": 500_000}, (0, 0, 0, True)),
-        ({"decode__store": "jpeg"}, (0, 3, 0, True)),
+        ({"decode__store": "jpeg"}, (0, 0, 0, True)),
     ],
 )
 def test_a_recipe_value(setting, expected, built):

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from mmprep.media.types import Kind
+from mmprep.media.types import Kind, Plan
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class StoredItem:
 
     tensor: np.ndarray  # uint8 or int16 when it is written; its bytes, as flat uint8, when it is read back
     frame_ends: list[int] = field(default_factory=list)  # where each frame's bytes end, if the codec needs that
+    encoding: str | None = None  # the name of the codec that decodes it, if that is not the one that made it
 
 
 class Codec(ABC):
@@ -23,6 +24,8 @@ class Codec(ABC):
     kinds: ClassVar[tuple[Kind, ...]]  # Media of another kind is stored raw.
     size_share: ClassVar[float]  # the expected size, as a share of the raw one
     min_decibels: ClassVar[float] = 40  # how near `verify --reference` expects its pixels to be to the reference's
+    lossy_kinds: ClassVar[tuple[Kind, ...]] = ()  # These do not come back exactly.
+    keeps_files: ClassVar[bool] = False  # whether it may store an image as its file, where that is smaller
     has_stable_bytes: ClassVar[bool] = True  # If not, a fingerprint takes an item's key in place of its bytes.
 
     @abstractmethod
@@ -32,6 +35,18 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
         """Return the item, whose shape is known from its plan. This runs in the loader."""
+
+    def encode_item(self, data: np.ndarray, plan: Plan, file: bytes | None) -> StoredItem:
+        """Return what to store, for a codec that needs more than the data. `file` is given if it `wants_file`."""
+        return self.encode(data)
+
+    def wants_file(self, plan: Plan, file_bytes: int) -> bool:
+        """Say whether `encode_item` should be given the content of an image's file, which has this size."""
+        return False
+
+    def expected_bytes(self, plan: Plan, file_bytes: int | None) -> int:
+        """Estimate an item's stored size. `file_bytes` is given for an image, if the codec `keeps_files`."""
+        return round(plan.stored_nbytes * self.size_share)
 
     def decode_for_model(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
         """Return what the family makes a model's inputs of: by default, the item itself."""

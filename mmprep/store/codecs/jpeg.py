@@ -13,6 +13,7 @@ _QUALITY = 97  # At 95 the most detailed footage falls under 40 dB.
 
 class Jpeg(Codec):
     kinds = ("image", "video")
+    lossy_kinds = kinds
     size_share = 0.2  # on photographs and video
     min_decibels = 35
 

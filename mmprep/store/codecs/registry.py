@@ -9,9 +9,18 @@ CODECS: Registry[Codec] = Registry(
     {
         "raw": "mmprep.store.codecs.raw:RAW",
         "jpeg": "mmprep.store.codecs.jpeg:JPEG",
+        "compact": "mmprep.store.codecs.compact:COMPACT",
+        "h264": "mmprep.store.codecs.h264:H264",
+        "flac": "mmprep.store.codecs.flac:FLAC",
+        "source": "mmprep.store.codecs.source:SOURCE",
         "processed": "mmprep.store.codecs.processed:PROCESSED",
     },
 )
+
+
+def stores() -> list[str]:
+    """Return the names that `decode.store` may have."""
+    return [name for name in CODECS if CODECS[name].kinds]
 
 
 def encoding_for(store: str, plan: Plan) -> str:
