@@ -1,9 +1,15 @@
 """A dry run gives these estimates in place of publishing."""
 
+from typing import NamedTuple
+
 import numpy as np
 
+from mmprep.media.types import decode_plan
+from mmprep.store.codecs.registry import stores
 from mmprep.store.media_writer import header_room
 from mmprep.work.context import Context
+from mmprep.work.files import Files
+from mmprep.work.items import expected_media_bytes
 from mmprep.work.plans import Plans
 from mmprep.work.samples import Samples
 from mmprep.work.tokens import Tokens
@@ -22,17 +28,31 @@ def fit_shares(lengths: np.ndarray, seq_len: int) -> dict[int, float]:
     return shares
 
 
-def expected_bytes(context: Context, plans: Plans, tokens: Tokens, samples: Samples) -> int:
+class Sizes(NamedTuple):
+    media_bytes: dict[str, int]  # under each `decode.store` that has a meaning for the build
+    other_bytes: int
+
+
+def sizes(context: Context, files: Files, plans: Plans, tokens: Tokens, samples: Samples) -> Sizes:
     """Return the size of the files that a version would list."""
     requests = tokens.kept_requests(plans, samples.entries)
-    _, first_uses = np.unique(plans.requests.column("key")[requests], return_index=True)
-    item_count = len(first_uses)
-    media = plans.stored_bytes(requests[first_uses]) + header_room(1) * item_count
+    requests = requests[np.unique(plans.requests.column("key")[requests], return_index=True)[1]]
+    names = stores() if has_choice_of_store(plans) else [context.recipe.decode.store]
+    media = {store: int(expected_media_bytes(files, plans, requests, store).sum()) for store in names}
+    return Sizes(media, _bytes_beside_media(context, plans, samples, len(requests)))
 
+
+def has_choice_of_store(plans: Plans) -> bool:
+    """Say whether there is media, and it is not a processor's tensors. All of a build's media is those, or none."""
+    first_plans = plans.requests.take(np.arange(min(len(plans.requests), 1)), ["plan"])["plan"].to_pylist()
+    return any(decode_plan(plan).processed is None for plan in first_plans)
+
+
+def _bytes_beside_media(context: Context, plans: Plans, samples: Samples, item_count: int) -> int:
     tokenizer = sum(entry.size for entry in context.folder.entries("tokenizer").values())
     id_bytes = 2 if tokenizer < 5 << 20 else 4  # A vocabulary of over 65,536 tokens takes a larger file.
     token_bytes = id_bytes + 1 + 2 * context.family.position_rows  # an id, its flags and its positions
 
     index = _INDEX_BYTES["files"] + _INDEX_BYTES["sample"] * len(samples) + _INDEX_BYTES["media"] * item_count
     extras = sum(fragment["extras"].nbytes for fragment in plans.rows.table)
-    return media + int(samples.lengths.sum()) * token_bytes + tokenizer + index + extras
+    return header_room(1) * item_count + int(samples.lengths.sum()) * token_bytes + tokenizer + index + extras

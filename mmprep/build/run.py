@@ -11,7 +11,7 @@ from mmprep.build import estimate, guards, history
 from mmprep.build.options import BuildOptions
 from mmprep.build.publish import count_samples, publish_packs
 from mmprep.build.settings import Settings, resolve_settings
-from mmprep.build.summary import Summary, count_rejects, list_rejects
+from mmprep.build.summary import Summary, count_rejects, list_rejects, size_advice
 from mmprep.build.tokenizer_export import tokenizer_export
 from mmprep.errors import Terminated, TooManyRejects, UsageError
 from mmprep.executors.base import Executor
@@ -25,6 +25,7 @@ from mmprep.stages.plan import plan
 from mmprep.stages.probe import media_search, probe
 from mmprep.stages.read import read
 from mmprep.stages.tokenize import tokenize
+from mmprep.store.codecs.registry import CODECS
 from mmprep.store.folder import REJECTS_FILE, Folder
 from mmprep.store.folders import open_folder
 from mmprep.store.gc import collect, prune_work
@@ -34,7 +35,7 @@ from mmprep.store.warnings import warning_examples
 from mmprep.text.settings import TokenSettings
 from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.files import Files
-from mmprep.work.items import Items
+from mmprep.work.items import Items, source_bytes
 from mmprep.work.ledger import Ledger
 from mmprep.work.samples import Samples
 from mmprep.work.source_counts import count_by_source, count_left_out
@@ -151,6 +152,7 @@ class _Run:
         reuse = None if self._options.reuse is None else open_folder(self._options.reuse)
         items = decode(self._context, files, ledger, reuse=reuse)
         self._summary.bytes = items.stored_bytes
+        self._advise_on_size(files, ledger, self._summary.bytes)
         self._check_rejects(ledger)
         return items
 
@@ -162,7 +164,7 @@ class _Run:
             return
         samples = self._bucket(files, ledger, tokens)
         if items is None:
-            self._estimate(ledger, tokens, samples)
+            self._estimate(files, ledger, tokens, samples)
         elif until == "pack":
             guards.refuse_loss(self._options, self._previous, len(samples))
             results = Results(ledger, items, tokens, samples)
@@ -190,11 +192,18 @@ class _Run:
         summary.histogram, summary.histogram_unit = samples.histogram, self._context.recipe.bucket.by or "tokens"
         return samples
 
-    def _estimate(self, ledger: Ledger, tokens: Tokens, samples: Samples) -> None:
+    def _estimate(self, files: Files, ledger: Ledger, tokens: Tokens, samples: Samples) -> None:
         packs, summary = pack(self._context, ledger.plans, samples), self._summary
         summary.packs, summary.fill = len(packs), count_samples(ledger, tokens, samples, packs)["fill"]
-        summary.bytes = estimate.expected_bytes(self._context, ledger.plans, tokens, samples)
+        sizes = estimate.sizes(self._context, files, ledger.plans, tokens, samples)
+        summary.bytes_by_store = {store: sizes.other_bytes + media for store, media in sizes.media_bytes.items()}
+        summary.bytes = summary.bytes_by_store[self._context.recipe.decode.store]
+        self._advise_on_size(files, ledger, summary.bytes - sizes.other_bytes)
         self._check_rejects(ledger, is_last_check=True)
+
+    def _advise_on_size(self, files: Files, ledger: Ledger, media_bytes: int) -> None:
+        if not CODECS[self._context.recipe.decode.store].keeps_files and estimate.has_choice_of_store(ledger.plans):
+            self._summary.size_advice = size_advice(media_bytes=media_bytes, source_bytes=source_bytes(files))
 
     def _note_published(self, version: Version) -> None:
         summary, counts = self._summary, version.counts

@@ -11,6 +11,9 @@ from mmprep import jsonvalues
 from mmprep.store.folder import REJECTS_FILE, Folder
 from mmprep.store.gc import Collected
 from mmprep.store.tables import one_array
+from mmprep.units import size_text
+
+_GROWTH_LIMIT = 10
 
 
 @dataclass(kw_only=True)
@@ -30,6 +33,8 @@ class Summary:
     tokens: int = 0
     fill: float = 0.0
     bytes: int = 0
+    bytes_by_store: dict[str, int] = field(default_factory=dict)  # in a dry run: `bytes` under each decode.store
+    size_advice: str | None = None  # set if the media is over ten times its sources
     media_decoded: int = 0
     media_reused: int = 0
     files_probed: int = 0
@@ -56,6 +61,16 @@ class Summary:
     gc: Collected | None = None
     error: str | None = None
     seconds: float = 0.0
+
+
+def size_advice(*, media_bytes: int, source_bytes: int) -> str | None:
+    """Return what to say if a store other than the compact one makes the media far larger than its sources."""
+    if not 0 < _GROWTH_LIMIT * source_bytes < media_bytes:
+        return None
+    return (
+        f"The media takes {size_text(media_bytes)}, which is {media_bytes / source_bytes:,.0f} times its sources. "
+        "--set decode.store=compact stores it smaller."
+    )
 
 
 def list_rejects(folder: Folder, pieces: Iterable[pa.Table]) -> str:

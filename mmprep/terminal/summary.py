@@ -59,6 +59,11 @@ def _summary_lines(summary: "Summary") -> list[Text]:
         content = counted(summary.tokens, "token" if summary.model else "frame")
         lines.append(labelled("Packs", f"{summary.packs:,}, {summary.fill:.1%} full, {content}"))
     lines.append(labelled("Size", size_text(summary.bytes)))
+    if len(summary.bytes_by_store) > 1:
+        sizes = (f"{size_text(size)} {store}" for store, size in summary.bytes_by_store.items())
+        lines.append(labelled("", f"by decode.store, about: {', '.join(sizes)}"))
+    if summary.size_advice:
+        lines.append(labelled("", summary.size_advice, "yellow"))
     if summary.dry_run:
         return [
             *lines,
