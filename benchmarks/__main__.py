@@ -12,6 +12,7 @@ NAMES = (
     "packing",
     "long_video",
     "photos",
+    "compact",
     "processor",
     "containers",
     "big_parquet",
