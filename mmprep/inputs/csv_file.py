@@ -1,22 +1,22 @@
 """A CSV or TSV file has a header, and then one row of cells after another."""
 
 import csv
-import io
-import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from itertools import dropwhile
+from typing import Any
 
 from mmprep import jsonvalues, locations
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import BuildError, RowError
 from mmprep.hashing import checksum, key_of
 from mmprep.inputs import records
-from mmprep.inputs.base import SLICE_BYTES, Input, OpenManifest, Slice
+from mmprep.inputs.base import SLICE_BYTES, Bookmark, Input, OpenManifest, Place, Slice
 from mmprep.inputs.csv_header import Header, Line, is_a_header, read_header
 from mmprep.inputs.csv_rows import CsvRow, CsvRows
 from mmprep.inputs.json_text import opening_text
+from mmprep.inputs.marked_text import MARK_CHARACTERS, MarkedText
 from mmprep.inputs.records import TextRecord
 from mmprep.inputs.signatures import foreign_format
 from mmprep.manifest.cells import Cells, folded
@@ -52,9 +52,10 @@ class _Content:
 
 
 class Csv(Input):
-    """A slice carries its rows' cells, since a file with quoted line breaks cannot be entered in the middle."""
+    """A slice's content is its rows' cells. A cell may hold a line break, so cutting must split the rows too."""
 
     suffixes = (".csv", ".tsv")
+    gives_places = True
 
     def recognises(self, manifest: OpenManifest) -> bool:
         start = opening_text(manifest)
@@ -64,27 +65,16 @@ class Csv(Input):
         return is_named_so or (is_a_header(start.splitlines()[0]) if start and "\n{" not in start else False)
 
     def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
-        csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
-        encoding = json.detect_encoding(manifest.head)
-        # Bytes that are not text become lone surrogates, which reject their own row only.
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-        text = io.TextIOWrapper(manifest.stream, encoding, errors, newline="")
-        header, lines = read_header(_lines(text, manifest.location), manifest.location)
-        if header is None:
-            return
-        has_clips_folder = header.is_common_voice and _has_clips_folder(manifest.location)
-        rows: list[CsvRow] = []
-        size = 0
-        for row in CsvRows(lines, header, manifest.location):
-            if not any(cell.strip(_BLANK) for cell in row.cells) or _repeats(header, row.cells):
-                continue
-            rows.append(row)
-            size += sum(map(len, row.cells))
-            if len(rows) == max_rows or size > SLICE_BYTES:
-                yield _slice(_Content(header, has_clips_folder, rows), size)
-                rows, size = [], 0
-        if rows:
-            yield _slice(_Content(header, has_clips_folder, rows), size)
+        return _slices(manifest, None, max_rows)
+
+    def slices_from(self, manifest: OpenManifest, place: Place, max_rows: int) -> Iterator[Slice]:
+        return _slices(manifest, place, max_rows)
+
+    def surroundings(self, location: str) -> bytes:
+        try:
+            return key_of(_has_clips_folder(location))
+        except OSError:  # Only Common Voice needs the right to list the storage, and then `slices` says so.
+            return b""
 
     def read(self, content: _Content) -> Iterator[CsvRecord]:
         return (_record(row, content) for row in content.rows)
@@ -93,8 +83,40 @@ class Csv(Input):
 CSV = Csv()
 
 
-def _lines(text: IO[str], location: str) -> Iterator[Line]:
-    for number, line in enumerate(iter(lambda: text.readline(records.MAX_ROW_CHARACTERS + 1), ""), 1):
+def _slices(manifest: OpenManifest, start: Place | None, max_rows: int) -> Iterator[Slice]:
+    csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
+    text, location = MarkedText(manifest, newline=""), manifest.location
+    header, lines = read_header(_lines(text, location, 0), location)
+    if header is None:
+        return
+    if start is not None:
+        text.go_to(start.bookmark)
+        lines = dropwhile(lambda line: line[0] < start.line, _lines(text, location, start.bookmark.number))
+    has_clips_folder = header.is_common_voice and _has_clips_folder(location)
+    rows: list[CsvRow] = []
+    size = 0
+    for row in CsvRows(lines, header, location):
+        if not any(cell.strip(_BLANK) for cell in row.cells) or _repeats(header, row.cells):
+            continue
+        rows.append(row)
+        size += sum(map(len, row.cells))
+        if len(rows) == max_rows or size > SLICE_BYTES:
+            yield _slice(_Content(header, has_clips_folder, rows), size, text)
+            rows, size = [], 0
+    if rows:
+        yield _slice(_Content(header, has_clips_folder, rows), size, text)
+
+
+def _lines(text: MarkedText, location: str, number: int) -> Iterator[Line]:
+    """Yield the lines from where `text` stands, which is after line `number`."""
+    unmarked = 0
+    text.mark(Bookmark(text.position(), number))
+    while line := text.stream.readline(records.MAX_ROW_CHARACTERS + 1):
+        number += 1
+        unmarked += len(line)
+        if unmarked > MARK_CHARACTERS:
+            text.mark(Bookmark(text.position(), number))
+            unmarked = 0
         if len(line) > records.MAX_ROW_CHARACTERS:
             limit = records.MAX_ROW_CHARACTERS >> 20
             raise BuildError(f"{location}:{number}: the line is over {limit} MiB. Put its media in files.")
@@ -117,10 +139,10 @@ def _has_clips_folder(location: str) -> bool:
         return bool(locations.filesystem(folder).isdir(folder))
 
 
-def _slice(content: _Content, size: int) -> Slice:
+def _slice(content: _Content, size: int, source: MarkedText) -> Slice:
     written = jsonvalues.dumps([content.header.names, content.rows]).encode(errors="surrogatepass")
     stamp = key_of(checksum(written), content.header.is_padded, content.has_clips_folder)
-    return Slice(len(content.rows), size, stamp, content)
+    return Slice(len(content.rows), size, stamp, content, source.place_of(content.rows[0].line))
 
 
 def _record(row: CsvRow, content: _Content) -> CsvRecord:

@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import IO
 
 from mmprep.errors import BuildError
-from mmprep.inputs.base import OpenManifest
+from mmprep.inputs.base import Bookmark, OpenManifest
 from mmprep.inputs.json_text import BLOCK_CHARACTERS, JsonText, opening_text
+from mmprep.inputs.marked_text import MARK_CHARACTERS, MarkedText
 from mmprep.inputs.records import MAX_ROW_CHARACTERS
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -21,8 +21,8 @@ class JsonArray(JsonText):
         start = opening_text(manifest)
         return _is_array(start) or bool(_INDENTED_OBJECT.match(start))
 
-    def row_texts(self, text: IO[str], location: str) -> Iterator[tuple[int, str]]:
-        return _JsonValues(text, location).rows()
+    def row_texts(self, text: MarkedText, location: str, start: Bookmark | None) -> Iterator[tuple[int, str]]:
+        return _JsonValues(text, location, start.number if start else 0).rows(bool(start and start.is_in_array))
 
 
 JSON = JsonArray()
@@ -42,28 +42,37 @@ class _JsonValues:
     Python writes, and gives each row's text as it stands.
     """
 
-    def __init__(self, text: IO[str], path: str) -> None:
+    def __init__(self, text: MarkedText, path: str, rows_before: int) -> None:
         self._text, self._path = text, path
-        self._window, self._at, self._lines_before, self._number = "", 0, 0, 0
+        self._window, self._at, self._lines_before, self._number = "", 0, 0, rows_before
         self._scan = json.JSONDecoder().raw_decode
+        self._block_position, self._block_start = "", 0  # of the last block: in the file, and in the window
+        self._next_mark = 0  # in the window
 
-    def rows(self) -> Iterator[tuple[int, str]]:
+    def rows(self, is_in_array: bool) -> Iterator[tuple[int, str]]:
+        if is_in_array:
+            yield from self._rest_of_array()
         while mark := self._peek():
-            if mark != "[":
-                yield self._value()
-                continue
-            self._at += 1
-            while self._peek() != "]":
-                yield self._value()
-                if self._peek() == ",":
-                    self._at += 1
-                elif self._peek() != "]":
-                    raise self._broken("a comma or the closing ] is missing", self._at)
-            self._at += 1
+            if mark == "[":
+                self._at += 1
+                yield from self._rest_of_array()
+            else:
+                yield self._value(is_in_array=False)
+
+    def _rest_of_array(self) -> Iterator[tuple[int, str]]:
+        while self._peek() != "]":
+            yield self._value(is_in_array=True)
+            if self._peek() == ",":
+                self._at += 1
+            elif self._peek() != "]":
+                raise self._broken("a comma or the closing ] is missing", self._at)
+        self._at += 1
 
     def _more(self) -> bool:
-        block = self._text.read(max(BLOCK_CHARACTERS, len(self._window) - self._at))
+        position = self._text.position()
+        block = self._text.stream.read(max(BLOCK_CHARACTERS, len(self._window) - self._at))
         if block:
+            self._block_position, self._block_start, self._next_mark = position, len(self._window) - self._at, 0
             self._lines_before += self._window.count("\n", 0, self._at)
             self._window, self._at = self._window[self._at :] + block, 0
         return bool(block)
@@ -74,7 +83,10 @@ class _JsonValues:
             if self._at < len(self._window) or not self._more():
                 return self._window[self._at : self._at + 1]
 
-    def _value(self) -> tuple[int, str]:
+    def _value(self, *, is_in_array: bool) -> tuple[int, str]:
+        if self._at >= self._next_mark:  # A row starts in the last block, since no block is read before it is needed.
+            self._text.mark(Bookmark(self._block_position, self._number, self._at - self._block_start, is_in_array))
+            self._next_mark = self._at + MARK_CHARACTERS
         while True:
             try:
                 _, end = self._scan(self._window, self._at)

@@ -1,13 +1,13 @@
 """The inputs for JSON and for JSONL share this: they only find where each row's text begins and ends."""
 
-import io
 import json
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import IO
+from itertools import dropwhile
 
 from mmprep.hashing import checksum, key_of
-from mmprep.inputs.base import SLICE_BYTES, Input, OpenManifest, Slice
+from mmprep.inputs.base import SLICE_BYTES, Bookmark, Input, OpenManifest, Place, Slice
+from mmprep.inputs.marked_text import MarkedText
 from mmprep.inputs.records import TextRecord
 
 BLOCK_CHARACTERS = 1 << 20
@@ -19,33 +19,43 @@ def opening_text(manifest: OpenManifest) -> str:
 
 
 class JsonText(Input):
-    """A slice carries its rows' text, since a gzipped file or a JSON array cannot be entered in the middle."""
+    """A slice's content is its rows' lines and their text."""
+
+    gives_places = True
 
     @abstractmethod
-    def row_texts(self, text: IO[str], location: str) -> Iterator[tuple[int, str]]:
-        """Yield each row's line and its text."""
+    def row_texts(self, text: MarkedText, location: str, start: Bookmark | None) -> Iterator[tuple[int, str]]:
+        """Yield each row's line and its text. `text` stands at `start`, or else at the start of the file."""
 
     def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
-        encoding = json.detect_encoding(manifest.head)
-        # Bytes that are not text become lone surrogates, which reject their own row only.
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-        lines: list[int] = []
-        texts: list[str] = []
-        size = 0
-        for line, text in self.row_texts(io.TextIOWrapper(manifest.stream, encoding, errors), manifest.location):
-            lines.append(line)
-            texts.append(text)
-            size += len(text)
-            if len(lines) == max_rows or size > SLICE_BYTES:
-                yield _slice(lines, texts, size)
-                lines, texts, size = [], [], 0
-        if lines:
-            yield _slice(lines, texts, size)
+        text = MarkedText(manifest)
+        return _slices(self.row_texts(text, manifest.location, None), text, max_rows)
+
+    def slices_from(self, manifest: OpenManifest, place: Place, max_rows: int) -> Iterator[Slice]:
+        text = MarkedText(manifest)
+        text.go_to(place.bookmark)
+        rows = self.row_texts(text, manifest.location, place.bookmark)
+        return _slices(dropwhile(lambda row: row[0] < place.line, rows), text, max_rows)
 
     def read(self, content: tuple[list[int], list[str]]) -> Iterator[TextRecord]:
         return map(TextRecord, *content)
 
 
-def _slice(lines: list[int], texts: list[str], size: int) -> Slice:
+def _slices(rows: Iterator[tuple[int, str]], source: MarkedText, max_rows: int) -> Iterator[Slice]:
+    lines: list[int] = []
+    texts: list[str] = []
+    size = 0
+    for line, text in rows:
+        lines.append(line)
+        texts.append(text)
+        size += len(text)
+        if len(lines) == max_rows or size > SLICE_BYTES:
+            yield _slice(lines, texts, size, source)
+            lines, texts, size = [], [], 0
+    if lines:
+        yield _slice(lines, texts, size, source)
+
+
+def _slice(lines: list[int], texts: list[str], size: int, source: MarkedText) -> Slice:
     stamp = key_of(lines, checksum("\n".join(texts).encode(errors="surrogatepass")))
-    return Slice(len(lines), size, stamp, (lines, texts))
+    return Slice(len(lines), size, stamp, (lines, texts), source.place_of(lines[0]))

@@ -1,12 +1,12 @@
 """JSONL has one row to a line."""
 
 from collections.abc import Iterator
-from typing import IO
 
 from mmprep.errors import UsageError
 from mmprep.inputs import records
-from mmprep.inputs.base import OpenManifest, Slice
+from mmprep.inputs.base import Bookmark, OpenManifest, Slice
 from mmprep.inputs.json_text import BLOCK_CHARACTERS, JsonText
+from mmprep.inputs.marked_text import MARK_CHARACTERS, MarkedText
 from mmprep.inputs.signatures import foreign_format
 
 _AROUND_A_ROW = " \t\r\n\ufeff\x1a"  # Files that were joined have a BOM, or DOS's end mark, in the middle.
@@ -23,16 +23,21 @@ class JsonLines(JsonText):
             raise UsageError(f"{manifest.location}: {what}")
         return super().slices(manifest, max_rows)
 
-    def row_texts(self, text: IO[str], location: str) -> Iterator[tuple[int, str]]:
-        number = 0
-        while line := text.readline(records.MAX_ROW_CHARACTERS + 1):
+    def row_texts(self, text: MarkedText, location: str, start: Bookmark | None) -> Iterator[tuple[int, str]]:
+        readline, number, unmarked = text.stream.readline, start.number if start else 0, 0
+        text.mark(Bookmark(text.position(), number))
+        while line := readline(records.MAX_ROW_CHARACTERS + 1):
             number += 1
+            unmarked += len(line)
             if len(line) > records.MAX_ROW_CHARACTERS:
                 while line and not line.endswith("\n"):
-                    line = text.readline(BLOCK_CHARACTERS)
+                    line = readline(BLOCK_CHARACTERS)
                 yield number, records.TOO_LONG
             elif row := line.strip(_AROUND_A_ROW):
                 yield number, row
+            if unmarked > MARK_CHARACTERS:
+                text.mark(Bookmark(text.position(), number))
+                unmarked = 0
 
 
 JSONL = JsonLines()

@@ -6,17 +6,24 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 from mmprep import locations
+from mmprep.errors import MmprepError
 from mmprep.inputs import listing
 from mmprep.inputs.base import OpenManifest, Slice
 from mmprep.inputs.records import Record
 from mmprep.inputs.registry import INPUTS
+from mmprep.inputs.stamps import Stamp
 from mmprep.inputs.watching import open_watched, reading_errors
 
 SLICE_ROWS = 4096
 _GZIP_SIGNATURE = b"\x1f\x8b"
 _HEAD_BYTES = 4096
+
+
+class SliceLost(Exception):
+    """A slice is not found again at its place: the file has changed, or this process cannot read it."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +34,25 @@ class ManifestSlice:
     input_name: str
     slice: Slice
     container: bytes | None  # See `OpenManifest`.
+    file: Stamp | None = None  # If it is set, the slice has no content, and is read at its place in this file.
 
     def records(self) -> Iterator[Record]:
-        return islice(INPUTS[self.input_name].read(self.slice.content), self.slice.rows)
+        content = self.slice.content if self.file is None else self._content_in(self.file)
+        return islice(INPUTS[self.input_name].read(content), self.slice.rows)
+
+    def _content_in(self, file: Stamp) -> Any:
+        """Cut the slice again. Its stamp is a hash of its rows, so no other rows can pass for them."""
+        assert self.slice.place is not None
+        try:
+            stream: Any = locations.open_location(file.location, file.size)
+            with stream:
+                manifest = OpenManifest(self.manifest, stream, stream.peek(_HEAD_BYTES))
+                found = next(INPUTS[self.input_name].slices_from(manifest, self.slice.place, self.slice.rows), None)
+        except (OSError, UnicodeError, MmprepError) as error:
+            raise SliceLost from error
+        if found is None or found.stamp != self.slice.stamp:
+            raise SliceLost
+        return found.content
 
 
 def slices_of(location: str, max_rows: int = SLICE_ROWS, *, workers_see_it: bool = True) -> Iterator[ManifestSlice]:
@@ -42,7 +65,7 @@ def slices_of(location: str, max_rows: int = SLICE_ROWS, *, workers_see_it: bool
             is_gzipped = file.peek(2).startswith(_GZIP_SIGNATURE)
             stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if is_gzipped else file
             manifest = OpenManifest(location, stream, stream.peek(_HEAD_BYTES))
-            name = next(name for name in INPUTS if INPUTS[name].recognises(manifest))
+            name = _input_of(manifest)
             if INPUTS[name].holds_media and workers_see_it and not is_gzipped:
                 manifest = replace(manifest, container=_container(location))
             for piece in INPUTS[name].slices(manifest, max_rows):
@@ -50,9 +73,22 @@ def slices_of(location: str, max_rows: int = SLICE_ROWS, *, workers_see_it: bool
                 yield ManifestSlice(location, name, piece, manifest.container)
 
 
+def placed_slices(location: str, file: Stamp, max_rows: int) -> tuple[str, list[Slice]] | None:
+    """Return a plain file's input, and its slices with places and no content. None says that it must be streamed."""
+    with reading_errors(location), open_watched(file.location) as (stream, _):
+        manifest = OpenManifest(location, stream, stream.peek(_HEAD_BYTES), wants_places=True)
+        if manifest.head.startswith(_GZIP_SIGNATURE) or not INPUTS[name := _input_of(manifest)].gives_places:
+            return None
+        return name, [replace(piece, content=None) for piece in INPUTS[name].slices(manifest, max_rows)]
+
+
+def _input_of(manifest: OpenManifest) -> str:
+    return next(name for name in INPUTS if INPUTS[name].recognises(manifest))
+
+
 def _slices_of_folder(location: str, max_rows: int) -> Iterator[ManifestSlice]:
     folder = OpenManifest(location, io.BytesIO(), b"", is_folder=True)
-    name = next(name for name in INPUTS if INPUTS[name].recognises(folder))
+    name = _input_of(folder)
     return (ManifestSlice(location, name, piece, None) for piece in INPUTS[name].slices(folder, max_rows))
 
 

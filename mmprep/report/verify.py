@@ -17,7 +17,10 @@ from mmprep.store.version import load_version, read_version_file, version_files
 
 _FEWEST_THREADS, _MOST_THREADS = 8, 32  # Reading and hashing leave the interpreter free, and storage is often far.
 _FILES_QUEUED = 4096
-_WORK = ("rows", "inline", "files", "probes", "plans", "media", "tokenizer", "tokens", "buckets", "identities", "last")
+_WORK = (
+    *("slices", "rows", "inline", "files", "probes", "plans", "media"),
+    *("tokenizer", "tokens", "buckets", "identities", "last"),
+)
 
 
 @dataclass

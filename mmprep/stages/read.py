@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -19,20 +20,22 @@ from mmprep.executors.supervision import run_bisecting, run_or_stop
 from mmprep.hashing import key_of
 from mmprep.inputs.base import SLICE_BYTES
 from mmprep.inputs.media_beside import path_beside
-from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, slices_of
+from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, SliceLost
 from mmprep.inputs.records import ArchiveRecord, Record, ValueRecord, row_hash
 from mmprep.inputs.sources import Source, SourceFiles
 from mmprep.inputs.table import close_table
-from mmprep.locations import is_local, parent_of, path_bytes, path_text, redacted, storable
+from mmprep.locations import parent_of, path_bytes, path_text, redacted, storable
 from mmprep.manifest.parsed import ParsedRow
 from mmprep.media.members import content_of
 from mmprep.media.types import Address, ArchiveEntry, MediaSource, Member, SourceKind
+from mmprep.reporter import Advance
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
 from mmprep.store.tables import FragmentedTable, is_intact, table_of, write_bytes, write_table
 from mmprep.tasks.parsing import account_for
 from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.rows import ROWS, Rows
+from mmprep.work.slices import Slicer
 
 _KEPT_ROW_BYTES = 1 << 20
 _TRANSIENT_REASONS = (Reason.WORKER_CRASH, Reason.TRANSFORM_ERROR)
@@ -54,44 +57,75 @@ _Slices = list[tuple[ManifestSlice, _Origin]]  # those of one fragment
 
 def read(context: Context, sources: list[SourceFiles], *, limit: int | None) -> Rows:
     """Read the first `limit` rows, or all. Slices that an earlier build has read are not parsed again."""
-    folder, memo = context.folder, Memo(context.folder, "rows")
     manifests = [manifest.location for files in sources for manifest in files.manifests]
-    names: dict[int, str] = {}
-    read_from: dict[str, None] = {}
-    content = xxhash.xxh3_128()
-    unseen = _unseen_by_workers(context, manifests)
+    with context.reporter.progress("Reading", None, "rows") as advance:
+        slicer = Slicer(context, manifests, SLICE_ROWS, is_whole=limit is None)
+        while True:
+            found = _read_all(context, slicer, _grouped(_slices(slicer, sources, limit)), advance)
+            if not found.lost:
+                break
+            slicer.stream_instead(found.lost)
+            advance(-found.rows)
+        slicer.finish()
+    if context.done.rows_read:
+        context.executor.on_every_worker(close_table)  # Its pages would stay in memory beside those of the next stages.
+    if not found.names:
+        raise BuildError(f"{', '.join(manifests)}: there are no rows. Nothing was published.")
+    for name in found.names.values():
+        context.used_files.update([name, *_inline_files(context.folder, name)])
+    table = FragmentedTable(context.folder, [name for _, name in sorted(found.names.items())], ROWS)
+    return Rows(table, list(found.read_from), found.content.hexdigest())
+
+
+@dataclass
+class _Found:
+    """This is the outcome of one pass over the manifests. It counts only if no manifest is `lost`."""
+
+    names: dict[int, str] = field(default_factory=dict)  # of the fragments, by their number
+    rows: int = 0
+    read_from: dict[str, None] = field(default_factory=dict)
+    content: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
+    lost: set[str] = field(default_factory=set)  # the manifests in which a slice was not found again
+
+
+def _read_all(context: Context, slicer: Slicer, groups: Iterator[_Slices], advance: Advance) -> _Found:
+    folder, memo, found = context.folder, Memo(context.folder, "rows"), _Found()
+
+    def add(number: int, name: str, count: int) -> None:
+        found.names[number] = name
+        found.rows += count
+        advance(count)
 
     def jobs() -> Iterator[Job]:
-        for number, slices in enumerate(_grouped(_slices(sources, limit, unseen))):
-            read_from.update((piece.manifest, None) for piece, _ in slices)
+        for number, slices in enumerate(groups):
+            manifests = dict.fromkeys(piece.manifest for piece, _ in slices)
+            found.read_from |= manifests
             stamps = [(piece.input_name, piece.slice.stamp, piece.slice.rows) for piece, _ in slices]
             origins = [origin for _, origin in slices]
-            content.update(key_of(stamps))
+            found.content.update(key_of(stamps))
             key = key_of(ALGORITHMS["read"], origins, stamps, [piece.container for piece, _ in slices])
             name, count = memo.get(key), sum(piece.slice.rows for piece, _ in slices)
             if name and all(is_intact(folder, inline) for inline in _inline_files(folder, name)):
-                names[number] = name
-                advance(count)
-            else:
-                yield Job(_read_fragment, (folder, memo.prefix(key), slices), label=(number, count))
+                add(number, name, count)
+            elif not found.lost & manifests.keys():
+                try:
+                    readable = [(slicer.readable(piece), origin) for piece, origin in slices]
+                except SliceLost:
+                    found.lost.update(manifests)
+                else:
+                    yield Job(_read_fragment, (folder, memo.prefix(key), readable), label=(number, count))
 
-    with context.reporter.progress("Reading", None, "rows") as advance:
-        for job, name in _fragments(context.executor, jobs()):
-            number, count = job.label
-            names[number] = name
+    for job, name in _fragments(context.executor, jobs()):
+        number, count = job.label
+        if name is None:
+            found.lost.update(piece.manifest for piece, _ in job.arguments[2])
+        else:
+            add(number, name, count)
             context.done.rows_read += count
-            advance(count)
-    if context.done.rows_read:
-        context.executor.on_every_worker(close_table)  # Its pages would stay in memory beside those of the next stages.
-    if not names:
-        raise BuildError(f"{', '.join(manifests)}: there are no rows. Nothing was published.")
-    for name in names.values():
-        context.used_files.update([name, *_inline_files(folder, name)])
-    table = FragmentedTable(folder, [names[number] for number in sorted(names)], ROWS)
-    return Rows(table, list(read_from), content.hexdigest())
+    return found
 
 
-def _fragments(executor: Executor, jobs: Iterable[Job]) -> Iterator[tuple[Job, str]]:
+def _fragments(executor: Executor, jobs: Iterable[Job]) -> Iterator[tuple[Job, str | None]]:
     """Yield each job with its fragment's name. Rows that kill their worker are found, and rejected unread."""
     lost = []
     for job, result in run_bisecting(executor, jobs, lambda _: []):
@@ -113,28 +147,14 @@ def _halves(trial: Job) -> list[Job]:
     return [Job(_try_rows, (slices, half)) for half in (rows[:middle], rows[middle:])] if middle else []
 
 
-def _unseen_by_workers(context: Context, manifests: list[str]) -> set[str]:
-    """Return the manifests that some node of a cluster lacks. The media within them must be copied for it."""
-    if not context.executor.is_distributed:
-        return set()
-    paths = {manifest: os.path.realpath(manifest) for manifest in manifests if is_local(manifest)}
-    here, nodes = _sizes_and_times(paths), context.executor.on_every_node(_sizes_and_times, paths).values()
-    return {manifest for manifest in paths if any(there.get(manifest) != here.get(manifest) for there in nodes)}
-
-
-def _sizes_and_times(paths: dict[str, str]) -> dict[str, tuple[int, int]]:
-    files = {manifest: path for manifest, path in paths.items() if os.path.isfile(path)}
-    return {manifest: (os.path.getsize(path), os.stat(path).st_mtime_ns) for manifest, path in files.items()}
-
-
-def _slices(sources: list[SourceFiles], limit: int | None, unseen: set[str]) -> Iterator[tuple[ManifestSlice, _Origin]]:
+def _slices(slicer: Slicer, sources: list[SourceFiles], limit: int | None) -> Iterator[tuple[ManifestSlice, _Origin]]:
     rows_left = limit
     for source, manifest in ((files.source, manifest) for files in sources for manifest in files.manifests):
         location, most_rows = manifest.location, min(SLICE_ROWS, rows_left or SLICE_ROWS)
         media_folder = path_bytes(manifest.media_folder) if manifest.media_folder and not source.media_roots else None
         is_validation = manifest.split == "validation"
         origin = _Origin(storable(location), path_bytes(parent_of(location)), is_validation, source, media_folder)
-        for piece in slices_of(location, most_rows, workers_see_it=location not in unseen):
+        for piece in slicer.slices(location, most_rows):
             if rows_left is not None:
                 if piece.slice.rows >= rows_left:
                     yield replace(piece, slice=replace(piece.slice, rows=rows_left)), origin
@@ -188,18 +208,25 @@ def _records(slices: _Slices) -> Iterator[tuple[Record, _Origin]]:
 
 
 def _try_rows(slices: _Slices, rows: range) -> None:
-    for record, origin in islice(_records(slices), rows.start, rows.stop):
-        _read_record(record, origin, _Inline())
+    with suppress(SliceLost):  # `_read_fragment` runs next, and reports it.
+        for record, origin in islice(_records(slices), rows.start, rows.stop):
+            _read_record(record, origin, _Inline())
 
 
-def _read_fragment(folder: Folder, prefix: str, slices: _Slices, killers: dict[int, str] | None = None) -> str:
-    """Write the rows and return their file's name. `killers` says how some rows, by number, have ended a worker."""
+def _read_fragment(folder: Folder, prefix: str, slices: _Slices, killers: dict[int, str] | None = None) -> str | None:
+    """Write the rows and return their file's name, or None if a slice is lost.
+
+    `killers` says how some rows, by number, have ended a worker.
+    """
     rows, inline = [], _Inline()
-    for number, (record, origin) in enumerate(_records(slices)):
-        if killers and number in killers:
-            rows.append(_unread_row(record, origin, killers[number]))
-        else:
-            rows += _read_record(record, origin, inline)
+    try:
+        for number, (record, origin) in enumerate(_records(slices)):
+            if killers and number in killers:
+                rows.append(_unread_row(record, origin, killers[number]))
+            else:
+                rows += _read_record(record, origin, inline)
+    except SliceLost:
+        return None
     if any(row.get("reason") in _TRANSIENT_REASONS for row in rows):
         prefix = Memo(folder, "rows").prefix(key_of(prefix))  # No build looks under this key, so the next tries again.
     # The inline media's file is named by its content, so only now can the rows name it.

@@ -34,7 +34,10 @@ _OURS = re.compile(
     rf"(media|packs)/{_HASH}\.safetensors|index/(media|rejects|(samples|packs)-(train|validation))-{_HASH}\.arrow"
     rf"|(tokenizer|versions)/{_HASH}\.json|work/[a-z]+/({_HASH}-)?{_HASH}\.(arrow|json|bin)"
 )
-_REMADE_CHEAPLY = ("rows", "inline", "archives", "plans", "buckets", "shards", "places", "tokens", "tokenizer")
+_REMADE_CHEAPLY = (
+    *("slices", "rows", "inline", "archives", "plans"),
+    *("buckets", "shards", "places", "tokens", "tokenizer"),
+)
 
 
 def prune_work(folder: Folder, used: set[str]) -> None:

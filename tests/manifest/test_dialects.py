@@ -118,8 +118,13 @@ def test_a_json_array_is_read_across_blocks_and_a_fault_names_its_line(tmp_path,
             list(read_records(str(path)))
 
 
-def test_a_bad_row_costs_only_itself(build, monkeypatch):
+def test_an_overlong_line_costs_only_itself(build, monkeypatch):
     monkeypatch.setattr("mmprep.inputs.records.MAX_ROW_CHARACTERS", 30_000)
+    rows = [chat("a", "b"), chat("a" * 40_000, "b"), chat("c", "d")]
+    assert reasons(build(rows, limit=3)) == {2: "row_too_large"}  # With a limit, this process cuts the file.
+
+
+def test_a_bad_row_costs_only_itself(build):
     bad = {
         '{"messages": [': "bad_json",
         "[1, 2]": "unknown_shape",
@@ -130,7 +135,6 @@ def test_a_bad_row_costs_only_itself(build, monkeypatch):
         '{"query": "\\ud83d", "response": "b"}': "bad_encoding",
         '{"query": "a", "response": "b", "x": ' + "[" * 200 + "]" * 200 + "}": "row_too_large",
         "[" * 20_000: "row_too_large",
-        json.dumps(chat("a" * 40_000, "b")): "row_too_large",
         json.dumps(chat("a")): "nothing_to_train",
         json.dumps(chat("a", " ")): "nothing_to_train",
         json.dumps(chat("<image>", "b", images=[7])): "bad_media_entry",
