@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import mmprep
 from mmprep import locations
 from mmprep.errors import FolderBusy
+from mmprep.executors.local import LocalExecutor
 from mmprep.store.folders import open_folder
 from mmprep.store.version import load_version
 from tests.support.archives import picture, write_loose, write_tar, write_zip
@@ -81,6 +82,25 @@ def test_everything_in_the_bucket(server, bucket, build, tmp_path):
     server.storage.put_file(tmp_path / "new.png", f"{build.url}/media/0.png")
     assert run_json(*bucket, "--gc")["media_decoded"] == 1
     assert "are intact" in run("verify", f"{build.url}/out").stdout
+
+
+@pytest.mark.slow
+def test_workers_read_a_manifest_in_the_bucket_and_nobody_an_unchanged_one(server, build, tmp_path, monkeypatch):
+    server.fault = lambda *_: None
+    url = f"s3://data/{tmp_path.name}/train.jsonl"
+    monkeypatch.setattr("mmprep.stages.read.SLICE_ROWS", 4)
+    monkeypatch.setattr("mmprep.work.slices.slices_of", lambda *_, **__: pytest.fail("The driver reads the rows."))
+    monkeypatch.setattr(build, "executor", LocalExecutor(1))  # New workers inherit the server's address.
+
+    def ids_after_upload(ids):
+        server.storage.put_file(write_rows(build.manifest, [chat("a", "b", id=each) for each in ids]), url)
+        server.log.clear()
+        return "".join(build(manifests=[url]).samples["id"].to_pylist())
+
+    assert ids_after_upload("abcdefghij") == "abcdefghij"
+    assert ids_after_upload("abcdefghij") == "abcdefghij"
+    assert not [path for method, path, _ in server.log if method == "GET" and path.endswith(".jsonl")]
+    assert (ids_after_upload("abcdeXghij"), build.last.rows_read) == ("abcdeXghij", 4)
 
 
 def test_a_killed_build_resumes(server, bucket, build):
