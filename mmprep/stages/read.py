@@ -31,9 +31,10 @@ from mmprep.media.types import Address, ArchiveEntry, MediaSource, Member, Sourc
 from mmprep.reporter import Advance
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
-from mmprep.store.tables import FragmentedTable, is_intact, table_of, write_bytes, write_table
+from mmprep.store.tables import FragmentedTable, table_of, write_bytes, write_table
 from mmprep.tasks.parsing import account_for
 from mmprep.work.context import ALGORITHMS, Context
+from mmprep.work.integrity import intact_work_files, open_memo
 from mmprep.work.rows import ROWS, Rows
 from mmprep.work.slices import Slicer
 
@@ -89,7 +90,8 @@ class _Found:
 
 
 def _read_all(context: Context, slicer: Slicer, groups: Iterator[_Slices], advance: Advance) -> _Found:
-    folder, memo, found = context.folder, Memo(context.folder, "rows"), _Found()
+    folder, memo, found = context.folder, open_memo(context, "rows"), _Found()
+    intact_inline = set(intact_work_files(context, "inline"))
 
     def add(number: int, name: str, count: int) -> None:
         found.names[number] = name
@@ -105,7 +107,7 @@ def _read_all(context: Context, slicer: Slicer, groups: Iterator[_Slices], advan
             found.content.update(key_of(stamps))
             key = key_of(ALGORITHMS["read"], origins, stamps, [piece.container for piece, _ in slices])
             name, count = memo.get(key), sum(piece.slice.rows for piece, _ in slices)
-            if name and all(is_intact(folder, inline) for inline in _inline_files(folder, name)):
+            if name and intact_inline.issuperset(_inline_files(folder, name)):
                 add(number, name, count)
             elif not found.lost & manifests.keys():
                 try:
