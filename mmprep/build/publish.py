@@ -19,7 +19,7 @@ from mmprep.store.tables import FileInfo
 from mmprep.store.version import SPLITS, Layout, Model, Version, publish
 from mmprep.text.settings import TokenSettings
 from mmprep.work.context import ALGORITHMS, Context
-from mmprep.work.integrity import intact_among
+from mmprep.work.integrity import intact_among, intact_work_files
 from mmprep.work.ledger import Ledger
 from mmprep.work.packs import Packs
 from mmprep.work.samples import Samples
@@ -52,7 +52,7 @@ def publish_packs(
         if previous.model != model:  # Another commit has the same tokenizer and settings.
             previous = replace(previous, model=model)
             publish(folder, previous)
-        context.used_files.update(name for stage in _PACKING_WORK for name in folder.entries(f"work/{stage}"))
+        context.used_files.update(name for stage in _PACKING_WORK for name in intact_work_files(context, stage))
         folder.touch(CURRENT)  # Make compares its time with the manifest's.
         return previous
 
