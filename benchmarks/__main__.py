@@ -24,6 +24,7 @@ NAMES = (
     "dry_run",
     "cluster",
     "release",
+    "rerun",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -50,11 +50,17 @@ def manifests(bench):
     }
 
 
+def code_at(commit, folder):
+    """Put a commit's package into `folder`. It and today's are compiled, as an installed package is."""
+    folder.mkdir()
+    archive = subprocess.check_output(["git", "archive", commit, "mmprep"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", folder, ROOT / "mmprep"], check=True)
+    return folder
+
+
 def run(bench):
-    (release := bench.scratch / "release").mkdir()
-    archive = subprocess.check_output(["git", "archive", RELEASE_COMMIT, "mmprep"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
-    subprocess.run([sys.executable, "-m", "compileall", "-q", release, ROOT / "mmprep"], check=True)
+    release = code_at(RELEASE_COMMIT, bench.scratch / "release")
     fingerprints = set()
 
     def measure(code, stage, manifest):
