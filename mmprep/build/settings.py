@@ -26,7 +26,7 @@ from mmprep.media.archives.opening import check_media_root
 from mmprep.recipe.loading import load_recipe
 from mmprep.recipe.schema import Recipe
 from mmprep.reporter import Reporter
-from mmprep.store.codecs.registry import stores
+from mmprep.store.codecs.registry import is_store, stores
 from mmprep.store.folder import CURRENT, MARKER
 from mmprep.store.folders import open_folder
 from mmprep.store.version import Version
@@ -167,7 +167,8 @@ def _default_date(template: str, previous: Version | None, last: LastBuild) -> d
 
 def _check_recipe(recipe: Recipe) -> None:
     _check_choice("task", recipe.task, TASKS)
-    _check_choice("decode.store", recipe.decode.store, stores())
+    if not is_store(recipe.decode.store):  # Listing them would import every codec.
+        _check_choice("decode.store", recipe.decode.store, stores())
     refuse_other_tasks_keys(recipe)
     known_fields = [name for task in TASKS.values() for name in task.field_names]
     check_parse_settings(recipe, known_fields=known_fields)

@@ -6,7 +6,6 @@ import numpy as np
 
 from mmprep.codes import Reason
 from mmprep.errors import BuildError, RowError
-from mmprep.media.pyav_version import SCALES_EXACTLY, require_pyav_for_video
 from mmprep.media.retry import PERMANENT_REASONS
 from mmprep.media.types import MediaFile, VideoProbe, decode_probe
 from mmprep.packing.order import inverse
@@ -105,6 +104,8 @@ def _is_stored(cache: Cache, records: np.ndarray) -> np.ndarray:
 
 def _check_pyav(files: Files, wanted_files: np.ndarray) -> None:
     """Refuse before anything is decoded, if one of these files is a video that the installed PyAV is too old for."""
+    from mmprep.media.pyav_version import SCALES_EXACTLY, require_pyav_for_video  # A rerun needs no PyAV.
+
     if SCALES_EXACTLY:
         return
     numbers = np.unique(wanted_files)

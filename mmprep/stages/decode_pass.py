@@ -11,9 +11,7 @@ from mmprep.errors import RowError
 from mmprep.families.base import Family
 from mmprep.media.archives.reading import forget_inflated
 from mmprep.media.changes import Watch
-from mmprep.media.decode import decode as decode_plans
 from mmprep.media.files import open_media
-from mmprep.media.image import decode_image
 from mmprep.media.members import close_container
 from mmprep.media.passes import PASS_BYTES
 from mmprep.media.retry import is_out_of_memory, out_of_memory, result_or_error
@@ -174,6 +172,10 @@ class _Decoder:
         return next(self._running)
 
     def _start(self) -> Iterator[_Item]:
+        # The driver imports this module too, and starts without the decoders.
+        from mmprep.media.decode import decode as decode_plans
+        from mmprep.media.image import decode_image
+
         others = {}
         for key, plan in list(self.left.items()):
             if self._wants_file(plan):  # The pixels are made of the very bytes that are stored.

@@ -18,9 +18,14 @@ CODECS: Registry[Codec] = Registry(
 )
 
 
+def is_store(name: str) -> bool:
+    """Say whether `decode.store` may have this name."""
+    return name in CODECS and bool(CODECS[name].kinds)
+
+
 def stores() -> list[str]:
     """Return the names that `decode.store` may have."""
-    return [name for name in CODECS if CODECS[name].kinds]
+    return [name for name in CODECS if is_store(name)]
 
 
 def encoding_for(store: str, plan: Plan) -> str:
