@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from mmprep.executors.startup import importing
+from tests.support.media import scene
+from tests.support.rows import image_row
 
 _PANDAS = """
 import sys
@@ -43,3 +45,22 @@ def test_importing_leaves_a_programs_collector_as_it_was(is_enabled):
     finally:
         gc.unfreeze()
         (gc.enable if was_enabled else gc.disable)()
+
+
+_RERUN = """
+import sys
+from mmprep.cli import main
+
+try:
+    main()
+finally:
+    print(*sorted({"PIL", "av", "jinja2", "natsort", "pandas"} & sys.modules.keys()))
+"""
+
+
+@pytest.mark.slow
+def test_the_driver_of_an_unchanged_rerun_imports_no_library_that_it_does_not_use(build, tmp_path):
+    scene(64, 64).save(tmp_path / "a.png")
+    build([image_row("a.png")])
+    done = subprocess.run([sys.executable, "-c", _RERUN, *build.command()], capture_output=True, text=True, check=True)
+    assert "Up to date" in done.stderr and done.stdout.split() == []
