@@ -16,6 +16,7 @@ from mmprep.families.registry import family_from_settings
 from mmprep.media.types import Kind
 from mmprep.runtime.arrays import TensorAllocator
 from mmprep.runtime.batch import Batch, moved, normalized, with_pending
+from mmprep.runtime.buffers import Buffers
 from mmprep.runtime.read_ahead import ReadAhead
 from mmprep.store.folders import open_folder
 from mmprep.store.range_cache import RangeCache
@@ -40,6 +41,7 @@ class StoredSplit:
         self.layout = self.reader.version.layout
         self.family = family_from_settings(self.layout.family)
         self.task = TASKS[self.layout.task]
+        self._buffers = Buffers()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredSplit, (self.reader.folder.location, self.reader.version.fingerprint, self.options)
@@ -154,7 +156,7 @@ class StoredSplit:
         return [self._collated(collate, each, self.arrangement("alone")) for each in self.task.split(stored)]
 
     def _collated(self, collate: Callable[..., Arrays], stored: StoredSamples, arrangement: Arrangement) -> Batch:
-        allocator = TensorAllocator()
+        allocator = TensorAllocator(self._buffers)
         output = PixelOutput(arrangement.kind == "alone" or self.options.normalize, allocator.allocate)
         arguments = allocator.as_tensors(collate(stored, self.family, arrangement, output))
         for key in self.family.transformers_support.unwanted_keys():
