@@ -52,16 +52,23 @@ def clips(bench):
     qwen_vl_utils()
     processor = AutoProcessor.from_pretrained(bench.model)
 
-    def epoch():
-        return sum(len(batch["pixel_values_videos"]) for batch in mmprep.PackedDataset(bench.out))
+    def epoch(dataset):
+        return sum(len(batch["pixel_values_videos"]) for batch in dataset)
+
+    def first_epochs():
+        return timed(lambda: [epoch(mmprep.PackedDataset(bench.out)) for _ in range(EPOCHS)])
+
+    def later_epochs():
+        return timed(lambda: [epoch(kept) for _ in range(EPOCHS)])
 
     def online():
         patches = sum(len(qwen_inputs(processor, row, video=VIDEO)[0]["pixel_values_videos"]) for row in rows)
         assert patches == expected
 
-    expected, threads = epoch(), torch.get_num_threads()
+    kept = mmprep.PackedDataset(bench.out)
+    expected, threads = epoch(kept), torch.get_num_threads()
     torch.set_num_threads(1)  # as in a DataLoader's worker
-    epochs, theirs = bench.medians(lambda: timed(lambda: [epoch() for _ in range(EPOCHS)]), lambda: timed(online))
+    first, theirs, later = bench.medians(first_epochs, lambda: timed(online), later_epochs)
     torch.set_num_threads(threads)
     show(
         "What the compact store costs",
@@ -70,7 +77,8 @@ def clips(bench):
             (title, ours, other, ours / other, other / ours)
             for title, ours, other in [
                 ("Decoding, against the raw store", build.cpu, raw_build.cpu),
-                ("An epoch to float32, against decoding online", epochs.cpu / EPOCHS, theirs.cpu),
+                ("A first epoch, against decoding online", first.cpu / EPOCHS, theirs.cpu),
+                ("A later epoch, likewise", later.cpu / EPOCHS, theirs.cpu),
             ]
         ],
     )

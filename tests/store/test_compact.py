@@ -23,6 +23,7 @@ from mmprep.media import image
 from mmprep.media.types import Plan, View
 from mmprep.store.codecs import h264
 from mmprep.store.codecs.base import StoredItem
+from mmprep.store.codecs.colours import RgbConverter
 from mmprep.store.codecs.registry import CODECS
 from mmprep.store.folders import open_folder
 from mmprep.store.gc import collect
@@ -90,6 +91,30 @@ def test_a_stream_plays_in_a_stock_decoder_in_its_order_and_range():
     with av.open(io.BytesIO(stored.tensor.tobytes()), format="h264") as container:
         played = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode()])
     assert min(map(psnr, played, data)) >= 37
+
+
+def test_colours_are_those_of_the_standard():
+    yuv, planes = noise(3, 301, 500), np.empty((3, 301, 500), np.uint8)
+    RgbConverter(301, 500).write(list(yuv), planes)
+    y, u, v = yuv - np.array([0.0, 128, 128])[:, None, None]
+    exact = np.stack([y + 1.402 * v, y - 0.344136 * u - 0.714136 * v, y + 1.772 * u]).clip(0, 255)
+    assert np.abs(planes - exact).max() < 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["qwen3_vl", "smolvlm", "llava_next", None])
+def test_a_batch_holds_the_stored_frames(model, build, tmp_path):
+    write_video(tmp_path / "a.mp4")
+    rows = [video_row("a.mp4") if model else {"video": "a.mp4", "caption": "A scene."}]
+    settings = {"video__num_frames": 2} if model else {"task": "clips"}
+    raw = build(rows, model, out=tmp_path / "raw", **settings)[0]
+    compact = build(None, model, reuse=str(tmp_path / "raw"), **settings, **COMPACT)[0]
+    assert encodings(build) == ["h264"]
+    tensors = {key: value for key, value in raw.items() if torch.is_tensor(value) and value.numel() > 10_000}
+    for key, theirs in tensors.items():
+        ours, peak = compact[key].float().numpy(), float(theirs.max()) - float(theirs.min()) or 1
+        assert compact[key].is_contiguous() and psnr(ours, theirs.float().numpy(), peak) >= 38
+    assert tensors
 
 
 @pytest.fixture

@@ -5,10 +5,10 @@ imported only by a call.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,10 +16,11 @@ import numpy as np
 from mmprep.errors import DatasetError, UsageError
 from mmprep.media.types import Plan
 from mmprep.store.codecs.base import Codec, StoredItem
+from mmprep.store.codecs.colours import RgbConverter
 from mmprep.store.codecs.fidelity import MIN_DECIBELS, decibels, mean_squared_error
 
 if TYPE_CHECKING:
-    from av import VideoFrame
+    from av import Packet
 
 _FORMAT = "yuvj444p"  # Halved chroma would cost 7 dB.
 _OPTIONS = {"preset": "superfast", "tune": "psnr,fastdecode"}
@@ -48,19 +49,22 @@ class H264Codec(Codec):
         return StoredItem(np.ascontiguousarray(data), encoding="raw")
 
     def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
+        return np.ascontiguousarray(self.decode_for_model(stored, shape))
+
+    def decode_for_model(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
+        """Return [T, H, W, 3] as a view of [T, 3, H, W], which saves joining the channels only to part them again."""
         import av
 
-        data = np.empty(shape, np.uint8)
+        count, height, width, _ = shape
+        planes, converter = np.empty((count, 3, height, width), np.uint8), RgbConverter(height, width)
         try:
-            for target, frame in zip(data, _frames(stored), strict=True):
-                if frame.shape != target.shape:
-                    raise ValueError("a frame has the wrong size")
-                target[...] = frame
+            for target, yuv in zip(planes, _frames(stored, height, width), strict=True):
+                converter.write(yuv, target)
         except MemoryError:
             raise
         except (av.FFmpegError, ValueError) as error:
             raise DatasetError(f"A stored video cannot be decoded ({error}). Run `mmprep verify`.") from error
-        return data
+        return planes.transpose(0, 2, 3, 1)
 
     def expected_bytes(self, plan: Plan, file_bytes: int | None) -> int:
         return round(plan.nbytes * (self.size_share + _KEY_FRAME_SHARE / plan.shape[0]))
@@ -68,6 +72,9 @@ class H264Codec(Codec):
 
 def _encode(data: np.ndarray, quantiser: int) -> StoredItem:
     import av
+    from av.video.reformatter import VideoReformatter
+
+    from mmprep.media.pyav_version import SCALES_EXACTLY
 
     try:
         encoder = av.VideoCodecContext.create("libx264", "w")
@@ -79,7 +86,8 @@ def _encode(data: np.ndarray, quantiser: int) -> StoredItem:
     encoder.height, encoder.width = data.shape[1:3]
     encoder.pix_fmt, encoder.time_base, encoder.thread_count = _FORMAT, Fraction(1, 25), 1
     encoder.options = _OPTIONS | {"qp": str(quantiser)}
-    convert = _converter(_FORMAT)
+    convert = partial(VideoReformatter().reformat, format=_FORMAT)
+    convert = partial(convert, threads=1) if SCALES_EXACTLY else convert  # An older PyAV starts no thread.
     packets: list[bytes] = []
     for number, pixels in enumerate(data):
         frame = convert(av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24"))
@@ -89,33 +97,36 @@ def _encode(data: np.ndarray, quantiser: int) -> StoredItem:
     return StoredItem(np.frombuffer(b"".join(packets), np.uint8), list(accumulate(map(len, packets))))
 
 
-def _frames(stored: StoredItem) -> Iterator[np.ndarray]:
-    """Yield the stream's frames as RGB."""
+def _frames(stored: StoredItem, height: int, width: int) -> Iterator[list[np.ndarray]]:
+    """Yield the Y, U and V planes of each frame of the stream."""
     import av
 
     decoder = av.VideoCodecContext.create("h264", "r")
     decoder.thread_count = 1
     decoder.options = {"err_detect": "explode"}  # By default it would paint over damage.
-    convert = _converter("rgb24")
-    for start, end in pairwise([0, *stored.frame_ends]):
-        packet = av.Packet(end - start)  # FFmpeg reads past a packet's end, so it needs a padded buffer of its own.
-        packet.update(stored.tensor[start:end].tobytes())
-        yield from (convert(frame).to_ndarray() for frame in decoder.decode(packet))
-    yield from (convert(frame).to_ndarray() for frame in decoder.decode(None))
+    packets = (_packet(stored.tensor[start:end]) for start, end in pairwise([0, *stored.frame_ends]))
+    for packet in chain(packets, [None]):
+        for frame in decoder.decode(packet):
+            if (frame.height, frame.width, frame.format.name) != (height, width, _FORMAT):
+                raise ValueError("a frame has the wrong size or format")
+            yield [np.frombuffer(plane, np.uint8).reshape(height, -1)[:, :width] for plane in frame.planes]
 
 
-def _converter(pixel_format: str) -> Callable[["VideoFrame"], "VideoFrame"]:
-    from av.video.reformatter import VideoReformatter
+def _packet(data: np.ndarray) -> "Packet":
+    import av
 
-    from mmprep.media.pyav_version import SCALES_EXACTLY
-
-    convert = partial(VideoReformatter().reformat, format=pixel_format)
-    return partial(convert, threads=1) if SCALES_EXACTLY else convert  # An older PyAV starts no thread.
+    packet = av.Packet(len(data))  # FFmpeg reads past a packet's end, so it needs a padded buffer of its own.
+    packet.update(data.tobytes())
+    return packet
 
 
 def _shortfall_decibels(stored: StoredItem, data: np.ndarray) -> float:
     """Return how far the stream, decoded as the loader does it, is below what is asked of it."""
-    errors = [mean_squared_error(*pair) for pair in zip(_frames(stored), data, strict=True)]
+    height, width = data.shape[1:3]
+    planes, converter, errors = np.empty((3, height, width), np.uint8), RgbConverter(height, width), []
+    for yuv, pixels in zip(_frames(stored, height, width), data, strict=True):
+        converter.write(yuv, planes)
+        errors.append(mean_squared_error(planes, np.ascontiguousarray(pixels.transpose(2, 0, 1))))
     return max(MIN_DECIBELS - decibels(sum(errors) / len(errors)), _MIN_FRAME_DECIBELS - decibels(max(errors)))
 
 
