@@ -124,6 +124,7 @@ class Reader:
         return spans
 
     def item_spans(self, items: Sequence[int]) -> list[Span]:
+        """Return where these rows of the media table lie."""
         return [Span(*self.tables["media"].row(number, ("shard", "offset", "nbytes"))) for number in items]
 
     def fetch(self, tokens: Sequence[TokenRange], items: Sequence[int]) -> Fetched:

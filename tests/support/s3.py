@@ -30,7 +30,9 @@ class Proxy(BaseHTTPRequestHandler):
         if fault == "drop":
             self.close_connection = True
             return
-        if fault is None:
+        if fault is None and self.path in self.server.held and "Range" in self.headers:
+            status, headers, data = self.range_of(self.server.held[self.path])
+        elif fault is None:
             upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
             upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
             response = upstream.getresponse()
@@ -43,6 +45,13 @@ class Proxy(BaseHTTPRequestHandler):
                 self.send_header(name, value)
         self.end_headers()
         self.wfile.write(data)
+
+    def range_of(self, whole):
+        """moto copies all of an object for each range of it, which a benchmark must not time."""
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        data = memoryview(whole)[first : last + 1]
+        span = f"bytes {first}-{first + len(data) - 1}/{len(whole)}"
+        return 206, [("Content-Length", str(len(data))), ("Content-Range", span)], data
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
@@ -59,6 +68,7 @@ def s3_server(folder):
     """Yield the proxy, with the bucket `data`. Meanwhile the environment points to it."""
     proxy = _Server(("127.0.0.1", 0), Proxy)
     proxy.upstream, proxy.log, proxy.fault, proxy.delay_seconds = free_port(), [], lambda *_: None, 0
+    proxy.held = {}  # objects by their path, whose ranges the proxy serves itself
     threading.Thread(target=proxy.serve_forever, daemon=True).start()
     command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(proxy.upstream)]
     log = folder / "log"
