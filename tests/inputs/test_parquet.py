@@ -54,7 +54,7 @@ def test_extras_that_hold_bytes_come_back(build, tmp_path):
 
 def test_a_file_that_is_rewritten_before_its_media_is_decoded_stops_the_build(build, tmp_path, monkeypatch):
     path = write(tmp_path / "a.parquet", picture_rows(range(3)), row_group_size=1)
-    around(monkeypatch, "_run_passes", lambda: write(path, picture_rows(range(3, 6)), row_group_size=1))
+    around(monkeypatch, "run_passes", lambda: write(path, picture_rows(range(3, 6)), row_group_size=1))
     with pytest.raises(BuildError, match="changed or was removed"):
         build(manifests=[path])
     assert not (build.out / "dataset.json").exists()

@@ -106,7 +106,7 @@ def test_a_folder_of_frames_is_fetched_once(server, build):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("step", ["_identify_files", "_run_passes"])
+@pytest.mark.parametrize("step", ["_identify_files", "run_passes"])
 def test_a_replaced_object_never_lends_its_pixels_to_the_old_one(step, server, build, monkeypatch):
     server.storage.pipe_file(url := f"s3://data/{step}.png", png(1))
 
