@@ -26,7 +26,11 @@ from tests.support.rows import chat, write_rows
 # 2 frames a second, at most 128 frames, at most 131,072 pixels a frame; the total never binds.
 VIDEO = {"fps": 2, "max_frames": 128, "min_pixels": 4096, "max_pixels": 131_072, "total_pixels": 2**27}
 SETTINGS = {f"video.{key}": value for key, value in VIDEO.items()}
-_WORKER_MODULES = ("read", "probe", "plan", "decode", "tokenize")
+_WORKER_MODULES = (
+    *(f"mmprep.stages.{name}" for name in ("read", "probe", "plan", "decode", "tokenize")),
+    "mmprep.media.decode",
+    "mmprep.text.compiling",
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class _MeteredWorkers(LocalExecutor):
     """Workers whose imports are over before the clock starts, as the peers' are."""
 
     def __init__(self, workers, preload=()):
-        super().__init__(workers, preload=[*(f"mmprep.stages.{name}" for name in _WORKER_MODULES), *preload])
+        super().__init__(workers, preload=[*_WORKER_MODULES, *preload])
         self.start(workers)
         while not all(worker.ready for worker in self._running):
             list(self.run([Job(time.sleep, (0.05,))] * workers))

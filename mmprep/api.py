@@ -21,8 +21,7 @@ if TYPE_CHECKING:
     from mmprep.build.summary import Summary
 
 Location = str | os.PathLike[str]
-# A file's time limit must not pay for these.
-_WORKER_IMPORTS = ("mmprep.stages.probe", "mmprep.stages.decode", "mmprep.media.decode")
+_WORKER_IMPORTS = ("mmprep.stages.probe",)  # what it takes to find a file, whose time limit must not pay for that
 
 
 def pack(

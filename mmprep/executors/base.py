@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from mmprep.errors import BuildError
+from mmprep.executors.startup import import_modules
 
 _FAILED_STARTS = 10  # in a row, for each worker
 
@@ -37,11 +38,17 @@ class Worker(ABC):
     ready = False
     job: Job | None = None
     deadline = math.inf
+    modules: tuple[str, ...] = ()  # those of `Executor.require` that it has imported
 
     def give(self, job: Job) -> None:
         self.job = job
         self.send(job)
         self.deadline = time.monotonic() + (job.timeout_seconds or math.inf)
+
+    def load(self, modules: tuple[str, ...]) -> None:
+        """Have it import these. Until it answers, it counts as starting again."""
+        self.ready, self.modules = False, modules
+        self.send(Job(import_modules, (modules,)))
 
     @abstractmethod
     def send(self, job: Job) -> None: ...
@@ -66,6 +73,7 @@ class Executor(ABC, Generic[W]):
         self.workers = workers
         self._running: list[W] = []
         self._failed_starts = 0
+        self._modules: tuple[str, ...] = ()
 
     @abstractmethod
     def _new_worker(self) -> W: ...
@@ -81,6 +89,10 @@ class Executor(ABC, Generic[W]):
     def start(self, count: int) -> None:
         while len(self._running) < min(count, self.workers):
             self._running.append(self._new_worker())
+
+    def require(self, modules: Iterable[str]) -> None:
+        """Have each worker import these before its next job, so that no job's time limit pays for them."""
+        self._modules = tuple(dict.fromkeys([*self._modules, *modules]))
 
     def run(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Any]]:
         """Yield each job with its result or `Lost`, as they finish. An exception in a job is raised here.
@@ -98,7 +110,10 @@ class Executor(ABC, Generic[W]):
             self.start(busy + len(waiting))
             for worker in self._running:
                 if waiting and worker.ready and worker.job is None:
-                    worker.give(waiting.pop(0))
+                    if worker.modules == self._modules:
+                        worker.give(waiting.pop(0))
+                    else:
+                        worker.load(self._modules)
             yield from finished
             if not waiting and not self._busy():
                 return

@@ -1,8 +1,9 @@
 """A short build spends most of its time on imports, which this makes cheaper."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 
 @contextmanager
@@ -18,3 +19,9 @@ def importing() -> Iterator[None]:
             gc.unfreeze()  # The two move everything to the oldest generation, with no scan.
         if was_enabled:
             gc.enable()
+
+
+def import_modules(modules: Iterable[str]) -> None:
+    with importing():
+        for module in modules:
+            import_module(module)

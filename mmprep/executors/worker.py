@@ -8,14 +8,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
 from mmprep.arrow_pandas import put_off_pandas
 from mmprep.errors import MmprepError
 from mmprep.executors.descriptors import fill_standard_descriptors
-from mmprep.executors.startup import importing
+from mmprep.executors.startup import import_modules, importing
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -51,9 +50,7 @@ def prepare(modules: Sequence[str]) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-    with importing():
-        for module in modules:
-            import_module(module)
+    import_modules(modules)
 
 
 def main() -> None:

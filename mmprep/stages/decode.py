@@ -147,6 +147,7 @@ def _decode_requests(
         tensors_per_shard=min(len(requests), 16 + int(4 * SHARD_BYTES / max(mean_bytes, 1))),
         threads=min(max(1, context.executor.workers // pass_count), 16),  # With few files, each gets several cores.
     )
+    context.executor.require([run_passes.__module__, "mmprep.media.decode"])
     total = Outcome()
     with context.reporter.progress("Decoding", len(requests), "media") as advance:
         for done, result in run_on_files(context, run_passes, shared, passes, lambda each: each.cost_seconds):

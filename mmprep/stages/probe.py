@@ -185,6 +185,8 @@ class _Prober:
         missing = [file for key, file in file_of_key.items() if key not in outcomes]
         count = len(missing)
         changed: _Outcomes = {}
+        if missing:
+            self._context.executor.require(["mmprep.media.probe"])
         while missing:
             for file, outcome in self._run(function, missing, cost_seconds):
                 if isinstance(outcome, RowError) and outcome.reason == Reason.MEDIA_CHANGED:

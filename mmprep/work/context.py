@@ -1,13 +1,17 @@
 """All the stages of one build share its context."""
 
-from dataclasses import dataclass, field
+from __future__ import annotations
 
-from mmprep.executors.base import Executor
-from mmprep.families.base import Family
-from mmprep.recipe.schema import Recipe
-from mmprep.reporter import Reporter
-from mmprep.store.folder import Folder
-from mmprep.tasks.base import Task
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # A worker that only finds files imports this module, and needs none of these.
+    from mmprep.executors.base import Executor
+    from mmprep.families.base import Family
+    from mmprep.recipe.schema import Recipe
+    from mmprep.reporter import Reporter
+    from mmprep.store.folder import Folder
+    from mmprep.tasks.base import Task
 
 # Raise a number when that stage's results or its work files change, so that the next build redoes it.
 # The number of "decode" is part of every stored item's key: raising it decodes every user's media again.
