@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from av import Packet
 
 _FORMAT = "yuvj444p"  # Halved chroma would cost 7 dB.
-_OPTIONS = {"preset": "superfast", "tune": "psnr,fastdecode"}
+# Sampled frames lie far apart in time, so a finer search for motion, or a look ahead, would make them no smaller.
+_OPTIONS = {"preset": "superfast", "tune": "psnr,fastdecode", "x264-params": "subme=0:b-adapt=0:scenecut=0"}
 _FIRST_QUANTISER = 15
 _DECIBELS_PER_STEP = 0.7  # A step of the quantiser gains about this much.
 _MIN_FRAME_DECIBELS = 37  # One poor frame must not hide in the mean of many good ones.
@@ -109,7 +110,7 @@ def _frames(stored: StoredItem, height: int, width: int) -> Iterator[list[np.nda
         for frame in decoder.decode(packet):
             if (frame.height, frame.width, frame.format.name) != (height, width, _FORMAT):
                 raise ValueError("a frame has the wrong size or format")
-            yield [np.frombuffer(plane, np.uint8).reshape(height, -1)[:, :width] for plane in frame.planes]
+            yield [np.frombuffer(plane, np.uint8).reshape(height, -1)[:, :width] for plane in frame.planes]  # type: ignore[call-overload]
 
 
 def _packet(data: np.ndarray) -> "Packet":
