@@ -17,6 +17,8 @@ NAMES = (
     "containers",
     "big_parquet",
     "scale",
+    "nights",
+    "ten_million",
     "speech",
     "clips",
     "training",
@@ -34,7 +36,7 @@ parser.add_argument(
 )
 parser.add_argument("--videos", type=Path, help="a folder of videos; without it, clips are generated")
 parser.add_argument("--repeats", type=int, default=3, help="the median of this many runs counts")
-parser.add_argument("--count", type=int, help="of images in `containers` and `object_storage`, for a quick trial")
+parser.add_argument("--count", type=int, help="of images or rows in the large benchmarks, for a quick trial")
 arguments = parser.parse_args()
 names = NAMES if arguments.names == ["all"] else arguments.names or NAMES[:3]
 if unknown := set(names) - set(NAMES):

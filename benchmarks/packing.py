@@ -1,11 +1,13 @@
-"""Fill at 8,192 tokens, and the time to plan ten million samples."""
+"""Fill at 8,192 tokens, and the time to plan 100,000 samples."""
 
 from bisect import bisect_right
+from itertools import pairwise, starmap
 
 import numpy as np
 
 from benchmarks.common import show, timed
 from mmprep.packing.bins import next_fit, subset_sum
+from mmprep.packing.blocks import cut_points
 
 CAPACITY = 8192
 LENGTHS = {"log-normal (6.8, 0.8)": ("lognormal", 6.8, 0.8), "normal (2600, 500): video": ("normal", 2600, 500)}
@@ -21,18 +23,28 @@ def greedy_knapsack(lengths):
     return packs
 
 
+def in_blocks(sizes, pack_size):
+    """Return each block as a slice. Random numbers stand for the hashes of the samples' content."""
+    hashes = np.random.default_rng(1).random(len(sizes))
+    return list(starmap(slice, pairwise(cut_points(sizes, hashes, pack_size))))
+
+
+def packs_in_blocks(lengths):
+    return sum(subset_sum(lengths[block], CAPACITY, seed=0).max() + 1 for block in in_blocks(lengths, CAPACITY))
+
+
 def run(bench):
     rows = []
     for name, (distribution, *shape) in LENGTHS.items():
-        many = getattr(np.random.default_rng(0), distribution)(*shape, 10_000_000).clip(16, CAPACITY).astype(np.int64)
+        many = getattr(np.random.default_rng(0), distribution)(*shape, 100_000).clip(16, CAPACITY).astype(np.int64)
         few = many[:20_000]
         packs = (
             next_fit(few, CAPACITY).max() + 1,
             sum(map(greedy_knapsack, np.split(few, 20))),
             greedy_knapsack(few),
-            subset_sum(few, CAPACITY, seed=0).max() + 1,
+            packs_in_blocks(few),
         )
-        seconds = timed(lambda many=many: subset_sum(many, CAPACITY, seed=0)).wall
+        seconds = timed(lambda many=many: packs_in_blocks(many)).cpu
         rows.append((name, *(f"{few.sum() / count / CAPACITY:.2%}" for count in packs), seconds))
-    columns = ("Lengths", "Next fit", "Greedy, 1,000 at a time", "Greedy, all", "mmprep", "Ten million: s")
+    columns = ("Lengths", "Next fit", "Greedy, 1,000 at a time", "Greedy, all", "mmprep", "100,000: CPU s")
     show("Fill of 20,000 samples", columns, rows)

@@ -54,11 +54,14 @@ def small_images(bench, count, side):
     return [image_row(folder / f"{number}.jpg") for number in range(count)]
 
 
+def short_rows(count):
+    return (chat(f"What is {n} plus {n % 97}?", f"It is {n + n % 97}." + " Yes." * (n % 7)) for n in range(count))
+
+
 def text_rows(bench):
     results, load = [], mmprep.PackedDataset
     for count in (100_000, 1_000_000):
-        rows = (chat(f"What is {n} plus {n % 97}?", f"It is {n + n % 97}." + " Yes." * (n % 7)) for n in range(count))
-        start(bench, rows)
+        start(bench, short_rows(count))
         seconds, peak, _, own = command(bench, "pack")
         report = timed(lambda: subprocess.check_output([*COMMAND, "report", bench.out])).wall
         results.append((f"{count:,}", seconds, own, peak, 1000 * timed(lambda: len(load(bench.out))).wall, report))

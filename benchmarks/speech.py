@@ -3,6 +3,7 @@
 import numpy as np
 
 from benchmarks.common import show
+from benchmarks.packing import in_blocks
 from mmprep.packing.buckets import bucket_edges, bucket_numbers, padded_sizes
 from mmprep.recipe.schema import BucketSettings, Recipe
 from mmprep.stages.bucket import make_batches
@@ -22,13 +23,23 @@ def streaming(seconds, buckets):
     return np.array(batches)
 
 
+def batches_in_blocks(seconds, buckets):
+    recipe, order = Recipe(bucket=BucketSettings(budget=BUDGET)), np.argsort(buckets, kind="stable")
+    batches = np.full(len(seconds), -1)
+    for block in in_blocks(seconds[order], BUDGET):
+        chosen = order[block]
+        own = make_batches(recipe, seconds[chosen], np.zeros_like(chosen), buckets[chosen])
+        batches[chosen] = batches.max() + 1 + own
+    return batches
+
+
 def run(bench):
     seconds = np.random.default_rng(0).lognormal(1.8, 0.7, 130_000)
     seconds = seconds[(seconds >= 0.5) & (seconds <= 30)][:100_000]
     buckets = bucket_numbers(seconds, bucket_edges(seconds, count=BUCKETS, low=0.5, high=30, spacing="even"))
     none = np.zeros(len(seconds), np.int64)
     batchings = {
-        "mmprep": make_batches(Recipe(bucket=BucketSettings(budget=BUDGET)), seconds, none, buckets),
+        "mmprep": batches_in_blocks(seconds, buckets),
         "Streaming, equal-width buckets": streaming(seconds, buckets),
         "Random batches": streaming(seconds, none),
     }
