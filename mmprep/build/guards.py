@@ -9,7 +9,7 @@ from mmprep.build.options import BuildOptions
 from mmprep.errors import BuildError, DatasetError, TooManyRejects, UnknownName, UsageError
 from mmprep.reporter import Reporter
 from mmprep.store.folder import CURRENT, Folder
-from mmprep.store.tables import index_column, is_among
+from mmprep.store.tables import index_column, is_among, to_numpy
 from mmprep.store.version import Version, read_version_file, version_files
 from mmprep.work.context import Context
 from mmprep.work.integrity import intact_among
@@ -95,7 +95,8 @@ class KnownRows:
 
     def new_rejects(self, ledger: Ledger) -> int:
         """Return how many of the rejects are of rows that the published version did not reject."""
-        hashes = ledger.rows.hashes[ledger.plans.row_of_entry[ledger.rejected()]]
+        rows = ledger.plans.row_of_entry[ledger.rejected()]
+        hashes = to_numpy(ledger.rows.table.take(rows, ["row_hash"])["row_hash"])
         return int((~is_among(hashes, self.rejected)).sum())
 
 
@@ -104,8 +105,10 @@ def check_rejects(ledger: Ledger, known: KnownRows, allowed_share: float | None)
 
     A row counts as rejected when none of its entries is kept. One that is left out on purpose does not count at all.
     """
+    if ledger.is_accepted.all() and len(ledger.is_accepted):
+        return
     is_rejected, is_counted = np.ones(len(ledger.rows), bool), np.ones(len(ledger.rows), bool)
-    is_rejected[ledger.plans.row_of_entry[ledger.accepted()]] = False
+    is_rejected[ledger.plans.row_of_entry[ledger.is_accepted]] = False
     for entries in ledger.left_out().values():
         is_counted[ledger.plans.row_of_entry[entries]] = False
     is_rejected = is_rejected[is_counted]
@@ -115,7 +118,7 @@ def check_rejects(ledger: Ledger, known: KnownRows, allowed_share: float | None)
     share = _REJECT_SHARE if allowed_share is None else allowed_share
     _check_share("rows", is_rejected, share, always_allowed=_FEW_ROWS if allowed_share is None else 0)
     if is_rejected.sum() > _FEW_ROWS and len(known.rows):
-        is_new = ~is_among(ledger.rows.hashes[is_counted], known.rows)
+        is_new = ~is_among(ledger.rows.table.column("row_hash")[is_counted], known.rows)
         _check_share("new or changed rows", is_rejected[is_new], share, always_allowed=_FEW_ROWS)
 
 

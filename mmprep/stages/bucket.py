@@ -114,14 +114,16 @@ def _candidates(context: Context, ledger: Ledger, tokens: Tokens, group_of_row: 
         if recipe.pack.layout == "padded" and len(context.task.sequence_names) > 1:
             aligned_sizes = _padded_rows(context.task, tokens, entries)
     rows = ledger.plans.row_of_entry[entries]
-    is_in_held_out_share = planned.column("split_point")[entries] < recipe.split.validation
+    is_held_out = ledger.rows.is_validation[rows]
+    if recipe.split.validation:
+        is_held_out |= planned.column("split_point")[entries] < recipe.split.validation
     return _Candidates(
         entries=entries,
         lengths=lengths,
         visual_tokens=tokens.column("image_tokens", entries) + tokens.column("video_tokens", entries),
         sizes=sizes,
         aligned_sizes=aligned_sizes,
-        splits=(is_in_held_out_share | ledger.rows.is_validation[rows]).astype(np.int8),
+        splits=is_held_out.astype(np.int8),
         groups=group_of_row[rows],
     )
 

@@ -35,7 +35,7 @@ from mmprep.store.tables import FragmentedTable, table_of, write_bytes, write_ta
 from mmprep.tasks.parsing import account_for
 from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.integrity import intact_work_files, open_memo
-from mmprep.work.rows import ROWS, Rows
+from mmprep.work.rows import KEPT_COLUMNS, ROWS, Rows
 from mmprep.work.slices import Slicer
 
 _KEPT_ROW_BYTES = 1 << 20
@@ -74,7 +74,7 @@ def read(context: Context, sources: list[SourceFiles], *, limit: int | None) -> 
         raise BuildError(f"{', '.join(manifests)}: there are no rows. Nothing was published.")
     for name in found.names.values():
         context.used_files.update([name, *_inline_files(context.folder, name)])
-    table = FragmentedTable(context.folder, [name for _, name in sorted(found.names.items())], ROWS)
+    table = FragmentedTable(context.folder, [name for _, name in sorted(found.names.items())], ROWS, kept=KEPT_COLUMNS)
     return Rows(table, list(found.read_from), found.content.hexdigest())
 
 

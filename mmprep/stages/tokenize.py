@@ -30,7 +30,7 @@ from mmprep.work.integrity import intact_work_files
 from mmprep.work.ledger import Ledger
 from mmprep.work.plans import Plans
 from mmprep.work.text_encoders import text_encoder
-from mmprep.work.tokens import TOKENS, Tokens
+from mmprep.work.tokens import COUNTS, TOKENS, Tokens
 
 _BATCH = 256
 _FILE_TOKENS = 1 << 22
@@ -64,7 +64,7 @@ def tokenize(context: Context, ledger: Ledger, settings: TokenSettings) -> Token
 
 def _look_up(context: Context, names: list[str], keys: np.ndarray) -> Tokens:
     """A huge entry's record is a reject with a lower bound for its length, and holds while that is too long."""
-    cache = Cache(context.folder, "tokens", TOKENS, names=names)
+    cache = Cache(context.folder, "tokens", TOKENS, names=names, kept=[*COUNTS, "reason"])
     is_reject = cache.records.is_set("reason")
     if is_reject.any():
         lengths = cache.records.column("length")

@@ -1,6 +1,7 @@
 """Finished work under work/, found again by a hash of everything that it depends on."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -42,10 +43,12 @@ class Memo:
 class Cache:
     """Records by their `key` column, over any number of files. Of two records with one key the newer counts."""
 
-    def __init__(self, folder: Folder, stage: str, schema: pa.Schema, *, names: list[str] | None = None) -> None:
+    def __init__(
+        self, folder: Folder, stage: str, schema: pa.Schema, *, names: list[str] | None = None, kept: Sequence[str] = ()
+    ) -> None:
         self.prefix = f"work/{stage}/"
         names = intact_files(folder, f"work/{stage}") if names is None else names
-        self.records = FragmentedTable(folder, names, schema)
+        self.records = FragmentedTable(folder, names, schema, kept=kept)
         keys = self.records.column("key")
         self._order = key_order(keys)
         self._sorted = keys[self._order]

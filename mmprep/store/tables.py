@@ -1,6 +1,7 @@
 """Arrow files: writing them under their checksum, and reading many as one table without holding them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -194,17 +195,54 @@ def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.flatnonzero(is_first), (np.cumsum(is_first) - 1)[firsts]
 
 
+def _is_set(column: pa.ChunkedArray) -> np.ndarray:
+    if column.null_count in (0, len(column)):
+        return np.broadcast_to(not column.null_count, len(column))
+    return one_array(column).is_valid().to_numpy(zero_copy_only=False)
+
+
+def _small_values(column: pa.ChunkedArray) -> np.ndarray:
+    """Return numbers and keys as they are, the lengths of lists, and whether each short text is set.
+
+    Where all are equal, as most counts of media are in rows of text, the result takes no memory.
+    """
+    kind = column.type
+    if kind == KEY:
+        return to_numpy(column)
+    if kind == pa.string():
+        return _is_set(column)
+    values = np.diff(list_offsets(column)) if pa.types.is_list(kind) else to_numpy(column)
+    return np.broadcast_to(values[0], len(values)) if len(values) and (values == values[0]).all() else values
+
+
 class FragmentedTable:
     """Several files of one schema, its fragments, are addressed as one table.
 
-    With `inner`, the table's rows are the elements of that list column. A fragment is mapped only while it is read,
-    so that resident memory does not grow with the data.
+    A fragment is mapped only while it is read, so that resident memory does not grow with the data. Opening thousands
+    of them takes a second, so the `kept` columns, which are asked for often, are read in the pass that counts the rows.
     """
 
-    def __init__(self, folder: Folder, names: Sequence[str], schema: pa.Schema, *, inner: str | None = None) -> None:
-        self.folder, self.names, self._inner = folder, list(names), inner
-        self.schema = schema if inner is None else pa.schema(schema.field(inner).type.value_type)
-        self.offsets = offsets_of([len(table) for table in self])  # Fragment n holds the rows from [n] to [n + 1].
+    def __init__(self, folder: Folder, names: Sequence[str], schema: pa.Schema, *, kept: Sequence[str] = ()) -> None:
+        self.folder, self.names, self.schema = folder, list(names), schema
+        self._inner: str | None = None
+        self._kept: dict[str, list[np.ndarray]] = {name: [] for name in kept}
+        counts = []
+        for table in map(self.fragment, range(len(self.names))):
+            counts.append(len(table))
+            for name, pieces in self._kept.items():
+                pieces.append(_small_values(table[name]))
+        self.offsets = offsets_of(counts)  # Fragment n holds the rows from [n] to [n + 1].
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as a worker's, does without the kept columns."""
+        return self.__dict__ | {"_kept": {}}
+
+    def elements(self, name: str) -> "FragmentedTable":
+        """Return the table whose rows are the elements of a list column."""
+        table = copy(self)
+        table._inner, table.schema = name, pa.schema(self.schema.field(name).type.value_type)
+        table.offsets = offsets_of([int(counts.sum()) for counts in self._pieces(name)])
+        return table
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
@@ -245,13 +283,23 @@ class FragmentedTable:
             yield number, slice(bounds[number], bounds[number + 1])
 
     def column(self, name: str) -> np.ndarray:
-        """Return a column of small values, whole; see `to_numpy`."""
-        return np.concatenate([to_numpy(table[name]) for table in self] or [to_numpy(self.schema.empty_table()[name])])
+        """Return a column of small values, whole; see `to_numpy`. A column of lists gives their lengths."""
+        return np.concatenate([_small_values(self.schema.empty_table()[name]), *self._pieces(name)])
 
     def is_set(self, name: str) -> np.ndarray:
         """Return whether each row has a value in this column."""
-        flags = [one_array(table[name]).is_valid().to_numpy(zero_copy_only=False) for table in self]
-        return np.concatenate([np.empty(0, bool), *flags])
+        if name in self._kept and self.schema.field(name).type == pa.string():
+            return self.column(name)
+        return np.concatenate([np.empty(0, bool), *(_is_set(table[name]) for table in self)])
+
+    def _pieces(self, name: str) -> Iterator[np.ndarray]:
+        """Yield a column's `_small_values`, fragment by fragment."""
+        empty = _small_values(self.schema.empty_table()[name])
+        for number, count in enumerate(np.diff(self.offsets).tolist()):
+            if name in self._kept:
+                yield self._kept[name][number]
+            else:
+                yield _small_values(self.fragment(number)[name]) if count else empty
 
     def take(self, rows: np.ndarray, columns: Sequence[str] | None = None) -> pa.Table:
         """Return these rows in the order given. Each fragment is opened once."""

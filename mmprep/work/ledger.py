@@ -20,7 +20,9 @@ class Ledger:
         self.rows, self.plans = plans.rows, plans
         self.is_accepted = ~plans.entries.is_set("reason")  # for each entry, so far
         # For each entry: 0, or else one more than the place in `LeftOut` of why it is left out.
-        self._left_out = np.concatenate([_left_out_numbers(fragment["reason"]) for fragment in plans.entries])
+        self._left_out = np.zeros(len(plans.entries), np.int8)
+        for fragment, _ in plans.entries.by_fragment(np.flatnonzero(~self.is_accepted)):
+            self._left_out[plans.entries.span(fragment)] = _left_out_numbers(plans.entries.fragment(fragment)["reason"])
         self._later_causes = [_CAUSES.empty_table()]
 
     def accepted(self) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.store.schemas import TEXT, WARNINGS
-from mmprep.store.tables import KEY, FragmentedTable, list_offsets, offsets_of
+from mmprep.store.tables import KEY, FragmentedTable, offsets_of
 from mmprep.work.rows import Rows
 
 _REQUEST = pa.struct(
@@ -43,8 +43,8 @@ class Plans:
 
     def __init__(self, rows: Rows, names: list[str]) -> None:
         self.rows = rows
-        self.entries = FragmentedTable(rows.table.folder, names, ENTRIES)
-        self.requests = FragmentedTable(rows.table.folder, names, ENTRIES, inner="requests")
+        self.entries = FragmentedTable(rows.table.folder, names, ENTRIES, kept=("row", "shape", "requests", "reason"))
+        self.requests = self.entries.elements("requests")
 
     @cached_property
     def row_of_entry(self) -> np.ndarray:
@@ -53,16 +53,15 @@ class Plans:
 
     @cached_property
     def _request_offsets(self) -> np.ndarray:
-        counts = [np.diff(list_offsets(fragment["requests"])) for fragment in self.entries]
-        return offsets_of(np.concatenate(counts))
+        return offsets_of(self.entries.column("requests"))
 
     def first_requests_of(self, entries: np.ndarray) -> np.ndarray:
         """Return each entry's first request. Its others follow that one."""
-        return self._request_offsets[entries]
+        return self._request_offsets[entries] if len(entries) else entries
 
     def entries_of(self, requests: np.ndarray) -> np.ndarray:
         """Return the entry that made each request."""
-        return np.searchsorted(self._request_offsets, requests, "right") - 1
+        return np.searchsorted(self._request_offsets, requests, "right") - 1 if len(requests) else requests
 
     def first_mentions_of(self, requests: np.ndarray) -> np.ndarray:
         """Return the mention of each request's first file. Those of a list of frame files follow that one."""

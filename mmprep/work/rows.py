@@ -1,7 +1,9 @@
 """The read stage makes the table of rows."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +33,21 @@ ROWS = pa.schema(
     }
 )
 
+KEPT_COLUMNS = ("output", "is_validation", "mentions")
+
+
+class Coded(NamedTuple):
+    """A column of text with few distinct values."""
+
+    values: list[str]  # in order of appearance
+    number_of_row: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Survey:
+    coded: dict[str, Coded]
+    tallies: dict[str, Counter[str]]
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -46,11 +63,7 @@ class Rows:
     @cached_property
     def mentions(self) -> FragmentedTable:
         """These are the media files that the rows name, one row after another, with repeats."""
-        return FragmentedTable(self.table.folder, self.table.names, ROWS, inner="mentions")
-
-    @cached_property
-    def hashes(self) -> np.ndarray:
-        return self.table.column("row_hash")
+        return self.table.elements("mentions")
 
     @cached_property
     def manifest_rows(self) -> int:
@@ -62,17 +75,30 @@ class Rows:
         """This says of each row whether its source holds it out."""
         return self.table.column("is_validation").astype(bool)
 
-    def coded(self, column: str) -> tuple[list[str], np.ndarray]:
-        """Return the distinct values of a column of text, in order of appearance, and each row's place among them."""
-        number_of_value: dict[str, int] = {}
-        pieces = []
-        for fragment in self.table:
-            coded = one_array(fragment[column]).dictionary_encode()
-            numbers = [
-                number_of_value.setdefault(value, len(number_of_value)) for value in coded.dictionary.to_pylist()
-            ]
-            pieces.append(np.array(numbers, np.int32)[coded.indices.to_numpy()])
-        return list(number_of_value), np.concatenate(pieces)
+    def coded(self, column: str) -> Coded:
+        """Return the column `group` or `source_name`."""
+        return self._survey.coded[column]
+
+    def tally(self, column: str) -> Counter[str]:
+        """Return how often each value stands in the lists of the column `unused_fields` or `assumed`."""
+        return self._survey.tallies[column]
+
+    @cached_property
+    def _survey(self) -> _Survey:
+        """All the text that the driver needs of the rows is read in one pass."""
+        number_of_value: dict[str, dict[str, int]] = {"group": {}, "source_name": {}}
+        numbers = {column: np.zeros(len(self), np.int32) for column in number_of_value}
+        tallies: dict[str, Counter[str]] = {"unused_fields": Counter(), "assumed": Counter()}
+        for number, fragment in enumerate(self.table):
+            for column, known in number_of_value.items():
+                coded = one_array(fragment[column]).dictionary_encode()
+                own = [known.setdefault(value, len(known)) for value in coded.dictionary.to_pylist()]
+                if any(own):
+                    numbers[column][self.table.span(number)] = np.array(own)[coded.indices.to_numpy()]
+            for column, counts in tallies.items():
+                if len(listed := one_array(fragment[column]).flatten()):
+                    counts.update({each["values"]: each["counts"] for each in listed.value_counts().to_pylist()})
+        return _Survey({name: Coded(list(known), numbers[name]) for name, known in number_of_value.items()}, tallies)
 
     def place(self, row: int) -> str:
         """Return a row's file and line, as messages give them."""

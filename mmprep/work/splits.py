@@ -5,7 +5,6 @@ import numpy as np
 from mmprep.codes import Reason
 from mmprep.hashing import unit_interval
 from mmprep.media.files import NAMELESS_BYTES
-from mmprep.store.tables import list_offsets
 from mmprep.work.context import Context
 from mmprep.work.files import Files
 from mmprep.work.identities import file_identities
@@ -83,8 +82,7 @@ def _any_with(numbers: np.ndarray, flags: np.ndarray) -> np.ndarray:
 
 
 def _row_of_mention(rows: Rows) -> np.ndarray:
-    counts = np.concatenate([np.diff(list_offsets(fragment["mentions"])) for fragment in rows.table])
-    return np.repeat(np.arange(len(rows)), counts)
+    return np.repeat(np.arange(len(rows)), rows.table.column("mentions"))
 
 
 def _split_points(files: Files, numbers: np.ndarray) -> np.ndarray:

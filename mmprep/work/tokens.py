@@ -10,6 +10,7 @@ from mmprep.store.tables import KEY, FragmentedTable, ranges
 from mmprep.work.plans import Plans
 
 MEDIA_TOKEN_COUNTS = ("image_tokens", "video_tokens", "audio_tokens")
+COUNTS = ("length", "trained_tokens", *MEDIA_TOKEN_COUNTS, "first_media", "media_count")
 TOKENS = pa.schema(
     {
         "key": KEY,
@@ -37,12 +38,16 @@ class Tokens:
 
     def column(self, name: str, entries: np.ndarray) -> np.ndarray:
         """Return one of the counts for each of `entries`."""
-        return self.records.column(name)[self.record_of_entry[entries]].astype(np.int64)
+        values = self.records.column(name)
+        if not values.any():  # Untouched zeros take neither time nor memory.
+            return np.zeros(len(entries), np.int64)
+        return values[self.record_of_entry[entries]].astype(np.int64)
 
     def take(self, entries: np.ndarray, columns: list[str]) -> pa.Table:
         return self.records.take(self.record_of_entry[entries], columns)
 
     def kept_requests(self, plans: Plans, entries: np.ndarray) -> np.ndarray:
         """Return the requests of `entries`, one entry after another, without those that a cut has dropped."""
-        first_kept = plans.first_requests_of(entries) + self.column("first_media", entries)
-        return ranges(first_kept, self.column("media_count", entries))
+        counts = self.column("media_count", entries)
+        entries, counts = entries[counts > 0], counts[counts > 0]
+        return ranges(plans.first_requests_of(entries) + self.column("first_media", entries), counts)
