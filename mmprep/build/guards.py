@@ -6,6 +6,7 @@ import numpy as np
 
 from mmprep.build.history import LastBuild
 from mmprep.build.options import BuildOptions
+from mmprep.codes import LeftOut
 from mmprep.errors import BuildError, DatasetError, TooManyRejects, UnknownName, UsageError
 from mmprep.reporter import Reporter
 from mmprep.store.folder import CURRENT, Folder
@@ -18,6 +19,7 @@ from mmprep.work.ledger import Ledger
 _FEW_ROWS = 10
 _REJECT_SHARE = 0.05
 _LOST_SHARE = 0.2
+_ASKED_FOR = (LeftOut.DUPLICATE,)  # Samples that go in these ways are no loss.
 
 
 def published_version(folder: Folder) -> Version | None:
@@ -66,9 +68,13 @@ def refuse_lost_transform(options: BuildOptions, previous: Version | None, last:
         stop_or_warn(error, options, reporter)
 
 
-def refuse_loss(options: BuildOptions, previous: Version | None, samples: int) -> None:
+def refuse_loss(options: BuildOptions, previous: Version | None, samples: int, left_out: dict[str, int]) -> None:
     """Stop a build that has lost many samples, as it does when a manifest is only half written."""
-    if previous is not None and not options.force and samples < (1 - _LOST_SHARE) * previous.counts["samples"]:
+    if previous is None or options.force:
+        return
+    before = previous.counts.get("left_out", {})
+    given_up = sum(max(left_out.get(code, 0) - before.get(code, 0), 0) for code in _ASKED_FOR)
+    if samples + given_up < (1 - _LOST_SHARE) * previous.counts["samples"]:
         raise BuildError(
             f"The published dataset has {previous.counts['samples']:,} samples, and this build has {samples:,}. "
             "Nothing was published. If the manifest is whole and that is meant, give --force."

@@ -125,6 +125,7 @@ def count_samples(ledger: Ledger, tokens: Tokens, samples: Samples, packs: Packs
         "samples": len(samples),
         "rejected": len(ledger.rejected()),
         "left_out": count_left_out(ledger),
+        **samples.duplicates.as_counts(),
         "sources": count_by_source(ledger, samples),
         "packs": len(packs),
         "fill": total / packs.slots if samples.padding is None else 1 - samples.padding,

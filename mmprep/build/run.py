@@ -166,7 +166,7 @@ class _Run:
         if items is None:
             self._estimate(files, ledger, tokens, samples)
         elif until == "pack":
-            guards.refuse_loss(self._options, self._previous, len(samples))
+            guards.refuse_loss(self._options, self._previous, len(samples), count_left_out(ledger))
             results = Results(ledger, items, tokens, samples)
             is_limited = self._options.limit is not None
             version = publish_packs(context, settings, token_settings, results, self._previous, is_limited=is_limited)
@@ -189,6 +189,7 @@ class _Run:
         assert samples is not None  # The check has raised if no sample is left.
         summary.tokens, summary.padding = int(samples.lengths.sum()), samples.padding
         summary.sources = count_by_source(ledger, samples)
+        vars(summary).update(samples.duplicates.as_counts())
         summary.histogram, summary.histogram_unit = samples.histogram, self._context.recipe.bucket.by or "tokens"
         return samples
 

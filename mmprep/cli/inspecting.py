@@ -14,7 +14,16 @@ from mmprep.report.info import chosen_settings, describe
 from mmprep.report.rejects import each_reject, write_rejected_rows
 from mmprep.store.folders import open_folder
 from mmprep.store.reader import Reader
-from mmprep.terminal.text import console, labelled, left_out_lines, plain, source_lines, unused_lines, warning_lines
+from mmprep.terminal.text import (
+    console,
+    duplicate_lines,
+    labelled,
+    left_out_lines,
+    plain,
+    source_lines,
+    unused_lines,
+    warning_lines,
+)
 from mmprep.units import counted, size_text
 
 _LISTED = 12
@@ -86,7 +95,7 @@ def _info_lines(about: dict[str, Any]) -> list[Text]:
     warnings = warning_lines(about["warnings"], about["warning_examples"]) or [labelled("Warnings", "none")]
     title = f"{about['path']}, version {about['fingerprint']} ({len(about['versions'])} kept)"
     facts = [labelled(label, text) for label, text in rows.items()]
-    facts += [*left_out_lines(about["left_out"]), *source_lines(about["sources"])]
+    facts += [*left_out_lines(about["left_out"]), *duplicate_lines(about), *source_lines(about["sources"])]
     return [plain(title, "bold"), *facts, *warnings, *unused_lines(about["unused_fields"])]
 
 

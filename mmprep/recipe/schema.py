@@ -130,6 +130,7 @@ class SourceSettings(Section, frozen=True):
 
 class RowSettings(Section, frozen=True):
     plain_fields: tuple[str, ...] = ()
+    duplicates: Literal["keep", "drop"] = "keep"
 
 
 class PromptSettings(Section, frozen=True):

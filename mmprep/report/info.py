@@ -46,6 +46,9 @@ def describe(reader: Reader) -> dict[str, Any]:
         "recipe": version.recipe,
         "transform": version.transform or None,
         "left_out": {},  # The first release left no row out, and had no sources.
+        "duplicates": None,  # Nor did it count these.
+        "most_repeated": [],
+        "in_validation_example": None,
         **version.counts,
         "sources": {name: version.sources[name] | counts for name, counts in version.counts.get("sources", {}).items()},
         "unused_fields": version.counts.get("unused_fields", {}),  # The first release did not count them.

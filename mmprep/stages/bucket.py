@@ -16,6 +16,7 @@ from mmprep.store.tables import windows
 from mmprep.tasks.base import Task
 from mmprep.work.blocks import Loads, cut_blocks, deal_blocks
 from mmprep.work.context import Context
+from mmprep.work.duplicates import find_duplicates
 from mmprep.work.files import Files
 from mmprep.work.ledger import Ledger
 from mmprep.work.rows import Rows
@@ -56,6 +57,9 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
     kept = kept.where(ledger.is_accepted[kept.entries])
     if not len(kept.entries):
         return None
+    drop = context.recipe.rows.duplicates == "drop"
+    duplicates = find_duplicates(ledger, tokens, kept.entries, kept.splits == 1, drop=drop)
+    kept = kept.where(ledger.is_accepted[kept.entries])
 
     edges = length_buckets.bucket_edges(
         kept.sizes, count=settings.count, low=settings.min, high=settings.max, spacing=settings.spacing
@@ -93,6 +97,7 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
         batches=batches,
         histogram=length_buckets.histogram(kept.sizes, edges, padded_sizes),
         padding=padding,
+        duplicates=duplicates,
         room=room,
     )
 

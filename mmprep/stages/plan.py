@@ -16,6 +16,7 @@ from mmprep.families.planning import PlanSettings, Probed
 from mmprep.families.registry import family_from_settings
 from mmprep.hashing import checksum, key_of, unit_interval
 from mmprep.manifest.parsed import MediaRef, ParsedRow
+from mmprep.media.files import NAMELESS_BYTES
 from mmprep.media.types import AudioProbe, Plan, Probe, VideoProbe, decode_probe
 from mmprep.store.codecs.registry import CODECS, encoding_for
 from mmprep.store.folder import Folder
@@ -31,6 +32,8 @@ from mmprep.work.plans import ENTRIES, Plans
 from mmprep.work.rows import Rows
 from mmprep.work.splits import split_point_of
 from mmprep.work.text_encoders import text_encoder
+
+_NO_MEDIA = bytes(16)
 
 
 class _Division(NamedTuple):
@@ -197,6 +200,7 @@ class _Planner:
         audio_seconds = sum(plan.duration_seconds for plan in planned.plans if plan.kind == "audio")
         return {
             "content_key": key_of(planned.content, [request["plan"] for request in requests]),
+            "media_key": self._media_key(planned, requests),
             "content": None if planned.content is parsed.content else msgspec.msgpack.encode(planned.content),
             "split_point": split_point,
             "seconds": audio_seconds or sum(plan.duration_seconds for plan in planned.plans),
@@ -204,6 +208,14 @@ class _Planner:
             "requests": requests,
             "warnings": list(map(str, dict.fromkeys(warnings + planned.warnings))),
         }
+
+    def _media_key(self, planned: Planned, requests: list[dict[str, Any]]) -> bytes:
+        contents = [
+            file.content[:NAMELESS_BYTES] if file.has_name_in_content else file.content
+            for item in planned.media
+            for file in self._facts[item.first_mention : item.first_mention + len(item.content_ids)]
+        ]
+        return key_of(contents, [request["plan"] for request in requests]) if requests else _NO_MEDIA
 
     def _request(self, item: Probed, plan: Plan) -> dict[str, Any]:
         store, plan_json = self._settings.store, msgspec.json.encode(plan)

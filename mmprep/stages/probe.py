@@ -143,7 +143,7 @@ class _Prober:
                 rows.append(_file_row(locations.redacted(path)[:500], result, None) | {"salt": NO_SALT})
             else:
                 file = identified.get(result[0], result[0])
-                about = {"file": file.encoded(), "salt": _salt(file)}
+                about = {"file": file.encoded(), "salt": _salt(file), "has_name_in_content": is_sampled(file)}
                 about |= {"container": file.member.container} if file.member else {}
                 rows.append(_file_row(file.name, _agreed_content(result, contents), probes.get(file)) | about)
         return table_of(rows, FILES)

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from mmprep.terminal.charts import histogram_lines
-from mmprep.terminal.text import console, labelled, left_out_lines, plain, source_lines, unused_lines, warning_lines
+from mmprep.terminal.text import (
+    console,
+    duplicate_lines,
+    labelled,
+    left_out_lines,
+    plain,
+    source_lines,
+    unused_lines,
+    warning_lines,
+)
 from mmprep.units import counted, size_text
 
 if TYPE_CHECKING:
@@ -35,6 +44,7 @@ def _summary_lines(summary: "Summary") -> list[Text]:
         labelled("Samples", f"{summary.samples:,} from {counted(summary.rows, 'row')}{held_out}"),
         *source_lines(summary.sources),
         *left_out_lines(summary.left_out),
+        *duplicate_lines(vars(summary)),
         labelled("Rejected", f"{summary.rejected:,}" + (f" ({summary.new_rejects:,} new)" if summary.rejected else "")),
     ]
     for reason, count in summary.rejects.items():

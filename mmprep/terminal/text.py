@@ -1,11 +1,13 @@
 """Users' text is printed as plain text, which cannot steer the terminal."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
+from mmprep.codes import LeftOut
 from mmprep.units import counted
 
 # Control characters, the marks that reverse the direction of text, and halves of surrogate pairs.
@@ -43,6 +45,25 @@ def unused_lines(counts: dict[str, int]) -> list[Text]:
 def left_out_lines(counts: dict[str, int]) -> list[Text]:
     listed = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
     return [labelled("Left out", listed)] if counts else []
+
+
+def duplicate_lines(counts: Mapping[str, Any]) -> list[Text]:
+    """Return the lines about duplicates, from a summary's fields or a version's counts."""
+    if not counts["duplicates"]:
+        return []
+    most = counts["most_repeated"][0]
+    text = (
+        f"{counted(counts['duplicates'], 'duplicate sample')}, such as {most['second']}, which repeats {most['first']}"
+    )
+    lines = [labelled("Repeats", text)]
+    if counts["duplicates"] > sum(
+        counts["left_out"].get(code, 0) for code in (LeftOut.DUPLICATE, LeftOut.IN_VALIDATION)
+    ):
+        lines.append(labelled("", "--set rows.duplicates=drop keeps only the first of each"))
+    if example := counts["in_validation_example"]:
+        count = counted(counts["left_out"][LeftOut.IN_VALIDATION], "sample")
+        lines.append(labelled("", f"{count} left out of training: {example}", "yellow"))
+    return lines
 
 
 def source_lines(sources: dict[str, dict[str, Any]]) -> list[Text]:

@@ -42,6 +42,11 @@ class Ledger:
         self.is_accepted[entries] = False
         self._later_causes.append(pa.table([entries, reasons, messages], schema=_CAUSES))
 
+    def leave_out(self, entries: np.ndarray, why: LeftOut) -> None:
+        """Leave out entries that were accepted so far."""
+        self.is_accepted[entries] = False
+        self._left_out[entries] = 1 + list(LeftOut).index(why)
+
     def place(self, entry: int) -> str:
         """Return the file and the line of an entry's row."""
         return self.rows.place(int(self.plans.row_of_entry[entry]))

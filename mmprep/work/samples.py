@@ -1,6 +1,6 @@
 """The bucket stage makes the samples: the entries that are left, and which of them may share a pack."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,30 @@ class Deal:
 
 
 @dataclass(frozen=True)
+class Repeated:
+    """One sample stands in the manifests several times. The places are files and lines."""
+
+    copies: int
+    first: str
+    second: str
+
+
+@dataclass(frozen=True)
+class Duplicates:
+    count: int = 0  # of the samples that repeat an earlier one, whether they are kept or not
+    most_repeated: tuple[Repeated, ...] = ()
+    validation_example: str | None = None  # of a training sample that was left out
+
+    def as_counts(self) -> dict[str, Any]:
+        """Return these facts under their keys in dataset.json and in a build's summary."""
+        return {
+            "duplicates": self.count,
+            "most_repeated": list(map(asdict, self.most_repeated)),
+            "in_validation_example": self.validation_example,
+        }
+
+
+@dataclass(frozen=True)
 class Samples:
     """Each array has a value for each sample, in manifest order."""
 
@@ -31,6 +55,7 @@ class Samples:
     batches: Deal | None  # set for the padded layout
     histogram: list[dict[str, Any]]
     padding: float | None  # its share of the batches, in the unit of `bucket.by`
+    duplicates: Duplicates
     room: np.ndarray | None = None  # the tokens of each one's padded rows, if a sample has several
 
     def __len__(self) -> int:
