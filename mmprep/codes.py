@@ -121,6 +121,7 @@ class LeftOut(_Code):
 
     FILTERED = "filtered", "The function of `--transform` gave nothing for the row"
     NOT_IN_SHARE = "not_in_share", "The row is not in its source's `fraction`"
+    EXCLUDED = "excluded", "The file of `rows.exclude` lists the row"
     DUPLICATE = "duplicate", '`rows.duplicates` is `"drop"`, and an earlier sample has the same text and media'
     IN_VALIDATION = "in_validation", "The validation split has a sample with the same text and media"
 

@@ -19,7 +19,7 @@ from mmprep.work.ledger import Ledger
 _FEW_ROWS = 10
 _REJECT_SHARE = 0.05
 _LOST_SHARE = 0.2
-_ASKED_FOR = (LeftOut.DUPLICATE,)  # Samples that go in these ways are no loss.
+_ASKED_FOR = (LeftOut.EXCLUDED, LeftOut.DUPLICATE)  # Samples that go in these ways are no loss.
 
 
 def published_version(folder: Folder) -> Version | None:

@@ -34,9 +34,11 @@ from mmprep.store.version import Version
 from mmprep.store.warnings import warning_examples
 from mmprep.text.settings import TokenSettings
 from mmprep.work.context import ALGORITHMS, Context
+from mmprep.work.excluding import exclude
 from mmprep.work.files import Files
 from mmprep.work.items import Items, source_bytes
 from mmprep.work.ledger import Ledger
+from mmprep.work.rows import Rows
 from mmprep.work.samples import Samples
 from mmprep.work.source_counts import count_by_source, count_left_out
 from mmprep.work.tokens import Tokens
@@ -130,7 +132,7 @@ class _Run:
                 template = self._settings.chat_template
                 return TokenSettings.of(context.recipe, context.family, wait_for_tokenizer(), template)
 
-            rows = read(context, self._settings.sources, limit=options.limit)
+            rows = self._read()
             with probe(context, rows, search) as files:
                 ledger = Ledger(plan(context, rows, files, token_settings() if divides else None))
                 self._hashes |= {"the manifest": rows.content_hash, "the set of media files": files.content_hash}
@@ -142,6 +144,16 @@ class _Run:
                 except TooManyRejects as refusal:
                     self._summary.error = f"{refusal} Nothing was published."
         return self._finish(ledger)
+
+    def _read(self) -> Rows:
+        rows = read(self._context, self._settings.sources, limit=self._options.limit)
+        exclusions = self._settings.exclusions
+        if exclusions is None:
+            return rows
+        rows, matches = exclude(self._context, rows, exclusions)
+        self._hashes["the list of rows.exclude"] = key_of(sorted(exclusions.line_of_entry)).hex()
+        self._summary.exclude_unmatched, self._summary.exclude_several = matches.unmatched, matches.several
+        return rows
 
     def _check_rejects(self, ledger: Ledger, *, is_last_check: bool = False) -> None:
         if self._options.dry_run and ledger.is_accepted.any() and not is_last_check:

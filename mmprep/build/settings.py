@@ -18,6 +18,7 @@ from mmprep.executors.base import Executor
 from mmprep.families.base import Family
 from mmprep.families.choosing import checkpoints_named, choose_family
 from mmprep.families.no_model import NoModel
+from mmprep.inputs.exclusions import Exclusions, read_exclusions
 from mmprep.inputs.sources import SourceFiles, find_sources
 from mmprep.inputs.transform import Transform, read_transform
 from mmprep.locations import checked_argument
@@ -54,6 +55,7 @@ class Settings:
     checkpoint_folders: dict[str, str]  # where each hub repository was found, so that a rerun needs no network
     commits: dict[str, str]  # of each hub repository
     trials: dict[str, dict[str, Any]] = field(default_factory=dict)  # See `LastBuild`.
+    exclusions: Exclusions | None = None
 
 
 def resolve_settings(
@@ -75,6 +77,7 @@ def resolve_settings(
         settings=options.settings,
     )
     _check_recipe(given)
+    exclusions = None if given.rows.exclude is None else read_exclusions(given.rows.exclude)
     refuse_lost_transform(options, previous, last, reporter)
     transform = None if options.transform is None else read_transform(options.transform)
     sources = find_sources(
@@ -92,7 +95,7 @@ def resolve_settings(
         if options.revision is not None:
             raise UsageError(f'--revision pins a model, and the task "{given.task}" needs none. Remove it.')
         task, recipe = resolve_task(given, NoModel())
-        return Settings(given, recipe, sources, transform, task, NoModel(), None, "", {}, {})
+        return Settings(given, recipe, sources, transform, task, NoModel(), None, "", {}, {}, {}, exclusions)
 
     pinned = last.commits | (previous.model.commits if previous else {})
     checkpoints = {
@@ -121,7 +124,18 @@ def resolve_settings(
     folders = {key: folder for each in checkpoints.values() for key, folder in each.snapshots.items()}
     commits = {key: commit for each in checkpoints.values() for key, commit in each.commits.items()}
     return Settings(
-        given, recipe, sources, transform, task, family, checkpoints[model], template, folders, commits, trials
+        given,
+        recipe,
+        sources,
+        transform,
+        task,
+        family,
+        checkpoints[model],
+        template,
+        folders,
+        commits,
+        trials,
+        exclusions,
     )
 
 

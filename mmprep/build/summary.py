@@ -28,6 +28,8 @@ class Summary:
     rejected: int = 0
     new_rejects: int = 0
     left_out: dict[str, int] = field(default_factory=dict)  # rows that are left out on purpose, by reason
+    exclude_unmatched: list[str] = field(default_factory=list)  # the entries of `rows.exclude` that name no row
+    exclude_several: list[str] = field(default_factory=list)  # those that name more than one
     duplicates: int = 0  # samples that repeat an earlier one, whether they are kept or not
     most_repeated: list[dict[str, Any]] = field(default_factory=list)  # each with its copies, and the first two places
     in_validation_example: str | None = None

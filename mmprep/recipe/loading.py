@@ -130,6 +130,8 @@ def _with_files(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         if isinstance(name := values.get(key), str) and name not in ("", "plain", "stretched", "tiled"):
             places = (folder / Path(name).expanduser(), Path(name))
             values[key] = next((os.path.abspath(place) for place in places if place.is_dir()), name)
+    if "rows.exclude" in values:
+        values["rows.exclude"] = _anchored(values["rows.exclude"], folder)
     if isinstance(values.get("sources"), list | tuple):
         values["sources"] = [_anchored_source(source, folder) for source in values["sources"]]
     return values

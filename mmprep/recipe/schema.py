@@ -131,6 +131,7 @@ class SourceSettings(Section, frozen=True):
 class RowSettings(Section, frozen=True):
     plain_fields: tuple[str, ...] = ()
     duplicates: Literal["keep", "drop"] = "keep"
+    exclude: Text | None = None  # a file
 
 
 class PromptSettings(Section, frozen=True):

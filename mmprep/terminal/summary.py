@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from mmprep.build.summary import Summary
     from mmprep.store.gc import Collected
 
+_LISTED_ENTRIES = 5
+
 
 def print_summary(summary: "Summary") -> None:
     """Print the summary on stderr."""
@@ -44,6 +46,7 @@ def _summary_lines(summary: "Summary") -> list[Text]:
         labelled("Samples", f"{summary.samples:,} from {counted(summary.rows, 'row')}{held_out}"),
         *source_lines(summary.sources),
         *left_out_lines(summary.left_out),
+        *_exclude_lines(summary),
         *duplicate_lines(vars(summary)),
         labelled("Rejected", f"{summary.rejected:,}" + (f" ({summary.new_rejects:,} new)" if summary.rejected else "")),
     ]
@@ -90,6 +93,13 @@ def _summary_lines(summary: "Summary") -> list[Text]:
     if summary.gc:
         lines.append(labelled("Cleaned", collected_text(summary.gc)))
     return [*lines, labelled("Next", _next_step(summary))]
+
+
+def _exclude_lines(summary: "Summary") -> list[Text]:
+    notes = [*(f"{entry} matches no row" for entry in summary.exclude_unmatched), *summary.exclude_several]
+    if len(notes) > _LISTED_ENTRIES:
+        notes[_LISTED_ENTRIES:] = [f"and {len(notes) - _LISTED_ENTRIES:,} more, which --json lists"]
+    return [labelled("" if number else "Exclude", note, "yellow") for number, note in enumerate(notes)]
 
 
 def _next_step(summary: "Summary") -> str:

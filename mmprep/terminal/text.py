@@ -51,14 +51,10 @@ def duplicate_lines(counts: Mapping[str, Any]) -> list[Text]:
     """Return the lines about duplicates, from a summary's fields or a version's counts."""
     if not counts["duplicates"]:
         return []
-    most = counts["most_repeated"][0]
-    text = (
-        f"{counted(counts['duplicates'], 'duplicate sample')}, such as {most['second']}, which repeats {most['first']}"
-    )
-    lines = [labelled("Repeats", text)]
-    if counts["duplicates"] > sum(
-        counts["left_out"].get(code, 0) for code in (LeftOut.DUPLICATE, LeftOut.IN_VALIDATION)
-    ):
+    most, repeats = counts["most_repeated"][0], counted(counts["duplicates"], "duplicate sample")
+    lines = [labelled("Repeats", f"{repeats}, such as {most['second']}, which repeats {most['first']}")]
+    dropped = sum(counts["left_out"].get(code, 0) for code in (LeftOut.DUPLICATE, LeftOut.IN_VALIDATION))
+    if counts["duplicates"] > dropped:
         lines.append(labelled("", "--set rows.duplicates=drop keeps only the first of each"))
     if example := counts["in_validation_example"]:
         count = counted(counts["left_out"][LeftOut.IN_VALIDATION], "sample")

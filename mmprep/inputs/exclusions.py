@@ -1,0 +1,64 @@
+"""The file of `rows.exclude` names rows to leave out: by id, or by file and line."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mmprep.errors import UsageError
+from mmprep.locations import absolute, is_local, open_location, parent_of, storable
+
+_MAX_BYTES = 1 << 26
+_PLACE = re.compile(r"(.+):([0-9]{1,18})")
+
+
+@dataclass(frozen=True)
+class Exclusions:
+    path: str
+    line_of_entry: dict[str, int]  # where each entry first stands in the file
+
+    def describe(self, entry: str) -> str:
+        return f"{storable(self.path)}:{self.line_of_entry[entry]}: {entry}"
+
+    def places(self, manifests: Sequence[str]) -> dict[str, tuple[str, int]]:
+        """Return the manifest and the line of each entry that names one. The other entries are ids."""
+        fitting: dict[str, list[str]] = {}
+        places = {}
+        for entry in self.line_of_entry:
+            if found := _PLACE.fullmatch(entry):
+                name = found[1]
+                if name not in fitting:
+                    fitting[name] = self._manifests_named(name, manifests)
+                if len(fitting[name]) > 1:
+                    first, second = fitting[name][:2]
+                    raise UsageError(
+                        f"{self.describe(entry)} fits both {first} and {second}. Write the file's name as one of those."
+                    )
+                if fitting[name]:
+                    places[entry] = storable(fitting[name][0]), int(found[2])
+        return places
+
+    def _manifests_named(self, name: str, manifests: Sequence[str]) -> list[str]:
+        """A name may be as the build was given it, a path from here or from the list, or the end of a path."""
+        if exact := [manifest for manifest in manifests if storable(manifest) == name]:
+            return exact
+        paths = {absolute(name), absolute(os.path.join(parent_of(self.path), name))} if is_local(name) else set()
+        return [each for each in manifests if absolute(each) in paths or absolute(each).endswith(f"/{name}")]
+
+
+def read_exclusions(path: str) -> Exclusions:
+    """Raise `UsageError` if the file cannot be read, since the build would then train on what it lists."""
+    try:
+        with open_location(path) as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise UsageError(f"rows.exclude names {path}, which is over 64 MiB. Remove the rows from their manifests.")
+        lines = re.split(r"\r\n|\r|\n", data.decode("utf-8-sig"))
+    except (OSError, UnicodeError) as error:
+        fix = "Name a text file in UTF-8 with an id or a file:line on each line. It may be empty."
+        raise UsageError(f"rows.exclude names {path}, which cannot be read: {error}. {fix}") from error
+    line_of_entry: dict[str, int] = {}
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if line and line.split()[0] != "#":
+            line_of_entry.setdefault(line, number)
+    return Exclusions(path, line_of_entry)
