@@ -162,6 +162,29 @@ def info(
 
 
 @app.command()
+def versions(directory: Directory, as_json: AsJson = False) -> None:
+    """List the versions that a dataset keeps, the current one first."""
+    from mmprep.cli import history
+
+    with exits_on_error(as_json=as_json):
+        history.versions(directory, as_json=as_json)
+
+
+@app.command()
+def diff(
+    directory: Directory,
+    old: Annotated[str | None, Argument(help="The start of a fingerprint.  [default: the version before]")] = None,
+    new: Annotated[str | None, Argument(help="The start of another.  [default: the current version]")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what changed between two versions: samples, rejects, settings and tokens."""
+    from mmprep.cli import history
+
+    with exits_on_error(as_json=as_json):
+        history.diff(directory, old, new, as_json=as_json)
+
+
+@app.command()
 def show(
     directory: Directory,
     sample: Annotated[str, Argument(help="A number, counted from 0, or an id.")],
