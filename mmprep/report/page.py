@@ -1,5 +1,9 @@
 """The HTML report: one page that fetches nothing and runs nothing."""
 
+from mmprep.report.dead_media import find_dead_media
+from mmprep.report.repeated_answers import RepeatedAnswer, find_repeated_answers
+from mmprep.report.suspects import dead_media_groups, extreme_groups, warning_groups
+from mmprep.store.version import SPLITS
 import base64
 import io
 from datetime import UTC, datetime
@@ -21,7 +25,6 @@ from mmprep.units import size_text
 _BINS = 40
 _PACKS = 14
 _SAMPLES_A_PACK = 400
-_GALLERY = 12
 _MEDIA_A_SAMPLE = 4
 _PIECE_CHARACTERS = 700
 _PIECES = 40
@@ -30,7 +33,10 @@ _KINDS = ("image", "video", "audio")
 
 def render_report(reader: Reader) -> str:
     info = describe(reader)
-    viewer = SampleViewer(reader, "train" if info["splits"]["train"] else "validation")
+    viewers = [SampleViewer(reader, split) for split in SPLITS if info["splits"][split]]
+    viewer, dead = viewers[0], find_dead_media(reader)
+    groups = [*dead_media_groups(viewers, dead), *warning_groups(viewers, info["warnings"]), *extreme_groups(viewer)]
+    repeated = find_repeated_answers(viewer)
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
@@ -46,13 +52,16 @@ def render_report(reader: Reader) -> str:
         mix=_mix(info),
         packs=_packs(viewer, info),
         rejects=_rejects(reader, info["rejects"]),
-        gallery=[_card(viewer, number) for number in _spread(viewer.samples.rows, _GALLERY)],
+        dead=dead,
+        groups=[(group, [_card(*pick) for pick in group.shown]) for group in groups],
+        answers=[_answer_row(viewer, answer) for answer in repeated.answers],
+        answers_checked=repeated.checked if repeated.checked < viewer.samples.rows else None,
     )
 
 
-def _spread(total: int, count: int) -> list[int]:
-    """Return some of 0 to `total` - 1, in order. A stride could fall in step with a manifest's pattern."""
-    return sorted(permutation(total, "report")[:count].tolist())
+def _answer_row(viewer: SampleViewer, answer: RepeatedAnswer) -> dict[str, Any]:
+    source, line = viewer.samples.row(answer.sample, ["source", "line"])
+    return {"text": _shortened(answer.text), "copies": answer.copies, "source": source, "line": line}
 
 
 def _lengths(lengths: np.ndarray) -> dict[str, Any]:
@@ -120,7 +129,7 @@ def _card(viewer: SampleViewer, number: int) -> dict[str, Any]:
     if len(pieces) > _PIECES:
         pieces[_PIECES // 2 : -_PIECES // 2] = [("text", "\n…\n")]
     notes = {name: _shortened(str(value)) for name, value in view.notes.items()}
-    return {"number": number, "row": view.row, "pieces": pieces, "notes": notes, "strips": strips}
+    return {"number": number, "split": viewer.split, "row": view.row, "pieces": pieces, "notes": notes, "strips": strips}
 
 
 def _shortened(text: str) -> str:

@@ -1,5 +1,6 @@
 """One sample as the model will see it: its text in pieces, and its media as small pictures."""
 
+from mmprep.report.frames import detailed_frames
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,7 @@ from mmprep.tasks.registry import TASKS
 
 Piece = tuple[Literal["text", "trained", "media", "heading"], str]
 _LARGER_WITH_BOXES = 3  # At the usual size, a small box would be hidden by its own name.
+_GRID_COLOUR = (128, 128, 128, 190)
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,15 @@ def media_label(plan: Plan, tokens: int | None) -> str:
 
 class SampleViewer:
     def __init__(self, reader: Reader, split: str = "train") -> None:
-        self._reader, self._family = reader, family_from_settings(reader.version.layout.family)
+        self.reader, self.split, self._family = reader, split, family_from_settings(reader.version.layout.family)
+        self.shifts_labels = self._family.batch_format.shifts_labels
         self.task = TASKS[reader.version.layout.task]
         self.samples, self.packs = reader.tables[f"samples/{split}"], reader.tables[f"packs/{split}"]
 
     @cached_property
     def _tokenizer(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(
-            self._reader.folder.read(str(self._reader.version.model.tokenizer)).decode()
+            self.reader.folder.read(str(self.reader.version.model.tokenizer)).decode()
         )
 
     def find(self, name: str, *, by_id: bool) -> list[int]:
@@ -60,7 +63,7 @@ class SampleViewer:
             return [int(name)]
         found = compute.indices_nonzero(compute.equal(self.samples.table["id"], name)).to_pylist()
         if not found:
-            rejects = self._reader.tables["rejects"].table
+            rejects = self.reader.tables["rejects"].table
             for row in rejects.filter(compute.equal(rejects["id"], name)).slice(0, 1).to_pylist():
                 raise UsageError(f"That row was rejected. {row['source']}:{row['line']}: {row['message']}")
             raise UsageError(
@@ -71,12 +74,12 @@ class SampleViewer:
     def media(self, view: SampleView) -> list[tuple[Item, list[Outline]]]:
         """Return a sample's media, each with its boxes. What its sequences share is given once."""
         numbers = view.row["media"] if len(self.task.sequence_names) == 1 else dict.fromkeys(view.row["media"])
-        return [(self._reader.media(number), view.outlines.get(number, [])) for number in numbers]
+        return [(self.reader.media(number), view.outlines.get(number, [])) for number in numbers]
 
     def view(self, number: int) -> SampleView:
         row = dict(zip(self.samples.columns, self.samples.row(number, self.samples.columns), strict=True))
         details = self.task.details_type.from_json(row["details"])
-        plans = [decode_plan(self._reader.tables["media"].row(item, ["plan"])[0]) for item in row["media"]]
+        plans = [decode_plan(self.reader.tables["media"].row(item, ["plan"])[0]) for item in row["media"]]
         among_tokens = plans if self._family.batch_format.has_media_tokens else []
         pieces: list[Piece] = [] if among_tokens else [("media", media_label(plan, None)) for plan in plans]
         if self.task.needs_model:
@@ -91,10 +94,16 @@ class SampleViewer:
             outlines.setdefault(row["media"][outline.media], []).append(outline)
         return SampleView(number, row, pieces, self.task.notes(details, plans), outlines)
 
+    def spell(self, number: int, start: int, stop: int) -> str:
+        """Return the text of some of a sample's tokens."""
+        pack, first = self.samples.row(number, ["pack", "token_start"])
+        tokens = self.reader.tokens(self.packs.row(pack, ["shard"])[0], first + start, first + stop)
+        return self._tokenizer.decode(tokens["input_ids"].tolist(), skip_special_tokens=False)
+
     def _token_pieces(self, row: dict[str, Any], span: slice, plans: list[Plan], last_token: int | None) -> list[Piece]:
         """Spell out the tokens of one of a sample's sequences, with a label in place of each media item's."""
         (shard,) = self.packs.row(row["pack"], ["shard"])
-        tokens = self._reader.tokens(shard, row["token_start"] + span.start, row["token_start"] + span.stop)
+        tokens = self.reader.tokens(shard, row["token_start"] + span.start, row["token_start"] + span.stop)
         ids, trained = tokens["input_ids"].tolist(), tokens["token_flags"] & TRAINED
         if last_token is not None:  # Labels are shifted, so each flag speaks of the next token.
             ids, trained = [*ids, last_token], np.append(0, trained)
@@ -121,22 +130,30 @@ class SampleViewer:
 def pictures(
     item: Item, outlines: Sequence[Outline] = (), *, height: int, most: int | None = None
 ) -> list[tuple[Image.Image, str]]:
-    """Return an item's frames or tiles, each with a caption; for audio, its waveform."""
+    """Return an item's frames, each with a caption and the grid of its tiles; for audio, its waveform."""
     plan, data = item
     height *= _LARGER_WITH_BOXES if outlines else 1
     if plan.kind == "audio":
         return [(_waveform(data, 3 * height, height), media_label(plan, None))]
-    tiles = len(data) // max(len(plan.frame_indices), 1)
-    shown = []
-    for at in np.unique(np.linspace(0, len(data) - 1, min(len(data), most or len(data))).round().astype(int)).tolist():
-        picture = Image.fromarray(data[at])
+    frames, shown = detailed_frames(item), []
+    for at in np.unique(np.linspace(0, frames.count - 1, min(frames.count, most or frames.count)).round()).tolist():
+        picture = Image.fromarray(frames.frame(int(at)))
         picture.thumbnail((min(4 * height, 1500), height))
+        _draw_grid(picture, *frames.grid)
         draw_outlines(picture, outlines)
-        caption = f"tile {at + 1}" if len(data) > 1 else "image"
-        if plan.timestamps_seconds:
-            caption = f"frame {plan.frame_indices[at // tiles]}, {plan.timestamps_seconds[at // tiles]:.2f} s"
+        caption = "image" if frames.grid == (1, 1) else "{}×{} tiles".format(*frames.grid)
+        if len(plan.timestamps_seconds) == frames.count:
+            caption = f"frame {plan.frame_indices[int(at)]}, {plan.timestamps_seconds[int(at)]:.2f} s"
         shown.append((picture, caption))
     return shown
+
+
+def _draw_grid(picture: Image.Image, rows: int, columns: int) -> None:
+    draw = ImageDraw.Draw(picture, "RGBA")
+    for y in (picture.height * row // rows for row in range(1, rows)):
+        draw.line((0, y, picture.width, y), _GRID_COLOUR)
+    for x in (picture.width * column // columns for column in range(1, columns)):
+        draw.line((x, 0, x, picture.height), _GRID_COLOUR)
 
 
 def _waveform(samples: np.ndarray, width: int, height: int) -> Image.Image:
