@@ -1,5 +1,6 @@
 """A micro-batch."""
 
+from copy import copy
 import math
 import warnings
 from collections.abc import Mapping
@@ -14,6 +15,16 @@ class Batch(dict[str, Any]):
     """A model's keyword arguments. Not all of them are tensors."""
 
     _pending: Mapping[str, Normalization] = {}  # by key, for the pixels that were left as uint8
+    _generation_keys: tuple[str, ...] | None = None  # set where the samples end as `generate` needs them to
+
+    def for_generate(self) -> dict[str, Any]:
+        """Return the arguments for `model.generate`, of a `SampleDataset` batch of prompts or of speech."""
+        if self._generation_keys is None:
+            raise ValueError(
+                "only a batch from SampleDataset.collate can go to generate, and only if its samples do not end with "
+                'their answers; build the dataset with the task "prompt", or for speech "asr"'
+            )
+        return {key: self[key] for key in self._generation_keys if key in self}
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
         """Return the batch with its tensors on `device`. Pixels stay as they are, so uint8 ones give a warning."""
@@ -23,7 +34,9 @@ class Batch(dict[str, Any]):
                 "pass it through dataset.to_device(batch, device).",
                 stacklevel=2,
             )
-        return with_pending(moved(self, device, non_blocking=non_blocking), self._pending)
+        batch = copy(self)
+        batch.update(moved(self, device, non_blocking=non_blocking))
+        return batch
 
 
 def with_pending(arguments: Mapping[str, Any], normalizations: Mapping[str, Normalization]) -> Batch:

@@ -1,11 +1,12 @@
 """Single samples, for trainers that make their own batches."""
 
+from mmprep.families.transformers_versions import generate_takes_positions
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from torch.utils.data import Dataset
 
-from mmprep.families.batch_formats import StoredTokens
+from mmprep.families.batch_formats import Seq2SeqFormat, StoredTokens
 from mmprep.runtime.batch import Batch, ready_for_model
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.runtime.items import TiledMedia
@@ -42,12 +43,18 @@ class SampleDataset(Dataset[dict[str, Any]]):
         return item
 
     def collate(self, items: Sequence[dict[str, Any]]) -> Batch:
-        """Return the model's arguments, left-padded, and each other field as a list; None where a row lacks it."""
+        """Return the model's arguments, left-padded, and each other field as a list; None where a row lacks it.
+
+        `batch.for_generate()` gives those of them that `model.generate` takes.
+        """
         samples = [item["index"] for item in items]
         fetched = self._split.fetch([[sample] for sample in samples])
         stored = [self._split.read([sample], fetched) for sample in samples]
         tokens, media = StoredTokens.joined([each for each, _ in stored]), [own for _, (own,) in stored]
         batch = ready_for_model(self._split.batch(samples, tokens, media, self._arrangement))
+        if self._split.task.ends_with_generation_prompt or isinstance(self._split.family.batch_format, Seq2SeqFormat):
+            unwanted = {"labels"} if generate_takes_positions() else {"labels", "position_ids"}
+            batch._generation_keys = tuple(key for key in batch if key not in unwanted)
         for key in dict.fromkeys(key for item in items for key in item):
             batch[f"row_{key}" if key in batch else key] = [item.get(key) for item in items]
         return batch

@@ -188,6 +188,7 @@ class StoredSplit:
         self, batch: Mapping[str, Any], device: torch.device | str | int, dtype: torch.dtype, *, non_blocking: bool
     ) -> Batch:
         result = Batch(moved(dict(batch), device, non_blocking=non_blocking and str(device) != "cpu"))
+        result._generation_keys = getattr(batch, "_generation_keys", None)
         for key in result.keys() & self.family.pixel_keys:
             result[key] = normalized(result[key], self.family.normalization_of(key)).to(dtype)
         return result
