@@ -1,5 +1,6 @@
 """The options, the recipe and the checkpoint become the settings of one build. Any mistake in them shows here."""
 
+from functools import partial
 import datetime
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -185,10 +186,11 @@ def _check_recipe(recipe: Recipe) -> None:
         _check_choice("decode.store", recipe.decode.store, stores())
     refuse_other_tasks_keys(recipe)
     known_fields = [name for task in TASKS.values() for name in task.field_names]
-    check_parse_settings(recipe, known_fields=known_fields)
+    check = partial(check_parse_settings, known_fields=known_fields, task_fields=TASKS[recipe.task].field_names)
+    check(recipe)
     for source in recipe.sources:
         try:
-            check_parse_settings(replace(recipe, fields=source.fields), known_fields=known_fields)
+            check(replace(recipe, fields=source.fields))
             for root in source.media_roots:
                 check_media_root(root, "media_root")
         except UsageError as error:

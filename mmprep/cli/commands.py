@@ -68,7 +68,7 @@ def _build_command(stage: Stage) -> Callable[..., None]:
         ] = None,
         seq_len: Annotated[int | None, Option(min=1, metavar="N", help="Tokens in a pack.  [default: 8192]")] = None,
         assignments: Annotated[
-            list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a recipe key, as in video.fps=1.")
+            list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a recipe key, as in video.fps=1. `mmprep recipes --keys` lists them.")
         ] = None,
         media_root: Annotated[
             list[str] | None,
@@ -260,11 +260,19 @@ def processor(
 
 
 @app.command()
-def recipes(name: Annotated[str | None, Argument(help="Print this one, ready to edit.")] = None) -> None:
+def recipes(
+    name: Annotated[str | None, Argument(help="Print this one, ready to edit.")] = None,
+    keys: Annotated[bool, Option("--keys", help="List the keys that a recipe and --set take.")] = False,
+) -> None:
     """List the shipped recipes, or print one."""
     from mmprep.recipe.loading import find_recipe, shipped_recipes
 
     with exits_on_error():
+        if keys:
+            from mmprep.cli.recipe_keys import print_keys
+
+            print_keys()
+            return
         if name is not None:
             print(find_recipe(name).read_text(encoding="utf-8"), end="")
             return

@@ -57,7 +57,7 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
         )
 
 
-def check_parse_settings(recipe: Recipe, *, known_fields: Collection[str]) -> None:
+def check_parse_settings(recipe: Recipe, *, known_fields: Collection[str], task_fields: Collection[str]) -> None:
     """Raise `UsageError` for a mistake that would otherwise reject every row."""
     known_fields = ["id", *known_fields]
     for name, theirs in recipe.fields.items():
@@ -67,7 +67,8 @@ def check_parse_settings(recipe: Recipe, *, known_fields: Collection[str]) -> No
             nearest = difflib.get_close_matches(name, known_fields, n=1, cutoff=0)[0]
             raise UsageError(
                 f"fields.{name} is not a field that is read. Did you mean fields.{nearest}? "
-                'Our name goes on the left, and the manifest\'s on the right: fields.messages = "dialog".'
+                'Our name goes on the left, and the manifest\'s on the right: fields.messages = "dialog". '
+                f'The task "{recipe.task}" reads: {", ".join(sorted({"id", *task_fields}))}.'
             )
     if recipe.prompt.template is not None:
         from mmprep.manifest.prompt_template import compile_prompt_template  # Jinja is slow to import.

@@ -185,9 +185,14 @@ def _validate(values: dict[str, Any], *, origin: str) -> Recipe:
         raise UsageError(f"{origin}: {key + ': ' if key else ''}{cause}.") from error
 
 
-def _choices(key: str) -> str | None:
+def choices_of(key: str) -> list[str]:
+    """Return the words that a key takes, if the schema lists them."""
     kind: Any = msgspec.inspect.type_info(Recipe)
     for name in key.split("."):
         kind = next((field.type for field in getattr(kind, "fields", ()) if field.name == name), None)
-    words = [word for option in getattr(kind, "types", [kind]) for word in getattr(option, "values", ())]
+    return [word for option in getattr(kind, "types", [kind]) for word in getattr(option, "values", ())]
+
+
+def _choices(key: str) -> str | None:
+    words = choices_of(key)
     return f"Choose one of: {', '.join(words)}" if words else None
