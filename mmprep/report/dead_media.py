@@ -53,13 +53,15 @@ def fault_of(item: Item) -> Fault | None:
     frames = plain_frames(item)
 
     def blocks(number: int) -> np.ndarray:
-        return np.asarray(Image.fromarray(frames.frame(number)).reduce(_BLOCK), np.int16)
+        picture = Image.fromarray(frames.frame(number))
+        enlargement = max(picture.size[0] / plan.source_size[1], picture.size[1] / plan.source_size[0], 1)
+        return np.asarray(picture.reduce(round(_BLOCK * enlargement)), np.int16)
 
     def is_flat(means: np.ndarray) -> bool:
         return bool(np.abs(means - means[0, 0]).max() <= _TOLERANCE)
 
-    first, others = blocks(0), range(frames.count - 1, 0, -1)
-    is_video = plan.kind == "video" and len(set(plan.frame_indices)) > 1 and frames.count > 1
+    first, others = blocks(0), range(frames.total - 1, 0, -1)
+    is_video = plan.kind == "video" and len(set(plan.frame_indices)) > 1 and frames.total > 1
     is_still = all(np.abs(blocks(number) - first).max() <= _TOLERANCE for number in others)
     if is_flat(first) and (is_still or all(is_flat(blocks(number)) for number in others)):
         return "blank"

@@ -10,7 +10,7 @@ from mmprep.media.types import View
 
 
 class Frames(NamedTuple):
-    count: int
+    total: int
     frame: Callable[[int], np.ndarray]  # uint8 [H, W, 3]
     grid: tuple[int, int] = (1, 1)  # rows and columns of tiles
 

@@ -1,9 +1,5 @@
 """The HTML report: one page that fetches nothing and runs nothing."""
 
-from mmprep.report.dead_media import find_dead_media
-from mmprep.report.repeated_answers import RepeatedAnswer, find_repeated_answers
-from mmprep.report.suspects import dead_media_groups, extreme_groups, warning_groups
-from mmprep.store.version import SPLITS
 import base64
 import io
 from datetime import UTC, datetime
@@ -15,11 +11,14 @@ import numpy as np
 from PIL import Image
 
 from mmprep.locations import storable
-from mmprep.packing.order import permutation
+from mmprep.report.dead_media import find_dead_media
 from mmprep.report.info import chosen_settings, describe
+from mmprep.report.repeated_answers import RepeatedAnswer, find_repeated_answers
 from mmprep.report.sample_view import Piece, SampleViewer, pictures
+from mmprep.report.suspects import dead_media_groups, extreme_groups, warning_groups
 from mmprep.store.reader import Reader
 from mmprep.store.tables import to_numpy
+from mmprep.store.version import SPLITS
 from mmprep.units import size_text
 
 _BINS = 40
@@ -129,7 +128,14 @@ def _card(viewer: SampleViewer, number: int) -> dict[str, Any]:
     if len(pieces) > _PIECES:
         pieces[_PIECES // 2 : -_PIECES // 2] = [("text", "\n…\n")]
     notes = {name: _shortened(str(value)) for name, value in view.notes.items()}
-    return {"number": number, "split": viewer.split, "row": view.row, "pieces": pieces, "notes": notes, "strips": strips}
+    return {
+        "number": number,
+        "split": viewer.split,
+        "row": view.row,
+        "pieces": pieces,
+        "notes": notes,
+        "strips": strips,
+    }
 
 
 def _shortened(text: str) -> str:

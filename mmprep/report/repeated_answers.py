@@ -7,8 +7,8 @@ import numpy as np
 import xxhash
 
 from mmprep.packing.order import permutation
-from mmprep.report.stored_tokens import SampleTokens, ShardTokens, span_hashes
 from mmprep.report.sample_view import SampleViewer
+from mmprep.report.stored_tokens import SampleTokens, ShardTokens, span_hashes
 from mmprep.store.schemas import TRAINED
 
 _MOST_TOKENS = 1 << 29
@@ -71,7 +71,12 @@ def _runs_in(shard: ShardTokens, shifts_labels: bool) -> np.ndarray:
     owners = np.searchsorted(shard.starts, starts, "right") - 1
     is_own = starts < shard.stops[owners]  # The other split's samples may lie in between.
     starts, stops, owners = starts[is_own], stops[is_own], owners[is_own]
-    columns = span_hashes(shard.ids, starts, stops), shard.samples[owners], starts - shard.starts[owners], stops - starts
+    columns = (
+        span_hashes(shard.ids, starts, stops),
+        shard.samples[owners],
+        starts - shard.starts[owners],
+        stops - starts,
+    )
     return np.rec.fromarrays(columns, dtype=_ANSWER)
 
 

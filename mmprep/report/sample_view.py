@@ -1,6 +1,5 @@
 """One sample as the model will see it: its text in pieces, and its media as small pictures."""
 
-from mmprep.report.frames import detailed_frames
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +16,7 @@ from mmprep.families.base import TOKEN_TYPES, Item
 from mmprep.families.registry import family_from_settings
 from mmprep.manifest.parsed import Outline
 from mmprep.media.types import Plan, decode_plan
+from mmprep.report.frames import detailed_frames
 from mmprep.report.outlines import draw_outlines
 from mmprep.store.reader import Reader
 from mmprep.store.schemas import TRAINED, TYPE_SHIFT
@@ -53,9 +53,7 @@ class SampleViewer:
 
     @cached_property
     def _tokenizer(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_str(
-            self.reader.folder.read(str(self.reader.version.model.tokenizer)).decode()
-        )
+        return tokenizers.Tokenizer.from_str(self.reader.folder.read(str(self.reader.version.model.tokenizer)).decode())
 
     def find(self, name: str, *, by_id: bool) -> list[int]:
         """Return the sample with this number, or else those with this id."""
@@ -136,13 +134,13 @@ def pictures(
     if plan.kind == "audio":
         return [(_waveform(data, 3 * height, height), media_label(plan, None))]
     frames, shown = detailed_frames(item), []
-    for at in np.unique(np.linspace(0, frames.count - 1, min(frames.count, most or frames.count)).round()).tolist():
+    for at in np.unique(np.linspace(0, frames.total - 1, min(frames.total, most or frames.total)).round()).tolist():
         picture = Image.fromarray(frames.frame(int(at)))
         picture.thumbnail((min(4 * height, 1500), height))
         _draw_grid(picture, *frames.grid)
         draw_outlines(picture, outlines)
         caption = "image" if frames.grid == (1, 1) else "{}×{} tiles".format(*frames.grid)
-        if len(plan.timestamps_seconds) == frames.count:
+        if len(plan.timestamps_seconds) == frames.total:
             caption = f"frame {plan.frame_indices[int(at)]}, {plan.timestamps_seconds[int(at)]:.2f} s"
         shown.append((picture, caption))
     return shown
