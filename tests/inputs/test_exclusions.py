@@ -1,0 +1,71 @@
+import pytest
+
+import mmprep
+from mmprep.errors import UsageError
+from tests.support.building import run
+from tests.support.media import scene
+from tests.support.rows import chat, image_row, write_rows
+
+
+def ids(out):
+    return mmprep.PackedDataset(out).samples["id"].to_pylist()
+
+
+@pytest.mark.parametrize(("encoding", "ending"), [("utf-8", "\n"), ("utf-8-sig", " \r\n")])
+def test_listed_rows_are_left_out_before_their_media_is_read(encoding, ending, build, tmp_path):
+    scene(64, 64).save(tmp_path / "a.png")
+    rows = [chat("q", "0", id="keep"), image_row("a.png", id="né 1"), image_row("gone.png", id=7), "{", chat("q", "4")]
+    rows += [chat("q", "5", id="twice"), chat("q", "6", id="twice"), chat("q", "7", id="#8"), chat("q", "8")]
+    entries = [
+        "# why",
+        "né 1",
+        "7",
+        "",
+        "train.jsonl:4",
+        f"{build.manifest}:5",
+        "twice",
+        "#8",
+        "typo",
+        "train.jsonl:99",
+    ]
+    (listed := tmp_path / "bad.txt").write_bytes(ending.join(entries).encode(encoding))
+    summary = build.summary(rows, rows__exclude=str(listed), max_rejects=0.0)
+    assert ids(build.out) == ["keep", "train.jsonl:9"]
+    assert (summary.left_out, summary.rejected, summary.files_probed) == ({"excluded": 7}, 0, 0)
+    assert summary.exclude_unmatched == [f"{listed}:9: typo", f"{listed}:10: train.jsonl:99"]
+    assert summary.exclude_several == [f"{listed}:7: twice is the id of 2 rows"]
+
+    listed.write_text("")
+    summary = build.summary(rows__exclude=str(listed))
+    assert (summary.samples, summary.rejected, summary.rows_read, summary.left_out) == (7, 2, 0, {})
+
+
+def test_a_name_that_fits_two_manifests_is_refused(build, tmp_path):
+    manifests = []
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        manifests.append(write_rows(tmp_path / folder / "train.jsonl", [chat("q", folder, id=folder)]))
+    (listed := tmp_path / "bad.txt").write_text("train.jsonl:1")
+    with pytest.raises(UsageError, match=r"bad.txt:1: train.jsonl:1 fits both .*a/train.jsonl and .*b/train.jsonl"):
+        build(None, manifests=manifests, rows__exclude=str(listed))
+    listed.write_text("a/train.jsonl:1")
+    build(None, manifests=manifests, rows__exclude=str(listed))
+    assert ids(build.out) == ["b"]
+
+
+@pytest.mark.parametrize("content", [None, "a".encode("utf-16")])
+def test_a_list_that_cannot_be_read_stops_the_build(content, build, tmp_path):
+    if content:
+        (tmp_path / "bad.txt").write_bytes(content)
+    with pytest.raises(UsageError, match=r"bad.txt, which cannot be read.*UTF-8"):
+        build([chat("q", "a")], rows__exclude=str(tmp_path / "bad.txt"))
+
+
+@pytest.mark.slow
+def test_a_rerun_from_another_folder_reads_the_list_again(build, tmp_path):
+    write_rows(build.manifest, [chat("q", name, id=name) for name in "abc"])
+    (tmp_path / "bad.txt").write_text("a\nnone\n")
+    assert "bad.txt:2: none matches no row" in run(*build.command("--set=rows.exclude=bad.txt"), cwd=tmp_path).stderr
+    (tmp_path / "bad.txt").write_text("a\nb\n")
+    assert "the list of rows.exclude changed" in run("pack", build.manifest, "--out", build.out).stderr
+    assert ids(build.out) == ["c"]
