@@ -18,6 +18,7 @@ NAMES = (
     "big_parquet",
     "scale",
     "nights",
+    "diff",
     "ten_million",
     "speech",
     "clips",
