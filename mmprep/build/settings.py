@@ -1,9 +1,9 @@
 """The options, the recipe and the checkpoint become the settings of one build. Any mistake in them shows here."""
 
-from functools import partial
 import datetime
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 

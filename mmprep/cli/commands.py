@@ -68,7 +68,12 @@ def _build_command(stage: Stage) -> Callable[..., None]:
         ] = None,
         seq_len: Annotated[int | None, Option(min=1, metavar="N", help="Tokens in a pack.  [default: 8192]")] = None,
         assignments: Annotated[
-            list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a recipe key, as in video.fps=1. `mmprep recipes --keys` lists them.")
+            list[str] | None,
+            Option(
+                "--set",
+                metavar="KEY=VALUE",
+                help="Set a recipe key, as in video.fps=1. `mmprep recipes --keys` lists them.",
+            ),
         ] = None,
         media_root: Annotated[
             list[str] | None,

@@ -17,6 +17,6 @@ def print_keys() -> None:
         value = "unset" if default is None else json.dumps(default)
         print(f"{key:<32}{value:<14}{' | '.join(choices)}".rstrip())
     print("\nfields.NAME gives the manifest's own name for one of the fields that a task reads:")
-    for name, task in TASKS.items():
-        names = ", ".join(sorted({"id", *task.field_names}))
+    for name in TASKS:
+        names = ", ".join(sorted({"id", *TASKS[name].field_names}))
         print(textwrap.fill(names, 110, initial_indent=f"  {name:<12}", subsequent_indent=" " * 14))

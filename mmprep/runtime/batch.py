@@ -1,9 +1,9 @@
 """A micro-batch."""
 
-from copy import copy
 import math
 import warnings
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 import torch

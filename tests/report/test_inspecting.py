@@ -7,6 +7,7 @@ import tomllib
 import pytest
 from PIL import Image
 
+from mmprep.errors import UsageError
 from mmprep.report.page import render_report
 from mmprep.report.sample_view import SampleViewer
 from mmprep.store.folders import open_folder
@@ -118,6 +119,15 @@ def test_recipes_are_listed_and_printed():
     printed = run("recipes", "clips").stdout
     assert printed.startswith("#") and tomllib.loads(printed)["task"] == "clips"
     assert json.loads(run("info", "nowhere", "--json", code=1).stdout)["error"]
+
+
+def test_the_keys_are_listed_where_help_and_errors_point(build):
+    assert "mmprep recipes --keys" in " ".join(run("pack", "--help").stdout.split())
+    listed = run("recipes", "--keys").stdout
+    assert re.search(r'^rows.duplicates +"keep" +(keep . drop|drop . keep)$', listed, re.MULTILINE)
+    assert "audio_filepath" in listed
+    with pytest.raises(UsageError, match=r'The task "sft" reads: .*conversations.*messages'):
+        build([chat("a", "b")], fields__dialog="messages")
 
 
 def test_a_rejected_row_is_stored_without_its_queries_and_written_out_whole(build, tmp_path):

@@ -1,12 +1,14 @@
 import os
+import pickle
 
 import numpy as np
 import pytest
 import torch
 
+import mmprep
 from tests.support import reference
-from tests.support.checkpoints import IS_VERSION_4
-from tests.support.media import number_in, numbered, scene, write_video
+from tests.support.checkpoints import IS_VERSION_4, WHISPER
+from tests.support.media import chirp, number_in, numbered, scene, write_sound, write_video
 from tests.support.rows import chat, reasons, warning_codes
 
 
@@ -28,6 +30,28 @@ def test_a_left_padded_batch_generates_what_each_prompt_does_alone(name, build, 
     together = network.generate(**batch, **options)[:, -5:]
     alone = [network.generate(**dataset.sample(sample), **options)[0, -5:] for sample in dataset.pack_samples(0)]
     assert torch.equal(together, torch.stack(alone)) and len(together.unique()) > 2
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "smolvlm"])
+def test_a_batch_of_single_samples_goes_to_generate(name, build, mixed_rows, model):
+    dataset, network = build(mixed_rows, name, task="prompt", image__max_pixels=512**2), model(name)
+    samples, options = mmprep.SampleDataset(dataset), {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
+    batch = pickle.loads(pickle.dumps(samples.collate([samples[1], samples[3]])))  # as from a DataLoader's worker
+    batch = dataset.to_device(batch.to("cpu"), "cpu")
+    together = network.generate(**batch.for_generate(), **options)[:, -3:]
+    alone = [network.generate(**dataset.sample(sample), **options)[0, -3:] for sample in (1, 3)]
+    assert torch.equal(together, torch.stack(alone)) and batch["score"] == [0.5, None]
+
+
+def test_speech_goes_to_generate_and_a_conversation_with_its_answer_does_not(build, model, tmp_path):
+    samples = mmprep.SampleDataset(build([chat("a", "b")]))
+    with pytest.raises(ValueError, match='the task "prompt"'):
+        samples.collate([samples[0]]).for_generate()
+    row = {"audio_filepath": str(write_sound(tmp_path / "a.wav", chirp(1, 16_000))), "text": "Hello"}
+    samples = mmprep.SampleDataset(build([row], WHISPER, task="asr", out=tmp_path / "speech"))
+    arguments = samples.collate([samples[0]]).for_generate()
+    assert arguments.keys() == {"input_features", "attention_mask"}
+    assert len(model(WHISPER).generate(**arguments, language="en", max_new_tokens=1)) == 1
 
 
 def test_a_rollout_engines_inputs_give_the_stored_tokens_and_pixels(build, mixed_rows, processor, tmp_path):
