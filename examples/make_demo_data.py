@@ -38,16 +38,19 @@ def row(*texts, **media):
 
 def main(folder):
     (folder / "media").mkdir(parents=True, exist_ok=True)
+    (folder / "clips").mkdir(exist_ok=True)  # The videos lie here, each beside its caption.
     rows = []
     for number, (colour, shape) in enumerate(product(COLOURS, SHAPES)):
         name, way = f"media/{colour}-{shape}", list(MOVES)[number % 4]
         picture(colour, shape).save(folder / f"{name}.png")
-        write_video(folder / f"{name}.mp4", colour, shape, MOVES[way])
+        clip, caption = f"clips/{colour}-{shape}", f"The {colour} {shape} moves {way}."
+        write_video(folder / f"{clip}.mp4", colour, shape, MOVES[way])
+        (folder / f"{clip}.txt").write_text(caption)
         rows += [
             row(
                 "<image>What shape is this?", f"A {shape}.", "What colour?", f"It is {colour}.", images=[f"{name}.png"]
             ),
-            row("<video>What happens?", f"The {colour} {shape} moves {way}.", videos=[f"{name}.mp4"]),
+            row("<video>What happens?", caption, videos=[f"{clip}.mp4"]),
         ]
     rows.append(row("How many sides has a triangle?", "Three."))
     (folder / "manifest.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows))

@@ -11,6 +11,7 @@ import pytest
 
 from mmprep.codes import LeftOut, Reason, WarningCode
 from mmprep.recipe.loading import known_keys
+from mmprep.tasks.registry import TASKS
 from tests.support.checkpoints import SMOLVLM, tiny_smolvlm
 from tests.support.media import scene, write_video
 
@@ -32,12 +33,38 @@ def first_cells(page):
     return {name for cell in cells for name in re.findall("`(.*?)`", cell)}
 
 
+def shell(commands, folder):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    return subprocess.check_output(["sh", "-ec", commands], cwd=folder, env=environment, text=True)
+
+
+@pytest.mark.slow
+def test_the_walkthrough_serves_the_model_what_it_was_trained_on(tmp_path):
+    subprocess.run([sys.executable, ROOT / "examples/make_demo_data.py", tmp_path], check=True)
+    pack, look, save_processor = blocks("docs/walkthrough.md", "sh")
+    train, serve = blocks("docs/walkthrough.md", "python")
+    assert "⟦ The red circle moves left.<end_of_utterance>⟧" in shell(pack + look, tmp_path)
+
+    tiny_smolvlm().save_pretrained(tmp_path / SMOLVLM)  # A folder of that name is found first, and trains quicker.
+    subprocess.run([sys.executable, "-c", train], cwd=tmp_path, check=True)
+    (tmp_path / SMOLVLM).rename(tmp_path / "untrained")
+    shell(save_processor, tmp_path)
+    checks = """
+import mmprep
+dataset = mmprep.PackedDataset("shards/")
+sample = dataset.sample(dataset.samples["id"].to_pylist().index("red-circle"))
+assert sample["input_ids"][0, sample["labels"][0] < 0][:-1].tolist() == inputs["input_ids"][0].tolist()
+assert (sample["pixel_values"] - inputs["pixel_values"]).abs().mean() < 0.01
+assert not model.lm_head.weight.equal(type(model).from_pretrained("untrained").lm_head.weight)
+"""
+    subprocess.run([sys.executable, "-c", serve + checks], cwd=tmp_path, check=True)
+
+
 def test_the_readmes_examples(tmp_path):
     (tmp_path / "manifest.jsonl").write_text(blocks("README.md", "json")[0])
     scene(400, 100).save(tmp_path / "cat.jpg")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    shown = subprocess.check_output(["sh", "-ec", blocks("README.md", "sh")[1]], cwd=tmp_path, env=environment)
-    assert "⟦ A cat.<end_of_utterance>⟧" in shown.decode()
+    shell(blocks("README.md", "sh")[0], tmp_path)
+    assert "<mark> A cat.&lt;end_of_utterance&gt;</mark>" in (tmp_path / "shards/report.html").read_text()
 
     tiny_smolvlm().save_pretrained(tmp_path / SMOLVLM)  # A folder of that name is found first, and trains quicker.
     check = f"assert not model.lm_head.weight.equal(type(model).from_pretrained({SMOLVLM!r}).lm_head.weight)"
@@ -46,6 +73,13 @@ def test_the_readmes_examples(tmp_path):
 
 def test_every_recipe_key_is_documented():
     assert first_cells("docs/recipes.md") == {*known_keys(), "fields", "clips.table"}
+
+
+def test_every_field_that_can_be_mapped_is_documented():
+    listed = text_of("docs/manifests.md").partition("| Task | Fields")[2].partition("\n\n")[0]
+    assert set(re.findall("`(.*?)`", listed)) - set(TASKS) == {
+        name for task in TASKS.values() for name in task.field_names
+    } - set(TASKS)
 
 
 def test_the_tables_of_reasons_and_warnings_are_the_registry():
@@ -80,5 +114,7 @@ def test_the_formats_reader_agrees_with_the_loader(build, mixed_rows):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text_of(page)):
-        headings = re.findall("^#+ (.*)", text_of(page.parent / path if path else page), re.MULTILINE)
+        target = page.parent / path if path else page
+        assert target.is_file()
+        headings = re.findall("^#+ (.*)", text_of(target), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
