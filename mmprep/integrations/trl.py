@@ -153,7 +153,8 @@ def _without_fixed_settings(args: Any, kind: Any, packs: Any) -> Any:
     if args is not None and not isinstance(args, kind):
         raise TypeError(f"args must be a trl.{kind.__name__}, which takes all that TrainingArguments does")
     args = kind("trainer_output") if args is None else copy.copy(args)
-    given = changed_settings(args, _FIXED)
+    # None asks for nothing, and TRL itself turns a default of "auto" into it.
+    given = {name: value for name, value in changed_settings(args, _FIXED).items() if value is not None}
     report_fixed(given, _FIXED, packs)
     for name in given:
         setattr(args, name, kind.__dataclass_fields__[name].default)
