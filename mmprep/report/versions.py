@@ -3,28 +3,14 @@
 from collections import Counter
 from typing import Any
 
-from mmprep.errors import DatasetError, UnknownName
+from mmprep.errors import DatasetError
 from mmprep.store.folder import Folder
-from mmprep.store.version import Version, load_version, read_version_file, version_files
-
-
-def kept_versions(folder: Folder) -> tuple[list[Version], list[str]]:
-    """Return the versions, the current one first and then by age, and the files of those that are damaged."""
-    current, earlier, damaged = load_version(folder), [], []
-    for name in version_files(folder):
-        try:
-            if name != current.name:
-                earlier.append(read_version_file(folder, name))
-        except UnknownName:
-            raise
-        except DatasetError:
-            damaged.append(name)
-    return [current, *sorted(earlier, key=lambda version: -version.published_at)], damaged
+from mmprep.store.version import Version, all_versions, load_version
 
 
 def list_versions(folder: Folder) -> dict[str, Any]:
     """Return what `mmprep versions --json` prints."""
-    versions, damaged = kept_versions(folder)
+    versions, damaged = all_versions(folder, load_version(folder))
     users = Counter(name for version in versions for name in version.files)
     rows = [
         {
@@ -44,7 +30,7 @@ def list_versions(folder: Folder) -> dict[str, Any]:
 
 def version_before(folder: Folder, version: Version) -> str:
     """Return the fingerprint of the version that the current one replaced, or else of the newest other one."""
-    others = [each.fingerprint for each in kept_versions(folder)[0] if each.fingerprint != version.fingerprint]
+    others = [each.fingerprint for each in all_versions(folder, version)[0][1:]]
     if not others:
         raise DatasetError(f"{folder.location} has only one version. A build that changes something adds another.")
     return version.replaces if version.replaces in others else others[0]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from mmprep.errors import DatasetError, UnknownName
+from mmprep.errors import DatasetError
 from mmprep.store.folder import Folder
 from mmprep.store.media_writer import (
     RECORDS,
@@ -23,7 +23,7 @@ from mmprep.store.media_writer import (
 from mmprep.store.schemas import MEDIA
 from mmprep.store.shards import read_header, usable_files
 from mmprep.store.tables import KEY_DTYPE, FileInfo, FragmentedTable, intact_files, read_table, to_numpy, write_index
-from mmprep.store.version import Version, fingerprint_in, load_version, read_version_file, version_files
+from mmprep.store.version import Version, all_versions, fingerprint_in, load_version
 
 KEEP_VERSIONS = 3
 _LIVE_SHARE = 0.5  # A shard with less of its bytes in use is compacted.
@@ -107,16 +107,7 @@ def _our_files(folder: Folder) -> dict[str, int]:
 
 def _versions(folder: Folder, current: Version, keep_days: float) -> tuple[list[Version], list[str]]:
     """Return the versions to keep, newest first, and the files of the others."""
-    versions, removed = [], []
-    for name in version_files(folder):
-        try:
-            if name != current.name:
-                versions.append(read_version_file(folder, name))
-        except UnknownName:
-            raise
-        except DatasetError:
-            removed.append(name)
-    versions = [current, *sorted(versions, key=lambda version: -version.published_at)]
+    versions, removed = all_versions(folder, current)
     oldest = time.time() - keep_days * 86_400
     replaced_at = _replacement_times(versions)
     kept = versions[:KEEP_VERSIONS] + [old for old in versions[KEEP_VERSIONS:] if replaced_at[old.fingerprint] > oldest]

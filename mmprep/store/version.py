@@ -108,6 +108,20 @@ def version_files(folder: Folder) -> list[str]:
     return [name for name in folder.entries("versions") if re.fullmatch(r"versions/[0-9a-f]{32}\.json", name)]
 
 
+def all_versions(folder: Folder, current: Version) -> tuple[list[Version], list[str]]:
+    """Return the versions, the current one first and then by age, and the files of those that are damaged."""
+    earlier, damaged = [], []
+    for name in version_files(folder):
+        try:
+            if name != current.name:
+                earlier.append(read_version_file(folder, name))
+        except UnknownName:
+            raise
+        except DatasetError:
+            damaged.append(name)
+    return [current, *sorted(earlier, key=lambda version: -version.published_at)], damaged
+
+
 def fingerprint_in(name: str) -> str:
     return name.removeprefix("versions/").removesuffix(".json")
 
