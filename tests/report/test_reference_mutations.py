@@ -74,8 +74,8 @@ def test_a_wrong_stored_token(column, place, bits, words, comparison, monkeypatc
     starts = comparison._splits["train"].samples.select(["token_start", "length"]).to_pylist()
     places, original = [row["token_start"] + place % row["length"] for row in starts], Reader.tokens
 
-    def tokens(self, shard, start, stop):
-        columns = original(self, shard, start, stop)
+    def tokens(self, shard, start, stop, *more):
+        columns = original(self, shard, start, stop, *more)
         changed = np.array(columns[column])
         changed[[at - start for at in places if start <= at < stop]] ^= bits
         return columns | {column: changed}

@@ -1,9 +1,6 @@
 """The keys that nothing used are counted, kept and shown."""
 
 from pathlib import Path
-from types import SimpleNamespace
-
-import pyarrow as pa
 
 from mmprep.cli.inspecting import _info_lines
 from mmprep.report.info import describe
@@ -11,21 +8,15 @@ from mmprep.report.page import render_report
 from mmprep.store.folders import open_folder
 from mmprep.store.reader import Reader
 from mmprep.terminal.summary import print_summary
-from mmprep.work.unused import unused_fields
 from tests.support.rows import chat, image_row
 
 
-def rows_with(*fragments):
-    tables = [pa.table({"unused_fields": pa.array(keys, pa.list_(pa.large_string()))}) for keys in fragments]
-    return SimpleNamespace(table=tables)
-
-
-def test_keys_are_counted_over_fragments_and_capped():
-    assert list(unused_fields(rows_with([["b", "c"], None, []], [["c", "a"]], [])).items()) == [
-        *{"c": 2, "a": 1, "b": 1}.items()
-    ]
-    many = unused_fields(rows_with([[f"key{number}", "score"] for number in range(300)]))
-    assert len(many) == 200 and next(iter(many.items())) == ("score", 300)
+def test_keys_are_counted_over_fragments_and_capped(build, monkeypatch):
+    monkeypatch.setattr("mmprep.stages.read.SLICE_ROWS", 50)
+    rows = [chat("q", "a", y=1, z=1), *[chat("q", "a")] * 60, chat("q", "a", z=1, x=1)]
+    assert list(build.summary(rows, until="decode").unused_fields.items()) == [("z", 2), ("x", 1), ("y", 1)]
+    many = build.summary([chat("q", "a", score=1, **{f"key{n}": 1}) for n in range(220)], until="decode").unused_fields
+    assert len(many) == 200 and next(iter(many.items())) == ("score", 220)
 
 
 def test_the_summary_info_and_the_report_show_them_as_plain_text(build, monkeypatch, capsys):

@@ -166,18 +166,22 @@ def test_a_prefix_is_listed_only_where_the_wanted_objects_are_dense(server, monk
     assert len(objects.describe_by_listing(names[::2])) < 5 and drained(server).count("LIST") == 2
 
 
-@pytest.fixture(scope="module")
-def stored(running_server, make_builder, tmp_path_factory):
-    """A local dataset of several packs, and the URL of its copy."""
-    builder = make_builder(folder := tmp_path_factory.mktemp("stored"))
+def built_and_copied(builder, server, name, seq_len):
+    """Return a local dataset, and the URL of its copy."""
     for number in range(IMAGES):
-        (folder / f"{number}.png").write_bytes(png(number))
-    local = builder(ROWS, seq_len=200)
+        (builder.folder / f"{number}.png").write_bytes(png(number))
+    local = builder(ROWS, seq_len=seq_len)
     for path in builder.out.rglob("*"):
         if path.is_file() and not path.is_relative_to(builder.out / "work"):
-            running_server.storage.put_file(path, f"data/stored/{path.relative_to(builder.out)}")
+            server.storage.put_file(path, f"data/{name}/{path.relative_to(builder.out)}")
+    return local, f"s3://data/{name}"
+
+
+@pytest.fixture(scope="module")
+def stored(running_server, make_builder):
+    local, url = built_and_copied(make_builder(), running_server, "stored", seq_len=200)
     assert len(local) >= 5
-    return local, "s3://data/stored"
+    return local, url
 
 
 def assert_same(ours, theirs):
@@ -189,9 +193,9 @@ def finish_reading_ahead(dataset):
     wait(dataset._split._read_ahead._begun.values())
 
 
-def test_a_cold_pack_takes_few_requests_at_the_same_time(stored, server, tmp_path):
-    local, url = stored
-    remote = mmprep.PackedDataset(url, cache_dir=tmp_path)
+def test_a_cold_pack_takes_few_requests_at_the_same_time(build, server, tmp_path):
+    local, url = built_and_copied(build, server, "one-pack", seq_len=8192)
+    remote = mmprep.PackedDataset(url, cache_dir=tmp_path / "cache")
     tokens_asked, media_asked = threading.Event(), threading.Event()
 
     def meet(_, path):
@@ -204,7 +208,7 @@ def test_a_cold_pack_takes_few_requests_at_the_same_time(stored, server, tmp_pat
     server.log.clear()
     assert_same(remote[0], local[0])
     shards = len(set(remote._split.reader.tables["media"].table["shard"].to_pylist()))
-    assert len(drained(server, "/media/")) <= 3 * shards < len(local.pack_samples(0)) + 3
+    assert len(drained(server, "/media/")) <= 4 * shards < IMAGES == len(local.pack_samples(0))
     assert_same(remote[0], local[0])
     assert not server.log
 

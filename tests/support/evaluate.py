@@ -10,6 +10,9 @@ class InThisProcess:
 
     workers, is_distributed = 1, False
 
+    def require(self, modules):
+        pass
+
     def run(self, tasks):
         return ((task, task.function(*task.arguments)) for task in tasks)
 
