@@ -106,6 +106,7 @@ def _run_pass(shared: Shared, wanted: Pass, writer: MediaWriter) -> Outcome:
             break
         if error := _store(shared, item, decoder.left.pop(item.key), writer):
             outcome.failures[item.key] = error
+    decoder.stop()  # It would hold its file and its frames until the garbage collector came by.
     return outcome
 
 
@@ -140,9 +141,9 @@ class _Decoder:
         """Return an item that was decoded from the content which its key stands for."""
         while True:
             try:
-                return self._watch.read(self._advance, restart=self._restart)
+                return self._watch.read(self._advance, restart=self.stop)
             except Exception as error:
-                self._restart()
+                self.stop()
                 if isinstance(error, RowError) or not is_out_of_memory(error) or not self._can_hold_less():
                     raise
             self._pass_bytes //= 2
@@ -164,7 +165,7 @@ class _Decoder:
     def _can_hold_less(self) -> bool:
         return len(self.left) > 1 and self._pass_bytes > min(plan.nbytes for plan in self.left.values())
 
-    def _restart(self) -> None:
+    def stop(self) -> None:
         self._running = None
 
     def _advance(self) -> _Item:

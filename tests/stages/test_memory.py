@@ -4,6 +4,7 @@ import io
 import random
 import resource
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -58,3 +59,9 @@ def test_200_overlapping_windows_of_one_video(build, tmp_path):
     assert summary["rejected"] == 0 and summary["bytes"] > 2 << 30
     for shard in build.out.glob("media/*"):
         shard.unlink()
+
+
+def test_a_worker_holds_no_video_open_once_it_is_decoded(build, tmp_path):
+    build([video_row(write_video(tmp_path / f"{n}.mp4", seed=n)) for n in range(3)])
+    held = [file.path for worker in build.executor._running for file in psutil.Process(worker.process.pid).open_files()]
+    assert build.last.media_decoded == 3 and not [path for path in held if path.startswith(str(tmp_path))]
