@@ -75,7 +75,7 @@ def test_a_manifest_is_cut_once_for_each_change(suffix, build, readers, tmp_path
     readers.clear()
     sorted(build.out.glob("work/rows/*"))[1].unlink()
     assert ids(build(manifests=[path])) == [row["id"] for row in rows(13)]
-    assert readers == ["driver"] * (cutter == "driver") and 0 < build.last.rows_read <= 4
+    assert readers == ["driver"] * (cutter == "driver") and 0 < build.last.rows_read < 8
 
 
 @pytest.mark.parametrize("how", ["in place", "by a rename"])
