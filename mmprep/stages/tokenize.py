@@ -188,8 +188,10 @@ def _record(encoded: Encoded) -> dict[str, Any]:
     positions = np.empty(0, np.int32) if encoded.positions is None else encoded.positions.T.ravel()
     counts_by_type = np.bincount(encoded.types, minlength=4).tolist()
     details, warnings = encoded.details.to_json(), list(map(str, encoded.warnings))
+    arrays = encoded.ids.tobytes(), flags.tobytes(), positions.tobytes()
     return {
-        "digest": key_of(encoded.ids.tobytes(), flags.tobytes(), positions.tobytes(), details, warnings),
+        "digest": key_of(*arrays, details, warnings),
+        "essence": key_of(*arrays, encoded.details.without_remarks().to_json()),
         "input_ids": encoded.ids,
         "token_flags": flags,
         "positions": positions,

@@ -298,8 +298,10 @@ class FragmentedTable:
         for number, count in enumerate(np.diff(self.offsets).tolist()):
             if name in self._kept:
                 yield self._kept[name][number]
-            else:
-                yield _small_values(self.fragment(number)[name]) if count else empty
+            elif count and name in (fragment := self.fragment(number)).column_names:
+                yield _small_values(fragment[name])
+            else:  # A cache may still hold files from before the column was added, whose keys are never asked for.
+                yield np.zeros(count, empty.dtype)
 
     def take(self, rows: np.ndarray, columns: Sequence[str] | None = None) -> pa.Table:
         """Return these rows in the order given. Each fragment is opened once."""

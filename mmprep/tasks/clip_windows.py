@@ -19,6 +19,8 @@ from mmprep.text.encoded import Details
 
 
 class ClipDetails(Details):
+    remarks = (*Details.remarks, "window")
+
     caption: str
     window: int
     source_fps: float

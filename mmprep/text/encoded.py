@@ -1,7 +1,7 @@
 """A task encodes each sample into this."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import msgspec
 import numpy as np
@@ -16,6 +16,9 @@ from mmprep.packing.chunks import ChunkPlan
 class Details(Struct, kw_only=True):
     """This is what the index keeps of a sample beside its tokens. A task that needs more has a subclass."""
 
+    # These fields only tell where a sample came from, or how it is shown. Samples that differ in them are duplicates.
+    remarks: ClassVar[tuple[str, ...]] = ("boxes",)
+
     chunks: list[ChunkPlan] | None = None
     last_token: int | None = None  # where labels are shifted
     boxes: list[Outline] | None = None
@@ -26,6 +29,9 @@ class Details(Struct, kw_only=True):
             return "{}"  # Most samples have no details.
         values = (msgspec.structs.asdict(self) | {"boxes": msgspec.to_builtins(self.boxes)}).items()
         return jsonvalues.dumps({k: v for k, v in values if v is not None or k not in Details.__struct_fields__})
+
+    def without_remarks(self) -> Self:
+        return msgspec.structs.replace(self, **dict.fromkeys(self.remarks))
 
     @classmethod
     def from_json(cls, text: str) -> Self:

@@ -42,5 +42,5 @@ def find_duplicates(
 
 
 def _sample_keys(ledger: Ledger, tokens: Tokens, entries: np.ndarray) -> np.ndarray:
-    keys = tokens.records.column("digest")[tokens.record_of_entry[entries]]
+    keys = tokens.records.column("essence")[tokens.record_of_entry[entries]]
     return mixed_keys(keys, ledger.plans.entries.column("media_key")[entries]) if len(ledger.plans.requests) else keys

@@ -15,6 +15,7 @@ TOKENS = pa.schema(
     {
         "key": KEY,
         "digest": KEY,  # of the result
+        "essence": KEY,  # of the result without its warnings and remarks: duplicates have the same
         "input_ids": pa.large_list(pa.int32()),
         "token_flags": pa.large_list(pa.uint8()),
         "positions": pa.large_list(pa.int32()),  # [tokens, rows], flattened; empty where they only count up

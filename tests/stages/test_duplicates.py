@@ -58,3 +58,13 @@ def test_a_sample_of_a_validation_source_is_never_trained_on(setting, held_out, 
     assert ids(mmprep.PackedDataset(build.out, split="validation")) == held_out
     assert build.last.left_out["in_validation"] == 2
     assert f"{build.manifest}:2 is also {tmp_path}/v.jsonl:1" in run("info", build.out).stdout
+
+
+def test_samples_that_differ_only_in_what_the_model_never_sees_are_duplicates(build, tmp_path):
+    start = "word " * 300
+    build([chat("q", start + ending) for ending in ("end", "another end")], seq_len=128, pack__overlong="right")
+    assert build.last.duplicates == 1
+    text = " ".join(map(str, range(100)))
+    parts = build([{"text": text}, {"text": f"{text} and more"}], task="pretrain", seq_len=64, out=tmp_path / "parts")
+    spelled = [tuple(parts.sample(n)["input_ids"][0].tolist()) for n in range(parts.samples.num_rows)]
+    assert build.last.duplicates == len(spelled) - len(set(spelled)) > 2
