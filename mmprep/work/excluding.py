@@ -9,10 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mmprep.codes import LeftOut
+from mmprep.errors import UsageError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
 from mmprep.hashing import key_of
 from mmprep.inputs.exclusions import Exclusions
+from mmprep.locations import absolute
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
 from mmprep.store.schemas import TEXT
@@ -51,7 +53,7 @@ def exclude(context: Context, rows: Rows, exclusions: Exclusions) -> tuple[Rows,
 class _Matcher:
     def __init__(self, exclusions: Exclusions, manifests: list[str]) -> None:
         self._exclusions, self._places = exclusions, exclusions.places(manifests)
-        self._ids = pa.array([entry for entry in exclusions.line_of_entry if entry not in self._places], TEXT)
+        self._ids = pa.array(list(exclusions.line_of_entry), TEXT)
         self._lines: dict[str, list[int]] = defaultdict(list)  # by manifest
         for manifest, line in self._places.values():
             self._lines[manifest].append(line)
@@ -62,7 +64,14 @@ class _Matcher:
         """Return whether the list names each row."""
         is_listed = to_numpy(pc.is_in(fragment["id"], self._ids))
         found = fragment.select(["id", "source", "line"]).filter(is_listed).to_pydict().values()
-        self._rows_of_id.update(name for name, _, _ in set(zip(*found, strict=True)))  # A transform's rows count once.
+        for entry, *place in dict.fromkeys(zip(*found, strict=True)):  # A transform's rows count once.
+            self._rows_of_id[entry] += 1
+            if entry in self._places and self._places[entry] != tuple(place):
+                one, other = (f"{absolute(manifest)}:{line}" for manifest, line in (self._places[entry], place))
+                raise UsageError(
+                    f"{self._exclusions.describe(entry)} names one row by its line, and is the id of another. "
+                    f"Write {one} for the first, or {other} for the second."
+                )
         lines = to_numpy(fragment["line"])
         for manifest in self._lines.keys() & fragment["source"].unique().to_pylist():
             is_at_place = to_numpy(pc.equal(fragment["source"], manifest)) & np.isin(lines, self._lines[manifest])

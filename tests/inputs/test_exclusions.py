@@ -69,3 +69,13 @@ def test_a_rerun_from_another_folder_reads_the_list_again(build, tmp_path):
     (tmp_path / "bad.txt").write_text("a\nb\n")
     assert "the list of rows.exclude changed" in run("pack", build.manifest, "--out", build.out).stderr
     assert ids(build.out) == ["c"]
+
+
+def test_an_entry_that_is_one_rows_place_and_anothers_id_is_refused(build, tmp_path):
+    rows = [chat("q", "a", id="train.jsonl:2"), chat("q", "b", id="b")]
+    (listed := tmp_path / "bad.txt").write_text("train.jsonl:2")
+    with pytest.raises(UsageError, match=f"Write {build.manifest}:2 for the first, or {build.manifest}:1 for"):
+        build(rows, rows__exclude=str(listed))
+    listed.write_text(f"{build.manifest}:1")
+    build(rows, rows__exclude=str(listed))
+    assert ids(build.out) == ["b"]
