@@ -46,6 +46,11 @@ class Exclusions:
         return [each for each in manifests if absolute(each) in paths or absolute(each).endswith(f"/{name}")]
 
 
+def is_entry(text: str) -> bool:
+    """Say whether a line with this text would be read as that very entry."""
+    return bool(text) and text == text.strip() and not {"\r", "\n"} & set(text) and text.split()[0] != "#"
+
+
 def read_exclusions(path: str) -> Exclusions:
     """Raise `UsageError` if the file cannot be read, since the build would then train on what it lists."""
     try:
@@ -59,6 +64,6 @@ def read_exclusions(path: str) -> Exclusions:
         raise UsageError(f"rows.exclude names {path}, which cannot be read: {error}. {fix}") from error
     line_of_entry: dict[str, int] = {}
     for number, line in enumerate(map(str.strip, lines), 1):
-        if line and line.split()[0] != "#":
+        if is_entry(line):
             line_of_entry.setdefault(line, number)
     return Exclusions(path, line_of_entry)

@@ -1,13 +1,17 @@
 """The samples that are worth a look are chosen here, each group for its own reason."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from mmprep.codes import WarningCode
+from mmprep.inputs.exclusions import is_entry
 from mmprep.packing.order import permutation
 from mmprep.report.dead_media import DeadMedia, Fault
+from mmprep.report.sample_changes import has_own_id
 from mmprep.report.sample_view import SampleViewer
 from mmprep.store.tables import list_offsets, one_array, to_numpy
 from mmprep.units import counted
@@ -41,9 +45,8 @@ def dead_media_groups(viewers: list[SampleViewer], dead: DeadMedia) -> list[Grou
         if items := dead.items.get(fault):
             found = [(viewer, _samples_using(viewer, items)) for viewer in viewers]
             picks = [(viewer, sample) for viewer, samples in found for sample in samples[:_LISTED].tolist()][:_LISTED]
-            places = ("{}:{}".format(*viewer.samples.row(sample, ["source", "line"])) for viewer, sample in picks)
             count = sum(len(samples) for _, samples in found)
-            groups.append(Group(fault, title, note, picks[:_SHOWN], count, tuple(dict.fromkeys(places))))
+            groups.append(Group(fault, title, note, picks[:_SHOWN], count, _exclude_entries(viewers, picks)))
     return groups
 
 
@@ -71,6 +74,20 @@ def extreme_groups(viewer: SampleViewer) -> list[Group]:
         groups.append(Group("fewest-trained", "The samples with the fewest trained tokens", note, picks))
     seeded = np.sort(permutation(len(lengths), "report")[:_SEEDED])  # A stride could fall in step with a pattern.
     return [*groups, Group("seeded", "Samples drawn at random", "", first(seeded, _SEEDED))]
+
+
+def _exclude_entries(viewers: list[SampleViewer], picks: list[Pick]) -> tuple[str, ...]:
+    """Name each row by its own id if no other has it, since a line moves when rows or files are added above it."""
+    columns = ["id", "source", "line"]
+    rows = pa.concat_tables(viewer.samples.table.select(columns).slice(sample, 1) for viewer, sample in picks)
+    tables = (viewer.samples.table.select(columns) for viewer in viewers)
+    namesakes = pa.concat_tables(table.filter(pc.is_in(table["id"], one_array(rows["id"]))) for table in tables)
+    rows_of_id = Counter(namesakes.group_by(columns).aggregate([])["id"].to_pylist())
+    entries = []
+    for row, is_own in zip(rows.to_pylist(), has_own_id(rows), strict=True):
+        is_named = is_own and rows_of_id[row["id"]] == 1 and is_entry(row["id"])
+        entries.append(row["id"] if is_named else f"{row['source']}:{row['line']}")
+    return tuple(dict.fromkeys(entries))
 
 
 def _samples_using(viewer: SampleViewer, items: list[int]) -> np.ndarray:

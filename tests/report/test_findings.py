@@ -132,6 +132,14 @@ def test_three_bad_samples_are_found_among_ten_thousand_in_a_browser(build, tmp_
 
         assert (shown("blank"), shown("frozen")) == (["black"], ["frozen"])
         assert (shown("warning-tags_added"), shown("fewest-trained")[0]) == (["untagged"], "short")
-        assert page.locator("#blank details pre").text_content() == f"{build.manifest}:1235"
+        assert page.locator("#blank details pre").text_content() == "black"
         assert page.locator("#answers td").all_inner_texts()[:2] == ["25", REFUSAL + "<|im_end|>"]
         browser.close()
+
+
+def test_bad_rows_are_listed_by_id_where_that_names_them_alone(build, tmp_path):
+    Image.new("RGB", (64, 64)).save(tmp_path / "black.png")
+    rows = [image_row("black.png", id=name) for name in ("alone", "shared", "# odd")]
+    build([*rows, image_row("black.png"), chat("q", "a", id="shared")])
+    listed = re.search("</summary><pre>(.*?)</pre>", render_report(reader_of(build)), re.DOTALL)[1]
+    assert listed.splitlines() == ["alone", *(f"{build.manifest}:{line}" for line in (2, 3, 4))]
