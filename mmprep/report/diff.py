@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.recipe.loading import dotted, known_keys
-from mmprep.report.matching import Matching, mixed
+from mmprep.report.matching import Matching, mixed, shared_numbers
 from mmprep.report.sample_changes import Side, compare_samples, pair_by_id
 from mmprep.report.versions import version_before
 from mmprep.store.folder import Folder
@@ -67,7 +67,10 @@ def _changed_rejects(old_reader: Reader, new_reader: Reader) -> tuple[pa.Table, 
     old, new = (reader.tables["rejects"].table for reader in (old_reader, new_reader))
     matching, parts = Matching(len(old), len(new)), (to_numpy(old["part"]), to_numpy(new["part"]))
     matching.pair_rest(mixed(to_numpy(old["row_hash"]), parts[0]), mixed(to_numpy(new["row_hash"]), parts[1]))
-    pair_by_id(matching, old, new, parts)
+    pair_by_id(matching, old, new)
+    # A row that was edited, and is still rejected at its line for the same reason, is neither new nor fixed.
+    places = (shared_numbers(old[column], new[column]) for column in ("id", "source", "line", "part", "reason"))
+    matching.pair_rest(*(mixed(*side) for side in zip(*places, strict=True)))
     columns, (gone, came) = ["id", "source", "line", "reason", "message"], matching.unpaired()
     return old.select(columns).take(gone), new.select(columns).take(came)
 

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,11 +28,6 @@ class Side:
     def numbers(self, column: str) -> np.ndarray:
         """The first release wrote no `output`."""
         return to_numpy(self.table[column]) if column in self.table.column_names else np.zeros(len(self.table), int)
-
-    @cached_property
-    def parts(self) -> np.ndarray:
-        """This tells the samples of one row apart."""
-        return mixed(self.numbers("part"), self.numbers("output"))
 
     @property
     def token_places(self) -> np.ndarray:
@@ -98,9 +92,10 @@ def has_own_id(table: pa.Table) -> np.ndarray:
     return to_numpy(pc.not_equal(table["id"], places))
 
 
-def pair_by_id(matching: Matching, old: pa.Table, new: pa.Table, parts: tuple[np.ndarray, np.ndarray]) -> None:
+def pair_by_id(matching: Matching, old: pa.Table, new: pa.Table) -> None:
     """Pair the rows that are left and have equal ids of their own, those of one file first."""
     ids, sources = (shared_numbers(old[column], new[column]) for column in ("id", "source"))
+    parts = to_numpy(old["part"]), to_numpy(new["part"])
     is_own = has_own_id(old), has_own_id(new)
     for columns in ((ids, parts, sources), (ids, parts)):
         old_keys, new_keys = (mixed(*side) for side in zip(*columns, strict=True))
@@ -112,12 +107,19 @@ def _match(old: Side, new: Side, media: list[np.ndarray]) -> Matching:
     """Pair samples by their row's text, then by id, then by content, and last by their place between pairs."""
     matching, sides = Matching(len(old.table), len(new.table)), (old, new)
     sources = shared_numbers(old.table["source"], new.table["source"])
-    rows = [mixed(side.numbers("row_hash"), side.parts) for side in sides]
+    ids = shared_numbers(old.table["id"], new.table["id"])
+    rows = [
+        mixed(side.numbers("row_hash"), side.numbers("part"), np.where(has_own_id(side.table), own, -1))
+        for side, own in zip(sides, ids, strict=True)
+    ]
+    if old.numbers("output").any() or new.numbers("output").any():  # A transform may now make other rows of a line.
+        tokens = [side.token_hashes(np.arange(len(side.table))) for side in sides]
+        matching.pair_rest(*map(mixed, rows, tokens, media, (old.splits, new.splits)))
     matching.pair_rest(mixed(rows[0], sources[0], old.splits), mixed(rows[1], sources[1], new.splits))
     matching.pair_rest(*rows)
     if not all(map(len, matching.unpaired())):
         return matching
-    pair_by_id(matching, old.table, new.table, (old.parts, new.parts))
+    pair_by_id(matching, old.table, new.table)
 
     before, after = matching.unpaired()
     contents = mixed(old.token_hashes(before), media[0][before]), mixed(new.token_hashes(after), media[1][after])

@@ -118,3 +118,19 @@ def test_a_version_of_the_first_release_is_compared_with_one_of_today(tmp_path):
     run(*pack_arguments(tmp_path, "qwen3_vl-chunks"), "--set=pack.align=8", cwd=tmp_path)
     found = run_json("diff", dataset)
     assert found["old"] == released and figures(found) == (0, 0, 0, 0, 0) and found["unchanged"] > 0
+
+
+@pytest.mark.parametrize("naming", ["{}", "{'id': row['id'] + kind}"])
+def test_a_transform_that_drops_one_of_its_rows_removes_that_one(naming, build, tmp_path):
+    for kinds in ("xyz", "yz"):
+        row = f"{{'query': row['id'], 'response': kind}} | {naming}"
+        (tmp_path / "t.py").write_text(f"def f(row):\n    return [{row} for kind in {kinds!r}]\n")
+        build([{"id": "a"}, {"id": "b"}], transform=f"{tmp_path}/t.py:f")
+    found = last_diff(build)
+    assert figures(found) == (0, 2, 0, 0, 0) and [each["sample"] for each in found["examples"]["removed"]] == [0, 3]
+
+
+def test_a_row_that_is_edited_and_still_rejected_is_no_news(build):
+    build([chat("a", "b"), {"messages": 5}])
+    build([chat("a", "b"), {"messages": 6}, chat("c", "d")])
+    assert figures(last_diff(build)) == (1, 0, 0, 0, 0)
