@@ -68,8 +68,8 @@ def test_a_last_line_break_that_is_not_trained_on(comparison, monkeypatch):
     rows, original = comparison._splits["train"].samples.to_pylist(), Reader.tokens
     places = [row["token_start"] + row["length"] - 1 for row in rows]
 
-    def tokens(self, shard, start, stop):
-        columns = original(self, shard, start, stop)
+    def tokens(self, shard, start, stop, *more):
+        columns = original(self, shard, start, stop, *more)
         flags = columns["token_flags"].copy()
         flags[[at - start for at in places if start <= at < stop]] ^= TRAINED
         return columns | {"token_flags": flags}
