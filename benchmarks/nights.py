@@ -23,7 +23,7 @@ def published(bench):
 
 def run(bench):
     count, results = bench.count or 300_000, []
-    for mean_words in (200, 8):
+    for mean_words in (296, 8):
         every_row = list(rows(count + count // 1000, mean_words=mean_words))
         start(bench, every_row[:count])
         first, before = command(bench, "pack")[0], published(bench)

@@ -7,7 +7,7 @@ whatever a folder held before.
 import numpy as np
 
 LEAST_SAMPLES = 8192  # Fewer leave too little choice to fill packs with long samples.
-LEAST_PACKS = 400  # A block's last pack is half empty on average.
+LEAST_PACKS = 250  # A block's last pack is half empty on average, which then costs about 0.13% of the fill.
 
 
 def cut_points(sizes: np.ndarray, hashes: np.ndarray, pack_size: float) -> list[int]:

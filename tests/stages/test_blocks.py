@@ -86,10 +86,10 @@ def test_long_rows_that_stand_apart_from_short_ones_still_fill_their_packs(build
 
 def test_cuts_keep_their_limits_and_agree_again_after_an_insertion():
     random = np.random.default_rng(0)
-    sizes, hashes = random.integers(1, 600, 400_000), random.integers(0, 2**63, 400_000)
+    sizes, hashes = random.integers(1, 300, 400_000), random.integers(0, 2**63, 400_000)
     cuts = np.array(blocks.cut_points(sizes, hashes, 8192))
     assert (np.add.reduceat(sizes, cuts[:-1])[:-1] >= blocks.LEAST_PACKS * 8192).all()
-    assert np.diff(cuts).max() < 2.1 * blocks.LEAST_PACKS * 8192 / 300
+    assert np.diff(cuts).max() < 2.1 * blocks.LEAST_PACKS * 8192 / 150
     shifted = np.array(blocks.cut_points(sizes[300:], hashes[300:], 8192)) + 300
     assert len(np.setdiff1d(cuts, shifted)) <= 3
 
