@@ -1,4 +1,4 @@
-"""Ten million short rows, built once, run again, and verified. This takes half an hour and 15 GB of disk."""
+"""Ten million short rows, built once, run again, and verified. This takes up to an hour, and 17 GB of disk."""
 
 import subprocess
 import time
