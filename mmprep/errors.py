@@ -1,9 +1,10 @@
 """These are faults in the input or the surroundings. Any other exception is a bug, and stops with a traceback."""
 
 import errno
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from mmprep.codes import Reason
+from mmprep.deciding import with_settings
 
 if TYPE_CHECKING:
     from mmprep.build.summary import Summary
@@ -60,13 +61,21 @@ class UnknownName(DatasetError):
 
 
 class RowError(Exception):
-    """This rejects one row. `reason` is a stable code; `message` gives the cause and the fix."""
+    """This rejects one row. `reason` is a stable code; `message` gives the cause and the fix.
 
-    def __init__(self, reason: Reason, message: str) -> None:
-        message = message.encode(errors="replace").decode()  # It is stored, and may hold a path that is not UTF-8.
-        super().__init__(reason, message)
-        self.reason = reason
-        self.message = message
+    `settings` are the dotted keys and values of the recipe with which the row would be built. Where a row has two
+    readings, they give the likelier, and `cause` names the other. A list adds to the one that the recipe has.
+    """
+
+    def __init__(self, reason: Reason, cause: str, settings: dict[str, Any] | None = None) -> None:
+        super().__init__(reason, cause, settings)
+        self.reason, self.cause, self.settings = reason, cause, settings or {}
+        # The message is stored, and may hold a path that is not UTF-8.
+        self.message = with_settings(cause, self.settings).encode(errors="replace").decode()
+
+    def within(self, place: str) -> "RowError":
+        """Return this error as one of a part of the row, such as a file or a window."""
+        return RowError(self.reason, f"{place}: {self.cause}", self.settings)
 
     def __str__(self) -> str:
         return self.message

@@ -133,7 +133,7 @@ def _plan_one(family: Family, settings: PlanSettings, item: Probed, scale: float
             return _plan_video(family, ref, probe, lowered, scale)
         return plan, warnings
     except RowError as error:
-        raise RowError(error.reason, f"{item.name}: {error.message}") from error
+        raise error.within(item.name) from error
 
 
 def _plan_video(

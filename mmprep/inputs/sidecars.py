@@ -135,4 +135,4 @@ def _object(path: str, text: str) -> dict[str, Any]:
     try:
         return TextRecord(0, text or " ").fields()
     except RowError as error:
-        raise RowError(error.reason, f"{path}: {error.message}") from None
+        raise error.within(path) from None

@@ -134,7 +134,7 @@ def _text(entry: ArchiveEntry, stream: IO[bytes]) -> str:
         stream.seek(entry.offset)
         return stream.read(entry.size).decode("utf-8-sig")
     except RowError as error:
-        raise RowError(error.reason, f"{name}: {error.message}") from None
+        raise error.within(name) from None
     except UnicodeError:
         raise RowError(Reason.BAD_ENCODING, f"{name} is not UTF-8. Save it as UTF-8.") from None
 

@@ -1,8 +1,6 @@
 """A rejected row's message suggests a mapping of its fields, but only one with which the row is seen to parse."""
 
 import difflib
-import json
-import shlex
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -60,10 +58,10 @@ _NEVER_WORDS = frozenset(
 )
 
 
-def suggested_flags(
+def suggested_fields(
     values: dict[str, Any], error: RowError, field_names: Collection[str], parse: Callable[[Renames], object]
-) -> str | None:
-    """Return the flags with which `parse` reads a row that it has rejected with `error`, if there are any."""
+) -> dict[str, Any]:
+    """Return the settings with which `parse` reads a row that it has rejected with `error`, if there are any."""
 
     def search(mapping: _Mapping, error: RowError, steps_left: int) -> _Mapping | None:
         for step in _steps(values, error, field_names, mapping):
@@ -78,19 +76,7 @@ def suggested_flags(
         return None
 
     mapping = search({}, error, _MOST_STEPS) if len(values) <= _MOST_KEYS else None
-    if mapping is None:
-        return None
-    return " ".join(f"--set {_assignment(ours, theirs)}" for ours, theirs in mapping.items())
-
-
-def _assignment(ours: str, theirs: str | tuple[str, ...]) -> str:
-    """Spell it so that it passes a shell, and so that --set reads a key such as "2" or "true" as text."""
-    is_bare = (
-        isinstance(theirs, str)
-        and theirs.replace(".", "_").isidentifier()
-        and theirs not in ("true", "false", "inf", "nan")
-    )
-    return shlex.quote(f"fields.{ours}={theirs if is_bare else json.dumps(theirs, ensure_ascii=False)}")
+    return {f"fields.{ours}": theirs for ours, theirs in (mapping or {}).items()}
 
 
 def _steps(values: dict[str, Any], error: RowError, names: Collection[str], so_far: _Mapping) -> Iterator[_Mapping]:

@@ -89,7 +89,7 @@ def _decode_frame_file(file: MediaFile, plan: Plan) -> np.ndarray:
     try:
         return decode_image(file, plan)
     except RowError as error:
-        raise RowError(error.reason, f"its frame {file.name}: {error.message}") from error
+        raise error.within(f"its frame {file.name}") from error
 
 
 def _decode_video(

@@ -58,7 +58,7 @@ def _probe_frame(frame: MediaFile) -> ImageProbe:
     try:
         return probe_image(frame)
     except RowError as error:
-        raise RowError(error.reason, f"its frame {os.path.basename(frame.name)}: {error.message}") from error
+        raise error.within(f"its frame {os.path.basename(frame.name)}") from error
 
 
 def may_try_decord(error: RowError, backend: str) -> bool:

@@ -101,7 +101,7 @@ def result_or_error(action: Callable[[], T], settings: DecodeSettings) -> T | Ro
     try:
         return with_retries(action, settings)
     except RowError as error:
-        return RowError(error.reason, error.message)  # Its traceback would keep the decoder's arrays alive.
+        return RowError(*error.args)  # Its traceback would keep the decoder's arrays alive.
 
 
 def retry_wait_seconds(settings: DecodeSettings) -> float:

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from mmprep.deciding import flag_value
 from mmprep.errors import UsageError
 from mmprep.locations import checked_argument, is_local, redacted, storable
 from mmprep.recipe.schema import Recipe, SourceSettings
@@ -98,11 +99,7 @@ def _parse_assignment(text: str) -> Iterator[tuple[str, Any]]:
     key = key.strip()
     if not equals:
         raise UsageError(f"--set {text}: write KEY=VALUE, as in --set video.fps=1.")
-    try:
-        parsed = tomllib.loads(f"value = {value}")["value"]
-    except tomllib.TOMLDecodeError:
-        parsed = value
-    return dotted({key: parsed})
+    return dotted({key: flag_value(value)})
 
 
 def _check_keys(values: dict[str, Any], *, origin: str) -> None:

@@ -71,7 +71,7 @@ def plan_clips(clip: Clip, video: Probed, plan_settings: PlanSettings) -> dict[i
         try:
             results[number] = _plan_window(clip, number, probe, settings, seed)
         except RowError as error:
-            results[number] = RowError(error.reason, f"window {number} of {video.name}: {error.message}")
+            results[number] = error.within(f"window {number} of {video.name}")
     if settings.windows == "all":
         return results
     good = [result for result in results.values() if not isinstance(result, RowError)]
@@ -81,7 +81,7 @@ def plan_clips(clip: Clip, video: Probed, plan_settings: PlanSettings) -> dict[i
     assert isinstance(first, RowError)
     left_out = clip.chosen is None and len(numbers) < count
     note = " The last window is left out unless clips.keep_last_window is set." if left_out else ""
-    return {0: RowError(first.reason, first.message + note)}
+    return {0: RowError(first.reason, first.cause + note, first.settings)}
 
 
 def _frames_of(clip: Clip, number: int, probe: VideoProbe) -> range:

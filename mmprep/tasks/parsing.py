@@ -9,7 +9,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.inputs.records import Record, ValueRecord
 from mmprep.manifest.conditions import Made
-from mmprep.manifest.mapping import suggested_flags
+from mmprep.manifest.mapping import suggested_fields
 from mmprep.manifest.media_columns import renames_for
 from mmprep.manifest.parsed import ParsedRow
 from mmprep.manifest.row import Renames, Row, row_group, row_id
@@ -45,10 +45,8 @@ def account_for(record: Record, settings: ParseSettings) -> RowAccount:
     try:
         _fill(account, values, settings, is_from_table)
     except RowError as error:
-        flags = suggested_flags(values, error, TASKS[settings.task].field_names, parse_with)
-        account.error = RowError(
-            error.reason, f"{error.message} This mapping reads it: {flags}" if flags else error.message
-        )
+        fields = suggested_fields(values, error, TASKS[settings.task].field_names, parse_with)
+        account.error = RowError(error.reason, error.cause, fields or error.settings)
     return account
 
 

@@ -41,7 +41,7 @@ def outcome(row, *assignments):
 
 def suggested(message):
     """Return the assignments of the flags that end a message, as a shell would pass them."""
-    return shlex.split(message.partition("This mapping reads it: ")[2])[1::2]
+    return shlex.split(message.partition("This builds it: ")[2])[1::2]
 
 
 def answer_of(*parts, **flags):
