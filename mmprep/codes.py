@@ -34,6 +34,10 @@ class Reason(_Code):
     BAD_MEDIA_ENTRY = "bad_media_entry", "A media entry is no path, URL or inline file"
     BAD_GROUP = "bad_group", "The field that `bucket.group_by` names is missing, or is not text"
     BAD_LANGUAGE = "bad_language", "The model does not know the row's language"
+    BAD_TRANSCRIPT = "bad_transcript", "Nobody could say the transcript in the time, or it holds a control token"
+    BAD_TURNS = "bad_turns", "The turns do not alternate, or a tool's reply belongs to no call"
+    AMBIGUOUS_CAPTION = "ambiguous_caption", "The text may be one caption, several, or a question"
+    AMBIGUOUS_BOXES = "ambiguous_boxes", "The text holds boxes in pixels, and the image is resized"
     UNUSED_MEDIA = (
         "unused_media",
         "The row holds or names media that the sample would lack",
@@ -103,6 +107,8 @@ class Reason(_Code):
         "A video's sound is out of step with it, or only some of the row's videos have sound",
     )
     EMPTY_WINDOW = "empty_window", "The time range that was asked for lies outside the file"
+    ENDS_EARLY = "ends_early", "The file ends well before the end of the part that was asked for"
+    ROW_DISAGREES = "row_disagrees", "The row's frame numbers or times rest on another rate or length than its file has"
     FPS_OUT_OF_RANGE = "fps_out_of_range", "`clips.min_fps` or `clips.max_fps` drops the video"
     WINDOW_TOO_SHORT = "window_too_short", "The window has too few frames or seconds for `[clips]`"
     CHUNK_TOO_SMALL = "chunk_too_small", "An image or a time step is over `chunks.max_tokens`"
@@ -123,7 +129,8 @@ class LeftOut(_Code):
     NOT_IN_SHARE = "not_in_share", "The row is not in its source's `fraction`"
     EXCLUDED = "excluded", "The file of `rows.exclude` lists the row"
     DUPLICATE = "duplicate", '`rows.duplicates` is `"drop"`, and an earlier sample has the same text and media'
-    IN_VALIDATION = "in_validation", "The validation split has a sample with the same text and media"
+    IN_VALIDATION = "in_validation", "The validation split has the same sample, or one of its media files"
+    BEYOND_WINDOWS = "beyond_windows", "`[clips]` takes no window from this part of the video"
 
 
 class WarningCode(_Code):

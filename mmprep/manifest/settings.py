@@ -26,7 +26,9 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
     has_plain_boxes: bool
     preprocessed: str
     with_audio: bool
-    language: str
+    language: str | None
+    caption_lines: str | None
+    multiline_cells: bool
     windows_key: str
     caption_key: str
     caption_questions: tuple[str, ...]  # none for the default
@@ -50,6 +52,8 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
             preprocessed=recipe.video.preprocessed,
             with_audio=recipe.video.with_audio,
             language=recipe.audio.language,
+            caption_lines=recipe.rows.caption_lines,
+            multiline_cells=recipe.rows.multiline_cells,
             windows_key=recipe.clips.windows_key,
             caption_key=recipe.clips.caption_key,
             caption_questions=questions,

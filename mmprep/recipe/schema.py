@@ -54,7 +54,7 @@ class AudioSettings(Section, frozen=True):
     sample_rate: Annotated[int, Meta(ge=1000, le=384_000)] | None = None
     channel: Annotated[int, Meta(ge=0)] | None = None
     overlong: Literal["reject", "cut"] = "reject"
-    language: str = "en"
+    language: Text | None = None
 
 
 class ComposedSettings(Section, frozen=True):
@@ -132,6 +132,8 @@ class RowSettings(Section, frozen=True):
     plain_fields: tuple[str, ...] = ()
     duplicates: Literal["keep", "drop"] = "keep"
     exclude: Text | None = None  # a file
+    caption_lines: Literal["alternatives", "one_text"] | None = None
+    multiline_cells: bool = False
 
 
 class PromptSettings(Section, frozen=True):
@@ -143,6 +145,7 @@ class PromptSettings(Section, frozen=True):
     placeholders: Literal["lenient", "strict"] = "lenient"
     train_on: Literal["all", "last"] = "all"
     box_format: Literal["tokens", "plain"] = "tokens"
+    text_boxes: Literal["source", "as_written"] | None = None
     caption_question: Text | Annotated[tuple[Text, ...], Meta(min_length=1)] | None = None
 
 

@@ -38,7 +38,7 @@ class TokenSettings(Struct, frozen=True, kw_only=True):
     chat_template: str
     response_prefix: str
     enable_thinking: bool | None
-    language: str
+    language: str | None
     cut: Cut | None
     chunking: Chunking | None
     date: datetime.date | None = None  # None where the chat template asks for none
