@@ -27,6 +27,7 @@ class RowAccount:
     group: str = ""
     extras: dict[str, Any] | None = None
     unused_fields: tuple[str, ...] = ()
+    is_held_out: bool = False  # whether the row says so itself
     error: RowError | None = None
 
 
