@@ -11,7 +11,7 @@ from mmprep.errors import RowError
 from mmprep.media.container import damaged, open_container
 from mmprep.media.damage import CUT_OFF, refusing_logged_damage
 from mmprep.media.files import open_media
-from mmprep.media.pyav_version import require_pyav_for_resampling
+from mmprep.media.pyav_version import TRIMS_MP4_AUDIO, require_pyav_for_resampling
 from mmprep.media.types import AudioProbe, MediaFile, Plan
 
 _BLOCK_SAMPLES = 1 << 16
@@ -29,7 +29,7 @@ def _stream(container: InputContainer) -> av.AudioStream:
     stream = container.streams.best("audio")
     if not isinstance(stream, av.AudioStream):
         raise RowError(Reason.NO_AUDIO, "it has no audio track. Name a file with audio.")
-    if stream.codec_context is None or not 0 < stream.rate <= _MAX_RATE:
+    if stream.codec_context is None or not 0 < stream.codec_context.sample_rate <= _MAX_RATE:
         raise RowError(Reason.MEDIA_UNREADABLE, "its audio cannot be decoded. Encode it again, as FLAC.")
     if stream.codec_context.name in _CHECKSUMMED:
         stream.codec_context.options = {"err_detect": "crccheck+explode"}
@@ -39,9 +39,12 @@ def _stream(container: InputContainer) -> av.AudioStream:
 def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
     """A torn last packet is let pass, as are the tags that some tools leave after the audio."""
     failure = None
+    is_trimmed = TRIMS_MP4_AUDIO and container.format.name.startswith("mov")
     for packet in container.demux(stream):
         if failure is not None and packet.size:
             raise failure
+        if is_trimmed and packet.has_sidedata("skip_samples"):
+            _keep_end(packet)
         try:
             yield from packet.decode()
         except av.InvalidDataError as error:
@@ -50,10 +53,22 @@ def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.Au
             failure = error
 
 
+def _keep_end(packet: av.Packet) -> None:
+    """Have an MP4's last packet decoded whole, so that its audio has one length under every FFmpeg.
+
+    FFmpeg 9 drops the encoder's padding from that packet, some milliseconds of silence, and earlier versions keep it.
+    """
+    skip = packet.get_sidedata(
+        "skip_samples"
+    )  # 4 bytes count the samples to drop at the start, and 4 those at the end.
+    skip.update(bytes(skip)[:4].ljust(skip.data_size, b"\0"))
+    packet.set_sidedata(skip)
+
+
 def probe_audio(file: MediaFile) -> AudioProbe:
     with refusing_logged_damage("ogg"), open_container(file) as container:
         stream = _stream(container)
-        rate, channels = stream.rate, stream.layout.nb_channels
+        rate, channels = stream.codec_context.sample_rate, stream.codec_context.layout.nb_channels
         lossless = container.format.name in ("wav", "flac") and stream.codec_context.name.startswith(("pcm", "flac"))
         if lossless and stream.duration and stream.time_base:
             samples = round(stream.duration * stream.time_base * rate)

@@ -11,6 +11,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media.files import open_media
 from mmprep.media.limits import MAX_VIDEO_PIXELS, check_frame_size
+from mmprep.media.pyav_version import ANY_TAGS
 from mmprep.media.retry import describe, is_transient
 from mmprep.media.types import MediaFile
 
@@ -40,7 +41,7 @@ def open_container(file: MediaFile, *, quick: bool = False) -> Iterator[InputCon
     options = _OPTIONS | ({"codec_whitelist": "none"} if quick else {})
     with open_media(file) as stream:
         try:
-            container = av.open(_Nameless(stream), "r", container_options=options, metadata_errors="replace")
+            container = av.open(_Nameless(stream), "r", container_options=options, **ANY_TAGS)
         except (av.FFmpegError, OSError) as error:
             # What the stream raised passes as it is. FFmpeg's own EIO here only means that the file ended.
             if not isinstance(error, av.FFmpegError) or isinstance(error, BlockingIOError | MemoryError):

@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from mmprep.locations import is_local
 from mmprep.media.plain_places import open_plainly
+from mmprep.media.pyav_version import ANY_TAGS
 from mmprep.media.types import MediaSource
 
 
@@ -41,7 +42,7 @@ def plain_video(path: str, indices: Sequence[int]) -> tuple[dict[int, Image.Imag
     """Return those of these frames that the video has before any damage, and the time of every frame."""
     kept, wanted = {}, set(indices)
     times: list[float | None] = []
-    with av.open(f"file:{path}", metadata_errors="ignore") as container, suppress(av.FFmpegError):
+    with av.open(f"file:{path}", **ANY_TAGS) as container, suppress(av.FFmpegError):
         for index, frame in enumerate(container.decode(container.streams.best("video"))):
             if isinstance(frame, av.VideoFrame):
                 times.append(frame.time)
@@ -60,7 +61,7 @@ def plain_animation(path: str, indices: Sequence[int]) -> dict[int, Image.Image]
 def plain_audio(path: str, rate: int, channel: int | None) -> np.ndarray:
     """Return all the audio before any damage, at this rate."""
     frames: list[Any] = []
-    with av.open(f"file:{path}", metadata_errors="ignore") as container:
+    with av.open(f"file:{path}", **ANY_TAGS) as container:
         with suppress(av.FFmpegError):
             frames.extend(container.decode(container.streams.best("audio")))
         resampler = av.AudioResampler("fltp", rate=rate)

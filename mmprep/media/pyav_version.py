@@ -1,4 +1,9 @@
-"""An old PyAV scales pictures and resamples audio coarsely. Trainers pin it, so it is admitted for all the rest."""
+"""What differs between versions of PyAV.
+
+An old PyAV scales pictures and resamples audio coarsely. Trainers pin it, so it is admitted for all the rest.
+"""
+
+from typing import Any
 
 import av
 from av.video.reformatter import Interpolation
@@ -7,6 +12,9 @@ from mmprep.errors import UsageError
 
 VIDEO_VERSION = "18"  # the first with all that decoding video needs
 SCALES_EXACTLY = hasattr(Interpolation, "ACCURATE_RND")
+# Keywords for `av.open`, with which a file opens though its tags are not UTF-8. From PyAV 19 on, it always does.
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+TRIMS_MP4_AUDIO = av.library_versions["libavformat"][0] >= 63  # FFmpeg 9, which PyAV 19 brings
 
 
 def require_pyav_for_resampling() -> None:

@@ -20,6 +20,7 @@ from mmprep.store.codecs.processed import preview_of
 _AUDIO_DECIBELS = 25  # Resamplers differ in what they keep near the highest frequency.
 _STEADY_SECONDS = 0.25  # A video is sampled by real time if a frame lies further than this from index / rate.
 _ROUNDING_SECONDS = 0.002
+_PADDING_SECONDS = 0.15  # at most this much of an MP4's last packet is padding, which some versions of FFmpeg drop
 
 
 def blank_media(ref: MediaRef, plan: Plan, stored: np.ndarray) -> SourceMedia:
@@ -178,7 +179,8 @@ class MediaCheck:
             raise MismatchError("its audio does not start at its row's offset")
         theirs = whole[plan.first_sample :][: plan.samples]
         peak = float(np.abs(theirs).max(initial=0)) + 1e-3
-        if len(theirs) < len(ours) - 2 or plain.psnr(ours[: len(theirs)], theirs, peak) < _AUDIO_DECIBELS:
+        is_short = len(theirs) < len(ours) - _PADDING_SECONDS * plan.sample_rate
+        if is_short or plain.psnr(ours[: len(theirs)], theirs, peak) < _AUDIO_DECIBELS:
             raise MismatchError(f"its audio is not that of a start-to-end decode of {path}")
         self.evidence.checked.append("audio")
 

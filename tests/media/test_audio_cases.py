@@ -10,7 +10,7 @@ from tests.support.rows import reasons, warning_codes
 
 
 def speech(path, **fields):
-    return {"audio_filepath": str(path), "text": "Hello.", **fields}
+    return {"audio_filepath": str(path), "text": "Hi.", "language": "en", **fields}
 
 
 def waveform(dataset, sample=0):
@@ -97,3 +97,11 @@ def test_a_gap_in_a_sound_track_is_a_warning(build, tmp_path):
                 packet.stream = copy
                 target.mux(packet)
     assert warning_codes(build([speech("gap.mka")], WHISPER), 0) == {"sound_gap"}
+
+
+def test_an_mp4_has_one_length_under_every_pyav(build, tmp_path):
+    """An AAC packet holds 1,024 samples, and the first is the encoder's delay."""
+    path = write_sound(tmp_path / "a.m4a", chirp(1.01, 16_000), codec="aac")
+    with av.open(str(path)) as container:
+        packets = sum(1 for packet in container.demux() if packet.size)
+    assert len(waveform(build([speech(path)], WHISPER))) == 1024 * (packets - 1)

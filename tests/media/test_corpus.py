@@ -84,14 +84,18 @@ def test_a_manifest_with_sound_packs_unedited(name, model, recipe, build, corpus
 def test_every_sound_file(build, corpus):
     with open(corpus / "FILES.tsv") as file:
         rows = [row for row in csv.DictReader(file, delimiter="\t") if row["kind"] == "audio"]
-    dataset = build([{"audio_filepath": str(corpus / row["path"]), "text": "a"} for row in rows], WHISPER)
+    dataset = build(
+        [{"audio_filepath": str(corpus / row["path"]), "text": "a", "language": "en"} for row in rows], WHISPER
+    )
     for number, row in enumerate(rows):
         samples, rate = plain_sound(corpus / row["path"])
         assert len(dataset.media(number)[0].data) == round(samples.shape[1] * 16_000 / rate), row["path"]
 
 
 def test_whisper_transcribes_stored_speech(build, corpus, processor, model):
-    dataset = build([{"audio_filepath": str(corpus / "whisper/tests/jfk.flac"), "text": "a"}], WHISPER)
+    dataset = build(
+        [{"audio_filepath": str(corpus / "whisper/tests/jfk.flac"), "text": "a", "language": "en"}], WHISPER
+    )
     features = dataset[0]["input_features"]
     theirs = processor(WHISPER)(dataset.media(0)[0].data, sampling_rate=16_000, return_tensors="pt")["input_features"]
     assert (features - theirs).abs().max() < 0.01

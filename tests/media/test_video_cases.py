@@ -187,7 +187,7 @@ def test_the_best_of_several_streams_is_taken_and_cover_art_is_no_video(build, t
         streams[0].disposition, streams[1].disposition = 0, av.stream.Disposition.default
         for number in range(10):
             for stream in streams:
-                frame = numbered(number, np.asarray(scene(stream.width, 64)))
+                frame = numbered(number, np.asarray(scene(stream.codec_context.width, 64)))
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         for stream in streams:
             container.mux(stream.encode())

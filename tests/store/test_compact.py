@@ -229,7 +229,7 @@ def test_images_in_an_archive_and_in_parquet_and_one_that_shrinks(build, tmp_pat
 @pytest.mark.slow
 def test_speech(build, tmp_path):
     write_sound(tmp_path / "a.wav", chirp(2, 16_000))
-    raw = build([{"audio": "a.wav", "text": "A tone."}], WHISPER, out=tmp_path / "raw")
+    raw = build([{"audio": "a.wav", "text": "A tone.", "language": "en"}], WHISPER, out=tmp_path / "raw")
     compact = build(None, WHISPER, reuse=str(tmp_path / "raw"), **COMPACT)
     assert encodings(build) == ["flac"] and build.last.media_decoded == 0
     assert torch.equal(compact[0]["input_features"], raw[0]["input_features"])

@@ -6,6 +6,8 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
+from mmprep.media.pyav_version import ANY_TAGS
+
 BITS = 12
 
 
@@ -54,12 +56,12 @@ def write_video(
     with av.open(f"file:{path}", "w", format=format, container_options=container_options or {}) as container:
         defaults = {"libx264": {"preset": "veryfast"}, "libx265": {"preset": "ultrafast", "x265-params": "log-level=0"}}
         stream = container.add_stream(codec, rate=Fraction(fps), options=defaults.get(codec, {}) | (options or {}))
-        stream.width, stream.height, stream.pix_fmt = *size, pix_fmt
-        stream.codec_context.thread_count = 1
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt, encoder.thread_count = *size, pix_fmt, 1
         if codec not in ("libx264", "libx265", "libsvtav1"):
-            stream.bit_rate = 2_000_000
+            encoder.bit_rate = 2_000_000
         if milliseconds is not None:
-            stream.codec_context.time_base = Fraction(1, 1000)
+            encoder.time_base = Fraction(1, 1000)
         if prepare:
             prepare(stream)
         for number in range(frames if milliseconds is None else len(milliseconds)):
@@ -72,7 +74,7 @@ def write_video(
 
 def plain_decode(path, wanted=None):
     """Return the frames of a start-to-end decode, in RGB; None in place of those not `wanted`."""
-    with av.open(f"file:{path}", metadata_errors="ignore") as container:
+    with av.open(f"file:{path}", **ANY_TAGS) as container:
         frames = container.decode(container.streams.best("video"))
         return [
             np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90) if wanted is None or n in wanted else None
@@ -109,13 +111,24 @@ def write_sound(path, channels, rate=16_000, *, codec="pcm_s16le", with_video=Fa
             container.mux(video.encode())
         frame = av.AudioFrame.from_ndarray(np.rint(channels * 32768).astype(np.int16), "s16p", layout)
         frame.rate, frame.pts = rate, delay * rate
-        container.mux(stream.encode(frame) + stream.encode())
+        packets = stream.encode(frame) + stream.encode()
+        if container.format.name == "mp3":
+            _state_whole_delay(packets[0])
+        container.mux(packets)
     return path
+
+
+def _state_whole_delay(first_packet):
+    """FFmpeg 9 spreads the encoder's delay over two packets at low rates, and writes only the first part into an MP3's
+    header. Every player then plays 529 samples of silence before the sound."""
+    skip = first_packet.get_sidedata("skip_samples")
+    skip.update((-first_packet.pts).to_bytes(4, "little") + bytes(skip)[4:])
+    first_packet.set_sidedata(skip)
 
 
 def plain_sound(path):
     """Return float [channels, samples] and the rate, from a start-to-end decode."""
-    with av.open(str(path), metadata_errors="ignore") as container:
+    with av.open(str(path), **ANY_TAGS) as container:
         converter = av.AudioResampler("fltp")
         frames = [each for frame in container.decode(audio=0) for each in converter.resample(frame)]
     return np.concatenate([frame.to_ndarray() for frame in frames], axis=1), frames[0].rate
