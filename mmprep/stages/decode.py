@@ -218,7 +218,10 @@ def _reject_entries(ledger: Ledger, items: Items, failed_requests: np.ndarray, f
         for request, record in zip(
             ledger.plans.requests.take(requests, ["key", "path"]).to_pylist(), records, strict=True
         ):
-            error = RowError(**next(recorded)) if record >= 0 else failures[request["key"]]
-            reasons.append(error.reason)
-            messages.append(f"{request['path']}: {error.message}")
+            if record >= 0:
+                reason, message = next(recorded).values()
+            else:
+                reason, message = failures[request["key"]].reason, failures[request["key"]].message
+            reasons.append(reason)
+            messages.append(f"{request['path']}: {message}")
         ledger.reject(entries[window], reasons, messages)
