@@ -68,12 +68,18 @@ def refuse_lost_transform(options: BuildOptions, previous: Version | None, last:
         stop_or_warn(error, options, reporter)
 
 
-def refuse_loss(options: BuildOptions, previous: Version | None, samples: int, left_out: dict[str, int]) -> None:
-    """Stop a build that has lost many samples, as it does when a manifest is only half written."""
+def refuse_loss(
+    options: BuildOptions, previous: Version | None, samples: int, left_out: dict[str, int], excluded_samples: int = 0
+) -> None:
+    """Stop a build that has lost many samples, as it does when a manifest is only half written.
+
+    `excluded_samples` are the published samples whose rows are excluded now. One row may have had many.
+    """
     if previous is None or options.force:
         return
     before = previous.counts.get("left_out", {})
-    given_up = sum(max(left_out.get(code, 0) - before.get(code, 0), 0) for code in _ASKED_FOR)
+    excluded_rows, duplicates = (max(left_out.get(code, 0) - before.get(code, 0), 0) for code in _ASKED_FOR)
+    given_up = max(excluded_rows, excluded_samples) + duplicates
     if samples + given_up < (1 - _LOST_SHARE) * previous.counts["samples"]:
         raise BuildError(
             f"The published dataset has {previous.counts['samples']:,} samples, and this build has {samples:,}. "
@@ -85,7 +91,7 @@ def refuse_loss(options: BuildOptions, previous: Version | None, samples: int, l
 class KnownRows:
     """These are the hashes of the published version's rows, sorted."""
 
-    rows: np.ndarray
+    rows: np.ndarray  # with one for each sample and each reject
     rejected: np.ndarray
 
     @classmethod
@@ -101,9 +107,18 @@ class KnownRows:
 
     def new_rejects(self, ledger: Ledger) -> int:
         """Return how many of the rejects are of rows that the published version did not reject."""
-        rows = ledger.plans.row_of_entry[ledger.rejected()]
-        hashes = to_numpy(ledger.rows.table.take(rows, ["row_hash"])["row_hash"])
-        return int((~is_among(hashes, self.rejected)).sum())
+        return int((~is_among(_row_hashes(ledger, ledger.rejected()), self.rejected)).sum())
+
+    def excluded_samples(self, ledger: Ledger) -> int:
+        """Return how many samples the published version has of the rows that are excluded now."""
+        if (entries := ledger.left_out().get(LeftOut.EXCLUDED)) is None:
+            return 0
+        excluded = np.unique(_row_hashes(ledger, entries))
+        return int(is_among(self.rows, excluded).sum() - is_among(self.rejected, excluded).sum())
+
+
+def _row_hashes(ledger: Ledger, entries: np.ndarray) -> np.ndarray:
+    return to_numpy(ledger.rows.table.take(ledger.plans.row_of_entry[entries], ["row_hash"])["row_hash"])
 
 
 def check_rejects(ledger: Ledger, known: KnownRows, allowed_share: float | None) -> None:

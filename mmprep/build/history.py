@@ -13,6 +13,7 @@ _SUBFOLDER = "work/last"
 
 class LastBuild(msgspec.Struct, frozen=True):
     recipe_as_given: dict[str, Any] = {}
+    location: str | None = None  # of the folder
     checkpoint_folders: dict[str, str] = {}
     commits: dict[str, str] = {}  # of each hub repository
     trials: dict[str, dict[str, Any]] = {}  # a hash of what a family's trial rests on → the family as it was proved
