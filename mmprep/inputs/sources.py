@@ -1,5 +1,6 @@
 """A source is a MANIFEST or one of a recipe's `[[sources]]`: some manifest files, and how their rows are read."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +20,8 @@ from mmprep.manifest.settings import ParseSettings
 from mmprep.recipe.schema import Recipe, SourceSettings
 
 SOURCE_NAME = "source_name"  # the column of the index, and the value of `bucket.group_by` that groups by it
+# A row may say of itself that it is held out, as by "split": "test". One without such a word is spared the parsing.
+_NAME_OF_A_SPLIT = re.compile(r'["_-](?:test|val(?!ue)|dev|eval|h[eo]ld)[\w -]{0,12}"', re.IGNORECASE)
 
 
 class Source(Struct, frozen=True, kw_only=True):
@@ -30,6 +33,8 @@ class Source(Struct, frozen=True, kw_only=True):
     media_roots: tuple[bytes, ...] = ()  # in place of --media-root
     fraction: float = 1.0
     seed: int = 0  # of the share, if there is one
+    is_for_validation: bool = False  # whether the recipe holds all of it out
+    is_split: bool = False  # whether `split.validation` holds out some of its rows
     role_tags: dict[str, str] = {}  # the source's own spelling of a role → ours
     transform: Transform | None = None
 
@@ -42,6 +47,15 @@ class Source(Struct, frozen=True, kw_only=True):
         except RowError:
             text = record.text
         return unit_interval(self.seed, "share", text.encode(errors="backslashreplace")) < self.fraction
+
+    def may_hold_out(self, record: Record, *, is_in_validation_file: bool) -> bool:
+        """Say whether a row that is not in the share must be read all the same, since held-out rows are all kept.
+
+        The `fraction` of a validation source can only be meant for its held-out rows, and so does thin them.
+        """
+        if self.is_for_validation:
+            return False
+        return is_in_validation_file or self.is_split or bool(_NAME_OF_A_SPLIT.search(record.text))
 
     def is_group_of(self, record: Record) -> bool:
         """Say whether the source's name is the row's group. In a MANIFEST, a field of the row's own comes first."""
@@ -112,7 +126,7 @@ def find_sources(
             note(text)
         return found
 
-    parse, sources = ParseSettings.of(recipe), []
+    parse, is_split, sources = ParseSettings.of(recipe), recipe.split.validation > 0, []
     seen: set[str] = set()
     for name in names:
         dataset_info.refuse_as_manifest(name)
@@ -120,7 +134,7 @@ def find_sources(
         new = [manifest for manifest in found.manifests if absolute(manifest.location) not in seen]
         seen.update(absolute(manifest.location) for manifest in new)
         if new:  # A file that is named twice is read once.
-            source = Source(name=storable(redacted(name)), parse=parse, transform=transform)
+            source = Source(name=storable(redacted(name)), parse=parse, is_split=is_split, transform=transform)
             sources.append(SourceFiles(source, name, new, found.revision))
     for settings in recipe.sources:
         entry = dataset_info.entry_of(settings, takes_pairs=takes_pairs)
@@ -133,6 +147,8 @@ def find_sources(
             media_roots=tuple(path_bytes(absolute(root)) for root in settings.media_roots),
             fraction=settings.fraction,
             seed=recipe.seed if settings.fraction < 1 else 0,
+            is_for_validation=settings.split == "validation",
+            is_split=is_split,
             role_tags=entry.role_tags if entry else {},
             transform=transform,
         )

@@ -27,7 +27,7 @@ from mmprep.media.members import hash_state, read_member
 from mmprep.media.stamps import stamped, stamped_as, stamped_entry
 from mmprep.media.types import Archive, ArchiveEntry, Copy, Download, MediaFile, MediaSource, SourceKind, Storage
 
-NAMELESS_BYTES = 8
+NAMELESS_BYTES = SPLIT_BYTES = 8
 
 _HASH_WHOLE_BYTES = {"video": 8 << 20, "image": 256 << 20, "audio": 256 << 20, "tensor": 256 << 20}
 _SAMPLED_BLOCKS = 16

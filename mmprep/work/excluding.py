@@ -1,7 +1,7 @@
-"""The rows that `rows.exclude` lists are marked as left out, before any of their media is looked for."""
+"""Rows are marked as left out: those that `rows.exclude` lists, and those beyond their source's `fraction`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -20,7 +20,9 @@ from mmprep.store.folder import Folder
 from mmprep.store.schemas import TEXT
 from mmprep.store.tables import FragmentedTable, read_table, to_numpy, write_table
 from mmprep.work.context import Context
+from mmprep.work.files import Files
 from mmprep.work.rows import KEPT_COLUMNS, ROWS, Rows
+from mmprep.work.sides import sides_of
 
 
 @dataclass(frozen=True)
@@ -32,22 +34,39 @@ class Matches:
 
 
 def exclude(context: Context, rows: Rows, exclusions: Exclusions) -> tuple[Rows, Matches]:
-    """Return the rows with a marked copy in place of each fragment that has some of the listed ones."""
-    matcher, memo, names = _Matcher(exclusions, rows.manifests), Memo(context.folder, "rows"), list(rows.table.names)
+    """Leave out the listed rows, before any of their media is looked for."""
+    matcher = _Matcher(exclusions, rows.manifests)
+    return _marked(context, rows, map(matcher.listed, rows.table), LeftOut.EXCLUDED), matcher.matches()
+
+
+def keep_shares(context: Context, rows: Rows, files: Files) -> Rows:
+    """Leave out the rows beyond a source's `fraction` that were read only to see whether they are held out."""
+    is_outside = rows.table.column("is_outside_share").astype(bool)
+    if not is_outside.any():
+        return rows
+    is_outside &= ~sides_of(context, rows, files).is_held_out
+    by_fragment = (is_outside[rows.table.span(number)] for number in range(len(rows.table.names)))
+    return _marked(context, rows, by_fragment, LeftOut.NOT_IN_SHARE)
+
+
+def _marked(context: Context, rows: Rows, chosen_by_fragment: Iterable[np.ndarray], why: LeftOut) -> Rows:
+    """Return the rows with a marked copy in place of each fragment that has some of the chosen ones."""
+    memo, names = Memo(context.folder, "rows"), list(rows.table.names)
 
     def jobs() -> Iterator[Job]:
-        for number, fragment in enumerate(rows.table):
-            if (is_listed := matcher.listed(fragment)).any():
-                key = key_of(names[number], is_listed.tobytes())
+        for number, is_chosen in enumerate(chosen_by_fragment):
+            if is_chosen.any():
+                key = key_of(names[number], is_chosen.tobytes(), why)
                 if name := memo.get(key):
                     names[number] = name
                 else:
-                    yield Job(_mark_rows, (context.folder, memo.prefix(key), names[number], is_listed), label=number)
+                    arguments = (context.folder, memo.prefix(key), names[number], is_chosen, why)
+                    yield Job(_mark_rows, arguments, label=number)
 
     for job, name in run_or_stop(context.executor, jobs()):
         names[job.label] = name
     context.used_files.update(names)
-    return replace(rows, table=FragmentedTable(context.folder, names, ROWS, kept=KEPT_COLUMNS)), matcher.matches()
+    return replace(rows, table=FragmentedTable(context.folder, names, ROWS, kept=KEPT_COLUMNS))
 
 
 class _Matcher:
@@ -92,17 +111,14 @@ class _Matcher:
 # What follows runs in a worker.
 
 
-def _mark_rows(folder: Folder, prefix: str, name: str, is_listed: np.ndarray) -> str:
+def _mark_rows(folder: Folder, prefix: str, name: str, is_chosen: np.ndarray, why: LeftOut) -> str:
     """A row that was rejected is no longer a reject. One that is left out already keeps its reason."""
     table = read_table(folder, name)
-    is_marked = is_listed & ~to_numpy(pc.is_in(table["reason"], pa.array(list(map(str, LeftOut)))))
-    marks: dict[str, object] = {
-        "reason": str(LeftOut.EXCLUDED),
-        "message": None,
-        "mentions": [],
-        "unused_fields": [],
-        "assumed": [],
-    }
+    kept_reasons = [str(code) for code in LeftOut if (code, why) != (LeftOut.FILTERED, LeftOut.NOT_IN_SHARE)]
+    is_marked = is_chosen & ~to_numpy(pc.is_in(table["reason"], pa.array(kept_reasons)))
+    marks: dict[str, object] = {"reason": str(why), "message": None, "unused_fields": [], "assumed": []}
+    if why == LeftOut.EXCLUDED:  # The others' files have been found by then, and are numbered by their mentions.
+        marks["mentions"] = []
     for column, mark in marks.items():
         values = [mark if marked else own for marked, own in zip(is_marked, table[column].to_pylist(), strict=True)]
         table = table.set_column(ROWS.get_field_index(column), column, pa.array(values, ROWS.field(column).type))

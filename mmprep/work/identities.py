@@ -15,7 +15,7 @@ from mmprep.errors import BuildError, RowError
 from mmprep.hashing import key_of
 from mmprep.media.files import NAMELESS_BYTES, content_id
 from mmprep.media.retry import result_or_error
-from mmprep.media.types import MediaFile
+from mmprep.media.types import MediaFile, decode_probe
 from mmprep.recipe.schema import DecodeSettings
 from mmprep.store.cache import Cache
 from mmprep.store.tables import KEY, KEY_DTYPE, to_numpy, windows
@@ -44,6 +44,16 @@ def file_identities(context: Context, files: Files) -> np.ndarray:
     if len(others := readable[may_be_video & ~is_at_video]):
         contents[others] = _hashes_as_videos(context, files, others)
     return np.unique(contents.astype(f"S{NAMELESS_BYTES}"), return_inverse=True)[1]
+
+
+def contents_as_videos(context: Context, files: Files, numbers: np.ndarray) -> list[bytes]:
+    """Return the hashes of these readable files. A video whose sound a row takes has the hash of that video."""
+    contents, probes = files.table.take(numbers, ["content", "probe"]).to_pydict().values()
+    tracks = [place for place, probe in enumerate(probes) if getattr(decode_probe(probe), "has_video", False)]
+    if tracks:
+        for place, content in zip(tracks, _hashes_as_videos(context, files, numbers[tracks]).view("V16"), strict=True):
+            contents[place] = content.tobytes()
+    return contents
 
 
 def _media_files(files: Files, numbers: np.ndarray) -> list[MediaFile]:

@@ -20,6 +20,9 @@ ROWS = pa.schema(
         "line": pa.int64(),
         "output": pa.int32(),  # which of the rows that a transform made of that line it is
         "is_validation": pa.int8(),  # 1 if its source holds it out
+        "is_outside_share": pa.int8(),  # 1 if its source's `fraction` leaves it out, unless it is held out
+        "split_point": pa.float64(),  # of a row without media, if `split.validation` is set; see sides.py
+        "split_mention": pa.int32(),  # of a row with media: which of its mentions decides its side
         "row_hash": pa.uint64(),
         "row": TEXT,  # kept for the rejects table
         "group": TEXT,
@@ -33,7 +36,7 @@ ROWS = pa.schema(
     }
 )
 
-KEPT_COLUMNS = ("output", "is_validation", "mentions")
+KEPT_COLUMNS = ("output", "is_validation", "is_outside_share", "mentions")
 
 
 class Coded(NamedTuple):
