@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from mmprep.errors import RowError
 from mmprep.hashing import unit_interval
@@ -17,8 +18,10 @@ from mmprep.manifest.dialects import pairs
 from mmprep.manifest.dialects.registry import DIALECTS, read_turns
 from mmprep.manifest.parsed import Document, ParsedRow
 from mmprep.manifest.row import Renames, Row
+from mmprep.manifest.settings import ParseSettings
 from mmprep.media.files import SPLIT_BYTES
 from mmprep.store.tables import offsets_of, windows
+from mmprep.tasks.parsing import parse_record
 from mmprep.work.context import Context
 from mmprep.work.files import Files
 from mmprep.work.identities import contents_as_videos
@@ -83,6 +86,17 @@ def text_split_point(written: Record, transformed: Record, fields: Renames, pars
                 if question := _first_question(row):
                     return unit_interval(Document([question]))  # A document with the same text has the same point.
     return unit_interval(parsed.content)
+
+
+def video_behind_frames(record: Record, settings: ParseSettings, parsed: ParsedRow[Any]) -> ParsedRow[Any] | None:
+    """Return a row that begins with saved frames with only their video, whatever `video.preprocessed` says."""
+    if parsed.media[0].sources[0].kind != "tensor":
+        return None
+    with suppress(RowError):
+        first = parse_record(record, replace(settings, preprocessed="prefer")).media[0]
+        if first.has_video_behind_saved_frames:
+            return ParsedRow(parsed.content, [replace(first, sources=first.sources[1:2])])
+    return None
 
 
 def _first_question(row: Row) -> str:
