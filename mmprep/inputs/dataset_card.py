@@ -11,6 +11,7 @@ from mmprep.inputs.found import some_of
 CARD = "README.md"
 _MAX_CARD_BYTES = 8 << 20
 _SHOWN_CONFIGS = 60
+_ROW_CHOICES = ("filters", "nrows", "skipfooter")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Config:
     is_default: bool
     folder: str  # within the dataset
     patterns: dict[str, list[str]]  # each split's globs within `folder`; none if the files' names must tell
+    row_choices: tuple[str, ...]  # its keys by which `datasets` takes only some rows of those files
 
 
 def read_configs(root: str) -> list[Config] | None:
@@ -49,8 +51,9 @@ def _config(entry: dict[str, Any]) -> Config:
     for item in _as_list(files):
         split, paths = ("train", item) if isinstance(item, str) else (_name(item["split"]), item["path"])
         patterns.setdefault(split, []).extend(map(_within_dataset, _as_list(paths)))
+    row_choices = tuple(key for key in _ROW_CHOICES if entry.get(key))
     is_default = name == "default" or entry.get("default") is True
-    return Config(name, is_default, _within_dataset(entry.get("data_dir") or ""), patterns)
+    return Config(name, is_default, _within_dataset(entry.get("data_dir") or ""), patterns, row_choices)
 
 
 def _name(value: Any) -> str:

@@ -10,9 +10,9 @@ import msgspec
 from mmprep.errors import UsageError
 from mmprep.inputs import listing
 from mmprep.inputs.dataset_card import Config
-from mmprep.inputs.file_names import chosen_among, manifests_among
+from mmprep.inputs.file_names import chosen_among, is_in_special_folder, manifests_among
 from mmprep.inputs.found import Found, FoundManifest, some_of
-from mmprep.inputs.held_out import split_word
+from mmprep.inputs.held_out import held_out_among, split_word
 
 Splits = dict[str, list[str]]  # the dataset's own name for a split → its files, relative to the dataset's folder
 Saved = TypeVar("Saved")
@@ -23,7 +23,17 @@ _OUR_SPLITS: dict[str, Literal["train", "validation"]] = {
 }
 _NO_SPLIT = "(no name)"
 _SHARD = re.compile(r"(?P<series>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})[^/]*")
+_PARTIAL_COPY = re.compile(r"/partial[-/][^/]+/\d{4,}\.parquet$")
+_NAMES_PARTIAL_COPY = re.compile(r"(^|/)partial(-[^/]*|/[^/]*)?(/[^/]*\.parquet|/\*+)?/?$")
 _MAX_STATE_BYTES = 64 << 20
+# What follows is from data_files.py in `datasets`. A word counts in lower case only, and between these separators.
+_PUSHED_SHARD = re.compile(r"data/(?P<split>[^/]*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+_WORDS_OF_SPLIT = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "dev", "val"},
+    "test": {"test", "testing", "eval", "evaluation"},
+}
+_SEPARATOR = re.compile("[-._ 0-9/]")
 
 
 class _SavedFile(msgspec.Struct):
@@ -70,25 +80,31 @@ def configured_splits(folder: str, config: Config) -> Splits:
     splits: Splits = {}
     for split, patterns in config.patterns.items():
         splits[split] = _matching(folder, patterns, split) if is_read(split) else patterns
-    held_out = {
-        path
-        for split, patterns in config.patterns.items()
-        if _our_split(split) != "train"
-        for pattern in patterns
-        for path in listing.files_matching(folder, pattern)
+    matched = {
+        split: paths if is_read(split) else [path for pattern in paths for path in _matches(folder, pattern)]
+        for split, paths in splits.items()
     }
+    _refuse_shared_files(matched, f"The card of {folder} puts")
+    return splits
+
+
+def _refuse_shared_files(splits: Splits, subject: str) -> None:
+    held_out = {path for split, paths in splits.items() if _our_split(split) != "train" for path in paths}
     trained = [path for split, paths in splits.items() if _our_split(split) == "train" for path in paths]
     if both := [path for path in trained if path in held_out]:
-        raise UsageError(
-            f"The card of {folder} puts {some_of(both)} into the train split and into another. Name the files to use."
-        )
-    return splits
+        raise UsageError(f"{subject} {some_of(both)} into the train split and into another. Name the files to use.")
+
+
+def _matches(folder: str, pattern: str) -> list[str]:
+    """As in `datasets`, a glob enters a folder such as __old__ only if it spells the two underscores."""
+    paths = listing.files_matching(folder, pattern)
+    return [path for path in paths if is_in_special_folder(pattern) or not is_in_special_folder(path)]
 
 
 def _matching(folder: str, patterns: list[str], split: str) -> list[str]:
     paths = []
     for pattern in patterns:
-        matched = listing.files_matching(folder, pattern)
+        matched = _matches(folder, pattern)
         if not matched:
             raise UsageError(
                 f"{folder} has no file that matches {pattern}, which its card lists for the split {split!r}. "
@@ -109,15 +125,38 @@ def _matching(folder: str, patterns: list[str], split: str) -> list[str]:
 def sharded_splits(folder: str) -> Splits:
     """Return the files that are named as `push_to_hub` names them: data/SPLIT-00000-of-00002.parquet."""
     splits = defaultdict(list)
-    for path in listing.files_matching(folder, "data/*-*.parquet"):
-        name = os.path.basename(path)
-        shard = _SHARD.fullmatch(name)
-        splits[shard["series"] if shard else name.partition("-")[0]].append(path)
-    return dict(splits) if any(map(is_read, splits)) or any(map(split_word, splits)) else {}
+    for path in manifests_among(listing.files_matching(folder, "data/*-of-*")):
+        if shard := _PUSHED_SHARD.fullmatch(path):
+            splits[shard["split"]].append(path)
+    return {split: chosen_among(paths, folder) for split, paths in splits.items()}
+
+
+def stated_splits(paths: list[str]) -> Splits:
+    """Sort files as `datasets` does: by their folders if any folder states a split, and else by their own names."""
+    for part_of in (os.path.dirname, os.path.basename):
+        words = {path: set(_SEPARATOR.split(part_of(path))) for path in paths}
+        splits = {split: [path for path in paths if own & words[path]] for split, own in _WORDS_OF_SPLIT.items()}
+        if any(splits.values()):
+            splits[_NO_SPLIT] = sorted(set(paths).difference(*splits.values()))
+            return {split: own for split, own in splits.items() if own}
+    return {}
+
+
+def dataset_splits(folder: str, paths: list[str]) -> Splits:
+    """Return the splits that `datasets` gives these files. Raise where that would train on held-out data."""
+    if splits := stated_splits(paths):
+        _refuse_shared_files(splits, f"The names in {folder} put")
+        return splits
+    if held_out := held_out_among(paths):
+        raise UsageError(
+            f"{folder} has only a train split for `datasets`, which takes in files that are named as held-out data "
+            f"({some_of(list(held_out))}). Name the files to use."
+        )
+    return {"train": paths}
 
 
 def splits_by_name(paths: list[str]) -> Splits:
-    """Sort paths by the split that their names or their folders' state. If none states one, all are for training."""
+    """Sort what `datasets` does not read, such as Kaldi's folders. If no name states a split, all are for training."""
     splits = defaultdict(list)
     for path in paths:
         splits[split_word(path) or _NO_SPLIT].append(path)
@@ -149,6 +188,16 @@ def found_in(folder: str, splits: Splits) -> Found:
             what = "files that name no split are" if split == _NO_SPLIT else f"split {split!r} is"
             notes.append(f"{folder}: its {what} left out ({some_of(paths)}). What you name yourself is read.")
     return Found(manifests, notes)
+
+
+def refuse_partial_copy(name: str, found: Found) -> None:
+    """The hub converts only the first 5 GB of a large dataset to Parquet, and then calls the folder partial-train."""
+    for manifest in found.manifests:
+        if _PARTIAL_COPY.search(manifest.location) and not _NAMES_PARTIAL_COPY.search(name):
+            raise UsageError(
+                f"{name} is only the start of its dataset: the hub converts the first 5 GB of a split, and no more. "
+                f"Name the dataset's own files; or, to use just this part, name {os.path.dirname(manifest.location)}."
+            )
 
 
 def _refuse_missing_shards(folder: str, paths: list[str]) -> None:

@@ -32,6 +32,11 @@ def is_metadata(path: str) -> bool:
     return bool(_METADATA.fullmatch(os.path.basename(path)))
 
 
+def is_in_special_folder(path: str) -> bool:
+    """Say whether a relative path passes through a folder such as __old__, which is no part of a dataset."""
+    return any(folder.startswith("__") for folder in path.split("/")[:-1])
+
+
 def manifests_among(paths: list[str]) -> list[str]:
     endings = suffixes()
     return [path for path in paths if _ends_in(path, endings)]

@@ -9,6 +9,7 @@ from mmprep import locations
 from mmprep.errors import UsageError
 from mmprep.inputs import braces, hub, listing
 from mmprep.inputs.dataset_card import Config, choice_among, read_configs
+from mmprep.inputs.dataset_splits import refuse_partial_copy
 from mmprep.inputs.file_names import manifests_among
 from mmprep.inputs.folders import DataFolder
 from mmprep.inputs.found import Found, FoundManifest, some_of
@@ -28,6 +29,7 @@ def find(name: str, *, pinned_revision: str | None = None) -> Found:
     if locations.scheme_of(name) in locations.HTTP:
         raise UsageError(f"{locations.redacted(name)}: a manifest is not read over http(s). Download it first.")
     found = _on_the_hub(name, pinned_revision) if name.startswith(hub.PREFIX) else _at(name)
+    refuse_partial_copy(name, found)
     for manifest in found.manifests:
         refuse_lfs_pointer(manifest.location)
     return with_media_beside(found)
@@ -66,11 +68,10 @@ def _in_range(name: str, names: list[str]) -> Found:
 
 def _in_folder(name: str) -> Found:
     """A folder within a clone may have a config's name, and then the card says which of its files are which."""
-    folder = DataFolder(name, name)
     root, own_name = os.path.split(locations.absolute(name))
-    if not folder.has_own_manifests() and (config := _named(_configs_above(root), own_name)):
+    if config := _named(_configs_above(root), own_name):
         return DataFolder(root, root).find_config(config)
-    return folder.find()
+    return DataFolder(name, name).find()
 
 
 def _config_of_clone(name: str) -> Found:
@@ -107,9 +108,9 @@ def _on_the_hub(name: str, pinned_revision: str | None) -> Found:
     if config := _named(configs, resolved.path):
         found = DataFolder(resolved.root, resolved.root).find_config(config)
     elif is_folder:
-        folder, own_configs = DataFolder(location, name), [] if resolved.path else configs
-        is_plain = not own_configs and folder.has_own_manifests()
-        found = folder.own_manifests() if is_plain else folder.find_dataset(own_configs)
+        folder = DataFolder(location, name)
+        is_plain = bool(resolved.path) and folder.has_own_manifests()
+        found = folder.own_manifests() if is_plain else folder.find_dataset([] if resolved.path else configs)
     else:
         found = _at(location)
     notes = [f"{name} stays at commit {resolved.commit[:12]}, as in the last build. {newest} names the newest."]

@@ -12,16 +12,26 @@ from mmprep.inputs.dataset_card import Config, default_config, read_configs
 from mmprep.inputs.dataset_splits import (
     Splits,
     configured_splits,
+    dataset_splits,
     found_in,
     saved_splits,
     sharded_splits,
     splits_by_name,
+    stated_splits,
 )
-from mmprep.inputs.file_names import chosen_among, is_first_choice, is_metadata, manifests_among, suffixes
+from mmprep.inputs.file_names import (
+    chosen_among,
+    is_first_choice,
+    is_in_special_folder,
+    is_metadata,
+    manifests_among,
+    suffixes,
+)
 from mmprep.inputs.found import Found, FoundManifest, some_of
 from mmprep.inputs.held_out import held_out_among, refuse_held_out, split_word
 from mmprep.inputs.sidecar_pairs import Pairing, pair_up
 from mmprep.locations import absolute
+from mmprep.manifest.media_values import kind_by_suffix
 
 _HEAD_BYTES = 1 << 16
 _SECOND_OBJECT = re.compile(rb"\}[ \t\r]*\n\s*\{")  # Within one object, a comma would stand between them.
@@ -46,22 +56,24 @@ class DataFolder:
         return pair_up(self._paths)
 
     def find(self) -> Found:
-        """Read a folder that may or may not be a dataset's. Manifests that lie in it come before all else."""
-        if self.has_own_manifests():
-            return self.own_manifests()
+        """Read a folder that may or may not be a dataset's. Without a card, the manifests in it come first."""
         if splits := saved_splits(self.location, self._names):
             return found_in(self.location, splits)
         configs = read_configs(self.location)
         if configs is not None:
             return self.find_dataset(configs)
+        if self.has_own_manifests():
+            return self.own_manifests()
         own = [name for name in manifests_among(self._names) if not self._is_one_object(name)]
-        if not any(map(is_first_choice, own)) and (splits := sharded_splits(self.location)):
-            return found_in(self.location, splits)
         if any(map(is_first_choice, own)):
-            return self._plain(self._preferred)  # This refuses their mix of splits.
+            return self.own_manifests()  # This refuses their mix of splits.
+        if stated_splits(listing.files_matching(self.location, "data/*-*.parquet")):
+            return self.find_dataset([])
         if own:
             return self._plain(chosen_among(own, self.name))
-        return self._of_media() or self._plain(self._preferred)
+        if of_media := self._of_media():
+            return of_media
+        return self.find_dataset([]) if "train" in stated_splits(self._lists_of_rows()) else self.own_manifests()
 
     def find_dataset(self, configs: list[Config]) -> Found:
         """Read the folder as the top of a Hugging Face dataset, or as a part of one."""
@@ -77,15 +89,22 @@ class DataFolder:
         is_listed = any(split_word(os.path.basename(path)) for path in lists) or not any(map(is_metadata, self._paths))
         if not (lists and is_listed) and (of_media := self._of_media()):
             return of_media
-        if not (chosen := chosen_among(lists or manifests_among(self._paths), self.name)):
+        manifests = lists or [path for path in manifests_among(self._paths) if not is_in_special_folder(path)]
+        if not (chosen := chosen_among(manifests, self.name)):
             raise self._nothing_to_read()
         passed_over = sorted({*lists, *filter(is_metadata, self._paths)} - set(chosen))
-        return self._by_split(splits_by_name(chosen), self._passed_over(chosen, passed_over))
+        self._refuse_shared_metadata(chosen)
+        return self._by_split(dataset_splits(self.name, chosen), self._passed_over(chosen, passed_over))
 
     def find_config(self, config: Config) -> Found:
         folder = DataFolder(listing.joined(self.location, config.folder), listing.joined(self.name, config.folder))
         if listing.kind_at(folder.location) != "folder":
             raise UsageError(f"{self.name} lacks {config.folder}, which its card lists. Download the whole dataset.")
+        if config.row_choices:
+            raise UsageError(
+                f"The card of {self.name} takes only some rows of its files, by `{config.row_choices[0]}`, which is "
+                "not followed. Load it with `datasets` and give the folder that save_to_disk writes, or name the files."
+            )
         if not config.patterns:
             return folder.find_dataset([])
         return found_in(folder.location, configured_splits(folder.location, config))
@@ -99,18 +118,7 @@ class DataFolder:
         return not all(map(self._is_one_object, self._preferred)) and not held_out_among(self._preferred)
 
     def own_manifests(self) -> Found:
-        found = self._plain(self._preferred)
-        try:
-            configs = read_configs(self.location)
-        except UsageError:
-            configs = None  # The files do not depend on it.
-        if not configs:
-            return found
-        note = (
-            f"{self.name}: the files directly in it are read, whatever splits its README.md describes. "
-            f"To follow that, name a config, as in {listing.joined(self.name, configs[0].name)}."
-        )
-        return replace(found, notes=[*found.notes, note])
+        return self._plain(self._preferred)
 
     def _is_one_object(self, name: str) -> bool:
         """Say whether a file is a single JSON object, as settings and sidecars are, and so not a list of rows."""
@@ -137,18 +145,27 @@ class DataFolder:
         refuse_held_out(self.name, paths)
         texts = [path for pair in pair_up(self._names).pairs if pair.media for path in pair.texts]
         notes = self._passed_over(names, sorted(set(manifests_among(self._names)) - set(names)) + texts)
-        held_out = [
-            name for name in self._names if "." not in name and split_word(name) in ("test", "val", "validation")
-        ]
-        if held_out and any(map(is_metadata, names)):
-            notes.append(f"{self.name}: every row of {some_of(names)} is read, also those for {some_of(held_out)}.")
+        self._refuse_shared_metadata(names)
         return Found([FoundManifest(path) for path in paths], notes)
+
+    def _refuse_shared_metadata(self, chosen: list[str]) -> None:
+        """For `datasets`, a metadata file above train/ and test/ describes both, and each row has its file's split."""
+        shared = next((path for path in chosen if is_metadata(path) and "/" not in path), None)
+        if shared is None:
+            return
+        splits = stated_splits([f"{os.path.dirname(path)}/" for path in self._paths if kind_by_suffix(path)])
+        if held_out := sorted({*splits.get("validation", ()), *splits.get("test", ())}):
+            raise UsageError(
+                f"{self.name} has one {shared} for all its splits, so the rows for {some_of(held_out)} would be "
+                f"trained on. Give each split's folder a {shared} of its own. To read every row, name that file."
+            )
 
     def _of_media(self) -> Found | None:
         """Return the metadata files of an imagefolder and its like, or else the folders of media with sidecars."""
-        if metadata := list(filter(is_metadata, self._paths)):
+        if metadata := [path for path in self._paths if is_metadata(path) and not is_in_special_folder(path)]:
+            self._refuse_shared_metadata(metadata)
             notes = self._passed_over(metadata, self._lists_of_rows()) + self._unlisted(metadata)
-            return self._by_split(splits_by_name(chosen_among(metadata, self.name)), notes)
+            return self._by_split(dataset_splits(self.name, chosen_among(metadata, self.name)), notes)
         pairs = self._pairing.pairs
         if not any(pair.media and pair.sidecars for pair in pairs) or self._sidecars_are_manifests():
             return None
@@ -191,7 +208,7 @@ class DataFolder:
         """Return the manifests at any depth, without metadata files, sidecars and settings."""
         sidecars = {path for pair in self._pairing.pairs if pair.media for path in pair.fields}
         paths = (path for path in manifests_among(self._paths) if path not in sidecars and not is_metadata(path))
-        return [path for path in paths if not self._is_one_object(path)]
+        return [path for path in paths if not is_in_special_folder(path) and not self._is_one_object(path)]
 
     def _passed_over(self, chosen: list[str], others: list[str]) -> list[str]:
         """Return a note on the files that could have been read in place of the chosen ones."""

@@ -10,7 +10,7 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training", "trainval", "trainset"), "train"),
     **dict.fromkeys(("test", "testing", "testset", "testdev", "testmini"), "test"),
     **dict.fromkeys(("validation", "valid", "val", "valset", "dev", "devset", "eval"), "validation"),
-    **dict.fromkeys(("holdout", "heldout"), "validation"),
+    **dict.fromkeys(("evaluation", "holdout", "heldout"), "validation"),
 }
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 

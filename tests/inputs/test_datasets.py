@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 
 import datasets
@@ -123,6 +124,99 @@ def test_splits_by_the_names_of_files(clone, theirs):
     for name in ("scan.png", "scan.txt", "metadata.csv"):
         (clone / name).touch()
     assert ours(clone) == expected
+
+
+def their_files(folder):
+    patterns = datasets.data_files.get_data_patterns(str(folder))
+    files = datasets.data_files.DataFilesDict.from_patterns(patterns, str(folder))
+    return {str(split): set(paths) for split, paths in files.items()}
+
+
+def our_files(folder):
+    files = {}
+    for manifest in find(str(folder)).manifests:
+        files.setdefault(manifest.split, set()).add(manifest.location)
+    return files
+
+
+def random_layout(draw):
+    words = ["train"] * 8 + [
+        "training",
+        "val",
+        "dev",
+        "validation",
+        "test",
+        "evaluation",
+        "eval",
+        "latest",
+        "a",
+        "b",
+    ] * 2
+
+    def name():
+        return draw.choice(["{}", "{}", "{}_like", "x-{}", "{}2017", "v1.{}", "{}s"]).format(draw.choice(words))
+
+    def path():
+        if draw.random() < 0.05:
+            return f"data/{draw.choice(words)}-00000-of-00001.jsonl"
+        folders = [draw.choice(["data", "data", "en", "__old__", name()]) for _ in range(draw.randrange(3))]
+        return "/".join([*folders, f"{name()}.jsonl"])
+
+    return [path() for _ in range(draw.randrange(1, 5))]
+
+
+def test_any_layout_has_the_splits_that_datasets_gives_it(tmp_path):
+    draw, compared = random.Random(0), 0
+    layouts = [["data/train.jsonl", other] for other in ("data/evaluation.jsonl", "data/__old__/train.jsonl")]
+    layouts += [["train/a.jsonl", "test/train_like.jsonl"], ["data/a.jsonl", "data/__old__/b.jsonl"]]
+    for number, layout in enumerate(layouts + [random_layout(draw) for _ in range(150)]):
+        folder = tmp_path / str(number)
+        for path in [*layout, "README.md"]:
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_text("---\nlicense: mit\n---\n" if path == "README.md" else "{}\n")
+        try:
+            expected = their_files(folder)
+        except FileNotFoundError:
+            expected = {}
+        trained = expected.pop("train", set()) | expected.pop("training", set())
+        if not trained or any(trained & held_out for held_out in expected.values()):
+            with pytest.raises(UsageError):
+                find(str(folder))
+            continue
+        found = our_files(folder)
+        validation = set().union(*(expected.get(split, ()) for split in ("validation", "val", "dev")))
+        assert (found["train"], found.get("validation", set())) == (trained, validation), layout
+        compared += 1
+    assert compared > 60
+
+
+def test_a_card_is_followed_wherever_its_files_lie(clone, theirs):
+    write(clone, "a.jsonl", "b.jsonl", "more/c.jsonl", "more/__old__/d.jsonl")
+    files = [{"split": "train", "path": ["a.jsonl", "more/**"]}, {"split": "test", "path": "b.jsonl"}]
+    write_card(clone, {"config_name": "default", "data_files": files})
+    assert ours(clone) == theirs()
+    write_card(clone, {"config_name": "default", "data_files": files, "filters": [["answer", "==", "b"]]})
+    with pytest.raises(UsageError, match="only some rows"):
+        find(str(clone))
+
+
+def test_a_held_out_name_that_datasets_does_not_know_is_not_trained_on(clone):
+    write(clone, "data/Train.jsonl", "data/Test.jsonl")
+    write_card(clone)
+    with pytest.raises(UsageError, match=r"held-out data \(data/Test.jsonl"):
+        find(str(clone))
+
+
+def test_the_hubs_partial_copy_is_read_only_if_it_is_named(hub, clone):
+    write(clone, "default/partial-train/0000.parquet", "default/partial-test/0000.parquet")
+    hub.commit(clone, "refs/convert/parquet")
+    copy = f"{HUB_NAME}@refs/convert/parquet"
+    for name in (copy, f"{copy}/default", f"{copy}/default/*train/*.parquet"):
+        with pytest.raises(UsageError, match="first 5 GB") as refusal:
+            find(name)
+    advised = str(refusal.value).rpartition(" ")[2].removesuffix(".")
+    for name in (advised, f"{copy}/default/partial-train/*.parquet", f"{copy}/default/partial-train/0000.parquet"):
+        assert len(find(name).manifests) == 1
 
 
 @pytest.mark.parametrize(

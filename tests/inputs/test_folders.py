@@ -106,6 +106,13 @@ def test_folders_of_splits(folder, listed_by):
     assert "'test' is left out" in found.notes[0]
 
 
+def test_one_metadata_file_for_several_splits_is_read_only_if_it_is_named(folder):
+    put(folder, {"train/a.png": "", "test/b.png": "", "metadata.csv": "file_name,text\ntrain/a.png,A\ntest/b.png,B"})
+    with pytest.raises(UsageError, match="the rows for test/ would be trained on"):
+        find(folder)
+    assert names(folder, "metadata.csv") == ["metadata.csv"]
+
+
 def test_held_out_sidecars_among_others_are_refused(folder):
     put(folder, ["test_1.png", "test_1.txt", "cats/a.png", "cats/a.txt"])
     assert len(outcomes(folder)) == 2
