@@ -9,9 +9,12 @@ from mmprep.inputs.base import Bookmark, OpenManifest
 from mmprep.inputs.json_text import BLOCK_CHARACTERS, JsonText, opening_text
 from mmprep.inputs.marked_text import MARK_CHARACTERS, MarkedText
 from mmprep.inputs.records import MAX_ROW_CHARACTERS
+from mmprep.manifest.turns import ROLES
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _INDENTED_OBJECT = re.compile(r"\{\s*\n\s+\"")
+_MOST_KEYS_OF_A_TURN = 4  # A table of single messages has ids and more beside them.
+_OPENS_A_LONG_ROW = re.compile(r'\[\s*("|\{\s*"(role|from|content|value)")')
 
 
 class JsonArray(JsonText):
@@ -19,6 +22,9 @@ class JsonArray(JsonText):
 
     def recognises(self, manifest: OpenManifest) -> bool:
         start = opening_text(manifest)
+        is_named_jsonl = manifest.location.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+        if is_named_jsonl and _OPENS_A_LONG_ROW.match(start) and "\n" not in start.rstrip():
+            return False  # The end of its first line is out of sight.
         return _is_array(start) or bool(_INDENTED_OBJECT.match(start))
 
     def row_texts(self, text: MarkedText, location: str, start: Bookmark | None) -> Iterator[tuple[int, str]]:
@@ -29,9 +35,10 @@ JSON = JsonArray()
 
 
 def _is_array(start: str) -> bool:
-    """Tell a JSON array from a JSONL file whose first line is, by mistake, a list or a line of a log."""
+    """Tell a JSON array from a JSONL file whose first line is a list, or by mistake a line of a log."""
     first, _, rest = start.partition("\n")
-    is_closed = first.rstrip().endswith("]") or ("]" in first and "{" not in first)
+    first = first.rstrip()
+    is_closed = first.endswith("]") or ("]" in first and "{" not in first and not first.endswith(","))
     return start.startswith("[") and not (is_closed and rest.lstrip().startswith(("{", "[")))
 
 
@@ -53,11 +60,23 @@ class _JsonValues:
         if is_in_array:
             yield from self._rest_of_array()
         while mark := self._peek():
-            if mark == "[":
+            if mark == "[" and not self._opens_a_conversation():
                 self._at += 1
                 yield from self._rest_of_array()
             else:
                 yield self._value(is_in_array=False)
+
+    def _opens_a_conversation(self) -> bool:
+        """Say whether the array at hand is one row, a bare list of turns, and not an array of rows."""
+        try:
+            first, _ = self._scan(self._window, _SPACE.match(self._window, self._at + 1).end())  # type: ignore[union-attr]
+        except (RecursionError, ValueError):
+            return False
+        if not isinstance(first, dict) or len(first) > _MOST_KEYS_OF_A_TURN:
+            return False
+        return str(first.get("role", first.get("from"))).lower() in ROLES and not first.keys().isdisjoint(
+            ("content", "value")
+        )
 
     def _rest_of_array(self) -> Iterator[tuple[int, str]]:
         while self._peek() != "]":

@@ -1,6 +1,7 @@
 """The inputs for JSON and for JSONL share this: they only find where each row's text begins and ends."""
 
 import json
+import re
 from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import dropwhile
@@ -11,11 +12,17 @@ from mmprep.inputs.marked_text import MarkedText
 from mmprep.inputs.records import TextRecord
 
 BLOCK_CHARACTERS = 1 << 20
+_JSON_START = re.compile(r'[\s\[]*(\{\s*(["\'}]|$)|\[\s*("|\]\s*$|$))')
 
 
 def opening_text(manifest: OpenManifest) -> str:
     """Return the text that the manifest starts with, after any white space."""
     return manifest.head.decode(json.detect_encoding(manifest.head), "ignore").lstrip()
+
+
+def starts_like_json(start: str) -> bool:
+    """Say whether a text opens with JSON's rows, and not just with a bracket, as "[Draft] Foxes" does."""
+    return _JSON_START.match(start[:1000]) is not None
 
 
 class JsonText(Input):

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import json
 import lzma
 import random
 import sqlite3
@@ -44,6 +45,18 @@ def test_a_binary_file_is_refused_as_what_it_is(tmp_path):
 def test_a_broken_first_line_costs_only_itself(tmp_path):
     (path := tmp_path / "a.jsonl").write_bytes(b'\x01\x02\x00\n{"a": 1}\n')
     assert len(list(read_records(str(path)))) == 2
+
+
+@pytest.mark.parametrize("words", [1, 9000])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_bare_list_of_turns_is_one_row_in_any_file(tmp_path, words, count):
+    rows = [chat("Why? " * words, str(number))["messages"] for number in range(count)]
+    lines = [json.dumps(row, sort_keys=True) for row in rows]
+    files = {"a.jsonl": "\n".join(lines), "lines.json": "\n".join(lines), "array.json": json.dumps(rows)}
+    files |= {"array.jsonl": "[" + ",\n".join(lines) + "]", "each.json": "".join(json.dumps(r, indent=1) for r in rows)}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+        assert [json.loads(record.text) for record in read_records(str(tmp_path / name))] == rows, name
 
 
 def find_manifests(names):
