@@ -13,6 +13,7 @@ from mmprep.errors import BuildError, RowError, UsageError
 from mmprep.hashing import key_of
 from mmprep.inputs import listing, records
 from mmprep.inputs.base import SLICE_BYTES, Input, OpenManifest, Slice
+from mmprep.inputs.readings import TextFileRecord, keys_with_lines
 from mmprep.inputs.records import BrokenRecord, Record, TextRecord
 from mmprep.inputs.sidecar_pairs import Pair, pair_up
 from mmprep.manifest.media_values import kind_by_suffix
@@ -72,10 +73,12 @@ def _record(folder: str, row: _Row) -> Record:
     if sum(row.sizes.values()) > records.MAX_ROW_CHARACTERS:
         return TextRecord(row.line, records.TOO_LONG)
     try:
-        return TextRecord(row.line, jsonvalues.dumps(_fields(folder, row)))
+        fields = _fields(folder, row)
     except RowError as error:
         files = [locations.storable(path) for path in row.pair.media + row.pair.sidecars]
         return BrokenRecord(row.line, jsonvalues.dumps({"files": files}), error)
+    keys = keys_with_lines(fields, [fields["text"]]) if row.pair.texts else ()
+    return TextFileRecord(row.line, jsonvalues.dumps(fields), keys)
 
 
 def _fields(folder: str, row: _Row) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""In a WebDataset shard, the members that share a name up to the first dot are one row."""
+"""In a WebDataset shard, the members that share a name are one row."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,8 +13,10 @@ from mmprep.errors import RowError, UsageError
 from mmprep.hashing import key_of
 from mmprep.inputs import records
 from mmprep.inputs.base import SLICE_BYTES, Input, OpenManifest, Slice
+from mmprep.inputs.readings import TextFileRecord, keys_with_lines
 from mmprep.inputs.records import ArchiveRecord, BrokenRecord, Record
-from mmprep.inputs.webdataset_rows import is_text, row_of, split_name
+from mmprep.inputs.webdataset_names import RowNames
+from mmprep.inputs.webdataset_rows import ending_of, is_text, row_of
 from mmprep.jsonvalues import dumps
 from mmprep.media.archives.index import Index, index_table
 from mmprep.media.archives.opening import archive_at, check_unchanged
@@ -23,13 +25,18 @@ from mmprep.media.archives.tar import is_tar
 from mmprep.media.types import Archive, ArchiveEntry, Storage
 
 
+@dataclass(frozen=True)
+class _ShardRecord(ArchiveRecord, TextFileRecord):
+    """A row of a tar has both its media and its text files as members."""
+
+
 @dataclass
 class _Content:
     """A slice holds only addresses. The worker reads the text, and nothing reads the media yet."""
 
     archive: Archive
     first_line: int
-    rows: list[list[ArchiveEntry]] = field(default_factory=list)
+    rows: list[tuple[bytes, list[ArchiveEntry]]] = field(default_factory=list)  # each with its name
     text_bytes: int = 0
 
     def as_slice(self) -> Slice:
@@ -53,9 +60,10 @@ class WebDataset(Input):
             )
         archive = archive_at(locations.path_text(manifest.container))
         index, content = Index(index_table(archive)), _Content(archive, 1)
-        for numbers in _members_by_row(index):
+        names = RowNames(lambda: map(index.name, range(index.lost.stop, len(index))))
+        for numbers in _members_by_row(index, names):
             entries = [index.entry(archive, number) for number in numbers]
-            content.rows.append(entries)
+            content.rows.append((names.of(entries[0].name), entries))
             content.text_bytes += sum(entry.size for entry in entries if is_text(entry.name))
             if len(content.rows) == max_rows or content.text_bytes > SLICE_BYTES:
                 yield content.as_slice()
@@ -65,12 +73,12 @@ class WebDataset(Input):
 
     def read(self, content: _Content) -> Iterator[Record]:
         with locations.open_location(content.archive.location, content.archive.size) as stream:
-            found = [_record(line, entries, stream) for line, entries in enumerate(content.rows, content.first_line)]
+            found = [_record(line, *row, stream) for line, row in enumerate(content.rows, content.first_line)]
         check_unchanged(content.archive)
         return iter(found)
 
 
-def _members_by_row(index: Index) -> Iterator[list[int]]:
+def _members_by_row(index: Index, names: RowNames) -> Iterator[list[int]]:
     """Yield each row's members, with the rows in the tar's order.
 
     `tar` packs a folder in any order, so a row's members need not be neighbours. A member whose header is damaged has
@@ -79,7 +87,7 @@ def _members_by_row(index: Index) -> Iterator[list[int]]:
     offsets = np.fromiter(map(index.offset, range(len(index))), np.int64, len(index))
     lost = index.lost
     named = lost.stop + np.argsort(offsets[lost.stop :])
-    keys = (xxhash.xxh3_128_digest(split_name(index.name(number))[0]) for number in named.tolist())
+    keys = (xxhash.xxh3_128_digest(names.of(index.name(number))) for number in named.tolist())
     _, firsts, key_of_member = np.unique(np.fromiter(keys, "S16", len(named)), return_index=True, return_inverse=True)
     # A row is known by the place of its first member: the names a b a c give the rows 0 1 0 3.
     row_of_member = firsts[key_of_member]
@@ -97,18 +105,19 @@ def _members_by_row(index: Index) -> Iterator[list[int]]:
         yield members[start : start + count].tolist() + ([lost_of_row[row]] if row in lost_of_row else [])
 
 
-def _record(line: int, entries: list[ArchiveEntry], stream: IO[bytes]) -> Record:
+def _record(line: int, row_name: bytes, entries: list[ArchiveEntry], stream: IO[bytes]) -> Record:
     try:
-        _check_members(entries)
+        _check_members(row_name, entries)
         texts = {entry.name: _text(entry, stream) for entry in entries if is_text(entry.name)}
-        values, by_name = row_of(entries, texts)
-        return ArchiveRecord(line, dumps(values), by_name)
+        values, by_name = row_of(row_name, entries, texts)
+        keys = keys_with_lines(values, [text.strip() for name, text in texts.items() if not name.endswith(b".json")])
+        return _ShardRecord(line, dumps(values), keys=keys, entries=by_name)
     except RowError as error:
         names = [locations.path_text(entry.name) for entry in entries[:100] if entry.name]
         return BrokenRecord(line, dumps({"members": names}), error)
 
 
-def _check_members(entries: list[ArchiveEntry]) -> None:
+def _check_members(row_name: bytes, entries: list[ArchiveEntry]) -> None:
     name = locations.path_text(entries[0].name)
     if entries[-1].storage == Storage.LOST:
         raise RowError(
@@ -116,7 +125,7 @@ def _check_members(entries: list[ArchiveEntry]) -> None:
             f"the header at byte {entries[-1].offset:,} of the tar is damaged, and its member may belong with {name}. "
             "Copy the shard again.",
         )
-    if len({split_name(entry.name)[1] for entry in entries}) < len(entries):
+    if len({ending_of(entry.name, row_name) for entry in entries}) < len(entries):
         raise RowError(
             Reason.MEDIA_AMBIGUOUS,
             f"the tar holds {name}, or another member of its row, twice. Give each row of a shard a name of its own.",

@@ -1,6 +1,6 @@
 """The members of one WebDataset row become its fields. Each member gives a field, so none is dropped in silence.
 
-What follows the first dot of a member's name is its ending: that of cats/7.mask.png is "mask.png".
+What follows the row's name in a member's is its ending: that of cats/7.mask.png is "mask.png".
 """
 
 from collections.abc import Iterator
@@ -19,11 +19,8 @@ _TEXT_SUFFIXES = (b"json", b"txt", b"text", b"caption", b"transcript", b"cls")
 _MEDIA_KEYS = frozenset(key for kind in KINDS for key in (kind, f"{kind}s", f"{kind}_url"))
 
 
-def split_name(name: bytes) -> tuple[bytes, bytes]:
-    """Return the name of a member's row, and the member's ending in lower case."""
-    folder, slash, base = name.rpartition(b"/")
-    stem, _, ending = base.partition(b".")
-    return folder + slash + stem, ending.lower()
+def ending_of(member: bytes, row_name: bytes) -> bytes:
+    return member[len(row_name) + 1 :].lower()
 
 
 def is_text(name: bytes) -> bool:
@@ -32,13 +29,15 @@ def is_text(name: bytes) -> bool:
     return bool(dot) and suffix.lower() in _TEXT_SUFFIXES
 
 
-def row_of(entries: list[ArchiveEntry], texts: dict[bytes, str]) -> tuple[dict[str, Any], dict[str, ArchiveEntry]]:
+def row_of(
+    row_name: bytes, entries: list[ArchiveEntry], texts: dict[bytes, str]
+) -> tuple[dict[str, Any], dict[str, ArchiveEntry]]:
     """Return the row's fields, and its other members by each name that the fields may call them."""
     fields: dict[str, Any] = {}  # by ending, and then by the field that the member turns out to be
     by_name: dict[str, ArchiveEntry] = {}
     media: dict[Kind, list[str]] = {}  # the endings
     for entry in entries:
-        name, ending = path_text(entry.name), path_text(split_name(entry.name)[1]) or "member"
+        name, ending = path_text(entry.name), path_text(ending_of(entry.name, row_name)) or "member"
         if entry.name in texts:
             text = texts[entry.name]
             fields[ending] = _parsed(name, text) if ending.rpartition(".")[2] == "json" else text.strip()
@@ -67,7 +66,7 @@ def row_of(entries: list[ArchiveEntry], texts: dict[bytes, str]) -> tuple[dict[s
             row[f"original_{key}"] = row[key]
         row[key] = value
     if row.get("id") is None:
-        row["id"] = path_text(split_name(entries[0].name)[0])
+        row["id"] = path_text(row_name)
     return row, by_name
 
 

@@ -20,6 +20,7 @@ from mmprep.codes import WarningCode, code_of
 from mmprep.errors import MmprepError, RowError, UsageError
 from mmprep.families.references.base import Case, Expected, SourceMedia, TheirDecoderError
 from mmprep.inputs.reading import read_records
+from mmprep.inputs.readings import TextUse, readings_of
 from mmprep.inputs.records import Record, row_hash
 from mmprep.inputs.sources import SOURCE_NAME, source_as_stored
 from mmprep.inputs.transform import read_transform
@@ -199,7 +200,8 @@ class Comparison:
         """Return the row that the sample's source makes of its record, and the settings that it was parsed with."""
         name, output = sample.row.get(SOURCE_NAME, ""), sample.row.get("output", 0)
         source = source_as_stored(name, self._version.sources.get(name, {}), self._recipe, self._transform)
-        rows = source.rows_of(record)
+        use = TextUse.of(self._task.content_type, self._family.audio_window(), self._recipe.audio.sample_rate)
+        rows = [row for reading in readings_of(record, source.parse, use) for row in source.rows_of(reading)]
         if output >= len(rows):
             raise MismatchError("the transform no longer makes its row")
         return rows[output], source.parse

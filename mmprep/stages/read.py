@@ -21,6 +21,7 @@ from mmprep.hashing import key_of
 from mmprep.inputs.base import SLICE_BYTES
 from mmprep.inputs.media_beside import path_beside
 from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, SliceLost
+from mmprep.inputs.readings import TextUse, readings_of
 from mmprep.inputs.records import ArchiveRecord, Record, ValueRecord, row_hash
 from mmprep.inputs.sources import Source, SourceFiles
 from mmprep.inputs.table import close_table
@@ -51,6 +52,7 @@ class _Origin(msgspec.Struct, frozen=True):
     is_validation: bool
     source: Source
     media_folder: bytes | None  # See `FoundManifest`.
+    text_use: TextUse
 
 
 _Slices = list[tuple[ManifestSlice, _Origin]]  # those of one fragment
@@ -59,10 +61,11 @@ _Slices = list[tuple[ManifestSlice, _Origin]]  # those of one fragment
 def read(context: Context, sources: list[SourceFiles], *, limit: int | None) -> Rows:
     """Read the first `limit` rows, or all. Slices that an earlier build has read are not parsed again."""
     manifests = [manifest.location for files in sources for manifest in files.manifests]
+    text_use = TextUse.of(context.task.content_type, context.family.audio_window(), context.recipe.audio.sample_rate)
     with context.reporter.progress("Reading", None, "rows") as advance:
         slicer = Slicer(context, manifests, SLICE_ROWS, is_whole=limit is None)
         while True:
-            found = _read_all(context, slicer, _grouped(_slices(slicer, sources, limit)), advance)
+            found = _read_all(context, slicer, _grouped(_slices(slicer, sources, text_use, limit)), advance)
             if not found.lost:
                 break
             slicer.stream_instead(found.lost)
@@ -149,13 +152,16 @@ def _halves(trial: Job) -> list[Job]:
     return [Job(_try_rows, (slices, half)) for half in (rows[:middle], rows[middle:])] if middle else []
 
 
-def _slices(slicer: Slicer, sources: list[SourceFiles], limit: int | None) -> Iterator[tuple[ManifestSlice, _Origin]]:
+def _slices(
+    slicer: Slicer, sources: list[SourceFiles], text_use: TextUse, limit: int | None
+) -> Iterator[tuple[ManifestSlice, _Origin]]:
     rows_left = limit
     for source, manifest in ((files.source, manifest) for files in sources for manifest in files.manifests):
         location, most_rows = manifest.location, min(SLICE_ROWS, rows_left or SLICE_ROWS)
         media_folder = path_bytes(manifest.media_folder) if manifest.media_folder and not source.media_roots else None
         is_validation = manifest.split == "validation"
-        origin = _Origin(storable(location), path_bytes(parent_of(location)), is_validation, source, media_folder)
+        folder = path_bytes(parent_of(location))
+        origin = _Origin(storable(location), folder, is_validation, source, media_folder, text_use)
         for piece in slicer.slices(location, most_rows):
             if rows_left is not None:
                 if piece.slice.rows >= rows_left:
@@ -269,7 +275,8 @@ def _read_record(record: Record, origin: _Origin, inline: _Inline) -> list[dict[
         return [columns | {"reason": LeftOut.NOT_IN_SHARE}]
     columns["row"] = None if inline.addresses else _text_to_keep(record.text)  # Its text would be a copy of its media.
     try:
-        outputs = origin.source.rows_of(record)
+        readings = readings_of(record, origin.source.parse, origin.text_use)
+        outputs = [row for reading in readings for row in origin.source.rows_of(reading)]
     except RowError as error:
         return [columns | {"reason": error.reason, "message": error.message}]
     if len(outputs) > 1 and len(outputs) * len(record.text) > _KEPT_ROW_BYTES:  # Each of them would keep a copy of it.
@@ -284,6 +291,8 @@ def _parsed_columns(record: Record, origin: _Origin, inline: _Inline) -> dict[st
         settings, group = msgspec.structs.replace(settings, group_by=None), origin.source.name
     account = account_for(record, settings)
     columns: dict[str, Any] = {"unused_fields": account.unused_fields} | ({"id": account.id} if account.id else {})
+    if account.is_held_out:
+        columns["is_validation"] = 1
     if account.error is not None:
         columns["reason"], columns["message"] = account.error.reason, account.error.message
     elif account.parsed is not None:

@@ -66,6 +66,32 @@ def test_the_members_of_a_row_need_not_be_neighbours(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    "names", [["22.05"], ["22.05", "22.06", "23.05"], ["22", "22.05"], ["Mr. Fox", "v1.2.final", "v1.2.first"]]
+)
+def test_pairs_whose_names_have_dots_are_rows(tmp_path, names):
+    members = [(f"{name}.{ending}", name.encode()) for ending in ("jpg", "txt") for name in names]
+    expected = [{"id": name, "image": f"{name}.jpg", "text": name} for name in names]
+    assert rows_of(write_tar(tmp_path / "a.tar", members)) == expected
+
+
+def test_other_members_go_with_the_dotted_name_that_they_start_with(tmp_path):
+    members = [(name, b"1") for name in ("2.5.jpg", "2.5.txt", "2.5.cls", "2.6.jpg", "2.7.txt")]
+    assert rows_of(write_tar(tmp_path / "a.tar", members)) == [
+        {"id": "2.5", "image": "2.5.jpg", "text": "1", "cls": "1"},
+        {"id": "2.6", "image": "2.6.jpg"},
+        {"id": "2.7", "text": "1"},
+    ]
+
+
+@pytest.mark.parametrize(
+    "endings", [["0.jpg", "0.txt", "1.jpg", "1.txt", "json"], ["source.wav", "source.txt", "target.wav", "target.txt"]]
+)
+def test_labelled_members_stay_fields_of_one_row(tmp_path, endings):
+    samples = [{"__key__": key} | dict.fromkeys(endings, b"{}") for key in "ab"]
+    assert [row["id"] for row in rows_of(write_shard(tmp_path / "a.tar", samples))] == ["a", "b"]
+
+
 def test_old_paths_in_another_order_than_their_members_are_not_guessed_at(tmp_path):
     sample = {"__key__": "k", "1.jpg": b"", "2.jpg": b"", "json": {"images": ["old/2.jpg", "old/1.jpg"]}}
     assert rows_of(write_shard(tmp_path / "a.tar", [sample])) == ["media_ambiguous"]
