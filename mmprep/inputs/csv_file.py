@@ -8,18 +8,20 @@ from itertools import dropwhile
 from typing import Any
 
 from mmprep import jsonvalues, locations
-from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.codes import Reason
 from mmprep.errors import BuildError, RowError
 from mmprep.hashing import checksum, key_of
 from mmprep.inputs import records
 from mmprep.inputs.base import SLICE_BYTES, Bookmark, Input, OpenManifest, Place, Slice
-from mmprep.inputs.csv_header import Header, Line, is_a_header, read_header
+from mmprep.inputs.csv_header import Header, Line, read_header, starts_like_a_table
 from mmprep.inputs.csv_rows import CsvRow, CsvRows
-from mmprep.inputs.json_text import opening_text
+from mmprep.inputs.json_text import opening_text, starts_like_json
 from mmprep.inputs.marked_text import MARK_CHARACTERS, MarkedText
-from mmprep.inputs.records import TextRecord
+from mmprep.inputs.readings import TextUse, UndecidedRecord
+from mmprep.inputs.records import Record
 from mmprep.inputs.signatures import foreign_format
 from mmprep.manifest.cells import Cells, folded
+from mmprep.manifest.settings import ParseSettings
 from mmprep.units import counted
 
 _CLIPS = "clips"  # Common Voice keeps its audio in this folder, and its rows give the bare names.
@@ -27,7 +29,7 @@ _BLANK = " \t\r\n\x1a"
 
 
 @dataclass(frozen=True)
-class CsvRecord(TextRecord):
+class CsvRecord(UndecidedRecord):
     """Its text is its cells as a JSON object, or for a row with a `fault` what was read of it."""
 
     fault: str = ""
@@ -39,9 +41,12 @@ class CsvRecord(TextRecord):
             raise RowError(Reason.BAD_CSV, self.fault)
         cells = Cells(super().fields())
         cells.columns = self.columns
-        if self.doubt:
-            cells.warnings = (SampleWarning(WarningCode.LINES_JOINED, self.doubt),)
         return cells
+
+    def readings(self, settings: ParseSettings, use: TextUse) -> list[Record]:
+        if self.doubt and not settings.multiline_cells:
+            raise RowError(Reason.BAD_CSV, self.doubt, {"rows.multiline_cells": True})
+        return [self]
 
 
 @dataclass(frozen=True)
@@ -59,10 +64,10 @@ class Csv(Input):
 
     def recognises(self, manifest: OpenManifest) -> bool:
         start = opening_text(manifest)
-        if start.startswith(("{", "[")) or foreign_format(manifest):
+        if starts_like_json(start) or foreign_format(manifest):
             return False
         is_named_so = manifest.location.lower().removesuffix(".gz").endswith(self.suffixes)
-        return is_named_so or (is_a_header(start.splitlines()[0]) if start and "\n{" not in start else False)
+        return is_named_so or ("\n{" not in start and starts_like_a_table(start.splitlines()))
 
     def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
         return _slices(manifest, None, max_rows)

@@ -1,10 +1,10 @@
-"""The first row of a CSV file names its columns, and shows how the others are written."""
+"""The header of a CSV file names its columns, and shows how its rows are written. A title may stand above it."""
 
 import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice, takewhile
 
 from mmprep.errors import UsageError
 from mmprep.manifest import conversation
@@ -16,7 +16,9 @@ from mmprep.manifest.media_values import kind_by_suffix
 Line = tuple[int, str]  # its number, from 1, and its text with its line break
 
 _DELIMITERS = ",\t;|"
-_LINES_TO_LOOK_AT = 20
+_LINES_TO_LOOK_AT = 100
+_COMMENT = re.compile(r"\s*\"?(#+|//|%)\s*(?![,\t;|\"])")  # A column may be called "#".
+_NAME = re.compile(r"#|[^\W\d][\w.()/%-]*( [\w.()/%-]+){0,2}")
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _NUMBERED_IMAGE = re.compile(r"image\d{1,3}")
 _READ_NAMES = (
@@ -57,20 +59,92 @@ def is_a_header(line: str) -> bool:
     return any(sum(map(_is_read, cells_of(line, delimiter))) > 1 for delimiter in _DELIMITERS)
 
 
+def starts_like_a_table(lines: list[str]) -> bool:
+    """Say whether the first lines of a file that is not named like a table show that it is one, and no prose."""
+    filled = [line for line in lines[:_LINES_TO_LOOK_AT] if line.strip()]
+    if not filled:
+        return False
+    first = _cells(filled[0])
+    if len(first) > 1 and kind_by_suffix(first[0]) and " " not in first[0]:
+        return True  # It lacks its header, which `read_header` will say.
+    at = _header_among(filled)
+    is_plainly_so = at == 0 and ", " not in filled[0]
+    return is_a_header(filled[at]) and (is_plainly_so or (_is_list_of_names(filled[at]) and _fits_the_next(filled, at)))
+
+
 def read_header(lines: Iterator[Line], location: str) -> tuple[Header | None, Iterator[Line]]:
     """Return the header, or None for an empty file, and the lines after it. Raise `UsageError` if it is no header."""
-    filled = (line for line in lines if line[1].strip(f'{_DELIMITERS}" \r\n\x1a'))
-    number, text = next(filled, (0, ""))
-    if hint := _EXCELS_HINT.fullmatch(text):
-        number, text = next(filled, (0, ""))
-    if not text:
-        return None, lines
+    lines = dropwhile(lambda line: _is_empty(line[1]), lines)
     ahead = list(islice(lines, _LINES_TO_LOOK_AT))
+    filled = [line for line in ahead if not _is_empty(line[1])]
+    hint = _EXCELS_HINT.fullmatch(filled[0][1]) if filled else None
+    filled = filled[1:] if hint else filled
+    if not filled:
+        return None, lines
+    number, text = filled[_header_among([text for _, text in filled])]
+    text = _uncommented(text)  # NumPy writes its header as a comment.
     delimiter = hint[1] if hint and hint[1] in _DELIMITERS else _delimiter_of(text)
     written, place = cells_of(text, delimiter), f"{location}:{number}"
-    _refuse_what_is_no_header(text, written, ahead, place)
+    _refuse_what_is_no_header(text, written, [line for line in filled if line[0] > number], place)
     is_padded = len(written) > 1 and text.count(f"{delimiter} ") >= len(written) - 1
-    return Header(_names(written, place), delimiter, is_padded, '"' in text), chain(ahead, lines)
+    rest = dropwhile(lambda line: line[0] <= number, chain(ahead, lines))
+    return Header(_names(written, place), delimiter, is_padded, '"' in text), rest
+
+
+def _is_empty(line: str) -> bool:
+    return not line.strip(f'{_DELIMITERS}" \t\r\n\x1a')
+
+
+def _cells(line: str) -> list[str]:
+    """Return the cells that are not empty. A spreadsheet fills a title's line up with empty ones."""
+    return [cell.strip() for cell in cells_of(line, _delimiter_of(line)) if cell.strip()]
+
+
+def _header_among(lines: list[str]) -> int:
+    """Return the header's place among a file's first lines. No line that may be a row is passed over."""
+    before_media = list(takewhile(lambda line: _COMMENT.match(line) or not _names_media(line), lines))
+    plain = [at for at, line in enumerate(before_media) if not _COMMENT.match(line)]
+    for at in plain:
+        if is_a_header(lines[at]) and not _is_title_of_next(lines, at):
+            above = [lines[earlier] for earlier in plain if earlier < at]
+            return at if not above or _is_preamble(above, lines[at]) else plain[0]
+    comments = range(plain[0] if plain else len(before_media))
+    first_is_names = bool(plain) and _is_list_of_names(lines[plain[0]])
+    if comments and is_a_header(_uncommented(lines[comments[-1]])) and not first_is_names:
+        return comments[-1]
+    # No line names two fields that we read, so the header is the first with several cells, if those are names.
+    at = next((at for at in plain if len(_cells(lines[at])) > 1 or _is_read(lines[at].strip())), None)
+    if at is not None and _is_list_of_names(lines[at]) and _fits_the_next(lines, at):
+        return at
+    return plain[0] if plain else 0
+
+
+def _uncommented(line: str) -> str:
+    comment = _COMMENT.match(line)
+    return line[comment.end() :] if comment and '"' not in comment[0] else line
+
+
+def _names_media(line: str) -> bool:
+    return any(map(kind_by_suffix, _cells(line)))
+
+
+def _is_title_of_next(lines: list[str], at: int) -> bool:
+    """A title such as "Images, text, and their sources" names fields too."""
+    is_sentence = ", " in lines[at] and not all(map(_is_read, _cells(lines[at])))
+    return is_sentence and at + 1 < len(lines) and is_a_header(lines[at + 1]) and _is_list_of_names(lines[at + 1])
+
+
+def _is_preamble(above: list[str], header: str) -> bool:
+    """Say whether the lines above a header are no rows. The first is narrower than it, or is a lone sentence."""
+    delimiter = _delimiter_of(header)
+    filled_cells = sum(bool(cell.strip()) for cell in cells_of(above[0], delimiter))
+    return filled_cells < len(_cells(header)) or (len(above) == 1 and ", " in above[0])
+
+
+def _fits_the_next(lines: list[str], at: int) -> bool:
+    delimiter = _delimiter_of(lines[at])
+    width = len(cells_of(lines[at], delimiter))
+    return any(len(cells_of(line, delimiter)) == width for line in lines[at + 1 : at + 3])
 
 
 def _is_read(name: str) -> bool:
@@ -94,23 +168,17 @@ def _refuse_what_is_no_header(text: str, written: list[str], ahead: list[Line], 
             f"{place}: the file has no header: its first row is {shown}. "
             "Put a row above it that names the columns, such as path and text."
         )
-    if not is_a_header(text):
-        is_alone = len(filled) == 1 and not _is_read(filled[0])
-        below = next((number for number, line in ahead if is_a_header(line)), None)
-        if below is None and is_alone:
-            below = next((number for number, line in ahead if _is_list_of_names(line)), None)
-        if below is not None:
-            raise UsageError(
-                f"{place}: {shown} is a title or a comment above the header, which is on line {below}. "
-                "Remove the lines above the header."
-            )
+    if not is_a_header(text) and (below := next((number for number, line in ahead if is_a_header(line)), None)):
+        raise UsageError(
+            f"{place}: {shown} may be a part of the table, or a title above its header on line {below}. "
+            "Remove the lines above the header, or start each with #."
+        )
     if text.count('"') % 2:
         raise UsageError(f"{place}: the header has a stray quote, or a line break within a name. Remove that.")
 
 
 def _is_list_of_names(line: str) -> bool:
-    cells = cells_of(line, _delimiter_of(line))
-    return len(cells) > 1 and all(cell.strip().isidentifier() for cell in cells)
+    return all(_NAME.fullmatch(cell) and not kind_by_suffix(cell) for cell in _cells(line))
 
 
 def _names(written: list[str], place: str) -> tuple[str, ...]:

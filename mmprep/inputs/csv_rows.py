@@ -11,6 +11,8 @@ from mmprep.inputs.csv_header import Header, Line, cells_of
 from mmprep.manifest.media_values import kind_by_suffix
 
 _QUOTED_BY_A_WRITER = re.compile(r'"[^"]*(""[^"]*)+"')
+# Prose has a space after a comma, and a number has three digits after it.
+_DELIMITER_IN_TEXT = re.compile(r"[,;|] |(?<=\d),(?=\d{3}(?!\d))")
 _FIX = 'Put the whole cell in quotes, and write each quote within it twice: "a ""b"" c"'
 
 
@@ -18,7 +20,7 @@ class CsvRow(NamedTuple):
     line: int  # on which it starts
     cells: list[str]
     fault: str = ""  # why it is rejected; its one cell is then its text
-    doubt: str = ""  # why it gets a warning
+    doubt: str = ""  # why it may be several rows
 
 
 class CsvRows:
@@ -60,14 +62,28 @@ class CsvRows:
             cells = next(csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.is_padded, strict=True))
         except csv.Error:
             return self._row_with_stray_quote(number, taken)
-        filled = [text for text in taken if text.strip()]
-        if len(filled) > 1 and all(len(self._split(text)) == len(header.names) > 1 for text in filled):
+        if len(taken) > 1 and self._may_be_rows([text for text in taken if text.strip()]):
             doubt = (
-                f"a quoted cell spans lines {number} to {number + len(taken) - 1}, each of which has as many cells "
-                "as the header; if they are rows of their own, remove the stray quotes"
+                f"a quoted cell spans lines {number} to {number + len(taken) - 1}, each of which looks like a row. "
+                "If they are rows of their own, remove the stray quotes."
             )
             return CsvRow(number, cells, doubt=doubt)
         return CsvRow(number, cells)
+
+    def _may_be_rows(self, lines: list[str]) -> bool:
+        """Say whether two stray quotes may have joined these lines: each has the header's cells, and not by chance."""
+        width = len(self._header.names)
+        return (
+            width > 1 and all(len(self._split(text)) == width for text in lines) and any(map(self._is_row, lines[1:]))
+        )
+
+    def _is_row(self, text: str) -> bool:
+        cells = self._split(text.rstrip('"\r\n'))
+        is_prose = not self._header.is_padded and self._header.delimiter not in _DELIMITER_IN_TEXT.sub("", text)
+        is_indented = text[0].isspace()
+        is_within_brackets = sum(map(cells[0].count, "([{")) > sum(map(cells[0].count, ")]}"))
+        ends_in_delimiter = not any(cells[1:])  # as a line of a poem, a letter or a program does
+        return not (is_prose or is_indented or is_within_brackets or ends_in_delimiter)
 
     def _lines_of_one_row(self, number: int, taken: list[str]) -> Iterator[str]:
         """Yield the first line, and more while the csv module asks for them, but none that is a row of its own."""
@@ -100,8 +116,8 @@ class CsvRows:
             self._put_back = following = self._next_line()
             if following and not self._starts_a_row(following[1], self._media_columns(first)):
                 raise self._lost(number)
-        if self._header.delimiter == "\t" and not self._header.is_quoted:
-            return CsvRow(number, self._split(first))  # Many programs write TSV with no quoting.
+        if self._header.delimiter in "\t|" and not self._header.is_quoted:
+            return CsvRow(number, self._split(first))  # Many programs write these with no quoting.
         return CsvRow(number, [first], fault=f"a quote is not closed, or text follows it. {_FIX}.")
 
     def _lost(self, number: int) -> BuildError:

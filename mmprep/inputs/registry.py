@@ -10,8 +10,8 @@ INPUTS: Registry[Input] = Registry(
         "webdataset": "mmprep.inputs.webdataset:WEBDATASET",
         "parquet": "mmprep.inputs.parquet:PARQUET",
         "arrow": "mmprep.inputs.arrow:ARROW",
-        "json": "mmprep.inputs.json_array:JSON",
         "csv": "mmprep.inputs.csv_file:CSV",
+        "json": "mmprep.inputs.json_array:JSON",
         "jsonl": "mmprep.inputs.jsonl:JSONL",  # It recognises everything, so it stays last.
     },
 )

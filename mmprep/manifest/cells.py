@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mmprep.codes import SampleWarning
 from mmprep.manifest.values import as_json
 
 _LIST_OR_OBJECT = re.compile(r"\s*(\[.*\]|\{.*\})\s*", re.DOTALL)
@@ -21,10 +20,10 @@ _JSON_CELLS = {
 
 
 class Cells(dict[str, Any]):
-    """These are the fields of a row of a CSV file, with the doubts that its reader had."""
+    """These are the fields of a row of a CSV file."""
 
     columns: tuple[str, ...] = ()  # also those whose cells are empty
-    warnings: tuple[SampleWarning, ...] = ()
+    warnings = ()
 
     def key_for(self, name: str) -> str:
         """Return the key that a recipe means by a name, which may be the header in another spelling."""

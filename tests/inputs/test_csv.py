@@ -9,8 +9,10 @@ import random
 import fsspec
 import pytest
 
+from mmprep.deciding import settings_in
 from mmprep.errors import MmprepError, RowError
 from mmprep.inputs.reading import read_records, slices_of
+from mmprep.inputs.readings import TextUse, readings_of
 from mmprep.manifest.settings import ParseSettings
 from mmprep.recipe.loading import load_recipe
 from mmprep.report.reference import Comparison
@@ -80,6 +82,36 @@ def test_every_way_to_save_it_gives_the_same_rows(saved, content):
     assert list(by_line(saved(content)).values()) == ROWS
 
 
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize(
+    "above",
+    [
+        "Foxes\n\n",
+        "Foxes, 2024,\n",
+        "[Draft] Foxes,,\nExported by,Ann\n,,\n",
+        "# columns: id, file_name, text\n# such as 1, a.png, Fox\n",
+        "Images, text, and their sources\n",
+        '"The ""fox"" set"\n',
+    ],
+)
+def test_a_title_or_comments_above_the_header_are_passed_over(saved, above, delimiter):
+    found = by_line(saved(above + written(delimiter=delimiter)))
+    assert list(found.values()) == ROWS and min(found) == above.count("\n") + 2
+
+
+@pytest.mark.parametrize(
+    ("content", "row"),
+    [
+        ("Foxes\nbild,wort\na.png,Fox\n", {"bild": "a.png", "wort": "Fox"}),
+        ("# image,text\na.png,Fox\n", {"image": "a.png", "text": "Fox"}),
+        ("#,image,text\n1,a.png,Fox\n", {"#": "1", "image": "a.png", "text": "Fox"}),
+        ("# Foxes\ntext\nA fox\n", {"text": "A fox"}),
+    ],
+)
+def test_a_header_is_found_whatever_its_names(saved, content, row):
+    assert list(by_line(saved(content)).values()) == [row]
+
+
 def test_the_content_shows_a_csv_file_under_another_name_and_in_object_storage(saved):
     assert list(by_line(saved(written(), "rows.txt")).values()) == ROWS
     fsspec.filesystem("memory").pipe("/csv-test/a.csv", written().encode())
@@ -98,9 +130,9 @@ def test_any_text_comes_back_as_it_was_written(saved, delimiter):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("Foxes\n\n" + written(), r"a.csv:1: 'Foxes' is a title .* on line 3"),
-        ("Foxes, 2024,\n" + written(), "above the header"),
-        ("Foxes\nbild,wort\na.png,Fox\n", "above the header"),
+        ("a.png,A fox\nimage,text\nb.png,A dog\n", "a.csv:1: .* may be a part of the table"),
+        ("Why?,So.\nquestion,answer\nWho?,Me.\n", "may be a part of the table"),
+        ("kind,other\nimage,text\n", "may be a part of the table"),
         ("a.png,A fox\nb.png,A dog\n", "has no header"),
         ("image,Text,text\n", '"text" twice, in columns 2 and 3'),
         ('question,answer\nA,"b\nC,d\nE,f\n', "a.csv:2: a quote is not closed"),
@@ -124,9 +156,36 @@ def test_a_bad_row_costs_only_itself_and_has_its_true_line(saved):
     }
 
 
-def test_two_stray_quotes_that_make_valid_csv_are_not_passed_in_silence(saved):
-    (found,) = accounts(saved('question,answer\nA,"b\nC,d\nE,5"\n'))
-    assert [warning.code for warning in found.parsed.warnings] == ["lines_joined"]
+def decided(path, **settings):
+    recipe = load_recipe(name=None, assignments=[f"{key}={json.dumps(value)}" for key, value in settings.items()])
+    (record,) = read_records(path)
+    return [row.fields() for row in readings_of(record, ParseSettings.of(recipe), TextUse())]
+
+
+def test_two_stray_quotes_that_make_valid_csv_are_a_reject_until_a_setting_decides(saved):
+    content = 'question,answer\nA,"b\nC,d\nE,5"\n'
+    with pytest.raises(RowError, match="spans lines 2 to 4") as reject:
+        decided(saved(content))
+    assert decided(saved(content), **settings_in(reject.value.message)) == list(csv.DictReader(io.StringIO(content)))
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "Ann: Hello\nBen: Well, hello\nAnn: Yes, you",
+        "It rained\nand then, it stopped; we left",
+        "def f():\n    return 1,2",
+        "def f():\n\treturn 1",
+        "x = 1\nprint(x,2)",
+        "int main()\nreturn 0;",
+        "The price\nis 1,000 euros",
+        "Roses\nare red,",
+    ],
+)
+def test_an_ordinary_cell_of_several_lines_needs_no_setting(saved, answer, delimiter):
+    rows = [{"question": "Why", "answer": answer}]
+    assert decided(saved(written(rows, delimiter=delimiter))) == rows
 
 
 def test_common_voice_has_no_quoting_and_its_audio_under_clips(saved, tmp_path):
