@@ -14,8 +14,8 @@ from mmprep.inputs import listing
 from mmprep.inputs.base import OpenManifest, Slice
 from mmprep.inputs.records import Record
 from mmprep.inputs.registry import INPUTS
-from mmprep.inputs.stamps import Stamp
 from mmprep.inputs.watching import open_watched, reading_errors
+from mmprep.stamps import Stamp
 
 SLICE_ROWS = 4096
 _GZIP_SIGNATURE = b"\x1f\x8b"

@@ -37,10 +37,10 @@ from mmprep.tasks.parsing import account_for
 from mmprep.work.context import ALGORITHMS, Context
 from mmprep.work.integrity import intact_work_files, open_memo
 from mmprep.work.rows import KEPT_COLUMNS, ROWS, Rows
+from mmprep.work.sides import text_split_point, video_behind_frames
 from mmprep.work.slices import Slicer
 
 _KEPT_ROW_BYTES = 1 << 20
-_TRANSIENT_REASONS = (Reason.WORKER_CRASH, Reason.TRANSFORM_ERROR)
 _ESCAPE = re.compile(r"\\(?:(/)|.)")  # pandas and PHP escape every slash, which would hide a URL
 
 
@@ -110,7 +110,9 @@ def _read_all(context: Context, slicer: Slicer, groups: Iterator[_Slices], advan
             found.content.update(key_of(stamps))
             key = key_of(ALGORITHMS["read"], origins, stamps, [piece.container for piece, _ in slices])
             name, count = memo.get(key), sum(piece.slice.rows for piece, _ in slices)
-            if name and intact_inline.issuperset(_inline_files(folder, name)):
+            # A transform may import or read anything, so it always runs. The same rows then get the same file.
+            is_transformed = any(origin.source.transform for origin in origins)
+            if name and not is_transformed and intact_inline.issuperset(_inline_files(folder, name)):
                 add(number, name, count)
             elif not found.lost & manifests.keys():
                 try:
@@ -235,7 +237,7 @@ def _read_fragment(folder: Folder, prefix: str, slices: _Slices, killers: dict[i
                 rows += _read_record(record, origin, inline)
     except SliceLost:
         return None
-    if any(row.get("reason") in _TRANSIENT_REASONS for row in rows):
+    if killers:
         prefix = Memo(folder, "rows").prefix(key_of(prefix))  # No build looks under this key, so the next tries again.
     # The inline media's file is named by its content, so only now can the rows name it.
     metadata = {"inline": write_bytes(folder, "work/inline/", inline.copies, ".bin")} if inline.copies else {}
@@ -272,7 +274,9 @@ def _read_record(record: Record, origin: _Origin, inline: _Inline) -> list[dict[
     inline.entries = record.entries if isinstance(record, ArchiveRecord) else {}
     columns = _identity(record, origin) | {"row_hash": row_hash(record.text)}
     if not origin.source.is_in_share(record):
-        return [columns | {"reason": LeftOut.NOT_IN_SHARE}]
+        if not origin.source.may_hold_out(record, is_in_validation_file=origin.is_validation):
+            return [columns | {"reason": LeftOut.NOT_IN_SHARE}]
+        columns["is_outside_share"] = 1
     columns["row"] = None if inline.addresses else _text_to_keep(record.text)  # Its text would be a copy of its media.
     try:
         readings = readings_of(record, origin.source.parse, origin.text_use)
@@ -281,11 +285,11 @@ def _read_record(record: Record, origin: _Origin, inline: _Inline) -> list[dict[
         return [columns | {"reason": error.reason, "message": error.message}]
     if len(outputs) > 1 and len(outputs) * len(record.text) > _KEPT_ROW_BYTES:  # Each of them would keep a copy of it.
         columns["row"] = None
-    rows = [columns | _parsed_columns(each, origin, inline) | {"output": n} for n, each in enumerate(outputs)]
+    rows = [columns | _parsed_columns(record, each, origin, inline) | {"output": n} for n, each in enumerate(outputs)]
     return rows or [columns | {"reason": LeftOut.FILTERED, "row": None}]
 
 
-def _parsed_columns(record: Record, origin: _Origin, inline: _Inline) -> dict[str, Any]:
+def _parsed_columns(written: Record, record: Record, origin: _Origin, inline: _Inline) -> dict[str, Any]:
     settings, group = origin.source.parse, None
     if origin.source.is_group_of(record):
         settings, group = msgspec.structs.replace(settings, group_by=None), origin.source.name
@@ -298,6 +302,11 @@ def _parsed_columns(record: Record, origin: _Origin, inline: _Inline) -> dict[st
     elif account.parsed is not None:
         columns["group"], columns["extras"] = group or account.group, jsonvalues.dumps(account.extras)
         columns["mentions"] = _take_sources(account.parsed, origin, inline)
+        if origin.source.is_split and not account.parsed.media:
+            columns["split_point"] = text_split_point(written, record, settings.fields, account.parsed)
+        elif origin.source.is_split and (with_video := video_behind_frames(record, settings, account.parsed)):
+            columns["split_mention"] = len(columns["mentions"])
+            columns["mentions"] += _take_sources(with_video, origin, inline)
         columns["assumed"], account.parsed.assumed = account.parsed.assumed, []
         columns["parsed"] = msgspec.msgpack.encode(account.parsed)
     return columns

@@ -15,9 +15,9 @@ from mmprep.hashing import checksum, key_of
 from mmprep.inputs.base import SLICE_BYTES, Place, Slice
 from mmprep.inputs.reading import ManifestSlice, SliceLost, placed_slices, slices_of
 from mmprep.inputs.registry import INPUTS
-from mmprep.inputs.stamps import Stamp, stamp_of, wait_for_next_tick
 from mmprep.inputs.watching import manifest_changed
 from mmprep.locations import is_local, path_bytes
+from mmprep.stamps import Stamp, stamp_of, wait_for_next_tick
 from mmprep.store.tables import intact_files
 from mmprep.work.context import ALGORITHMS, Context
 
