@@ -16,6 +16,7 @@ from mmprep.build.tokenizer_export import tokenizer_export
 from mmprep.errors import Terminated, TooManyRejects, UsageError
 from mmprep.executors.base import Executor
 from mmprep.hashing import checksum, key_of
+from mmprep.locations import storable
 from mmprep.recipe.loading import as_table
 from mmprep.reporter import Reporter
 from mmprep.stages.bucket import bucket
@@ -34,7 +35,7 @@ from mmprep.store.version import Version
 from mmprep.store.warnings import warning_examples
 from mmprep.text.settings import TokenSettings
 from mmprep.work.context import ALGORITHMS, Context
-from mmprep.work.excluding import exclude
+from mmprep.work.excluding import exclude, keep_shares
 from mmprep.work.files import Files
 from mmprep.work.items import Items, source_bytes
 from mmprep.work.ledger import Ledger
@@ -134,6 +135,7 @@ class _Run:
 
             rows = self._read()
             with probe(context, rows, search) as files:
+                rows = keep_shares(context, rows, files)
                 ledger = Ledger(plan(context, rows, files, token_settings() if divides else None))
                 self._hashes |= {"the manifest": rows.content_hash, "the set of media files": files.content_hash}
                 try:
@@ -178,7 +180,8 @@ class _Run:
         if items is None:
             self._estimate(files, ledger, tokens, samples)
         elif until == "pack":
-            guards.refuse_loss(self._options, self._previous, len(samples), count_left_out(ledger))
+            excluded = self._known.excluded_samples(ledger)
+            guards.refuse_loss(self._options, self._previous, len(samples), count_left_out(ledger), excluded)
             results = Results(ledger, items, tokens, samples)
             is_limited = self._options.limit is not None
             version = publish_packs(context, settings, token_settings, results, self._previous, is_limited=is_limited)
@@ -240,6 +243,7 @@ class _Run:
         else:
             folder.delete(REJECTS_FILE)
         now = history.LastBuild(
+            location=storable(folder.location),
             recipe_as_given=as_table(self._settings.given),
             checkpoint_folders=self._settings.checkpoint_folders,
             commits=self._settings.commits,
