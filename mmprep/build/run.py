@@ -134,6 +134,7 @@ class _Run:
                 return TokenSettings.of(context.recipe, context.family, wait_for_tokenizer(), template)
 
             rows = self._read()
+            self._check_contents(rows)
             with probe(context, rows, search) as files:
                 rows = keep_shares(context, rows, files)
                 ledger = Ledger(plan(context, rows, files, token_settings() if divides else None))
@@ -156,6 +157,14 @@ class _Run:
         self._hashes["the list of rows.exclude"] = key_of(sorted(exclusions.line_of_entry)).hex()
         self._summary.exclude_unmatched, self._summary.exclude_several = matches.unmatched, matches.several
         return rows
+
+    def _check_contents(self, rows: Rows) -> None:
+        task = self._context.task
+        encoded = (each for fragment in rows.table for each in fragment["parsed"].drop_null().to_pylist())
+        try:
+            task.check_contents((task.decode_parsed(each).content for each in encoded), self._context.recipe)
+        except UsageError as error:
+            guards.stop_or_warn(error, self._options, self._context.reporter)
 
     def _check_rejects(self, ledger: Ledger, *, is_last_check: bool = False) -> None:
         if self._options.dry_run and ledger.is_accepted.any() and not is_last_check:

@@ -80,11 +80,7 @@ class Turn(Struct, omit_defaults=True):
 
 
 class Conversation(Struct, omit_defaults=True):
-    """This is the content of a chat sample.
-
-    The hash of its encoding decides the split of a row without media. So a new field needs a default that says
-    "absent", and no field here or in `Turn` may be renamed or moved, or rows would change sides.
-    """
+    """This is the content of a chat sample."""
 
     turns: list[Turn] = []
     tools: str = ""  # JSON
@@ -94,6 +90,7 @@ class Conversation(Struct, omit_defaults=True):
     # These two are set when the tags are filled.
     outlines: list[Outline] = []
     needed_tokens: tuple[str, ...] = ()
+    is_transcript: bool = False  # whether its answer is what is said in its one audio item
 
 
 class Pair(Struct, omit_defaults=True):
@@ -106,7 +103,7 @@ class Pair(Struct, omit_defaults=True):
 
 
 class Document(Struct):
-    """This is the content of a row for pre-training. As for a `Conversation`, its encoding may decide its split."""
+    """This is the content of a row for pre-training. Its encoding may decide its split."""
 
     parts: list[str | int]  # text, or the number of one of the row's media
 

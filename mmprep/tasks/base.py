@@ -1,7 +1,7 @@
 """This is the interface of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
@@ -100,6 +100,9 @@ class Task(ABC, Generic[Content]):
     @abstractmethod
     def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Content]:
         """Read a row, or raise `RowError`. The fields that are not taken from it become its extras."""
+
+    def check_contents(self, contents: Iterator[Content], recipe: Recipe) -> None:
+        """Raise `UsageError` if a setting is missing for all the rows that were parsed. They are decoded on demand."""
 
     def plan(
         self, content: Content, media: list[Probed], family: Family, settings: PlanSettings
