@@ -26,7 +26,16 @@ class TextRecord:
     text: str
 
     def fields(self) -> dict[str, Any]:
-        """Return the row's fields, or raise `RowError`."""
+        """Return the row's fields, or raise `RowError`. A bare list of turns is a conversation."""
+        value = self.json_value()
+        if isinstance(value, dict):
+            return value
+        if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
+            return {"messages": value}
+        fix = "Write each row as a JSON object or as a list of turns, or convert it with --transform"
+        raise RowError(Reason.UNKNOWN_SHAPE, f"the row is {kind_of(value)}. {fix}.")
+
+    def json_value(self) -> Any:
         if self.text == TOO_LONG:
             raise _too_long()
         return _checked(_parsed(self.text), self.text)
@@ -74,6 +83,11 @@ class BrokenRecord:
 Record = TextRecord | ValueRecord | BrokenRecord
 
 
+def as_written(record: Record) -> Any:
+    """Return the row as its file has it, which in JSON may be any value. Raise `RowError` if it cannot be read."""
+    return record.json_value() if type(record) is TextRecord else record.fields()
+
+
 def record_like(record: Record, values: dict[str, Any]) -> Record:
     """Return a record of the same kind, since a null means something in JSON and nothing in a table."""
     if isinstance(record, ValueRecord):
@@ -115,7 +129,7 @@ def _parsed(text: str) -> Any:
         raise RowError(Reason.BAD_JSON, "a number has thousands of digits. Write it as a string.") from None
 
 
-def _checked(value: Any, text: str) -> dict[str, Any]:
+def _checked(value: Any, text: str) -> Any:
     """Return a row that the later stages can store. A look at its text spares most rows the walk over their values."""
     may_be_deep = text.count("[") + text.count("{") > MAX_NESTING
     if may_be_deep and is_too_deep(value):
@@ -126,6 +140,4 @@ def _checked(value: Any, text: str) -> dict[str, Any]:
             jsonvalues.dumps(value).encode()
         except UnicodeError:
             raise _not_text() from None
-    if not isinstance(value, dict):
-        raise RowError(Reason.UNKNOWN_SHAPE, f"the row is {kind_of(value)}. Write each row as a JSON object.")
     return value

@@ -1,12 +1,18 @@
 """A transform makes any number of rows of each row, and runs only when it is named."""
 
 import json
+import os
+import py_compile
 
 import pytest
+from transformers import AutoTokenizer
 
+import mmprep
 from mmprep.errors import RowError, UsageError
+from mmprep.executors.local import LocalExecutor
 from mmprep.inputs.records import TextRecord
 from mmprep.inputs.transform import read_transform, transformed
+from mmprep.report.reference import Comparison
 from tests.support.building import run_json
 from tests.support.rows import chat
 
@@ -19,9 +25,9 @@ def to_chat(row):
 """
 
 
-def outputs(tmp_path, code):
+def outputs(tmp_path, code, row='{"a": 1}'):
     (tmp_path / "convert.py").write_text(code)
-    records = transformed(TextRecord(1, '{"a": 1}'), read_transform(f"{tmp_path}/convert.py:f"))
+    records = transformed(TextRecord(1, row), read_transform(f"{tmp_path}/convert.py:f"))
     return [json.loads(record.text) for record in records]
 
 
@@ -63,7 +69,8 @@ def test_a_build_with_a_transform_and_its_reruns(build, tmp_path):
     ours = build(rows, transform=name, max_rejects=0.0)
     assert (build.last.rows, build.last.samples, build.last.left_out) == (31, 2, {"filtered": 30})
     assert all(ours.sample(number)["labels"].equal(plain.sample(number)["labels"]) for number in (0, 1))
-    assert build.summary(transform=name).rows_read == 0
+    rerun = build.summary(transform=name)
+    assert (rerun.samples_tokenized, rerun.packs_written) == (0, 0)
     findings = run_json("verify", build.out, "--reference", 2, "--transform", name)["reference"]
     assert [finding["verdict"] for finding in findings] == ["same", "same"]
 
@@ -76,4 +83,48 @@ def test_a_build_with_a_transform_and_its_reruns(build, tmp_path):
     summary = build.summary(transform=name)
     assert summary.rejects == {"transform_error": 30} and "the transform changed" in summary.changes
     assert "train.jsonl:2: to_chat raised KeyError at convert.py:7" in summary.examples["transform_error"]
-    assert build.summary(transform=name).rows_read == 31  # An exception may have had a passing cause.
+
+
+@pytest.mark.parametrize("row", ['[{"role": "user"}]', '["Hi", "Hello"]', '"text"', "3", "null"])
+def test_a_transform_gets_any_json_value(row, tmp_path):
+    assert outputs(tmp_path, "def f(row): return {'got': row}", row) == [{"got": json.loads(row)}]
+
+
+def test_a_list_of_turns_is_one_row(tmp_path):
+    row = chat("Hi", "Hello")
+    assert outputs(tmp_path, "def f(turns): return turns", json.dumps(row["messages"])) == [row]
+    assert outputs(tmp_path, "def f(turns): return [turns] * 2", json.dumps(row["messages"])) == [row] * 2
+
+
+def test_bare_lists_of_turns_are_conversations(build, tmp_path):
+    rows = [chat("A?", "a", "B?", "b"), chat("C?", "c")]
+    plain = build(rows, out=tmp_path / "plain")
+    build.manifest.write_text("\n".join([*(json.dumps(row["messages"]) for row in rows), "[1, 2]"]))
+    bare = build()
+    assert all(bare.sample(number)["labels"].equal(plain.sample(number)["labels"]) for number in (0, 1))
+    assert "--transform" in build.last.examples["unknown_shape"]
+    findings = Comparison(str(build.out), model=None, recipe_template=False).check(2)
+    assert [finding.verdict for finding in findings] == ["same", "same"]
+
+
+def test_what_a_transform_imports_and_reads_is_seen(build, tmp_path):
+    (tmp_path / "convert.py").write_text("""
+import pathlib
+def f(row):
+    from rules.words import WORD
+    return {"question": "Which?", "answer": WORD + pathlib.Path(__file__).with_name("end.txt").read_text()}
+""")
+    (tmp_path / "rules").mkdir()
+    module, fingerprints = tmp_path / "rules/words.py", []
+    for word, end in [("old", "."), ("new", "."), ("new", "!"), ("new", "!")]:
+        module.write_text(f"WORD = {word!r}")
+        os.utime(module, (5, 5))
+        if word == "old":  # Python takes this bytecode for that of any source of the same size and time.
+            py_compile.compile(str(module), invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+        (tmp_path / "end.txt").write_text(end)
+        build.executor = LocalExecutor(1)  # Each command starts its own workers.
+        fingerprints.append(build([{}], transform=f"{tmp_path}/convert.py:f").fingerprint)
+        assert f"{word}{end}" in AutoTokenizer.from_pretrained(build.checkpoint("qwen3_vl")).decode(
+            mmprep.PackedDataset(build.out).sample(0)["input_ids"][0]
+        )
+    assert fingerprints[2] == fingerprints[3] and build.last.packs_written == 0
