@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from mmprep.errors import UsageError
@@ -10,12 +10,30 @@ from mmprep.locations import absolute, is_local, open_location, parent_of, stora
 
 _MAX_BYTES = 1 << 26
 _PLACE = re.compile(r"(.+):([0-9]{1,18})")
+_BULLET = re.compile(r"[-*•]\s+")
+# Within a line: a text in quotes, the start of a comment, or else a bare text up to a separator or a comment.
+_PIECE = re.compile(
+    r"""["“](?P<double>[^"”]*)["”]|['‘`](?P<single>[^'’`]*)['’`]|(?P<comment>\#|//)"""
+    r"""|(?P<bare>[^\s,;\[\]](?:(?!\s+(?:\#|//))[^\t,;\]])*)"""
+)
 
 
 @dataclass(frozen=True)
 class Exclusions:
     path: str
     line_of_entry: dict[str, int]  # where each entry first stands in the file
+
+    def loose_lines(self) -> list[str]:
+        """Return the lines that are written with more than an entry, unless a row has just such an id."""
+        return [line for line in self.line_of_entry if entries_in(line) != [line]]
+
+    def read_loosely(self, literal: Collection[str]) -> "Exclusions":
+        """Return the entries without the quotes, commas and comments around them. `literal` lines stay as they are."""
+        line_of_entry: dict[str, int] = {}
+        for line, number in self.line_of_entry.items():
+            for entry in [line] if line in literal else entries_in(line):
+                line_of_entry.setdefault(entry, number)
+        return Exclusions(self.path, line_of_entry)
 
     def describe(self, entry: str) -> str:
         return f"{storable(self.path)}:{self.line_of_entry[entry]}: {entry}"
@@ -44,6 +62,21 @@ class Exclusions:
             return exact
         paths = {absolute(name), absolute(os.path.join(parent_of(self.path), name))} if is_local(name) else set()
         return [each for each in manifests if absolute(each) in paths or absolute(each).endswith(f"/{name}")]
+
+
+def entries_in(line: str) -> list[str]:
+    """Return the entries of a line as people type one: `- "a1", a2  # blurry` has a1 and a2."""
+    entries = []
+    for piece in _PIECE.finditer(line, bullet.end() if (bullet := _BULLET.match(line)) else 0):
+        if piece["comment"]:
+            break
+        entries.append((piece["double"] or piece["single"] or piece["bare"] or "").strip())
+    return list(filter(None, entries))
+
+
+def file_named_by(entry: str) -> str | None:
+    """Return the FILE of an entry that is written as FILE:LINE."""
+    return found[1] if (found := _PLACE.fullmatch(entry)) else None
 
 
 def is_entry(text: str) -> bool:

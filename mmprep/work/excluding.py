@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,7 @@ from mmprep.store.schemas import TEXT
 from mmprep.store.tables import FragmentedTable, read_table, to_numpy, write_table
 from mmprep.work.context import Context
 from mmprep.work.files import Files
+from mmprep.work.near_misses import refuse_near_misses
 from mmprep.work.rows import KEPT_COLUMNS, ROWS, Rows
 from mmprep.work.sides import sides_of
 
@@ -29,14 +30,27 @@ from mmprep.work.sides import sides_of
 class Matches:
     """These are the entries that may not do what the user meant, each with its place in the list."""
 
-    unmatched: list[str] = field(default_factory=list)
-    several: list[str] = field(default_factory=list)  # ids that more than one row has
+    unmatched: list[str]
+    several: list[str]  # ids that more than one row has
 
 
 def exclude(context: Context, rows: Rows, exclusions: Exclusions) -> tuple[Rows, Matches]:
     """Leave out the listed rows, before any of their media is looked for."""
+    exclusions = exclusions.read_loosely(_literal_lines(rows, exclusions))
     matcher = _Matcher(exclusions, rows.manifests)
-    return _marked(context, rows, map(matcher.listed, rows.table), LeftOut.EXCLUDED), matcher.matches()
+    marked = _marked(context, rows, map(matcher.listed, rows.table), LeftOut.EXCLUDED)
+    if unmatched := matcher.unmatched():
+        refuse_near_misses(exclusions, unmatched, marked)
+    return marked, Matches(list(map(exclusions.describe, unmatched)), matcher.several())
+
+
+def _literal_lines(rows: Rows, exclusions: Exclusions) -> set[str]:
+    """Return the lines that name a row just as they stand, though they seem to have quotes, commas or a comment."""
+    if not (loose := exclusions.loose_lines()):
+        return set()
+    lines = pa.array(loose, TEXT)
+    ids = {each for table in rows.table for each in table["id"].filter(pc.is_in(table["id"], lines)).to_pylist()}
+    return ids | exclusions.places(rows.manifests).keys()
 
 
 def keep_shares(context: Context, rows: Rows, files: Files) -> Rows:
@@ -98,14 +112,18 @@ class _Matcher:
             is_listed |= is_at_place
         return is_listed
 
-    def matches(self) -> Matches:
-        matches = Matches()
-        for entry in self._exclusions.line_of_entry:
-            if (count := self._rows_of_id[entry]) > 1:
-                matches.several.append(f"{self._exclusions.describe(entry)} is the id of {count:,} rows")
-            elif not count and self._places.get(entry) not in self._found_places:
-                matches.unmatched.append(self._exclusions.describe(entry))
-        return matches
+    def unmatched(self) -> list[str]:
+        return [
+            entry
+            for entry in self._exclusions.line_of_entry
+            if not self._rows_of_id[entry] and self._places.get(entry) not in self._found_places
+        ]
+
+    def several(self) -> list[str]:
+        counts = ((entry, self._rows_of_id[entry]) for entry in self._exclusions.line_of_entry)
+        return [
+            f"{self._exclusions.describe(entry)} is the id of {count:,} rows" for entry, count in counts if count > 1
+        ]
 
 
 # What follows runs in a worker.

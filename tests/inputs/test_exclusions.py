@@ -79,3 +79,52 @@ def test_an_entry_that_is_one_rows_place_and_anothers_id_is_refused(build, tmp_p
     listed.write_text(f"{build.manifest}:1")
     build(rows, rows__exclude=str(listed))
     assert ids(build.out) == ["b"]
+
+
+TYPED = """\
+a1  # blurry
+"a2"
+a3,
+'a4', a5;a6\t// two more
+- a7
+["a8", "a9"]
+"train.jsonl:10",  # by its line
+#a11
+a12, really
+"""
+
+
+def test_a_list_is_read_as_people_type_it(build, tmp_path):
+    names = [*(f"a{number}" for number in range(1, 13)), "a12, really", "really"]
+    (listed := tmp_path / "bad.txt").write_text(TYPED)
+    summary = build.summary([chat("q", name, id=name) for name in names], rows__exclude=str(listed))
+    assert ids(build.out) == ["a11", "a12", "really"] and not summary.exclude_unmatched
+
+
+NAMED = [chat("q", "a", id=name) for name in ("clip-0042", "clip-0043", 7, "né", "1-23", "a1", "videos/dog.mp4")]
+
+
+@pytest.mark.parametrize(
+    ("entry", "fix"),
+    [
+        *((entry, "clip-0042") for entry in ("Clip_0042", "clip-42", "clp-0042", "cilp-0042", "in/clip-0042.mp4")),
+        *((entry, "a1") for entry in ("A1", "a1 blurry", "a1#blurry", "id: a1", "a1\u200b", '"a1', "a1.")),
+        *((entry, "7") for entry in ("7.0", "007")),
+        *((entry, ".*train.jsonl:LINE") for entry in ("train:2", "train.json:2", "train.jsonl: 2", "train.jsonl:2-4")),
+        ("ne\u0301", "né"),
+        ("dog", "videos/dog.mp4"),
+        ("cat.png", "that row's id, pictured"),
+    ],
+)
+def test_an_entry_that_nearly_matches_a_row_stops_the_build(entry, fix, build, tmp_path):
+    (listed := tmp_path / "bad.txt").write_text(entry)
+    with pytest.raises(UsageError, match=f"bad.txt:1: .* matches no row, but .* Write {fix},"):
+        build([*NAMED, image_row("pictures/cat.png", id="pictured")], rows__exclude=str(listed))
+    assert not (build.out / "dataset.json").exists()
+
+
+def test_entries_whose_rows_are_gone_do_not_stop_the_build(build, tmp_path):
+    gone = ["clip-0044", "clip-1042", "b1", "8", "12-3", "old.jsonl:7", "train.jsonl:70", "Clip_0043"]
+    (listed := tmp_path / "bad.txt").write_text("\n".join([*gone, "clip-0043"]))
+    summary = build.summary(NAMED, rows__exclude=str(listed))
+    assert summary.published and len(summary.exclude_unmatched) == len(gone)
