@@ -47,10 +47,11 @@ def publish_packs(
     inputs = key_of(
         ALGORITHMS, settings.given, recipe, token_settings, is_limited, _results_key(results), unused, sources
     ).hex()
-    model = _model(settings, token_settings)
+    model, location = _model(settings, token_settings), storable(folder.location)
     if previous is not None and previous.inputs == inputs and _is_intact(context, previous):
-        if previous.model != model:  # Another commit has the same tokenizer and settings.
-            previous = replace(previous, model=model)
+        # Another commit may have the same tokenizer and settings, and the folder may have been moved.
+        if (previous.model, previous.location) != (model, location):
+            previous = replace(previous, model=model, location=location)
             publish(folder, previous)
         context.used_files.update(name for stage in _PACKING_WORK for name in intact_work_files(context, stage))
         folder.touch(CURRENT)  # Make compares its time with the manifest's.
@@ -82,6 +83,7 @@ def publish_packs(
         replaces=_replaced(previous, fingerprint),
         inputs=inputs,
         model=model,
+        location=location,
         manifests={storable(name): storable(absolute(name)) for name in results.ledger.rows.manifests},
         sources=sources,
         transform=settings.transform.name if settings.transform else UNSET,

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from mmprep.build.guards import refuse_lost_transform, refuse_replacement
 from mmprep.build.history import LastBuild
 from mmprep.build.options import BuildOptions
+from mmprep.build.relocation import find_move
 from mmprep.build.trials import tried
 from mmprep.checkpoint import Checkpoint, find_checkpoint
 from mmprep.errors import UsageError
@@ -22,7 +23,7 @@ from mmprep.families.no_model import NoModel
 from mmprep.inputs.exclusions import Exclusions, read_exclusions
 from mmprep.inputs.sources import SourceFiles, find_sources
 from mmprep.inputs.transform import Transform, read_transform
-from mmprep.locations import checked_argument
+from mmprep.locations import checked_argument, storable
 from mmprep.manifest.settings import check_parse_settings
 from mmprep.media.archives.opening import check_media_root
 from mmprep.recipe.loading import load_recipe
@@ -66,9 +67,12 @@ def resolve_settings(
     _check_folders(options)
     if options.revision is not None and not (isinstance(options.revision, str) and options.revision.strip()):
         raise UsageError(f"--revision is {options.revision!r}. Give a branch, a tag or a commit, as text.")
-    stored = None
+    move, stored = find_move(previous, last, storable(open_folder(options.out).location)), None
     if options.recipe is None and options.model is None:
         stored = previous.recipe_as_given if previous else last.recipe_as_given
+        if move is not None:
+            stored = move.of_recipe(stored)
+            reporter.note(f"The stored recipe was made in {move.old}. Its paths there are now read in {move.new}.")
     given = load_recipe(
         name=options.recipe,
         stored=stored,
@@ -91,7 +95,9 @@ def resolve_settings(
     )
     model = _announced_model(given, options, reporter, is_stored=bool(stored))
     given = replace(given, model=model)
-    refuse_replacement(options, previous, model, reporter)
+    model_before = previous.model.name if previous else None
+    is_models_copy = move is not None and model_before is not None and move.of(model_before) == model
+    refuse_replacement(options, previous, model_before if is_models_copy else model, reporter)
     if model is None:
         if options.revision is not None:
             raise UsageError(f'--revision pins a model, and the task "{given.task}" needs none. Remove it.')

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from mmprep.recipe.schema import Recipe, SourceSettings
 _TEMPLATE_KEYS = ("prompt.template", "prompt.chat_template")
 _CHECKPOINT_KEYS = ("model", "composed.tokenizer", "composed.image_processor")
 _OPEN_TABLES = {"fields.": 1, "clips.table.": 3}  # and how deep their keys go
+_EARLIER_DEFAULTS = {"prompt.placeholders": "lenient", "audio.language": "en"}
 _RIVALS = {"video.fps": "video.num_frames", "video.num_frames": "video.fps"}
 
 
@@ -66,10 +67,7 @@ def load_recipe(
     settings: dict[str, Any] | None = None,
 ) -> Recipe:
     """Start from the recipe `name`, else from `stored`, and lay the flags over it."""
-    if name is not None:
-        values = _read_file(find_recipe(name))
-    else:
-        values = {key: value for key, value in dotted(stored or {}) if value is not None}
+    values = _chosen_values(stored or {}) if name is None else _read_file(find_recipe(name))
     flags = dict(pair for text in assignments for pair in _parse_assignment(text))
     flags |= {
         key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in dotted(settings or {})
@@ -83,6 +81,13 @@ def load_recipe(
         values.pop(_RIVALS[key], None)
     values |= _with_files(flags, Path())
     return _validate(values, origin=name or "The recipe")
+
+
+def _chosen_values(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the values of a stored recipe. One that an earlier release stored holds defaults that nobody chose."""
+    values = dict(dotted(stored))
+    unchosen = {} if "prompt.text_boxes" in values else _EARLIER_DEFAULTS
+    return {key: value for key, value in values.items() if value is not None and value != unchosen.get(key)}
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -153,9 +158,27 @@ def _anchored(path: Any, folder: Path) -> Any:
     path = os.path.expanduser(checked_argument(os.fspath(path)))
     if not is_local(path):
         return path
-    fixed_start = re.split(r"[^/]*[*?[{]", path)[0]  # the folders before the first pattern
-    is_only_here = not (folder / fixed_start).exists() and Path(fixed_start).exists()
+    is_only_here = not (folder / fixed_start(path)).exists() and Path(fixed_start(path)).exists()
     return os.path.abspath(path if is_only_here else folder / path)
+
+
+def fixed_start(path: str) -> str:
+    """Return a path, or if it holds a pattern, the folders before that."""
+    return re.split(r"[^/]*[*?[{]", path)[0]
+
+
+def with_paths_changed(
+    stored: dict[str, Any], *, data: Callable[[str], str], checkpoint: Callable[[str], str]
+) -> dict[str, Any]:
+    """Return a stored recipe's values by their dotted keys, with each path passed through one of the functions."""
+    values = dict(dotted(stored))
+    changes = dict.fromkeys(_CHECKPOINT_KEYS, checkpoint) | {"rows.exclude": data}
+    values |= {key: change(values[key]) for key, change in changes.items() if values.get(key)}
+    values["sources"] = [
+        source | {"path": data(source["path"]), "media_root": list(map(data, source["media_root"]))}
+        for source in values.get("sources", ())
+    ]
+    return values
 
 
 def _validate(values: dict[str, Any], *, origin: str) -> Recipe:

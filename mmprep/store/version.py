@@ -58,6 +58,7 @@ class Version(Struct, frozen=True, kw_only=True):
     model: Model
     recipe: dict[str, Any]
     recipe_as_given: dict[str, Any]
+    location: str | UnsetType = UNSET  # where the dataset lay, so that the paths here can follow a copy of its project
     manifests: dict[str, str] = {}  # the samples' `source` → where that file lay
     sources: dict[str, dict[str, Any]] = {}  # the samples' `source_name` → where it lay, and how it was read
     transform: str | UnsetType = UNSET  # only to say what to name again: it is never run from here
