@@ -14,7 +14,15 @@ from mmprep.manifest.parsed import MediaOptions, MediaRef
 from mmprep.media import limits
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe
-from mmprep.recipe.schema import AudioSettings, ClipSettings, ImageSettings, MediaSettings, Recipe, VideoSettings
+from mmprep.recipe.schema import (
+    AudioSettings,
+    ClipSettings,
+    ImageSettings,
+    MediaSettings,
+    PromptSettings,
+    Recipe,
+    VideoSettings,
+)
 
 _FRAME_LIST_FPS = 2.0
 _ROUNDED_SECONDS = 0.01  # Manifests round a file's duration, up as often as down.
@@ -33,9 +41,10 @@ class PlanSettings(Struct, frozen=True, kw_only=True):
     clips: ClipSettings
     seed: int
     store: str
+    prompt: PromptSettings  # only what decides which samples a row makes
 
     @classmethod
-    def of(cls, recipe: Recipe, family: Family) -> Self:
+    def of(cls, recipe: Recipe, family: Family, chat_template: str = "") -> Self:
         return cls(
             task=recipe.task,
             family=to_builtins(family),
@@ -46,6 +55,11 @@ class PlanSettings(Struct, frozen=True, kw_only=True):
             clips=recipe.clips,
             seed=recipe.seed,
             store=recipe.decode.store,
+            prompt=PromptSettings(
+                chat_template=chat_template,
+                enable_thinking=recipe.prompt.enable_thinking,
+                text_boxes=recipe.prompt.text_boxes,
+            ),
         )
 
 

@@ -16,7 +16,6 @@ from mmprep.families.planning import PlanSettings, Probed
 from mmprep.families.registry import family_from_settings
 from mmprep.hashing import checksum, key_of, unit_interval
 from mmprep.manifest.parsed import MediaRef, ParsedRow
-from mmprep.media.files import NAMELESS_BYTES
 from mmprep.media.types import AudioProbe, Plan, Probe, VideoProbe, decode_probe
 from mmprep.store.codecs.registry import CODECS, encoding_for
 from mmprep.store.folder import Folder
@@ -43,12 +42,14 @@ class _Division(NamedTuple):
     limits: PartLimits
 
 
-def plan(context: Context, rows: Rows, files: Files, token_settings: TokenSettings | None = None) -> Plans:
+def plan(
+    context: Context, rows: Rows, files: Files, token_settings: TokenSettings | None = None, *, chat_template: str = ""
+) -> Plans:
     """Plan each fragment of rows, unless an earlier build has planned it with the same files and settings.
 
     `token_settings` are given for a task that divides rows by their tokens.
     """
-    memo, settings = open_memo(context, "plans"), PlanSettings.of(context.recipe, context.family)
+    memo, settings = open_memo(context, "plans"), PlanSettings.of(context.recipe, context.family, chat_template)
     limits = PartLimits(context.recipe.pack.capacity, context.recipe.pack.max_visual_tokens)
     division = None if token_settings is None else _Division(msgspec.msgpack.encode(token_settings), limits)
     digests = files.table.column("digest")
@@ -210,11 +211,7 @@ class _Planner:
         }
 
     def _media_key(self, planned: Planned, requests: list[dict[str, Any]]) -> bytes:
-        contents = [
-            file.content[:NAMELESS_BYTES] if file.has_name_in_content else file.content
-            for item in planned.media
-            for file in self._facts[item.first_mention : item.first_mention + len(item.content_ids)]
-        ]
+        contents = [content for item in planned.media for content in item.content_ids]
         return key_of(contents, [request["plan"] for request in requests]) if requests else _NO_MEDIA
 
     def _request(self, item: Probed, plan: Plan) -> dict[str, Any]:
