@@ -98,7 +98,8 @@ def probe_audio(file: MediaFile) -> AudioProbe:
             warnings.append(CUT_OFF)
         video = container.streams.best("video")
         origin = start if video is None or video.start_time is None else video.start_time * (video.time_base or 0)
-        return AudioProbe(rate, samples, channels, start - float(origin), tuple(warnings))
+        has_video = any(not each.disposition & av.stream.Disposition.attached_pic for each in container.streams.video)
+        return AudioProbe(rate, samples, channels, has_video, start - float(origin), tuple(warnings))
 
 
 def _is_cut_wav(file: MediaFile) -> bool:

@@ -15,7 +15,7 @@ from mmprep.hashing import key_of
 from mmprep.media.archives.index import stored_index
 from mmprep.media.copies import with_copy
 from mmprep.media.limits import check_source_frames
-from mmprep.media.stamps import stamped, stamped_entry
+from mmprep.media.stamps import stamped, stamped_as, stamped_entry
 from mmprep.media.types import FRAME_SUFFIXES, ArchiveEntry, MediaFile
 
 _NUMBER = re.compile(r"\d+")
@@ -26,7 +26,8 @@ def frame_folder(place: str, entry: ArchiveEntry | None) -> MediaFile | None:
     if not (frames := _frames(place, entry)):
         return None
     size, stamp = sum(frame.size for frame in frames), key_of([frame.stamp for frame in frames])
-    return MediaFile("video", place, size, stamp=stamp, entry=entry, frame_count=len(frames))
+    tick = max(frame.tick_seconds for frame in frames)
+    return MediaFile("video", place, size, stamp=stamp, entry=entry, frame_count=len(frames), tick_seconds=tick)
 
 
 def frames_of(folder: MediaFile) -> list[MediaFile]:
@@ -41,7 +42,7 @@ def _frames(place: str, entry: ArchiveEntry | None, copies: bytes = b"") -> list
         frames = [stamped("image", os.path.join(place, name)) for name in names if _is_frame(name)]
     else:
         frames = [
-            with_copy(MediaFile("image", location, size, stamp=key_of(location, size, mark)), copies, mark)
+            with_copy(stamped_as("image", location, size, mark), copies, mark)
             for location, size, mark in locations.describe_objects_in(place)
             if _is_frame(os.path.basename(location))
         ]

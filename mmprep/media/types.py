@@ -162,6 +162,8 @@ class MediaFile(Struct, frozen=True, array_like=True):
     entry: ArchiveEntry | None = None  # set if it lies in an archive
     frame_count: int = 0  # set if it is a folder of frames
     copy: Copy | None = None  # set if it is a small object; for a folder of them, it says where their copies go
+    mark: str = ""  # of an object: its ETag or its checksum, if it has one
+    tick_seconds: float = 0.0  # for so long after it was located, a write may leave its stamp as it is; inf for ever
 
     @property
     def is_inline(self) -> bool:
@@ -218,6 +220,7 @@ class AudioProbe(Struct, frozen=True, tag="audio", omit_defaults=True):
     sample_rate: int
     samples: int
     channels: int
+    has_video: bool = False  # whether the file is a video; cover art is none
     delay_seconds: float = 0.0  # from the file's first picture to its first sample
     warnings: tuple[SampleWarning, ...] = ()
 

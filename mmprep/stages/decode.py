@@ -18,7 +18,6 @@ from mmprep.store.reuse import RawItems, media_cache_with
 from mmprep.store.tables import KEY_DTYPE, distinct, offsets_of, ranges, windows
 from mmprep.units import size_text
 from mmprep.work.context import Context
-from mmprep.work.failures import failure_record, find_outcomes
 from mmprep.work.files import Files
 from mmprep.work.items import Items, expected_media_bytes, raw_keys
 from mmprep.work.ledger import Ledger
@@ -37,10 +36,9 @@ def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | No
     request_of_item, item_of_request = distinct(request_keys)
     keys = request_keys[request_of_item]
     file_of_item = files.file_of_mention[plans.first_mentions_of(request_of_item)]
-    salts = files.table.column("salt")[file_of_item]
 
     cache = media_cache_with(context.folder, keys, reuse)
-    record_of_item = find_outcomes(cache, keys, salts)
+    record_of_item = cache.find(keys)
     reused = int(_is_stored(cache, record_of_item).sum())
     is_missing = record_of_item < 0
     raw_items = _raw_items(context, files, plans, request_of_item[is_missing], reuse)
@@ -59,7 +57,7 @@ def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | No
         if len(copies := _requests_for_copies(files, plans, failures)):
             _decode_requests(context, files, plans, copies, cache, raw_items)
         cache = open_media_cache(context.folder)
-        record_of_item = find_outcomes(cache, keys, salts)
+        record_of_item = cache.find(keys)
         is_missing = (record_of_item < 0) & ~np.isin(keys, np.array(list(failures), KEY_DTYPE))
     if is_missing.any():
         location = context.folder.location
@@ -155,7 +153,7 @@ def _decode_requests(
             total.converted += outcome.converted
             for key, error in outcome.failures.items():
                 if error.reason in PERMANENT_REASONS:
-                    cache.add(failure_record(key, done.salt, error))
+                    cache.add({"key": key, "reason": error.reason, "message": error.message})
                 else:
                     total.failures[key] = error
             advance(len(done.keys))
@@ -190,14 +188,13 @@ def _passes(files: Files, plans: Plans, requests: np.ndarray, raw_items: RawItem
             wanted, raw = plans.requests.take(in_window, ["key", "plan"]).to_pydict(), raw_items.of(in_window)
             leaders = by_pass[bounds[:-1]]  # A pass's first request names its files.
             mentions = ranges(first_mentions[leaders], file_counts[leaders])
-            found = files.table.take(files.file_of_mention[mentions], ["file", "probe", "salt"]).to_pydict()
+            found = files.table.take(files.file_of_mention[mentions], ["file", "probe"]).to_pydict()
             file_bounds, request_bounds = offsets_of(file_counts[leaders]).tolist(), (bounds - bounds[0]).tolist()
             for number, cost in enumerate(costs[window].tolist()):
                 first_file, own_requests = file_bounds[number], slice(*request_bounds[number : number + 2])
                 yield Pass(
                     files=list(map(MediaFile.decoded, found["file"][first_file : file_bounds[number + 1]])),
                     probe=found["probe"][first_file],
-                    salt=found["salt"][first_file],
                     keys=wanted["key"][own_requests],
                     plans=wanted["plan"][own_requests],
                     cost_seconds=cost,

@@ -42,7 +42,6 @@ class Pass:
 
     files: list[MediaFile]
     probe: bytes
-    salt: bytes
     keys: list[bytes]
     plans: list[str]
     cost_seconds: float
