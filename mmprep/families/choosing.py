@@ -43,6 +43,7 @@ def detect_family(checkpoint: Checkpoint) -> Family:
             ) from error
         family.transformers_support.require_model(family.title)
         return family
+    _refuse_ctc(checkpoint)
     refuse_own_code(checkpoint)
     if not checkpoint.config.get("model_type"):
         raise UsageError(
@@ -50,6 +51,16 @@ def detect_family(checkpoint: Checkpoint) -> Family:
             "Give --model a checkpoint of transformers, or save the model's config there."
         )
     return ProcessorFamily.from_checkpoint(checkpoint)
+
+
+def _refuse_ctc(checkpoint: Checkpoint) -> None:
+    """A speech encoder that is only pre-trained is fine-tuned with CTC too, and its config has settings for that."""
+    config = checkpoint.config
+    if "ctc_loss_reduction" in config or any(name.endswith("ForCTC") for name in config.get("architectures") or ()):
+        raise UsageError(
+            f"{checkpoint.name} is a CTC model, and CTC models are not supported. "
+            "For speech recognition, use a Whisper model: --recipe whisper."
+        )
 
 
 def _refuse_shared_rescaling(recipe: Recipe, checkpoint: Checkpoint) -> None:

@@ -84,3 +84,17 @@ def test_the_template_in_processor_config_wins_as_in_transformers(checkpoint, tm
     ours = saved(tmp_path, processor_config=source.json("processor_config.json") | {"chat_template": "NESTED"})
     assert (tmp_path / "chat_template.jinja").exists()
     assert ours.chat_template() == transformers.AutoProcessor.from_pretrained(tmp_path).chat_template == "NESTED"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.Wav2Vec2Config(architectures=["Wav2Vec2ForCTC"]),
+        transformers.HubertConfig(architectures=["HubertModel"]),
+        transformers.PretrainedConfig(architectures=["NewForCTC"]),
+    ],
+    ids=["fine-tuned", "pre-trained", "unknown"],
+)
+def test_ctc_models_are_refused_as_such(config, tmp_path):
+    with pytest.raises(UsageError, match="CTC models are not supported"):
+        detect_family(saved(tmp_path, config=config.to_dict()))
