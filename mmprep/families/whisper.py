@@ -14,6 +14,8 @@ from mmprep.families.batch_formats import Seq2SeqFormat
 from mmprep.families.log_mel import LogMel, LogMelFamily
 from mmprep.families.pixels import PixelOutput
 from mmprep.families.serving import Caveat, Serving
+from mmprep.manifest.dialects.speech import NO_SPEECH_TOKENS, is_no_speech
+from mmprep.manifest.languages import codes_of, is_english
 from mmprep.manifest.parsed import Transcript
 from mmprep.media.types import Plan
 from mmprep.recipe.schema import Recipe
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from mmprep.text.tokenizer import Tokenizer
 
 _TIMESTAMP = re.compile(r"<\|(\d{1,9}\.\d{1,9})\|>")
+_CONTROL_TOKEN = re.compile(r"<\|[^<>|\s]{1,40}\|>")
 _TIMESTAMP_SECONDS = 0.02
 _LAST_TIMESTAMP_SECONDS = 30
 
@@ -49,13 +52,24 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
         if recipe.pack.multiple > self.max_tokens:
             raise UsageError(f"Whisper takes up to {self.max_tokens} tokens. Lower or remove pack.align.")
         pack = replace(recipe.pack, seq_len=min(recipe.pack.seq_len, self.max_tokens))
-        return replace(super().resolve(recipe), pack=pack)
+        language = recipe.audio.language
+        if language is not None and not codes_of(language):
+            raise UsageError(f'audio.language: {language[:40]!r} is no language. Give a code such as "en".')
+        if not self.multilingual and not is_english(language := language or "en"):
+            raise UsageError(f"audio.language is {language!r}, and this model knows only English. Change one.")
+        return super().resolve(replace(recipe, pack=pack, audio=replace(recipe.audio, language=language)))
 
     def control_texts(self, spell: Spell) -> list[str]:
         return ["<|"]  # Every one of Whisper's control tokens starts so.
 
     def transcript_ids(self, transcript: Transcript, tokenizer: "Tokenizer", guard: Callable[[str], str]) -> list[int]:
+        if is_no_speech(transcript.text):
+            return self._no_speech_ids(tokenizer)
         pieces = _TIMESTAMP.split(transcript.text)  # text, seconds, text, and so on
+        if token := _CONTROL_TOKEN.search(" ".join(pieces[::2])):
+            cause = f"its text holds the control token {token[0]}, which cannot be trained on there"
+            fix = 'Remove it. A row gives its language as "language", and silence as the whole text "<|nospeech|>"'
+            raise RowError(Reason.BAD_TRANSCRIPT, f"{cause}. {fix}.")
         opening = self._opening(transcript, tokenizer)
         if len(pieces) == 1:
             return tokenizer.encode(f"{opening}<|notimestamps|>{guard(transcript.text)}<|endoftext|>").ids
@@ -68,15 +82,21 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
             )
         return ids + tokenizer.encode("<|endoftext|>").ids
 
+    def _no_speech_ids(self, tokenizer: "Tokenizer") -> list[int]:
+        """Whisper says that there is no speech in the place of the language."""
+        token = next((token for token in NO_SPEECH_TOKENS if tokenizer.id_of(token) is not None), None)
+        if token is None:
+            raise RowError(Reason.BAD_TRANSCRIPT, "this model has no token for no speech. Give an empty text.")
+        return tokenizer.encode(f"<|startoftranscript|>{token}<|endoftext|>").ids
+
     def _opening(self, transcript: Transcript, tokenizer: "Tokenizer") -> str:
-        code_of_name, name = tokenizer.info.languages, transcript.language.strip().lower()
-        code = re.split(r"[-_(]", name)[0].strip()
-        code = code_of_name.get(name) or code_of_name.get(code) or code
-        if not self.multilingual and code == "en":
+        if not self.multilingual and is_english(transcript.language):
             return "<|startoftranscript|>"
-        if not self.multilingual or code not in code_of_name.values() or tokenizer.id_of(f"<|{code}|>") is None:
+        code = _own_code(transcript.language, tokenizer.info.languages)
+        if not self.multilingual or code is None or tokenizer.id_of(f"<|{code}|>") is None:
             cause = f"this model does not know the language {transcript.language[:40]!r}"
-            raise RowError(Reason.BAD_LANGUAGE, f'{cause}. Give a code such as "en".')
+            fix = "Use a model that does, or give the code of the language whose token is to be trained for it"
+            raise RowError(Reason.BAD_LANGUAGE, f"{cause}. {fix}.")
         return f"<|startoftranscript|><|{code}|><|{'translate' if transcript.translates else 'transcribe'}|>"
 
     def _timestamp_number(self, seconds: str) -> int:
@@ -97,10 +117,8 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
         return {"input_features": features} | ({} if alone else {"attention_mask": mask})
 
     def serving(self, recipe: Recipe) -> Serving:
-        message = (
-            f"Each transcript began with its language, {recipe.audio.language!r} unless its row named another. "
-            "Give generate() the language and the task."
-        )
+        default = f", {recipe.audio.language!r} unless its row named another" if recipe.audio.language else ""
+        message = f"Each transcript began with its language{default}. Give generate() the language and the task."
         caveats = (Caveat("language", message),) if self.multilingual else ()
         return Serving(parts={"feature_extractor": {}}, caveats=caveats)
 
@@ -108,3 +126,10 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
         from mmprep.families.references.whisper import WhisperReference
 
         return WhisperReference(self, recipe, model)
+
+
+def _own_code(language: str, code_of_name: dict[str, str]) -> str | None:
+    """Return Whisper's code for a language, or else for its macrolanguage. Some, as "jw" and "tl", are not standard."""
+    own_codes = {codes[0]: own for own in code_of_name.values() if (codes := codes_of(own))}
+    by_name = code_of_name.get(language.strip().lower())
+    return by_name or next((own_codes[code] for code in codes_of(language) if code in own_codes), None)

@@ -1,19 +1,22 @@
 """Speech recognition trains a decoder on the transcript of one piece of audio."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError, UsageError
+from mmprep.families.base import Family
 from mmprep.families.batch_formats import Seq2SeqFormat
+from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
 from mmprep.manifest.dialects import speech
 from mmprep.manifest.parsed import ParsedRow, Transcript
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
 from mmprep.recipe.schema import Recipe
-from mmprep.tasks.base import Task
+from mmprep.tasks.base import Planned, Task
+from mmprep.tasks.speech_invariants import check_script, check_speaking_time
 from mmprep.text.encoded import Encoded
 from mmprep.text.encoder import TextEncoder
 
@@ -30,6 +33,8 @@ class Asr(Task[Transcript]):
     def resolve(self, recipe: Recipe) -> Recipe:
         if recipe.pack.overlong in ("right", "left"):
             raise UsageError("A cut transcript would not match its audio. Remove pack.overlong.")
+        if recipe.audio.overlong == "cut":
+            raise UsageError("Cut audio would not match its transcript. Remove audio.overlong, and split long rows.")
         by = recipe.bucket.by or "duration"
         budget = recipe.bucket.budget or (_BATCH_SECONDS if by == "duration" else recipe.pack.seq_len)
         return replace(recipe, bucket=replace(recipe.bucket, by=by, budget=budget))
@@ -37,8 +42,37 @@ class Asr(Task[Transcript]):
     def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Transcript]:
         return speech.read(row, settings)
 
+    def check_contents(self, contents: Iterator[Transcript], recipe: Recipe) -> None:
+        if recipe.audio.language is not None:
+            return
+        have_language = (bool(content.language) for content in contents if not speech.is_no_speech(content.text))
+        if not next(have_language, True) and not any(have_language):
+            raise UsageError(
+                "No row names its language, and none is assumed. Set audio.language to that of the speech, as in "
+                "--set audio.language=de, or map the key that holds it with fields.language."
+            )
+
+    def plan(
+        self, content: Transcript, media: list[Probed], family: Family, settings: PlanSettings
+    ) -> dict[int, Planned | RowError]:
+        language = content.language or settings.audio.language
+        if not language and not speech.is_no_speech(content.text):
+            cause = "the row names no language, and none is assumed"
+            raise RowError(Reason.BAD_LANGUAGE, f'{cause}. Add "language", or set audio.language for all such rows.')
+        try:
+            plans, warnings = plan_media(family, settings, media)
+        except RowError as error:
+            if error.reason != Reason.AUDIO_TOO_LONG:
+                raise
+            # The usual advice is to cut the audio, which would then not match its transcript.
+            raise RowError(error.reason, f"{error.cause.rpartition('. ')[0]}. {self.overlong_fix}.") from error
+        if language:
+            check_script(content.text, "en" if content.translates else language)
+        check_speaking_time(content.text, plans[0].duration_seconds)
+        return {0: Planned(content, media, plans, warnings + source_warnings(media))}
+
     def encode(self, content: Transcript, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
-        language = content.language or text.settings.language
+        language = content.language or text.settings.language or ""
         try:
             ids = text.family.transcript_ids(replace(content, language=language), text.tokenizer, text.guard)
         except RowError as error:

@@ -53,23 +53,22 @@ def test_whisper_batches_equal_its_processors(build, sound, processor, model):
         {"audio_filepath": sound, "offset": n, "duration": n + 1, "text": "Héllo " * (n + 1), "language": language}
         for n, language in enumerate(languages)
     ]
-    more = [rows[0] | {"text": "<|endoftext|>"}, rows[0] | {"language": "elvish"}, rows[0] | {"text": "word " * 500}]
+    more = [rows[0] | {"language": "elvish"}, rows[0] | {"duration": 30, "text": "a " * 500}]
     dataset = build(rows + more, WHISPER, audio__language="es")
-    assert reasons(dataset) == {6: "bad_language", 7: "overlong"}
+    assert reasons(dataset) == {5: "bad_language", 6: "overlong"}
     batch, tokenizer = dataset[0], processor(WHISPER).tokenizer
     for place, sample in enumerate(dataset.pack_samples(0)):
         labels = batch["labels"][place][batch["labels"][place] >= 0].tolist()
         assert labels.count(tokenizer.eos_token_id) == 1
         theirs = processor(WHISPER)(dataset.media(sample)[0].data, sampling_rate=16_000, return_tensors="pt")
         assert (batch["input_features"][place] - theirs["input_features"][0]).abs().max() < 0.01
-        if sample < 4:
-            tokenizer.set_prefix_tokens(language=["es", "fr", "de", "pt"][sample], task="transcribe")
-            assert labels == tokenizer(rows[sample]["text"]).input_ids[1:]
+        tokenizer.set_prefix_tokens(language=["es", "fr", "de", "pt"][sample], task="transcribe")
+        assert labels == tokenizer(rows[sample]["text"]).input_ids[1:]
     assert model(WHISPER)(**batch).loss.isfinite()
 
 
 def test_augmentation_comes_before_features_and_keeps_the_length(build, sound, processor):
-    plain = build([{"audio_filepath": sound, "duration": 2, "text": "a"}], WHISPER)
+    plain = build([{"audio_filepath": sound, "duration": 2, "text": "a", "language": "en"}], WHISPER)
     quiet = mmprep.PackedDataset(build.out, augment=lambda waveform: waveform * 0.1)
     theirs = processor(WHISPER)(plain.media(0)[0].data * 0.1, sampling_rate=16_000, return_tensors="pt")
     assert (quiet[0]["input_features"] - theirs["input_features"]).abs().max() < 0.01
@@ -82,7 +81,7 @@ def test_augmentation_comes_before_features_and_keeps_the_length(build, sound, p
 )
 def test_duration_buckets(settings, build, sound):
     seconds = np.random.default_rng(1).uniform(0.2, 5.5, 150).round(2)
-    rows = [{"audio_filepath": sound, "duration": float(each), "text": "a"} for each in seconds]
+    rows = [{"audio_filepath": sound, "duration": float(each), "text": "a", "language": "en"} for each in seconds]
     limits = {"bucket__count": 4, "bucket__min": 1, "bucket__max": 5, "bucket__budget": 20, "bucket__max_samples": 9}
     dataset = build(rows, WHISPER, **limits, **settings)
     outside = {int(line) + 1: "out_of_range" for line in np.flatnonzero((seconds < 1) | (seconds > 5))}
@@ -100,6 +99,8 @@ def test_duration_buckets(settings, build, sound):
 
 
 def test_the_bucket_command_draws_the_histogram(build, sound):
-    write_rows(build.manifest, [{"audio_filepath": sound, "duration": n + 1, "text": "a"} for n in range(9)])
+    write_rows(
+        build.manifest, [{"audio_filepath": sound, "duration": n + 1, "text": "a", "language": "en"} for n in range(9)]
+    )
     shown = run(*build.command("--recipe", "whisper", model=WHISPER, stage="bucket")).stderr
     assert "Seconds" in shown and "█" in shown and "Padding" in shown

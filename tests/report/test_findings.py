@@ -81,7 +81,7 @@ def test_silence_and_repeated_transcripts_are_found(build, tmp_path):
         {"audio_filepath": str(write_sound(tmp_path / f"{n}.wav", loudness * chirp(1, 16_000))), "text": text}
         for n, (loudness, text) in enumerate([(0, "Thanks for watching"), (0.02, "Hello"), (1, "Thanks for watching")])
     ]
-    build(rows, WHISPER, task="asr")
+    build(rows, WHISPER, task="asr", audio__language="en")
     (answer,) = find_repeated_answers(SampleViewer(reader_of(build))).answers
     assert faults(build) == {"0.wav": "silent"} and answer.copies == 2 and answer.text.endswith("Thanks for watching")
 

@@ -73,7 +73,7 @@ def test_show(built, tmp_path):
 def test_every_task_has_a_view_and_a_report(build, mixed_rows, tmp_path):
     sound = str(write_sound(tmp_path / "a.wav", chirp(2, 16_000)))
     cases = [
-        ({"audio_filepath": sound, "text": "Hello"}, WHISPER, {}, "<audio 2.00 s>", "Hello<|endoftext|>"),
+        ({"audio_filepath": sound, "text": "Hello", "lang": "en"}, WHISPER, {}, "<audio 2.00 s>", "Hello<|endoftext|>"),
         (
             chat("<audio>What?", "A tone.", audios=[sound]),
             None,

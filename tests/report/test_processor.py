@@ -166,7 +166,7 @@ def test_the_audio_families(build, tmp_path):
     audio = [dataset.media(0)[0].data]
     assert served_ids(ours, [{"type": "audio"}], "What is it?", "A tone.", audio=audio) == trained_ids(dataset, 0)
 
-    dataset = build([{"audio": path, "text": "A tone."}], WHISPER)
+    dataset = build([{"audio": path, "text": "A tone.", "language": "en"}], WHISPER)
     saved = save(build, tmp_path / "whisper")
     features = AutoProcessor.from_pretrained(saved["out"])(audio[0], sampling_rate=16_000)["input_features"]
     assert np.allclose(features, dataset.sample(0)["input_features"], atol=1e-3)

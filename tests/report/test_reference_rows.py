@@ -111,11 +111,9 @@ def test_unusual_media(name, build, tmp_path):
 @pytest.mark.slow
 def test_speech(build, tmp_path):
     write_sound(tmp_path / "a.flac", chirp(2, 16_000), 16_000, codec="flac")
-    rows = [{"audio_filepath": "a.flac", "text": text, "language": "German"} for text in ("Ja", "Nein, <|en|> nie")]
-    build(rows, WHISPER)
-    found = findings(build)
-    assert_right(found[:1], {"text", "ids", "labels", "audio", "pack logits"})
-    assert_right(found[1:], {"text", "ids", "labels", "audio", "pack logits"}, ["on purpose"])
+    rows = [{"audio_filepath": "a.flac", "text": text, "language": "German"} for text in ("Ja", "<|nospeech|>")]
+    build([*rows, rows[0] | {"language": "nb-NO"}], WHISPER)
+    assert_right(findings(build), {"text", "ids", "labels", "audio", "pack logits"})
     build([chat("<audio>?", "A tone.", audios=["a.flac"]), chat("a", "b")], "qwen2_audio")
     assert_right(findings(build), TOKENS | {"pack logits"})
 

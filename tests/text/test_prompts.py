@@ -48,7 +48,7 @@ def test_speech_goes_to_generate_and_a_conversation_with_its_answer_does_not(bui
     with pytest.raises(ValueError, match='the task "prompt"'):
         samples.collate([samples[0]]).for_generate()
     row = {"audio_filepath": str(write_sound(tmp_path / "a.wav", chirp(1, 16_000))), "text": "Hello"}
-    samples = mmprep.SampleDataset(build([row], WHISPER, task="asr", out=tmp_path / "speech"))
+    samples = mmprep.SampleDataset(build([row | {"lang": "en"}], WHISPER, task="asr", out=tmp_path / "speech"))
     arguments = samples.collate([samples[0]]).for_generate()
     assert arguments.keys() == {"input_features", "attention_mask"}
     assert len(model(WHISPER).generate(**arguments, language="en", max_new_tokens=1)) == 1

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest.dialects.unknown import unknown_shape
+from mmprep.manifest.language_keys import Subject, claims_in, read_languages
+from mmprep.manifest.languages import are_alike, is_english
 from mmprep.manifest.media_entries import channel_of, media_ref
 from mmprep.manifest.media_fields import sole_entry
 from mmprep.manifest.parsed import MediaRef, ParsedRow, Transcript
@@ -26,20 +28,26 @@ OTHER_KEYS = (  # that are read too, and that a recipe need not map
     *_END_KEYS,
 )
 _TRANSLATING = ("translate", "translation", "ast", "s2t_translation")  # values of "task"
+NO_SPEECH_TOKENS = ("<|nospeech|>", "<|nocaptions|>")  # Whisper's one token, by its newer and its older name
 
 
 def read(row: Row, settings: ParseSettings) -> ParsedRow[Transcript]:
     ref = audio_of(row)
-    language = row.take("language", "lang", "source_lang")
-    language = language or row.read("locale", "language_code", "lang_code", "src_lang", "source_language")
-    language = as_text(language or "", "language")
-    translates = _translates(row, language or settings.language)
+    task_key = _translating_key(row)
+    says_so = task_key is not None and row.read(task_key) is not None
+    language, target = read_languages(row, default=settings.language, is_translation=says_so)
+    translates = _translates(language or settings.language, target, says_so=says_so)
     text = row.read("translation") if translates else None
     text = row.take("text", "sentence", "transcription") if text is None else text
     text = row.take("caption", "txt") if text is None else text
     if text is None:
         raise RowError(Reason.NOTHING_TO_TRAIN, 'the row has no "text". Add its transcript.')
     return ParsedRow(Transcript(as_text(text, "text"), language, translates), [ref])
+
+
+def is_no_speech(text: str) -> bool:
+    """Say whether a transcript only says that its audio has no speech, and so no language."""
+    return text.strip() in NO_SPEECH_TOKENS
 
 
 def has_segment(row: Row) -> bool:
@@ -80,26 +88,27 @@ def language_code(name: str) -> str:
 
 def says_it_translates(row: Row) -> bool:
     """Say whether the row's text is in another language than its audio, whichever those are."""
-    source, target = row.peek("language", "lang", "source_lang", "src_lang"), row.peek("target_lang", "tgt_lang")
-    is_named = any(str(row.peek(key)).strip().lower() in _TRANSLATING for key in ("task", "taskname"))
-    differs = bool(source and target) and language_code(str(source)) != language_code(str(target))
-    return (is_named or differs) and row.peek("translation") is None
+    claims = claims_in(row)
+    spoken = [claim.language for claim in claims if claim.subject == Subject.SPEECH]
+    written = [claim.language for claim in claims if claim.subject in (Subject.TEXT, Subject.TRANSLATION)]
+    differs = bool(spoken and written) and not are_alike(spoken[0], written[0])
+    return (_translating_key(row) is not None or differs) and row.peek("translation") is None
 
 
-def _translates(row: Row, language: str) -> bool:
+def _translating_key(row: Row) -> str | None:
+    return next((key for key in ("task", "taskname") if str(row.peek(key)).strip().lower() in _TRANSLATING), None)
+
+
+def _translates(language: str | None, target: str, *, says_so: bool) -> bool:
     """Say whether the row's text is an English translation. Whisper can be trained on no other."""
-    task_key = next((key for key in ("task", "taskname") if str(row.peek(key)).strip().lower() in _TRANSLATING), None)
-    says_so = task_key is not None and row.read(task_key) is not None
-    target = row.read("target_lang", "tgt_lang", "target_language")
-    source_code = language_code(language)
-    target_code = language_code(as_text(target, "target_lang")) if target else "en" if says_so else source_code
-    if source_code == target_code and not says_so:
+    if not says_so and (not target or (language and are_alike(language, target))):
         return False
     plain = "If that field is only data, add it to rows.plain_fields."
-    if target_code != "en":
-        cause = f"it translates {language[:40]!r} into {str(target)[:40]!r}, and the model does so only into English"
-        raise RowError(Reason.BAD_LANGUAGE, f"{cause}. Leave the row out, or spell both languages alike. {plain}")
-    if source_code == "en":
+    if target and not is_english(target):
+        cause = f"it translates into {target[:40]!r}, and the model does so only into English"
+        fix = "Leave the row out" if language else 'If that is the language of its audio, add "language"'
+        raise RowError(Reason.BAD_LANGUAGE, f"{cause}. {fix}. {plain}")
+    if says_so and (not language or is_english(language)):
         cause = "the row is a translation into English, and names no other language for its audio"
         raise RowError(Reason.BAD_LANGUAGE, f'{cause}. Add "language", or set audio.language. {plain}')
-    return True
+    return bool(language)
