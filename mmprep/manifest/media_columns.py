@@ -3,17 +3,15 @@
 from collections.abc import Collection
 from typing import Any
 
+from mmprep.manifest.key_words import key_words, words
 from mmprep.manifest.media_entries import KINDS
-from mmprep.manifest.media_values import key_words
 from mmprep.manifest.row import Renames
 from mmprep.media.types import Kind
 
 MediaColumns = tuple[tuple[str, Kind], ...]  # in the table's order
 
 # A column with one of these words in its name may give the answer away, or be a small copy. It is left to the user.
-_NOT_INPUTS = key_words(
-    "answer solution output target edited label annotation mask masks chosen rejected thumbnail preview"
-)
+_NOT_INPUTS = words("answer solution output target edited label annotation mask masks chosen rejected thumbnail preview")
 
 
 def renames_for(

@@ -5,6 +5,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
+from mmprep.manifest.key_words import Words, key_words, words
 from mmprep.media.types import Kind
 
 _SUFFIXES: dict[Kind, str] = {
@@ -24,54 +25,20 @@ _DATA_URI = re.compile(r"data:(image|video|audio)/")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{64}")
 _LONGEST_PATH = 4096
 _SHORTEST_INLINE = 24
-_PROSE_WORDS = frozenset(
-    [
-        "a",
-        "an",
-        "and",
-        "are",
-        "as",
-        "called",
-        "for",
-        "from",
-        "in",
-        "is",
-        "it",
-        "named",
-        "of",
-        "on",
-        "or",
-        "see",
-        "that",
-        "the",
-        "this",
-        "to",
-        "was",
-        "with",
-    ]
-)
+_PROSE_WORDS = words("a an and are as called for from in is it named of on or see that the this to was with")
 
-# These are words within a key, such as "img" and "path" in "imgPath".
-_KIND_WORDS: dict[Kind, frozenset[str]] = {
-    "image": frozenset(
-        ["image", "images", "img", "imgs", "picture", "pictures", "pic", "pics", "photo", "photos", "screenshot"]
-    ),
-    "video": frozenset(["video", "videos", "vid", "clip", "frames"]),
-    "audio": frozenset(["audio", "audios", "wav", "speech"]),
+# These are words within a key or a tag, such as "img" and "path" in "imgPath".
+_KIND_WORDS: dict[Kind, Words] = {
+    "image": words("image images img imgs picture pictures pic pics photo photos screenshot"),
+    "video": words("video videos vid clip frames"),
+    "audio": words("audio audios wav speech sound"),
 }
-_FILE_WORDS = frozenset(["path", "paths", "file", "files", "filename", "filepath", "dir", "folder"])
-
-
-@lru_cache(4096)
-def key_words(key: str) -> frozenset[str]:
-    """Return the words of a key, in lower case: "videoID_2" has video, id and 2."""
-    return frozenset(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", key))
+_FILE_WORDS = words("path paths file files filename filepath dir folder")
 
 
 def kind_in_key(key: str) -> Kind | None:
     """Return the kind of media that a key's name speaks of, if any."""
-    words = key_words(key)
-    return next((kind for kind, own in _KIND_WORDS.items() if not words.isdisjoint(own)), None)
+    return next((kind for kind, own in _KIND_WORDS.items() if not key_words(key).isdisjoint(own)), None)
 
 
 def kind_by_suffix(name: str) -> Kind | None:
@@ -131,7 +98,7 @@ def _names_a_file(key: str) -> bool:
 
 def _is_prose(text: str) -> bool:
     """Tell a sentence that ends in a file's name from a path that has spaces in it."""
-    words = text.split()
-    if len(words) == 1 or "/" in words[0] or "\\" in words[0]:
+    pieces = text.split()
+    if len(pieces) == 1 or "/" in pieces[0] or "\\" in pieces[0]:
         return False
-    return len(words) > 4 or words[-2].endswith(":") or not _PROSE_WORDS.isdisjoint(word.lower() for word in words)
+    return len(pieces) > 4 or pieces[-2].endswith(":") or not _PROSE_WORDS.isdisjoint(word.lower() for word in pieces)

@@ -1,0 +1,37 @@
+"""A key is judged by the words of its name, so that "start_time", "startTime" and "Start time" are one key."""
+
+import re
+from functools import lru_cache
+
+Words = frozenset[str]
+
+
+def words(text: str) -> Words:
+    """Return a vocabulary that is written with spaces between its words."""
+    return frozenset(text.split())
+
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+")
+# People join two of these with nothing between them, as in "starttime" and "lossmask".
+_JOINABLE = words(
+    "start end begin stop time times stamp stamps span range frame frames rate loss mask weight sample "
+    "system prompt ground truth image video audio id ids name is correct"
+)
+_JOINED_ALWAYS = words("timestamp timestamps")
+
+
+@lru_cache(4096)
+def key_words(key: str) -> Words:
+    """Return the words of a key, in lower case: "videoID_2" has video, id and 2."""
+    return frozenset(part for word in _WORD.findall(key) for part in _parts(word.lower()))
+
+
+def _parts(word: str) -> tuple[str, ...]:
+    halves = ((word[:cut], word[cut:]) for cut in range(2, min(len(word), 8)))
+    joined = next((pair for pair in halves if _JOINABLE.issuperset(pair)), None)
+    return (word,) if joined is None or word in _JOINED_ALWAYS else joined
+
+
+def is_named(own: Words, *, by: Words, beside: Words = frozenset()) -> bool:
+    """Say whether a name has one of the words `by`, and no other word but those `beside`."""
+    return not own.isdisjoint(by) and own <= by | beside
