@@ -1,5 +1,6 @@
 """Chat messages in any spelling become drafts of turns, whose media is not yet paired with its placeholders."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,8 @@ ROLES: dict[str, Role] = {
 }
 _MEDIA_TYPES = {name: kind for kind in KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
 _CALLING_ROLES = ("function_call", "tool_call")
+_REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _WEIGHT_KEYS = frozenset(
     ("loss_weight", "weight", "loss", "train", "training", "trainable", "loss_scale", "step_loss_mask", "masked")
 )
@@ -40,6 +43,7 @@ class DraftTurn:
     role: Role
     parts: list[str | Slot | MediaRef]
     path: str = ""  # of the field that it was read from
+    messages: int = 1  # how many of the row's turns it joins
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     details: dict[str, str] = field(default_factory=dict)
@@ -52,6 +56,21 @@ class DraftTurn:
     @property
     def is_trained(self) -> bool:
         return any(self.weights) or not self.weights
+
+    @property
+    def only_calls(self) -> bool:
+        return bool(self.tool_calls) and not self.own_media and not any(str(part).strip() for part in self.parts)
+
+    def go_on_with(self, calling: "DraftTurn") -> None:
+        """Take over the calls of the next turn, and its reasoning."""
+        if not self.weights and "".join(map(str, self.parts)).strip():
+            self.weights.append(1.0)
+        self.reasoning += "\n" * bool(self.reasoning and calling.reasoning) + calling.reasoning
+        self.untrained_reasoning |= calling.untrained_reasoning
+        self.untrained_calls += [len(self.tool_calls) + place for place in calling.untrained_calls]
+        self.tool_calls += calling.tool_calls
+        self.weights += calling.weights
+        self.messages += 1
 
     def leave_untrained(self) -> None:
         self.weights = [0.0]
@@ -142,18 +161,32 @@ def read_messages(messages: Any, row: Row, name: str) -> list[DraftTurn]:
         content = message.take(content_key, "content", "value", "text")
         content_path = message.last_path
         if spelling in _CALLING_ROLES:
-            if not turns or turns[-1].role != "assistant":
-                turns.append(DraftTurn("assistant", [], path))
-            elif not turns[-1].weights and "".join(map(str, turns[-1].parts)).strip():
-                turns[-1].weights.append(1.0)
-            weight = message.weight(1.0)
-            turns[-1].add_calls(read_calls(content, row, content_path), weight)
-            message.leave_rest("turn")
+            turn = _read_calling(content, content_path, message)
         elif len(values) == 2 and isinstance(content, str):  # Most turns are so, and have nothing else to look for.
-            turns.append(DraftTurn(ROLES[spelling], [content], path))
+            turn = DraftTurn(ROLES[spelling], [content], path)
         else:
-            turns.append(_read_message(ROLES[spelling], content, content_path, message, number))
+            turn = _read_message(ROLES[spelling], content, content_path, message, number)
+        if turns and turns[-1].role == "assistant" and turn.only_calls:
+            turns[-1].go_on_with(turn)
+        else:
+            turns.append(turn)
     return turns
+
+
+def _read_calling(content: Any, content_path: str, message: _Object) -> DraftTurn:
+    """Read a turn whose content is a call. As text, it may have reasoning before it and tags around it."""
+    turn, weight = DraftTurn("assistant", [], message.path), message.weight(1.0)
+    calls = [content]
+    if isinstance(content, str):
+        if reasoning := _REASONING.match(content):
+            turn.add_reasoning(reasoning[1].strip("\n"), weight)
+            content = content[reasoning.end() :]
+        is_tagged = not _TAGGED_CALL.sub("", content).strip()
+        calls = _TAGGED_CALL.findall(content) if is_tagged and content.strip() else [content]
+    for call in calls:
+        turn.add_calls(read_calls(call, message.row, content_path), weight)
+    message.leave_rest("turn")
+    return turn
 
 
 def _read_message(role: Role, content: Any, content_path: str, message: _Object, number: int) -> DraftTurn:
