@@ -18,6 +18,7 @@ from mmprep.manifest.placeholders import pair_media
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
 from mmprep.manifest.text_media import place_numbered_media, place_own_media, refuse_media_in_text
+from mmprep.manifest.tool_replies import in_order_of_calls
 from mmprep.manifest.tools import read_tools
 from mmprep.manifest.turns import DraftTurn, turn_of
 from mmprep.media.types import Kind
@@ -50,6 +51,7 @@ def read_draft(row: Row) -> Draft:
 
 def draft_of(row: Row, turns: list[DraftTurn], answer: Any = None, is_untagged: bool = False) -> Draft:
     """Return these turns with the row's system prompt, its tools and its lists of media."""
+    turns = in_order_of_calls(turns)
     _add_system_prompt(row, turns)
     tools = row.take("tools") or row.read("functions")
     listed = listed_media(row, turns)
