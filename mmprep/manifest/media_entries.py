@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.locations import has_password
-from mmprep.manifest.media_values import kind_of_inline
+from mmprep.manifest.media_values import kind_of_inline, media_in
 from mmprep.manifest.parsed import MediaOptions, MediaRef
 from mmprep.manifest.row import Row
 from mmprep.manifest.values import as_number, kind_of
@@ -85,15 +85,27 @@ def media_ref(kind: Kind, entry: Any, row: Row, path: str, shared: dict[str, Any
 
 
 @cache
-def entry_keys(kind: Kind) -> tuple[str, ...]:
+def _entry_keys(kind: Kind) -> tuple[str, ...]:
     return ("bytes", kind, f"{kind}_url", f"input_{kind}", "url", "path", "value", "data", "frames")
+
+
+def source_key(kind: Kind, entry: dict[str, Any]) -> str | None:
+    """Return the key under which an object has its file: a usual one, or else the only one that holds media."""
+    if usual := next((key for key in _entry_keys(kind) if entry.get(key)), None):
+        return usual
+    holders = [
+        key
+        for key, value in entry.items()
+        if media_in(key, value) or (isinstance(value, dict) and source_key(kind, value))
+    ]
+    return holders[0] if len(holders) == 1 else None
 
 
 def _unwrap(kind: Kind, entry: Any, row: Row, path: str) -> tuple[Any, dict[str, Any]]:
     """Return what the objects wrap, and their settings. Their other keys are left over."""
     settings: dict[str, Any] = {}
     while isinstance(entry, dict):
-        key = next((key for key in entry_keys(kind) if entry.get(key)), None)
+        key = source_key(kind, entry)
         if key is None:
             raise RowError(
                 Reason.BAD_MEDIA_ENTRY, f'a {kind} entry has the keys {list(entry)[:8]}. Give it "path" or "bytes".'

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.manifest.media_entries import KINDS, entry_keys, media_ref, media_refs, row_level_options
+from mmprep.manifest.media_entries import KINDS, media_ref, media_refs, row_level_options, source_key
 from mmprep.manifest.parsed import MediaRef, Role
 from mmprep.manifest.row import Level, Row
 from mmprep.manifest.tools import read_calls
@@ -244,7 +244,7 @@ def _add_part(turn: DraftTurn, part: _Object, turn_weight: float) -> None:
             return
         turn.add_calls(read_calls(call, row, part.last_path), weight)
     elif kind := _MEDIA_TYPES.get(spelling):
-        if any(values.get(key) for key in entry_keys(kind)):
+        if source_key(kind, values):
             turn.parts.append(media_ref(kind, part.untaken(), row, part.path, row_level_options(row, kind)))
             return
         index = None if row.is_plain(f"{part.path}.index") else part.take("index")
