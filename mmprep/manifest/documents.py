@@ -34,13 +34,8 @@ def read_document(row: Row, settings: ParseSettings) -> ParsedRow[Document]:
         listed = listed_media(row, [draft])
         if draft.own_media or any(listed.values()):  # In plain text, <image>logo.png</image> is only XML.
             place_own_media([draft], row, listed)
-        (turn,), media, warnings = pair_media(
-            [draft],
-            listed,
-            strict=settings.strict_placeholders,
-            custom_tags=settings.custom_tags,
-            is_untagged=sum(map(len, listed.values())) == 1,  # as a caption is
-        )
+        is_like_a_caption = sum(map(len, listed.values())) == 1
+        (turn,), media, warnings = pair_media([draft], listed, settings, is_untagged=is_like_a_caption)
     if not any(isinstance(part, str) and part.strip() for part in turn.parts):
         raise RowError(Reason.NOTHING_TO_TRAIN, "the document has no text. Leave the row out.")
     if settings.with_audio:
@@ -60,7 +55,7 @@ def _draft(row: Row) -> DraftTurn:
         found = [key[:50] for key in row.values][:20]
         raise RowError(
             Reason.UNKNOWN_SHAPE,
-            f'the keys {found} hold no document. Name its field with --set fields.text=NAME, or use task = "sft".',
+            f'the keys {found} hold no document. Name its field with fields.text, or use task = "sft".',
         )
     (draft, *others), _ = chat.read(row)
     if others or draft.role != "assistant" or draft.reasoning or draft.tool_calls:

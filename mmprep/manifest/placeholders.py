@@ -1,109 +1,126 @@
 """The `<image>`, `<video>` and `<audio>` tags of a row are paired with its media."""
 
-import re
-from typing import cast
+from collections.abc import Iterable
+from re import Match
 
 from mmprep import jsonvalues
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.manifest.media_entries import KINDS
 from mmprep.manifest.parsed import MediaRef, Turn
+from mmprep.manifest.settings import ParseSettings
+from mmprep.manifest.tags import OUR_TAG, respell_tags, tags_in
 from mmprep.manifest.turns import DraftTurn, Slot
 from mmprep.media.types import Kind
 
-_TAG = re.compile(r"<(image|video|audio)>")
-_PLACED = r"\A<%s>[\w\n]|\n<%s>\s*\Z"  # where a placeholder stands, and a word about HTML does not
+_Part = str | Slot | MediaRef
 
 
 def pair_media(
-    drafts: list[DraftTurn],
-    listed: dict[Kind, list[MediaRef]],
-    *,
-    strict: bool,
-    custom_tags: dict[Kind, str],
-    is_untagged: bool = False,
+    drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]], settings: ParseSettings, *, is_untagged: bool = False
 ) -> tuple[list[Turn], list[MediaRef], list[SampleWarning]]:
-    """Return the turns, the media in prompt order, and warnings."""
+    """Return the turns, the media in prompt order, and warnings.
+
+    A tag of a kind that the row has no media of stays in the text, where the sample's invariants judge it.
+    """
     warnings: list[SampleWarning] = []
     if not any(listed.values()) and all(
         isinstance(part, str) and "<" not in part for draft in drafts for part in draft.parts
     ):
         return (*_fill_slots(drafts, listed), warnings)  # It is plain text, with nothing to pair.
 
-    def mismatch(code: WarningCode | None, cause: str, fix: str, done: str | None) -> None:
-        if strict or done is None:
-            raise RowError(Reason.PLACEHOLDER_MISMATCH, f"{cause}. {fix}.")
-        if code:
-            warnings.append(SampleWarning(code, f"{cause}; {done}"))
+    if any(not isinstance(part, str) for draft in drafts if draft.role == "assistant" for part in draft.parts):
+        raise _mismatch("an assistant turn holds media", "Move it to a user turn")
+    asking = [draft for draft in drafts if draft.role != "assistant"]
+    inline = {kind: _count(asking, MediaRef, kind) for kind in KINDS}
+    counts = {kind: len(listed[kind]) + inline[kind] for kind in KINDS}
+    if any(counts.values()):
+        for kind, tag in settings.custom_tags.items():
+            _replace_text(asking if listed[kind] else [], tag, f"<{kind}>")
+        respell_tags(asking, counts, media_tags=settings.media_tags, plain_tags=settings.plain_tags)
+    tags = [tag for draft in asking for part in draft.parts if isinstance(part, str) for tag in OUR_TAG.findall(part)]
+    is_strict = settings.placeholders == "strict"
+    if counts["video"] == 1 and not counts["image"] and tags.count("image") == 1 and "video" not in tags:
+        if is_strict:
+            raise _mismatch("1 video but an <image> tag", "Write <video>")
+        _replace_text(asking, "<image>", "<video>")
+        tags[tags.index("image")] = "video"
 
-    inline_kinds = [part.kind for draft in drafts for part in draft.parts if isinstance(part, MediaRef)]
-    inline = {kind: inline_kinds.count(kind) for kind in KINDS}
-    if any(isinstance(part, Slot | MediaRef) for draft in drafts if draft.role == "assistant" for part in draft.parts):
-        raise RowError(Reason.PLACEHOLDER_MISMATCH, "an assistant turn holds media. Move it to a user turn.")
-    for kind, tag in custom_tags.items():
-        for draft in drafts if listed[kind] else ():
-            if draft.role != "assistant":
-                draft.parts = [p.replace(tag, f"<{kind}>") if isinstance(p, str) else p for p in draft.parts]
-    written_tags = [tag for draft in drafts for text in _texts(draft) for tag in _TAG.findall(text)]
-    tags = {kind: written_tags.count(kind) for kind in KINDS}
-    meaning = {kind: kind for kind in KINDS if listed[kind] or inline[kind]}
-    if len(listed["video"]) == 1 and "image" not in meaning and tags["image"] == 1 and not tags["video"]:
-        mismatch(None, "1 video but an <image> tag", "Write <video>", "")
-        meaning["image"] = "video"
+    leading: list[_Part] = []
     for kind in KINDS:
-        if tags[kind] and kind not in meaning:
-            fix = f'List it under "{kind}s"'
-            is_meant = any(re.search(_PLACED % (kind, kind), t) for draft in drafts for t in _texts(draft))
-            cause = f"{'a' if kind == 'video' else 'an'} <{kind}> tag but no {kind}"
-            mismatch(WarningCode.TAG_WITHOUT_MEDIA if is_meant else None, cause, fix, f"it stays as text. {fix}")
-    if written_tags and meaning:
-        for draft in drafts:
-            _split_tags(draft, meaning)
-
-    slot_kinds = [part.kind for draft in drafts for part in draft.parts if isinstance(part, Slot)]
-    leading: list[str | Slot | MediaRef] = []
-    for kind in KINDS:
-        have, places = len(listed[kind]), slot_kinds.count(kind)
+        if kind in tags and (counts[kind] or settings.placeholders != "add"):
+            is_tag_too_many = tags.count(kind) + _count(asking, Slot, kind) > len(listed[kind])
+            for draft in asking:
+                _place_at_tags(draft, kind, is_tag_too_many=is_tag_too_many, spares_markup=not is_strict)
+        have, places = len(listed[kind]), _count(asking, Slot, kind)
         if have == places:
             continue
-        cause = f"{_counted(have + inline[kind], kind)} but {_counted(places + inline[kind], f'<{kind}> tag')}"
+        cause = f"{_counted(counts[kind], kind)} but {_counted(places + inline[kind], f'<{kind}> tag')}"
         if places > have:
-            done = "the last tags were removed" if have or inline[kind] else None
-            mismatch(WarningCode.TAGS_REMOVED, cause, f"Remove a tag, or list another {kind}", done)
-        elif places:
-            mismatch(None, cause, f"Add a tag where each {kind} belongs", None)
+            if settings.placeholders != "lenient":
+                removing = {"prompt.placeholders": "lenient"} if counts[kind] and not is_strict else None
+                raise RowError(Reason.PLACEHOLDER_MISMATCH, f"{cause}. List each {kind}, or remove a tag.", removing)
+            warnings.append(SampleWarning(WarningCode.TAGS_REMOVED, f"{cause}; the last tags were removed"))
+        elif places or (is_strict and not is_untagged):
+            raise _mismatch(cause, f"Add a tag where each {kind} belongs")
         else:
             if not is_untagged:
-                fix = f"Add a tag where each {kind} belongs"
-                mismatch(WarningCode.TAGS_ADDED, cause, fix, "put before the first question")
+                warnings.append(SampleWarning(WarningCode.TAGS_ADDED, f"{cause}; put before the first question"))
             leading += [Slot(kind)] * have
     if leading:
         first = next((draft for draft in drafts if draft.role == "user"), None)
         if first is None:
-            raise RowError(Reason.PLACEHOLDER_MISMATCH, "the row has media but no user turn. Add one.")
+            raise _mismatch("the row has media but no user turn", "Add one")
         first.parts[:0] = leading
     return (*_fill_slots(drafts, listed), warnings)
+
+
+def _mismatch(cause: str, fix: str) -> RowError:
+    return RowError(Reason.PLACEHOLDER_MISMATCH, f"{cause}. {fix}.")
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count or 'no'} {noun}{'s' if count > 1 else ''}"
 
 
-def _texts(draft: DraftTurn) -> list[str]:
-    return [] if draft.role == "assistant" else [part for part in draft.parts if isinstance(part, str)]
+def _count(drafts: list[DraftTurn], part_type: type[Slot | MediaRef], kind: Kind) -> int:
+    return sum(isinstance(part, part_type) and part.kind == kind for draft in drafts for part in draft.parts)
 
 
-def _split_tags(draft: DraftTurn, meaning: dict[Kind, Kind]) -> None:
-    parts: list[str | Slot | MediaRef] = []
-    for part in draft.parts:
-        if not isinstance(part, str) or draft.role == "assistant":
+def _replace_text(drafts: list[DraftTurn], old: str, new: str) -> None:
+    for draft in drafts:
+        draft.parts = [part.replace(old, new) if isinstance(part, str) else part for part in draft.parts]
+
+
+def _place_at_tags(draft: DraftTurn, kind: Kind, *, is_tag_too_many: bool, spares_markup: bool) -> None:
+    """Put a slot at each tag of one kind.
+
+    Where the row has more tags than listed media, a tag that the text only talks about stays text, and a turn that
+    has as many media parts as tags has each part at its tag.
+    """
+
+    def own_tags(part: _Part) -> list[Match[str]]:
+        if not isinstance(part, str):
+            return []
+        found: Iterable[Match[str]] = OUR_TAG.finditer(part)
+        if is_tag_too_many and spares_markup:
+            found = tags_in(part, OUR_TAG)
+        return [tag for tag in found if tag[1] == kind]
+
+    tags = [own_tags(part) for part in draft.parts]
+    media = [part for part in draft.parts if not isinstance(part, str) and part.kind == kind]
+    moves_media = is_tag_too_many and len(media) == sum(map(len, tags))
+    waiting = iter(media if moves_media else ())
+    parts: list[_Part] = []
+    for part, found in zip(draft.parts, tags, strict=True):
+        if isinstance(part, str):
+            done = 0
+            for tag in found:
+                parts += [part[done : tag.start()], next(waiting, Slot(kind))]
+                done = tag.end()
+            parts.append(part[done:])
+        elif part.kind != kind or not moves_media:
             parts.append(part)
-            continue
-        for place, piece in enumerate(_TAG.split(part)):
-            if place % 2 == 0:
-                parts.append(piece)
-            else:
-                parts.append(Slot(meaning[cast(Kind, piece)]) if piece in meaning else f"<{piece}>")
     draft.parts = parts
 
 

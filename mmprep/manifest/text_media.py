@@ -7,48 +7,54 @@ from typing import cast
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.locations import redacted
 from mmprep.manifest.media_entries import media_ref
 from mmprep.manifest.media_fields import Listed
-from mmprep.manifest.media_values import kind_by_suffix, kind_of_inline
+from mmprep.manifest.media_values import kind_in_key, media_in
 from mmprep.manifest.parsed import MediaRef
 from mmprep.manifest.row import Row
+from mmprep.manifest.tags import ANY_TAG, CLOSING_TAG, OUR_TAG, names_media
 from mmprep.manifest.turns import DraftTurn, Slot
 from mmprep.media.types import Kind
 
-_PLAIN_TAG = re.compile(r"<(image|video|audio)>")
-_PATH_TAG = re.compile(r"<(img|image|video|audio)>\s*([^<>\n]+?)\s*</\1>")  # as Qwen-VL and Qwen-Audio write it
+# A path between two tags, as in <img>a.png</img> or <|audio_bos|>a.wav<|audio_eos|>. FunASR puts a "!" before it.
+_PATH_BETWEEN_TAGS = re.compile(rf"({ANY_TAG.pattern})\s?!?([^<>\[\]\n]{{4,}})\s?({CLOSING_TAG})")
 _NUMBERED_TAG = re.compile(r"<\|?(image|video|audio)[ _-]?(\d{1,3})\|?>")  # <image1>, <image 1>, <|image_1|>
-# Markdown's and HTML's ways to show a picture, a data URI, and a path that stands alone on the first or the last line.
-_CODE = re.compile(r"```.*?(?:```|\Z)|`[^`\n]*`", re.DOTALL)
-_MARKDOWN = re.compile(r"!\[[^\]\n]{0,200}\]\(\s*([^)\s]+)")
-_HTML = re.compile(r"\A\s*<(?:img|video|audio)\s[^<>]{0,200}?src=[\"']([^\"'<>]+)[^<>]*>(?!\s*<(?!/video|/audio))")
-_DATA_URI = re.compile(r"data:(?:image|video|audio)/[\w.+-]+;base64,[\w+/]{64}")
+_ADDRESS = re.compile(r"(\w+://|\.{0,2}/)\S{2,}")
 
 _Part = str | Slot | MediaRef
 
 
 def place_own_media(turns: list[DraftTurn], row: Row, listed: Listed) -> None:
-    """Put in its place the media that a turn lists, and that its text names in a tag such as <img>a.png</img>."""
+    """Put in its place the media that a turn lists, and that its text names between two tags."""
 
     def named(found: re.Match[str]) -> _Part:
-        if not kind_by_suffix(found[2]) and not kind_of_inline(found[2]):
+        path = found[2].strip()
+        if (kind := _kind_between(found[1], path, found[3])) is None:
             return found[0]
-        kind = cast(Kind, "image" if found[1] == "img" else found[1])
-        is_listed = any(ref.sources[0].path == found[2] for ref in listed[kind])
-        return Slot(kind) if is_listed else media_ref(kind, found[2], row, turn.path)
+        is_listed = any(ref.sources[0].path == path for ref in listed[kind])
+        return Slot(kind) if is_listed else media_ref(kind, path, row, turn.path)
 
     for turn in turns:
-        if turn.role != "assistant" and _has_text(turn, "</") and not row.is_plain(turn.path):
-            _replace_matches(turn, _PATH_TAG, named)
+        if turn.role != "assistant" and _may_have_two_tags(turn) and not row.is_plain(turn.path):
+            _replace_matches(turn, _PATH_BETWEEN_TAGS, named)
         if turn.own_media:
             _place_listed(turn)
+
+
+def _kind_between(opening: str, path: str, closing: str) -> Kind | None:
+    """Return the kind of the file that two tags enclose. Between tags such as <td> and </td>, a path is only text."""
+    are_special_tokens = all("|" in tag or "｜" in tag for tag in (opening, closing))
+    if not (are_special_tokens or (names_media(opening) and names_media(closing))):
+        return None
+    by_look = next((kind for kind, _ in media_in("", path)), None)
+    is_address = _ADDRESS.fullmatch(path) is not None
+    return (kind_in_key(opening) or by_look) if by_look or is_address else None
 
 
 def _place_listed(turn: DraftTurn) -> None:
     """A turn's own media takes its tags and its empty media parts in order. With none, it goes before the text."""
     kinds = {ref.kind for ref in turn.own_media}
-    _replace_matches(turn, _PLAIN_TAG, lambda found: Slot(cast(Kind, found[1])) if found[1] in kinds else found[0])
+    _replace_matches(turn, OUR_TAG, lambda found: Slot(cast(Kind, found[1])) if found[1] in kinds else found[0])
     leading = []
     for kind in sorted(kinds):
         refs = [ref for ref in turn.own_media if ref.kind == kind]
@@ -97,39 +103,8 @@ def _numbered_slot(kind: Kind, first: int, found: re.Match[str]) -> _Part:
     return Slot(kind, int(found[2]) - first) if found[1] == kind else found[0]
 
 
-def refuse_media_in_text(turns: list[DraftTurn], row: Row) -> None:
-    """Reject a row without media whose question shows some in a way that we do not read. Code may quote anything."""
-    questions = [turn for turn in turns if turn.role == "user"]
-    for turn in questions:
-        for text in turn.parts:
-            name = _shown_media(text, is_first=turn is questions[0]) if isinstance(text, str) else None
-            if name and not row.is_plain(turn.path):
-                raise RowError(
-                    Reason.UNUSED_MEDIA,
-                    f"a question shows {redacted(name)[:60]!r} within its text, and the sample would have no media. "
-                    f'Write it as <img>PATH</img>, or list it under "images", "videos" or "audios". '
-                    f'If it is only text, add "{turn.path}" to rows.plain_fields.',
-                )
-
-
-def _shown_media(text: str, *, is_first: bool) -> str | None:
-    if "](" in text or "src=" in text or ";base64," in text:
-        prose = _CODE.sub("", text)
-        if found := _DATA_URI.search(prose):
-            return found[0]
-        names = [*_MARKDOWN.findall(prose), *_HTML.findall(prose)]
-        if name := next(filter(kind_by_suffix, names), None):
-            return name
-    if is_first and "." in text:
-        stripped = text.strip()
-        for line in (stripped.partition("\n")[0], stripped.rpartition("\n")[2]):
-            if " " not in line.strip() and kind_by_suffix(line):
-                return line
-    return None
-
-
-def _has_text(turn: DraftTurn, piece: str) -> bool:
-    return any(isinstance(part, str) and piece in part for part in turn.parts)
+def _may_have_two_tags(turn: DraftTurn) -> bool:
+    return any(isinstance(part, str) and (part.count("<") > 1 or "[/" in part) for part in turn.parts)
 
 
 def _replace_matches(turn: DraftTurn, pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], _Part]) -> None:
