@@ -22,6 +22,17 @@ def settings_in(message: str) -> dict[str, Any]:
     return {key: flag_value(value) for key, _, value in assignments}
 
 
+def merged(settings: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `settings` and `more`. A list of names grows, and any other value that is set already stays."""
+    result = dict(settings)
+    for key, value in more.items():
+        if isinstance(value, list) and not key.startswith("fields."):
+            result[key] = list(dict.fromkeys([*result.get(key, ()), *value]))
+        else:
+            result.setdefault(key, value)
+    return result
+
+
 def flag_value(text: str) -> Any:
     """Return what `--set KEY=text` assigns: a value of TOML if the text is one, else the text."""
     try:

@@ -30,7 +30,6 @@ _ASKING = re.compile(
     r"|choose|classify|analy[sz]e|determine|transcribe|caption|compare|based on|given|you are)\b|^\W*(请|描述)",
     re.IGNORECASE,
 )
-_PROMPT_IS_CAPTION = 'If "prompt" is a caption, say so with --set fields.caption=prompt.'
 
 
 def is_exchange(row: Row) -> bool:
@@ -75,8 +74,9 @@ def refuse_prompt_as_caption(prompt: str, *, is_of_video: bool) -> None:
     if not is_of_video or is_request(prompt):
         raise RowError(
             Reason.NOTHING_TO_TRAIN,
-            "it has no assistant turn. Add an answer, or prepare prompts alone with --set task=prompt. "
-            + _PROMPT_IS_CAPTION,
+            'it has no assistant turn. Add an answer, or prepare prompts alone with task = "prompt". '
+            'If "prompt" is a caption, say so with fields.caption.',
+            {"task": "prompt"} if is_request(prompt) else {"fields.caption": PROMPT_KEY},
         )
 
 

@@ -23,7 +23,6 @@ class Cells(dict[str, Any]):
     """These are the fields of a row of a CSV file."""
 
     columns: tuple[str, ...] = ()  # also those whose cells are empty
-    warnings = ()
 
     def key_for(self, name: str) -> str:
         """Return the key that a recipe means by a name, which may be the header in another spelling."""

@@ -1,13 +1,15 @@
 """A row in any chat dialect becomes a `Conversation`, in two steps between which a task chooses how it ends."""
 
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import msgspec
 
 from mmprep import jsonvalues
-from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.codes import Reason
 from mmprep.errors import RowError
+from mmprep.manifest import question_parts
 from mmprep.manifest.dialects import captioned
 from mmprep.manifest.dialects.registry import DIALECTS, read_turns
 from mmprep.manifest.media_entries import KINDS, ROW_LEVEL_OPTIONS, source
@@ -17,16 +19,19 @@ from mmprep.manifest.parsed import Conversation, MediaRef, ParsedRow, Turn
 from mmprep.manifest.placeholders import pair_media
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
-from mmprep.manifest.text_media import place_numbered_media, place_own_media, refuse_media_in_text
+from mmprep.manifest.text_media import place_numbered_media, place_own_media
 from mmprep.manifest.tool_replies import in_order_of_calls
 from mmprep.manifest.tools import read_tools
+from mmprep.manifest.turn_flags import as_flags, flags_of_answers
 from mmprep.manifest.turns import DraftTurn, turn_of
+from mmprep.manifest.values import as_text, bad_field
 from mmprep.media.types import Kind
 
 FIELD_NAMES = (
     *dict.fromkeys(key for dialect in DIALECTS for shape in dialect.SHAPES for key in shape),
     *(name for kind in KINDS for name in (kind, f"{kind}s")),
     *("role", "content", "system", "history", "tools", "ground_truth", "preprocessed_video", "objects"),
+    *("caption", "loss_mask", "reasoning", *question_parts.FIELD_NAMES),
     *(name for names in ROW_LEVEL_OPTIONS.values() for name in names),
 )
 
@@ -40,7 +45,6 @@ class Draft:
     tools: list[dict[str, Any]]
     listed: dict[Kind, list[MediaRef]]  # the media that the row lists beside its turns
     is_untagged: bool = False  # whether its dialect has no tags, so that the media is meant to stand first
-    warnings: list[SampleWarning] = field(default_factory=list)
     assumed: list[str] = field(default_factory=list)
 
 
@@ -53,17 +57,18 @@ def draft_of(row: Row, turns: list[DraftTurn], answer: Any = None, is_untagged: 
     """Return these turns with the row's system prompt, its tools and its lists of media."""
     turns = in_order_of_calls(turns)
     _add_system_prompt(row, turns)
+    question_parts.add_question_parts(row, turns)
     tools = row.take("tools") or row.read("functions")
     listed = listed_media(row, turns)
     return Draft(turns, answer, read_tools(tools, row) if tools else [], listed, is_untagged)
 
 
-def read_caption_draft(row: Row, settings: ParseSettings) -> Draft | None:
+def read_caption_draft(row: Row, settings: ParseSettings, *, is_prompt: bool = False) -> Draft | None:
     """Read media with a caption as a question and its answer. Return None for any other row."""
-    if (found := captioned.read(row, settings)) is None:
+    if (found := captioned.read(row, settings, is_prompt=is_prompt)) is None:
         return None
     _add_system_prompt(row, found.turns)
-    return Draft(found.turns, None, [], found.listed, is_untagged=True, warnings=found.warnings, assumed=found.assumed)
+    return Draft(found.turns, None, [], found.listed, is_untagged=True, assumed=found.assumed)
 
 
 def _add_system_prompt(row: Row, turns: list[DraftTurn]) -> None:
@@ -83,38 +88,48 @@ def stated_answer(row: Row, draft: Draft) -> Any:
 
 def finish_draft(draft: Draft, row: Row, settings: ParseSettings) -> ParsedRow[Conversation]:
     """Apply `prompt.template`, put each media item in its place, and pair the row's objects with their tags."""
+    _apply_loss_mask(row, draft.turns)
+    if reasoning := row.take_if_named("reasoning"):
+        answer = next(turn for turn in reversed(draft.turns) if turn.role == "assistant")
+        answer.add_reasoning(as_text(reasoning, row.own_key("reasoning")), float(answer.is_trained))
     tagged = place_media(draft, row, settings)
     pair_objects(row, settings, [tagged])
     return tagged.parsed
+
+
+def _apply_loss_mask(row: Row, turns: list[DraftTurn]) -> None:
+    """Leave those answers untrained that have a 0 in the row's list of flags."""
+    if (value := row.take_if_named("loss_mask")) is None:
+        return
+    flags, answers = as_flags(value) or [], [turn for turn in turns if turn.role == "assistant"]
+    if as_written := flags_of_answers(flags, [turn.role for turn in turns for _ in range(turn.messages)]):
+        waiting = iter(as_written)
+        own_flags = [set(islice(waiting, turn.messages)) for turn in answers]
+    else:
+        own_flags = [{flag} for flag in flags_of_answers(flags, [turn.role for turn in turns]) or ()]
+    if not own_flags or any(len(own) > 1 for own in own_flags):
+        raise bad_field(
+            row.own_key("loss_mask"), value, "a list with a 0 or a 1 for each turn, alike for an answer and its calls"
+        )
+    for turn, own in zip(answers, own_flags, strict=True):
+        if own == {False}:
+            turn.leave_untrained()
 
 
 def place_media(draft: Draft, row: Row, settings: ParseSettings) -> Tagged:
     """Do all of `finish_draft` but the objects, for a task that has more tags than those of these turns."""
     listed_images = list(draft.listed["image"])
     place_own_media(draft.turns, row, draft.listed)
-    warnings = list(draft.warnings)
     if settings.template is not None:
         from mmprep.manifest.prompt_template import apply_prompt_template  # Jinja is slow to import.
 
-        warnings += apply_prompt_template(settings.template, row, draft.turns, draft.listed)
+        apply_prompt_template(settings.template, row, draft.turns, draft.listed)
     _use_preprocessed(row, draft.turns, draft.listed, settings.preprocessed)
     if any(draft.listed.values()):
         place_numbered_media(draft.turns, draft.listed)
-    turns, media, pairing_warnings = pair_media(
-        draft.turns,
-        draft.listed,
-        strict=settings.strict_placeholders,
-        custom_tags=settings.custom_tags,
-        is_untagged=draft.is_untagged,
-    )
-    warnings += pairing_warnings
-    if not media:
-        refuse_media_in_text(draft.turns, row)
+    turns, media, warnings = pair_media(draft.turns, draft.listed, settings, is_untagged=draft.is_untagged)
     if settings.with_audio:
         media = with_audio_tracks(turns, media)
-    if any(weight not in (0, 1) for turn in draft.turns if turn.role == "assistant" for weight in turn.weights):
-        message = "a turn has a loss weight other than 0 or 1; it is trained on in full"
-        warnings.append(SampleWarning(WarningCode.WEIGHT_ROUNDED, message))
     content = Conversation(turns, jsonvalues.dumps(draft.tools) if draft.tools else "")
     return Tagged(ParsedRow(content, media, warnings, draft.assumed), listed_images)
 

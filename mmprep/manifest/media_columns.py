@@ -11,7 +11,9 @@ from mmprep.media.types import Kind
 MediaColumns = tuple[tuple[str, Kind], ...]  # in the table's order
 
 # A column with one of these words in its name may give the answer away, or be a small copy. It is left to the user.
-_NOT_INPUTS = words("answer solution output target edited label annotation mask masks chosen rejected thumbnail preview")
+_NOT_INPUTS = words(
+    "answer solution output target edited label annotation mask masks chosen rejected thumbnail preview"
+)
 
 
 def renames_for(

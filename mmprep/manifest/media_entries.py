@@ -12,6 +12,7 @@ from mmprep.locations import has_password
 from mmprep.manifest.media_values import kind_of_inline, media_in
 from mmprep.manifest.parsed import MediaOptions, MediaRef
 from mmprep.manifest.row import Row
+from mmprep.manifest.times import as_seconds, is_plain_time, ranges_in, time_role
 from mmprep.manifest.values import as_number, kind_of
 from mmprep.media.limits import MAX_SOURCE_FRAMES
 from mmprep.media.types import FRAME_SUFFIXES, Kind, MediaSource, SourceKind
@@ -48,15 +49,26 @@ _AUDIO_NAMES = frozenset(name for option in _AUDIO_OPTIONS for name in option.na
 ROW_LEVEL_OPTIONS: dict[Kind, tuple[str, ...]] = {
     "image": (),
     "video": ("video_fps", "sample_fps", "nframes", "video_start", "video_end"),
-    "audio": ("audio_start", "audio_end"),
+    "audio": ("audio_start", "audio_end", "audio_channel"),
 }
 _CHANNEL_NAMES = {"left": 0, "right": 1, "a": 0, "b": 1}
 
 
 def row_level_options(row: Row, kind: Kind) -> dict[str, Any]:
     """Return the settings that the row gives for all its media of one kind."""
-    found = {name: row.take(name) if kind == "video" else row.read(name) for name in ROW_LEVEL_OPTIONS[kind]}
-    return {name: value for name, value in found.items() if value is not None}
+    options = {}
+    for name in ROW_LEVEL_OPTIONS[kind]:
+        if (value := row.take(name) if kind == "video" else row.read(name)) is not None:
+            options[name] = _in_seconds(value, row.own_key(name)) if name.endswith(("start", "end")) else value
+    if row.is_supplied(f"{kind}_start"):
+        options["may_be_cut"] = True
+    return options
+
+
+def _in_seconds(value: Any, key: str) -> Any:
+    """A value that is no time stays as it is, to be refused where it is read."""
+    seconds = as_seconds(value, key)
+    return value if seconds is None else seconds
 
 
 def media_refs(kind: Kind, value: Any, row: Row, path: str, *, is_plural: bool) -> list[MediaRef]:
@@ -115,7 +127,13 @@ def _unwrap(kind: Kind, entry: Any, row: Row, path: str) -> tuple[Any, dict[str,
             for name, value in entry.items()
             if value is not None and _is_setting(kind, name, value) and not row.is_plain(f"{path}.{name}")
         }
-        settings |= own
+        settings |= {name: _in_seconds(value, name) if time_role(name) else value for name, value in own.items()}
+        if kind != "image" and not any(time_role(name) in ("start", "end") for name in settings):
+            times = {name: entry[name] for name in entry if is_plain_time(name) and not row.is_plain(f"{path}.{name}")}
+            if len(ranges := ranges_in(times)) == 1:
+                settings |= {"start_seconds": ranges[0].start, "end_seconds": ranges[0].end, "may_be_cut": True}
+                settings.pop("duration", None)
+                own |= dict.fromkeys(ranges[0].keys)
         # Beside "bytes", a "path" only says what the file was called.
         row.leave(entry, {"type", key, *own, *(["path"] if key == "bytes" else [])}, path, "entry")
         entry, path = entry[key], f"{path}.{key}"
@@ -174,11 +192,12 @@ def channel_of(value: Any) -> int | None:
 
 
 def _options(kind: Kind, settings: dict[str, Any]) -> MediaOptions:
-    values = {"channel": channel_of(settings.get("channel"))}
+    channel = channel_of(settings.get("channel", settings.get("audio_channel")))
+    values: dict[str, Any] = {"channel": channel, "may_be_cut": settings.get("may_be_cut", False)}
     for ours, names, least, is_whole in _AUDIO_OPTIONS if kind == "audio" else _VISUAL_OPTIONS:
         for name in names:
             if (number := as_number(settings.get(name), name, least=least, whole=is_whole)) is not None:
                 values[ours] = number
     if "fps" in values and "num_frames" in values:
         raise RowError(Reason.BAD_MEDIA_ENTRY, 'a video has both "fps" and "nframes". Keep one.')
-    return MediaOptions(**values)  # type: ignore[arg-type]
+    return MediaOptions(**values)

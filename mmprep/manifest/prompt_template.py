@@ -7,7 +7,7 @@ from jinja2 import Template, TemplateSyntaxError, Undefined, nodes, pass_context
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.codes import Reason
 from mmprep.errors import RowError, UsageError
 from mmprep.manifest.parsed import MediaRef
 from mmprep.manifest.row import Row
@@ -53,10 +53,8 @@ def _fields_named(source: str) -> frozenset[str]:
     return frozenset(path.removeprefix("row.") for path in paths(tree))
 
 
-def apply_prompt_template(
-    source: str, row: Row, turns: list[DraftTurn], listed: dict[Kind, list[MediaRef]]
-) -> list[SampleWarning]:
-    """Return warnings. The template sees the question as text, so inline media becomes a tag and joins `listed`."""
+def apply_prompt_template(source: str, row: Row, turns: list[DraftTurn], listed: dict[Kind, list[MediaRef]]) -> None:
+    """The template sees the question as text, so inline media becomes a tag and joins `listed`."""
     place = next((place for place in reversed(range(len(turns))) if turns[place].role == "user"), None)
     if place is None:
         raise RowError(Reason.TEMPLATE_ERROR, "prompt.template needs a user turn, and the row has none. Add one.")
@@ -84,11 +82,10 @@ def apply_prompt_template(
         raise RowError(
             Reason.TEMPLATE_ERROR, f"prompt.template fails on this row ({error}). Fix the row or the template."
         ) from error
+    if missing:
+        fix = f'Add it, or write {{{{ {missing[0]} | default("") }}}} if it is optional'
+        raise RowError(Reason.TEMPLATE_ERROR, f"prompt.template prints {missing[0]!r}, which the row lacks. {fix}.")
     turns[place].parts = [text]
-    return [
-        SampleWarning(WarningCode.TEMPLATE_FIELD_MISSING, f"prompt.template prints {name!r}, which the row lacks")
-        for name in missing[:1]
-    ]
 
 
 def _as_text(part: str | Slot | MediaRef) -> str:

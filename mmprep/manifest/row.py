@@ -1,10 +1,10 @@
 """A row remembers which of its keys were used, at every level, so that the others can be accounted for."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from mmprep import jsonvalues
-from mmprep.codes import Reason, SampleWarning
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest.cells import Cells, as_typed, with_json_read
 from mmprep.manifest.values import kind_of, without_nulls
@@ -21,6 +21,15 @@ class Leftover(NamedTuple):
     key: str
     value: Any
     level: Level
+    in_list: bool = False  # whether it lies in an unused list of objects
+
+
+class Inference(NamedTuple):
+    """Keys that no dialect used were found to mean these fields, with which the row is read again."""
+
+    fields: dict[str, Any]  # by our names
+    paths: tuple[str, ...]  # of those keys, which stay among the extras
+    statement: str  # for the summary
 
 
 class Row:
@@ -33,12 +42,12 @@ class Row:
         plain_fields: Collection[str] = (),
         *,
         is_from_table: bool = False,
+        inferences: Sequence[Inference] = (),
     ) -> None:
-        self.warnings: tuple[SampleWarning, ...] = ()  # from the file's reader
         self.columns = values.columns if isinstance(values, Cells) else tuple(values)  # with those that are absent
-        self._is_all_text = isinstance(values, Cells)
+        self.is_all_text = isinstance(values, Cells)
         if isinstance(values, Cells):
-            self.warnings, key_for = values.warnings, values.key_for
+            key_for = values.key_for
             renames = {
                 ours: key_for(theirs) if isinstance(theirs, str) else tuple(map(key_for, theirs))
                 for ours, theirs in renames.items()
@@ -53,6 +62,12 @@ class Row:
         self._own_keys: dict[str, str] = dict(zip(values, values, strict=True))
         if renames:
             self._apply_renames()
+        self._supplied: dict[str, Any] = {}
+        self._asked_for: set[str] = set()  # of the supplied fields
+        for inference in inferences:
+            self._supplied |= inference.fields
+            self._own_keys |= {name: name for name in inference.fields}
+            self._read.update(inference.paths)
 
     def _apply_renames(self) -> None:
         for theirs in self.renames.values():
@@ -66,6 +81,26 @@ class Row:
         """Return the row's own spelling of one of our field names."""
         return self._own_keys.get(name, name)
 
+    def mapped(self, name: str) -> str | None:
+        """Return the key that the recipe maps to one of our names, if the row has it."""
+        key = self.renames.get(name)
+        return key if isinstance(key, str) and self.nested(key) is not None else None
+
+    def is_supplied(self, name: str) -> bool:
+        """Say whether this field was inferred."""
+        return name in self._supplied
+
+    def is_named(self, name: str) -> bool:
+        """Say whether the recipe or an inference gives this field, rather than a key that happens to be called so."""
+        return name in self._supplied or (name in self.renames and self.mapped(name) is not None)
+
+    def take_if_named(self, name: str) -> Any:
+        return self.take(name) if self.is_named(name) else None
+
+    def has_used(self, inference: Inference) -> bool:
+        """Say whether a reader has asked for what was inferred."""
+        return not self._asked_for.isdisjoint(inference.fields)
+
     def has_any(self, names: frozenset[str]) -> bool:
         """Say quickly whether any of these fields may be there."""
         return not names.isdisjoint(self._own_keys)
@@ -73,6 +108,8 @@ class Row:
     def peek(self, *names: str) -> Any:
         """Return the first of these fields that the row has, without counting it as used."""
         for name in names:
+            if name in self._supplied:
+                return self._supplied[name]
             if name in self._own_keys and (value := self.nested(self._own_keys[name])) is not None:
                 return value
         return None
@@ -81,6 +118,9 @@ class Row:
         """Return the first of these fields that the row has, and keep it out of the extras."""
         found = None
         for name in names:
+            if name in self._supplied and found is None:
+                self._asked_for.add(name)
+                return self._supplied[name]
             if name in self._own_keys:
                 key = self._own_keys[name]
                 value = self.nested(key)
@@ -95,6 +135,8 @@ class Row:
         This is for the keys whose meaning is inferred. Programs may rely on finding them in the extras.
         """
         for name in names:
+            if name in self._supplied:
+                return self.take(name)
             if (value := self.peek(name)) is not None and not self.is_plain(self._own_keys[name]):
                 self._read.add(self._own_keys[name])
                 return value
@@ -109,12 +151,15 @@ class Row:
         return [value for key in keys if (value := self.nested(key))]
 
     def nested(self, path: str) -> Any:
-        """Return a field by its own key, or by a dotted path into nested objects."""
+        """Return a field by its own key, or by a dotted path through nested objects and places in lists."""
         if path in self.values:
             return self.values[path]
         value: Any = self.values
         for name in path.split("."):
-            value = value.get(name) if isinstance(value, dict) else None
+            if isinstance(value, list) and name.isdecimal():
+                value = value[int(name)] if int(name) < len(value) else None
+            else:
+                value = value.get(name) if isinstance(value, dict) else None
         return value
 
     def note_read(self, path: str) -> None:
@@ -133,13 +178,18 @@ class Row:
             path == name or path.startswith(f"{name}.") or path.endswith(f".{name}") for name in self._plain_fields
         )
 
+    def key_that_holds(self, text: str) -> str:
+        """Return the used key within whose value this text stands."""
+        written = jsonvalues.dumps(text)[1:-1]
+        return next((key for key in sorted(self._taken) if written in jsonvalues.dumps(self.nested(key))), "")
+
     def as_written(self, value: Any) -> Any:
         """Return a nested value without the nulls that a table's schema has added. In JSON, a null is meant."""
         return without_nulls(value) if self._is_from_table else value
 
     def as_meant(self, value: Any) -> Any:
         """Return an unused value as its meaning is judged: in a CSV file, "0" is the number."""
-        return as_typed(value) if self._is_all_text else value
+        return as_typed(value) if self.is_all_text else value
 
     def extras(self) -> dict[str, Any]:
         return {key: value for key, value in self.values.items() if key not in self._taken}
@@ -151,30 +201,31 @@ class Row:
             if value is not None and key not in self._taken and key not in self._read:
                 self._add_leftover(Leftover(key, key, value, "row"), found)
         for leftover in self._inner_leftovers:
-            self._add_leftover(leftover, found)
+            if leftover.path not in self._read:
+                self._add_leftover(leftover, found)
         return found
 
     def _add_leftover(self, leftover: Leftover, found: list[Leftover]) -> None:
         found.append(leftover)
         if isinstance(leftover.value, dict | list):
             count = len(found)
-            self._add_within(leftover.path, leftover.value, found)
-            if len(found) == count and isinstance(leftover.value, dict) and self._is_used_within(leftover.path):
-                found.pop()  # Every key of it was used.
+            self._add_within(leftover.path, leftover.value, found, leftover.in_list)
+            if len(found) == count and self._is_used_within(leftover.path):
+                found.pop()  # All of it was used.
 
     def _is_used_within(self, path: str) -> bool:
         return any(used.startswith(f"{path}.") for used in self._read | self._taken)
 
-    def _add_within(self, path: str, value: dict[str, Any] | list[Any], found: list[Leftover]) -> None:
+    def _add_within(self, path: str, value: dict[str, Any] | list[Any], found: list[Leftover], in_list: bool) -> None:
         if isinstance(value, dict):
             for key, item in value.items():
                 inner = f"{path}.{key}"
                 if item is not None and inner not in self._read and inner not in self._taken:
-                    self._add_leftover(Leftover(inner, key, item, "object"), found)
+                    self._add_leftover(Leftover(inner, key, item, "object", in_list), found)
         elif value and not isinstance(value[0], int | float):  # A list of numbers may be long, and holds no key.
             for item in value:
                 if isinstance(item, dict | list):
-                    self._add_within(path, item, found)
+                    self._add_within(path, item, found, in_list=True)
 
 
 def row_id(row: Row) -> str | None:

@@ -1,10 +1,11 @@
 """Parsing a row depends on these settings, and on no others."""
 
 import difflib
-from collections.abc import Collection
-from typing import Self
+from collections.abc import Collection, Mapping
+from typing import Any, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mmprep.errors import UsageError
 from mmprep.manifest.media_entries import KINDS
@@ -20,9 +21,12 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
     plain_fields: tuple[str, ...]
     group_by: str | None
     template: str | None
-    strict_placeholders: bool
+    placeholders: str
+    media_tags: tuple[str, ...]
+    plain_tags: tuple[str, ...]
     custom_tags: dict[Kind, str]  # where a recipe's placeholder is not "<image>" and so on
     train_on: str
+    enable_thinking: bool | None
     has_plain_boxes: bool
     preprocessed: str
     with_audio: bool
@@ -45,9 +49,12 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
             plain_fields=recipe.rows.plain_fields,
             group_by=recipe.bucket.group_by,
             template=recipe.prompt.template,
-            strict_placeholders=recipe.prompt.placeholders == "strict",
+            placeholders=recipe.prompt.placeholders,
+            media_tags=recipe.prompt.media_tags,
+            plain_tags=recipe.prompt.plain_tags,
             custom_tags={kind: tag for kind, tag in tags.items() if tag != f"<{kind}>"},
             train_on=recipe.prompt.train_on,
+            enable_thinking=recipe.prompt.enable_thinking,
             has_plain_boxes=recipe.prompt.box_format == "plain",
             preprocessed=recipe.video.preprocessed,
             with_audio=recipe.video.with_audio,
@@ -59,6 +66,17 @@ class ParseSettings(Struct, frozen=True, kw_only=True):
             caption_questions=questions,
             caption_seed=recipe.seed if len(questions) > 1 else 0,
         )
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """Return these settings with some keys of the recipe set. Those of later stages are passed over."""
+        own: dict[str, Any] = {"fields": dict(self.fields)}
+        for key, value in changes.items():
+            section, _, name = key.rpartition(".")
+            if section == "fields":
+                own["fields"][name] = value
+            elif name in self.__struct_fields__:
+                own[name] = (*getattr(self, name), *value) if isinstance(value, list) else value
+        return replace(self, **own)
 
 
 def check_parse_settings(recipe: Recipe, *, known_fields: Collection[str], task_fields: Collection[str]) -> None:

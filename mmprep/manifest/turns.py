@@ -10,7 +10,8 @@ from mmprep.manifest.media_entries import KINDS, media_ref, media_refs, row_leve
 from mmprep.manifest.parsed import MediaRef, Role
 from mmprep.manifest.row import Level, Row
 from mmprep.manifest.tools import read_calls
-from mmprep.manifest.values import as_flag, as_json, as_number, as_text, bad_field
+from mmprep.manifest.turn_flags import trains_if_true
+from mmprep.manifest.values import as_flag, as_json, as_list, as_number, as_text, bad_field
 from mmprep.media.types import Kind
 
 ROLES: dict[str, Role] = {
@@ -23,9 +24,7 @@ _MEDIA_TYPES = {name: kind for kind in KINDS for name in (kind, f"{kind}_url", f
 _CALLING_ROLES = ("function_call", "tool_call")
 _REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_WEIGHT_KEYS = frozenset(
-    ("loss_weight", "weight", "loss", "train", "training", "trainable", "loss_scale", "step_loss_mask", "masked")
-)
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "thoughts", "think", "cot")
 
 
 @dataclass(frozen=True)
@@ -61,15 +60,21 @@ class DraftTurn:
     def only_calls(self) -> bool:
         return bool(self.tool_calls) and not self.own_media and not any(str(part).strip() for part in self.parts)
 
-    def go_on_with(self, calling: "DraftTurn") -> None:
-        """Take over the calls of the next turn, and its reasoning."""
-        if not self.weights and "".join(map(str, self.parts)).strip():
-            self.weights.append(1.0)
-        self.reasoning += "\n" * bool(self.reasoning and calling.reasoning) + calling.reasoning
-        self.untrained_reasoning |= calling.untrained_reasoning
-        self.untrained_calls += [len(self.tool_calls) + place for place in calling.untrained_calls]
-        self.tool_calls += calling.tool_calls
-        self.weights += calling.weights
+    @property
+    def only_reasons(self) -> bool:
+        return bool(self.reasoning) and not self.tool_calls and not self.parts
+
+    def go_on_with(self, later: "DraftTurn") -> None:
+        """Take over the next turn. Only one of the two has text."""
+        for turn in (self, later):
+            turn.weights = turn.weights or ([1.0] if "".join(map(str, turn.parts)).strip() else [])
+        if not later.only_calls:
+            self.parts, self.untrained_text = later.parts, later.untrained_text
+        self.reasoning += "\n" * bool(self.reasoning and later.reasoning) + later.reasoning
+        self.untrained_reasoning |= later.untrained_reasoning
+        self.untrained_calls += [len(self.tool_calls) + place for place in later.untrained_calls]
+        self.tool_calls += later.tool_calls
+        self.weights += later.weights
         self.messages += 1
 
     def leave_untrained(self) -> None:
@@ -114,16 +119,17 @@ class _Object:
         return f"{self.path}.{self.taken[-1]}"
 
     def weight(self, inherited: float) -> float:
-        """Return the least of the loss weights and flags that it states, or else `inherited`."""
+        """Return 1 or 0 by the flags that it states, or else `inherited`. Any other weight is left unused."""
         weights = []
-        for key in _WEIGHT_KEYS.intersection(self.values):
-            if self.row.is_plain(f"{self.path}.{key}"):
+        for key, value in self.values.items():
+            sense = trains_if_true(key)
+            if sense is None or isinstance(value, list | dict) or self.row.is_plain(f"{self.path}.{key}"):
                 continue
-            value = self.take(key)
             flag = as_flag(value)
-            weight = as_number(value, key) if flag is None else float(flag)
-            if weight is not None:
-                weights.append(float(not weight) if key == "masked" else weight)
+            weight = as_number(value, key) if flag is None else flag
+            if weight in (0, 1):
+                self.take(key)
+                weights.append(float(weight == sense))
         return min(weights, default=inherited)
 
     def untaken(self) -> dict[str, Any]:
@@ -166,11 +172,36 @@ def read_messages(messages: Any, row: Row, name: str) -> list[DraftTurn]:
             turn = DraftTurn(ROLES[spelling], [content], path)
         else:
             turn = _read_message(ROLES[spelling], content, content_path, message, number)
-        if turns and turns[-1].role == "assistant" and turn.only_calls:
+        if turns and turns[-1].role == turn.role == "assistant" and (turn.only_calls or turns[-1].only_reasons):
             turns[-1].go_on_with(turn)
         else:
             turns.append(turn)
     return turns
+
+
+def is_turns(value: Any) -> bool:
+    """Say whether a value is a list that begins with a turn."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and str(first.get("role") or first.get("from")).strip().lower() in ROLES
+
+
+def read_history(value: Any, row: Row) -> list[DraftTurn]:
+    """Return the turns that come before a row's question, from a list of turns or of pairs."""
+    wanted = "a list of [question, answer] pairs"
+    history = as_json(value or [], "history", wanted)
+    if is_turns(history):
+        return read_messages(history, row, "history")
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise bad_field("history", history, wanted)
+    roles: tuple[Role, Role] = ("user", "assistant")
+    return [turn_of(role, text, row, "history") for pair in history for role, text in zip(roles, pair, strict=True)]
+
+
+def written_roles(messages: Any, row: Row) -> list[Role | None]:
+    """Return the role of each turn as the row lists them, before any are joined."""
+    keys = (row.renames.get("role"), "role", "from")
+    spellings = (next((turn[key] for key in keys if turn.get(key)), "") for turn in as_list(messages) or [])
+    return [ROLES.get(str(spelling).strip().lower()) for spelling in spellings]
 
 
 def _read_calling(content: Any, content_path: str, message: _Object) -> DraftTurn:
@@ -191,11 +222,14 @@ def _read_calling(content: Any, content_path: str, message: _Object) -> DraftTur
 
 def _read_message(role: Role, content: Any, content_path: str, message: _Object, number: int) -> DraftTurn:
     turn, weight, row = DraftTurn(role, [], message.path), message.weight(1.0), message.row
-    if (reasoning := message.take("reasoning_content", "reasoning", "thinking")) is not None:
+    if (reasoning := message.take(*_REASONING_KEYS)) is not None:
         turn.add_reasoning(as_text(reasoning, "reasoning_content"), weight)
     if calls := message.take("tool_calls", "function_call"):
         turn.add_calls(read_calls(calls, row, message.last_path), weight)
-    if content is not None:
+    if isinstance(content, str) and message.values.get("channel") == "analysis":  # as in OpenAI's harmony format
+        message.take("channel")
+        turn.add_reasoning(content, weight)
+    elif content is not None:
         _add_content(turn, content, weight, row, content_path)
     elif not turn.tool_calls and not turn.reasoning:
         raise RowError(Reason.BAD_FIELD, f'turn {number} has no "content". Give it its text, or remove the turn.')

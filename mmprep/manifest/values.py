@@ -1,6 +1,9 @@
 """These functions read single values as people spell them."""
 
+import ast
 import math
+import warnings
+from contextlib import suppress
 from typing import Any
 
 from mmprep import jsonvalues
@@ -8,6 +11,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 
 MAX_NESTING = 100
+_LONGEST_LITERAL = 100_000
 
 
 def is_too_deep(value: Any) -> bool:
@@ -69,6 +73,22 @@ def as_json(value: Any, name: str, wanted: str) -> Any:
     if is_too_deep(parsed):
         raise bad_field(name, value, wanted)
     return parsed
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """Return a list, also from text that spells one as JSON or as Python does; None for anything else."""
+    if isinstance(value, str) and value.startswith("["):
+        for parse in (jsonvalues.loads, _python_literal):
+            with suppress(RowError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                parsed = as_json(jsonvalues.dumps(parse(value)), "", "")
+                return parsed if isinstance(parsed, list) else None
+    return value if isinstance(value, list) else None
+
+
+def _python_literal(text: str) -> Any:
+    """This is how pandas writes a list into a cell. Nothing in it is run."""
+    with warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(text) if len(text) < _LONGEST_LITERAL else None
 
 
 def without_nulls(value: Any) -> Any:

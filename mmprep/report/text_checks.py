@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -19,6 +20,9 @@ from mmprep.report.source_turns import MEDIA, SourceTurn, UnknownShapeError
 
 _PATH_TAG = "|".join(rf"<{name}>\s*[^<>\n]+?\s*</{name}>" for name in ("img", "image", "video", "audio"))
 _TAG = rf"{_PATH_TAG}|<\|?(?:image|video|audio)[ _-]?\d*\|?>"
+_ANY_TAG = r"(?:<[^<>\s]{1,40}>|\[/?[A-Za-z_]{3,20}\])"
+_OTHER_MEDIA_TAG = r"(?i)[<\[][^<>\s]{0,40}(im(a?g)|pic|photo|vi[ds]|audio|speech|sound|media)|\|>[^<>]+\.\w{3,4}<\|"
+_ADDED_FIELDS = {"loss_mask", "reasoning", "context", "options", "better"}
 _TEXT_KEYS = ("content", "value", "text")
 
 
@@ -32,6 +36,7 @@ class SourceRow:
     recipe: Recipe
     is_prompt: bool
     side: str = ""  # of a preference pair
+    has_inferences: bool = False  # whether keys of no standard shape were found to have a meaning
 
     def turns(self) -> list[SourceTurn]:
         if self.side:
@@ -51,6 +56,8 @@ def check_text(row: SourceRow, parsed: ParsedRow[Any]) -> Evidence:
     with suppress(UnknownShapeError):
         if any(name.rpartition(".")[2] in source.OPTIONAL_KEYS for name in row.recipe.rows.plain_fields):
             raise UnknownShapeError  # The recipe takes a standard key's meaning away.
+        if row.has_inferences or _ADDED_FIELDS & row.recipe.fields.keys():
+            raise UnknownShapeError
         if isinstance(parsed.content, Conversation):
             return _check_conversation(row, parsed)
         if isinstance(parsed.content, Transcript):
@@ -87,6 +94,8 @@ def _check_conversation(row: SourceRow, parsed: ParsedRow[Conversation]) -> Evid
     evidence, ours, theirs = Evidence(["text"]), parsed.content.turns, row.turns()
     if any(turn.is_supplied for turn in theirs) and set(source.CAPTION_KEYS) & set(row.recipe.rows.plain_fields):
         raise UnknownShapeError
+    if _may_be_rearranged(row, theirs, has_media=bool(parsed.media)):
+        raise UnknownShapeError
     if row.is_prompt:
         while theirs and theirs[-1].role == "assistant":
             theirs.pop()
@@ -120,6 +129,16 @@ def _check_conversation(row: SourceRow, parsed: ParsedRow[Conversation]) -> Evid
     _check_tools(row, parsed.content)
     _check_media_order(row, parsed, theirs)
     return evidence
+
+
+def _may_be_rearranged(row: SourceRow, turns: list[SourceTurn], *, has_media: bool) -> bool:
+    """A build joins an answer with its calls, sorts replies, and moves media to tags that this reader does not know."""
+    roles = [turn.role for turn in turns]
+    asked = [turn.text for turn in turns if turn.role != "assistant"] if has_media else []
+    has_other_tags = any(re.search(_OTHER_MEDIA_TAG, re.sub(row.tag, "", text)) for text in asked)
+    has_parts_and_tags = any(MEDIA in text and re.search(_TAG, text) for text in asked)
+    has_two_in_a_row = any(first == second != "user" for first, second in pairwise(roles))
+    return has_other_tags or has_parts_and_tags or has_two_in_a_row or bool(row.recipe.prompt.media_tags)
 
 
 def _check_supplied_question(row: SourceRow, written: SourceTurn, text: str) -> None:
@@ -190,7 +209,9 @@ def _check_found(row: SourceRow, parsed: ParsedRow[Any]) -> None:
     """Each parsed line must stand in the row; and each of the row's sentences must be parsed, or be an extra."""
 
     def lines(texts: Iterator[str]) -> list[str]:
-        return [line.strip() for text in texts for line in re.split(f"{row.tag}|\n", text)]
+        """An option's letter is the build's, and a call is written anew."""
+        pieces = (line.strip() for text in texts for line in re.split(f"{row.tag}|{_ANY_TAG}|\n", text))
+        return [re.sub(r"^\w{1,2}\. ", "", piece) for piece in pieces if not piece.startswith(("{", "["))]
 
     content = parsed.content
     if isinstance(content, Conversation):

@@ -1,7 +1,7 @@
 """This is the interface of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple
 
 import msgspec
 
-from mmprep.codes import SampleWarning
+from mmprep.codes import LeftOut, SampleWarning
 from mmprep.errors import RowError
 from mmprep.families.base import Arrays, Family, Item
 from mmprep.families.batch_formats import Arrangement, BatchFormat, StoredTokens
@@ -106,7 +106,7 @@ class Task(ABC, Generic[Content]):
 
     def plan(
         self, content: Content, media: list[Probed], family: Family, settings: PlanSettings
-    ) -> dict[int, Planned | RowError]:
+    ) -> Mapping[int, Planned | RowError | LeftOut]:
         """Return the samples to make of a row, by their `part`. By default that is one, with the family's plans."""
         plans, warnings = plan_media(family, settings, media)
         return {0: Planned(content, media, plans, warnings + source_warnings(media))}

@@ -8,14 +8,19 @@ from msgspec.structs import replace
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.inputs.records import Record, ValueRecord
-from mmprep.manifest.conditions import Made
-from mmprep.manifest.mapping import suggested_fields
 from mmprep.manifest.media_columns import renames_for
 from mmprep.manifest.parsed import ParsedRow
-from mmprep.manifest.row import Renames, Row, row_group, row_id
+from mmprep.manifest.row import Inference, Row, row_group, row_id
 from mmprep.manifest.settings import ParseSettings
-from mmprep.manifest.unused import judge_meanings, refuse_unused_media, unused_keys
+from mmprep.manifest.suggestions import settings_that_build
+from mmprep.manifest.unused.base import Reading, quoted
+from mmprep.manifest.unused.listing import unused_keys
+from mmprep.manifest.unused.media import refuse_unused_media
+from mmprep.manifest.unused.rules import judge
+from mmprep.tasks.invariants import check_parsed
 from mmprep.tasks.registry import TASKS
+
+_MAY_LACK_A_FIELD = (Reason.UNKNOWN_SHAPE, Reason.NOTHING_TO_TRAIN, Reason.BAD_PAIR)
 
 
 @dataclass
@@ -28,11 +33,12 @@ class RowAccount:
     extras: dict[str, Any] | None = None
     unused_fields: tuple[str, ...] = ()
     is_held_out: bool = False  # whether the row says so itself
+    inferences: tuple[Inference, ...] = ()
     error: RowError | None = None
 
 
 def account_for(record: Record, settings: ParseSettings) -> RowAccount:
-    """Parse a record. Where other names for its fields would save it, the reject's message gives them."""
+    """Parse a record. Where other settings would save it, the reject gives all of them, once they are seen to."""
     account, is_from_table = RowAccount(), isinstance(record, ValueRecord)
     try:
         values = record.fields()
@@ -40,22 +46,21 @@ def account_for(record: Record, settings: ParseSettings) -> RowAccount:
         return RowAccount(error=error)
     settings = _with_media_columns(record, settings)
 
-    def parse_with(renames: Renames) -> None:
-        _fill(RowAccount(), values, replace(settings, fields={**settings.fields, **renames}), is_from_table)
+    def parse_with(changes: dict[str, Any]) -> None:
+        _fill(RowAccount(), values, settings.changed(changes), is_from_table)
 
     try:
         _fill(account, values, settings, is_from_table)
     except RowError as error:
-        fields = suggested_fields(values, error, TASKS[settings.task].field_names, parse_with)
-        account.error = RowError(error.reason, error.cause, fields or error.settings)
+        changes = settings_that_build(values, error, TASKS[settings.task].field_names, parse_with)
+        account.error = RowError(error.reason, error.cause, changes)
     return account
 
 
 def parse_record(record: Record, settings: ParseSettings) -> ParsedRow[Any]:
     """Return what the task makes of a record that a build has accepted, or raise `RowError`."""
-    settings = _with_media_columns(record, settings)
-    row = Row(record.fields(), settings.fields, settings.plain_fields, is_from_table=isinstance(record, ValueRecord))
-    return TASKS[settings.task].parse(row, settings)
+    account = RowAccount()
+    return _fill(account, record.fields(), _with_media_columns(record, settings), isinstance(record, ValueRecord))
 
 
 def _with_media_columns(record: Record, settings: ParseSettings) -> ParseSettings:
@@ -66,22 +71,43 @@ def _with_media_columns(record: Record, settings: ParseSettings) -> ParseSetting
     return replace(settings, fields=more | settings.fields) if more else settings
 
 
-def _fill(account: RowAccount, values: dict[str, Any], settings: ParseSettings, is_from_table: bool) -> None:
+def _fill(account: RowAccount, values: dict[str, Any], settings: ParseSettings, is_from_table: bool) -> ParsedRow[Any]:
+    """Read the row, and again with each thing that its unused keys turn out to mean. Each uses up a key, so it ends."""
+    while True:
+        row = Row(
+            values, settings.fields, settings.plain_fields, is_from_table=is_from_table, inferences=account.inferences
+        )
+        result = _read_once(account, row, settings)
+        if not isinstance(result, Inference):
+            return result
+        account.inferences += (result,)
+
+
+def _read_once(account: RowAccount, row: Row, settings: ParseSettings) -> ParsedRow[Any] | Inference:
     task = TASKS[settings.task]
-    row = Row(values, settings.fields, settings.plain_fields, is_from_table=is_from_table)
     is_trained = not task.ends_with_generation_prompt
-    account.id = row_id(row)
+    account.id, account.is_held_out = row_id(row), bool(row.take_if_named("is_held_out"))
     try:
         parsed = task.parse(row, settings)
     except RowError as error:
-        if error.reason in (Reason.UNKNOWN_SHAPE, Reason.NOTHING_TO_TRAIN):
-            judge_meanings(row.leftovers(), Made(row, None, is_trained))  # It may know the real cause.
+        failed = Reading(row, None, settings, task.content_type, is_trained)
+        if error.reason in _MAY_LACK_A_FIELD and (inference := judge(row.leftovers(), failed)):
+            return inference
         raise
-    parsed.warnings += row.warnings
     group = row_group(row, settings.group_by)
-    if leftovers := row.leftovers():
-        account.unused_fields = unused_keys(leftovers)
-        made = Made(row, parsed, is_trained)
-        parsed.warnings += judge_meanings(leftovers, made)
-        refuse_unused_media(leftovers, made)
+    leftovers = row.leftovers()
+    account.unused_fields = unused_keys(leftovers) if leftovers else ()
+    if leftovers:
+        reading = Reading(row, parsed, settings, task.content_type, is_trained)
+        if inference := judge(leftovers, reading):
+            return inference
+        refuse_unused_media(leftovers, reading)
+    check_parsed(parsed, row, settings, is_trained=is_trained)
+    for inference in account.inferences:
+        if not row.has_used(inference):
+            cause = f"{inference.statement}, and this kind of row has no place for that"
+            fix = f"If it is only data, add {quoted(inference.paths, ', ')} to rows.plain_fields"
+            raise RowError(Reason.UNUSED_FIELD, f"{cause}. {fix}.", {"rows.plain_fields": list(inference.paths)})
+        parsed.assumed = [*parsed.assumed, inference.statement]
     account.parsed, account.group, account.extras = parsed, group, row.extras()
+    return parsed

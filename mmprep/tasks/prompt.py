@@ -11,7 +11,7 @@ from mmprep.families.base import Arrays, Family
 from mmprep.families.batch_formats import Arrangement, TransformersFormat
 from mmprep.families.pixels import PixelOutput
 from mmprep.families.transformers_versions import generate_takes_positions
-from mmprep.manifest.conversation import place_media, read_draft, stated_answer
+from mmprep.manifest.conversation import place_media, read_caption_draft, read_draft, stated_answer
 from mmprep.manifest.objects import pair_objects
 from mmprep.manifest.parsed import Conversation, ParsedRow
 from mmprep.manifest.row import Row
@@ -37,7 +37,7 @@ class Prompts(ChatTask):
 
     def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Conversation]:
         """The ground truth is the one that the row states, or else its closing answer, which is removed either way."""
-        draft = read_draft(row)
+        draft = read_caption_draft(row, settings, is_prompt=True) or read_draft(row)
         ground_truth, removed_text = stated_answer(row, draft), ""
         while draft.turns and draft.turns[-1].role == "assistant":
             answer = "".join(part for part in draft.turns.pop().parts if isinstance(part, str))

@@ -4,8 +4,8 @@ from typing import Any
 
 from mmprep.manifest.dialects import problem
 from mmprep.manifest.row import Row
-from mmprep.manifest.turns import DraftTurn, turn_of
-from mmprep.manifest.values import as_json, as_text, bad_field
+from mmprep.manifest.turns import DraftTurn, read_history, turn_of
+from mmprep.manifest.values import as_text
 
 SHAPES = (("instruction", "input", "output"), ("query", "response"))
 _ANSWER_KEYS = ("output", "response")
@@ -19,13 +19,7 @@ def recognises(row: Row) -> bool:
 
 
 def read(row: Row) -> tuple[list[DraftTurn], Any]:
-    turns = []
-    wanted = "a list of [question, answer] pairs"
-    history = as_json(row.take("history") or [], "history", wanted)
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise bad_field("history", history, wanted)
-    for question, answer in history:
-        turns += [turn_of("user", question, row, "history"), turn_of("assistant", answer, row, "history")]
+    turns = read_history(row.take("history"), row)
     if (instruction := row.take("instruction")) is not None:
         given = row.take("input")
         lines = [as_text(instruction, "instruction"), "" if given is None else as_text(given, "input")]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.hashing import unit_interval
 from mmprep.manifest import captions
@@ -29,13 +29,12 @@ _DEFAULT_FOR_SEVERAL = "Describe these."
 class Captioned:
     turns: list[DraftTurn]
     listed: Listed
-    warnings: list[SampleWarning]
     assumed: list[str]  # See `ParsedRow`.
 
 
-def read(row: Row, settings: ParseSettings) -> Captioned | None:
+def read(row: Row, settings: ParseSettings, *, is_prompt: bool) -> Captioned | None:
     """Return the row as a question and its answer, or None if it is not media with a caption."""
-    if (key := _caption_key(row)) is None:
+    if (key := _caption_key(row)) is None or (is_prompt and key == captions.PROMPT_KEY):
         return None
     listed = _media(row)
     kinds = tuple(kind for kind, refs in listed.items() for _ in refs)
@@ -45,7 +44,7 @@ def read(row: Row, settings: ParseSettings) -> Captioned | None:
     if key == captions.PROMPT_KEY:
         captions.refuse_prompt_as_caption(caption, is_of_video=kinds == ("video",))
         assumed.append('"prompt" has no answer, and is trained on as the caption of the video')
-    warnings = _doubts(row, key, caption, kinds)
+    _refuse_question(row, key, caption, kinds, is_prompt=is_prompt)
     if questions := settings.caption_questions:
         # The draw leaves the media out, since each container names it in another way.
         question = questions[int(unit_interval(settings.caption_seed, caption) * len(questions))]
@@ -56,7 +55,7 @@ def read(row: Row, settings: ParseSettings) -> Captioned | None:
         question = _DEFAULT_QUESTIONS.get(kinds, _DEFAULT_FOR_SEVERAL)
         assumed.append(f'the caption answers "{question}", the default of prompt.caption_question')
     turns = [DraftTurn("user", [question], "prompt.caption_question"), turn_of("assistant", caption, row, key)]
-    return Captioned(turns, listed, warnings, assumed)
+    return Captioned(turns, listed, assumed)
 
 
 def _caption_key(row: Row) -> str | None:
@@ -76,20 +75,17 @@ def _media(row: Row) -> Listed:
     return listed
 
 
-def _doubts(row: Row, key: str, caption: str, kinds: tuple[Kind, ...]) -> list[SampleWarning]:
+def _refuse_question(row: Row, key: str, caption: str, kinds: tuple[Kind, ...], *, is_prompt: bool) -> None:
     """Evaluation sets call their question "text", and pre-training sets their document. Speech may well ask."""
     if key == "caption" or key in row.renames:
-        return []
+        return
+    as_question = {"fields.question": key} if is_prompt else None
     if captions.has_media_tag(caption):
-        raise RowError(
-            Reason.NOTHING_TO_TRAIN,
-            f'"{key}" has a media tag, so it is a question or a document and no caption. '
-            f"Remove the tag, or map it with --set fields.question={key} and add an answer.",
-        )
-    if "audio" in kinds or not caption.rstrip().endswith(("?", "？", "؟")):
-        return []
-    message = (
-        f'"{key}" ends like a question, and is trained on as a caption; if it is one, say so with '
-        f"--set fields.caption={key}; or else map it with --set fields.question={key}"
-    )
-    return [SampleWarning(WarningCode.CAPTION_ASKS, message)]
+        cause = f'"{key}" has a media tag, so it is a question or a document and no caption'
+        fix = 'Remove the tag, map it with fields.question and add an answer, or use task = "pretrain"'
+        raise RowError(Reason.NOTHING_TO_TRAIN, f"{cause}. {fix}.", as_question)
+    asks = captions.is_request(caption) if is_prompt else caption.rstrip().endswith(("?", "？", "؟"))
+    if asks and "audio" not in kinds:
+        cause = f'"{key}" reads like a question, and stands where a caption does'
+        fix = "Say which it is, with fields.caption or fields.question"
+        raise RowError(Reason.AMBIGUOUS_CAPTION, f"{cause}. {fix}.", as_question or {"fields.caption": key})

@@ -6,13 +6,13 @@ from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.manifest.dialects import alpaca, chat, problem
+from mmprep.manifest.dialects import alpaca, chat, named, problem
 from mmprep.manifest.row import Row
 from mmprep.manifest.turns import DraftTurn, read_messages, turn_of
 
 _CHOSEN_KEYS = ("chosen", "chosen_messages", "chosen_response")
 _REJECTED_KEYS = ("rejected", "rejected_messages", "rejected_response")
-FIELD_NAMES = (*_CHOSEN_KEYS, *_REJECTED_KEYS, "rejected_images", "rejected_videos", "rejected_audios")
+FIELD_NAMES = (*_CHOSEN_KEYS, *_REJECTED_KEYS, "better", "rejected_images", "rejected_videos", "rejected_audios")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # as in Anthropic's HH-RLHF
 
 Turns = list[DraftTurn]
@@ -54,7 +54,7 @@ def _context(row: Row) -> Turns:
         if dialect.recognises(row):
             turns, answer = dialect.read(row)
             return turns if answer is None else [*turns, turn_of("assistant", answer, row, "answer")]
-    return []
+    return named.read(row)[0] if named.has_question(row) else []
 
 
 def _side(row: Row, keys: tuple[str, ...]) -> Turns | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from mmprep.manifest.parsed import Role
 from mmprep.manifest.row import Row
-from mmprep.manifest.turns import DraftTurn, read_messages, turn_of
+from mmprep.manifest.turns import DraftTurn, read_history, read_messages, turn_of
 
 SHAPES = (("prompt", "completion"), ("problem", "answer"), ("question", "answer"))
 _QUESTION_KEYS = ("prompt", "problem", "question")
@@ -16,7 +16,8 @@ def recognises(row: Row) -> bool:
 
 def read(row: Row) -> tuple[list[DraftTurn], Any]:
     name = next(name for name in _QUESTION_KEYS if row.peek(name) is not None)
-    turns = _turns(row, "user", row.take(*_QUESTION_KEYS), name)
+    turns = read_history(row.take_if_named("history"), row)
+    turns += _turns(row, "user", row.take(*_QUESTION_KEYS), name)
     for turn in turns:
         turn.leave_untrained()  # An assistant turn within the prompt is context.
     if (completion := row.take("completion", "response")) is not None:

@@ -4,12 +4,12 @@ from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.manifest.dialects import alpaca, cauldron, chat, clips, problem, speech
+from mmprep.manifest.dialects import alpaca, cauldron, chat, clips, named, problem, speech
 from mmprep.manifest.dialects.unknown import DOCUMENT_FIX, unknown_shape
 from mmprep.manifest.row import Row
 from mmprep.manifest.turns import DraftTurn
 
-DIALECTS = (chat, alpaca, problem, cauldron)
+DIALECTS = (chat, alpaca, problem, cauldron, named)
 
 
 def read_turns(row: Row) -> tuple[list[DraftTurn], Any, bool]:
@@ -23,5 +23,5 @@ def read_turns(row: Row) -> tuple[list[DraftTurn], Any, bool]:
     if row.peek("video") is not None and row.peek("caption", *clips.WINDOW_FIELDS) is not None:
         raise RowError(Reason.UNKNOWN_SHAPE, 'it is a captioned video, which needs task = "clips". Use --recipe clips.')
     if isinstance(row.peek("text"), str) and len(row.values) == 1 + ("id" in row.values):
-        raise RowError(Reason.UNKNOWN_SHAPE, f"it is plain text. {DOCUMENT_FIX}")
+        raise RowError(Reason.UNKNOWN_SHAPE, f"it is plain text. {DOCUMENT_FIX}", {"task": "pretrain"})
     raise unknown_shape(row, [shape for dialect in DIALECTS for shape in dialect.SHAPES])

@@ -9,7 +9,7 @@ from mmprep.manifest.captions import CAPTION_KEYS
 from mmprep.manifest.media_values import media_in
 from mmprep.manifest.row import Row
 
-DOCUMENT_FIX = "To train on all of it as a document, use --set task=pretrain."
+DOCUMENT_FIX = 'To train on all of it as a document, use task = "pretrain".'
 
 
 def unknown_shape(row: Row, shapes: list[tuple[str, ...]]) -> RowError:

@@ -1,82 +1,59 @@
-"""A rejected row's message suggests a mapping of its fields, but only one with which the row is seen to parse."""
+"""A rejected row's message suggests settings, but only those with which the row is seen to parse."""
 
 import difflib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from mmprep.codes import Reason
+from mmprep.deciding import merged
 from mmprep.errors import RowError
 from mmprep.manifest.captions import CAPTION_KEYS
+from mmprep.manifest.key_words import key_words, words
 from mmprep.manifest.media_entries import KINDS
-from mmprep.manifest.media_values import key_words, media_in
-from mmprep.manifest.row import Leftover, Renames
+from mmprep.manifest.media_values import media_in
+from mmprep.manifest.row import Leftover
 from mmprep.manifest.turns import ROLES
-from mmprep.manifest.unused import UnusedMedia
+from mmprep.manifest.unused.media import UnusedMedia
 from mmprep.media.types import Kind
 
 _Mapping = dict[str, Any]  # our name → the row's key, or a tuple of them
-_MOST_STEPS = 3  # Its question, its answer and its media may each be under another name.
+_Settings = dict[str, Any]  # by the recipe's dotted keys
+_MOST_STEPS = 6  # Its question, its answer and its media may each be under another name, and more keys in doubt.
+_MOST_TRIES = 40
 _MOST_KEYS = 50
-_QUESTION_WORDS = frozenset(
-    [
-        "q",
-        "question",
-        "questions",
-        "query",
-        "prompt",
-        "input",
-        "instruction",
-        "problem",
-        "user",
-        "human",
-        "request",
-        "ask",
-    ]
-)
-_ANSWER_WORDS = frozenset(
-    [
-        "a",
-        "ans",
-        "answer",
-        "output",
-        "response",
-        "completion",
-        "target",
-        "reply",
-        "assistant",
-        "gpt",
-        "label",
-        "gt",
-        "caption",
-    ]
-)
-_TRANSCRIPT_WORDS = frozenset(
-    ["text", "txt", "transcript", "transcription", "sentence", "normalized", "words", "answer", "label", "caption"]
-)
-_NEVER_WORDS = frozenset(
-    ["id", "type", "rejected", "wrong", "negative", "bad", "incorrect", "lang", "language", "path", "url"]
-)
+_QUESTION_WORDS = words("q question questions query prompt input instruction problem user human request ask")
+_ANSWER_WORDS = words("a ans answer output response completion target reply assistant gpt label gt caption")
+_TRANSCRIPT_WORDS = words("text txt transcript transcription sentence normalized words answer label caption")
+_CAPTION_WORDS = words("caption captions cap description desc text txt summary alt title sentence")
+_DOCUMENT_WORDS = words("text content body document article story code passage")
+_NEVER_WORDS = words("id type rejected wrong negative bad incorrect lang language path url")
 
 
-def suggested_fields(
-    values: dict[str, Any], error: RowError, field_names: Collection[str], parse: Callable[[Renames], object]
-) -> dict[str, Any]:
-    """Return the settings with which `parse` reads a row that it has rejected with `error`, if there are any."""
+def settings_that_build(
+    values: dict[str, Any], error: RowError, field_names: Collection[str], parse: Callable[[_Settings], object]
+) -> _Settings:
+    """Return all the settings with which `parse` reads a row that it has rejected with `error`, if there are any."""
+    tries = iter(range(_MOST_TRIES))
 
-    def search(mapping: _Mapping, error: RowError, steps_left: int) -> _Mapping | None:
-        for step in _steps(values, error, field_names, mapping):
-            if not step or step.keys() & mapping.keys() or not step.keys() <= set(field_names):
-                continue
+    def steps(settings: _Settings, error: RowError) -> Iterator[_Settings]:
+        mapping = {key.removeprefix("fields."): value for key, value in settings.items() if key.startswith("fields.")}
+        for step in _steps(values, error, field_names, mapping) if len(values) <= _MOST_KEYS else ():
+            if step and step.keys().isdisjoint(mapping) and step.keys() <= set(field_names):
+                yield {f"fields.{ours}": theirs for ours, theirs in step.items()}
+        if merged(settings, error.settings) != settings:
+            yield error.settings
+
+    def search(settings: _Settings, error: RowError, steps_left: int) -> _Settings | None:
+        for step, _ in zip(steps(settings, error), tries, strict=False):
             try:
-                parse(mapping | step)
-                return mapping | step
+                parse(merged(settings, step))
+                return merged(settings, step)
             except RowError as next_error:
-                if steps_left > 1 and (found := search(mapping | step, next_error, steps_left - 1)):
+                if steps_left > 1 and (found := search(merged(settings, step), next_error, steps_left - 1)):
                     return found
         return None
 
-    mapping = search({}, error, _MOST_STEPS) if len(values) <= _MOST_KEYS else None
-    return {f"fields.{ours}": theirs for ours, theirs in (mapping or {}).items()}
+    return search({}, error, _MOST_STEPS) or {}
 
 
 def _steps(values: dict[str, Any], error: RowError, names: Collection[str], so_far: _Mapping) -> Iterator[_Mapping]:
@@ -91,14 +68,19 @@ def _steps(values: dict[str, Any], error: RowError, names: Collection[str], so_f
         yield from ({"text": key} for key in _text_keys(free, _TRANSCRIPT_WORDS))
     elif error.reason in (Reason.UNKNOWN_SHAPE, Reason.BAD_ROLE, Reason.BAD_FIELD):
         yield from (_turns_mapping(key, value) for key, value in values.items() if key not in so_far.values())
+    elif error.reason == Reason.NO_CAPTION:
+        yield from ({"caption": key} for key in _text_keys(free, _CAPTION_WORDS))
     if error.reason == Reason.UNKNOWN_SHAPE:
         asking = [key for key, value in free.items() if isinstance(value, str) and value.rstrip().endswith(("?", "？"))]
         yield from (
             {"question": key} for key in [*_text_keys(free, _QUESTION_WORDS), *filter(_may_be_text, asking)][:2]
         )
+        yield from ({"text": key} for key in _text_keys(free, _DOCUMENT_WORDS) if "question" not in names)
+        if any(media_in(key, value) for key, value in values.items()) and values.keys().isdisjoint(CAPTION_KEYS):
+            yield from ({"caption": key} for key in _text_keys(free, _CAPTION_WORDS))
         yield from ({"audio_filepath": key} for key in _keys_with("audio", free)[:1])
         yield from ({"video": key} for key in _keys_with("video", free)[:1] if "videos" not in names)
-        if not values.keys().isdisjoint(CAPTION_KEYS):
+        if "caption" in so_far or not values.keys().isdisjoint(CAPTION_KEYS):
             yield _media_mapping(values, {kind: keys for kind in KINDS if (keys := _keys_with(kind, free))})
 
 
@@ -106,9 +88,9 @@ def _may_be_text(key: str) -> bool:
     return key_words(key).isdisjoint(_NEVER_WORDS) and key != "chosen"
 
 
-def _text_keys(free: dict[str, Any], words: frozenset[str]) -> list[str]:
+def _text_keys(free: dict[str, Any], vocabulary: frozenset[str]) -> list[str]:
     """Return the first few keys that have one of these words in their name, and text that is no path as their value."""
-    named = (key for key in free if not key_words(key).isdisjoint(words) and _may_be_text(key))
+    named = (key for key in free if not key_words(key).isdisjoint(vocabulary) and _may_be_text(key))
     return [key for key in named if isinstance(free[key], str) and free[key].strip() and not media_in(key, free[key])][
         :2
     ]

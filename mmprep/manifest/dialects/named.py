@@ -1,0 +1,57 @@
+"""A question and its answer, or a list of turns, under other names whose words leave no doubt."""
+
+from functools import lru_cache
+from typing import Any
+
+from mmprep.manifest.key_words import Words, is_named, key_words, words
+from mmprep.manifest.media_values import media_in
+from mmprep.manifest.row import Row
+from mmprep.manifest.turns import DraftTurn, is_turns, read_history, read_messages, turn_of
+
+SHAPES = ()
+_BESIDE = words("text message content")
+_QUESTIONS = (words("question prompt problem query instruction"), words("input inputs user human"))  # the surer first
+_ANSWER = words("answer response output outputs completion target targets reply assistant gpt bot gt truth")
+_BESIDE_AN_ANSWER = _BESIDE | words("final gold golden ground reference correct expected ideal")
+_TURNS = words("message messages conversation conversations dialog dialogs dialogue chat turns trajectory context data")
+
+
+def names_an_answer(own: Words) -> bool:
+    return is_named(own, by=_ANSWER, beside=_BESIDE_AN_ANSWER)
+
+
+def recognises(row: Row) -> bool:
+    """A question alone may be any text, so an answer must stand beside it."""
+    has_answer = any(names_an_answer(key_words(key)) for key in row.values)
+    return _turns_key(row) is not None or (has_answer and _question_key(row) is not None)
+
+
+def has_question(row: Row) -> bool:
+    return _turns_key(row) is not None or _question_key(row) is not None
+
+
+def read(row: Row) -> tuple[list[DraftTurn], Any]:
+    """The answer is left to the rule for unused keys, which finds it beside every dialect's question."""
+    if (key := _turns_key(row)) is not None:
+        return read_messages(row.take(key), row, key), None
+    key = str(_question_key(row))
+    return [*read_history(row.take_if_named("history"), row), turn_of("user", row.take(key), row, key)], None
+
+
+def _question_key(row: Row) -> str | None:
+    for keys in _keys_of_questions(tuple(row.values)):
+        texts = [key for key in keys if isinstance(row.peek(key), str) and row.peek(key) and not row.is_plain(key)]
+        if texts:
+            return texts[0] if len(texts) == 1 and not media_in(texts[0], row.peek(texts[0])) else None
+    return None
+
+
+@lru_cache(256)
+def _keys_of_questions(keys: tuple[str, ...]) -> list[list[str]]:
+    beside = _BESIDE | _QUESTIONS[1]
+    return [[key for key in keys if is_named(key_words(key), by=names, beside=beside)] for names in _QUESTIONS]
+
+
+def _turns_key(row: Row) -> str | None:
+    keys = [key for key in row.values if is_turns(row.peek(key)) and key_words(key) <= _TURNS and not row.is_plain(key)]
+    return keys[0] if len(keys) == 1 else None
