@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from functools import cache
 
 from mmprep.build import estimate, guards, history
+from mmprep.build.deciding import deciding_settings
 from mmprep.build.options import BuildOptions
 from mmprep.build.publish import count_samples, publish_packs
 from mmprep.build.settings import Settings, resolve_settings
@@ -242,6 +243,7 @@ class _Run:
         summary.rows, summary.samples = ledger.rows.manifest_rows, len(ledger.accepted())
         summary.rejected, summary.new_rejects = len(ledger.rejected()), self._known.new_rejects(ledger)
         summary.rejects, summary.examples = count_rejects(ledger.rejects())
+        summary.settings = deciding_settings(ledger.rejects(), self._settings.given, has_samples=summary.samples > 0)
         summary.left_out, summary.sources = count_left_out(ledger), summary.sources or count_by_source(ledger, None)
         summary.unused_fields = unused_fields(ledger.rows)
         summary.assumed = assumptions(ledger.rows)

@@ -57,6 +57,7 @@ class Summary:
     splits: dict[str, int] = field(default_factory=dict)
     rejects: dict[str, int] = field(default_factory=dict)  # by reason
     examples: dict[str, str] = field(default_factory=dict)  # the first reject of each reason
+    settings: dict[str, Any] = field(default_factory=dict)  # the keys of the recipe that would build rejected rows
     warnings: dict[str, int] = field(default_factory=dict)
     warning_examples: dict[str, str] = field(default_factory=dict)
     unused_fields: dict[str, int] = field(default_factory=dict)  # a dotted key that nothing used → its rows

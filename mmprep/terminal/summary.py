@@ -1,10 +1,11 @@
 """A build's summary is printed as a few labelled lines."""
 
 import shlex
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
+from mmprep.deciding import as_flags, as_toml
 from mmprep.terminal.charts import histogram_lines
 from mmprep.terminal.text import (
     console,
@@ -27,7 +28,7 @@ _LISTED_ENTRIES = 5
 
 def print_summary(summary: "Summary") -> None:
     """Print the summary on stderr."""
-    for line in _summary_lines(summary):
+    for line in (*_summary_lines(summary), *_settings_lines(summary.settings)):
         console(stderr=True).print(line)
 
 
@@ -93,6 +94,19 @@ def _summary_lines(summary: "Summary") -> list[Text]:
     if summary.gc:
         lines.append(labelled("Cleaned", collected_text(summary.gc)))
     return [*lines, labelled("Next", _next_step(summary))]
+
+
+def _settings_lines(settings: dict[str, Any]) -> list[Text]:
+    """The block stands last and is not indented, so that it can be copied as it is."""
+    if not settings:
+        return []
+    advice = "# These settings build rejected rows. Check each against its reject above, and add it to the recipe:"
+    return [
+        Text(),
+        plain(advice, "bold"),
+        plain(as_toml(settings), lines=True),
+        plain(f"# Or give: {as_flags(settings)}", "dim"),
+    ]
 
 
 def _exclude_lines(summary: "Summary") -> list[Text]:
