@@ -1,15 +1,18 @@
 """A dry run gives these estimates in place of publishing."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
+from mmprep.codes import code_of
 from mmprep.media.types import decode_plan
 from mmprep.store.codecs.registry import stores
 from mmprep.store.media_writer import header_room
 from mmprep.work.context import Context
 from mmprep.work.files import Files
 from mmprep.work.items import expected_media_bytes
+from mmprep.work.ledger import Ledger
 from mmprep.work.plans import Plans
 from mmprep.work.samples import Samples
 from mmprep.work.tokens import Tokens
@@ -26,6 +29,22 @@ def fit_shares(lengths: np.ndarray, seq_len: int) -> dict[int, float]:
         if shares[limit] == 1 and limit >= seq_len:
             break
     return shares
+
+
+def warnings(ledger: Ledger, tokens: Tokens, samples: Samples) -> tuple[dict[str, int], dict[str, str]]:
+    """Return the number of samples with each warning, most common first, and the first of each."""
+    counts: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    entries = np.sort(samples.entries)
+    for _, held in ledger.plans.entries.by_fragment(entries):
+        own = entries[held]
+        stages = (table.take(own, ["warnings"])["warnings"].to_pylist() for table in (ledger.plans.entries, tokens))
+        for entry, of_plan, of_tokens in zip(own.tolist(), *stages, strict=True):
+            first_of_code = {code_of(warning): warning for warning in reversed(of_plan + of_tokens)}
+            counts.update(first_of_code.keys())
+            for code in first_of_code.keys() - examples.keys():
+                examples[code] = ledger.place(entry) + first_of_code[code].removeprefix(code)
+    return dict(counts.most_common()), examples
 
 
 class Sizes(NamedTuple):

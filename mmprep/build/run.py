@@ -220,7 +220,9 @@ class _Run:
 
     def _estimate(self, files: Files, ledger: Ledger, tokens: Tokens, samples: Samples) -> None:
         packs, summary = pack(self._context, ledger.plans, samples), self._summary
-        summary.packs, summary.fill = len(packs), count_samples(ledger, tokens, samples, packs)["fill"]
+        counts = count_samples(ledger, tokens, samples, packs)
+        summary.packs, summary.fill, summary.splits = counts["packs"], counts["fill"], counts["splits"]
+        summary.warnings, summary.warning_examples = estimate.warnings(ledger, tokens, samples)
         sizes = estimate.sizes(self._context, files, ledger.plans, tokens, samples)
         summary.bytes_by_store = {store: sizes.other_bytes + media for store, media in sizes.media_bytes.items()}
         summary.bytes = summary.bytes_by_store[self._context.recipe.decode.store]
