@@ -54,6 +54,7 @@ class Slice:
 class Input(ABC):
     suffixes: ClassVar[tuple[str, ...]]  # of the files to take from a folder
     holds_media: ClassVar[bool] = False  # whether it gives addresses within the file, and so needs `container`
+    is_remembered: ClassVar[bool] = True  # whether an unchanged file need not be cut again
     gives_places: ClassVar[bool] = False  # whether it has `slices_from`, so that a worker can cut a plain file
 
     @abstractmethod

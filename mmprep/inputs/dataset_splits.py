@@ -13,6 +13,8 @@ from mmprep.inputs.dataset_card import Config
 from mmprep.inputs.file_names import chosen_among, is_in_special_folder, manifests_among
 from mmprep.inputs.found import Found, FoundManifest, some_of
 from mmprep.inputs.held_out import held_out_among, split_word
+from mmprep.inputs.sidecar_pairs import documents_among
+from mmprep.manifest.media_values import kind_by_suffix
 
 Splits = dict[str, list[str]]  # the dataset's own name for a split → its files, relative to the dataset's folder
 Saved = TypeVar("Saved")
@@ -114,6 +116,8 @@ def _matching(folder: str, patterns: list[str], split: str) -> list[str]:
     paths = list(dict.fromkeys(paths))
     named = [path for path in paths if path in patterns]  # A file that the card names is never passed over.
     wanted = {*manifests_among(named), *chosen_among(paths, folder)}
+    if not wanted and not any(map(kind_by_suffix, paths)):
+        wanted = set(documents_among(paths))
     if wanted:
         return [path for path in paths if path in wanted]
     raise UsageError(

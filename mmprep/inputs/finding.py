@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from mmprep import locations
 from mmprep.errors import UsageError
-from mmprep.inputs import braces, hub, listing
+from mmprep.inputs import braces, hub, kaldi, listing
 from mmprep.inputs.dataset_card import Config, choice_among, read_configs
 from mmprep.inputs.dataset_splits import refuse_partial_copy
 from mmprep.inputs.file_names import manifests_among
@@ -38,7 +38,7 @@ def find(name: str, *, pinned_revision: str | None = None) -> Found:
 def _at(name: str) -> Found:
     kind = listing.kind_at(name)
     if kind == "file":
-        return Found([FoundManifest(name)])
+        return Found([FoundManifest(kaldi.manifest_for(name))])
     if kind is None and (names := braces.expanded(name)) != [name]:
         return _in_range(name, names)
     if kind is None and (paths := listing.matches(name)):

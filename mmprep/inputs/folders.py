@@ -1,4 +1,4 @@
-"""A folder stands for its own manifests, for the splits of a dataset, or for the media in it."""
+"""A folder stands for its own manifests, for the splits of a dataset, or for the media, speech or text in it."""
 
 import codecs
 import os
@@ -28,8 +28,9 @@ from mmprep.inputs.file_names import (
     suffixes,
 )
 from mmprep.inputs.found import Found, FoundManifest, some_of
-from mmprep.inputs.held_out import held_out_among, refuse_held_out, split_word
-from mmprep.inputs.sidecar_pairs import Pairing, pair_up
+from mmprep.inputs.held_out import held_out_among, refuse_held_out, refuse_held_out_documents, split_word
+from mmprep.inputs.sidecar_pairs import Pairing, pair_up, rows_among
+from mmprep.inputs.speech_folders import speech_lists_among
 from mmprep.locations import absolute
 from mmprep.manifest.media_values import kind_by_suffix
 
@@ -65,15 +66,20 @@ class DataFolder:
         if self.has_own_manifests():
             return self.own_manifests()
         own = [name for name in manifests_among(self._names) if not self._is_one_object(name)]
+        if own and not any(map(is_first_choice, own)):  # Whisper writes a.tsv beside a.srt.
+            subtitled = {pair.name for pair in pair_up(self._names).pairs if pair.subtitles}
+            own = [name for name in own if os.path.splitext(name)[0] not in subtitled]
         if any(map(is_first_choice, own)):
             return self.own_manifests()  # This refuses their mix of splits.
         if stated_splits(listing.files_matching(self.location, "data/*-*.parquet")):
             return self.find_dataset([])
         if own:
             return self._plain(chosen_among(own, self.name))
-        if of_media := self._of_media():
-            return of_media
-        return self.find_dataset([]) if "train" in stated_splits(self._lists_of_rows()) else self.own_manifests()
+        if found := self._of_media() or self._of_speech():
+            return found
+        if "train" in stated_splits(self._lists_of_rows()):
+            return self.find_dataset([])
+        return self._of_documents() or self.own_manifests()
 
     def find_dataset(self, configs: list[Config]) -> Found:
         """Read the folder as the top of a Hugging Face dataset, or as a part of one."""
@@ -89,6 +95,11 @@ class DataFolder:
         is_listed = any(split_word(os.path.basename(path)) for path in lists) or not any(map(is_metadata, self._paths))
         if not (lists and is_listed) and (of_media := self._of_media()):
             return of_media
+        if not any(map(is_first_choice, lists)) and (of_speech := self._of_speech()):
+            return of_speech
+        if not lists and (pairing := rows_among(self._paths)) and pairing.are_documents:
+            documents = [pair.name for pair in pairing.pairs if not is_in_special_folder(pair.name)]
+            return self._by_split(dataset_splits(self.name, documents), [])
         manifests = lists or [path for path in manifests_among(self._paths) if not is_in_special_folder(path)]
         if not (chosen := chosen_among(manifests, self.name)):
             raise self._nothing_to_read()
@@ -166,12 +177,35 @@ class DataFolder:
             self._refuse_shared_metadata(metadata)
             notes = self._passed_over(metadata, self._lists_of_rows()) + self._unlisted(metadata)
             return self._by_split(dataset_splits(self.name, chosen_among(metadata, self.name)), notes)
-        pairs = self._pairing.pairs
-        if not any(pair.media and pair.sidecars for pair in pairs) or self._sidecars_are_manifests():
+        if not any(pair.has_media_and_text for pair in self._pairing.pairs) or self._sidecars_are_manifests():
             return None
-        notes = []
-        if others := self._pairing.others:
-            notes.append(f"{self.name}: these are neither media nor sidecars, and are left out: {some_of(others)}.")
+        return self._of_pairs(self._pairing, "neither media nor sidecars")
+
+    def _of_speech(self) -> Found | None:
+        lists = speech_lists_among(self.location, [path for path in self._paths if not is_in_special_folder(path)])
+        if len(lists) == 1 and "/" not in lists[0]:
+            return Found([FoundManifest(listing.joined(self.location, lists[0]))])
+        return self._by_split(splits_by_name(lists), []) if lists else None
+
+    def _of_documents(self) -> Found | None:
+        pairing = rows_among(self._paths)
+        if pairing is None or not pairing.are_documents:
+            return None
+        if len(self._lists_of_rows()) >= len(pairing.pairs):
+            return None  # The text files only describe those.
+        found = self._of_pairs(pairing, "no text files")
+        for manifest in found.manifests:
+            if manifest.split != "validation":
+                paths = (listing.joined(self.location, pair.name) for pair in pairing.pairs)
+                within = f"{manifest.location.rstrip('/')}/"
+                refuse_held_out_documents(self.name, [path for path in paths if path.startswith(within)])
+        return found
+
+    def _of_pairs(self, pairing: Pairing, what_others_are: str) -> Found:
+        """Return the folder itself, or those within it if they are its splits."""
+        pairs, notes = pairing.pairs, []
+        if pairing.others:
+            notes.append(f"{self.name}: these are {what_others_are}, and are left out: {some_of(pairing.others)}.")
         tops = sorted({pair.name.rpartition("/")[0].partition("/")[0] for pair in pairs})
         is_split = len(tops) > 1 and all(top and split_word(top) == top.lower() for top in tops)
         for top in tops if is_split else [""]:
@@ -186,8 +220,8 @@ class DataFolder:
 
     def _sidecars_are_manifests(self) -> bool:
         """JSON files that each name their own media are whole rows, and need nothing from the folder."""
-        pairs = [pair for pair in self._pairing.pairs if pair.media and pair.sidecars]
-        if any(pair.texts or "/" in pair.name for pair in pairs):
+        pairs = [pair for pair in self._pairing.pairs if pair.has_media_and_text]
+        if any(pair.texts or pair.subtitles or "/" in pair.name for pair in pairs):
             return False
         head = listing.start_of(listing.joined(self.location, pairs[0].fields[0]), _HEAD_BYTES)
         return os.fsencode(pairs[0].media[0]) in head
@@ -234,10 +268,11 @@ class DataFolder:
         if media := [path for pair in self._pairing.pairs for path in pair.media]:
             return UsageError(
                 f"The folder {self.name} holds media, such as {media[0]}, but no text for it. Put a .txt file of the "
-                "same name beside each, or a metadata.csv with a file_name column, or name the manifest itself."
+                "same name beside each, or subtitles, or a metadata.csv with a file_name column, or name the manifest."
             )
         return UsageError(
-            f"The folder {self.name} holds no file that ends in {', '.join(suffixes())}. Name the manifest itself."
+            f"The folder {self.name} holds no file that ends in {', '.join(suffixes())}, .txt or .md. "
+            "Name the manifest itself."
         )
 
 

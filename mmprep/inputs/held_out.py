@@ -13,19 +13,38 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(("evaluation", "holdout", "heldout"), "validation"),
 }
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLIT_OF_WORD)})(?![a-z])", re.IGNORECASE)
+_IS_ONLY_A_SPLIT = re.compile(r"(test|val|valid|validation|dev|eval)[\d_-]*\.txt", re.IGNORECASE)
 
 
 def refuse_held_out(name: str, paths: list[str]) -> None:
     """Raise if `paths`, which the folder or glob `name` stands for, mix a held-out split with anything else."""
-    held_out = held_out_among(paths)
-    if not held_out:
-        return
+    if held_out := held_out_among(paths):
+        _refuse(name, paths, held_out)
+
+
+def _refuse(name: str, paths: list[str], held_out: dict[str, str]) -> None:
     example = min(paths, key=lambda path: (path in held_out, split_word(os.path.basename(path)) != "train", path))
     raise UsageError(
         f"{name} takes in files that are named as held-out data ({some_of(list(held_out.values()))}), and they would "
         f"be trained on. Name the files to use, such as {example}, or give a glob that matches only those. "
         "A held-out file is read if you name it."
     )
+
+
+def refuse_held_out_documents(name: str, paths: list[str]) -> None:
+    """A title may well have the word "test". It marks a split where it stands alone, or where a twin has "train"."""
+    names = {path: os.path.basename(path) for path in paths}
+    splits = {path: split for path, own in names.items() if (split := _split_of(own, anywhere=True))}
+    forms = {path: _SPLIT_WORD.sub("\0", names[path]) for path in splits}
+    trained = {forms[path] for path, split in splits.items() if split == "train"}
+    held_out = {
+        path: names[path]
+        for path, split in splits.items()
+        if split != "train" and (forms[path] in trained or _IS_ONLY_A_SPLIT.fullmatch(names[path]))
+    }
+    if 0 < len(held_out) < len(paths):
+        _refuse(name, paths, held_out)
 
 
 def held_out_among(paths: list[str]) -> dict[str, str]:

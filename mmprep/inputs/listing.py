@@ -85,7 +85,7 @@ class Tree:
         if path in self._objects:
             return self._objects[path]["size"], locations.change_mark(self._objects[path])
         about = os.stat(joined(self.folder, path))
-        return about.st_size, f"{about.st_mtime_ns} {about.st_ctime_ns}"
+        return about.st_size, f"{about.st_mtime_ns} {about.st_ctime_ns} {about.st_ino}"
 
 
 def _walk(root: str, prefix: str, above: frozenset[str]) -> Iterator[str]:

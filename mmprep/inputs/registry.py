@@ -10,6 +10,10 @@ INPUTS: Registry[Input] = Registry(
         "webdataset": "mmprep.inputs.webdataset:WEBDATASET",
         "parquet": "mmprep.inputs.parquet:PARQUET",
         "arrow": "mmprep.inputs.arrow:ARROW",
+        "subtitles": "mmprep.inputs.subtitles:SUBTITLES",
+        "kaldi": "mmprep.inputs.kaldi:KALDI",
+        "speech_list": "mmprep.inputs.speech_lists:SPEECH_LISTS",
+        "documents": "mmprep.inputs.documents:DOCUMENTS",
         "csv": "mmprep.inputs.csv_file:CSV",
         "json": "mmprep.inputs.json_array:JSON",
         "jsonl": "mmprep.inputs.jsonl:JSONL",  # It recognises everything, so it stays last.

@@ -1,4 +1,4 @@
-"""In a folder of media, each file and its sidecars are one row, as a.mp4 and a.txt are."""
+"""In a folder of media, each file and its sidecars are one row, as a.mp4 and a.txt are. So is each document."""
 
 import os
 from collections.abc import Iterator
@@ -15,7 +15,9 @@ from mmprep.inputs import listing, records
 from mmprep.inputs.base import SLICE_BYTES, Input, OpenManifest, Slice
 from mmprep.inputs.readings import TextFileRecord, keys_with_lines
 from mmprep.inputs.records import BrokenRecord, Record, TextRecord
-from mmprep.inputs.sidecar_pairs import Pair, pair_up
+from mmprep.inputs.sidecar_pairs import Pair, rows_among
+from mmprep.inputs.subtitles import subtitled_record
+from mmprep.inputs.text_rows import decoded
 from mmprep.manifest.media_values import kind_by_suffix
 
 _REQUESTS_AT_ONCE = 16
@@ -25,7 +27,8 @@ _REQUESTS_AT_ONCE = 16
 class _Row:
     line: int  # its place in the order of the names
     pair: Pair
-    sizes: dict[str, int]  # of its sidecars
+    sizes: dict[str, int]  # of its sidecars and subtitles
+    is_document: bool
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,14 @@ class Sidecars(Input):
         tree = listing.Tree(locations.absolute(manifest.location))
         rows: list[_Row] = []
         marks, nbytes = [], 0
-        pairs = pair_up(tree.paths).pairs
-        if not any(pair.media and pair.sidecars for pair in pairs):
+        if (pairing := rows_among(tree.paths)) is None:
             raise UsageError(f"{manifest.location} is a folder, and not a manifest. Name it on its own.")
+        pairs = pairing.pairs
         for line, pair in enumerate(pairs, 1):
-            described = {path: tree.describe(path) for path in pair.sidecars}
-            rows.append(_Row(line, pair, {path: size for path, (size, _) in described.items()}))
-            marks.append((line, list(map(locations.path_bytes, pair.media + pair.sidecars)), list(described.values())))
+            described = {path: tree.describe(path) for path in pair.sidecars + pair.subtitles}
+            rows.append(_Row(line, pair, {path: size for path, (size, _) in described.items()}, pairing.are_documents))
+            paths = list(map(locations.path_bytes, [*pair.media, *described]))
+            marks.append((line, paths, list(described.values()), pairing.are_documents))
             nbytes += sum(rows[-1].sizes.values())
             if len(rows) == max_rows or nbytes > SLICE_BYTES or line == len(pairs):
                 yield Slice(len(rows), nbytes, key_of(marks), _Content(tree.folder, rows))
@@ -72,7 +76,19 @@ SIDECARS = Sidecars()
 def _record(folder: str, row: _Row) -> Record:
     if sum(row.sizes.values()) > records.MAX_ROW_CHARACTERS:
         return TextRecord(row.line, records.TOO_LONG)
+    pair = row.pair
+    if not pair.subtitles:
+        return _with_sidecars(folder, row)
+    tracks = {path: _content(folder, path, row.sizes[path]) for path in pair.subtitles}
+    with_sidecars = _with_sidecars(folder, row) if pair.sidecars else None
+    return subtitled_record(row.line, pair.name, pair.media, tracks, with_sidecars)
+
+
+def _with_sidecars(folder: str, row: _Row) -> Record:
     try:
+        if row.is_document:
+            path = row.pair.name
+            return TextRecord(row.line, jsonvalues.dumps({"id": path, "text": _text(folder, path, row.sizes[path])}))
         fields = _fields(folder, row)
     except RowError as error:
         files = [locations.storable(path) for path in row.pair.media + row.pair.sidecars]
@@ -123,13 +139,18 @@ def _only_media(pair: Pair) -> str:
 
 
 def _text(folder: str, path: str, size: int) -> str:
+    try:
+        return decoded(_content(folder, path, size))
+    except UnicodeError:
+        raise RowError(Reason.BAD_ENCODING, f"{path} is not UTF-8. Save it as UTF-8.") from None
+
+
+def _content(folder: str, path: str, size: int) -> bytes:
     """A file that cannot be read stops the build. As a reject, it would be remembered until the file changed."""
     location = listing.joined(folder, path)
     try:
         with locations.open_location(location, size) as file:
-            return file.read(records.MAX_ROW_CHARACTERS + 1).decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeError:
-        raise RowError(Reason.BAD_ENCODING, f"{path} is not UTF-8. Save it as UTF-8.") from None
+            return file.read()
     except OSError as error:
         raise BuildError(f"{location} cannot be read: {error.strerror}. Fix that, and run the command again.") from None
 

@@ -167,7 +167,7 @@ class Slicer:
     def _streamed(self, manifest: str, max_rows: int) -> Iterator[ManifestSlice]:
         cut = None
         for piece in slices_of(manifest, max_rows, workers_see_it=manifest not in self._unseen):
-            if self._is_whole and manifest in self._stamps:
+            if self._is_whole and manifest in self._stamps and INPUTS[piece.input_name].is_remembered:
                 name = piece.input_name
                 cut = cut or _Cut(name, piece.container, INPUTS[name].surroundings(manifest), [])
                 cut.slices.append(_Outline.of(piece.slice))
