@@ -64,9 +64,9 @@ def starts_like_a_table(lines: list[str]) -> bool:
     filled = [line for line in lines[:_LINES_TO_LOOK_AT] if line.strip()]
     if not filled:
         return False
-    first = _cells(filled[0])
-    if len(first) > 1 and kind_by_suffix(first[0]) and " " not in first[0]:
-        return True  # It lacks its header, which `read_header` will say.
+    for cells in map(_cells, filled[: 2 if _is_list_of_names(filled[0]) and len(_cells(filled[0])) > 1 else 1]):
+        if len(cells) > 1 and kind_by_suffix(cells[0]) and " " not in cells[0]:
+            return True  # If it lacks a header, `read_header` will say so.
     at = _header_among(filled)
     is_plainly_so = at == 0 and ", " not in filled[0]
     return is_a_header(filled[at]) and (is_plainly_so or (_is_list_of_names(filled[at]) and _fits_the_next(filled, at)))
@@ -113,9 +113,9 @@ def _header_among(lines: list[str]) -> int:
     if comments and is_a_header(_uncommented(lines[comments[-1]])) and not first_is_names:
         return comments[-1]
     # No line names two fields that we read, so the header is the first with several cells, if those are names.
-    at = next((at for at in plain if len(_cells(lines[at])) > 1 or _is_read(lines[at].strip())), None)
-    if at is not None and _is_list_of_names(lines[at]) and _fits_the_next(lines, at):
-        return at
+    wide = next((at for at in plain if len(_cells(lines[at])) > 1 or _is_read(lines[at].strip())), None)
+    if wide is not None and _is_list_of_names(lines[wide]) and _fits_the_next(lines, wide):
+        return wide
     return plain[0] if plain else 0
 
 

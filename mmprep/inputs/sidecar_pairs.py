@@ -117,7 +117,7 @@ def _add_subtitles(pairs: dict[str, Pair], subtitles: list[str]) -> list[str]:
         if kind_by_suffix(path) != "image"
         for name in (path, os.path.splitext(path)[0])
     }
-    lone = []
+    lone: list[str] = []
     for path in subtitles:
         pair = next((recordings[stem] for stem in stems_of(path) if stem in recordings), None)
         (lone if pair is None else pair.subtitles).append(path)

@@ -15,10 +15,12 @@ from mmprep.manifest.media_values import kind_by_suffix
 Column = list[str]
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
-# A word in lower case after a space, three spaces, a sentence's punctuation, or a run in a script without spaces
 _SENTENCE = re.compile(
-    r" [^\W\dA-ZА-Я_]|( \S+){3}|[.!?,。！？，、।؟][\"'”»]?( |$)|[。！？，]|[\u0e00-\u0eff\u3040-\u9fff]{6}"
+    r" [^\W\dA-ZА-Я_]|[A-Z]{2} [A-Z]|( \S+){3}"  # a later word in lower case, words in capitals, or four words
+    r"|[.!?,।؟][\"'”»]?( |$)|[。！？，、]"  # punctuation
+    r"|[\u0e00-\u0eff\u3040-\u9fff]{6}"  # a long run in a script that has no spaces
 )
+_IDENTIFIER = re.compile(r"[A-Za-z-]*[\d_][\w-]*")
 _NAMES_THAT_ARE_CODES = frozenset(("aka", "ava", "bel", "ben", "cat", "dan", "kat", "lin", "mac", "mar", "may", "ron"))
 _CODES_THAT_ARE_NO_INITIALS = frozenset(("EN", "ZH", "JP", "JA", "KO", "KR", "DE", "FR", "ES", "RU", "IT", "PT"))
 _LINES_TO_COMPARE = 50
@@ -106,7 +108,7 @@ def _possible_texts(columns: dict[int, Column]) -> list[int]:
     """Return the columns that may be the transcript. A speaker's is no sentence, or else repeats itself."""
     sentences = [at for at, cells in columns.items() if _most(cells, _SENTENCE.search)]
     if not sentences:
-        return list(columns)
+        return [at for at, cells in columns.items() if not all(map(_IDENTIFIER.fullmatch, cells))] or list(columns)
     varied = [at for at in sentences if 2 * len(set(columns[at])) > len(columns[at])]
     return varied or sentences
 

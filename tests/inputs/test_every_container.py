@@ -139,7 +139,8 @@ def batches_from(make_builder, tmp_path_factory):
     def batches(kind, writer):
         name, roots = writer(data[kind], tmp_path_factory.mktemp(writer.__name__))
         build = make_builder()
-        dataset = build(model={"image": "qwen3_vl", "audio": WHISPER}[kind], manifests=[name], media_roots=roots)
+        model = {"model": WHISPER, "audio__language": "en"} if kind == "audio" else {}
+        dataset = build(manifests=[name], media_roots=roots, **model)
         assert (build.last.samples, build.last.rejects) == (len(TEXTS), {})
         return [dict(dataset[number]) for number in range(len(dataset))]
 

@@ -116,7 +116,7 @@ def test_the_audio_is_what_lhotse_loads(build, processor):
 
     cuts = [*(made(lhotse.MonoCut, channel) for channel in range(3)), made(lhotse.MultiCut, [1, 2])]
     lhotse.CutSet.from_cuts(cuts).to_file(build.folder / "cuts.jsonl.gz")
-    dataset = build(None, WHISPER, manifests=[build.folder / "cuts.jsonl.gz"])
+    dataset = build(None, WHISPER, manifests=[build.folder / "cuts.jsonl.gz"], audio__language="en")
     assert_same_as_lhotse(dataset, cuts, processor(WHISPER).tokenizer)
     findings = Comparison(str(build.out), model=None, recipe_template=False, transform=None).check(8)
     assert {finding.verdict for finding in findings} == {"same"}
@@ -128,6 +128,6 @@ def test_published_cuts_pack_unedited(corpus, processor, tmp_path):
     paths, root = sorted((corpus.parent / "published").glob("lhotse_*_cuts.json")), corpus / "lhotse"
     if not paths:
         pytest.skip("no published cuts lie beside the corpus")
-    mmprep.pack(paths, out=tmp_path / "out", model=WHISPER, media_root=root)
+    mmprep.pack(paths, out=tmp_path / "out", model=WHISPER, media_root=root, settings={"audio.language": "en"})
     cuts = [each.with_recording_path_prefix(root) for path in paths for each in lhotse.CutSet.from_file(path)]
     assert_same_as_lhotse(mmprep.PackedDataset(tmp_path / "out"), cuts, processor(WHISPER).tokenizer)

@@ -88,6 +88,12 @@ def test_two_columns_that_may_be_the_transcript_are_a_reject_until_one_is_mapped
     assert isinstance(rows(tmp_path, **settings)[0], dict)
 
 
+@pytest.mark.parametrize("cells", ["p225|seven", "seven|SPK_1", "ann|SEVEN TIMES", "3|seven", "ann|en|seven", "seven"])
+def test_a_short_transcript_is_told_from_its_speaker(tmp_path, cells):
+    put(tmp_path, {"list.txt": f"a.wav|{cells}"})
+    assert rows(tmp_path)[0]["text"].lower().startswith("seven")
+
+
 def test_times_without_a_header_are_not_guessed_at(tmp_path):
     put(tmp_path, {"list.txt": "a.wav|1.5|2.5|It rained."})
     with pytest.raises(UsageError, match="may be times"):
@@ -97,6 +103,8 @@ def test_times_without_a_header_are_not_guessed_at(tmp_path):
 def test_a_list_with_a_header_is_a_table_whose_quotes_may_be_text(tmp_path):
     put(tmp_path, {"a.csv": 'audio_file|text\na.wav|"Hi," she said\nb.wav|Bye\n'})
     assert [row["text"] for row in rows(tmp_path)] == ['"Hi," she said', "Bye"]
+    put(tmp_path, {"b.txt": "wav_filename|words\na.wav|Hi\n"})
+    assert rows(tmp_path / "b.txt") == [{"wav_filename": "a.wav", "words": "Hi"}]
 
 
 def test_librispeech_and_lists_have_their_splits(tmp_path):

@@ -267,6 +267,6 @@ def test_a_waveform_gives_the_samples_of_its_file(build, tmp_path):
     soundfile.write(data := io.BytesIO(), array, 22_050, "FLOAT", format="WAV")
     (tmp_path / "a.wav").write_bytes(data.getvalue())
     path = saved(tmp_path, "arrow", {"speech": [{"array": array, "sampling_rate": 22_050}], "text": ["Hello"]})
-    ours = build(manifests=[path], task="asr", model=WHISPER).media(0)[0].data.copy()
-    theirs = build([{"audio": str(tmp_path / "a.wav"), "text": "Hello"}], task="asr", model=WHISPER)
+    ours = build(manifests=[path], task="asr", model=WHISPER, audio__language="en").media(0)[0].data.copy()
+    theirs = build([{"audio": str(tmp_path / "a.wav"), "text": "Hello", "language": "en"}], task="asr", model=WHISPER)
     assert np.array_equal(ours, theirs.media(0)[0].data)
