@@ -19,7 +19,7 @@ _FEWEST_THREADS, _MOST_THREADS = 8, 32  # Reading and hashing leave the interpre
 _FILES_QUEUED = 4096
 _WORK = (
     *("slices", "rows", "inline", "files", "probes", "plans", "media"),
-    *("tokenizer", "tokens", "buckets", "shards", "places", "identities", "last"),
+    *("tokenizer", "tokens", "buckets", "shards", "places", "identities", "excluded", "last"),
 )
 
 

@@ -21,6 +21,7 @@ from mmprep.store.schemas import TEXT
 from mmprep.store.tables import FragmentedTable, read_table, to_numpy, write_table
 from mmprep.work.context import Context
 from mmprep.work.files import Files
+from mmprep.work.moved_lines import refuse_moved_lines
 from mmprep.work.near_misses import refuse_near_misses
 from mmprep.work.rows import KEPT_COLUMNS, ROWS, Rows
 from mmprep.work.sides import sides_of
@@ -39,6 +40,7 @@ def exclude(context: Context, rows: Rows, exclusions: Exclusions) -> tuple[Rows,
     exclusions = exclusions.read_loosely(_literal_lines(rows, exclusions))
     matcher = _Matcher(exclusions, rows.manifests)
     marked = _marked(context, rows, map(matcher.listed, rows.table), LeftOut.EXCLUDED)
+    refuse_moved_lines(context.folder, exclusions, matcher.hashes_by_line(), marked)
     if unmatched := matcher.unmatched():
         refuse_near_misses(exclusions, unmatched, marked)
     return marked, Matches(list(map(exclusions.describe, unmatched)), matcher.several())
@@ -90,7 +92,7 @@ class _Matcher:
         self._lines: dict[str, list[int]] = defaultdict(list)  # by manifest
         for manifest, line in self._places.values():
             self._lines[manifest].append(line)
-        self._found_places: set[tuple[str, int]] = set()
+        self._hash_at_place: dict[tuple[str, int], int] = {}  # of the rows that were found
         self._rows_of_id: Counter[str] = Counter()
 
     def listed(self, fragment: pa.Table) -> np.ndarray:
@@ -108,7 +110,8 @@ class _Matcher:
         lines = to_numpy(fragment["line"])
         for manifest in self._lines.keys() & fragment["source"].unique().to_pylist():
             is_at_place = to_numpy(pc.equal(fragment["source"], manifest)) & np.isin(lines, self._lines[manifest])
-            self._found_places.update((manifest, line) for line in lines[is_at_place].tolist())
+            for row in fragment.select(["line", "row_hash"]).filter(is_at_place).to_pylist():
+                self._hash_at_place[manifest, row["line"]] = row["row_hash"]
             is_listed |= is_at_place
         return is_listed
 
@@ -116,8 +119,12 @@ class _Matcher:
         return [
             entry
             for entry in self._exclusions.line_of_entry
-            if not self._rows_of_id[entry] and self._places.get(entry) not in self._found_places
+            if not self._rows_of_id[entry] and self._places.get(entry) not in self._hash_at_place
         ]
+
+    def hashes_by_line(self) -> dict[str, int]:
+        """Return the hash of the row that each FILE:LINE names, or 0."""
+        return {entry: self._hash_at_place.get(place, 0) for entry, place in self._places.items()}
 
     def several(self) -> list[str]:
         counts = ((entry, self._rows_of_id[entry]) for entry in self._exclusions.line_of_entry)

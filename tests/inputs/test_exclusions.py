@@ -128,3 +128,15 @@ def test_entries_whose_rows_are_gone_do_not_stop_the_build(build, tmp_path):
     (listed := tmp_path / "bad.txt").write_text("\n".join([*gone, "clip-0043"]))
     summary = build.summary(NAMED, rows__exclude=str(listed))
     assert summary.published and len(summary.exclude_unmatched) == len(gone)
+
+
+def test_a_row_that_moves_from_its_listed_line_is_not_trained_on_again(build, tmp_path):
+    rows = [chat("q", name, id=name) for name in ("good", "bad")]
+    (listed := tmp_path / "bad.txt").write_text("train.jsonl:2")
+    build(rows, rows__exclude=str(listed))
+    for _ in range(2):
+        with pytest.raises(UsageError, match=f"moved to line 3. Write {build.manifest}:3"):
+            build([chat("q", "new", id="new"), *rows], rows__exclude=str(listed))
+    listed.write_text(f"{build.manifest}:3")
+    build(rows__exclude=str(listed))
+    assert ids(build.out) == ["new", "good"]
