@@ -130,8 +130,9 @@ def check_rejects(ledger: Ledger, known: KnownRows, allowed_share: float | None)
         return
     is_rejected, is_counted = np.ones(len(ledger.rows), bool), np.ones(len(ledger.rows), bool)
     is_rejected[ledger.plans.row_of_entry[ledger.is_accepted]] = False
-    for entries in ledger.left_out().values():
-        is_counted[ledger.plans.row_of_entry[entries]] = False
+    for why, entries in ledger.left_out().items():
+        if why != LeftOut.BEYOND_WINDOWS:  # Those are parts of a row, whose other parts are kept or rejected.
+            is_counted[ledger.plans.row_of_entry[entries]] = False
     is_rejected = is_rejected[is_counted]
     if not ledger.is_accepted.any():
         fate = "rejected" if is_counted.all() else "rejected or left out" if is_counted.any() else "left out"

@@ -62,3 +62,14 @@ def test_an_empty_manifest_publishes_nothing(build):
 @pytest.mark.parametrize(("allowed", "text"), [(0.004, "0.4%"), (0.07, "7%"), (0.0, "0%"), (1e-7, "0.00001%")])
 def test_the_allowed_share_is_printed_as_given(allowed, text, build):
     assert f"over the {text} that" in build.summary(rows(1, 1), max_rejects=allowed).error
+
+
+def test_excluding_a_row_with_many_samples_is_no_loss(build, tmp_path):
+    documents = [{"id": "long", "text": " ".join(map(str, range(400)))}, *({"text": f"Short {n}."} for n in range(5))]
+    (listed := tmp_path / "bad.txt").touch()
+    settings = {"task": "pretrain", "seq_len": 64, "rows__exclude": str(listed)}
+    assert build.summary(documents, **settings).samples > 20
+    with pytest.raises(MmprepError, match="--force"):
+        build.summary(documents[1:], **settings)
+    listed.write_text("long")
+    assert build.summary(documents, **settings).samples == 5 and build.last.published
