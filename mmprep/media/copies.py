@@ -21,7 +21,7 @@ from mmprep.media.members import content_of
 from mmprep.media.stamps import changed
 from mmprep.media.types import Copy, MediaFile
 
-SMALL_BYTES = 8 << 20  # Of every kind, a file of this size is hashed whole.
+SMALL_BYTES = 8 << 20  # No file of this size is large, in the sense of content_hashes.py.
 _MAX_BYTES = 64 << 30  # for all copies on one machine
 _SHARE_OF_FREE_SPACE = 0.1
 _BLOCK_BYTES = 4096

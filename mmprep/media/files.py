@@ -3,6 +3,7 @@
 import io
 import os
 import posixpath
+import re
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,17 +22,14 @@ from mmprep.media.archives.index import stored_index
 from mmprep.media.archives.listing import normal_name
 from mmprep.media.archives.opening import archive_at
 from mmprep.media.archives.reading import check_crc, open_entry
+from mmprep.media.content_hashes import SPLIT_BYTES, hash_state, is_large, large_content
 from mmprep.media.copies import bytes_of, is_copied, with_copy
 from mmprep.media.frame_folders import frame_folder, frames_of
-from mmprep.media.members import hash_state, read_member
+from mmprep.media.members import read_member
 from mmprep.media.stamps import stamped, stamped_as, stamped_entry
 from mmprep.media.types import Archive, ArchiveEntry, Copy, Download, MediaFile, MediaSource, SourceKind, Storage
 
-NAMELESS_BYTES = SPLIT_BYTES = 8
-
-_HASH_WHOLE_BYTES = {"video": 8 << 20, "image": 256 << 20, "audio": 256 << 20, "tensor": 256 << 20}
-_SAMPLED_BLOCKS = 16
-_BLOCK_BYTES = 1 << 16
+_DIGEST = re.compile("[0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
@@ -133,11 +131,11 @@ def _found(source: MediaSource, place: str, search: Search) -> list[MediaFile]:
                 Reason.PROTOCOL_REFUSED,
                 f"{scheme}:// is fetched only with --allow-http. Give that, if you trust the manifest.",
             )
-        size, mark = http.describe(place, search.download)
+        size, mark, tick_seconds = http.describe(place, search.download)
         stamp = key_of(source.kind, place, size, mark)
         download = replace(search.download, path=os.path.join(search.download.path, stamp.hex()))
         size = os.path.getsize(http.fetch(place, download)) if size is None else size
-        return [MediaFile(source.kind, place, size, download=download, stamp=stamp)]
+        return [MediaFile(source.kind, place, size, download=download, stamp=stamp, tick_seconds=tick_seconds)]
     try:
         if scheme is None:
             return [stamped(source.kind, place)]
@@ -230,38 +228,42 @@ def open_media(file: MediaFile) -> IO[bytes]:
         return io.BytesIO(stream.read(file.span[1]))
 
 
-def is_sampled(file: MediaFile) -> bool:
-    return file.size > _HASH_WHOLE_BYTES[file.kind] and not file.is_inline and not file.frame_count
+def stated_checksum(file: MediaFile) -> object | None:
+    """Return what stands in for the bytes of a large file in a bucket. Any other file is read whole, and has none."""
+    if file.is_inline or file.frame_count or file.download is not None:
+        return None
+    if locations.is_local(file.location) or not is_large(file.kind, file.size):
+        return None
+    if (entry := file.entry) is not None:
+        return (entry.archive.stamp, entry.offset) if entry.storage == Storage.TAR else entry.crc
+    if not file.mark:
+        return None
+    # An ETag that is no hash, but a time or a version, tells apart only the states of one object.
+    return file.mark if _DIGEST.search(file.mark) else (locations.path_bytes(file.location), file.mark)
 
 
 def content_id(file: MediaFile) -> bytes:
-    """Return a hash of the file's content that survives a move or a copy.
-
-    Of a large file only some blocks are read. Its name then counts too, so that two files which differ only
-    between those blocks are never taken for each other. The first `NAMELESS_BYTES` never depend on the name.
-    """
+    """Return a hash of the file's content that survives a move or a copy."""
     if file.member is not None:
         return file.member.content
     if file.frame_count:
         return _content_of_frames(frames_of(file))
-    state, crc = hash_state(file.kind, file.size), 0
     with open_media(file) as stream:
-        if not is_sampled(file):
-            while block := stream.read(1 << 20):
-                state.update(block)
-                crc = crc if file.entry is None else zlib.crc32(block, crc)
-            if file.entry is not None:
-                check_crc(file.entry, crc)
-            return state.digest()
-        for number in range(_SAMPLED_BLOCKS):
-            stream.seek((file.size - _BLOCK_BYTES) * number // (_SAMPLED_BLOCKS - 1))
-            state.update(stream.read(_BLOCK_BYTES))
-    nameless = state.digest()[:NAMELESS_BYTES]
-    state.update(os.fsencode(os.path.basename(file.location)))
-    return nameless + state.digest()[NAMELESS_BYTES:]
+        if (checksum := stated_checksum(file)) is not None:
+            return large_content(file.kind, file.size, stream, checksum)
+        state, crc = hash_state(file.kind, file.size), 0
+        is_in_zip = file.entry is not None and file.entry.storage != Storage.TAR
+        while block := stream.read(1 << 20):
+            state.update(block)
+            crc = zlib.crc32(block, crc) if is_in_zip else crc
+        if file.entry is not None:
+            check_crc(file.entry, crc)
+        if is_large(file.kind, file.size):
+            return large_content(file.kind, file.size, stream, state.digest())
+        return state.digest()
 
 
 def _content_of_frames(frames: list[MediaFile]) -> bytes:
     """The hash starts as the first frame's does, so a folder goes to the same split as a list of its frames."""
     contents = list(map(content_id, frames))
-    return b"".join(contents[:1])[:NAMELESS_BYTES] + key_of(contents)[NAMELESS_BYTES:]
+    return b"".join(contents[:1])[:SPLIT_BYTES] + key_of(contents)[SPLIT_BYTES:]

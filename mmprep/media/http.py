@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import ipaddress
+import math
 import os
 import socket
 import string
@@ -22,6 +23,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.locations import HTTP, storage_errors
 from mmprep.media.types import Download
+from mmprep.stamps import COARSE_TICK_SECONDS
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse, ProxyManager
@@ -41,13 +43,30 @@ class _StatusError(Exception):
         self.status = status
 
 
-def describe(url: str, download: Download) -> tuple[int | None, str]:
-    """Return the stated size, and what changes with the content. A signed URL is good for GET only, so no HEAD."""
+def describe(url: str, download: Download) -> tuple[int | None, str, float]:
+    """Return the stated size, what changes with the content, and for how long it may not; see `MediaFile`.
+
+    A signed URL is good for GET only, so no HEAD is sent.
+    """
     with _get(url, deadline=time.monotonic() + download.timeout_seconds) as response:
         size = response.length_remaining
         mark = response.headers.get("ETag") or response.headers.get("Last-Modified") or ""
+        is_fresh = _is_fresh(response.headers.get("Last-Modified"), response.headers.get("Date"))
     _check_size(size or 0, download)
-    return size, mark
+    if not mark or (is_fresh and size is None):  # A file of no stated size is fetched at once, with no wait.
+        return size, mark, math.inf
+    return size, mark, COARSE_TICK_SECONDS if is_fresh else 0.0
+
+
+def _is_fresh(modified: str | None, now: str | None) -> bool:
+    """Say whether a file may still change within the second of its time, which many an ETag is also made of."""
+    from email.utils import parsedate_to_datetime
+
+    try:
+        age = parsedate_to_datetime(now or "") - parsedate_to_datetime(modified or "")
+    except (TypeError, ValueError):
+        return modified is not None
+    return age.total_seconds() < COARSE_TICK_SECONDS
 
 
 def fetch(url: str, download: Download) -> str:

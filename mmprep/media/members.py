@@ -1,15 +1,15 @@
 """A member is media that lies within a manifest, and is read from there by its address."""
 
+import io
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO
 
-import xxhash
-
 from mmprep import locations
 from mmprep.errors import BuildError
 from mmprep.media.arrow.batches import ArrowValues
+from mmprep.media.content_hashes import hash_state, is_large, large_content
 from mmprep.media.parquet.values import ParquetValues
 from mmprep.media.types import Address, Cell, Member, PageSpan, SourceKind
 
@@ -26,14 +26,12 @@ class _OpenContainer:
 _open: _OpenContainer | None = None  # It outlives a worker's jobs, since the next one goes on where this one stops.
 
 
-def hash_state(kind: SourceKind, size: int) -> xxhash.xxh3_128:
-    """Return the state that a file's bytes are fed to, for the hash of its content."""
-    return xxhash.xxh3_128(f"{kind}:{size}:".encode())
-
-
 def content_of(kind: SourceKind, data: bytes) -> bytes:
+    """Return the hash that a file with these bytes has."""
     state = hash_state(kind, len(data))
     state.update(data)
+    if is_large(kind, len(data)):
+        return large_content(kind, len(data), io.BytesIO(data), state.digest())
     return state.digest()
 
 

@@ -1,7 +1,6 @@
-"""A file's stamp changes whenever the file may have, and is taken without reading it."""
+"""A media file that was found carries the key of its stamp, under which its hash is cached."""
 
 import os
-import stat
 
 from mmprep import locations
 from mmprep.codes import Reason
@@ -9,6 +8,7 @@ from mmprep.errors import RowError
 from mmprep.hashing import key_of
 from mmprep.media.archives.reading import check_readable
 from mmprep.media.types import ArchiveEntry, MediaFile, SourceKind
+from mmprep.stamps import NotAFileError, Stamp, take_stamp
 
 
 def changed() -> RowError:
@@ -20,24 +20,26 @@ def changed() -> RowError:
 
 def stamped(kind: SourceKind, place: str) -> MediaFile:
     """Return the local file or the object as it is now."""
-    if not locations.is_local(place):
-        return stamped_as(kind, place, *locations.describe_object(place))
-    found = os.stat(place)
-    if not stat.S_ISREG(found.st_mode):
-        what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe, a socket or a device"
-        raise RowError(Reason.NOT_A_FILE, f"it is {what} ({place}). Name a regular file.")
-    return stamped_as(kind, place, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    try:
+        return _file_with(kind, place, take_stamp(place))
+    except NotAFileError:
+        what = "a folder" if os.path.isdir(place) else "a pipe, a socket or a device"
+        raise RowError(Reason.NOT_A_FILE, f"it is {what} ({place}). Name a regular file.") from None
 
 
-def stamped_as(kind: SourceKind, place: str, size: int, *marks: int | str) -> MediaFile:
-    """Return a file whose size, and whose times or ETag, are known already."""
-    # Earlier builds have cached each file's hash under this key, so its form stays.
-    name = place if locations.storable(place) == place else locations.path_bytes(place)
-    return MediaFile(kind, place, size, stamp=key_of((kind, name, size, None, None), *marks))
+def stamped_as(kind: SourceKind, place: str, size: int, mark: str) -> MediaFile:
+    """Return an object whose size and ETag are known already."""
+    return _file_with(kind, place, Stamp(locations.path_bytes(place), size, mark))
+
+
+def _file_with(kind: SourceKind, place: str, stamp: Stamp) -> MediaFile:
+    mark = stamp.mark if isinstance(stamp.mark, str) and stamp.is_reliable else ""
+    key = key_of(kind, locations.path_bytes(place), stamp)
+    return MediaFile(kind, place, stamp.size, stamp=key, mark=mark, tick_seconds=stamp.tick_seconds)
 
 
 def stamped_entry(kind: SourceKind, entry: ArchiveEntry) -> MediaFile:
     """Return a member of an archive as a file. Its stamp follows the archive's."""
     check_readable(entry)
-    stamp = key_of(kind, entry.archive.stamp, entry.name, entry.offset)
+    stamp = key_of(kind, entry.archive.path, entry.archive.stamp, entry.name, entry.offset)
     return MediaFile(kind, entry.location, entry.size, stamp=stamp, entry=entry)

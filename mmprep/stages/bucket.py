@@ -21,7 +21,8 @@ from mmprep.work.files import Files
 from mmprep.work.ledger import Ledger
 from mmprep.work.rows import Rows
 from mmprep.work.samples import Deal, Samples
-from mmprep.work.splits import reject_split_conflicts
+from mmprep.work.sides import Sides, sides_of
+from mmprep.work.splits import keep_files_apart
 from mmprep.work.tokens import Tokens
 
 _HISTOGRAM_BINS = 10
@@ -50,15 +51,16 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
     """Reject the entries that fit no pack or no split, and put the others in buckets. Return None if none is left."""
     settings = context.recipe.bucket
     group_names, group_of_row = _groups(ledger.rows)
-    kept = _candidates(context, ledger, tokens, group_of_row)
+    sides = sides_of(context, ledger.rows, files)
+    kept = _candidates(context, ledger, tokens, group_of_row, sides)
     _reject_misfits(context, ledger, kept)
-    if context.recipe.split.validation:
-        reject_split_conflicts(context, files, ledger)
+    shared_file = keep_files_apart(context, files, ledger, sides)
     kept = kept.where(ledger.is_accepted[kept.entries])
     if not len(kept.entries):
         return None
     drop = context.recipe.rows.duplicates == "drop"
     duplicates = find_duplicates(ledger, tokens, kept.entries, kept.splits == 1, drop=drop)
+    duplicates = replace(duplicates, validation_example=shared_file or duplicates.validation_example)
     kept = kept.where(ledger.is_accepted[kept.entries])
 
     edges = length_buckets.bucket_edges(
@@ -99,6 +101,7 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
         padding=padding,
         duplicates=duplicates,
         room=room,
+        is_split=bool(context.recipe.split.validation or ledger.rows.is_validation.any()),
     )
 
 
@@ -109,7 +112,9 @@ def _groups(rows: Rows) -> tuple[list[str], np.ndarray]:
     return [names[number] for number in order], inverse(np.array(order, np.int32))[number_of_row]
 
 
-def _candidates(context: Context, ledger: Ledger, tokens: Tokens, group_of_row: np.ndarray) -> _Candidates:
+def _candidates(
+    context: Context, ledger: Ledger, tokens: Tokens, group_of_row: np.ndarray, sides: Sides
+) -> _Candidates:
     recipe, entries, planned = context.recipe, ledger.accepted(), ledger.plans.entries
     lengths = tokens.column("length", entries)
     if recipe.bucket.by == "duration":
@@ -119,16 +124,13 @@ def _candidates(context: Context, ledger: Ledger, tokens: Tokens, group_of_row: 
         if recipe.pack.layout == "padded" and len(context.task.sequence_names) > 1:
             aligned_sizes = _padded_rows(context.task, tokens, entries)
     rows = ledger.plans.row_of_entry[entries]
-    is_held_out = ledger.rows.is_validation[rows]
-    if recipe.split.validation:
-        is_held_out |= planned.column("split_point")[entries] < recipe.split.validation
     return _Candidates(
         entries=entries,
         lengths=lengths,
         visual_tokens=tokens.column("image_tokens", entries) + tokens.column("video_tokens", entries),
         sizes=sizes,
         aligned_sizes=aligned_sizes,
-        splits=is_held_out.astype(np.int8),
+        splits=sides.is_held_out[rows].astype(np.int8),
         groups=group_of_row[rows],
     )
 

@@ -1,12 +1,13 @@
 """The probe stage takes `Rows`, and makes `Files`: each distinct media file, found, identified and measured.
 
-A file goes through three steps. Locating gives its place and a stamp of its size and times. Identifying gives a hash
-of its content, and is cached by the stamp. Probing gives its size and its frames, and is cached by the content.
+A file goes through three steps. Locating gives its place and its stamp. Identifying gives a hash
+of all its bytes, and is cached by the stamp. Probing gives its size and its frames, and is cached by the content.
 Neither is cached unless the file still has its stamp afterwards.
 
 In object storage, listings locate what they can, and `media/copies.py` spares the later steps their requests.
 """
 
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -26,17 +27,18 @@ from mmprep.errors import RowError
 from mmprep.hashing import key_of
 from mmprep.media.changes import Watch
 from mmprep.media.copies import fetching_together, is_copied
-from mmprep.media.files import Search, ambiguous, content_id, first_object, is_sampled, locate, named_twice, namesakes
+from mmprep.media.files import Search, ambiguous, content_id, first_object, locate, named_twice, namesakes, restamped
 from mmprep.media.retry import PERMANENT_REASONS, result_or_error
+from mmprep.media.stamps import changed
 from mmprep.media.types import Download, MediaFile, MediaSource
 from mmprep.recipe.schema import DecodeSettings
 from mmprep.reporter import Advance
 from mmprep.stages.archive_roots import ArchiveRoots
+from mmprep.stamps import wait_out
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
 from mmprep.store.tables import KEY, KEY_DTYPE, FragmentedTable, distinct, table_of, windows, write_table
 from mmprep.work.context import ALGORITHMS, Context
-from mmprep.work.failures import NO_SALT, failure_record, find_outcomes
 from mmprep.work.files import FILES, Files
 from mmprep.work.rows import Rows
 from mmprep.work.supervised import run_on_files
@@ -70,6 +72,12 @@ class _Probed(NamedTuple):
     probe: bytes
 
 
+class _SeenOtherwise(NamedTuple):
+    """The node that hashed this file gives it another stamp than the one that found it, so the hash is not cached."""
+
+    content: bytes
+
+
 @dataclass(frozen=True)
 class _Shared:
     """Every job of this stage is given this."""
@@ -77,6 +85,7 @@ class _Shared:
     folder: Folder
     settings: DecodeSettings
     search: Search
+    is_distributed: bool
 
 
 @contextmanager
@@ -108,7 +117,7 @@ def media_search(context: Context, media_roots: tuple[str, ...], other_locations
 class _Prober:
     def __init__(self, context: Context, search: Search, advance: Advance) -> None:
         self._context, self._advance = context, advance
-        self._shared = _Shared(context.folder, context.recipe.decode, search)
+        self._shared = _Shared(context.folder, context.recipe.decode, search, context.executor.is_distributed)
         self._archives = ArchiveRoots(context)
         self._content_cache = Cache(context.folder, "files", _LOOKUPS)
         self._probe_cache = Cache(context.folder, "probes", _LOOKUPS)
@@ -140,10 +149,10 @@ class _Prober:
         for source in sources:
             if isinstance(result := located[source], RowError):
                 path = msgspec.msgpack.decode(source, type=MediaSource).path
-                rows.append(_file_row(locations.redacted(path)[:500], result, None) | {"salt": NO_SALT})
+                rows.append(_file_row(locations.redacted(path)[:500], result, None))
             else:
                 file = identified.get(result[0], result[0])
-                about = {"file": file.encoded(), "salt": _salt(file), "has_name_in_content": is_sampled(file)}
+                about = {"file": file.encoded()}
                 about |= {"container": file.member.container} if file.member else {}
                 rows.append(_file_row(file.name, _agreed_content(result, contents), probes.get(file)) | about)
         return table_of(rows, FILES)
@@ -181,36 +190,40 @@ class _Prober:
     ) -> tuple[_Outcomes, int]:
         """Return each file's outcome, from the cache or else from `function`, and for how many keys that ran."""
         file_of_key = _first_of_each_key(keys)
-        outcomes = _cached_outcomes(cache, list(file_of_key), list(map(_salt, file_of_key.values())))
+        outcomes = _cached_outcomes(cache, list(file_of_key))
         missing = [file for key, file in file_of_key.items() if key not in outcomes]
         count = len(missing)
-        changed: _Outcomes = {}
+        replaced: _Outcomes = {}
         if missing:
+            wait_out(file.tick_seconds for file in missing if not file.content)
             self._context.executor.require(["mmprep.media.probe"])
         while missing:
             for file, outcome in self._run(function, missing, cost_seconds):
                 if isinstance(outcome, RowError) and outcome.reason == Reason.MEDIA_CHANGED:
-                    changed[file] = outcome
+                    replaced[file] = outcome
                     continue
+                is_reusable = bool(file.content) or math.isfinite(file.tick_seconds)
+                if isinstance(outcome, _SeenOtherwise):
+                    outcome, is_reusable = outcome.content, False
                 outcomes[keys[file]] = outcome
-                if not isinstance(outcome, RowError):
+                if is_reusable and not isinstance(outcome, RowError):
                     cache.add({"key": keys[file], "value": outcome})
-                elif outcome.reason in PERMANENT_REASONS:
-                    cache.add(failure_record(keys[file], _salt(file), outcome))
+                elif is_reusable and isinstance(outcome, RowError) and outcome.reason in PERMANENT_REASONS:
+                    cache.add({"key": keys[file], "reason": outcome.reason, "message": outcome.message})
                 if advance is not None:
                     advance(1)
             # Where a file has changed, a copy of its old content is read in its place.
-            copies = {file: key for file, key in keys.items() if key not in outcomes and file not in changed}
+            copies = {file: key for file, key in keys.items() if key not in outcomes and file not in replaced}
             missing = list(_first_of_each_key(copies).values())
         cache.flush()
-        return {file: changed.get(file) or outcomes[key] for file, key in keys.items()}, count
+        return {file: replaced.get(file) or outcomes[key] for file, key in keys.items()}, count
 
     def _run(
         self,
         function: Callable[[_Shared, list[MediaFile]], list[Any]],
         files: list[MediaFile],
         cost_seconds: Callable[[MediaFile], float],
-    ) -> Iterator[tuple[MediaFile, bytes | RowError]]:
+    ) -> Iterator[tuple[MediaFile, bytes | _SeenOtherwise | RowError]]:
         """Yield each file's outcome. A probe that came with a hash is kept until the next step asks for it."""
         left = []
         for file in files:
@@ -240,10 +253,6 @@ def _first_of_each_key(keys: dict[MediaFile, bytes]) -> dict[bytes, MediaFile]:
     return file_of_key
 
 
-def _salt(file: MediaFile) -> bytes:
-    return file.stamp if is_sampled(file) else NO_SALT
-
-
 def _agreed_content(files: list[MediaFile], contents: _Outcomes) -> bytes | RowError:
     """Return the hash that all the files under one path share, or why they share none."""
     content = contents[files[0]]
@@ -255,8 +264,8 @@ def _agreed_content(files: list[MediaFile], contents: _Outcomes) -> bytes | RowE
     return content
 
 
-def _cached_outcomes(cache: Cache, keys: list[bytes], salts: list[bytes]) -> dict[bytes, bytes | RowError]:
-    records = find_outcomes(cache, np.array(keys, KEY_DTYPE), np.array(salts, KEY_DTYPE))
+def _cached_outcomes(cache: Cache, keys: list[bytes]) -> dict[bytes, bytes | RowError]:
+    records = cache.find(np.array(keys, KEY_DTYPE))
     is_found = records >= 0
     columns = cache.records.take(records[is_found], ["value", "reason", "message"]).to_pydict().values()
     found = zip(compress(keys, is_found.tolist()), *columns, strict=True)
@@ -290,7 +299,7 @@ def _identify_seconds(file: MediaFile) -> float:
     count = file.frame_count or 1
     if not locations.is_local(file.location):
         return count * _REQUEST_SECONDS + file.size / 1e8
-    return count * 2e-4 + min(file.size, count * (256 << 20)) / 2e9
+    return count * 2e-4 + file.size / 1e9
 
 
 def _probe_seconds(file: MediaFile) -> float:
@@ -322,8 +331,14 @@ def _locate_files(shared: _Shared, sought: list[_Sought]) -> list[list[MediaFile
     return [result_or_error(partial(located, each.source), shared.settings) for each in sought]
 
 
-def _identify_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | _Probed | RowError]:
-    def identified(file: MediaFile) -> bytes | _Probed:
+def _identify_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | _Probed | _SeenOtherwise | RowError]:
+    def identified(file: MediaFile) -> bytes | _Probed | _SeenOtherwise:
+        # Some mounts give a file another inode on each machine.
+        is_mounted = shared.is_distributed and not file.is_inline and locations.is_local(file.location)
+        if is_mounted and (here := restamped(file)).stamp != file.stamp:
+            if here.size != file.size:
+                raise changed()
+            return _SeenOtherwise(Watch([here]).read(partial(content_id, here)))
         content = Watch([file]).read(partial(content_id, file))
         if file.kind == "image" and is_copied(file):
             probed = result_or_error(partial(_encoded_probe, shared, file), shared.settings)

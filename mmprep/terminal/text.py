@@ -49,27 +49,30 @@ def left_out_lines(counts: dict[str, int]) -> list[Text]:
 
 def duplicate_lines(counts: Mapping[str, Any]) -> list[Text]:
     """Return the lines about duplicates, from a summary's fields or a version's counts."""
-    if not counts["duplicates"]:
-        return []
-    most, repeats = counts["most_repeated"][0], counted(counts["duplicates"], "duplicate sample")
-    lines = [labelled("Repeats", f"{repeats}, such as {most['second']}, which repeats {most['first']}")]
-    dropped = sum(counts["left_out"].get(code, 0) for code in (LeftOut.DUPLICATE, LeftOut.IN_VALIDATION))
-    if counts["duplicates"] > dropped:
-        lines.append(labelled("", "--set rows.duplicates=drop keeps only the first of each"))
+    lines = []
+    if counts["duplicates"]:
+        most, repeats = counts["most_repeated"][0], counted(counts["duplicates"], "duplicate sample")
+        lines.append(labelled("Repeats", f"{repeats}, such as {most['second']}, which repeats {most['first']}"))
+        dropped = sum(counts["left_out"].get(code, 0) for code in (LeftOut.DUPLICATE, LeftOut.IN_VALIDATION))
+        if counts["duplicates"] > dropped:
+            lines.append(labelled("", "--set rows.duplicates=drop keeps only the first of each"))
     if example := counts["in_validation_example"]:
         count = counted(counts["left_out"][LeftOut.IN_VALIDATION], "sample")
-        lines.append(labelled("", f"{count} left out of training: {example}", "yellow"))
+        lines.append(labelled("Held out", f"{count} left out of training: {example}", "yellow"))
     return lines
 
 
 def source_lines(sources: dict[str, dict[str, Any]]) -> list[Text]:
-    """Return a line for each of the first few sources. A lone one has none, unless it has a revision to state."""
-    if len(sources) < 2 and not any("revision" in source for source in sources.values()):
+    """Return a line for each of the first few sources. A lone one has none, unless it is split or has a revision."""
+    if len(sources) < 2 and not any("train" in source or "revision" in source for source in sources.values()):
         return []
     lines: list[Text] = []
     for name, source in list(sources.items())[:_LISTED_SOURCES]:
         facts = [f"{counted(source['samples'], 'sample')} from {counted(source['rows'], 'row')}"]
-        titles = {"validation": "for validation", "rejected": "rejected", "left_out": "left out", "tokens": "tokens"}
+        if "train" in source or source.get("validation"):
+            held_out = source["validation"]
+            facts += [f"{source['samples'] - held_out:,} for training", f"{held_out:,} for validation"]
+        titles = {"rejected": "rejected", "left_out": "left out", "tokens": "tokens"}
         facts += [f"{source[key]:,} {title}" for key, title in titles.items() if source.get(key)]
         facts += [f"at {source['revision']}"] if "revision" in source else []
         style = "" if source["samples"] else "yellow"

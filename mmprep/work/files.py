@@ -17,8 +17,6 @@ FILES = pa.schema(
         "file": pa.large_binary(),  # a `MediaFile`
         "container": pa.large_binary(),  # set if it is a member of a manifest
         "content": KEY,
-        "has_name_in_content": pa.bool_(),  # as that of a large file has; see `content_id`
-        "salt": KEY,  # see failures.py
         "probe": pa.large_binary(),
         "reason": pa.string(),  # set if the file cannot be used
         "message": pa.large_string(),
@@ -31,7 +29,6 @@ class FileFacts(NamedTuple):
 
     name: str
     content: bytes
-    has_name_in_content: bool
     probe: bytes
     reason: Reason | None
     message: str

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 
 from mmprep.errors import BuildError, RowError
 from mmprep.hashing import key_of
-from mmprep.media.files import NAMELESS_BYTES, content_id
+from mmprep.media.content_hashes import SPLIT_BYTES
+from mmprep.media.files import content_id, stated_checksum
 from mmprep.media.retry import result_or_error
-from mmprep.media.types import MediaFile, decode_probe
+from mmprep.media.types import AudioProbe, MediaFile, decode_probe
 from mmprep.recipe.schema import DecodeSettings
 from mmprep.store.cache import Cache
 from mmprep.store.tables import KEY, KEY_DTYPE, to_numpy, windows
@@ -25,7 +26,7 @@ from mmprep.work.supervised import run_on_files
 
 _WINDOW = 50_000
 _HASHES = pa.schema({"key": KEY, "as_video": KEY})  # by the file's own content hash
-_TRAITS = np.dtype([("is_video", bool), ("size", np.int64), ("place", KEY_DTYPE)])
+_TRAITS = np.dtype([("is_video", bool), ("is_hashed_whole", bool), ("size", np.int64), ("place", KEY_DTYPE)])
 
 
 def file_identities(context: Context, files: Files) -> np.ndarray:
@@ -43,13 +44,25 @@ def file_identities(context: Context, files: Files) -> np.ndarray:
     contents[readable[is_at_video]] = contents[videos[np.searchsorted(video_places, traits["place"][is_at_video])]]
     if len(others := readable[may_be_video & ~is_at_video]):
         contents[others] = _hashes_as_videos(context, files, others)
-    return np.unique(contents.astype(f"S{NAMELESS_BYTES}"), return_inverse=True)[1]
+
+    # Only the start of its hash ties an object to a copy of it, and a folder of frames to a list of them.
+    starts = contents.astype(f"S{SPLIT_BYTES}")
+    is_told_by_start = np.isin(starts, starts[readable[~traits["is_hashed_whole"]]])
+    return np.unique(np.where(is_told_by_start, starts, contents), return_inverse=True)[1]
+
+
+def _is_hashed_whole(file: MediaFile) -> bool:
+    return not file.frame_count and stated_checksum(file) is None
 
 
 def contents_as_videos(context: Context, files: Files, numbers: np.ndarray) -> list[bytes]:
     """Return the hashes of these readable files. A video whose sound a row takes has the hash of that video."""
     contents, probes = files.table.take(numbers, ["content", "probe"]).to_pydict().values()
-    tracks = [place for place, probe in enumerate(probes) if getattr(decode_probe(probe), "has_video", False)]
+    tracks = [
+        place
+        for place, probe in enumerate(map(decode_probe, probes))
+        if isinstance(probe, AudioProbe) and probe.has_video
+    ]
     if tracks:
         for place, content in zip(tracks, _hashes_as_videos(context, files, numbers[tracks]).view("V16"), strict=True):
             contents[place] = content.tobytes()
@@ -62,7 +75,7 @@ def _media_files(files: Files, numbers: np.ndarray) -> list[MediaFile]:
 
 def _traits(files: Files, numbers: np.ndarray) -> np.ndarray:
     traits = [
-        (file.kind == "video", file.size, key_of(os.fsencode(file.location), file.span))
+        (file.kind == "video", _is_hashed_whole(file), file.size, key_of(os.fsencode(file.location), file.span))
         for file in _media_files(files, numbers)
     ]
     return np.array(traits, _TRAITS)

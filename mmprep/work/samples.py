@@ -57,6 +57,7 @@ class Samples:
     padding: float | None  # its share of the batches, in the unit of `bucket.by`
     duplicates: Duplicates
     room: np.ndarray | None = None  # the tokens of each one's padded rows, if a sample has several
+    is_split: bool = False  # whether anything was to be held out
 
     def __len__(self) -> int:
         return len(self.entries)

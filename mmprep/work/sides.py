@@ -19,7 +19,7 @@ from mmprep.manifest.dialects.registry import DIALECTS, read_turns
 from mmprep.manifest.parsed import Document, ParsedRow
 from mmprep.manifest.row import Renames, Row
 from mmprep.manifest.settings import ParseSettings
-from mmprep.media.files import SPLIT_BYTES
+from mmprep.media.content_hashes import SPLIT_BYTES
 from mmprep.store.tables import offsets_of, windows
 from mmprep.tasks.parsing import parse_record
 from mmprep.work.context import Context

@@ -12,7 +12,7 @@ def count_left_out(ledger: Ledger) -> dict[str, int]:
 
 
 def count_by_source(ledger: Ledger, samples: Samples | None) -> dict[str, dict[str, int]]:
-    """Return each source's figures, by its name. Its tokens and its validation samples need `samples`."""
+    """Return each source's figures, by its name. Its tokens and its splits need `samples`."""
     names, source_of_row = ledger.rows.coded(SOURCE_NAME)
     source_of_entry = source_of_row[ledger.plans.row_of_entry]
 
@@ -27,6 +27,8 @@ def count_by_source(ledger: Ledger, samples: Samples | None) -> dict[str, dict[s
         "left_out": totals(source_of_entry[left_out]),
     }
     if samples is not None:
+        if samples.is_split:
+            columns["train"] = totals(source_of_entry[samples.entries], 1 - samples.splits)
         columns["validation"] = totals(source_of_entry[samples.entries], samples.splits)
         columns["tokens"] = totals(source_of_entry[samples.entries], samples.lengths)
     return {name: {title: values[number] for title, values in columns.items()} for number, name in enumerate(names)}

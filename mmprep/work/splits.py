@@ -1,54 +1,86 @@
-"""A row's split follows from its first media file, and no file may stand in both splits."""
+"""No media file may stand in both splits."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from mmprep.codes import Reason
-from mmprep.hashing import unit_interval
-from mmprep.media.files import NAMELESS_BYTES
+from mmprep.codes import LeftOut, Reason
 from mmprep.work.context import Context
 from mmprep.work.files import Files
 from mmprep.work.identities import file_identities
 from mmprep.work.ledger import Ledger
-from mmprep.work.rows import Rows
+from mmprep.work.sides import Sides
+from mmprep.work.sides import split_point_of as split_point_of
 
 
-def split_point_of(content: bytes) -> float:
-    """Return the number from 0 to 1 that a file gives the rows that begin with it. Its name plays no part."""
-    return unit_interval(content[:NAMELESS_BYTES])
+class _Uses(NamedTuple):
+    """A use is a row's mention of a file that could be read. Each array has a value for each use."""
+
+    rows: np.ndarray
+    files: np.ndarray
+    identities: np.ndarray  # Files with the same bytes have the same one.
+    is_first_file: np.ndarray  # whether its row's side follows from this file
+
+    def where(self, is_kept: np.ndarray) -> "_Uses":
+        return _Uses(*(column[is_kept] for column in self))
 
 
-def reject_split_conflicts(context: Context, files: Files, ledger: Ledger) -> None:
-    """Reject rows until no media file is used both for training and for validation."""
-    share, plans = context.recipe.split.validation, ledger.plans
+def keep_files_apart(context: Context, files: Files, ledger: Ledger, sides: Sides) -> str | None:
+    """Leave out or reject rows until no media file is used both for training and for validation.
+
+    Return a sentence about one training row that was left out for a file of a validation source, if any was.
+    """
+    rows = np.repeat(np.arange(len(ledger.rows)), ledger.rows.table.column("mentions"))
+    is_use = ~files.table.is_set("reason")[files.file_of_mention]
+    rows, used = rows[is_use], files.file_of_mention[is_use]
+    if sides.is_held_out[rows].all() or not sides.is_held_out[rows].any():
+        return None
+    identities = file_identities(context, files)
+    uses = _Uses(rows, used, identities[used], identities[used] == identities[sides.first_file[rows]])
+    example = _leave_out_training_rows(files, ledger, sides, uses)
+    if context.recipe.split.validation:
+        # Rows beyond a source's fraction count too, so that every fraction gives the same validation split.
+        is_beyond_share = ledger.rows.table.column("is_outside_share").astype(bool) & ~sides.is_held_out
+        is_split = (_has_samples(ledger) | is_beyond_share) & ~ledger.rows.is_validation
+        _reject_conflicts(files, ledger, sides, uses.where(is_split[uses.rows]))
+    return example
+
+
+def _has_samples(ledger: Ledger) -> np.ndarray:
+    has_samples = np.zeros(len(ledger.rows), bool)
+    has_samples[ledger.plans.row_of_entry[ledger.is_accepted]] = True
+    return has_samples
+
+
+def _leave_out_training_rows(files: Files, ledger: Ledger, sides: Sides, uses: _Uses) -> str | None:
+    """A validation source keeps its files. Also a rejected row of it does, since another build may accept that."""
+    is_of_source = ledger.rows.is_validation[uses.rows]
+    is_trained = (_has_samples(ledger) & ~sides.is_held_out)[uses.rows]
+    leaks = uses.where(is_trained & _any_with(uses.identities, is_of_source))
+    if not len(leaks.rows):
+        return None
     entries = ledger.accepted()
-    entries = entries[~ledger.rows.is_validation[plans.row_of_entry[entries]]]  # The user has chosen those.
-    row_of_accepted = plans.row_of_entry[entries]
-    points = np.full(len(ledger.rows), np.nan)  # A row that is rejected already has none.
-    points[row_of_accepted] = plans.entries.column("split_point")[entries]
-    if not ((points < share).any() and (points >= share).any()):
-        return
+    ledger.leave_out(entries[np.isin(ledger.plans.row_of_entry[entries], leaks.rows)], LeftOut.IN_VALIDATION)
+    held_out_row = uses.rows[is_of_source & (uses.identities == leaks.identities[0])][0]
+    name = files.table.take(leaks.files[:1], ["name"])["name"][0].as_py()
+    trained, held_out = ledger.rows.place(leaks.rows[0]), ledger.rows.place(held_out_row)
+    return f"{trained} uses {name}, as does {held_out}, in the validation split"
 
-    # A use is a mention, by an accepted row, of a file that could be read.
-    row_of_mention = _row_of_mention(ledger.rows)
-    is_use = ~np.isnan(points[row_of_mention]) & ~files.table.is_set("reason")[files.file_of_mention]
-    row_of_use, file_of_use = row_of_mention[is_use], files.file_of_mention[is_use]
-    if not len(row_of_use):
-        return
-    identity_of_use = file_identities(context, files)[file_of_use]
-    is_held_out = points[row_of_use] < share
-    is_shared = _any_with(identity_of_use, is_held_out) & _any_with(identity_of_use, ~is_held_out)
-    row_of_use, file_of_use = row_of_use[is_shared], file_of_use[is_shared]
-    if not len(row_of_use):
-        return
 
-    is_first_file = _split_points(files, file_of_use) == points[row_of_use]
-    is_conflict = conflicting_uses(row_of_use, identity_of_use[is_shared], is_held_out[is_shared], is_first_file)
-    rows, first_conflicts = np.unique(row_of_use[is_conflict], return_index=True)
-    names = files.table.take(file_of_use[is_conflict][first_conflicts], ["name"])["name"].to_pylist()
-    messages = [_message(name, is_held_out=point < share) for name, point in zip(names, points[rows], strict=True)]
-    is_rejected = np.isin(row_of_accepted, rows)
-    places = np.searchsorted(rows, row_of_accepted[is_rejected]).tolist()
-    ledger.reject(entries[is_rejected], [Reason.SPLIT_CONFLICT] * len(places), [messages[place] for place in places])
+def _reject_conflicts(files: Files, ledger: Ledger, sides: Sides, uses: _Uses) -> None:
+    is_held_out = sides.is_held_out[uses.rows]
+    is_shared = _any_with(uses.identities, is_held_out) & _any_with(uses.identities, ~is_held_out)
+    if not is_shared.any():
+        return
+    uses = uses.where(is_shared)
+    conflicts = uses.where(conflicting_uses(uses.rows, uses.identities, is_held_out[is_shared], uses.is_first_file))
+    rows, first_conflicts = np.unique(conflicts.rows, return_index=True)
+    names = files.table.take(conflicts.files[first_conflicts], ["name"])["name"].to_pylist()
+    messages = [_message(name, is_held_out=sides.is_held_out[row]) for name, row in zip(names, rows, strict=True)]
+    entries = ledger.accepted()
+    entries = entries[np.isin(ledger.plans.row_of_entry[entries], rows)]
+    places = np.searchsorted(rows, ledger.plans.row_of_entry[entries]).tolist()
+    ledger.reject(entries, [Reason.SPLIT_CONFLICT] * len(places), [messages[place] for place in places])
 
 
 def conflicting_uses(
@@ -79,17 +111,6 @@ def _any_with(numbers: np.ndarray, flags: np.ndarray) -> np.ndarray:
     is_flagged = np.zeros(int(numbers.max(initial=0)) + 1, bool)
     is_flagged[numbers[flags]] = True
     return is_flagged[numbers]
-
-
-def _row_of_mention(rows: Rows) -> np.ndarray:
-    return np.repeat(np.arange(len(rows)), rows.table.column("mentions"))
-
-
-def _split_points(files: Files, numbers: np.ndarray) -> np.ndarray:
-    """Return the split point of each of these files."""
-    distinct, places = np.unique(numbers, return_inverse=True)
-    contents = files.table.take(distinct, ["content"])["content"].to_pylist()
-    return np.array([split_point_of(content) for content in contents])[places]
 
 
 def _message(name: str, *, is_held_out: bool) -> str:

@@ -65,11 +65,12 @@ def test_each_source_gives_the_samples_of_a_plain_manifest(build, tmp_path):
     for number, name in enumerate(("one", "two")):
         (tmp_path / name).mkdir()
         scene(64, 64, number).save(tmp_path / name / "a.png")
+    scene(64, 64, 2).save(tmp_path / "talk.png")
     write_rows(tmp_path / "one.jsonl", [{"q": "<image>Which?", "answer": "One.", "imgs": ["a.png"]}, "{broken"])
     write_rows(tmp_path / "two.jsonl", [chat("<image>Which?", "Two.", images=["a.png"])])
     write_rows(tmp_path / "many.jsonl", [chat(f"{number}?", "Yes.") for number in range(200)])
     turns = [{"who": "guest", "says": "<image>Hi"}, {"who": "user", "says": "Hello."}]
-    write_rows(tmp_path / "talks.jsonl", [{"talk": turns, "pics": ["two/a.png"]}])
+    write_rows(tmp_path / "talks.jsonl", [{"talk": turns, "pics": ["talk.png"]}])
     tags = {"role_tag": "who", "content_tag": "says", "user_tag": "guest", "assistant_tag": "user"}
     entry = {"file_name": "talks.jsonl", "formatting": "sharegpt", "tags": tags}
     entry["columns"] = {"messages": "talk", "images": "pics"}
@@ -106,7 +107,7 @@ def test_each_source_gives_the_samples_of_a_plain_manifest(build, tmp_path):
     plain = build(
         [
             chat("<image>Which?", "One.", images=["one/a.png"]),
-            chat("<image>Hi", "Hello.", images=["two/a.png"]),
+            chat("<image>Hi", "Hello.", images=["talk.png"]),
             chat("<image>Which?", "Two.", images=["two/a.png"]),
         ]
     )

@@ -107,6 +107,7 @@ def test_bare_lists_of_turns_are_conversations(build, tmp_path):
     assert [finding.verdict for finding in findings] == ["same", "same"]
 
 
+@pytest.mark.slow
 def test_what_a_transform_imports_and_reads_is_seen(build, tmp_path):
     (tmp_path / "convert.py").write_text("""
 import pathlib

@@ -10,8 +10,6 @@ import pytest
 import torch
 
 import mmprep
-from mmprep.media.files import content_id
-from mmprep.media.types import MediaFile
 from mmprep.work.context import ALGORITHMS
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, image_row, reasons, video_row
@@ -161,10 +159,7 @@ def large_video(path):
 @pytest.mark.parametrize("at", [100_000, 5_000_000], ids=["in the first frame", "in a later frame"])
 def test_a_large_video_that_is_fixed_in_place_is_tried_again(at, build, tmp_path):
     whole = (path := large_video(tmp_path / "a.mp4")).read_bytes()
-    file = MediaFile("video", str(path), len(whole))
-    sound_id = content_id(file)
     path.write_bytes(whole[:at] + bytes(20_000) + whole[at + 20_000 :])
-    assert content_id(file) == sound_id
     assert reasons(build([chat("a", "b"), video_row(path)])) == {2: "media_damaged"}
     assert work(build) == (0, 0, 0, False)
     path.write_bytes(whole)

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from mmprep import locations
 from mmprep.errors import BuildError, UsageError
-from mmprep.hashing import key_of
 from mmprep.media.archives.listing import Listed, is_finder_file
 from mmprep.media.archives.tar import is_tar, list_tar
 from mmprep.media.archives.zip import is_zip, list_zip
 from mmprep.media.types import Archive
+from mmprep.stamps import agree_across_machines, take_stamp, wait_for_next_tick
 
 _SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 _COMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
@@ -18,15 +18,8 @@ _COMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\
 
 def archive_at(location: str) -> Archive:
     """Return the archive as it is now."""
-    marks: tuple[int | str, ...]
-    if locations.is_local(location):
-        found = os.stat(location)
-        size, marks = found.st_size, (found.st_mtime_ns, found.st_ctime_ns)
-    else:
-        size, mark = locations.describe_object(location)
-        marks = (mark,)
-    name = locations.path_bytes(location)
-    return Archive(name, size, key_of(name, size, *marks))
+    stamp = take_stamp(location)
+    return Archive(locations.path_bytes(location), stamp.size, stamp.key)
 
 
 def archive_holding(location: str) -> str | None:
@@ -60,6 +53,8 @@ def check_media_root(root: str, title: str) -> None:
 def list_archive(archive: Archive) -> Iterator[Listed]:
     """Yield the archive's members, in its own order. All are of the state that `archive` describes."""
     location = archive.location
+    if locations.is_local(location):
+        wait_for_next_tick([take_stamp(location)])
     try:
         with locations.open_location(location, archive.size) as stream:
             _check_head(location, head := stream.read(512))
@@ -74,7 +69,7 @@ def list_archive(archive: Archive) -> Iterator[Listed]:
 
 def check_unchanged(archive: Archive) -> None:
     with suppress(FileNotFoundError):
-        if archive_at(archive.location).stamp == archive.stamp:
+        if agree_across_machines(archive_at(archive.location).stamp, archive.stamp):
             return
     raise BuildError(
         f"{locations.storable(archive.location)} changed while it was read. Nothing was published. "
