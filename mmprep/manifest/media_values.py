@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from mmprep.manifest.key_words import Words, key_words, words
+from mmprep.manifest.key_words import Words, is_named, key_words, words
 from mmprep.media.types import Kind
 
 _SUFFIXES: dict[Kind, str] = {
@@ -85,7 +85,8 @@ def _kind_of(key: str, value: str | bytes) -> Kind | None:
     ):
         return None
     if kind := kind_by_suffix(value):
-        return kind if names_a_file or not _is_prose(value) else None
+        is_surely_a_name = names_a_file or is_named(key_words(key), by=_KIND_WORDS[kind])
+        return kind if is_surely_a_name or not _is_prose(value) else None
     # A key such as "image_dir" names media even with no suffix, unless the suffix is that of something else.
     has_suffix = re.search(r"\.[A-Za-z]\w{1,4}$", value)
     return kind_in_key(key) if names_a_file and value.strip() and not has_suffix else None

@@ -89,7 +89,8 @@ def test_a_videos_prompt_is_a_caption_except_for_the_task_prompt():
 )
 def test_a_prompt_that_may_be_a_question_needs_the_users_word(row):
     error = account(row).error
-    assert error.reason == "nothing_to_train" and "--set fields.caption=prompt" in error.message
+    assert error.reason == "nothing_to_train" and "fields.caption" in error.message
+    assert error.settings == ({"fields.caption": "prompt"} if row["prompt"] == FOX else {"task": "prompt"})
     assert sample(row, "fields.caption=prompt")[0].turns[1].parts == [row["prompt"]]
 
 
@@ -102,7 +103,7 @@ def test_a_prompt_that_may_be_a_question_needs_the_users_word(row):
         ({"video": "a.mp4", "prompt": "The animal is", "answer": None}, "nothing_to_train"),
         ({"audio": "a.wav", "text": "Hi", "source_lang": "de", "target_lang": "en"}, "bad_language"),
         ({"image": "a.jpg", "text": "<image>Name it."}, "nothing_to_train"),
-        ({"image": "a.jpg", "text": "Who is it?"}, {"caption_asks"}),
+        ({"image": "a.jpg", "text": "Who is it?"}, "ambiguous_caption"),
         ({"audio": "a.wav", "text": "Who is it?"}, set()),
         ({"image": "a.jpg", "text": " "}, "nothing_to_train"),
         ({"image": "a.jpg", "caption": ["One.", "Two."]}, "bad_field"),

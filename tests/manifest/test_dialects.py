@@ -229,7 +229,8 @@ def test_a_placeholder_mismatch_is_fixed_unless_strict(case, build, tmp_path):
     scene(64, 64).save(tmp_path / "i", "PNG")
     write_video(tmp_path / "v", 8, format="mp4")
     *rows, warning = PLACEHOLDERS[case]
-    dataset = build(rows)
+    assert reasons(build(rows)) == ({1: "placeholder_mismatch"} if case == "surplus" else {})
+    dataset = build(rows, **build.last.settings)
     assert ids(dataset)[0] == ids(dataset)[1] and warning_codes(dataset, 0) == {warning} - {None}
     assert reasons(build(None, prompt__placeholders="strict")) == {1: "placeholder_mismatch"}
 

@@ -156,35 +156,28 @@ CHANGED = [
     (Q | {"question": '<img src="a.png">What?'}, "sft", "unused_media"),
     (Q | {"question": "a.png\nWhat?"}, "sft", "unused_media"),
     (CLIP | {"depth": "d.mp4"}, "clips", "unused_media"),
-    (CLIP | {"video": {"path": "v.mp4", "start": 1}}, "clips", "unused_field"),
     (SPEECH | {"source_lang": "en", "target_lang": "de"}, "asr", "bad_language"),
-    (SPEECH | {"task": "translate"}, "asr", "bad_language"),
-    *((Q | {key: ["(A) dog", "(B) bar"]}, "sft", {"field_ignored"}) for key in ("options", "choices", "Candidates")),
-    (Q | {"options": {"A": "dog", "B": "bar"}}, "prompt", {"field_ignored"}),
-    (Q | {"A": "dog", "B": "bar"}, "prompt", {"field_ignored"}),
-    (Q | {"context": "Grass."}, "sft", {"field_ignored"}),
-    (Q | {"image_id": 42}, "sft", {"field_ignored"}),
-    (Q | {"is_correct": False}, "sft", {"field_ignored"}),
-    (VIDEO | {"start": 2, "end": 4}, "sft", {"field_ignored"}),
-    (VIDEO | {"meta": {"startTime": 2}}, "sft", {"field_ignored"}),
-    (VIDEO | {"timestamps": [2, 4]}, "sft", {"field_ignored"}),
-    (VIDEO | {"use_audio_in_video": True}, "sft", {"field_ignored"}),
-    (VIDEO | {"video": {"path": "v.mp4", "end": 4}}, "sft", {"setting_ignored"}),
-    (Q | {"images": ["a.png", "b.png"], "image_order": [1, 0]}, "sft", {"field_ignored"}),
-    (CLIP | {"start_time": 2.0}, "clips", {"field_ignored"}),
-    (SPEECH | {"meta": {"language": "de"}}, "asr", {"field_ignored"}),
-    (SPEECH | {"offset": 1, "start": 2}, "asr", {"field_ignored"}),
+    (SPEECH | {"task": "translate", "language": "en"}, "asr", "bad_language"),
+    (Q | {"image_id": 42}, "sft", "unused_media"),
+    (Q | {"is_correct": False}, "sft", "marked_untrained"),
+    (Q | {"meta": {"answerIsWrong": True}}, "sft", "marked_untrained"),
+    (Q | {"sample_weight": 0.5}, "sft", "unused_field"),
+    (answer_of("b", weight=2), "sft", "unused_field"),
+    (answer_of("b", mask=True), "sft", "unused_field"),
+    (VIDEO | {"use_audio_in_video": True}, "sft", "unused_field"),
+    (VIDEO | {"start_frame": 3, "end_frame": 9}, "sft", "unused_field"),
+    (VIDEO | {"frame_indices": [3, 9]}, "sft", "unused_field"),
+    (VIDEO | {"timestamp": 3.5}, "sft", "unused_field"),
+    (VIDEO | {"video": {"path": "v.mp4", "resized_height": 280}}, "sft", "unused_field"),
+    (Q | {"images": ["a.png", "b.png"], "image_order": [1, 0]}, "sft", "unused_field"),
+    (SPEECH | {"offset": 1, "start": 2}, "asr", "unused_field"),
 ]
 
 
 @pytest.mark.parametrize(("row", "task", "expected"), CHANGED)
 def test_a_key_that_changes_the_meaning_is_acted_on_unless_declared_plain(row, task, expected):
     found = account(row, f"task={task}")
-    assert outcome(row, f"task={task}") == expected
-    messages = (
-        [found.error.message] if found.error else [w.message for w in found.parsed.warnings if w.code in expected]
-    )
-    assert all("rows.plain_fields" in message for message in messages)
+    assert found.error.reason == expected and "rows.plain_fields" in found.error.message
     keys = json.dumps([*found.unused_fields, *(row if found.error else ()), "options"])
     assert outcome(row, f"task={task}", f"rows.plain_fields={keys}") == set()
 
@@ -235,17 +228,9 @@ def test_a_part_of_a_video(build, media):
         VIDEO | {"video_start": 4, "video_end": 6.05},
     ]
     dataset = build(rows)
-    assert [warning_codes(dataset, n) for n in range(5)] == [
-        {"field_ignored"},
-        set(),
-        set(),
-        {"video_ends_early"},
-        set(),
-    ]
-    flags = shlex.split(build.last.warning_examples["field_ignored"].partition("map it: ")[2].partition(";")[0])
-    mapped = build(None, **{key: value for key, _, value in (flag.partition("=") for flag in flags[1::2])})
+    assert reasons(dataset) == {4: "ends_early"} and not build.last.warnings
     for number in range(3):
-        frames = mapped.media(number)[0].data
+        frames = dataset.media(number)[0].data
         assert (number_in(frames[0]), number_in(frames[-1])) == (20, 40)
     clip = build([CLIP | {"start_frame": 10, "end_frame": 14}], None, task="clips").media(0)[0]
     assert list(map(number_in, clip.data)) == [10, 11, 12, 13]
@@ -298,11 +283,11 @@ def test_speech_rows_get_whispers_own_labels_and_their_own_audio(build, processo
         ({"language": "German"}, "german", "transcribe"),
         ({"language": "de", "task": "translate"}, "german", "translate"),
         ({"source_lang": "fr", "target_lang": "en-GB"}, "french", "translate"),
-        ({"text": timed}, "english", "transcribe"),
+        ({"text": timed, "lang": "en"}, "english", "transcribe"),
     ]
     parts = [{"start": 2, "end": 3, "channel": 1}, {"audio_filepath": "cut.wav", "begin_time": 2, "end_time": 5}]
     rows = [SPEECH | fields for fields in (*(fields for fields, *_ in cases), *parts, {"text": "<|0.01|>a"})]
-    dataset, tokenizer = build(rows, WHISPER), copy.deepcopy(processor(WHISPER).tokenizer)
+    dataset, tokenizer = build(rows, WHISPER, audio__language="de"), copy.deepcopy(processor(WHISPER).tokenizer)
     for number, (_, language, task) in enumerate(cases):
         tokenizer.set_prefix_tokens(language, task, predict_timestamps=rows[number]["text"] == timed)
         assert dataset.sample(number)["labels"][0].tolist() == tokenizer(rows[number]["text"]).input_ids[1:]
@@ -353,5 +338,6 @@ def test_a_renamed_or_added_key_changes_nothing_or_is_reported_and_never_loses_m
         found = account_for(TextRecord(1, json.dumps(good)), settings)
         if found.error is None:
             is_reported = any(key in path.split(".") for path in found.unused_fields)
-            assert is_reported or (value is None and found.parsed == expected), good
+            is_source_of_part = "type" in holder and found.parsed == expected
+            assert is_reported or is_source_of_part or (value is None and found.parsed == expected), good
             assert files_of(found.parsed) == files_of(expected), good

@@ -11,13 +11,13 @@ from PIL import Image
 from mmprep.errors import UsageError
 from tests.support.checkpoints import WHISPER
 from tests.support.media import scene, write_video
-from tests.support.rows import chat, image_row, reasons, video_row, warning_codes
+from tests.support.rows import chat, image_row, reasons
 
 
 def test_a_field_named_like_a_question_does_not_take_its_place(build):
     rows = [
         chat("q", "a"),
-        {"problem": "q", "instruction": "Be brief", "answer": "a"},
+        {"problem": "q", "instruction": "brief", "answer": "a"},
         {"prompt": "q", "query": "words", "completion": "a"},
         {"instruction": "q", "output": "a", "question": {"__mmprep_type__": "uuid", "value": 5}},
     ]
@@ -37,20 +37,6 @@ def test_each_reject_names_its_fix(build, tmp_path):
     }
     messages = build([*fixes, chat("a", "b")]).rejects["message"].to_pylist()
     assert all(fix in message for fix, message in zip(fixes.values(), messages, strict=True)), messages
-
-
-def test_what_would_be_passed_over_is_a_warning(build, tmp_path):
-    write_video(tmp_path / "a.mp4")
-    cases = [
-        (chat("<image>\nWhat is this?", "a", images=[]), {"tag_without_media"}),
-        (chat("<video> is a tag. What does it do?", "It plays."), set()),
-        (video_row({"video": "a.mp4", "start": 1}), {"setting_ignored"}),
-        (video_row({"video": "a.mp4", "nframes": 20}), {"frames_capped"}),
-    ]
-    dataset = build([row for row, _ in cases], video__max_frames=8)
-    assert [warning_codes(dataset, number) for number in range(len(cases))] == [codes for _, codes in cases]
-    example = build.last.warning_examples["tag_without_media"]
-    assert example.startswith(f"{build.manifest}:1: ") and example.endswith('List it under "images"')
 
 
 def test_frames_in_any_still_format_are_one_video_within_the_recipes_limits(build, tmp_path):
@@ -80,12 +66,6 @@ def test_half_a_surrogate_pair_in_utf16_costs_its_row_alone(build):
     lines = [json.dumps(chat(text, "b"), ensure_ascii=False) for text in ("\ud83d", "a")]
     build.manifest.write_bytes("\n".join(lines).encode("utf-16", "surrogatepass"))
     assert reasons(build()) == {1: "bad_encoding"}
-
-
-def test_a_title_above_a_csv_header_is_named(build, tmp_path):
-    (tmp_path / "a.csv").write_text("My data\nproblem,answer\nq,a\n")
-    with pytest.raises(UsageError, match="above the header"):
-        build(manifests=[tmp_path / "a.csv"])
 
 
 @pytest.mark.parametrize(

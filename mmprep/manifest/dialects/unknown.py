@@ -31,11 +31,13 @@ def unknown_shape(row: Row, shapes: list[tuple[str, ...]]) -> RowError:
 
     nearest = list(max(shapes, key=likeness))
     fix = "Rename its fields."
-    if any(media_in(key, value) for key, value in values.items()) and values.keys().isdisjoint(CAPTION_KEYS):
+    has_media = any(media_in(key, value) for key, value in values.items())
+    if has_media and values.keys().isdisjoint(CAPTION_KEYS):
         fix = 'Rename its fields; or if its caption is empty or missing, add one as "text".'
+    cause = f"the keys {found} fit no known shape. The nearest is {nearest}. {fix}"
     if isinstance(values.get("text"), str):
-        fix += f" {DOCUMENT_FIX}"
-    return RowError(Reason.UNKNOWN_SHAPE, f"the keys {found} fit no known shape. The nearest is {nearest}. {fix}")
+        return RowError(Reason.UNKNOWN_SHAPE, f"{cause} {DOCUMENT_FIX}", None if has_media else {"task": "pretrain"})
+    return RowError(Reason.UNKNOWN_SHAPE, cause)
 
 
 def _holds_rows(value: Any, shapes: list[tuple[str, ...]]) -> bool:

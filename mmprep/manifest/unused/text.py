@@ -1,5 +1,6 @@
 """These keys hold text that the sample lacks: tools, context, a system prompt, an answer or reasoning."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,8 @@ _OF_REASONING = words("complex chain of content text process trace steps")
 _OF_HISTORY = words("chat conversation dialog dialogue message messages turns")
 _MORE_TEXT = words("content value text parts recipient refusal")
 _TEMPLATE_SETTINGS = (words("chat template kwargs"), words("enable thinking"))
-_SHORTEST_PROSE = 20  # characters; a shorter "context" or "reasoning" is a category
+_NAME = re.compile(r"[\w:/-]{1,60}", re.ASCII)
+_SHORTEST_REASONING = 40  # characters; a shorter one is a category
 
 
 def _judge_tools(keys: list[Leftover], reading: Reading) -> Inference | None:
@@ -92,9 +94,10 @@ def _pieces(value: Any) -> list[Any]:
 
 
 def _is_prose(key: Leftover) -> bool:
+    """A "context" such as "casual" or "doc_17" is a category or an id. An "input" may be as short as it likes."""
     if not key.value or media_in(key.key, key.value):
         return False
-    return not key_words(key.key).isdisjoint(("input", "question")) or len(str(key.value)) >= _SHORTEST_PROSE
+    return "input" in key_words(key.key) or not all(_NAME.fullmatch(str(piece)) for piece in _pieces(key.value))
 
 
 def _judge_history(keys: list[Leftover], reading: Reading) -> Inference | None:
@@ -153,7 +156,7 @@ def _judge_reasoning(keys: list[Leftover], reading: Reading) -> None:
     """Beside an answer, reasoning may be the model's to learn, or that of whoever judged the row."""
     if not reading.is_trained or not reading.turns("assistant") or reading.content_type is not Conversation:
         return
-    if lacking := [key for key in keys if len(key.value) >= 2 * _SHORTEST_PROSE and not reading.shows(key.value)]:
+    if lacking := [key for key in keys if len(key.value) >= _SHORTEST_REASONING and not reading.shows(key.value)]:
         says = "may be the reasoning of the answer, and the sample lacks it"
         raise doubt(lacking, says, "To train on it, map it with fields.reasoning")
 
