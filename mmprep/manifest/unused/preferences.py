@@ -132,6 +132,8 @@ def _may_choose(key: Leftover, candidates: _Candidates) -> bool:
 
 def _place_named(key: Leftover, candidates: _Candidates) -> int | None:
     """Return which of the two a value names, as 1, "B", "response_b" or "model_b" does."""
+    if len(candidates.keys) == 2 and key.value in candidates.keys:
+        return candidates.keys.index(key.value)
     if type(key.value) not in (str, int, float) or len(text := str(key.value).removesuffix(".0")) > 40:
         return None
     named: Words = frozenset() if text.startswith("-") or len(key_words(text)) > 2 else key_words(text)
