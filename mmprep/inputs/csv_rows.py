@@ -72,6 +72,8 @@ class CsvRows:
 
     def _may_be_rows(self, lines: list[str]) -> bool:
         """Say whether two stray quotes may have joined these lines: each has the header's cells, and not by chance."""
+        if self._media_columns(lines[0]):
+            return False  # A row of its own would name its media too, and would not have been joined.
         width = len(self._header.names)
         return (
             width > 1 and all(len(self._split(text)) == width for text in lines) and any(map(self._is_row, lines[1:]))

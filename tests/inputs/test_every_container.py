@@ -140,7 +140,7 @@ def batches_from(make_builder, tmp_path_factory):
         name, roots = writer(data[kind], tmp_path_factory.mktemp(writer.__name__))
         build = make_builder()
         model = {"model": WHISPER, "audio__language": "en"} if kind == "audio" else {}
-        dataset = build(manifests=[name], media_roots=roots, **model)
+        dataset = build(manifests=[name], media_roots=roots, rows__caption_lines="one_text", **model)
         assert (build.last.samples, build.last.rejects) == (len(TEXTS), {})
         return [dict(dataset[number]) for number in range(len(dataset))]
 
