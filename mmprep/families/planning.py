@@ -1,5 +1,6 @@
 """A sample's probed media gets its plans from the family, within the row's and the recipe's limits."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,10 +10,10 @@ from msgspec.structs import replace
 
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
+from mmprep.families import time_ranges
 from mmprep.families.base import Family
 from mmprep.manifest.parsed import MediaOptions, MediaRef
 from mmprep.media import limits
-from mmprep.media.timeline import Timeline
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe
 from mmprep.recipe.schema import (
     AudioSettings,
@@ -24,9 +25,9 @@ from mmprep.recipe.schema import (
     VideoSettings,
 )
 
-_FRAME_LIST_FPS = 2.0
-_ROUNDED_SECONDS = 0.01  # Manifests round a file's duration, up as often as down.
+_FRAME_LIST_FPS = 2.0  # as qwen-vl-utils takes it
 _SAME_LENGTH_SECONDS = 0.05
+_LATE_START_SECONDS = 0.1  # A smaller delay of a video's sound is its encoder's.
 
 
 class PlanSettings(Struct, frozen=True, kw_only=True):
@@ -81,6 +82,7 @@ def plan_media(
     """Return a plan for each of a sample's media, and warnings. Together they keep to `media.max_tokens_per_sample`."""
     if not media:
         return [], []
+    media = _without_ranges_already_cut(media)
     planned = [_plan_one(family, settings, item, 1.0) for item in media]
     plans = family.finish_plans([plan for plan, _ in planned])
     warnings = [warning for _, own in planned for warning in own]
@@ -97,6 +99,27 @@ def plan_media(
 def source_warnings(media: Sequence[Probed]) -> list[SampleWarning]:
     """Return the warnings about the media's files, whatever is planned for them."""
     return [warning for item in media for warning in item.probe.warnings]
+
+
+def frame_list_probe(ref: MediaRef, first: ImageProbe, fps: float) -> VideoProbe:
+    """Describe a list or a folder of frames as a video of this rate."""
+    return VideoProbe(first.size, first.frame_count or len(ref.sources), fps)
+
+
+def _without_ranges_already_cut(media: Sequence[Probed]) -> list[Probed]:
+    """Take the time range from each video that is that range already, and from its sound track, which follows it."""
+    result, is_cut = [], False
+    for item in media:
+        ref, probe = item.ref, item.probe
+        if not ref.is_audio_track:
+            if isinstance(probe, ImageProbe) and (fps := ref.options.sample_fps or ref.options.fps):
+                probe = frame_list_probe(ref, probe, fps)
+            is_cut = isinstance(probe, VideoProbe) and time_ranges.is_cut_already(probe, ref.options)
+        if is_cut:
+            whole = replace(ref.options, start_seconds=None, end_seconds=None)
+            item = dataclasses.replace(item, ref=replace(ref, options=whole))
+        result.append(item)
+    return result
 
 
 def _tokens(family: Family, plans: list[Plan]) -> int:
@@ -135,7 +158,7 @@ def _plan_one(family: Family, settings: PlanSettings, item: Probed, scale: float
             lag = plan.first_sample / plan.sample_rate + probe.delay_seconds - (options.start_seconds or 0)
             return family.plan_track(plan, lag), warnings
         if isinstance(probe, AudioProbe):
-            return _plan_audio(family, settings.audio, probe, options)
+            return _plan_audio(family, settings.audio, probe, _from_first_picture(options, probe))
         if ref.kind == "image":
             return family.plan_image(probe.size, _with_row_pixels(settings.image, options), scale), []
         if isinstance(probe, VideoProbe) and probe.backend == "torch":
@@ -155,9 +178,7 @@ def _plan_video(
 ) -> tuple[Plan, list[SampleWarning]]:
     if isinstance(probe, ImageProbe):
         return _plan_frame_list(family, ref, probe, settings, scale)
-    timeline = Timeline.between(probe, ref.options.start_seconds, ref.options.end_seconds)
-    plan, warnings = family.plan_video(timeline, settings, scale)
-    warnings += _end_warnings(probe, ref.options)
+    plan, warnings = family.plan_video(time_ranges.timeline_of(probe, ref.options), settings, scale)
     if (asked := ref.options.num_frames or 0) > (settings.num_frames or asked):
         warnings.append(
             SampleWarning(
@@ -168,16 +189,18 @@ def _plan_video(
     return plan, warnings
 
 
-def _end_warnings(probe: VideoProbe, options: MediaOptions) -> list[SampleWarning]:
-    """Warn if the video ends before the part that was asked for, by more than a manifest's rounding would explain."""
-    if options.end_seconds is None:
-        return []
-    length = Timeline.between(probe, None, None).duration_seconds
-    asked = options.end_seconds - (options.start_seconds or 0)
-    if options.end_seconds - length <= max(min(asked / 10, 1.0), 1 / probe.fps):
-        return []
-    message = f"the part asked for ends at {options.end_seconds:g} s, and the video lasts {length:.2f} s"
-    return [SampleWarning(WarningCode.VIDEO_ENDS_EARLY, message)]
+def _from_first_picture(options: MediaOptions, probe: AudioProbe) -> MediaOptions:
+    """A player counts a video's time from its first picture, also where its sound starts later."""
+    if probe.delay_seconds <= _LATE_START_SECONDS:
+        return options
+    start, end = options.start_seconds or 0, options.end_seconds
+    end = end if options.duration_seconds is None else start + options.duration_seconds
+    return replace(
+        options,
+        start_seconds=max(0.0, start - probe.delay_seconds),
+        end_seconds=None if end is None else end - probe.delay_seconds,
+        duration_seconds=None,
+    )
 
 
 def _on_track(options: MediaOptions, probe: AudioProbe) -> MediaOptions:
@@ -198,8 +221,10 @@ def _plan_audio(
     if probe.channels == 1 and options.channel is not None:
         channel = None  # A mono file is the channel that its row names, taken out of a recording that had more.
     if channel is not None and channel >= probe.channels:
-        fix = "Lower audio.channel" if options.channel is None else 'Fix the row\'s "channel"'
-        raise RowError(Reason.NO_SUCH_CHANNEL, f"it has {probe.channels} channel(s), counted from 0. {fix}.")
+        cause = f"it has {probe.channels} channel(s), counted from 0"
+        if options.channel is None:
+            raise RowError(Reason.NO_SUCH_CHANNEL, f"{cause}.", {"audio.channel": probe.channels - 1})
+        raise RowError(Reason.NO_SUCH_CHANNEL, f'{cause}. Fix the row\'s "channel".')
     total, first = round(probe.samples * rate / probe.sample_rate), round((options.start_seconds or 0) * rate)
     if options.duration_seconds is not None:
         asked = round(options.duration_seconds * rate)
@@ -207,22 +232,19 @@ def _plan_audio(
         asked = (total if options.end_seconds is None else round(options.end_seconds * rate)) - first
     if options.may_be_cut and first + asked > total and abs(asked - total) <= _SAME_LENGTH_SECONDS * rate:
         first, asked = 0, total  # The file is that segment already.
+    has_end = options.duration_seconds is not None or options.end_seconds is not None
+    if probe.is_cut_off and (not has_end or first + asked > total):
+        raise time_ranges.cut_off(total / rate)
     if (count := min(asked, total - first)) <= 0:
         raise RowError(
             Reason.EMPTY_WINDOW, f"no audio lies at {first / rate:g} s; it lasts {total / rate:.2f} s. Fix the offset."
         )
-    if asked - count > _ROUNDED_SECONDS * rate:
-        warnings.append(
-            SampleWarning(
-                WarningCode.AUDIO_ENDS_EARLY, f"{asked / rate:.2f} s were asked for, and {count / rate:.2f} s are there"
-            )
-        )
+    if (asked - count) / rate > time_ranges.audio_overshoot(asked / rate):
+        raise time_ranges.ends_early((first + asked) / rate, total / rate)
     if (window := family.audio_window()) is not None and count > window:
         cause = f"it lasts {count / rate:.2f} s, and the encoder takes {window / rate:g} s"
         if settings.overlong == "reject":
-            raise RowError(
-                Reason.AUDIO_TOO_LONG, f'{cause}. Split it with offset and duration, or set audio.overlong = "cut".'
-            )
+            raise RowError(Reason.AUDIO_TOO_LONG, f"{cause}. Split it, and its text, with offset and duration.")
         count = window
         warnings.append(SampleWarning(WarningCode.AUDIO_CUT, f"{cause}"))
     channel = channel if probe.channels > 1 else None
@@ -241,24 +263,21 @@ def _plan_frame_list(
 ) -> tuple[Plan, list[SampleWarning]]:
     options = ref.options
     fps = options.sample_fps or options.fps
-    warnings = (
-        []
-        if fps
-        else [
-            SampleWarning(
-                WarningCode.FRAME_RATE_ASSUMED, f"a list of frames has no sample_fps; {_FRAME_LIST_FPS:g} is used"
-            )
-        ]
-    )
-    probe = VideoProbe(first.size, first.frame_count or len(ref.sources), fps or _FRAME_LIST_FPS)
-    timeline = Timeline.between(probe, options.start_seconds, options.end_seconds)
+    warnings = []
+    if not fps:
+        if options.start_seconds or options.end_seconds is not None:
+            cause = "a time range is asked of frames that have no rate"
+            raise RowError(Reason.BAD_MEDIA_ENTRY, f'{cause}. Give their rate as "sample_fps".')
+        message = f"a list of frames has no sample_fps; {_FRAME_LIST_FPS:g} is used"
+        warnings.append(SampleWarning(WarningCode.FRAME_RATE_ASSUMED, message))
+    timeline = time_ranges.timeline_of(frame_list_probe(ref, first, fps or _FRAME_LIST_FPS), options)
     count = min(timeline.frames, settings.num_frames or timeline.frames, settings.max_frames or timeline.frames)
     if count < timeline.frames:
         warnings.append(
             SampleWarning(WarningCode.FRAMES_CAPPED, f"{count} of the {timeline.frames} listed frames are kept")
         )
     plan, more = family.plan_frame_list(timeline, replace(settings, fps=None, num_frames=count), scale)
-    return plan, warnings + more + _end_warnings(probe, options)
+    return plan, warnings + more
 
 
 def _saved_frames(probe: VideoProbe) -> Plan:

@@ -9,10 +9,7 @@ import av
 import av.logging
 from av.container import InputContainer
 
-from mmprep.codes import SampleWarning, WarningCode
 from mmprep.media.container import damaged
-
-CUT_OFF = SampleWarning(WarningCode.CUT_OFF, "the file ends early; only its whole part is used")
 
 _ZEROS = bytes(64)
 _ZEROS_THEN_DATA = re.compile(rb"\0{64}[^\0\x01]")

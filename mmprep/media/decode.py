@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from PIL import Image
 
 from mmprep.codes import Reason
@@ -48,6 +49,8 @@ def decode(
     """
     if isinstance(probe, VideoProbe):
         passes = bounded_passes(dict(enumerate(plans)), pass_bytes)
+        if any(plan.deinterlace for plan in plans):  # A build asks that of all of a file's plans, or of none.
+            probe = replace(probe, table=None)  # Each frame needs its neighbours, so all are decoded in order.
         yield from _despite_damage(_decode_video(files[0], probe, each, backend, threads) for each in passes)
         return
     if isinstance(probe, AudioProbe):
@@ -60,7 +63,8 @@ def decode(
     files = frames_of(files[0]) if files[0].frame_count else files
     for number, plan in enumerate(plans):
         if plan.kind == "image":
-            yield Decoded(number, decode_image(files[0], plan), "pillow", "image")
+            file = files[plan.frame_indices[0] if plan.frame_indices else 0]  # It may be a still of a list of frames.
+            yield Decoded(number, decode_image(file, plan), "pillow", "image")
         else:
             frames = [_decode_frame_file(files[index], plan) for index in plan.frame_indices]
             yield Decoded(number, np.concatenate(frames), "pillow", "frame_files")
@@ -106,7 +110,8 @@ def _decode_video(
         try:
             yield from _decode_around_damage(file, probe, left, threads)
         except RowError as error:
-            if not may_try_decord(error, backend):
+            needs_pyav = any(plan.to_srgb or plan.deinterlace or plan.assume_bt709 for plan in left.values())
+            if needs_pyav or not may_try_decord(error, backend):
                 raise
     if left:
         yield from _gather(decord_backend.frames(file, _wanted(left)), render_views, left, "decord", "sequential")
@@ -170,7 +175,8 @@ def _decode_with_pyav(file: MediaFile, probe: VideoProbe, left: dict[int, Plan],
             table = scanned.table if scanned.frames == probe.frames else None
     if left:
         with open_container(file) as container:
-            frames = sequential_frames(container, video_stream(container), _wanted(left), table)
+            stream, deinterlace = video_stream(container), any(plan.deinterlace for plan in left.values())
+            frames = sequential_frames(container, stream, _wanted(left), table, deinterlace=deinterlace)
             yield from _gather(frames, FrameRenderer(), left, "pyav", "sequential")
 
 

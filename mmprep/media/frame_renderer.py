@@ -5,6 +5,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
+from mmprep.media.colours import BT709, BT2020, UNSPECIFIED, Colours
 from mmprep.media.image import on_white
 from mmprep.media.types import Plan, Size
 from mmprep.media.views import PlaneScaler, render_views
@@ -34,7 +35,7 @@ class FrameRenderer:
 
     def __init__(self) -> None:
         # Each step has a reformatter of its own, since one that is given another task sets itself up anew.
-        self._to_full_pixels, self._to_planes, self._to_pixels = (VideoReformatter() for _ in range(3))
+        self._to_full_pixels, self._to_planes, self._to_pixels, self._to_deep = (VideoReformatter() for _ in range(4))
         self._scale = PlaneScaler()
         self._matrix: list[int] | None = None
 
@@ -43,6 +44,10 @@ class FrameRenderer:
         self._matrix = a, b, c, d = self._matrix or _display_matrix(frame)
         view, turned = plan.views[0], abs(b) > abs(a)
         has_alpha = any(component.is_alpha for component in frame.format.components)
+        if plan.to_srgb:
+            frame = self._in_srgb(frame, has_alpha)
+        elif plan.assume_bt709 and frame.colorspace == UNSPECIFIED:
+            frame.colorspace = BT709
         plain = len(plan.views) == 1 and not has_alpha
         size = (view.sizes[0][1], view.sizes[0][0]) if turned else view.sizes[0]
         if plain and size != (frame.height, frame.width):
@@ -55,6 +60,18 @@ class FrameRenderer:
             return pixels[None]
         picture = Image.fromarray(np.ascontiguousarray(pixels))
         return render_views(on_white(picture) if has_alpha else picture, plan)
+
+    def _in_srgb(self, frame: av.VideoFrame, has_alpha: bool) -> av.VideoFrame:
+        colours = Colours(frame.color_primaries, frame.color_trc)
+        if not colours.need_conversion:  # A stream may change its colours.
+            return frame
+        if frame.colorspace == UNSPECIFIED:
+            frame.colorspace = BT2020 if colours.is_hdr or colours.primaries == BT2020 else BT709
+        deep = self._to_deep.reformat(frame, format="rgba64le" if has_alpha else "rgb48le", threads=1).to_ndarray()
+        pixels = colours.to_srgb(deep[..., :3])
+        if has_alpha:
+            return av.VideoFrame.from_ndarray(np.dstack([pixels, (deep[..., 3] // 256).astype(np.uint8)]), "rgba")
+        return av.VideoFrame.from_ndarray(pixels, "rgb24")
 
     def _resized(self, frame: av.VideoFrame, size: Size, filter_name: str) -> av.VideoFrame:
         # Straight to planes, swscale leaves the last columns of other widths unset, and treats other formats apart.

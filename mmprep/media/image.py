@@ -14,6 +14,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.media.files import open_media
 from mmprep.media.limits import MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS, check_frame_size, check_source_frames
+from mmprep.media.picture_colours import Conversion, conversion_to_srgb
 from mmprep.media.pyav_version import SCALES_EXACTLY
 from mmprep.media.retry import describe, is_transient
 from mmprep.media.types import ImageProbe, MediaFile, Plan
@@ -91,7 +92,7 @@ def _orientation(picture: Image.Image) -> int:
     return found if isinstance(found, int) and found in _UPRIGHT else 1
 
 
-def _to_rgb(picture: Image.Image) -> Image.Image:
+def _to_rgb(picture: Image.Image, to_srgb: Conversion | None) -> Image.Image:
     if picture.mode.startswith("I") or picture.mode == "F":
         values = np.nan_to_num(np.asarray(picture, np.float32))
         brightest = float(values.max())
@@ -103,7 +104,12 @@ def _to_rgb(picture: Image.Image) -> Image.Image:
             )
         picture = Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
     if picture.has_transparency_data:
-        return on_white(picture.convert("RGBA"))
+        picture = picture.convert("RGBA")
+        if to_srgb is not None:
+            picture = Image.merge("RGBA", (*to_srgb(picture).split(), picture.getchannel("A")))
+        return on_white(picture)
+    if to_srgb is not None:
+        return to_srgb(picture)
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
@@ -116,7 +122,8 @@ def on_white(picture: Image.Image) -> Image.Image:
 def probe_image(file: MediaFile) -> ImageProbe:
     with _opened(file) as picture:
         width, height = picture.size
-        return ImageProbe((width, height) if _orientation(picture) >= 5 else (height, width))
+        to_srgb = conversion_to_srgb(picture) is not None
+        return ImageProbe((width, height) if _orientation(picture) >= 5 else (height, width), to_srgb=to_srgb)
 
 
 def decode_image(file: MediaFile | bytes, plan: Plan) -> np.ndarray:
@@ -127,12 +134,13 @@ def decode_image(file: MediaFile | bytes, plan: Plan) -> np.ndarray:
 
 def render_image(picture: Image.Image, plan: Plan) -> np.ndarray:
     """Return uint8 [tiles, H, W, 3] of a picture that was just opened: upright, on white, resized."""
+    to_srgb = conversion_to_srgb(picture) if plan.to_srgb else None
     orientation = _orientation(picture)
     height, width = (int(max(view.sizes[0][axis] for view in plan.views) * _DRAFT_MARGIN) for axis in (0, 1))
     full_size = picture.size
     draft = picture.draft(None, (height, width) if orientation >= 5 else (width, height))
     picture.load()
-    rgb = _to_rgb(picture)
+    rgb = _to_rgb(picture, to_srgb)
     # A side that does not divide by the draft's scale ends in a part of a pixel, which `box` leaves out.
     box: tuple[float, float, float, float] = draft[1] if draft else (0, 0, *rgb.size)
     if orientation != 1:
@@ -172,6 +180,7 @@ def animation_times(file: MediaFile) -> tuple[tuple[int, int], np.ndarray]:
 
 def animation_frames(file: MediaFile, wanted: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
     with _opened(file) as picture:
+        to_srgb = conversion_to_srgb(picture)
         for index in wanted:
             picture.seek(index)
-            yield index, _to_rgb(picture).copy()
+            yield index, _to_rgb(picture, to_srgb).copy()

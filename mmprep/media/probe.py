@@ -13,7 +13,7 @@ from mmprep.media.files import open_media
 from mmprep.media.frame_folders import frames_of
 from mmprep.media.image import animation_times, probe_image
 from mmprep.media.types import ImageProbe, MediaFile, Probe, VideoProbe
-from mmprep.media.video_probe import probe_video, rate_and_times
+from mmprep.media.video_probe import probe_video, rate_and_times, states_other_colours
 
 _PICTURE_SIGNATURES = (b"GIF8", b"\x89PNG", b"\xff\xd8\xff")
 _VIDEO_SIGNATURE = re.compile(rb"....ftyp(isom|mp4|qt|M4V|avc1)|\x1aE\xdf\xa3|RIFF....AVI ", re.DOTALL)
@@ -22,8 +22,8 @@ _PLAYLIST_SIGNATURES = (b"#extm3u", b"ffconcat", b"v=0", b"[playlist]")
 
 def probe(file: MediaFile, backend: str) -> Probe:
     if file.frame_count:
-        first, *_ = map(_probe_frame, frames_of(file))
-        return replace(first, frame_count=file.frame_count)
+        frames = list(map(_probe_frame, frames_of(file)))
+        return replace(frames[0], frame_count=file.frame_count, to_srgb=any(frame.to_srgb for frame in frames))
     if file.kind == "image":
         try:
             return probe_image(file)
@@ -40,8 +40,9 @@ def probe(file: MediaFile, backend: str) -> Probe:
     if head.startswith(_PICTURE_SIGNATURES) or head[8:12] == b"WEBP":
         size, times = animation_times(file)
         fps, microseconds, notes = rate_and_times(times[:-1], (len(times) - 1) / float(times[-1]))
-        return VideoProbe(size, len(times) - 1, fps, "pillow", microseconds=microseconds, warnings=notes)
-    if backend == "decord":
+        found = VideoProbe(size, len(times) - 1, fps, "pillow", microseconds=microseconds, warnings=notes)
+        return replace(found, to_srgb=probe_image(file).to_srgb)
+    if backend == "decord" and not states_other_colours(file):  # decord would show them flat.
         return decord_backend.probe_video(file)
     try:
         return probe_video(file)

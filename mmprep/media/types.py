@@ -201,6 +201,7 @@ class ImageProbe(Struct, frozen=True, tag="image", omit_defaults=True):
     size: Size  # upright
     warnings: tuple[SampleWarning, ...] = ()
     frame_count: int = 0  # set for a folder of frames, whose first this describes
+    to_srgb: bool = False  # whether it, or any frame of the folder, states other colours than sRGB's
 
 
 class VideoProbe(Struct, frozen=True, tag="video", omit_defaults=True):
@@ -214,15 +215,30 @@ class VideoProbe(Struct, frozen=True, tag="video", omit_defaults=True):
     saved_indices: tuple[int, ...] = ()  # For frames saved as a tensor: their numbers in the video,
     saved_total: int = 0  # and that video's frame count.
     warnings: tuple[SampleWarning, ...] = ()
+    is_cut_off: bool = False  # `frames` then counts those that are left.
+    to_srgb: bool = False  # whether it is HDR, or has a wide gamut
+    is_interlaced: bool = False
+    is_untagged_hd: bool = False  # whether it is HD, and does not say by which matrix its YUV becomes RGB
+
+
+class Shift(Struct, frozen=True, array_like=True):
+    """At this place, decoded audio must move to keep to its timestamps."""
+
+    place: int  # counted in decoded samples
+    samples: int  # of silence to put in; if negative, so many are dropped
 
 
 class AudioProbe(Struct, frozen=True, tag="audio", omit_defaults=True):
     sample_rate: int
-    samples: int
+    samples: int  # once the shifts are made
     channels: int
     has_video: bool = False  # whether the file is a video; cover art is none
     delay_seconds: float = 0.0  # from the file's first picture to its first sample
     warnings: tuple[SampleWarning, ...] = ()
+    is_cut_off: bool = False  # `samples` then counts those that are left.
+    shifts: tuple[Shift, ...] = ()
+    gain: float | None = None  # set if it would be clipped
+    audible_channel: int | None = None  # set if its channels cancel in a mix
 
 
 Probe = ImageProbe | VideoProbe | AudioProbe
@@ -272,6 +288,12 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     processed: Processed | None = None
     is_track: bool = False  # whether it is interleaved with the video before it
     padded_samples: int = 0  # the length that silence fills it up to when features are made, if that varies
+    # These are set only for a file that needs them. So any other item keeps the key that it is stored under.
+    to_srgb: bool = False  # whether the colours that the file states are converted, which tone-maps HDR
+    deinterlace: bool = False
+    assume_bt709: bool = False  # whether YUV with no stated matrix is taken for BT.709, and not for BT.601
+    by_timestamps: bool = False  # whether the audio's holes are filled, and its overlaps dropped
+    gain: float | None = None  # the factor that brings the audio within full scale
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -292,6 +314,14 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     @property
     def achieved_fps(self) -> float:
         return len(self.frame_indices) / self.source_frames * self.source_fps
+
+
+def as_played(plan: Plan, probe: Probe) -> Plan:
+    """Return the plan with what it takes, in every task, to store this file as a player shows or plays it."""
+    if isinstance(probe, AudioProbe):
+        channel = probe.audible_channel if plan.channel is None else plan.channel
+        return msgspec.structs.replace(plan, by_timestamps=bool(probe.shifts), gain=probe.gain, channel=channel)
+    return msgspec.structs.replace(plan, to_srgb=True) if probe.to_srgb else plan
 
 
 def video_metadata(plan: Plan) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from av.container import InputContainer
 
 from mmprep.media.container import damaged
 from mmprep.media.damage import checked_frames
+from mmprep.media.deinterlacing import deinterlaced
 from mmprep.media.types import FrameTable, unpack_integers
 
 
@@ -37,12 +38,17 @@ def frames_in_order(container: InputContainer, stream: av.VideoStream) -> Iterat
 
 
 def sequential_frames(
-    container: InputContainer, stream: av.VideoStream, wanted: Sequence[int], table: FrameTable | None
+    container: InputContainer,
+    stream: av.VideoStream,
+    wanted: Sequence[int],
+    table: FrameTable | None,
+    *,
+    deinterlace: bool = False,
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     """Yield the `wanted` frames (sorted, distinct), counting from the start."""
     pts = None if table is None or table.from_index else unpack_integers(table.pts)
-    left = set(wanted)
-    for index, frame in enumerate(frames_in_order(container, stream)):
+    left, frames = set(wanted), frames_in_order(container, stream)
+    for index, frame in enumerate(deinterlaced(frames, left) if deinterlace else frames):
         if index in left:
             if pts is not None and frame.pts is not None and frame.pts not in pts[max(index - 16, 0) : index + 17]:
                 raise damaged(f"frames are missing before frame {index:,}")

@@ -11,8 +11,9 @@ from av.container import InputContainer
 
 from mmprep.codes import SampleWarning, WarningCode
 from mmprep.errors import RowError
+from mmprep.media.colours import UNSPECIFIED, Colours
 from mmprep.media.container import damaged, open_container, video_stream
-from mmprep.media.damage import CUT_OFF, whole_packets
+from mmprep.media.damage import whole_packets
 from mmprep.media.files import open_media
 from mmprep.media.frame_renderer import is_transposed
 from mmprep.media.limits import check_source_frames
@@ -21,7 +22,8 @@ from mmprep.media.types import FrameTable, MediaFile, VideoProbe, pack_integers
 from mmprep.media.video_frames import frames_in_order
 
 _VARIABLE_RATE_SECONDS = 0.25
-_HDR_TRANSFERS = (16, 18)  # PQ and HLG, as H.273 numbers them
+_HD_WIDTH, _SD_HEIGHT = 1280, 576  # Players take a picture for HD if it is this wide, or higher than this.
+_INTERLACED_FIELD_ORDERS = (2, 3, 4, 5)  # as FFmpeg numbers them
 _INDEX_ABOVE_FRAMES = 2000  # Below this, reading every packet costs next to nothing.
 # Containers that give each packet a presentation time, and codecs where `_shows_a_frame` knows the exceptions.
 _TIMED_CONTAINERS = ("mov", "matroska", "mpegts", "flv", "ivf", "nut")
@@ -54,25 +56,38 @@ def probe_video(file: MediaFile, *, use_index: bool = True) -> VideoProbe:
         stated_fps = float(stream.average_rate or stream.guessed_rate or 0) or None
         aspect = float(stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1)
         time_base = float(stream.time_base or 0)
-    notes = [CUT_OFF] if scan.cut_off else []
+        states_fields = stream.codec_context.field_order in _INTERLACED_FIELD_ORDERS
     if scan.table is not None and scan.first_frame is not None:
-        first, frames, times = scan.first_frame, len(scan.pts), scan.pts * time_base
+        count = _Count(scan.first_frame, len(scan.pts), scan.pts * time_base)
     else:
-        first, frames, times, ended_early = _count_by_decoding(file, scan.packets)
-        notes = [CUT_OFF] if ended_early else notes
-    if first.color_trc in _HDR_TRANSFERS:
-        notes.append(SampleWarning(WarningCode.HDR, "HDR video is stored without tone mapping, so it looks flat"))
-    fps, microseconds, rate_notes = rate_and_times(times, stated_fps)
+        count = _count_by_decoding(file, scan.packets)
+    first = count.first_frame
+    fps, microseconds, warnings = rate_and_times(count.times, stated_fps)
+    is_hd = first.width >= _HD_WIDTH or first.height > _SD_HEIGHT
     turned = is_transposed(first)
     return VideoProbe(
         size=(first.width, first.height) if turned else (first.height, first.width),
-        frames=frames,
+        frames=count.frames,
         fps=fps,
         pixel_aspect=1 / aspect if turned else aspect,
         table=scan.table,
         microseconds=microseconds,
-        warnings=(*notes, *rate_notes),
+        warnings=warnings,
+        is_cut_off=scan.cut_off or count.is_torn,
+        to_srgb=Colours(first.color_primaries, first.color_trc).need_conversion,
+        is_interlaced=states_fields or count.is_interlaced,
+        is_untagged_hd=is_hd and first.colorspace == UNSPECIFIED and not first.format.is_rgb,
     )
+
+
+def states_other_colours(file: MediaFile) -> bool:
+    """Say whether a video's header, if PyAV can read it, states HDR or a wide gamut."""
+    try:
+        with open_container(file) as container:
+            decoder = video_stream(container).codec_context
+            return Colours(decoder.color_primaries, decoder.color_trc).need_conversion
+    except RowError:
+        return False
 
 
 @contextmanager
@@ -114,16 +129,25 @@ class _Scan:
     cut_off: bool = False
 
 
+@dataclass
+class _Count:
+    first_frame: av.VideoFrame
+    frames: int
+    times: np.ndarray | None  # in seconds, if the frames have any
+    is_torn: bool = False  # whether the file ends within a frame
+    is_interlaced: bool = False  # whether any frame is
+
+
 def _scan(container: InputContainer, stream: av.VideoStream, packets: Iterator[av.Packet], *, use_index: bool) -> _Scan:
     decoder = stream.codec_context
     codec = decoder.codec.canonical_name
     trusted = container.format.name.startswith(_TIMED_CONTAINERS) and codec in _PLAIN_CODECS
     scan = _Scan()
     every, shown, keyframes = array("q"), array("q"), array("q")
-    last_packets = {}
+    ends: dict[int, int] = {}  # of each stream, in its own time base
     for packet in packets:
-        if packet.dts is not None or packet.pts is not None:
-            last_packets[packet.stream_index] = packet
+        if (start := packet.dts if packet.pts is None else packet.pts) is not None:
+            ends[packet.stream_index] = max(ends.get(packet.stream_index, start), start + (packet.duration or 0))
         if packet.stream_index != stream.index or not packet.size:
             continue
         scan.packets += 1
@@ -149,7 +173,7 @@ def _scan(container: InputContainer, stream: av.VideoStream, packets: Iterator[a
                 return scan
     if trusted and scan.first_frame is None:
         scan.first_frame = next(iter(decoder.decode(None)), None)
-    scan.cut_off = _ends_early(container, stream, last_packets)
+    scan.cut_off = _ends_early(container, stream, ends)
     reorders = decoder.has_b_frames and codec in ("h264", "hevc", "mpeg4")
     if trusted and not scan.cut_off and _in_step(scan.first_frame, every, shown, keyframes, reorders=reorders):
         scan.pts = np.sort(shown)
@@ -205,25 +229,20 @@ def _from_index(stream: av.VideoStream, first_pts: int) -> tuple[np.ndarray, Fra
     return pts, FrameTable(pack_integers(pts), pack_integers(pts[flags & 1 == 1]), from_index=True)
 
 
-def _ends_early(container: InputContainer, stream: av.VideoStream, last_packets: dict[int, av.Packet]) -> bool:
+def _ends_early(container: InputContainer, stream: av.VideoStream, ends: dict[int, int]) -> bool:
     """Say whether the packets stop well before the end that the header promises."""
-    ends = [
-        float((max(time for time in (packet.pts, packet.dts) if time is not None) + (packet.duration or 0)) * base)
-        for packet in last_packets.values()
-        if (base := packet.time_base)
-    ]
+    seconds = [end * float(container.streams[index].time_base or 0) for index, end in ends.items()]
     if container.format.name == "avi" and stream.time_base:
         promised = float(stream.frames * stream.time_base)  # FFmpeg shortens a cut AVI's duration to fit the file.
     elif container.format.name.startswith(("matroska", "flv", "asf", "mov")):
         promised = (container.duration or 0) / av.time_base
     else:
         return False
-    return bool(ends) and promised - max(ends) > max(0.5, 4 / float(stream.average_rate or 25))
+    return bool(seconds) and promised - max(seconds) > max(0.5, 4 / float(stream.average_rate or 25))
 
 
-def _count_by_decoding(file: MediaFile, packets: int) -> tuple[av.VideoFrame, int, np.ndarray | None, bool]:
-    """Return the first frame, the number of frames, their times if they have any, and whether the end is torn."""
-    first, count, torn = None, 0, False
+def _count_by_decoding(file: MediaFile, packets: int) -> _Count:
+    first, count, torn, is_interlaced = None, 0, False, False
     stamps = array("q")
     with open_container(file) as container:
         stream = video_stream(container)
@@ -231,6 +250,7 @@ def _count_by_decoding(file: MediaFile, packets: int) -> tuple[av.VideoFrame, in
             for frame in frames_in_order(container, stream):
                 first = first or frame
                 count += 1
+                is_interlaced = is_interlaced or frame.interlaced_frame
                 if frame.pts is not None:
                     stamps.append(frame.pts)
         except (av.InvalidDataError, RowError):
@@ -241,7 +261,7 @@ def _count_by_decoding(file: MediaFile, packets: int) -> tuple[av.VideoFrame, in
             raise damaged(f"its {packets:,} packets hold no frame")
         times = np.array(stamps) * float(stream.time_base or 0)
         usual_step = 1 / float(stream.average_rate or stream.guessed_rate or 25)
-    return first, count, _steadied(times, usual_step) if len(times) == count else None, torn
+    return _Count(first, count, _steadied(times, usual_step) if len(times) == count else None, torn, is_interlaced)
 
 
 def _steadied(times: np.ndarray, usual_step: float) -> np.ndarray:

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 from msgspec.structs import replace
 from PIL import ExifTags, Image
 
@@ -35,6 +36,20 @@ _AFTER_WARNING = {
     "video, so ask for no more frames than it has.",
     WarningCode.AUDIO_CUT: "the audio was cut to the encoder's window. Split longer audio before you serve it.",
 }
+# What a field of the plans means for serving, by the caveat's code. Each follows "In N media items, ".
+_AFTER_TREATMENT = {
+    "colours": (
+        "to_srgb",
+        "HDR was tone-mapped, or a colour profile was converted to sRGB. Loaders do neither, so convert such files to "
+        "sRGB or BT.709 first.",
+    ),
+    "audio_timestamps": (
+        "by_timestamps",
+        "holes in the audio were filled with silence, where loaders close them. Convert such files with FFmpeg's "
+        "filter aresample=async=1 first.",
+    ),
+    "audio_gain": ("gain", "audio that passes full scale was scaled to fit. Divide such audio by its peak first."),
+}
 
 
 def find_caveats(reader: Reader, recipe: Recipe, family: Family, serving: Serving, processor: Any) -> list[Caveat]:
@@ -44,6 +59,7 @@ def find_caveats(reader: Reader, recipe: Recipe, family: Family, serving: Servin
     for code, message in _AFTER_WARNING.items():
         if count := reader.version.counts["warnings"].get(code):
             caveats.append(Caveat(str(code), f"In {counted(count, 'sample')}, {message}"))
+    caveats += _of_treatments(reader)
     if "video" in count_values(reader.tables["media"].table["kind"]):
         caveats += [*serving.video_caveats, *_of_video_settings(recipe), *_of_video_spelling(family, processor)]
     return caveats
@@ -60,6 +76,14 @@ def _of_prompts(recipe: Recipe, chat_template: str | None) -> Iterator[Caveat]:
         yield Caveat("template_arguments", message)
     if uses_date(chat_template or ""):
         yield Caveat("date", f"The template writes the date: {prompt.date} in training, and the day's own when served.")
+
+
+def _of_treatments(reader: Reader) -> Iterator[Caveat]:
+    """Look at every plan, since a few files among many may have needed one. A plan names only the fields it sets."""
+    plans = reader.tables["media"].table["plan"]
+    for code, (name, message) in _AFTER_TREATMENT.items():
+        if count := pc.sum(pc.match_substring(plans, f'"{name}":')).as_py():
+            yield Caveat(code, f"In {counted(count, 'media item')}, {message}")
 
 
 def _of_video_settings(recipe: Recipe) -> Iterator[Caveat]:
@@ -96,7 +120,11 @@ def _of_media(reader: Reader, recipe: Recipe, family: Family) -> Iterator[Caveat
         message = f"Pixels were stored as {recipe.decode.store}, so training saw a loss that serving will not have."
         yield Caveat("lossy_storage", message)
     if any(plan.channel is not None for plan, _ in items):
-        yield Caveat("audio_channel", "One channel of the audio was taken, where loaders mix them. Pick it yourself.")
+        message = (
+            "One channel of the audio was taken, as asked or since the channels cancel, where loaders mix them. "
+            "Pick it yourself."
+        )
+        yield Caveat("audio_channel", message)
 
 
 def _follows_recipe(plan: Plan, recipe: Recipe, family: Family) -> bool:

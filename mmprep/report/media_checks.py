@@ -4,6 +4,7 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
+import msgspec
 import numpy as np
 from PIL import Image
 
@@ -18,6 +19,7 @@ from mmprep.report.findings import Evidence, MismatchError
 from mmprep.store.codecs.processed import preview_of
 
 _AUDIO_DECIBELS = 25  # Resamplers differ in what they keep near the highest frequency.
+_CANCELLED_SHARE = 0.1  # Channels cancel if their sum has less than this share of their energy.
 _STEADY_SECONDS = 0.25  # A video is sampled by real time if a frame lies further than this from index / rate.
 _ROUNDING_SECONDS = 0.002
 _PADDING_SECONDS = 0.15  # at most this much of an MP4's last packet is padding, which some versions of FFmpeg drop
@@ -60,15 +62,25 @@ class MediaCheck:
             self._audio(item, path)
             return item
         if ref.kind == "image":
-            return self._with_pictures(item, [self._image(path)], path)
+            return self._with_pictures(item, [self._image(path, plan)], path)
+        treatments = {
+            plain.TO_SRGB: plan.to_srgb,
+            "frames are deinterlaced": plan.deinterlace,
+            "HD with no colour tags is read as BT.709": plan.assume_bt709,
+        }
+        self.evidence.purposes += [purpose for purpose, holds in treatments.items() if holds]
         if backend == "pillow":
             self.evidence.unchecked.append("which frames of an animation are taken")
-            return self._with_frames(item, plain.plain_animation(path, plan.frame_indices), path)
-        frames, times = plain.plain_video(path, plan.frame_indices)
+            return self._with_frames(item, plain.plain_animation(path, plan), path)
+        frames, times = plain.plain_video(path, plan)
         item = self._with_frames(item, frames, path)
         if not plan.timestamps_seconds:  # It is a still, such as a clip's context frame.
             return item
-        return replace(item, path=path) if self._check_frame_choice(item, times) else item
+        if ref.options.may_be_cut and plan.source_frames == len(times):  # The file is the row's range already.
+            whole = msgspec.structs.replace(ref.options, start_seconds=None, end_seconds=None)
+            item = replace(item, ref=msgspec.structs.replace(ref, options=whole))
+        their_decoder_agrees = self._check_frame_choice(item, times) and not any(treatments.values())
+        return replace(item, path=path) if their_decoder_agrees else item
 
     def _is_resized(self) -> bool:
         purposes = {
@@ -85,8 +97,8 @@ class MediaCheck:
         self.has_true_pictures = False
         return blank_media(ref, plan, stored)
 
-    def _image(self, path: str) -> Image.Image:
-        picture, steps = plain.plain_image(path)
+    def _image(self, path: str, plan: Plan) -> Image.Image:
+        picture, steps = plain.plain_image(path, to_srgb=plan.to_srgb)
         self.evidence.purposes += steps
         return picture
 
@@ -101,7 +113,7 @@ class MediaCheck:
         for index in set(plan.frame_indices):
             source = sources[index]
             with plain.as_file(source, source.path if source.path.startswith("/") else root + source.path) as path:
-                frames[index] = self._image(path)
+                frames[index] = self._image(path, plan)
         if list(frames_in_order := dict.fromkeys(plan.frame_indices)) != sorted(frames_in_order):
             raise MismatchError("its frames are not in the order of its row")
         if len(frames) == len(sources):
@@ -125,9 +137,11 @@ class MediaCheck:
                 raise MismatchError(f"its {what} is {score:.0f} dB from that of a start-to-end decode of {path}")
         self.evidence.checked.append("pixels" if item.ref.kind == "image" else "frames")
         size = item.plan.source_size[::-1]
-        is_squared = item.ref.kind == "video" and self.reference.recipe.video.square_pixels
+        has_no_model = self.reference.checkpoint is None  # Then no pipeline's geometry is kept to.
+        is_squared = item.ref.kind == "video" and (has_no_model or self.reference.recipe.video.square_pixels)
         if (is_squared or item.ref.is_frame_list) and any(picture.size != size for picture in pictures):
-            self.evidence.purposes.append("pixels are made square" if is_squared else "frames are given one size")
+            purpose = "frames are given one size" if item.ref.is_frame_list else "pixels are made square"
+            self.evidence.purposes.append(purpose)
             self.has_true_pictures = False  # They are resized twice.
             pictures = [picture.resize(size) for picture in pictures]
         return replace(item, pictures=pictures)
@@ -141,13 +155,11 @@ class MediaCheck:
         tolerance = _STEADY_SECONDS + 1 / plan.source_fps if is_steady else _ROUNDING_SECONDS
         if np.abs(times[ours] - plan.timestamps_seconds).max() > tolerance:
             raise MismatchError("the times of its frames are not those of a start-to-end decode")
-        is_cut_off, snap = WarningCode.CUT_OFF in self.warnings, self.reference.recipe.video.snap_seconds
+        snap = self.reference.recipe.video.snap_seconds
         evidence.purposes += ["a variable frame rate is sampled by real time"] * is_variable
-        evidence.purposes += ["only the intact part of a video is used"] * is_cut_off
         has_window = options.start_seconds is not None or options.end_seconds is not None
-        numbers = None
-        if not (item.takes_planned_size or (has_window and (is_variable or is_cut_off))):
-            frames = plan.source_frames if is_cut_off else len(times)
+        numbers, frames = None, len(times)
+        if not (item.takes_planned_size or (has_window and is_variable)):
             numbers = self.reference.frame_numbers(item.ref, frames=frames, fps=plan.source_fps)
         if numbers is None:
             evidence.unchecked.append("which frames are taken, since the pipeline has no rule for that here")
@@ -170,14 +182,31 @@ class MediaCheck:
             raise MismatchError(f"it takes frame {ours[place]}, where the reference takes {theirs[place]}")
         evidence.checked.append("frame numbers")
         evidence.purposes += [] if is_equal.all() else ["frames are snapped to keyframes"]
-        return bool(is_equal.all()) and not (is_variable or is_cut_off) and self.has_true_pictures
+        return bool(is_equal.all()) and not is_variable and self.has_true_pictures
 
     def _audio(self, item: SourceMedia, path: str) -> None:
         plan, options, ours = item.plan, item.ref.options, item.stored
-        whole = plain.plain_audio(path, plan.sample_rate, plan.channel)
-        if not item.ref.is_audio_track and plan.first_sample != round((options.start_seconds or 0) * plan.sample_rate):
+        channels, delay = plain.plain_audio(path, plan)
+        offset = options.start_seconds or 0
+        starts = {offset, max(offset - delay, 0)} | ({0} if options.may_be_cut else set())
+        is_at_offset = any(abs(plan.first_sample - start * plan.sample_rate) <= 0.501 for start in starts)
+        if not item.ref.is_audio_track and not is_at_offset:
             raise MismatchError("its audio does not start at its row's offset")
-        theirs = whole[plan.first_sample :][: plan.samples]
+        channels = channels[:, plan.first_sample :][:, : plan.samples]
+        theirs = channels.mean(axis=0) if plan.channel is None else channels[plan.channel]
+        is_mix_asked = options.channel is None and self.reference.recipe.audio.channel is None
+        do_cancel = (
+            is_mix_asked and np.square(channels.sum(axis=0)).sum() < _CANCELLED_SHARE * np.square(channels).sum()
+        )
+        if do_cancel and plan.channel is None:  # A quiet segment stays a mix.
+            theirs = max(theirs, channels[0], key=lambda each: plain.psnr(ours[: len(each)], each))
+        treatments = {
+            "one channel is taken, since the channels cancel in a mix": do_cancel,
+            "audio is placed by its timestamps": plan.by_timestamps,
+            "audio is scaled, and not clipped": plan.gain is not None,
+        }
+        self.evidence.purposes += [purpose for purpose, holds in treatments.items() if holds]
+        theirs = theirs.clip(-1, 1)
         peak = float(np.abs(theirs).max(initial=0)) + 1e-3
         is_short = len(theirs) < len(ours) - _PADDING_SECONDS * plan.sample_rate
         if is_short or plain.psnr(ours[: len(theirs)], theirs, peak) < _AUDIO_DECIBELS:

@@ -153,7 +153,9 @@ class _Decoder:
         return self._watch.read(self._read_file) if self._wants_file(plan) else None
 
     def _wants_file(self, plan: Plan) -> bool:
-        is_image_file = isinstance(self._probe, ImageProbe) and plan.kind == "image" and not self._files[0].frame_count
+        is_image_file = (
+            isinstance(self._probe, ImageProbe) and not plan.frame_indices and not self._files[0].frame_count
+        )
         codec = CODECS[encoding_for(self._shared.settings.store, plan)]
         return is_image_file and codec.wants_file(plan, self._files[0].size)
 

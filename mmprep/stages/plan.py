@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.codes import LeftOut, Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
@@ -16,7 +16,7 @@ from mmprep.families.planning import PlanSettings, Probed
 from mmprep.families.registry import family_from_settings
 from mmprep.hashing import checksum, key_of, unit_interval
 from mmprep.manifest.parsed import MediaRef, ParsedRow
-from mmprep.media.types import AudioProbe, Plan, Probe, VideoProbe, decode_probe
+from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe, as_played, decode_probe
 from mmprep.store.codecs.registry import CODECS, encoding_for
 from mmprep.store.folder import Folder
 from mmprep.store.tables import list_offsets, read_table, table_of, write_table
@@ -107,8 +107,18 @@ def _plan_fragment(
     return write_table(folder, prefix, table_of(entries, ENTRIES))
 
 
-def _rejected(error: RowError) -> dict[str, Any]:
-    return {"requests": [], "warnings": [], "reason": error.reason, "message": error.message}
+def _no_sample(why: RowError | LeftOut) -> dict[str, Any]:
+    reason, message = (why, None) if isinstance(why, LeftOut) else (why.reason, why.message)
+    return {"requests": [], "warnings": [], "reason": reason, "message": message}
+
+
+def _joint_probe(files: list[FileFacts]) -> Probe:
+    """Return the first file's probe. For a list of frames, it says whether any of them needs its colours converted."""
+    probe = decode_probe(files[0].probe)
+    if len(files) > 1 and isinstance(probe, ImageProbe):
+        others = map(decode_probe, {file.probe for file in files})
+        return replace(probe, to_srgb=any(isinstance(other, ImageProbe) and other.to_srgb for other in others))
+    return probe
 
 
 class _Planner:
@@ -139,12 +149,12 @@ class _Planner:
                 text = text_encoder(self._folder.location, self._division.token_settings)
                 by_part = dict(enumerate(self._task.divide(whole, text, self._division.limits)))
         except RowError as error:
-            return {0: _rejected(error)}
+            return {0: _no_sample(error)}
         split_point = self._split_point(parsed, first_mention)
         return {
-            part: _rejected(planned)
-            if isinstance(planned, RowError)
-            else self._entry(parsed, planned, warnings, split_point)
+            part: self._entry(parsed, planned, warnings, split_point)
+            if isinstance(planned, Planned)
+            else _no_sample(planned)
             for part, planned in by_part.items()
         }
 
@@ -181,7 +191,7 @@ class _Planner:
                 if file.reason:
                     raise RowError(file.reason, f"{file.name}: {file.message}")
             contents = [file.content for file in files]
-            media.append(Probed(ref, number, decode_probe(files[0].probe), files[0].name, contents, mentions[0]))
+            media.append(Probed(ref, number, _joint_probe(files), files[0].name, contents, mentions[0]))
         return media
 
     def _split_point(self, parsed: ParsedRow[Any], first_mention: int) -> float:
@@ -215,6 +225,7 @@ class _Planner:
         return key_of(contents, [request["plan"] for request in requests]) if requests else _NO_MEDIA
 
     def _request(self, item: Probed, plan: Plan) -> dict[str, Any]:
+        plan = as_played(plan, item.probe)
         store, plan_json = self._settings.store, msgspec.json.encode(plan)
         return {
             "key": item_key(self._decode_algorithm, item.content_ids, item.probe, plan, plan_json, store),
@@ -235,5 +246,6 @@ def _cost_seconds(plan: Plan, probe: Probe) -> float:
     pixels, wanted = probe.size[0] * probe.size[1], max(len(plan.frame_indices), 1)
     if not isinstance(probe, VideoProbe):
         return wanted * (5e-4 + 1e-8 * pixels) + 1e-8 * plan.nbytes
-    passed = plan.source_frames if probe.table is not None else max(plan.frame_indices) + 1
-    return 0.02 + passed * (1e-4 + 2e-9 * pixels) + wanted * 5e-9 * pixels + 3e-9 * plan.nbytes
+    passed = plan.source_frames if probe.table is not None and not plan.deinterlace else max(plan.frame_indices) + 1
+    per_pixel = 5e-8 if plan.to_srgb else 5e-9
+    return 0.02 + passed * (1e-4 + 2e-9 * pixels) + wanted * per_pixel * pixels + 3e-9 * plan.nbytes

@@ -168,11 +168,6 @@ def test_colours_follow_the_streams_tags(build, tmp_path):
         assert dataset.media(number)[0].data.mean(axis=(0, 1, 2)) == pytest.approx([200, 60, 40], abs=3)
 
 
-def test_hdr_carries_a_warning(build, tmp_path):
-    path = write_video(tmp_path / "hdr.mp4", 6, codec="libx265", pix_fmt="yuv420p10le", prepare=tagged(9, 1, 16))
-    assert warning_codes(build([video_row(path)]), 0) == {"hdr"}
-
-
 def test_pixels_that_are_not_square_are_corrected_on_request(build, tmp_path):
     path = write_video(
         tmp_path / "wide.mp4", 6, prepare=lambda s: setattr(s.codec_context, "sample_aspect_ratio", Fraction(2))
@@ -228,17 +223,45 @@ def test_an_animation_is_a_video_with_all_its_frames(suffix, build, tmp_path):
     ("name", "options"),
     [("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {}), ("a.flv", {})],
 )
-def test_a_file_cut_off_halfway_is_rejected_or_warned_about(name, options, build, tmp_path):
+def test_a_file_cut_off_halfway_is_used_only_for_a_range_that_it_holds(name, options, build, tmp_path):
     whole = write_video(tmp_path / name, 100, options=B_FRAMES, container_options=options)
     (tmp_path / "cut").write_bytes(whole.read_bytes()[: whole.stat().st_size // 2])
-    dataset = build([video_row(whole), video_row("cut")], video__fps=10)
-    if dataset.rejects.num_rows:
-        assert reasons(dataset)[2] in ("media_damaged", "media_unreadable")
-        assert str(tmp_path / "cut") in dataset.rejects["message"][0].as_py()
+    rows = [video_row({"video": str(path), "video_end": 2}) for path in (whole, tmp_path / "cut")]
+    dataset = build([*rows, video_row("cut"), video_row({"video": "cut", "video_end": 9})], video__fps=10)
+    assert str(tmp_path / "cut") in dataset.rejects["message"][0].as_py()
+    if name == "a.mp4":
+        assert set(reasons(dataset)) == {2, 3, 4}
     else:
-        assert "cut_off" in warning_codes(dataset, 1)
-        sound = plain_decode(whole)
-        assert all(psnr(frame, sound[number_in(frame)]) > 50 for frame in dataset.media(1)[0].data)
+        assert reasons(dataset) == {3: "ends_early", 4: "ends_early"}
+        assert np.array_equal(dataset.media(0)[0].data, dataset.media(1)[0].data)
+
+
+def test_a_range_may_pass_the_end_only_a_little(build, tmp_path):
+    write_video(tmp_path / "a.mp4", 100)
+    ranges = [(2, 10.7), (2, 12), (9, 10.7)]
+    dataset = build([video_row({"video": "a.mp4", "video_start": start, "video_end": end}) for start, end in ranges])
+    assert reasons(dataset) == {2: "ends_early", 3: "ends_early"} and not warning_codes(dataset, 0)
+    assert [number_in(frame) for frame in dataset.media(0)[0].data[[0, -1]]] == [20, 99]
+
+
+def test_a_video_that_is_its_rows_range_already_is_taken_whole(build, tmp_path):
+    write_video(tmp_path / "a.mp4", 50)
+    times = [(60, 65), (1, 3), (60, 90)]
+    dataset = build([video_row("a.mp4", start_time=start, end_time=end) for start, end in times])
+    ends = [[number_in(frame) for frame in dataset.media(number)[0].data[[0, -1]]] for number in range(2)]
+    assert ends == [[0, 49], [10, 30]] and reasons(dataset) == {3: "empty_window"}
+
+
+def test_frames_are_timed_at_their_stated_rate(build, tmp_path):
+    (tmp_path / "frames").mkdir()
+    for number in range(30):
+        Image.fromarray(numbered(number, np.asarray(scene(96, 64)))).save(tmp_path / f"frames/{number}.png")
+    rows = [video_row({"video": "frames", "video_start": 1} | rate) for rate in ({"sample_fps": 15}, {})]
+    dataset = build([*rows, video_row("frames", processed_fps=15)])
+    assert dataset.media(1)[0].timestamps_seconds[:2] == pytest.approx([0, 1 / 15])
+    item = dataset.media(0)[0]
+    assert number_in(item.data[0]) == 15 and item.timestamps_seconds[:2] == pytest.approx([1, 16 / 15])
+    assert reasons(dataset) == {2: "bad_media_entry"}
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.avi", "hevc.mp4"])

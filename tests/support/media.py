@@ -132,3 +132,44 @@ def plain_sound(path):
         converter = av.AudioResampler("fltp")
         frames = [each for frame in container.decode(audio=0) for each in converter.resample(frame)]
     return np.concatenate([frame.to_ndarray() for frame in frames], axis=1), frames[0].rate
+
+
+def write_floats(path, channels, rate=16_000, *, codec="pcm_f32le"):
+    """As `write_sound`, for samples that may pass full scale."""
+    channels = np.atleast_2d(channels).astype(np.float32)
+    layout = ("mono", "stereo")[len(channels) - 1]
+    with av.open(str(path), "w") as container:
+        options = {"format": "fltp"} if codec == "libmp3lame" else {}  # Its default, of integers, would clip them.
+        stream = container.add_stream(codec, rate=rate, layout=layout, **options)
+        frame = av.AudioFrame.from_ndarray(channels, "fltp", layout)
+        frame.rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame) + stream.encode())
+    return path
+
+
+def write_packets(path, packets, rate=16_000):
+    """Write mono PCM. `packets` has each one's time in seconds, and its samples."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("pcm_s16le", rate=rate, layout="mono")
+        for seconds, samples in packets:
+            packet = av.Packet(np.rint(samples * 32768).astype(np.int16).tobytes())
+            packet.stream, packet.time_base = stream, Fraction(1, rate)
+            packet.pts = packet.dts = round(seconds * rate)
+            container.mux(packet)
+    return path
+
+
+def write_interlaced(path, frames=8):
+    """A white bar moves 4 pixels to the right in each field. Return the whole pictures at the frames' times."""
+    moments = np.zeros((2 * frames, 64, 96, 3), np.uint8)
+    for number, picture in enumerate(moments):
+        picture[:, 4 * number : 4 * number + 24] = 255
+    woven = moments[::2].copy()
+    woven[:, ::2] = moments[1::2, ::2]  # The bottom field is the earlier one.
+    with av.open(str(path), "w") as container:
+        options = {"x264-params": "bff=1", "crf": "4"}
+        stream = container.add_stream("libx264", 25, options, width=96, height=64)
+        for picture in woven:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
+        container.mux(stream.encode())
+    return moments[::2]
