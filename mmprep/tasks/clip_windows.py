@@ -1,21 +1,26 @@
 """A row's windows decide which clips are taken from its video."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 
-from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.codes import LeftOut, Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
-from mmprep.families.planning import PlanSettings, Probed
+from mmprep.families import time_ranges
+from mmprep.families.planning import PlanSettings, Probed, frame_list_probe
 from mmprep.hashing import unit_interval
-from mmprep.manifest.parsed import Clip
+from mmprep.manifest.parsed import Clip, MediaOptions, Window
 from mmprep.media import limits
 from mmprep.media.timeline import Timeline
-from mmprep.media.types import Plan, VideoProbe, View
+from mmprep.media.types import ImageProbe, Plan, VideoProbe, View
 from mmprep.recipe.schema import ClipSettings
 from mmprep.tasks.clip_sizes import clip_view
 from mmprep.text.encoded import Details
+
+_SAME_RATE_SHARE = 0.005  # 29.97 is written as 30.
+_SAME_COUNT_FRAMES, _SAME_COUNT_SHARE = 2, 0.01  # A header's count, or length × rate, is that far from a decoder's.
 
 
 class ClipDetails(Details):
@@ -43,45 +48,108 @@ def window_indices(frames: range, settings: ClipSettings) -> range:
     return range(first, first + settings.num_frames * stride, stride)
 
 
-def plan_clips(clip: Clip, video: Probed, plan_settings: PlanSettings) -> dict[int, PlannedClip | RowError]:
-    """Return the row's clips by part: the window's number where all are taken, else 0."""
-    probe, count, settings = video.probe, len(clip.windows), plan_settings.clips
+def plan_clips(clip: Clip, video: Probed, plan_settings: PlanSettings) -> dict[int, PlannedClip | RowError | LeftOut]:
+    """Return what becomes of each window, by part. That is its number, but a window that is taken alone is part 0."""
+    count, settings = len(clip.windows), plan_settings.clips
     seed = plan_settings.seed, video.content_ids[0], clip
-    if not isinstance(probe, VideoProbe):
-        cause = f"{video.name} is a folder of frames, which has no frame rate to cut clips by"
-        raise RowError(Reason.NOT_A_FILE, f"{cause}. Encode it as a video file.")
-    probe = replace(
-        probe, size=Timeline.between(probe, None, None).size(square_pixels=plan_settings.video.square_pixels)
-    )
-    for key, beyond in (
-        ("min_fps", probe.fps < (settings.min_fps or 0)),
-        ("max_fps", probe.fps > (settings.max_fps or 1e9)),
-    ):
-        if beyond:
-            cause = f"{video.name} has {probe.fps:.5g} frames a second, and clips.{key} is {getattr(settings, key):g}"
-            raise RowError(Reason.FPS_OUT_OF_RANGE, f"{cause}. Change that to keep it.")
+    try:
+        probe = _as_shown(video, clip)
+        _check_rate(probe, settings)
+        warnings = _check_statements(clip, probe, video.ref.options)
+        clip = _with_time_range(clip, probe, video.ref.options)
+    except RowError as error:
+        raise error.within(video.name) from error
     if clip.chosen is not None and clip.chosen >= count:
         raise RowError(
             Reason.BAD_FIELD, f'"chunk_index" is {clip.chosen}, and the row has {count} window(s). Count from 0.'
         )
-    numbers = range(count - (count > 1 and not settings.keep_last_window)) if clip.chosen is None else [clip.chosen]
+    drops_last = clip.chosen is None and count > 1 and not settings.keep_last_window
+    numbers = range(count - drops_last) if clip.chosen is None else [clip.chosen]
 
-    results: dict[int, PlannedClip | RowError] = {}
+    results: dict[int, PlannedClip | RowError | LeftOut] = {}
     for number in numbers:
         try:
-            results[number] = _plan_window(clip, number, probe, settings, seed)
+            planned = results[number] = _plan_window(clip, number, probe, settings, seed)
+            planned.warnings.extend(warnings)
         except RowError as error:
             results[number] = error.within(f"window {number} of {video.name}")
+    if drops_last:
+        results[count - 1] = LeftOut.BEYOND_WINDOWS
     if settings.windows == "all":
         return results
-    good = [result for result in results.values() if not isinstance(result, RowError)]
-    if good:
-        return {0: good[int(unit_interval(seed, "window") * len(good))]}
-    first = results[numbers[0]]
-    assert isinstance(first, RowError)
-    left_out = clip.chosen is None and len(numbers) < count
-    note = " The last window is left out unless clips.keep_last_window is set." if left_out else ""
-    return {0: RowError(first.reason, first.cause + note, first.settings)}
+    good = [result for result in results.values() if isinstance(result, PlannedClip)]
+    taken = good[int(unit_interval(seed, "window") * len(good))] if good else results[numbers[0]]
+    if isinstance(taken, RowError) and drops_last:
+        note = " The last window is left out unless clips.keep_last_window is set."
+        taken = RowError(taken.reason, taken.cause + note, taken.settings)
+    return {0: taken} | dict.fromkeys(range(1, len(results)), LeftOut.BEYOND_WINDOWS)
+
+
+def _as_shown(video: Probed, clip: Clip) -> VideoProbe:
+    """Return the video's probe, with the size at which a player shows it."""
+    probe = video.probe
+    if isinstance(probe, ImageProbe):
+        if not (fps := video.ref.options.sample_fps or clip.stated_fps):
+            raise RowError(Reason.BAD_FIELD, 'its frames have no rate to cut clips by. Give it as "sample_fps".')
+        return frame_list_probe(video.ref, probe, fps)
+    assert isinstance(probe, VideoProbe)
+    return replace(probe, size=Timeline.between(probe, None, None).size(square_pixels=True))
+
+
+def _check_rate(probe: VideoProbe, settings: ClipSettings) -> None:
+    if probe.fps < (settings.min_fps or 0):
+        key, limit, admitting = "min_fps", settings.min_fps, math.floor(probe.fps * 1000) / 1000
+    elif probe.fps > (settings.max_fps or math.inf):
+        key, limit, admitting = "max_fps", settings.max_fps, math.ceil(probe.fps)
+    else:
+        return
+    cause = f"it has {probe.fps:.5g} frames a second, and clips.{key} is {limit:g}."
+    raise RowError(Reason.FPS_OUT_OF_RANGE, cause, {f"clips.{key}": admitting})
+
+
+def _with_time_range(clip: Clip, probe: VideoProbe, options: MediaOptions) -> Clip:
+    """Turn a row's range in seconds into its one window. As a window's end, the range's is exclusive."""
+    if (not options.start_seconds and options.end_seconds is None) or time_ranges.is_cut_already(probe, options):
+        return clip
+    part = time_ranges.timeline_of(probe, options)
+    starts_at_end = options.end_seconds is not None and part.times([part.last])[0] >= options.end_seconds - 1e-6
+    return replace(clip, windows=[Window(part.first, part.last + 1 - starts_at_end, clip.windows[0].caption)])
+
+
+def _check_statements(clip: Clip, probe: VideoProbe, options: MediaOptions) -> list[SampleWarning]:
+    """Compare the rate and the frame count that a row states with its file's. Raise if its windows rest on them."""
+    slack = max(_SAME_COUNT_FRAMES, _SAME_COUNT_SHARE * probe.frames)
+    # A row with one window may well count only the frames of that.
+    counts = [probe.frames]
+    if len(clip.windows) == 1:
+        counts.append((clip.windows[0].end or probe.frames) - clip.windows[0].start)
+    if options.end_seconds is not None:
+        counts.append(round((options.end_seconds - (options.start_seconds or 0)) * probe.fps))
+    if clip.stated_frames is not None and all(abs(clip.stated_frames - count) > slack for count in counts):
+        message, numbers_hold = f"it says {clip.stated_frames:,} frames, and the file has {probe.frames:,}", False
+    elif clip.stated_fps and abs(clip.stated_fps - probe.fps) > _SAME_RATE_SHARE * probe.fps:
+        message = f"it says {clip.stated_fps:g} frames a second, and the file has {probe.fps:.5g}"
+        numbers_hold = clip.stated_frames is not None and abs(clip.stated_frames - probe.frames) <= slack
+    else:
+        return []
+    takes_whole = all(
+        each.start == 0 and abs((each.end or probe.frames) - probe.frames) <= slack for each in clip.windows
+    )
+    if not (numbers_hold or takes_whole):
+        cause = f"the row's frame numbers are of another file: {message}"
+        raise RowError(Reason.ROW_DISAGREES, f"{cause}. Name the file that they were counted in, or count them again.")
+    return [SampleWarning(WarningCode.ROW_DISAGREES, message)]
+
+
+def _check_end(window: Window, probe: VideoProbe) -> None:
+    if probe.is_cut_off and (window.end is None or window.end > probe.frames):
+        raise time_ranges.cut_off(probe.frames / probe.fps)
+    if window.end is None:
+        return
+    overshoot_seconds = time_ranges.video_overshoot((window.end - window.start) / probe.fps, probe.fps)
+    if window.end - probe.frames > max(overshoot_seconds * probe.fps, _SAME_COUNT_FRAMES):
+        cause = f"it ends at frame {window.end:,}, and the file has {probe.frames:,}"
+        raise RowError(Reason.ROW_DISAGREES, f"{cause}. Name the whole file, or fix the window.")
 
 
 def _frames_of(clip: Clip, number: int, probe: VideoProbe) -> range:
@@ -93,23 +161,27 @@ def _plan_window(clip: Clip, number: int, probe: VideoProbe, settings: ClipSetti
     window, listed = clip.windows[number], _frames_of(clip, number, probe)
     if not (window.caption or "").strip():
         raise RowError(Reason.NO_CAPTION, f'it has no "{settings.caption_key}". Add it, or set clips.caption_key.')
+    _check_end(window, probe)
     frames = listed[settings.skip_first_frames :]
     needed = 1 if settings.every_frame else settings.num_frames or 1
+    if not frames:
+        raise RowError(Reason.WINDOW_TOO_SHORT, "it has no frame. Fix its numbers, or lower clips.skip_first_frames.")
     if len(frames) < needed:
-        raise RowError(
-            Reason.WINDOW_TOO_SHORT, f"it has {len(frames)} frames, and {needed} are needed. Lower clips.num_frames."
-        )
+        cause = f"it has {len(frames)} frames, and {needed} are needed."
+        raise RowError(Reason.WINDOW_TOO_SHORT, cause, {"clips.num_frames": len(frames)})
     if (seconds := Timeline(probe, listed[0], listed[-1]).duration_seconds) < (settings.min_seconds or 0) - 1e-9:
-        raise RowError(Reason.WINDOW_TOO_SHORT, f"it lasts {seconds:.2f} s. Lower clips.min_seconds to keep it.")
+        admitting = math.floor(seconds * 1000) / 1000
+        raise RowError(Reason.WINDOW_TOO_SHORT, f"it lasts {seconds:.2f} s.", {"clips.min_seconds": admitting})
     indices = window_indices(frames, settings)
     limits.check_sample_frames(len(indices))
     span = Timeline(probe, indices.start, indices.start + len(indices) * indices.step - 1)
+    chosen = span.frames_to_decode(indices, snap_seconds=0)  # At a variable rate, these are even in time.
     plan = Plan(
         "video",
         probe.size,
         (clip_view(probe.size, settings),),
-        frame_indices=tuple(indices),
-        timestamps_seconds=tuple(span.times(indices)),
+        frame_indices=tuple(chosen),
+        timestamps_seconds=tuple(span.times(chosen)),
         source_fps=span.fps,
         source_frames=span.frames,
         duration_seconds=span.duration_seconds,
@@ -119,9 +191,14 @@ def _plan_window(clip: Clip, number: int, probe: VideoProbe, settings: ClipSetti
         views = plan.views if settings.context_size == "clip" else (View((probe.size,)),)
         index = _context_index(clip, number, probe, settings, seed)
         plans.append(Plan("image", probe.size, views, frame_indices=(index,), source_frames=1))
+    plans = [replace(each, deinterlace=probe.is_interlaced, assume_bt709=probe.is_untagged_hd) for each in plans]
     limits.check_sample_bytes(sum(each.nbytes for each in plans))
     details = ClipDetails(str(window.caption), number, probe.fps, plan.achieved_fps)
-    return PlannedClip(plans, details, [*probe.warnings, *_disagreements(clip, number, probe)])
+    warnings = list(probe.warnings)
+    if len(frames) - span.frames >= len(indices):  # A longer stride would have covered more.
+        message = f"clips.max_stride keeps the middle {span.frames:,} of the window's {len(frames):,} frames"
+        warnings.append(SampleWarning(WarningCode.FRAMES_CAPPED, message))
+    return PlannedClip(plans, details, warnings)
 
 
 def _context_index(clip: Clip, number: int, probe: VideoProbe, settings: ClipSettings, seed: Any) -> int:
@@ -130,27 +207,3 @@ def _context_index(clip: Clip, number: int, probe: VideoProbe, settings: ClipSet
     others = [frames for frames in others if frames] or [whole[skip:] or whole]
     frames = others[int(unit_interval(seed, "context window", number) * len(others))]
     return frames[int(unit_interval(seed, "context frame", number) * len(frames))]
-
-
-def _disagreements(clip: Clip, number: int, probe: VideoProbe) -> list[SampleWarning]:
-    found = []
-    if clip.stated_fps and abs(clip.stated_fps - probe.fps) > 0.005 * probe.fps:
-        found.append(
-            SampleWarning(
-                WarningCode.ROW_DISAGREES,
-                f"it says {clip.stated_fps:g} frames a second, and the file has {probe.fps:.5g}",
-            )
-        )
-    if clip.stated_frames not in (None, probe.frames):
-        found.append(
-            SampleWarning(
-                WarningCode.ROW_DISAGREES, f"it says {clip.stated_frames:,} frames, and the file has {probe.frames:,}"
-            )
-        )
-    if (end := clip.windows[number].end or 0) > probe.frames:
-        found.append(
-            SampleWarning(
-                WarningCode.ROW_DISAGREES, f"the window ends at frame {end:,}, and the file has {probe.frames:,}"
-            )
-        )
-    return found

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from mmprep.codes import LeftOut
 from mmprep.errors import RowError, UsageError
 from mmprep.families.base import Arrays, Family
 from mmprep.families.batch_formats import Arrangement
@@ -37,7 +38,7 @@ class Clips(Task[Clip]):
     content_type = Clip
     planned_type = ClipDetails
     details_type = ClipDetails
-    field_names = dialect.SHAPES[0]
+    field_names = dialect.FIELD_NAMES
     own_keys = ("clips",)
     has_varied_shapes = True
     unit = "frame"
@@ -49,6 +50,8 @@ class Clips(Task[Clip]):
                 raise UsageError(f"{key} has no meaning for clips, {cause}. Remove it.")
         if recipe.video.snap_seconds:
             raise UsageError("video.snap_seconds would break the even stride of clips. Remove it.")
+        if recipe.decode.backend == "decord":
+            raise UsageError("decord sees neither interlacing nor a pixel's shape. Remove decode.backend.")
         if recipe.clips.resolution is not None:
             sizes_by_ratio(recipe.clips)  # It raises for a resolution or a table that will not do.
         bucket = recipe.bucket
@@ -62,7 +65,7 @@ class Clips(Task[Clip]):
 
     def plan(
         self, content: Clip, media: list[Probed], family: Family, settings: PlanSettings
-    ) -> dict[int, Planned | RowError]:
+    ) -> dict[int, Planned | RowError | LeftOut]:
         (video,) = media
 
         def planned(clip: PlannedClip) -> Planned:
@@ -70,7 +73,7 @@ class Clips(Task[Clip]):
             return Planned(clip.details, [video] * len(clip.plans), clip.plans, clip.warnings, shape_key)
 
         by_part = plan_clips(content, video, settings)
-        return {part: clip if isinstance(clip, RowError) else planned(clip) for part, clip in by_part.items()}
+        return {part: planned(clip) if isinstance(clip, PlannedClip) else clip for part, clip in by_part.items()}
 
     def encode(self, content: ClipDetails, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
         encoded = Encoded.plain(plans[0].frame_indices, media_count=len(plans))

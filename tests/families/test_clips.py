@@ -1,13 +1,18 @@
+from fractions import Fraction
+
+import av
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
+from mmprep.deciding import settings_in
 from mmprep.errors import UsageError
 from mmprep.media import decode
 from mmprep.recipe.schema import ClipSettings
 from mmprep.tasks.clip_sizes import clip_view
 from tests.support.evaluate import InThisProcess
-from tests.support.media import number_in, plain_decode, psnr, resized, write_video
+from tests.support.media import number_in, numbered, plain_decode, psnr, resized, scene, write_interlaced, write_video
 from tests.support.rows import reasons, warning_codes
 
 BOUNDS = [(0, 30), (30, 65), (65, 70), (70, 100), (100, 120)]
@@ -34,11 +39,12 @@ def frames_of(dataset):
     return [[number_in(frame) for frame in dataset.media(n)[0].data] for n in range(dataset.samples.num_rows)]
 
 
-def test_all_windows_but_the_last_with_centred_frames(clips, tmp_path):
+def test_all_windows_but_the_last_with_centred_frames(clips, build, tmp_path):
     dataset = clips(windows="all", num_frames=8, context_frame=True)
     assert frames_of(dataset) == [list(range(3, 27, 3)), list(range(31, 63, 4)), list(range(73, 97, 3))]
     assert dataset.samples["part"].to_pylist() == [0, 1, 3]
     assert dataset.rejects.select(["part", "reason"]).to_pylist() == [{"part": 2, "reason": "window_too_short"}]
+    assert build.last.left_out == {"beyond_windows": 1}
     batch, plain = dataset[0], np.stack(plain_decode(tmp_path / "a.mp4"))
     assert batch["video"].dtype == torch.uint8 and batch["image_context"].shape == (3, 3, 1, 108, 192)
     assert batch["captions"] == [f"from {BOUNDS[window][0]}" for window in batch["window"]]
@@ -86,11 +92,17 @@ def test_filters_use_the_files_own_rate_and_warn_where_the_row_disagrees(clips, 
     for name, fps, frames in (("slow", 4, 30), ("fast", 90, 30), ("brief", 10, 12)):
         write_video(tmp_path / f"{name}.mp4", frames, fps=fps)
     rows = [{"video": f"{name}.mp4", "text": "A clip.", "framerate": 24} for name in ("a", "slow", "fast", "brief")]
-    rows += [{"video": "a.mp4", "parts": [{"start_frame": 60, "end_frame": 999, "text": "Late."}]}, {"video": "a.mp4"}]
+    rows += [{"video": "a.mp4", "parts": [{"start_frame": 60, "end_frame": 123, "text": "Late."}]}, {"video": "a.mp4"}]
     dataset = clips(rows, num_frames=4, min_fps=5, max_fps=60, min_seconds=2, caption_key="text", windows_key="parts")
     assert reasons(dataset) == {2: "fps_out_of_range", 3: "fps_out_of_range", 4: "window_too_short", 6: "no_caption"}
-    assert warning_codes(dataset, 0) == warning_codes(dataset, 1) == {"row_disagrees"}
+    assert [warning_codes(dataset, number) for number in range(2)] == [{"row_disagrees"}, set()]
     assert frames_of(dataset) == [[0, 30, 60, 90], [60, 75, 90, 105]]
+    filters = {"clips.num_frames": 4, "clips.min_fps": 5, "clips.max_fps": 60, "clips.min_seconds": 2}
+    for _ in range(2):  # The fast video is also brief.
+        for message in dataset.rejects["message"].to_pylist():
+            filters |= settings_in(message)
+        dataset = clips(rows[:4], caption_key="text", **{key.replace(".", "__"): each for key, each in filters.items()})
+    assert frames_of(dataset)[1:] == [[1, 8, 15, 22], [1, 8, 15, 22], [0, 3, 6, 9]]
 
 
 @pytest.mark.parametrize(
@@ -134,10 +146,88 @@ def test_every_window_and_context_frame_comes_from_one_pass(clips, build, monkey
     assert clips(windows="all", num_frames=4, context_frame=True).samples.num_rows == 4 and len(opened) == 1
 
 
-def test_a_part_in_seconds_is_refused_and_pixels_can_be_made_square(build, corpus):
-    row = {"video": str(next(corpus.rglob("sar_2x1.mp4"))), "caption": "a"}
-    dataset = build([row, row | {"video_start": 1}], None, task="clips", clips__num_frames=2)
-    assert reasons(dataset) == {2: "bad_field"}
-    height, width = dataset[0]["video"].shape[-2:]
-    square = build(None, None, task="clips", clips__num_frames=2, video__square_pixels=True)
-    assert square[0]["video"].shape[-2:] == (height, 2 * width)
+def test_a_short_window_names_the_length_that_fits(clips):
+    dataset = clips(windows="all", num_frames=8)
+    assert settings_in(dataset.rejects["message"][0].as_py()) == {"clips.num_frames": 5}
+    assert frames_of(clips(windows="all", num_frames=5))[2] == list(range(65, 70))
+
+
+def test_windows_that_are_not_chosen_are_counted(clips, build):
+    assert clips(num_frames=8).samples.num_rows == 1 and build.last.left_out == {"beyond_windows": 4}
+
+
+@pytest.mark.parametrize("fps", [Fraction(25, 2), 24, 30])
+def test_the_recipe_keeps_real_motion_and_every_window(fps, build, tmp_path):
+    write_video(tmp_path / "a.mp4", 260, fps=fps)
+    windows = [{"start_frame": start, "end_frame": end, "caption": "a"} for start, end in ((0, 199), (199, 260))]
+    dataset = build([{"video": "a.mp4", "t2w_windows": windows}], None, recipe="clips", clips__resolution=256)
+    assert frames_of(dataset) == [list(range(75, 124)), list(range(205, 254))]
+    assert dataset[0]["achieved_fps"].tolist() == [fps, fps]
+    assert [warning_codes(dataset, number) for number in range(2)] == [{"frames_capped"}, set()]
+
+
+def test_frame_numbers_of_another_file_are_rejected(clips):
+    window = {"video": "a.mp4", "caption": "a", "start_frame": 30, "end_frame": 60}
+    right = [{"fps": 10.01}, {"num_frames": 121}, {"num_frames": 30}, {"fps": 11, "num_frames": 120}]
+    wrong = [{"fps": 30}, {"num_frames": 360}, {"end_frame": 150}]
+    dataset = clips([window | stated for stated in right + wrong], num_frames=2)
+    assert frames_of(dataset) == [[30, 45]] * 4 and reasons(dataset) == dict.fromkeys((5, 6, 7), "row_disagrees")
+
+
+def test_a_range_in_seconds_is_the_rows_window(clips):
+    row = {"video": "a.mp4", "caption": "a", "video_start": 2}
+    dataset = clips([row | {"video_end": 4}, row, row | {"video_end": 20}, row | {"end_frame": 50}])
+    assert frames_of(dataset) == [list(range(20, 40)), list(range(20, 120))]
+    assert reasons(dataset) == {3: "ends_early", 4: "bad_field"}
+
+
+def test_a_folder_or_a_list_of_frames_has_its_stated_rate(clips, tmp_path):
+    (tmp_path / "frames").mkdir()
+    names = [f"frames/{number}.png" for number in range(12)]
+    for number, name in enumerate(names):
+        Image.fromarray(numbered(number, np.asarray(scene(96, 64)))).save(tmp_path / name)
+    windows = [{"start_frame": start, "end_frame": start + 6, "caption": "a"} for start in (0, 6)]
+    videos = [{"video": "frames", "sample_fps": 15}, {"video": names, "fps": 15}, {"video": "frames"}]
+    rows = [video | {"t2w_windows": windows} for video in videos]
+    dataset = clips(rows, num_frames=3, context_frame=True, decode__store="compact")
+    assert frames_of(dataset) == [[0, 2, 4]] * 2 and reasons(dataset) == {3: "bad_field"}
+    assert dataset[0]["source_fps"].tolist() == [15, 15] and dataset[0]["achieved_fps"].tolist() == [7.5, 7.5]
+    assert all(number_in(dataset.media(number)[1].data[0]) >= 6 for number in range(2))
+
+
+def test_a_variable_rate_gives_frames_that_are_even_in_time(clips, tmp_path):
+    write_video(tmp_path / "uneven.mp4", milliseconds=[0, 100, 200, 300, 400, 500, 1500])
+    assert frames_of(clips([{"video": "uneven.mp4", "caption": "a"}])) == [[0, 2, 5, 5, 5, 5, 6]]
+
+
+def test_a_clip_has_the_shape_that_a_player_shows(clips, tmp_path):
+    """96×96 pixels that are 4:3 each are shown as 128×96."""
+    aspect = Fraction(4, 3)
+    write_video(
+        tmp_path / "b.mp4", 4, (96, 96), prepare=lambda s: setattr(s.codec_context, "sample_aspect_ratio", aspect)
+    )
+    rows = [{"video": "b.mp4", "caption": "a"}]
+    frame = clips(rows).media(0)[0].data[0]
+    assert frame.shape == (96, 128, 3) and psnr(frame, resized(plain_decode(tmp_path / "b.mp4")[0], frame)) > 40
+    assert clips(rows, resolution="480p").media(0)[0].data.shape[1:3] == (480, 640)
+
+
+def test_interlaced_video_is_not_combed(clips, tmp_path):
+    moments = write_interlaced(tmp_path / "fields.mp4")
+    dataset = clips([{"video": "fields.mp4", "caption": "a"}], context_frame=True)
+    assert psnr(np.stack(plain_decode(tmp_path / "fields.mp4")), moments) < 15
+    assert psnr(dataset.media(0)[0].data, moments) > 30
+    assert max(psnr(dataset.media(0)[1].data[0], moment) for moment in moments) > 30
+
+
+@pytest.mark.parametrize(("size", "code"), [((1280, 720), (92, 105, 191)), ((640, 480), (102, 98, 191))])
+def test_video_with_no_colour_tags_is_bt709_if_it_is_hd(size, code, clips, tmp_path):
+    """The codes are those of (200, 60, 40) in BT.709 and in BT.601."""
+    width, height = size
+    planes = [np.full(width * height // share, value, np.uint8) for share, value in zip((1, 4, 4), code, strict=True)]
+    with av.open(str(tmp_path / "untagged.mp4"), "w") as container:
+        stream = container.add_stream("libx264", rate=5, width=width, height=height)
+        frame = av.VideoFrame.from_ndarray(np.concatenate(planes).reshape(-1, width), "yuv420p")
+        container.mux(stream.encode(frame) + stream.encode())
+    pixels = clips([{"video": "untagged.mp4", "caption": "a"}], resolution=256).media(0)[0].data
+    assert pixels.mean(axis=(0, 1, 2)) == pytest.approx([200, 60, 40], abs=3)

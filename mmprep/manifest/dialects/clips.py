@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest import captions
 from mmprep.manifest.dialects.unknown import unknown_shape
-from mmprep.manifest.media_entries import media_ref
+from mmprep.manifest.media_entries import media_ref, row_level_options
 from mmprep.manifest.media_fields import sole_entry
 from mmprep.manifest.parsed import Clip, MediaOptions, ParsedRow, Window
 from mmprep.manifest.row import Row
@@ -14,6 +16,7 @@ from mmprep.manifest.settings import ParseSettings
 from mmprep.manifest.values import as_json, as_number, as_text, bad_field
 
 SHAPES = (("video", "caption", "chunk_index", "start_frame", "end_frame"),)
+FIELD_NAMES = (*SHAPES[0], "video_start", "video_end", "sample_fps")
 _WINDOW_KEYS = ("start_frame", "end_frame")
 WINDOW_FIELDS = ("t2w_windows", "i2w_windows_later_frames", *_WINDOW_KEYS)  # which only clips can apply
 
@@ -24,14 +27,12 @@ def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
         if (found := sole_entry(row, "video")) is None:
             raise unknown_shape(row, list(SHAPES))
         key, entry = found
-    ref = media_ref("video", entry, row, row.own_key(key))
-    if len(ref.sources) > 1 or ref.is_frame_list or ref.options != MediaOptions():
-        raise bad_field("video", entry, "one video file, with no settings: windows and [clips] choose its frames")
-    for name in ("video_start", "video_end"):
-        if row.peek(name) not in (None, ""):
-            raise RowError(
-                Reason.BAD_FIELD, f'clips take no "{name}". Give that part as a window, in "{settings.windows_key}".'
-            )
+    shared = row_level_options(row, "video")
+    # These two ask other tasks for frames. Here [clips] does that, so they can only describe the file.
+    video_fps, nframes = shared.pop("video_fps", None), shared.pop("nframes", None)
+    ref = media_ref("video", entry, row, row.own_key(key), shared)
+    if replace(ref.options, sample_fps=None, start_seconds=None, end_seconds=None, may_be_cut=False) != MediaOptions():
+        raise bad_field("video", entry, "a video with no settings but a time range: [clips] chooses its frames")
     caption = row.take(settings.caption_key)
     listed = row.take(settings.windows_key)
     if caption is None and not listed and settings.caption_key == "caption":
@@ -47,13 +48,15 @@ def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
             f'the row has neither "{settings.windows_key}" nor "{settings.caption_key}". '
             "Add one, or name your field with clips.windows_key or clips.caption_key.",
         )
+    has_range = bool(ref.options.start_seconds) or ref.options.end_seconds is not None
+    if has_range and [(window.start, window.end) for window in windows] != [(0, None)]:
+        raise RowError(Reason.BAD_FIELD, "the row gives both a time range and frame numbers. Keep one.")
+    frames = _stated(row.read("num_frames", "nb_frames", "total_frames", "frame_count") or nframes)
     clip = Clip(
         windows,
         as_number(row.read("chunk_index"), "chunk_index", whole=True),
-        _stated(row.read("fps", "framerate", "frame_rate")),
-        round(count)
-        if (count := _stated(row.read("num_frames", "nb_frames", "total_frames", "frame_count")))
-        else None,
+        _stated(row.read("fps", "framerate", "frame_rate") or video_fps),
+        round(frames) if frames else None,
     )
     return ParsedRow(clip, [ref])
 
