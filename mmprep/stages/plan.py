@@ -14,7 +14,7 @@ from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
 from mmprep.families.planning import PlanSettings, Probed
 from mmprep.families.registry import family_from_settings
-from mmprep.hashing import checksum, key_of, unit_interval
+from mmprep.hashing import checksum, key_of
 from mmprep.manifest.parsed import MediaRef, ParsedRow
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe, as_played, decode_probe
 from mmprep.store.codecs.registry import CODECS, encoding_for
@@ -29,7 +29,6 @@ from mmprep.work.integrity import open_memo
 from mmprep.work.items import item_key
 from mmprep.work.plans import ENTRIES, Plans
 from mmprep.work.rows import Rows
-from mmprep.work.splits import split_point_of
 from mmprep.work.text_encoders import text_encoder
 
 _NO_MEDIA = bytes(16)
@@ -150,11 +149,8 @@ class _Planner:
                 by_part = dict(enumerate(self._task.divide(whole, text, self._division.limits)))
         except RowError as error:
             return {0: _no_sample(error)}
-        split_point = self._split_point(parsed, first_mention)
         return {
-            part: self._entry(parsed, planned, warnings, split_point)
-            if isinstance(planned, Planned)
-            else _no_sample(planned)
+            part: self._entry(parsed, planned, warnings) if isinstance(planned, Planned) else _no_sample(planned)
             for part, planned in by_part.items()
         }
 
@@ -194,26 +190,13 @@ class _Planner:
             media.append(Probed(ref, number, _joint_probe(files), files[0].name, contents, mentions[0]))
         return media
 
-    def _split_point(self, parsed: ParsedRow[Any], first_mention: int) -> float:
-        """Return a number from 0 to 1 that follows from the sample's first file, or else from its content."""
-        if not parsed.media:
-            return unit_interval(parsed.content)
-        file = self._facts[first_mention]
-        # Saved frames go to the same split as the video that they were taken from, where that is at hand.
-        if parsed.media[0].has_video_behind_saved_frames and not self._facts[first_mention + 1].reason:
-            file = self._facts[first_mention + 1]
-        return split_point_of(file.content)
-
-    def _entry(
-        self, parsed: ParsedRow[Any], planned: Planned, warnings: list[SampleWarning], split_point: float
-    ) -> dict[str, Any]:
+    def _entry(self, parsed: ParsedRow[Any], planned: Planned, warnings: list[SampleWarning]) -> dict[str, Any]:
         requests = [self._request(item, plan) for item, plan in zip(planned.media, planned.plans, strict=True)]
         audio_seconds = sum(plan.duration_seconds for plan in planned.plans if plan.kind == "audio")
         return {
             "content_key": key_of(planned.content, [request["plan"] for request in requests]),
             "media_key": self._media_key(planned, requests),
             "content": None if planned.content is parsed.content else msgspec.msgpack.encode(planned.content),
-            "split_point": split_point,
             "seconds": audio_seconds or sum(plan.duration_seconds for plan in planned.plans),
             "shape": planned.shape_key,
             "requests": requests,

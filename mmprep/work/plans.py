@@ -28,7 +28,6 @@ ENTRIES = pa.schema(
         "content_key": KEY,  # of the content and the plans, which is all of an entry that its tokens depend on
         "media_key": KEY,  # of its files' content and their plans, whatever their names and the codec
         "content": pa.large_binary(),  # set only where it is not that of the parsed row
-        "split_point": pa.float64(),  # from 0 to 1; below split.validation it is held out
         "seconds": pa.float64(),  # of its audio, or if it has none, of its video
         "shape": pa.uint64(),  # Samples of different shapes never share a batch.
         "requests": pa.list_(_REQUEST),

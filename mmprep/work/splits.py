@@ -10,7 +10,6 @@ from mmprep.work.files import Files
 from mmprep.work.identities import file_identities
 from mmprep.work.ledger import Ledger
 from mmprep.work.sides import Sides
-from mmprep.work.sides import split_point_of as split_point_of
 
 
 class _Uses(NamedTuple):

@@ -17,6 +17,7 @@ from mmprep.errors import BuildError, RowError, UsageError
 from mmprep.media.archives.index import Index, index_table
 from mmprep.media.archives.opening import archive_at, check_media_root, list_archive
 from mmprep.media.changes import Watch
+from mmprep.media.content_hashes import SPLIT_BYTES
 from mmprep.media.decode import decode
 from mmprep.media.files import content_id, open_media
 from mmprep.media.probe import probe
@@ -94,7 +95,8 @@ def test_a_large_member_in_object_storage_is_read_by_range(tmp_path, monkeypatch
         content = content_id(member(f"memory://{name}", "a.mp4", "video"))
     finally:
         fsspec.filesystem("memory").rm(name)
-    assert content == content_id(stamped("video", str(write_loose(tmp_path, [("a.mp4", data)]) / "a.mp4")))
+    loose = content_id(stamped("video", str(write_loose(tmp_path, [("a.mp4", data)]) / "a.mp4")))
+    assert content[:SPLIT_BYTES] == loose[:SPLIT_BYTES]  # In the rest, a checksum stands in for the object's bytes.
     assert sum(fetched) < 2 << 20
 
 
