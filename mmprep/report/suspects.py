@@ -51,11 +51,18 @@ def dead_media_groups(viewers: list[SampleViewer], dead: DeadMedia) -> list[Grou
 
 
 def warning_groups(viewers: list[SampleViewer], counts: dict[str, int]) -> list[Group]:
+    """Our warnings describe right samples, and are no findings. One that only an earlier release gave is."""
     groups = []
     for code, count in counts.items():
         picks = [(viewer, sample) for viewer in viewers for sample in _first_with_warning(viewer, code)]
-        meaning = f"{WarningCode(code).meaning.replace('`', '')}." if code in set(WarningCode) else ""
-        groups.append(Group(f"warning-{code}", f"Warning: {code}", meaning, picks[:_EXTREMES], count))
+        anchor, title, shown = f"warning-{code}", f"Samples with the warning {code}", picks[:_EXTREMES]
+        if code in set(WarningCode):
+            meaning = WarningCode(code).meaning.replace("`", "")
+            groups.append(Group(anchor, title, f"{meaning}, in {counted(count, 'sample')}.", shown))
+        else:
+            groups.append(
+                Group(anchor, title, "They may be wrong. Build the dataset again to mend them.", shown, count)
+            )
     return groups
 
 
