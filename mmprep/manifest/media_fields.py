@@ -1,5 +1,6 @@
 """The media that a row lists beside its text is found under our keys, or else under other tools' keys for it."""
 
+import posixpath
 import re
 from typing import Any
 
@@ -72,15 +73,24 @@ def other_key_for(row: Row, kind: Kind) -> str | None:
 
 
 def sole_entry(row: Row, kind: Kind) -> tuple[str, Any] | None:
-    """Return the key and the entry of a row's one file: under another tool's key, or alone in our list."""
+    """Return the key and the entry of a row's one file: under another tool's key, or alone in our list.
+
+    The task needs that file, so a "path" with no suffix can only be its name.
+    """
     if (key := other_key_for(row, kind)) is not None:
         return key, row.read(key)
     listed = row.peek(f"{kind}s")
+    if listed is None and (key := next((key for key in _KEYS_OF_ANY_KIND if _has_no_suffix(row.peek(key))), None)):
+        return key, row.read(key)
     entries = listed if isinstance(listed, list) else [listed]
     if listed is None or len(entries) != 1:
         return None
     row.take(f"{kind}s")
     return f"{kind}s", entries[0]
+
+
+def _has_no_suffix(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and not posixpath.splitext(value)[1]
 
 
 def _kinds_named(row: Row, key: str, value: Any) -> set[str]:

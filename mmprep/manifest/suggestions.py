@@ -10,7 +10,7 @@ from mmprep.errors import RowError
 from mmprep.manifest.captions import CAPTION_KEYS
 from mmprep.manifest.key_words import key_words, words
 from mmprep.manifest.media_entries import KINDS
-from mmprep.manifest.media_values import media_in
+from mmprep.manifest.media_values import kind_in_key, media_in
 from mmprep.manifest.row import Leftover
 from mmprep.manifest.turns import ROLES
 from mmprep.manifest.unused.media import UnusedMedia
@@ -24,8 +24,9 @@ _MOST_KEYS = 50
 _QUESTION_WORDS = words("q question questions query prompt input instruction problem user human request ask")
 _ANSWER_WORDS = words("a ans answer output response completion target reply assistant gpt label gt caption")
 _TRANSCRIPT_WORDS = words("text txt transcript transcription sentence normalized words answer label caption")
-_CAPTION_WORDS = words("caption captions cap description desc text txt summary alt title sentence")
+_CAPTION_WORDS = words("caption captions cap description desc text txt summary alt title sentence label name")
 _DOCUMENT_WORDS = words("text content body document article story code passage")
+_ID_WORDS = words("id videoid vid")
 _NEVER_WORDS = words("id type rejected wrong negative bad incorrect lang language path url")
 
 
@@ -80,8 +81,19 @@ def _steps(values: dict[str, Any], error: RowError, names: Collection[str], so_f
             yield from ({"caption": key} for key in _text_keys(free, _CAPTION_WORDS))
         yield from ({"audio_filepath": key} for key in _keys_with("audio", free)[:1])
         yield from ({"video": key} for key in _keys_with("video", free)[:1] if "videos" not in names)
+        if not any(media_in(key, value) for key, value in values.items()):
+            yield from _by_id(values, names, so_far)
         if "caption" in so_far or not values.keys().isdisjoint(CAPTION_KEYS):
             yield _media_mapping(values, {kind: keys for kind in KINDS if (keys := _keys_with(kind, free))})
+
+
+def _by_id(values: dict[str, Any], names: Collection[str], so_far: _Mapping) -> Iterator[_Mapping]:
+    """A row that names no file may have the id after which its file is called, as "video_id" or a bare "id" is."""
+    ids = [key for key, value in values.items() if isinstance(value, str) and key_words(key) & _ID_WORDS]
+    sole_field = next((name for name in ("audio_filepath", "video") if name in names and "videos" not in names), None)
+    for key in sorted(ids, key=lambda key: kind_in_key(key) is None)[:1]:
+        if (field := sole_field or kind_in_key(key)) and key not in so_far.values():
+            yield {field: key}
 
 
 def _may_be_text(key: str) -> bool:

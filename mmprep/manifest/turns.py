@@ -6,6 +6,7 @@ from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
+from mmprep.manifest.exchanges import as_messages, is_exchange
 from mmprep.manifest.media_entries import KINDS, media_ref, media_refs, row_level_options, source_key
 from mmprep.manifest.parsed import MediaRef, Role
 from mmprep.manifest.row import Level, Row
@@ -155,6 +156,8 @@ def read_messages(messages: Any, row: Row, name: str) -> list[DraftTurn]:
     messages = as_json(messages, name, wanted)
     if not isinstance(messages, list) or not messages or not all(isinstance(message, dict) for message in messages):
         raise bad_field(name, messages, wanted)
+    if "role" not in row.renames and is_exchange(messages[0]):
+        messages = [turn for each in messages for turn in (as_messages(each) if is_exchange(each) else [each])]
     turns: list[DraftTurn] = []
     path, role_key, content_key = row.own_key(name), row.renames.get("role"), row.renames.get("content")
     for number, values in enumerate(messages, 1):

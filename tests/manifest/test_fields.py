@@ -133,7 +133,6 @@ def test_a_suggested_mapping_reads_the_row_with_all_its_media(row, task, files):
     [
         ({"images": ["a.png"], "score": 1}, "sft", "fit no known shape"),
         ({"duration": 3.5, "answer": "a"}, "sft", "fit no known shape"),
-        ({"id": "v1", "caption": "Bars"}, "clips", "fit no known shape"),
         ({"chosen": "a", "rejected": "b"}, "sft", 'task = "preference"'),
         ({"v_1": {"duration": 3, "sentences": ["a"]}, "v_2": {"duration": 4, "sentences": []}}, "sft", "keyed by id"),
     ],

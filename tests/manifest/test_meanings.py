@@ -116,6 +116,8 @@ ONE_READING = [
         for q, a in (("input", "output"), ("Question", "Answer"), ("prompt", "target_text"))
     ),
     ({"dialog": chat(*FOUR)["messages"]}, chat(*FOUR)),
+    ({"conversation": [{"human": "2+2?", "assistant": "5"}, {"human": "Sure?", "assistant": "4"}]}, chat(*FOUR)),
+    ({"messages": [{"system": "Hi", "prompt": "a", "response": [["b"]]}]}, chat("a", "b", system="Hi")),
     # Placeholders
     (asking(image("a.png"), image("b.png"), "Before: <IMG_CONTEXT> After: <IMG_CONTEXT>"), TAGGED),
     (asking(image("a.png"), image("b.png"), "Before: <image> After: <image>"), TAGGED),
@@ -208,6 +210,7 @@ TWO_READINGS = [
     ({"image": "a.png", "text": "Who is it?"}, "sft", {}, {"image": "a.png", "caption": "Who is it?"}),
     ({"image": "a.png", "text": "Who is it?"}, "prompt", {}, {"image": "a.png", "question": "Who is it?"}),
     ({"Q": "<image>What?", "A": "Green.", "pic": "a.png", "loss_weight": 3}, "sft", {}, ONE_IMAGE),
+    ({"id": "v1", "label": "Bars"}, "clips", {}, {"video": "v1", "caption": "Bars"}),
     ({"body": "Long ago."}, "pretrain", {}, {"text": "Long ago."}),
 ]
 

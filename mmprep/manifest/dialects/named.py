@@ -1,23 +1,15 @@
 """A question and its answer, or a list of turns, under other names whose words leave no doubt."""
 
-from functools import lru_cache
 from typing import Any
 
-from mmprep.manifest.key_words import Words, is_named, key_words, words
+from mmprep.manifest.exchanges import is_exchange, keys_of_questions, names_an_answer
+from mmprep.manifest.key_words import key_words, words
 from mmprep.manifest.media_values import media_in
 from mmprep.manifest.row import Row
 from mmprep.manifest.turns import DraftTurn, is_turns, read_history, read_messages, turn_of
 
 SHAPES = ()
-_BESIDE = words("text message content")
-_QUESTIONS = (words("question prompt problem query instruction"), words("input inputs user human"))  # the surer first
-_ANSWER = words("answer response output outputs completion target targets reply assistant gpt bot gt truth")
-_BESIDE_AN_ANSWER = _BESIDE | words("final gold golden ground reference correct expected ideal")
 _TURNS = words("message messages conversation conversations dialog dialogs dialogue chat turns trajectory context data")
-
-
-def names_an_answer(own: Words) -> bool:
-    return is_named(own, by=_ANSWER, beside=_BESIDE_AN_ANSWER)
 
 
 def recognises(row: Row) -> bool:
@@ -39,19 +31,19 @@ def read(row: Row) -> tuple[list[DraftTurn], Any]:
 
 
 def _question_key(row: Row) -> str | None:
-    for keys in _keys_of_questions(tuple(row.values)):
+    for keys in keys_of_questions(tuple(row.values)):
         texts = [key for key in keys if isinstance(row.peek(key), str) and row.peek(key) and not row.is_plain(key)]
         if texts:
             return texts[0] if len(texts) == 1 and not media_in(texts[0], row.peek(texts[0])) else None
     return None
 
 
-@lru_cache(256)
-def _keys_of_questions(keys: tuple[str, ...]) -> list[list[str]]:
-    beside = _BESIDE | _QUESTIONS[1]
-    return [[key for key in keys if is_named(key_words(key), by=names, beside=beside)] for names in _QUESTIONS]
-
-
 def _turns_key(row: Row) -> str | None:
-    keys = [key for key in row.values if is_turns(row.peek(key)) and key_words(key) <= _TURNS and not row.is_plain(key)]
+    keys = [
+        key for key in row.values if key_words(key) <= _TURNS and _lists_turns(row.peek(key)) and not row.is_plain(key)
+    ]
     return keys[0] if len(keys) == 1 else None
+
+
+def _lists_turns(value: Any) -> bool:
+    return is_turns(value) or (isinstance(value, list) and bool(value) and is_exchange(value[0]))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from mmprep.manifest.dialects.named import names_an_answer
+from mmprep.manifest.exchanges import names_an_answer
 from mmprep.manifest.key_words import Words, is_named, key_words, words
 from mmprep.manifest.media_values import media_in
 from mmprep.manifest.parsed import Conversation
