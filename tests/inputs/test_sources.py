@@ -115,7 +115,7 @@ def test_each_source_gives_the_samples_of_a_plain_manifest(build, tmp_path):
         theirs = plain.sample(number)
         assert all(ours[key].equal(theirs[key]) for key in ("input_ids", "labels", "pixel_values"))
 
-    assert "one: 1 sample from 2 rows, 1 rejected" in run("info", out).stdout
+    assert "one: 1 sample from 2 rows, 1 for training, 0 for validation, 1 rejected" in run("info", out).stdout
     assert run_json("pack", "--out", out)["packs_written"] == 0  # The dataset keeps its sources.
     findings = run_json("verify", out, "--reference", 100)["reference"]
     assert {finding["verdict"] for finding in findings} == {"same"}

@@ -1,5 +1,6 @@
 """Media and manifests that change during a build never poison a cache, and are never published mixed."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -64,6 +65,21 @@ def test_a_half_written_file_is_used_by_the_next_build(step, build, tmp_path, mo
     around(monkeypatch, step, lambda: path.write_bytes(whole[:20]), lambda: path.write_bytes(whole))
     assert reasons(build([chat("a", "b"), image_row(path)])) == {2: "media_changed"}
     assert reasons(build()) == {}
+
+
+def test_on_a_cluster_a_file_with_another_inode_is_hashed_and_not_cached(build, tmp_path, monkeypatch):
+    scene(320, 256).save(path := tmp_path / "a.png")
+    real = probe.run_on_files
+
+    def run_on_another_node(context, function, given, *arguments):
+        if function.__name__ == "_identify_files":
+            shutil.copy2(path, tmp_path / "copy").replace(path)
+            given = dataclasses.replace(given, is_distributed=True)
+        return real(context, function, given, *arguments)
+
+    monkeypatch.setattr(probe, "run_on_files", run_on_another_node)
+    assert np.array_equal(build([image_row(path)]).media(0)[0].data[0], scene(320, 256))
+    assert not list(build.out.glob("work/files/*"))
 
 
 def test_a_file_that_is_only_touched_is_kept(build, tmp_path, monkeypatch):
