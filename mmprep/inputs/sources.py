@@ -103,7 +103,8 @@ def source_as_stored(name: str, stored: Mapping[str, Any], recipe: Recipe, trans
         ours: theirs if isinstance(theirs, str) else tuple(theirs)
         for ours, theirs in stored.get("fields", recipe.fields).items()
     }
-    parse = structs.replace(ParseSettings.of(recipe), fields=fields)
+    group_by = None if recipe.bucket.group_by == SOURCE_NAME else recipe.bucket.group_by  # No row needs that field.
+    parse = structs.replace(ParseSettings.of(recipe), fields=fields, group_by=group_by)
     return Source(name=name, parse=parse, role_tags=stored.get("role_tags", {}), transform=transform)
 
 
