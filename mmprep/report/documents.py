@@ -13,6 +13,7 @@ from mmprep.report.input_checks import check_inputs
 from mmprep.report.media_checks import MediaCheck
 from mmprep.report.whole_document import WholeDocument
 from mmprep.runtime.dataset import PackedDataset
+from mmprep.tasks.text_boxes import document_with_text_boxes
 
 _MOST_CHARACTERS = 2_000_000  # The reference takes some 200 bytes of memory for each.
 
@@ -45,6 +46,8 @@ def check_document(
         check.check(ref, *reader.media(item), location=path, backend=backend)
         for ref, item, (_, path, backend) in zip(refs, stored, found, strict=True)
     ]
+    plans = [item.plan for item in media]
+    document = document_with_text_boxes(document, plans, reference.family, reference.recipe.prompt.text_boxes)
     try:
         whole = WholeDocument(reference, document, media)
     except TheirDecoderError:

@@ -19,7 +19,7 @@ from mmprep.text.guard import Guard
 from mmprep.text.spans import edited, moved
 
 _TOKEN_LIKE = re.compile(r"<[^<>\s]+>")
-_SLACK_PIXELS = 0.5  # A corner that was worked out as x + width often lies a hair outside.
+SLACK_PIXELS = 0.5  # A corner that was worked out as x + width often lies a hair outside.
 
 
 def has_objects(content: Conversation) -> bool:
@@ -53,11 +53,18 @@ def with_outlines(encoded: Encoded, content: Conversation, text: TextEncoder) ->
     for token in content.needed_tokens:
         if token not in text.tokenizer.added_tokens:
             cause = f"the model's tokenizer has no {token} token"
-            raise RowError(Reason.GROUNDING_TAGS, f"{cause}. Write boxes without tokens: --set prompt.box_format=plain")
+            raise RowError(
+                Reason.GROUNDING_TAGS, f"{cause}. Write boxes without tokens.", {"prompt.box_format": "plain"}
+            )
     if any(outline.media not in encoded.media for outline in content.outlines):
         raise RowError(Reason.OVERLONG, "a cut would drop an image that has boxes. Raise --seq-len.")
     encoded.details.boxes = renumbered(content.outlines, -encoded.media.start) or None
     return encoded
+
+
+def box_range(plan: Plan, family: Family) -> Size:
+    """Return what the model calls the bottom and the right edge of an image or a frame."""
+    return (plan.shape[1], plan.shape[2]) if family.boxes_in_pixels else (1000, 1000)
 
 
 def renumbered(outlines: Sequence[Outline] | None, shift: int) -> list[Outline]:
@@ -122,9 +129,7 @@ class _Writer:
         return f"{self.tokens[2]}{points}{self.tokens[3]}"
 
     def _range(self, box: Box) -> Size:
-        """Return what the model calls the bottom and the right edge of the box's image."""
-        _, height, width, *_ = self.plans[self.images[box.image]].shape
-        return (height, width) if self.family.boxes_in_pixels else (1000, 1000)
+        return box_range(self.plans[self.images[box.image]], self.family)
 
     def _numbers(self, box: Box) -> list[int]:
         """Return the whole numbers that the model is given, or raise `RowError` for a box outside its image."""
@@ -134,7 +139,7 @@ class _Writer:
             share = given if box.is_fraction else given / source_size[axis]
             number = round(share * tops[axis])  # In this order, and with ties to even, as in ms-swift.
             pixels_outside = max(-share, share - 1) * source_size[axis]
-            if pixels_outside > _SLACK_PIXELS or not 0 <= number <= tops[axis]:
+            if pixels_outside > SLACK_PIXELS or not 0 <= number <= tops[axis]:
                 raise _outside(box, source_size)
             numbers.append(number)
         return numbers

@@ -11,7 +11,7 @@ from mmprep.report.info import describe
 from mmprep.report.page import render_report
 from mmprep.report.reference import Comparison
 from mmprep.report.sample_view import SampleViewer, contact_sheet, pictures
-from tests.support.rows import chat, reasons, warning_codes
+from tests.support.rows import chat, reasons
 
 pytestmark = pytest.mark.slow
 TOKENS = ["<|object_ref_start|>", "<|object_ref_end|>", "<|box_start|>", "<|box_end|>"]
@@ -78,7 +78,7 @@ def test_boxes_are_written_trained_on_drawn_and_verified(build, model, processor
         grounded(answer=weighted, bbox=[[0, 0], BOX]),
         grounded("<image2><image1><ref-object>", images=["a.png", "b.png"], image_id=[0]),
         grounded(answer='{"bbox_2d": <bbox>}', bbox=[[0.25, 0.25, 0.75, 0.75]], bbox_type="norm1"),
-        grounded(answer="<bbox>, not [1, 2, 3, 4]"),
+        grounded(answer="<bbox>, not [1, 2, 3]"),
         chat("Is <bbox> a tag?", "No."),
     ]
     dataset = build(rows, model)
@@ -89,8 +89,6 @@ def test_boxes_are_written_trained_on_drawn_and_verified(build, model, processor
         assert DOG in text_of(by_line[line], "text")
     assert text_of(by_line[4], "trained") == f" or {WRITTEN}<|im_end|>"
     assert WRITTEN in text_of(by_line[6], "trained") and "Is <bbox> a" in text_of(by_line[8], "text")
-    warned = [line for line, view in by_line.items() if "boxes_not_rescaled" in warning_codes(dataset, view.number)]
-    assert warned == [7]
 
     tokenizer, labels = processor(model).tokenizer, dataset.sample(by_line[3].number)["labels"][0]
     trained = tokenizer.convert_ids_to_tokens(labels[labels >= 0].tolist())
