@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from mmprep.codes import Reason
 from mmprep.errors import RowError, UsageError
 from mmprep.families.base import TOKEN_TYPES, Family
 from mmprep.families.batch_formats import TransformersFormat
@@ -21,6 +22,7 @@ from mmprep.media.types import Plan
 from mmprep.recipe.schema import Recipe
 from mmprep.tasks.base import PartLimits, Planned, Task
 from mmprep.tasks.chat import ChatTask
+from mmprep.tasks.text_boxes import document_with_text_boxes
 from mmprep.text.document import Run, part_edges
 from mmprep.text.encoded import Details, Encoded
 from mmprep.text.encoder import TextEncoder
@@ -36,6 +38,7 @@ class Part(Struct):
     runs: list[Run]
     first_token: int
     document_tokens: int
+    fits: bool  # If not, the bucket stage rejects it.
 
 
 class PartDetails(Details):
@@ -79,6 +82,7 @@ class Pretrain(Task[Document]):
         numbers = {item.number: number for number, item in enumerate(media)}
         kept = [part for part in content.parts if isinstance(part, str) or part in numbers]
         document = Document([part if isinstance(part, str) else numbers[part] for part in kept])
+        document = document_with_text_boxes(document, plans, family, settings.prompt.text_boxes)
         return {0: Planned(document, media, plans, warnings + source_warnings(media))}
 
     def divide(self, whole: Planned, text: TextEncoder, limits: PartLimits) -> list[Planned]:
@@ -90,13 +94,19 @@ class Pretrain(Task[Document]):
             own_runs = slice(*(bisect_left(tokens.runs, edge, key=attrgetter("start")) for edge in (start, stop)))
             runs = [Run(run.start - start, run.length, run.number - own.start) for run in tokens.runs[own_runs]]
             ids, trained = tokens.ids[start:stop].tobytes(), tokens.trained[start:stop].tobytes()
-            part, plans = Part(ids, trained, runs, start, len(tokens.ids)), whole.plans[own]
+            visual_tokens = sum(run.length for run in tokens.runs[own_runs] if is_visual[run.number])
+            fits = stop - start <= limits.tokens and visual_tokens <= (limits.visual_tokens or visual_tokens)
+            part, plans = Part(ids, trained, runs, start, len(tokens.ids), fits), whole.plans[own]
             parts.append(Planned(part, whole.media[own], plans, whole.warnings, text.family.shape_key(plans)))
         return parts
 
     def encode(self, content: Part, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
         encoded = Encoded.plain(np.frombuffer(content.ids, np.int32), media_count=len(plans))
         encoded.trained[1:] = np.frombuffer(content.trained, bool)[1:]  # Nothing predicts a sample's first token.
+        if content.fits and not encoded.trained.any():
+            cause = "this part of the document has room only for media, and so nothing to train on"
+            fix = "Raise --seq-len, or shrink the media with media.max_tokens_per_sample"
+            raise RowError(Reason.NOTHING_TO_TRAIN, f"{cause}. {fix}.")
         for start, length, number in content.runs:
             encoded.types[start : start + length] = TOKEN_TYPES[plans[number].kind]
         if content.runs and text.family.position_rows:

@@ -124,7 +124,8 @@ class DocumentEncoder:
 def part_edges(tokens: DocumentTokens, is_visual: Sequence[bool], max_tokens: int, max_visual: int | None) -> list[int]:
     """Return where each part starts, and the document's length. Parts are as long as may be, and cut outside media.
 
-    An item that fits no part gets one of its own, which is rejected as any overlong sample is.
+    A part that would have no label, such as one of media alone, starts a token or two earlier if it then has one. An
+    item that fits no part gets one of its own, which is rejected as any overlong sample is.
     """
     length = len(tokens.ids)
     is_edge, visual = np.ones(length + 1, bool), np.zeros(length + 1, np.int64)
@@ -132,14 +133,25 @@ def part_edges(tokens: DocumentTokens, is_visual: Sequence[bool], max_tokens: in
         is_edge[start + 1 : stop] = False
     for run in tokens.runs:
         visual[run.start + 1] = run.length * is_visual[run.number]
-    if length > 2 and max_tokens > 1 and is_edge[length - 2]:
-        is_edge[length - 1] = False  # Alone in a part, the end token would have nothing to be predicted from.
     allowed = np.flatnonzero(is_edge)
     visual_before = np.cumsum(visual)[allowed]
-    places = [0]
-    while (place := places[-1]) < len(allowed) - 1:
+
+    def farthest(place: int) -> int:
         beyond = np.searchsorted(allowed, allowed[place] + max_tokens, "right")
         if max_visual is not None:
             beyond = min(beyond, np.searchsorted(visual_before, visual_before[place] + max_visual, "right"))
-        places.append(max(int(beyond) - 1, place + 1))
+        return int(beyond) - 1
+
+    def has_label(first: int, last: int) -> bool:
+        return bool(tokens.trained[allowed[first] + 1 : allowed[last]].any())  # Nothing predicts a first token.
+
+    places = [0]
+    while (place := places[-1]) < len(allowed) - 1:
+        stop = max(farthest(place), place + 1)
+        if len(places) > 1 and not has_label(place, stop):
+            for start in range(place - 1, max(place - 3, places[-2]), -1):
+                if farthest(start) >= stop and has_label(start, stop) and has_label(places[-2], start):
+                    places[-1] = start
+                    break
+        places.append(stop)
     return allowed[places].tolist()

@@ -81,18 +81,29 @@ def test_parts_joined_are_the_whole(make_builder, processor, pictures, drawn, se
     files = [[pictures[piece] for piece in pieces if isinstance(piece, int)] for pieces in drawn]
     rows = [{"text": text, "images": own} for text, own in zip(texts, files, strict=True)]
     dataset = make_builder()(rows, task="pretrain", seq_len=seq_len)
-    assert not reasons(dataset)
+    assert all(reason == "nothing_to_train" and files[line - 1] for line, reason in reasons(dataset).items())
     opening, pad, closing = processor().tokenizer(IMAGE).input_ids
     for line, parts in documents(dataset).items():
         images = list(map(Image.open, files[line - 1])) or None
         whole = processor()(text=texts[line - 1].replace("<image>", IMAGE) + END, images=images)
-        assert joined(parts) == whole["input_ids"][0]
+        assert joined(parts) == whole["input_ids"][0] or line in reasons(dataset)
         for part in parts:
             ids = part["input_ids"][0].tolist()
             assert len(ids) <= seq_len
             assert ids.count(opening) == ids.count(closing) == len(part.get("image_grid_thw", ()))
             labels = [-100 if token in (opening, pad, closing) else token for token in ids]
-            assert part["labels"][0].tolist() == [-100, *labels[1:]]
+            assert part["labels"][0].tolist() == [-100, *labels[1:]] and max(labels[1:]) >= 0
+
+
+def test_every_pack_has_a_trained_token(build, pictures, processor, model):
+    """A picture takes 66 tokens, so no two share a part. Only the middle one of three can have no text beside it."""
+    rows = [{"text": f"{WORDS}{'<image>' * count}{WORDS}", "images": pictures[:1] * count} for count in (2, 3)]
+    dataset = build(rows, task="pretrain", seq_len=72)
+    assert dataset.rejects.select(["line", "reason"]).to_pylist() == [{"line": 2, "reason": "nothing_to_train"}]
+    whole = processor()(text=WORDS + IMAGE * 2 + WORDS + END, images=[Image.open(pictures[0])] * 2)
+    assert joined(documents(dataset)[1]) == whole["input_ids"][0]
+    tiny = model()
+    assert all(tiny(**dataset[pack]).loss.isfinite() for pack in range(len(dataset)))
 
 
 def test_interleaved_documents(build, mixed_rows, pictures, model, checkpoint, monkeypatch):
@@ -120,7 +131,8 @@ def test_interleaved_documents(build, mixed_rows, pictures, model, checkpoint, m
     assert (dry.rows, dry.samples, dry.packs) == (len(rows), dataset.samples.num_rows, len(dataset))
 
     small = build(rows, base, task="pretrain", seq_len=70)  # The larger picture fits no pack.
-    assert reasons(small)[1] == "overlong" and build.last.media_decoded == 0
+    assert {"line": 1, "reason": "overlong"} in small.rejects.select(["line", "reason"]).to_pylist()
+    assert build.last.media_decoded == 0
 
 
 def test_packs_are_full_and_a_document_stays_in_one_split(build, base_model):
