@@ -138,7 +138,8 @@ class _Run:
             self._check_contents(rows)
             with probe(context, rows, search) as files:
                 rows = keep_shares(context, rows, files)
-                ledger = Ledger(plan(context, rows, files, token_settings() if divides else None))
+                of_tokens, template = token_settings() if divides else None, self._settings.chat_template
+                ledger = Ledger(plan(context, rows, files, of_tokens, chat_template=template))
                 self._hashes |= {"the manifest": rows.content_hash, "the set of media files": files.content_hash}
                 try:
                     self._check_rejects(ledger)  # before hours of decoding

@@ -39,7 +39,10 @@ from mmprep.report.source_cuts import check_supervision
 from mmprep.report.text_checks import SourceRow, check_caption, check_text
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.store.codecs.registry import CODECS
+from mmprep.tasks.chat import media_count
 from mmprep.tasks.parsing import parse_record
+from mmprep.tasks.text_boxes import with_text_boxes
+from mmprep.text.reasoning import divide_by_reasoning
 
 _PIPELINE_ERRORS = (ValueError, RuntimeError, AssertionError, ZeroDivisionError, AttributeError, TemplateError)
 
@@ -172,7 +175,8 @@ class Comparison:
             inputs = check_document(sample.dataset, sample.number, *arguments)
             sample.packs.check(sample.row["pack"], sample.sequence, inputs, evidence)
             return
-        parsed, kept = self._stored_part(sample, parsed)
+        is_divided = isinstance(parsed.content, Conversation) and not source.is_prompt and not source.side
+        parsed, kept = self._stored_part(sample, self._own_turns(sample, parsed) if is_divided else parsed)
         media = [self._stand_in(ref) for ref in parsed.media[: kept.start]]
         for ref, number in zip(parsed.media[kept.start : kept.stop], sample.sequence.media, strict=True):
             location, backend = self._reader.tables["media"].row(number, ["path", "backend"])
@@ -181,7 +185,11 @@ class Comparison:
 
         kinds, plans = [ref.kind for ref in parsed.media], [item.plan for item in media]
         adds_end_tokens = WarningCode.END_TOKEN_ADDED in sample.warnings
-        content = with_boxes_written(parsed.content, source, plans, self._family)
+        content, meaning = parsed.content, self._recipe.prompt.text_boxes
+        if meaning == "source" and isinstance(content, Conversation):
+            content = with_text_boxes(content, plans, self._family, meaning)
+            evidence.unchecked.append("the scaling of boxes in the text, which is done as the build does it")
+        content = with_boxes_written(content, source, plans, self._family)
         case = Case(content, kinds, plans, source.is_prompt, self._template, adds_end_tokens, bool(source.side))
         min_decibels = self._min_decibels if check.has_true_pictures else None
         try:
@@ -205,6 +213,15 @@ class Comparison:
         if output >= len(rows):
             raise MismatchError("the transform no longer makes its row")
         return rows[output], source.parse
+
+    def _own_turns(self, sample: _Sample, parsed: ParsedRow[Conversation]) -> ParsedRow[Conversation]:
+        """Return the sample's part of a row whose answers are trained on in several, each with its reasoning."""
+        prompt = msgspec.structs.replace(self._recipe.prompt, chat_template=self._version.model.chat_template)
+        parts = divide_by_reasoning(parsed.content, prompt)
+        if sample.row["part"] >= len(parts):
+            raise MismatchError(f"it is part {sample.row['part']} of a row that has {len(parts)}")
+        own = parts[sample.row["part"]]
+        return ParsedRow(own, parsed.media[: media_count(own)])
 
     def _stored_part(self, sample: _Sample, parsed: ParsedRow[Any]) -> tuple[ParsedRow[Any], range]:
         """Return the row without the audio tracks that its videos lack, and which of its media a cut has left."""

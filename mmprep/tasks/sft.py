@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from mmprep.codes import Reason
+from mmprep.codes import Reason, WarningCode
 from mmprep.errors import RowError
+from mmprep.families.base import Family
 from mmprep.families.batch_formats import MegatronFormat, TransformersFormat
+from mmprep.families.planning import PlanSettings, Probed
 from mmprep.manifest.conversation import Draft, finish_draft, read_caption_draft, read_draft, stated_answer
 from mmprep.manifest.parsed import Conversation, ParsedRow
 from mmprep.manifest.row import Row
@@ -12,10 +14,13 @@ from mmprep.manifest.settings import ParseSettings
 from mmprep.manifest.turns import DraftTurn, turn_of
 from mmprep.manifest.values import bad_field
 from mmprep.media.types import Plan
-from mmprep.tasks.chat import ChatTask
+from mmprep.tasks.base import Planned
+from mmprep.tasks.chat import ChatTask, media_count, plan_conversation
 from mmprep.tasks.grounding import with_outlines
+from mmprep.tasks.speech_invariants import check_speaking_time
 from mmprep.text.encoded import Encoded
 from mmprep.text.encoder import TextEncoder
+from mmprep.text.reasoning import divide_by_reasoning
 
 
 class Sft(ChatTask):
@@ -23,17 +28,55 @@ class Sft(ChatTask):
     can_pack = True
 
     def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Conversation]:
-        draft = read_caption_draft(row, settings) or read_draft(row)
+        captioned = read_caption_draft(row, settings)
+        draft = captioned or read_draft(row)
         if draft.turns[-1].role == "user":
             _add_stated_answer(row, draft)
         _choose_trained([turn for turn in draft.turns if turn.role == "assistant"], settings.train_on)
-        return finish_draft(draft, row, settings)
+        parsed = finish_draft(draft, row, settings)
+        parsed.content.is_transcript = captioned is not None and _is_transcript(row, parsed, settings)
+        return parsed
+
+    def plan(
+        self, content: Conversation, media: list[Probed], family: Family, settings: PlanSettings
+    ) -> dict[int, Planned | RowError]:
+        planned: dict[int, Planned | RowError] = {}
+        for number, part in enumerate(divide_by_reasoning(content, settings.prompt)):
+            own_media = media if part is content else [item for item in media if item.number < media_count(part)]
+            try:
+                planned[number] = _checked(plan_conversation(part, own_media, family, settings))
+            except RowError as error:
+                planned[number] = error
+        return planned
 
     def encode(self, content: Conversation, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
         return with_outlines(text.chat.for_training(content, plans), content, text)
 
 
 SFT = Sft()
+
+
+def _is_transcript(row: Row, parsed: ParsedRow[Conversation], settings: ParseSettings) -> bool:
+    """Say whether the caption of audio is what is said in it. It may instead describe a sound, at any length."""
+    if [ref.kind for ref in parsed.media] != ["audio"]:
+        return False
+    if settings.caption_questions:
+        return all("transcri" in question.lower() for question in settings.caption_questions)
+    return row.peek("caption") is None
+
+
+def _checked(planned: Planned) -> Planned:
+    if planned.content.is_transcript:
+        if any(warning.code == WarningCode.AUDIO_CUT for warning in planned.warnings):
+            cause = "cut to the encoder's window, its audio would not match its transcript"
+            raise RowError(Reason.AUDIO_TOO_LONG, f"{cause}. Split it with offset and duration.")
+        transcript = "".join(part for part in planned.content.turns[-1].parts if isinstance(part, str))
+        try:
+            check_speaking_time(transcript, planned.plans[0].duration_seconds)
+        except RowError as error:
+            fix = "If the text describes the sound, ask for that with prompt.caption_question."
+            raise RowError(error.reason, f"{error.cause} {fix}") from error
+    return planned
 
 
 def _add_stated_answer(row: Row, draft: Draft) -> None:
@@ -52,7 +95,7 @@ def _choose_trained(answers: list[DraftTurn], train_on: str) -> None:
     if not any(turn.is_trained and _says_something(turn) for turn in answers):
         cause = "every assistant turn is empty or marked as not trained on" if answers else "it has no assistant turn"
         raise RowError(
-            Reason.NOTHING_TO_TRAIN, f"{cause}. Add an answer, or prepare prompts alone with --set task=prompt."
+            Reason.NOTHING_TO_TRAIN, f'{cause}. Add an answer, or prepare prompts alone with task = "prompt".'
         )
 
 

@@ -54,7 +54,7 @@ class Located:
 
     places: list[Place] = field(default_factory=list)  # in the render's order
     blocks: list[Span] = field(default_factory=list)  # of {% generation %}
-    turns_without_reasoning: int = 0  # whose reasoning the template left out
+    turns_without_reasoning: frozenset[int] = frozenset()  # whose reasoning the template left out
 
 
 def locate(text: str, messages: list[Message], turns: Sequence[Turn], render: Render, markers: list[str]) -> Located:
@@ -81,7 +81,7 @@ def locate(text: str, messages: list[Message], turns: Sequence[Turn], render: Re
         if piece.kind != "reasoning":
             what = "tool call" if piece.kind == "call" else "text"
             raise _dropped(f"the {what} {piece.text[:40]!r}", piece.turn, turns)
-    located.turns_without_reasoning = len({piece.turn for piece in missing})
+    located.turns_without_reasoning = frozenset(piece.turn for piece in missing)
     for number, message in enumerate(messages):
         for call in message.get("tool_calls", ()):
             words = (word for value in _values(call["function"]["arguments"]) for word in _words(value))

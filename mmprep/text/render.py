@@ -18,6 +18,7 @@ from mmprep.text.delimiters import Delimiters
 from mmprep.text.guard import Guard
 from mmprep.text.labels import Labels, find_labels
 from mmprep.text.pieces import SWITCH, Located, locate
+from mmprep.text.reasoning import reasoning_left_out
 from mmprep.text.shapes import ShapeRender, shape_of
 from mmprep.text.spans import Edit, Span, edited, moved
 from mmprep.text.template import ChatTemplate, Message
@@ -51,7 +52,7 @@ class Rendered:
 
 @dataclass(frozen=True)
 class Renderer:
-    """A renderer raises `RowError` for a conversation of which the template leaves out anything but reasoning."""
+    """A renderer raises `RowError` where the template leaves out anything but untrained reasoning."""
 
     template: ChatTemplate
     delimiters: Delimiters
@@ -92,7 +93,7 @@ class Renderer:
             shape, texts = shape_of(messages)
             known = self._shape_render(shape, turns, is_prompt)
             if known and (labels := known.labels_in(text, texts)):
-                return text, labels, _reasoning_warnings(known.turns_without_reasoning)
+                return text, labels, _reasoning_warnings(known.turns_without_reasoning, turns, is_prompt=is_prompt)
 
         _refuse_dropped_tools(tools or [], text)
         for number, turn in enumerate(turns):
@@ -100,7 +101,7 @@ class Renderer:
                 messages[number] = self._message(_with_switches(turn), expansions)
         markers = list(dict.fromkeys(each.markers[0] for group in expansions for each in group))
         located, labels = self._examine(text, messages, turns, tools, markers, is_prompt)
-        return text, labels, _reasoning_warnings(located.turns_without_reasoning)
+        return text, labels, _reasoning_warnings(located.turns_without_reasoning, turns, is_prompt=is_prompt)
 
     def _examine(
         self, text: str, messages: list[Message], turns: list[Turn], tools: Any, markers: list[str], is_prompt: bool
@@ -203,10 +204,13 @@ def _refuse_dropped_tools(tools: list[dict[str, Any]], text: str) -> None:
             )
 
 
-def _reasoning_warnings(turn_count: int) -> list[SampleWarning]:
-    if not turn_count:
+def _reasoning_warnings(dropped: frozenset[int], turns: list[Turn], *, is_prompt: bool) -> list[SampleWarning]:
+    """History may lose its reasoning, as it does when the model is served. An answer that is trained on may not."""
+    if not dropped:
         return []
-    message = f"the chat template leaves out the reasoning of {turn_count} turn(s)"
+    if not is_prompt and (trained := [number for number in dropped if turns[number].trained]):
+        raise reasoning_left_out(min(trained))
+    message = f"the chat template leaves out the reasoning of {len(dropped)} turn(s)"
     return [SampleWarning(WarningCode.REASONING_DROPPED, message)]
 
 

@@ -45,7 +45,7 @@ class ShapeRender:
     text: str
     slots: list[tuple[int, int, int]]
     labels: Labels
-    turns_without_reasoning: int
+    turns_without_reasoning: frozenset[int]
 
     @classmethod
     def of(cls, text: str, located: Located, labels: Labels) -> Self:

@@ -161,3 +161,11 @@ def test_a_control_token_is_that_token_or_a_reject(build, speech, processor):
     no_speech = tokenizer.convert_tokens_to_ids("<|notimestamps|>") - 1
     for number in range(2):
         assert dataset.sample(number)["labels"][0].tolist() == [no_speech, tokenizer.eos_token_id]
+
+
+def test_a_transcript_that_a_chat_model_is_trained_on_fits_its_time_too(build, speech):
+    long = "a dog barks, and then a door is slammed somewhere far away in the house"
+    described = {"audio": "a.wav", "caption": long, "offset": 0, "duration": 0.5}
+    rows = [speech(long), speech(long, offset=0, duration=0.5), described]
+    assert reasons(build(rows, "qwen2_audio")) == {2: "bad_transcript"}
+    assert not reasons(build(rows, "qwen2_audio", prompt__caption_question="Describe this sound."))

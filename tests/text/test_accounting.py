@@ -6,6 +6,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from mmprep.checkpoint import Checkpoint
 from mmprep.codes import Reason
@@ -50,10 +51,12 @@ def test_text_around_a_thought_is_kept_with_no_warning_or_is_a_reject(answer):
     assert_rejected(shipped("qwen3").train, user("Q"), assistant(answer), match="'ONE'|'LEAD'")
 
 
-def test_dropped_reasoning_is_a_warning_exactly_when_it_is_dropped():
+def test_dropped_reasoning_is_a_warning_in_the_history_and_a_reject_in_a_trained_answer():
     encoder = shipped("qwen3")
     for early in (assistant("<think>A1</think>A1"), assistant("A1", reasoning="A1")):
-        assert encoder.train(user("Q"), early, user("Q"), assistant("A2"))[2] == ["reasoning_dropped"]
+        assert_rejected(encoder.train, user("Q"), early, user("Q"), assistant("A2"), match="reasoning of turn 2")
+        history = replace(early, trained=False)
+        assert encoder.train(user("Q"), history, user("Q"), assistant("A2"))[2] == ["reasoning_dropped"]
         assert [warning.code for warning in encoder.prompt(user("Q"), early, user("Q")).warnings] == [
             "reasoning_dropped"
         ]

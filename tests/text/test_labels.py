@@ -102,15 +102,6 @@ def test_turns_marked_as_not_trained_and_the_last_turn_only(build, processor):
     assert trained(build(None, prompt__train_on="last"), 3) == ["three"]
 
 
-def test_reasoning_is_trained_where_the_template_keeps_it_and_warned_about_where_not(build, processor):
-    row = chat("a", "one", "b", "two")
-    row["messages"][1]["reasoning_content"], row["messages"][3]["reasoning_content"] = "early", "late"
-    dataset = build([row, chat("a", "one")], "qwen3_5")
-    labels = [trained_texts(processor("qwen3_5").tokenizer, dataset.sample(number)["labels"]) for number in range(2)]
-    assert labels == [["one<|im_end|>", "<think>\nlate\n</think>\n\ntwo<|im_end|>"], ["one<|im_end|>"]]
-    assert [warning_codes(dataset, number) for number in range(2)] == [{"reasoning_dropped"}, set()]
-
-
 def tool_rows():
     tools = [{"type": "function", "function": {"name": "weather", "parameters": {"city": "string"}}}]
     calls = [{"name": "weather", "arguments": {"city": city}} for city in ("Oslo", "Zürich")]
