@@ -40,7 +40,7 @@ from mmprep.report.text_checks import SourceRow, check_caption, check_text
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.store.codecs.registry import CODECS
 from mmprep.tasks.chat import media_count
-from mmprep.tasks.parsing import parse_record
+from mmprep.tasks.parsing import account_for, parse_record
 from mmprep.tasks.text_boxes import with_text_boxes
 from mmprep.text.reasoning import divide_by_reasoning
 
@@ -149,7 +149,8 @@ class Comparison:
         parsed, is_prompt = parse_record(record, settings), self._task.ends_with_generation_prompt
         recipe = msgspec.structs.replace(self._recipe, fields=settings.fields)
         extras = sample.dataset.extras(sample.number)
-        source = SourceRow(record.fields(), extras, sample.warnings, recipe, is_prompt)
+        has_inferences = bool(account_for(record, settings).inferences)
+        source = SourceRow(record.fields(), extras, sample.warnings, recipe, is_prompt, has_inferences=has_inferences)
         if record is not written and self._transform is None and not settings.fields:
             check_supervision(written.fields(), sample.row.get("output", 0), parsed)
         if caption := self._task.caption(sample.dataset._split.details(sample.number)):
