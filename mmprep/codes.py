@@ -33,7 +33,10 @@ class Reason(_Code):
     BAD_ROLE = "bad_role", "A turn has no role, or an unknown one"
     BAD_MEDIA_ENTRY = "bad_media_entry", "A media entry is no path, URL or inline file"
     BAD_GROUP = "bad_group", "The field that `bucket.group_by` names is missing, or is not text"
-    BAD_LANGUAGE = "bad_language", "The model does not know the row's language"
+    BAD_LANGUAGE = (
+        "bad_language",
+        "The row's language is missing, unclear, unknown to the model, or not its text's",
+    )
     BAD_TRANSCRIPT = "bad_transcript", "Nobody could say the transcript in the time, or it holds a control token"
     BAD_TURNS = "bad_turns", "The turns do not alternate, or a tool's reply belongs to no call"
     AMBIGUOUS_CAPTION = "ambiguous_caption", "The text may be one caption, several, or a question"
@@ -134,22 +137,10 @@ class LeftOut(_Code):
 
 
 class WarningCode(_Code):
-    """A warning code says how a sample differs from what its row asked for."""
+    """A warning describes a sample that is right. A sample that may be wrong is a reject."""
 
     TAGS_ADDED = "tags_added", "Placeholders were added for media that had none"
     TAGS_REMOVED = "tags_removed", "Placeholders that had no media were removed"
-    TAG_WITHOUT_MEDIA = (
-        "tag_without_media",
-        "A tag looks like a placeholder, and the row lists no such media; it stays as text",
-    )
-    TEMPLATE_FIELD_MISSING = "template_field_missing", "`prompt.template` prints a field that the row lacks, as nothing"
-    SETTING_IGNORED = "setting_ignored", "A media entry has another tool's name for a setting, such as `start`"
-    FIELD_IGNORED = (
-        "field_ignored",
-        "The row has a field that may change its meaning, and nothing used it",
-    )
-    LINES_JOINED = "lines_joined", "A quoted cell of a CSV file spans lines that each look like a row"
-    CAPTION_ASKS = "caption_asks", "A `text` that ends like a question is trained on as a caption"
     NO_GROUND_TRUTH = (
         "no_ground_truth",
         "The prompt has no ground truth",
@@ -158,27 +149,20 @@ class WarningCode(_Code):
     MEDIA_SHRUNK = "media_shrunk", "The media was shrunk to `media.max_tokens_per_sample`"
     FRAMES_CAPPED = "frames_capped", "A limit of the recipe left fewer frames than were asked for"
     FRAMES_CLAMPED = "frames_clamped", "The video has fewer frames than were asked for"
-    VIDEO_ENDS_EARLY = (
-        "video_ends_early",
-        "The video ends before the part that was asked for",
-    )
     FRAME_RATE_ASSUMED = "frame_rate_assumed", "A list of frames has no `sample_fps`, so 2 was taken"
     VARIABLE_FRAME_RATE = "variable_frame_rate", "Frames were sampled by their real times"
-    CUT_OFF = "cut_off", "The file ends early, and only its intact part was used"
-    SOUND_GAP = "sound_gap", "The audio has a gap, which was closed, so later offsets are shifted"
-    HDR = "hdr", "HDR video was stored without tone mapping"
     AUDIO_CUT = "audio_cut", "The audio was cut by `audio.overlong`"
-    AUDIO_ENDS_EARLY = "audio_ends_early", "The file ends before the segment that was asked for"
     NO_SOUND_TRACK = "no_sound_track", "`video.with_audio` is set, and the video is silent"
     PREPROCESSED_UNUSABLE = "preprocessed_unusable", "The video was decoded in place of its saved frames"
-    ROW_DISAGREES = "row_disagrees", "The row states another rate or frame count than its file has; the file's was used"
-    REASONING_DROPPED = "reasoning_dropped", "The chat template left out a turn's reasoning"
+    ROW_DISAGREES = (
+        "row_disagrees",
+        "The row states another rate or length than its file has, and nothing rests on it",
+    )
+    REASONING_DROPPED = "reasoning_dropped", "The chat template left out the reasoning of a turn that is only history"
     END_TOKEN_ADDED = (
         "end_token_added",
         "The chat template ends an answer with no token, so the model's EOS token was added",
     )
-    WEIGHT_ROUNDED = "weight_rounded", "A turn's loss weight is neither 0 nor 1; it is trained on in full"
-    BOXES_NOT_RESCALED = "boxes_not_rescaled", "The text holds Qwen2.5-VL's boxes in pixels, and the image was resized"
 
 
 class SampleWarning(Struct, frozen=True, array_like=True):

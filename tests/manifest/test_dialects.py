@@ -238,12 +238,3 @@ def test_a_placeholder_mismatch_is_fixed_unless_strict(case, build, tmp_path):
 def test_too_few_tags_are_rejected(build, picture):
     dataset = build([chat("a", "b"), chat("<image>a", "b", images=[picture.name] * 2)])
     assert dataset.rejects["message"][0].as_py().startswith("2 images but 1 <image> tag. Add a tag")
-
-
-def test_pixel_boxes_on_a_resized_image_carry_a_warning(build, tmp_path):
-    scene(100, 70).save(tmp_path / "a.png")
-    scene(112, 84).save(tmp_path / "exact.png")
-    rows = [chat("<image>Find it", '{"bbox_2d": [1, 2, 30, 40]}', images=[name]) for name in ("a.png", "exact.png")]
-    dataset = build([*rows, image_row("a.png")], "qwen2_5_vl")
-    assert [warning_codes(dataset, number) for number in range(3)] == [{"boxes_not_rescaled"}, set(), set()]
-    assert not warning_codes(build(), 0)

@@ -97,9 +97,9 @@ def test_turns_marked_as_not_trained_and_the_last_turn_only(build, processor):
         return "".join(trained_texts(processor().tokenizer, dataset.sample(number)["labels"])).split("<|im_end|>")[:-1]
 
     dataset = build(rows)
-    assert [trained(dataset, number) for number in range(4)] == [["one", "three"]] * 3 + [["one", "two", "three"]]
-    assert warning_codes(dataset, 3) == {"weight_rounded"}
-    assert trained(build(None, prompt__train_on="last"), 3) == ["three"]
+    assert [trained(dataset, number) for number in range(3)] == [["one", "three"]] * 3
+    assert reasons(dataset) == {4: "unused_field"}
+    assert trained(build(None, prompt__train_on="last"), 2) == ["three"]
 
 
 def tool_rows():

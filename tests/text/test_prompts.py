@@ -163,7 +163,7 @@ def test_saved_frames_in_uint8_shrink_to_the_budget(name, build, tmp_path):
     assert [number_in(frame) for frame in video.data] == video.frame_indices
 
 
-def test_a_template_keeps_the_order_of_media_and_warns_of_a_missing_field(build, tmp_path):
+def test_a_template_keeps_the_order_of_media_and_rejects_a_missing_field(build, tmp_path):
     for name, width in (("inline", 512), ("listed", 768)):
         scene(width, 256).save(tmp_path / f"{name}.png")
     parts = [{"type": "image", "path": "inline.png"}, {"type": "image"}, {"type": "text", "text": "Which?"}]
@@ -171,4 +171,4 @@ def test_a_template_keeps_the_order_of_media_and_warns_of_a_missing_field(build,
     template = "{{ content }}{{ hint }}{{ '!' if loud }}{{ more | default('') }}"
     dataset = build([row | {"hint": "Look."}, row], task="prompt", prompt__template=template)
     assert [item.data.shape[2] for item in dataset.media(0)] == [512, 768]
-    assert [warning_codes(dataset, n) - {"no_ground_truth"} for n in range(2)] == [set(), {"template_field_missing"}]
+    assert reasons(dataset) == {2: "template_error"}
