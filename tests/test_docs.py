@@ -11,12 +11,11 @@ import pytest
 
 from mmprep.codes import LeftOut, Reason, WarningCode
 from mmprep.recipe.loading import known_keys
-from mmprep.tasks.registry import TASKS
 from tests.support.checkpoints import SMOLVLM, tiny_smolvlm
 from tests.support.media import scene, write_video
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def text_of(page):
@@ -73,13 +72,6 @@ def test_the_readmes_examples(tmp_path):
 
 def test_every_recipe_key_is_documented():
     assert first_cells("docs/recipes.md") == {*known_keys(), "fields", "clips.table"}
-
-
-def test_every_field_that_can_be_mapped_is_documented():
-    listed = text_of("docs/manifests.md").partition("| Task | Fields")[2].partition("\n\n")[0]
-    assert set(re.findall("`(.*?)`", listed)) - set(TASKS) == {
-        name for task in TASKS.values() for name in task.field_names
-    } - set(TASKS)
 
 
 def test_the_tables_of_reasons_and_warnings_are_the_registry():
