@@ -11,7 +11,7 @@ from mmprep.manifest import conversation
 from mmprep.manifest.cells import folded
 from mmprep.manifest.dialects import clips, speech
 from mmprep.manifest.media_fields import OTHER_TOOLS_KEYS
-from mmprep.manifest.media_values import kind_by_suffix
+from mmprep.media.suffixes import kind_by_suffix
 
 Line = tuple[int, str]  # its number, from 1, and its text with its line break
 

@@ -18,7 +18,7 @@ from mmprep.inputs.records import BrokenRecord, Record, TextRecord
 from mmprep.inputs.sidecar_pairs import Pair, rows_among
 from mmprep.inputs.subtitles import subtitled_record
 from mmprep.inputs.text_rows import decoded
-from mmprep.manifest.media_values import kind_by_suffix
+from mmprep.media.suffixes import kind_by_suffix
 
 _REQUESTS_AT_ONCE = 16
 

@@ -10,7 +10,7 @@ from statistics import mean
 
 from mmprep.errors import UsageError
 from mmprep.manifest.languages import codes_of
-from mmprep.manifest.media_values import kind_by_suffix
+from mmprep.media.suffixes import kind_by_suffix
 
 Column = list[str]
 

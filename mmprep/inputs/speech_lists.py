@@ -23,8 +23,8 @@ from mmprep.inputs.readings import TextUse, UndecidedRecord
 from mmprep.inputs.records import Record
 from mmprep.inputs.speech_columns import Columns, columns_of
 from mmprep.inputs.text_rows import TextRows, broken_record, filled_lines, row_record
-from mmprep.manifest.media_values import kind_by_suffix
 from mmprep.manifest.settings import ParseSettings
+from mmprep.media.suffixes import kind_by_suffix
 
 _AUDIO_FOLDERS = ("wavs", "wav", "audio", "audios", "clips", "flac", "mp3")
 _LINES_TO_RECOGNISE, _LINES_TO_JUDGE_COLUMNS = 5, 1000

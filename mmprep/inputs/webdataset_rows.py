@@ -11,8 +11,8 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.locations import path_text
 from mmprep.manifest.media_entries import KINDS
-from mmprep.manifest.media_values import kind_by_suffix
 from mmprep.manifest.values import MAX_NESTING, is_too_deep
+from mmprep.media.suffixes import kind_by_suffix
 from mmprep.media.types import ArchiveEntry, Kind
 
 _TEXT_SUFFIXES = (b"json", b"txt", b"text", b"caption", b"transcript", b"cls")

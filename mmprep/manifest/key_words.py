@@ -15,7 +15,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_]+")
 # People join two of these with nothing between them, as in "starttime" and "lossmask".
 _JOINABLE = words(
     "start end begin stop time times stamp stamps span range frame frames rate loss mask weight sample "
-    "system prompt ground truth image video audio id ids name is correct"
+    "real system prompt ground truth image video audio id ids name is correct"
 )
 _JOINED_ALWAYS = words("timestamp timestamps")
 

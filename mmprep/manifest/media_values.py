@@ -6,14 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from mmprep.manifest.key_words import Words, is_named, key_words, words
+from mmprep.media.suffixes import kind_by_suffix
 from mmprep.media.types import Kind
 
-_SUFFIXES: dict[Kind, str] = {
-    "image": "jpg jpeg jfif png webp gif bmp tif tiff avif heic heif jp2 ppm pgm",
-    "video": "mp4 m4v mov mkv webm avi mpg mpeg flv wmv 3gp mts m2ts ogv",
-    "audio": "wav flac mp3 ogg oga opus m4a aac aif aiff wma sph amr",
-}
-_KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _SIGNATURES: dict[Kind, re.Pattern[bytes]] = {
     "image": re.compile(
         rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0|....ftyp(avif|hei|mif1)", re.DOTALL
@@ -25,6 +20,11 @@ _DATA_URI = re.compile(r"data:(image|video|audio)/")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{64}")
 _LONGEST_PATH = 4096
 _SHORTEST_INLINE = 24
+_MOST_WORDS_OF_A_NAME = 8
+_NOTE_WORDS = words(
+    "note notes comment comments remark description desc text caption summary explanation message info log "
+    "question query prompt instruction input answer output response content value"
+)
 _PROSE_WORDS = words("a an and are as called for from in is it named of on or see that the this to was with")
 
 # These are words within a key or a tag, such as "img" and "path" in "imgPath".
@@ -39,13 +39,6 @@ _FILE_WORDS = words("path paths file files filename filepath dir folder")
 def kind_in_key(key: str) -> Kind | None:
     """Return the kind of media that a key's name speaks of, if any."""
     return next((kind for kind, own in _KIND_WORDS.items() if not key_words(key).isdisjoint(own)), None)
-
-
-def kind_by_suffix(name: str) -> Kind | None:
-    """Return the kind of media that a path or a URL ends like."""
-    name = re.split("[?#]", name, maxsplit=1)[0] if "://" in name else name
-    stem, _, suffix = name.rstrip().rpartition(".")
-    return _KIND_OF_SUFFIX.get(suffix.lower()) if stem else None
 
 
 def kind_of_inline(data: bytes | str) -> Kind | None:
@@ -86,7 +79,7 @@ def _kind_of(key: str, value: str | bytes) -> Kind | None:
         return None
     if kind := kind_by_suffix(value):
         is_surely_a_name = names_a_file or is_named(key_words(key), by=_KIND_WORDS[kind])
-        return kind if is_surely_a_name or not _is_prose(value) else None
+        return kind if is_surely_a_name or not _is_prose(key, value) else None
     # A key such as "image_dir" names media even with no suffix, unless the suffix is that of something else.
     has_suffix = re.search(r"\.[A-Za-z]\w{1,4}$", value)
     return kind_in_key(key) if names_a_file and value.strip() and not has_suffix else None
@@ -97,9 +90,11 @@ def _names_a_file(key: str) -> bool:
     return not key_words(key).isdisjoint(_FILE_WORDS)
 
 
-def _is_prose(text: str) -> bool:
+def _is_prose(key: str, text: str) -> bool:
     """Tell a sentence that ends in a file's name from a path that has spaces in it."""
     pieces = text.split()
     if len(pieces) == 1 or "/" in pieces[0] or "\\" in pieces[0]:
         return False
+    if len(pieces) <= _MOST_WORDS_OF_A_NAME and key_words(key).isdisjoint(_NOTE_WORDS):
+        return False  # as "rain on the roof.wav"
     return len(pieces) > 4 or pieces[-2].endswith(":") or not _PROSE_WORDS.isdisjoint(word.lower() for word in pieces)

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from typing import IO
 from urllib.parse import unquote
 
@@ -27,6 +28,7 @@ from mmprep.media.copies import bytes_of, is_copied, with_copy
 from mmprep.media.frame_folders import frame_folder, frames_of
 from mmprep.media.members import read_member
 from mmprep.media.stamps import stamped, stamped_as, stamped_entry
+from mmprep.media.suffixes import endings_for, kind_by_suffix
 from mmprep.media.types import Archive, ArchiveEntry, Copy, Download, MediaFile, MediaSource, SourceKind, Storage
 
 _DIGEST = re.compile("[0-9a-f]{32}")
@@ -58,6 +60,8 @@ def locate(source: MediaSource, search: Search) -> list[MediaFile]:
     for place in places:
         with suppress(FileNotFoundError, NotADirectoryError):
             return _found(source, place, search)
+    if kind_by_suffix(source.path) is None and (found := _with_a_suffix(source, places, search)):
+        return found
     is_relative = locations.is_local(source.path) and not os.path.isabs(source.path)
     setting = "the source's media_root" if source.roots else "--media-root"
     fix = f"Fix the path, or name its folder with {setting}" if is_relative else "Fix the path"
@@ -65,6 +69,21 @@ def locate(source: MediaSource, search: Search) -> list[MediaFile]:
         if places[0].startswith(f"{location}/"):
             fix += _hint_about(archive)
     raise RowError(Reason.MEDIA_MISSING, f"no such file. Tried {', '.join(map(locations.redacted, places))}. {fix}.")
+
+
+def _with_a_suffix(source: MediaSource, places: list[str], search: Search) -> list[MediaFile]:
+    """Rows often name a file by its id alone. A bucket is not searched, since each guess would cost a request."""
+    for endings, place in product(endings_for(source.kind), filter(locations.is_local, places)):
+        found = []
+        for ending in endings:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                found.append(_found(source, place + ending, search))
+        names = list({files[0].location.lower(): files[0].name for files in found}.values())
+        if len(names) > 1:
+            raise RowError(Reason.MEDIA_AMBIGUOUS, f"it may be {' or '.join(names)}. Write its suffix.")
+        if found:
+            return found[0]
+    return []
 
 
 def first_object(source: MediaSource, search: Search) -> str | None:

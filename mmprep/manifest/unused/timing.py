@@ -4,12 +4,13 @@ import math
 import re
 from itertools import pairwise
 
-from mmprep.manifest.key_words import key_words, words
-from mmprep.manifest.media_values import kind_by_suffix, kind_in_key
+from mmprep.manifest.key_words import Words, key_words, words
+from mmprep.manifest.media_values import kind_in_key
 from mmprep.manifest.parsed import Conversation, MediaRef, Transcript
 from mmprep.manifest.row import Inference, Leftover
 from mmprep.manifest.times import TimeRange, as_pair_of_times, as_seconds, is_plain_time, ranges_in, time_role
 from mmprep.manifest.unused.base import Key, Reading, Rule, doubt, inferred
+from mmprep.media.suffixes import kind_by_suffix
 
 _OF_THE_SOURCE = words("source src orig original raw parent native youtube yt total full")
 # With one of these in its path, a start or an end is not one within the file, or is what the model is asked for.
@@ -18,6 +19,7 @@ _NO_PART = _OF_THE_SOURCE | words(
     "answer answers gt truth label target solution reward relevant evidence clue reference score text"
 )
 _COUNTED_OTHERWISE = words("frame frames sample samples")
+_OF_ASKING = words("real question query ask current")
 _SAMPLING = words("sample sampled sampling processed extract extracted extraction frames saved")
 _NUMBER = re.compile(r"\d+(?::\d\d){0,2}(?:\.\d+)?")
 _ABOUT_TIME = re.compile(
@@ -104,11 +106,16 @@ def _may_be_the_answer(reading: Reading) -> bool:
 
 def _refuse_moment(keys: list[Leftover], reading: Reading) -> None:
     """A single time within a video may be where its question is asked, so that what follows must not be seen."""
-    moments = [key for key in keys if "timestamp" in key_words(key.key) and time_role(key.key) == "range"]
+    moments = [key for key in keys if _names_a_moment(key_words(key.key)) and time_role(key.key) == "range"]
     stated = _times_in(reading.question + "\n" + reading.answer) if moments else []
     unstated = [key for key in moments if as_seconds(key.value, key.key) not in (None, 0, *stated)]
     if unstated and "video" in reading.kinds and reading.conversation:
-        raise doubt(unstated, "may give a time up to which the video counts", "Map it with fields.video_end")
+        settings = {"fields.video_end": unstated[0].path} if key_words(unstated[0].key) & _OF_ASKING else None
+        raise doubt(unstated, "may give a time up to which the video counts", "Map it with fields.video_end", settings)
+
+
+def _names_a_moment(name: Words) -> bool:
+    return "timestamp" in name or ("time" in name and not name.isdisjoint(_OF_ASKING))
 
 
 def _names_a_rate(key: Key) -> bool:
