@@ -15,6 +15,7 @@ INPUTS: Registry[Input] = Registry(
         "speech_list": "mmprep.inputs.speech_lists:SPEECH_LISTS",
         "documents": "mmprep.inputs.documents:DOCUMENTS",
         "csv": "mmprep.inputs.csv_file:CSV",
+        "json_object": "mmprep.inputs.json_object:JSON_OBJECT",
         "json": "mmprep.inputs.json_array:JSON",
         "jsonl": "mmprep.inputs.jsonl:JSONL",  # It recognises everything, so it stays last.
     },
