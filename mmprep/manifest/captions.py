@@ -9,6 +9,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.manifest.cells import folded
 from mmprep.manifest.row import Row
+from mmprep.manifest.tags import OUR_TAG, Tag, names_media, other_placeholders, tags_in, with_tags_replaced
 from mmprep.manifest.values import as_text, bad_field
 
 CAPTION_KEYS = ("caption", "text", "txt")
@@ -23,7 +24,6 @@ _BESIDE_A_PROMPT = (
     *("messages", "conversations", "instruction", "query", "completion", "response"),
     *("answer", "ground_truth", "solution", "reward_model"),
 )
-_MEDIA_TAG = re.compile(r"<(image|video|audio)[ _-]?\d*>")
 _ASKING = re.compile(
     r"[?？؟]|^\W*(what|which|who|whose|why|how|(is|are|was|were|does|do|did|can|could) (the|this|there|it|you|these)"
     r"|please|describe|explain|summari[sz]e|tell|list|identify|count|answer|write|give|provide|find|locate|select"
@@ -86,7 +86,20 @@ def is_request(text: str) -> bool:
 
 
 def has_media_tag(text: str) -> bool:
-    return _MEDIA_TAG.search(text) is not None
+    return bool(_media_tags(text))
+
+
+def without_media_tags(caption: str) -> str:
+    """Return a caption without the tags that mark the place of its media, which the task decides."""
+    tags = _media_tags(caption)
+    return with_tags_replaced(caption, tags, lambda _: "").strip() if tags else caption
+
+
+def _media_tags(text: str) -> list[Tag]:
+    if "<" not in text:
+        return []
+    ours = [Tag(*found.span(), found[0]) for found in tags_in(text, OUR_TAG)]
+    return sorted(ours + [tag for tag in other_placeholders(text) if tag.text[0] == "<" and names_media(tag.text)])
 
 
 def caption_text(value: Any, key: str) -> str:

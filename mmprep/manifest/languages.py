@@ -18,8 +18,8 @@ def standard_tag(written: str) -> str | None:
     if len(text) > _LONGEST or not text.isprintable():
         return None
     if text.isascii() and tag_is_valid(text):
-        tag = Language.get(text)
-        return str(tag.prefer_macrolanguage()) if tag.language else None
+        language = Language.get(text)
+        return str(language.prefer_macrolanguage()) if language.language else None
     if len(text) == 2 and text.isascii():  # People write "jp" and "cn", which are countries.
         return LIKELY_SUBTAGS.get(f"und-{text.upper()}", "").partition("-")[0] or None
     first, *others = [word for word in _BETWEEN_WORDS.split(text) if word] or [""]

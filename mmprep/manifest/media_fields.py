@@ -25,9 +25,22 @@ _OTHER_KEYS: dict[Kind, tuple[str, ...]] = {
     "audio": _spellings("audio", "wav"),
 }
 _KEYS_OF_ANY_KIND = ("file_name", "file_names", "filename", "file", "file_path", "filepath", "path", "media_path")
+# These are media only where their value is a file's name.
+_KEYS_OF_A_NAME = (
+    "img",
+    "wav",
+    *(f"{noun}{ending}" for noun in ("image", "img", "video", "audio") for ending in ("_id", "_name", "name")),
+)
 _NUMBERED_KEY = re.compile(r"image_?(\d{1,3})")  # as in MMMU
 OTHER_TOOLS_KEYS = frozenset(
-    (*(key for keys in _OTHER_KEYS.values() for key in keys), *_KEYS_OF_ANY_KIND, "image1", "image_1", "image_0")
+    (
+        *(key for keys in _OTHER_KEYS.values() for key in keys),
+        *_KEYS_OF_ANY_KIND,
+        *_KEYS_OF_A_NAME,
+        "image1",
+        "image_1",
+        "image_0",
+    )
 )
 _OUR_KEYS = frozenset(key for kind in KINDS for key in (kind, f"{kind}s"))
 
@@ -65,7 +78,7 @@ def other_key_for(row: Row, kind: Kind) -> str | None:
     """Return the key, of those that other tools use, under which the row has this kind of media."""
     if not row.has_any(OTHER_TOOLS_KEYS):
         return None
-    for key in (*_OTHER_KEYS[kind], *_KEYS_OF_ANY_KIND):
+    for key in (*_OTHER_KEYS[kind], *_KEYS_OF_ANY_KIND, *_KEYS_OF_A_NAME):
         value = row.peek(key)
         if value and not row.is_plain(key) and (key in _OTHER_KEYS[kind] or _kinds_named(row, key, value) == {kind}):
             return key

@@ -7,7 +7,7 @@ from typing import Any
 from mmprep.codes import Reason
 from mmprep.deciding import merged
 from mmprep.errors import RowError
-from mmprep.manifest.captions import CAPTION_KEYS
+from mmprep.manifest.captions import CAPTION_KEYS, has_media_tag
 from mmprep.manifest.key_words import key_words, words
 from mmprep.manifest.media_entries import KINDS
 from mmprep.manifest.media_values import kind_in_key, media_in
@@ -23,11 +23,11 @@ _MOST_TRIES = 40
 _MOST_KEYS = 50
 _QUESTION_WORDS = words("q question questions query prompt input instruction problem user human request ask")
 _ANSWER_WORDS = words("a ans answer output response completion target reply assistant gpt label gt caption")
-_TRANSCRIPT_WORDS = words("text txt transcript transcription sentence normalized words answer label caption")
-_CAPTION_WORDS = words("caption captions cap description desc text txt summary alt title sentence label name")
+_TRANSCRIPT_WORDS = words("text txt transcript transcription sentence normalized words answer label caption target tgt")
+_CAPTION_WORDS = words("caption captions cap description desc text txt summary alt title sentence narration label name")
 _DOCUMENT_WORDS = words("text content body document article story code passage")
 _ID_WORDS = words("id videoid vid")
-_NEVER_WORDS = words("id type rejected wrong negative bad incorrect lang language path url")
+_NEVER_WORDS = words("id timestamp type rejected wrong negative bad incorrect lang language path url")
 
 
 def settings_that_build(
@@ -72,7 +72,7 @@ def _steps(values: dict[str, Any], error: RowError, names: Collection[str], so_f
     elif error.reason == Reason.NO_CAPTION:
         yield from ({"caption": key} for key in _text_keys(free, _CAPTION_WORDS))
     if error.reason == Reason.UNKNOWN_SHAPE:
-        asking = [key for key, value in free.items() if isinstance(value, str) and value.rstrip().endswith(("?", "？"))]
+        asking = [key for key, value in free.items() if isinstance(value, str) and _asks(value)]
         yield from (
             {"question": key} for key in [*_text_keys(free, _QUESTION_WORDS), *filter(_may_be_text, asking)][:2]
         )
@@ -83,6 +83,9 @@ def _steps(values: dict[str, Any], error: RowError, names: Collection[str], so_f
         yield from ({"video": key} for key in _keys_with("video", free)[:1] if "videos" not in names)
         if not any(media_in(key, value) for key, value in values.items()):
             yield from _by_id(values, names, so_far)
+        texts = [key for key, value in values.items() if _is_text(key, value) and key not in so_far.values()]
+        if len(texts) == 2:
+            yield {"question": texts[0], "answer": texts[1]}
         if "caption" in so_far or not values.keys().isdisjoint(CAPTION_KEYS):
             yield _media_mapping(values, {kind: keys for kind in KINDS if (keys := _keys_with(kind, free))})
 
@@ -96,16 +99,22 @@ def _by_id(values: dict[str, Any], names: Collection[str], so_far: _Mapping) -> 
             yield {field: key}
 
 
+def _asks(text: str) -> bool:
+    return text.rstrip().endswith(("?", "？")) or has_media_tag(text)
+
+
 def _may_be_text(key: str) -> bool:
     return key_words(key).isdisjoint(_NEVER_WORDS) and key != "chosen"
 
 
 def _text_keys(free: dict[str, Any], vocabulary: frozenset[str]) -> list[str]:
     """Return the first few keys that have one of these words in their name, and text that is no path as their value."""
-    named = (key for key in free if not key_words(key).isdisjoint(vocabulary) and _may_be_text(key))
-    return [key for key in named if isinstance(free[key], str) and free[key].strip() and not media_in(key, free[key])][
-        :2
-    ]
+    keys = [key for key, value in free.items() if key_words(key) & vocabulary and _is_text(key, value)]
+    return sorted(keys, key=lambda key: len(key_words(key) - vocabulary))[:2]  # "target" before "emotion_target"
+
+
+def _is_text(key: str, value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and _may_be_text(key) and not media_in(key, value)
 
 
 def _keys_with(kind: Kind, free: dict[str, Any]) -> list[str]:

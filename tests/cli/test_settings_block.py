@@ -14,7 +14,7 @@ def test_the_block_pastes_into_a_recipe_and_builds_every_row(build, processor, t
         {"Q": "What?", "A": "Green.", "pic": "a.png"},
         chat("2+2?", "5", "Sure?", "4", keep=[0, 0, 0, 1]),
         chat("Heavy?", "No.", sample_weight=2, kept="as data"),
-        chat("Which?", "This.", image_id=7),
+        chat("Which?", "This.", name="a.png"),
         {"text": "A document, which only another task would read."},
     ]
     write_rows(build.manifest, rows)

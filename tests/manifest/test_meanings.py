@@ -118,7 +118,10 @@ ONE_READING = [
     ({"dialog": chat(*FOUR)["messages"]}, chat(*FOUR)),
     ({"conversation": [{"human": "2+2?", "assistant": "5"}, {"human": "Sure?", "assistant": "4"}]}, chat(*FOUR)),
     ({"messages": [{"system": "Hi", "prompt": "a", "response": [["b"]]}]}, chat("a", "b", system="Hi")),
+    ({"img": "a.png", "prompt": "<image>What?", "label": "Green."}, ONE_IMAGE),
     # Placeholders
+    *((asking("<image>What?", **{key: "a.png"}), ONE_IMAGE) for key in ("imgname", "image_id")),
+    ({"image": "a.png", "caption": "<__dj__image> A fox."}, {"image": "a.png", "caption": "A fox."}),
     (asking(image("a.png"), image("b.png"), "Before: <IMG_CONTEXT> After: <IMG_CONTEXT>"), TAGGED),
     (asking(image("a.png"), image("b.png"), "Before: <image> After: <image>"), TAGGED),
     *(
@@ -172,6 +175,7 @@ def test_a_row_with_one_reading_gets_it(row, standard):
         ({"prompt": "2+2?", "answer_a": "5", "answer_b": "4", "winner": "model_b"}, "preference", PAIR),
         ({"prompt": "2+2?", "ref_A": "5", "ref_B": "4", "score_A": 1, "score_B": 9, "labels": 0}, "preference", PAIR),
         ({"prompt": "2+2?", "responses": ["5", "4"], "scores": [0.1, 0.9]}, "preference", PAIR),
+        ({"prompt": "2+2?", "selected": "4", "rejected": "5"}, "preference", PAIR),
         ({"input": "2+2?", "good_answer": "4", "bad_answer": "5"}, "preference", PAIR),
         ({"question": "What?", "meta": {"gt": "Green."}}, "prompt", Q),
         (
@@ -181,6 +185,9 @@ def test_a_row_with_one_reading_gets_it(row, standard):
         ),
         (SPEECH | {"lang": "de", "span": [1, 2]}, "asr", SPEECH | {"lang": "de", "start": 1, "end": 2}),
         (CLIP | {"start_time": 2, "end_time": 4}, "clips", CLIP | {"video_start": 2, "video_end": 4}),
+        ({"video": "v.mp4", "text": "<__dj__video> Bars"}, "clips", {"video": "v.mp4", "caption": "Bars"}),
+        (CLIP | {"start_frame": 2, "stop_frame": 9}, "clips", CLIP | {"start_frame": 2, "end_frame": 9}),
+        ({"wav_filename": "a.wav", "transcript": "Hi"}, "asr", {"audio_filepath": "a.wav", "text": "Hi"}),
     ],
 )
 def test_a_row_of_another_task_with_one_reading_gets_it(row, task, standard):
@@ -200,7 +207,7 @@ TWO_READINGS = [
     (Q | {"hint": "Look down."}, "sft", {}, chat("What?\nLook down.", "Green.")),
     (Q | {"reasoning": THOUGHT}, "sft", {}, Q),
     (Q | {"enable_thinking": False}, "sft", {}, Q),
-    (Q | {"sample_weight": 0.5, "image_id": 3}, "sft", {}, Q),
+    (Q | {"sample_weight": 0.5}, "sft", {}, Q),
     ({"question": "What?", "label": "Green.", "target": "g"}, "prompt", {}, Q),
     (VIDEO | {"event_start": 2, "event_end": 4}, "sft", {}, VIDEO),
     (FRAMES | {"fps": 30}, "sft", {}, FRAMES),
@@ -211,6 +218,14 @@ TWO_READINGS = [
     ({"image": "a.png", "text": "Who is it?"}, "prompt", {}, {"image": "a.png", "question": "Who is it?"}),
     ({"Q": "<image>What?", "A": "Green.", "pic": "a.png", "loss_weight": 3}, "sft", {}, ONE_IMAGE),
     ({"id": "v1", "label": "Bars"}, "clips", {}, {"video": "v1", "caption": "Bars"}),
+    ({"source": "a.wav", "target": "Hi"}, "asr", {}, {"audio_filepath": "a.wav", "text": "Hi"}),
+    ({"content": "What?", "summary": "Green."}, "sft", {}, Q),
+    ({"question_id": 1, "image": "a.png", "text": "<image>What?", "gpt4_answer": "Green."}, "sft", {}, ONE_IMAGE),
+    (Q | {"name": "rain on the roof.wav"}, "sft", {}, Q | {"audio": "rain on the roof.wav"}),
+    (Q | {"video_id": "v_1"}, "sft", {}, Q | {"video": "v_1"}),
+    (VIDEO | {"realtime": 4}, "sft", {}, VIDEO | {"video_end": 4}),
+    (Q | {"Body": "It is grass."}, "sft", {}, chat("What?\nIt is grass.", "Green.")),
+    ({"emo_target": "sad", "target": "Hi", "wav": "a.wav"}, "asr", {}, {"audio_filepath": "a.wav", "text": "Hi"}),
     ({"body": "Long ago."}, "pretrain", {}, {"text": "Long ago."}),
 ]
 
@@ -238,6 +253,7 @@ def test_the_settings_of_a_reject_give_the_right_sample(row, task, given, standa
             for text in ("<image>\nWhat?", "What is in <image>?", "See <image 1>.", "<|AUDIO|>Who?", "Who?\n<video>")
         ),
         (chat("<image><video>What?", "b", image="a.png"), "sft", "placeholder_mismatch"),
+        ({"image": "a.png", "caption": "The cat is in the fridge.", "label": 0}, "sft", "unused_field"),
         ({"text": "Look: <image>"}, "pretrain", "placeholder_mismatch"),
     ],
 )

@@ -14,7 +14,7 @@ from mmprep.manifest.settings import ParseSettings
 from mmprep.manifest.turns import DraftTurn, turn_of
 from mmprep.media.types import Kind
 
-_KEYS = (*captions.CAPTION_KEYS, "sentence", "transcription")
+_KEYS = (*captions.CAPTION_KEYS, "sentence", "transcription", "transcript")
 _ANY_KEY = frozenset((*_KEYS, captions.PROMPT_KEY))
 # The text of audio may be its transcript or its description, and the question suits both.
 _DEFAULT_QUESTIONS: dict[tuple[Kind, ...], str] = {
@@ -45,6 +45,7 @@ def read(row: Row, settings: ParseSettings, *, is_prompt: bool) -> Captioned | N
         captions.refuse_prompt_as_caption(caption, is_of_video=kinds == ("video",))
         assumed.append('"prompt" has no answer, and is trained on as the caption of the video')
     _refuse_question(row, key, caption, kinds, is_prompt=is_prompt)
+    caption = captions.without_media_tags(caption)
     if questions := settings.caption_questions:
         # The draw leaves the media out, since each container names it in another way.
         question = questions[int(unit_interval(settings.caption_seed, caption) * len(questions))]

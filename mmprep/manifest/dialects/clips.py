@@ -18,6 +18,7 @@ from mmprep.manifest.values import as_json, as_number, as_text, bad_field
 SHAPES = (("video", "caption", "chunk_index", "start_frame", "end_frame"),)
 FIELD_NAMES = (*SHAPES[0], "video_start", "video_end", "sample_fps")
 _WINDOW_KEYS = ("start_frame", "end_frame")
+_START_KEYS, _END_KEYS = ("start_frame", "begin_frame", "frame_start"), ("end_frame", "stop_frame", "frame_end")
 WINDOW_FIELDS = ("t2w_windows", "i2w_windows_later_frames", *_WINDOW_KEYS)  # which only clips can apply
 
 
@@ -40,7 +41,7 @@ def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
     if listed:
         windows = _windows(listed, row, settings, caption)
     elif caption is not None:
-        start, end = (as_number(row.read(key), key, whole=True) for key in _WINDOW_KEYS)
+        start, end = (as_number(row.read(*keys), keys[0], whole=True) for keys in (_START_KEYS, _END_KEYS))
         windows = [Window(start or 0, end, as_text(caption, settings.caption_key))]
     else:
         raise RowError(
@@ -48,6 +49,7 @@ def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
             f'the row has neither "{settings.windows_key}" nor "{settings.caption_key}". '
             "Add one, or name your field with clips.windows_key or clips.caption_key.",
         )
+    windows = [replace(each, caption=each.caption and captions.without_media_tags(each.caption)) for each in windows]
     has_range = bool(ref.options.start_seconds) or ref.options.end_seconds is not None
     if has_range and [(window.start, window.end) for window in windows] != [(0, None)]:
         raise RowError(Reason.BAD_FIELD, "the row gives both a time range and frame numbers. Keep one.")

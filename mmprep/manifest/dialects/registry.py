@@ -23,5 +23,13 @@ def read_turns(row: Row) -> tuple[list[DraftTurn], Any, bool]:
     if row.peek("video") is not None and row.peek("caption", *clips.WINDOW_FIELDS) is not None:
         raise RowError(Reason.UNKNOWN_SHAPE, 'it is a captioned video, which needs task = "clips". Use --recipe clips.')
     if isinstance(row.peek("text"), str) and len(row.values) == 1 + ("id" in row.values):
+        if _is_a_table(row.peek("text")):
+            fix = "Give it a first line that names its columns, and the suffix .tsv or .csv"
+            raise RowError(Reason.UNKNOWN_SHAPE, f"it seems to be a table with no header. {fix}.")
         raise RowError(Reason.UNKNOWN_SHAPE, f"it is plain text. {DOCUMENT_FIX}", {"task": "pretrain"})
     raise unknown_shape(row, [shape for dialect in DIALECTS for shape in dialect.SHAPES])
+
+
+def _is_a_table(text: str) -> bool:
+    lines = text[:10_000].strip().splitlines()[:5]
+    return len(lines) > 1 and any(all(delimiter in line for line in lines) for delimiter in "\t|")

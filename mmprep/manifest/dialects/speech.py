@@ -22,6 +22,7 @@ FIELD_NAMES = (*SHAPES[0], "start", "end", "channel", "target_lang")
 _START_KEYS = ("start", "start_time", "begin_time", "begin", "start_seconds", "audio_start")
 _END_KEYS = ("end", "end_time", "stop", "end_seconds", "audio_end")
 OTHER_KEYS = (  # that are read too, and that a recipe need not map
+    "transcript",
     *("sentence", "transcription", "translation", "locale", "lang", "source_lang", "task", "channel_selector"),
     *("language_code", "lang_code", "src_lang", "source_language", "tgt_lang", "target_language", "taskname"),
     *_START_KEYS,
@@ -38,7 +39,7 @@ def read(row: Row, settings: ParseSettings) -> ParsedRow[Transcript]:
     language, target = read_languages(row, default=settings.language, is_translation=says_so)
     translates = _translates(language or settings.language, target, says_so=says_so)
     text = row.read("translation") if translates else None
-    text = row.take("text", "sentence", "transcription") if text is None else text
+    text = row.take("text", "sentence", "transcription", "transcript") if text is None else text
     text = row.take("caption", "txt") if text is None else text
     if text is None:
         raise RowError(Reason.NOTHING_TO_TRAIN, 'the row has no "text". Add its transcript.')

@@ -30,7 +30,7 @@ def unknown_shape(row: Row, shapes: list[tuple[str, ...]]) -> RowError:
         return sum(max(own, default=0) ** 3 for own in ratios)
 
     nearest = list(max(shapes, key=likeness))
-    fix = "Rename its fields."
+    fix = "Rename its fields, or reshape it with --transform."
     has_media = any(media_in(key, value) for key, value in values.items())
     if has_media and values.keys().isdisjoint(CAPTION_KEYS):
         fix = 'Rename its fields; or if its caption is empty or missing, add one as "text".'

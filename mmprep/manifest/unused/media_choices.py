@@ -3,8 +3,9 @@
 from mmprep.codes import Reason
 from mmprep.manifest.key_words import is_named, words
 from mmprep.manifest.media_entries import channel_of
+from mmprep.manifest.media_values import kind_in_key
 from mmprep.manifest.row import Inference, Leftover
-from mmprep.manifest.unused.base import Key, Reading, Rule, doubt, inferred, paths_of, refusal
+from mmprep.manifest.unused.base import Key, Reading, Rule, doubt, inferred, refusal
 from mmprep.manifest.values import as_flag
 
 _MEDIA = words("image images img video videos vid audio frame frames media")
@@ -14,9 +15,12 @@ _OTHER_TOOLS_SETTINGS = words("resized crop rotate rotation flip")
 
 
 def _judge_ids(keys: list[Leftover], reading: Reading) -> None:
+    """An id in a row with no media is most often the name of its file. A number may need a prefix or zeros."""
     if reading.conversation and not reading.kinds and (keys := [key for key in keys if key.value not in ("", [])]):
         fix = 'List its file under "images", "videos" or "audios"'
-        settings = {"rows.plain_fields": paths_of(keys)}
+        kind = kind_in_key(keys[0].key)
+        is_a_name = kind is not None and isinstance(keys[0].value, str)
+        settings = {f"fields.{kind}s": keys[0].path} if is_a_name else {}
         raise refusal(Reason.UNUSED_MEDIA, keys, "may name media, and the sample has none", fix, settings)
 
 

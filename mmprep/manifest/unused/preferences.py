@@ -11,7 +11,7 @@ from mmprep.manifest.row import Inference, Leftover, Row
 from mmprep.manifest.unused.base import Key, Reading, Rule, inferred, quoted, refusal
 from mmprep.manifest.values import as_flag
 
-_CHOSEN = words("chosen preferred accepted winning winner win better good positive pos")
+_CHOSEN = words("chosen selected preferred accepted winning winner win better good positive pos")
 _REJECTED = words("rejected reject dispreferred unpreferred non losing loser lose worse bad negative neg")
 _ANSWERS = words(
     "response responses answer answers output outputs completion completions reply replies generation generations "

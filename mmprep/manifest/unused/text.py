@@ -15,7 +15,7 @@ from mmprep.manifest.values import as_flag, as_list
 
 _SCHEMA_KEYS = words("parameters input_schema inputSchema required_parameters")
 _CONTEXT = words("context contexts passage passages input article paragraph instruction question")
-_MAY_BE_CONTEXT = words("hint hints subtitle subtitles documents table")
+_MAY_BE_CONTEXT = words("hint hints subtitle subtitles document documents table body story premise scenario stem")
 _SYSTEM = words("system sys")
 _OF_TEXT = words("text content message msg prompt instruction")
 _REASONING = words("reasoning cot thinking thought thoughts think")
@@ -142,6 +142,7 @@ def _judge_answer(keys: list[Leftover], reading: Reading) -> Inference | None:
     keys = [key for key in keys if key.value not in ("", []) and not media_in(key.key, key.value)]
     if reading.is_trained:
         texts = [key for key in keys if key.level == "row" and names_an_answer(key_words(key.key))]
+        texts = texts or [key for key in keys if key.path == "label" and isinstance(key.value, str)]
         is_sure = reading.parsed is None and len(texts) == 1 and not isinstance(texts[0].value, list | dict)
         return inferred(texts, "the answer", answer=texts[0].value) if is_sure else None
     if reading.parsed is None or not keys:

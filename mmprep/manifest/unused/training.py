@@ -78,6 +78,8 @@ def _judge_marks(keys: list[Leftover], reading: Reading) -> None:
                 raise doubt([key], "may mark a turn as not to be trained on", 'Write "train": false')
             says = "marks the answer as a bad one, or as not to be trained on"
             raise refusal(Reason.MARKED_UNTRAINED, [key], says, "Leave such rows out", {})
+        if is_class and key.value == 0 and reading.row.peek("caption") is not None:
+            raise doubt([key], "is 0, which may say that the caption is false", "Leave such rows out")
         is_of_a_thing = own <= {"weight", "weights"} and not is_in_turn  # as a person's is
         is_a_weight = is_in_turn or not own.isdisjoint(("weight", "weights", "scale"))  # A row's "loss" is a measure.
         if sense and is_a_weight and not is_of_a_thing:
