@@ -31,7 +31,8 @@ from tests.support.building import run, run_json
 each_case = pytest.mark.parametrize("case", stored_cases())
 COUNTS = ("fingerprint", "published", "rows", "samples", "rejected", "packs", "fill", "splits", "rejects", "warnings")
 # In these the release kept one wrong row, which is now rejected for this reason.
-CORRECTED = {"qwen2_vl-split-groups": "split_conflict"}
+CORRECTED = {"qwen2_vl-split-groups": "split_conflict", "qwen3_vl-prompt": "template_error"}
+UPGRADE_STEPS = {"whisper-asr": ["--set", "audio.language=en"]}  # from CHANGELOG.md
 
 
 def copy_of_inputs(folder):
@@ -46,7 +47,8 @@ def copy_of_dataset(case, folder):
 
 def pack(folder, case, **options):
     """Build a case in `folder` with today's code, and return the summary."""
-    return run_json(*pack_arguments(folder, case, **options), cwd=folder, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    arguments = pack_arguments(folder, case, **options) + UPGRADE_STEPS.get(case, [])
+    return run_json(*arguments, cwd=folder, env=os.environ | {"HF_HUB_OFFLINE": "1"})
 
 
 def counts_of(summary):

@@ -33,7 +33,7 @@ def test_every_dialect_with_tools_and_reasoning(build):
         thinking,
         {"instruction": "Add.", "input": "2 + 2", "output": 4, "history": [["Hi", "Hello"]]},
         {"prompt": chat("a", "b", "c")["messages"], "completion": "d"},
-        {"question": "Is <video> a tag?", "answer": "\n Yes. "},
+        {"question": "Is `<video>` a tag?", "answer": "\n Yes. "},
     ]
     build(rows, recipe="tool-use")
     assert_right(findings(build, recipe_template=True), TOKENS | {"pack logits"})

@@ -77,7 +77,8 @@ def comparable(runs):
 
 def loses_text(turns, text):
     names = [call["function"]["name"] for turn in turns for call in json.loads(turn.tool_calls or "[]")]
-    return any(piece.strip() not in text for piece in [*names, *(turn.parts[0] for turn in turns)])
+    pieces = [*names, *(turn.parts[0] for turn in turns), *(turn.reasoning for turn in turns)]
+    return any(piece.strip() not in text for piece in pieces)
 
 
 def exception_for(name, case):

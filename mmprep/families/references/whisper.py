@@ -30,7 +30,7 @@ class WhisperReference(Reference):
         self.tokenizer.set_prefix_tokens(predict_timestamps=any(token in added for token in _TIMESTAMP.findall(text)))
         if self.family.multilingual:
             self.tokenizer.set_prefix_tokens(
-                language=_language_code(case.content.language or self.recipe.audio.language),
+                language=_language_code(case.content.language or self.recipe.audio.language or ""),
                 task="translate" if case.content.translates else "transcribe",
             )
         return self.tokenizer(text, return_tensors="pt")["input_ids"][:, 1:]
