@@ -87,8 +87,8 @@ class ComposedSettings(Section, frozen=True):
     video_placeholder: Text = "<video>"
     audio_placeholder: Text = "<audio>"
     image_token_id: TokenId = -200
-    video_token_id: TokenId = -300
-    audio_token_id: TokenId = -400
+    video_token_id: TokenId = -200  # NeMo writes a video's frames as images.
+    audio_token_id: TokenId = -300
 
     def __post_init__(self) -> None:
         if self.image_size // self.patch_size < self.downsample:

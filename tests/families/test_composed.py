@@ -135,7 +135,7 @@ def test_megatrons_layouts(build, mixed_rows, tmp_path):
             assert torch.equal(batch[key][0, start:stop][: sample[key].shape[1]], sample[key][0])
         assert batch["position_ids"][0, start:stop].tolist() == list(range(stop - start))
     assert torch.equal(batch["loss_mask"], (batch["labels"] >= 0).float())
-    assert [(batch["tokens"] == token).sum() for token in (-200, -300, -400)] == [16, 2 * 8 * 16, 2 * 151]
+    assert [(batch["tokens"] == token).sum() for token in (-200, -300)] == [16 + 2 * 8 * 16, 2 * 151]
     assert (len(batch["images"]), batch["num_image_tiles"].sum(), batch["audio_lengths"].tolist()) == (
         17,
         17,

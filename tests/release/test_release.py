@@ -32,7 +32,10 @@ each_case = pytest.mark.parametrize("case", stored_cases())
 COUNTS = ("fingerprint", "published", "rows", "samples", "rejected", "packs", "fill", "splits", "rejects", "warnings")
 # In these the release kept one wrong row, which is now rejected for this reason.
 CORRECTED = {"qwen2_vl-split-groups": "split_conflict", "qwen3_vl-prompt": "template_error"}
-UPGRADE_STEPS = {"whisper-asr": ["--set", "audio.language=en"]}  # from CHANGELOG.md
+UPGRADE_STEPS = {  # from CHANGELOG.md
+    "whisper-asr": ["--set", "audio.language=en"],
+    "composed": ["--set", "composed.video_token_id=-300", "--set", "composed.audio_token_id=-400"],
+}
 
 
 def copy_of_inputs(folder):
