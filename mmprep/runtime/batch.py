@@ -1,7 +1,6 @@
 """A micro-batch."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from copy import copy
 from typing import Any
@@ -27,15 +26,10 @@ class Batch(dict[str, Any]):
         return {key: self[key] for key in self._generation_keys if key in self}
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
-        """Return the batch with its tensors on `device`. Pixels stay as they are, so uint8 ones give a warning."""
-        if any(_is_raw(self.get(key)) for key in self._pending):
-            warnings.warn(
-                "This batch's pixels are uint8, and batch.to does not normalise them. Before the model gets it, "
-                "pass it through dataset.to_device(batch, device).",
-                stacklevel=2,
-            )
+        """Return the batch with its tensors on `device`. Pixels that were left as uint8 are normalised there."""
         batch = copy(self)
         batch.update(moved(self, device, non_blocking=non_blocking))
+        batch.update({key: normalized(batch[key], terms) for key, terms in self._pending.items() if key in batch})
         return batch
 
 

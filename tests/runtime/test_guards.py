@@ -17,7 +17,7 @@ STORED = Path(__file__).parents[1] / "release/0.1.0/datasets"
 
 
 @pytest.mark.parametrize("case", ["qwen3_vl-chunks", "smolvlm-parquet", "llava_next", "composed", "clips"])
-def test_the_collators_normalise_uint8_pixels(case):
+def test_moving_and_collating_normalise_uint8_pixels(case):
     floats, raw = (mmprep.PackedDataset(STORED / case, pixels=pixels) for pixels in ("float32", "uint8"))
 
     def collated(dataset, pack):
@@ -26,18 +26,10 @@ def test_the_collators_normalise_uint8_pixels(case):
 
     for pack, loaded in enumerate(DataLoader(raw, batch_size=None)):
         pairs = [(mmprep.single_pack([pickle.loads(pickle.dumps(loaded))]), floats[pack])]
+        pairs.append((loaded.to("cpu"), floats[pack]))
         for ours, theirs in (*pairs, (collated(raw, pack), collated(floats, pack))):
             for key in (key for key, value in theirs.items() if isinstance(value, torch.Tensor)):
                 torch.testing.assert_close(ours[key], theirs[key], atol=1e-5, rtol=0)
-
-
-def test_moving_uint8_pixels_without_normalising_warns(recwarn):
-    dataset = mmprep.PackedDataset(STORED / "llava_next", pixels="uint8")
-    batch = next(batch for batch in dataset if "pixel_values" in batch)
-    dataset.to_device(batch, "cpu").to("cpu")
-    assert not [each for each in recwarn if "to_device" in str(each.message)]
-    with pytest.warns(UserWarning, match="to_device"):
-        assert mmprep.single_pack([batch.to("cpu")])["pixel_values"].dtype == torch.float32
 
 
 @pytest.mark.parametrize("subfolder", ["media", "packs"])
