@@ -61,6 +61,8 @@ class PackedDataset(Dataset[Batch]):
         )
         if self._split.reader.folder.has_cheap_sizes:  # A copy that is unpickled in a worker does not check again.
             self._split.reader.check_shard_sizes()
+        if augment is not None and "audio" not in self._split.reader.tables["media"].table["kind"].unique().to_pylist():
+            raise DatasetError(f"augment changes waveforms, and {os.fspath(path)} has no audio. Remove it.")
         self._arrangement = self._split.arrangement(self._split.layout.kind, pad_to=self._split.padded_length(pad_to))
 
     def __repr__(self) -> str:

@@ -58,3 +58,8 @@ def test_tiles_are_never_given_to_an_engine(name, build, tmp_path):
     for read in (dict, bool, lambda data: data["image"], lambda data: data.get("image")):
         with pytest.raises(mmprep.DatasetError, match="original files"):
             read(batch["multi_modal_data"][0])
+
+
+def test_augmenting_a_dataset_with_no_audio_is_refused():
+    with pytest.raises(mmprep.DatasetError, match="no audio"):
+        mmprep.PackedDataset(STORED / "llava_next", augment=abs)
