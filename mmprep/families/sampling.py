@@ -28,6 +28,11 @@ def video_plan(timeline: Timeline, indices: list[int], settings: VideoSettings, 
     )
 
 
+def timed_from_start(plan: Plan, timeline: Timeline) -> Plan:
+    """Count a range's times from its own start, as they are counted when it is cut out and served."""
+    return replace(plan, origin_frame=timeline.first, origin_seconds=timeline.times([timeline.first])[0])
+
+
 def thinned(plan: Plan, count: int) -> Plan:
     """Keep at most `count` of a plan's frames, and at least one, evenly spaced."""
     frames = len(plan.frame_indices)

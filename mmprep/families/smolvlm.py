@@ -16,7 +16,7 @@ from mmprep.families.pixels import Normalization, PixelOutput, channels_first
 from mmprep.families.serving import Caveat, Serving
 from mmprep.media.limits import check_sample_frames
 from mmprep.media.timeline import Timeline
-from mmprep.media.types import Plan, Size, View
+from mmprep.media.types import Plan, Size, View, video_metadata
 from mmprep.recipe.schema import ImageSettings, Recipe, VideoSettings
 
 if TYPE_CHECKING:
@@ -119,7 +119,8 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
         check_sample_frames(count)
         indices = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
         view = self._frame_view(timeline.size(square_pixels=settings.square_pixels))
-        return sampling.video_plan(timeline, indices, settings, view, filter=self.filter), warnings
+        plan = sampling.video_plan(timeline, indices, settings, view, filter=self.filter)
+        return sampling.timed_from_start(plan, timeline), warnings
 
     def plan_saved_frames(self, plan: Plan, scale: float) -> Plan:
         plan = sampling.thinned(plan, int(len(plan.frame_indices) * scale))
@@ -154,7 +155,9 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
         from num2words import num2words
 
         count, length = num2words(len(plan.frame_indices)), timedelta(seconds=int(plan.duration_seconds + 1e-9))
-        frames = (f"\nFrame from {int(t // 60):02d}:{int(t % 60):02d}:{frame}" for t in plan.timestamps_seconds)
+        metadata = video_metadata(plan)
+        times = [index / metadata["fps"] for index in metadata["frames_indices"]]
+        frames = (f"\nFrame from {int(time // 60):02d}:{int(time % 60):02d}:{frame}" for time in times)
         opening = f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
         return opening + "".join(frames) + "\n\n"
 

@@ -294,6 +294,9 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     assume_bt709: bool = False  # whether YUV with no stated matrix is taken for BT.709, and not for BT.601
     by_timestamps: bool = False  # whether the audio's holes are filled, and its overlaps dropped
     gain: float | None = None  # the factor that brings the audio within full scale
+    # The frame and the time that the model is told are a video's first. They are set for a part that stands alone.
+    origin_frame: int = 0
+    origin_seconds: float = 0.0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -329,9 +332,13 @@ def video_metadata(plan: Plan) -> dict[str, Any]:
 
     A processor takes a frame's time to be its index / fps. Where that is not so, count in microseconds instead.
     """
-    fps, indices, total = plan.source_fps, list(plan.frame_indices), plan.source_frames
-    if any(index / fps != time for index, time in zip(indices, plan.timestamps_seconds, strict=True)):
-        fps, indices = 1e6, [round(time * 1e6) for time in plan.timestamps_seconds]
+    fps, indices, total = (
+        plan.source_fps,
+        [index - plan.origin_frame for index in plan.frame_indices],
+        plan.source_frames,
+    )
+    if any(index / fps != time for index, time in zip(plan.frame_indices, plan.timestamps_seconds, strict=True)):
+        fps, indices = 1e6, [round((time - plan.origin_seconds) * 1e6) for time in plan.timestamps_seconds]
         total = round(total / plan.source_fps * 1e6)
     return {"fps": fps, "frames_indices": indices, "total_num_frames": total, "duration": plan.duration_seconds}
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +24,7 @@ from mmprep.tasks.registry import TASKS
 
 Piece = tuple[Literal["text", "trained", "media", "heading"], str]
 _LARGER_WITH_BOXES = 3  # At the usual size, a small box would be hidden by its own name.
+_SHOWN_GAPS = 6  # half of them at each end of a video
 _GRID_COLOUR = (128, 128, 128, 190)
 
 
@@ -111,8 +112,18 @@ class SampleViewer:
         for plan in plans:
             own, places[plan.kind] = np.split(places[plan.kind], [self._family.media_tokens(plan)])
             pieces += [*self._text(ids[done : own[0]], trained[done : own[0]]), ("media", media_label(plan, len(own)))]
+            pieces += self._between_frames(ids, types, own) if plan.kind == "video" else []
             done = max(done, own[-1] + 1)  # A sound track may end before the video that it is interleaved with.
         return pieces + self._text(ids[done:], trained[done:])
+
+    def _between_frames(self, ids: list[int], types: np.ndarray, own: np.ndarray) -> list[Piece]:
+        """Return the text within a video, such as its frames' times. Of a long one, the middle is left out."""
+        gaps = [slice(before + 1, after) for before, after in pairwise(own.tolist()) if after > before + 1]
+        texts = [self._tokenizer.decode(ids[gap], skip_special_tokens=False) for gap in gaps if not types[gap].any()]
+        pieces: list[Piece] = [piece for text in texts for piece in (("text", text), ("media", "<…>"))]
+        if (hidden := len(texts) - _SHOWN_GAPS) > 1:
+            pieces[_SHOWN_GAPS - 1 : -_SHOWN_GAPS] = [("media", f"<… and {hidden:,} more>")]
+        return pieces
 
     def _text(self, ids: list[int], trained: np.ndarray) -> list[Piece]:
         runs = groupby(zip(ids, trained.tolist(), strict=True), key=lambda pair: pair[1])

@@ -149,6 +149,7 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
         else:
             indices, warnings = self._own_frames(timeline, settings, size)
         plan = sampling.video_plan(timeline, indices, settings, _view(size, settings.max_pixels, 1.0))
+        plan = sampling.timed_from_start(plan, timeline)
         most = min(int(len(indices) * scale), settings.max_frames or len(indices))
         return (plan if most == len(indices) else sampling.thinned(plan, most)), warnings
 
