@@ -32,7 +32,7 @@ def model(checkpoint, tmp_path_factory):
     folder = shutil.copytree(checkpoint("qwen2_5_vl"), tmp_path_factory.mktemp("boxes") / "model")
     processor = AutoProcessor.from_pretrained(folder)
     processor.tokenizer.add_tokens(TOKENS, special_tokens=True)
-    processor.tokenizer.add_tokens([AddedToken("<tool_call>", normalized=False)])
+    processor.tokenizer.add_tokens([AddedToken("<tool_call>", normalized=True)])
     processor.save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text())
     config["text_config"]["vocab_size"] = len(processor.tokenizer)

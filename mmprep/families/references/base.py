@@ -25,7 +25,7 @@ from mmprep import jsonvalues
 from mmprep.errors import UsageError
 from mmprep.families.base import Family
 from mmprep.families.references import answers
-from mmprep.families.references.control_tokens import any_of, broken_up, teach_breaks
+from mmprep.families.references.control_tokens import any_of, broken_up, keep_broken, teach_breaks
 from mmprep.manifest.parsed import Conversation, MediaRef, Turn
 from mmprep.media.types import Kind, Plan, video_metadata
 from mmprep.recipe.schema import Recipe
@@ -184,6 +184,7 @@ class ChatReference(Reference):
             result.purposes.append("the EOS token is added after each answer")
         if found and case.is_side_of_pair:
             found[-1] = replace(found[-1], end=len(text), closing=len(text))
+        keep_broken(self.tokenizer, text)
         result.inputs = self.process(text, media)
         if found is not None:
             ids = result.inputs["input_ids"][0].tolist()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from tokenizers import normalizers
+from tokenizers import AddedToken, normalizers
 
 _BREAK = "\ufdd1\ufdd2"  # These noncharacters keep a token from matching, and are dropped before the text is split.
 
@@ -14,6 +14,17 @@ def teach_breaks(tokenizer: Any) -> None:
     backend = tokenizer.backend_tokenizer
     steps = [normalizers.Replace(_BREAK, ""), *([] if backend.normalizer is None else [backend.normalizer])]
     backend.normalizer = normalizers.Sequence(steps)
+
+
+def keep_broken(tokenizer: Any, text: str) -> None:
+    """A normalised token is matched after its break is dropped. Have those that `text` breaks up matched before."""
+    if _BREAK not in text:
+        return
+    backend = tokenizer.backend_tokenizer
+    for token in backend.get_added_tokens_decoder().values():
+        if token.normalized and token.content[0] + _BREAK + token.content[1:] in text:
+            same = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+            backend.add_tokens([AddedToken(token.content, normalized=False, **same)])
 
 
 def any_of(texts: Iterable[str]) -> str:
