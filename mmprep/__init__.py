@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from mmprep.runtime.log_probs import sequence_log_probs
     from mmprep.runtime.mixing import MixedDataset
     from mmprep.runtime.sampler import PackSampler, SampleSampler
-    from mmprep.runtime.samples import SampleDataset, single_pack
+    from mmprep.runtime.samples import SampleDataset
+    from mmprep.runtime.stock_trainer import single_pack
 
 __all__ = [
     "DatasetError",
@@ -39,7 +40,7 @@ _HOMES = {
     "SampleSampler": "mmprep.runtime.sampler",
     "pack": "mmprep.api",
     "sequence_log_probs": "mmprep.runtime.log_probs",
-    "single_pack": "mmprep.runtime.samples",
+    "single_pack": "mmprep.runtime.stock_trainer",
 }
 
 

@@ -28,7 +28,7 @@ class PackedDataset(Dataset[Batch]):
 
     Args:
         version: a fingerprint, or the start of one.
-        pixels: "uint8" leaves normalising to `to_device` or `single_pack`, and moves a quarter of the bytes.
+        pixels: "uint8" leaves normalising to `to_device` or `batch.to`, and moves a quarter of the bytes.
         pad_to: pad every row to this many tokens, or to the recipe's "seq_len".
         dummy_media: give a pack a small untrained sample for each encoder that it would leave unused.
         augment: called with each waveform (float32 [samples]) before features are made. It must keep the length.

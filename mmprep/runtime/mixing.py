@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from mmprep.runtime.read_ahead import PackNumber, renumbered
 from mmprep.runtime.schedule import Items
 from mmprep.runtime.stored_split import StoredSplit
 from mmprep.store.tables import to_numpy
+
+_IMAGE_BIT, _VIDEO_BIT = (np.uint8(1 << (TOKEN_TYPES[kind] - 1)) for kind in ("image", "video"))
 
 
 class MixedDataset(ConcatDataset[Batch]):
@@ -66,6 +68,7 @@ class MixedDataset(ConcatDataset[Batch]):
             raise ValueError("a dataset with no packs has a weight; give it 0")
         ends = np.rint(np.cumsum(shares) / shares.sum() * (packs_per_epoch or len(self)))
         self._counts = np.diff(ends, prepend=0).astype(int).tolist()
+        self._is_weighted = self._counts != list(map(len, datasets))
 
     def __getitem__(self, pack: int) -> Batch:
         if not isinstance(pack, PackNumber):
@@ -87,16 +90,23 @@ class MixedDataset(ConcatDataset[Batch]):
         return self._splits[0].to_device(batch, device, dtype, non_blocking=non_blocking)
 
 
+def splits_of(dataset: PackedDataset | MixedDataset) -> list[StoredSplit]:
+    return dataset._splits if isinstance(dataset, MixedDataset) else [dataset._split]
+
+
 @dataclass(frozen=True)
 class Mixture:
     everything: Items
     sizes: list[int]  # of each dataset
     counts: list[int]  # what an epoch takes from each
+    are_ordered: list[bool]  # whether each is a curriculum
     identity: dict[str, Any]  # what a sampler's state must agree on
+    # Set where the first two releases planned otherwise, so that an epoch which one of them began can be finished.
+    as_first_planned: "Mixture | None" = None
 
     @classmethod
     def of_packs(cls, dataset: PackedDataset | MixedDataset) -> "Mixture":
-        splits = dataset._splits if isinstance(dataset, MixedDataset) else [dataset._split]
+        splits = splits_of(dataset)
         sizes = [stored.table("pack").rows for stored in splits]
         counts = dataset._counts if isinstance(dataset, MixedDataset) else sizes
         encoders, weights = map(np.concatenate, zip(*map(_loads, splits), strict=True))
@@ -104,7 +114,19 @@ class Mixture:
         identity = _identity(splits, "packs", counts) | {
             "dummy_media": [stored.options.dummy_media for stored in splits]
         }
-        return cls(Items(np.arange(sum(sizes)), groups, encoders, weights), sizes, counts, identity)
+        items = Items(np.arange(sum(sizes)), groups, encoders, weights)
+        mixture = cls(items, sizes, counts, [stored.is_ordered for stored in splits], identity)
+        family = splits[0].family
+        # Those releases took the images and the video of a checkpoint's own processor for one encoder's.
+        if family.trial and "image" in family.kinds:
+            encoders = encoders & ~_VIDEO_BIT | (encoders & _VIDEO_BIT > 0) * _IMAGE_BIT
+        return mixture._with_first_plan(encoders)
+
+    def _with_first_plan(self, encoders: np.ndarray) -> "Mixture":
+        if not any(self.are_ordered) and np.array_equal(encoders, self.everything.encoders):
+            return self
+        items = replace(self.everything, encoders=encoders)
+        return replace(self, as_first_planned=replace(self, everything=items, are_ordered=[False] * len(self.sizes)))
 
     @classmethod
     def of_samples(cls, stored: StoredSplit) -> "Mixture":
@@ -115,20 +137,30 @@ class Mixture:
             )
         nothing = np.zeros(count, np.uint8)
         items = Items(np.arange(count), _group_numbers([table["group"]]), nothing, nothing)
-        return cls(items, [count], [count], _identity([stored], "samples", [count]))
+        mixture = cls(items, [count], [count], [stored.is_ordered], _identity([stored], "samples", [count]))
+        return mixture._with_first_plan(nothing)
 
     def items(self, seed: int, epoch: int) -> Items:
-        if self.counts == self.sizes:
+        """Return an epoch's items. If any dataset is a curriculum, they are in order, each dataset's spread evenly."""
+        if self.counts == self.sizes and (len(self.sizes) == 1 or not any(self.are_ordered)):
             return self.everything
         chosen, start = [np.empty(0, np.int64)], 0
         for number, (size, count) in enumerate(zip(self.sizes, self.counts, strict=True)):
             if count:
                 first, skipped = divmod(epoch * count, size)
                 passes = range(first, first + -(-(skipped + count) // size))
-                stream = np.concatenate([permutation(size, seed, "mix", number, each) for each in passes])
+                stream = np.concatenate([self._one_pass(number, seed, each) for each in passes])
                 chosen.append(start + stream[skipped : skipped + count])
             start += size
-        return self.everything.take(np.concatenate(chosen))
+        numbers = np.concatenate(chosen)
+        if any(self.are_ordered):
+            due = np.concatenate([(np.arange(len(own)) + 0.5) / max(len(own), 1) for own in chosen])
+            numbers = numbers[np.argsort(due, kind="stable")]
+        return self.everything.take(numbers)
+
+    def _one_pass(self, dataset: int, seed: int, number: int) -> np.ndarray:
+        size = self.sizes[dataset]
+        return np.arange(size) if self.are_ordered[dataset] else permutation(size, seed, "mix", dataset, number)
 
 
 def _identity(splits: list[StoredSplit], unit: str, counts: list[int]) -> dict[str, Any]:

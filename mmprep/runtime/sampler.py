@@ -9,14 +9,13 @@ from torch.utils.data import Sampler
 
 from mmprep.errors import DatasetError
 from mmprep.runtime.dataset import PackedDataset
-from mmprep.runtime.mixing import MixedDataset, Mixture
+from mmprep.runtime.mixing import MixedDataset, Mixture, splits_of
 from mmprep.runtime.read_ahead import FOLLOWING, with_following
 from mmprep.runtime.samples import SampleDataset
 from mmprep.runtime.schedule import Items, Steps, plan_steps
 
 T = TypeVar("T")
 GroupOrder = Literal["shuffled", "round_robin"]
-_STATE_FORMAT = 1
 
 
 class _StepSampler(Sampler[T], Generic[T]):
@@ -41,23 +40,29 @@ class _StepSampler(Sampler[T], Generic[T]):
             raise ValueError(f'groups is {groups!r}; it must be "shuffled" or "round_robin"')
         self._mixture, self._each, self._width = mixture, each, each * self.world_size
         self._settings: dict[str, Any] = {"seed": int(seed), "drop_last": drop_last, "groups": groups}
-        self._begin(0, [], 0)
+        self._begin(0, [], 0, mixture)
 
-    def _begin(self, epoch: int, earlier: list[list[int]], step: int) -> None:
+    def _begin(self, epoch: int, earlier: list[list[int]], step: int, mixture: Mixture) -> None:
         """`earlier` holds the width and the steps of each stretch of this epoch that ran at another width."""
         self._epoch, self._earlier, self._first, self._step, self._started = epoch, earlier, step, step, False
         self._planned: tuple[Items, Steps] | None = None
+        self._mixture_of_epoch = mixture
         self._is_chosen = False  # by `set_epoch`
 
     def _plan(self) -> tuple[Items, Steps]:
         if self._planned is None:
             seed = self._settings["seed"]
-            items = self._mixture.items(seed, self._epoch)
+            items, in_order = self._mixture_of_epoch.items(seed, self._epoch), any(self._mixture_of_epoch.are_ordered)
             turn = 0 if self._settings["groups"] == "round_robin" else None
             for number, (width, done) in enumerate([*self._earlier, [self._width, 0]]):
                 drop_last = self._settings["drop_last"]
                 steps = plan_steps(
-                    items, width=width, drop_last=drop_last, first_turn=turn, seed=(seed, self._epoch, number)
+                    items,
+                    width=width,
+                    drop_last=drop_last,
+                    first_turn=turn,
+                    seed=(seed, self._epoch, number),
+                    in_order=in_order,
                 )
                 if done:
                     turn = None if turn is None else int(items.groups[steps.places[done - 1, 0]]) + 1
@@ -70,15 +75,15 @@ class _StepSampler(Sampler[T], Generic[T]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the order. A loaded state of this very epoch stays in force."""
         if epoch != self._epoch:
-            self._begin(int(epoch), [], 0)
+            self._begin(int(epoch), [], 0, self._mixture)
         else:
             self._rewind()
         self._is_chosen = True
 
     def _rewind(self) -> None:
         if self._started:
-            planned = None if self._earlier else self._planned
-            self._begin(self._epoch, [], 0)
+            planned = None if self._earlier or self._mixture_of_epoch is not self._mixture else self._planned
+            self._begin(self._epoch, [], 0, self._mixture)
             self._planned = planned
 
     @property
@@ -114,7 +119,7 @@ class _StepSampler(Sampler[T], Generic[T]):
             raise ValueError(f"consumed is {consumed}, and this pass has yielded {self._step - self._first} steps")
         stretches = [*self._earlier, *([[self._width, step]] if step else [])]
         return {
-            "format": _STATE_FORMAT,
+            "format": 1 if self._mixture_of_epoch.as_first_planned is None else 2,
             **self._mixture.identity,
             **self._settings,
             "epoch": self._epoch,
@@ -123,7 +128,7 @@ class _StepSampler(Sampler[T], Generic[T]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, with its seed and its settings, at this sampler's rank and world size."""
-        if state.get("format") != _STATE_FORMAT:
+        if state.get("format") not in (1, 2):
             raise ValueError(
                 "state does not come from the state_dict() of an mmprep sampler of this or an earlier release"
             )
@@ -139,7 +144,9 @@ class _StepSampler(Sampler[T], Generic[T]):
         earlier = [list(stretch) for stretch in state["stretches"]]
         step = earlier.pop()[1] if earlier and earlier[-1][0] == self._width else 0
         chosen = self._epoch if self._is_chosen and not self._started else 0
-        self._begin(state["epoch"], earlier, step)
+        is_begun_by_first_plan = state["format"] == 1 and bool(state["stretches"])
+        first_plan = self._mixture.as_first_planned if is_begun_by_first_plan else None
+        self._begin(state["epoch"], earlier, step, first_plan or self._mixture)
         # StatefulDataLoader loads only as a pass begins: after the training loop has chosen the next epoch.
         if chosen > self._epoch and not self._steps_left():
             self.set_epoch(chosen)
@@ -147,13 +154,12 @@ class _StepSampler(Sampler[T], Generic[T]):
 
 class PackSampler(_StepSampler[int]):
     """Yields this rank's pack numbers. The ranks of a step get packs of one group, for the same encoders, and with
-    about as many visual tokens.
+    about as many visual tokens. Packs are shuffled, unless they were built with `pack.order = "manifest"`.
 
     Args:
         rank, world_size: default to torch.distributed's.
         drop_last: drop the packs that do not fill a step, in place of repeating others.
         groups: "round_robin" lets the groups of `bucket.group_by` take turns.
-        every_rank: yield all ranks' packs in turn, for a trainer that deals them out itself.
     """
 
     def __init__(
@@ -165,25 +171,23 @@ class PackSampler(_StepSampler[int]):
         *,
         drop_last: bool = False,
         groups: GroupOrder = "shuffled",
-        every_rank: bool = False,
     ) -> None:
         super().__init__(Mixture.of_packs(dataset), 1, rank, world_size, seed, drop_last, groups)
-        self._ranks = range(self.world_size) if every_rank else [self.rank]
-        splits = dataset._splits if isinstance(dataset, MixedDataset) else [dataset._split]
-        self._reads_ahead = any(stored.reader.is_remote for stored in splits)
+        self._reads_ahead = any(stored.reader.is_remote for stored in splits_of(dataset))
 
     def __len__(self) -> int:
-        return self._steps_left() * len(self._ranks)
+        return self._steps_left()
 
     def __iter__(self) -> Iterator[int]:
-        return (self._announced(int(step[rank, 0]), rank) for step in self._steps() for rank in self._ranks)
+        return (self._announced(int(step[self.rank, 0])) for step in self._steps())
 
-    def _announced(self, pack: int, rank: int) -> int:
+    def _announced(self, pack: int) -> int:
         """Where packs come from object storage, the pack of the current step tells the loader which ones follow."""
         if not self._reads_ahead:
             return pack
         items, steps = self._plan()
-        return with_following(pack, items.numbers[steps.places[self._step : self._step + FOLLOWING, rank]].tolist())
+        following = steps.places[self._step : self._step + FOLLOWING, self.rank]
+        return with_following(pack, items.numbers[following].tolist())
 
 
 class SampleSampler(_StepSampler[list[int]]):

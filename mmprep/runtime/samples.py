@@ -58,15 +58,3 @@ class SampleDataset(Dataset[dict[str, Any]]):
         for key in dict.fromkeys(key for item in items for key in item):
             batch[f"row_{key}" if key in batch else key] = [item.get(key) for item in items]
         return batch
-
-
-def single_pack(packs: Sequence[Batch]) -> Batch:
-    """The `data_collator` for `transformers.Trainer`: a pack is a whole micro-batch already.
-
-    Trainer never calls `to_device`, so pixels that were left as uint8 are normalised here.
-    """
-    if len(packs) != 1:
-        raise ValueError(f"a batch of {len(packs)} packs was asked for; set per_device_train_batch_size=1")
-    if not isinstance(packs[0], Batch):
-        raise ValueError("Trainer has removed columns that keep packed samples apart; set remove_unused_columns=False")
-    return ready_for_model(packs[0])

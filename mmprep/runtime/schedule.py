@@ -41,17 +41,31 @@ class Steps:
         return self.places[:steps][np.arange(self.places.shape[1]) < self.own[:steps, None]]
 
 
-def plan_steps(items: Items, *, width: int, drop_last: bool, first_turn: int | None, seed: tuple[object, ...]) -> Steps:
-    """With a `first_turn`, groups take turns from that one on, until each runs out."""
+def plan_steps(
+    items: Items,
+    *,
+    width: int,
+    drop_last: bool,
+    first_turn: int | None,
+    seed: tuple[object, ...],
+    in_order: bool = False,
+) -> Steps:
+    """With a `first_turn`, groups take turns from that one on, until each runs out.
+
+    `in_order` keeps the items' order: a step takes its lane's next ones, and comes when its first one is due.
+    """
     lanes = items.groups.astype(np.int64) * 8 + items.encoders
-    classes = (np.log1p(items.weights, dtype=np.float32) * (_WEIGHT_CLASSES if width > 1 else 0)).astype(np.int16)
-    order = shuffled_within(lanes * (int(classes.max(initial=0)) + 1) + classes, seed, "items")
+    if in_order:
+        order = np.argsort(lanes, kind="stable")
+    else:
+        classes = (np.log1p(items.weights, dtype=np.float32) * (_WEIGHT_CLASSES if width > 1 else 0)).astype(np.int16)
+        order = shuffled_within(lanes * (int(classes.max(initial=0)) + 1) + classes, seed, "items")
     pieces, own, dropped = [np.empty((0, width), np.int64)], [np.empty(0, np.int64)], 0
     sizes = np.bincount(lanes)
     for lane in np.split(order, np.cumsum(sizes[sizes > 0]))[:-1]:
         full, short = divmod(len(lane), width)
         # The short step lies at a seeded place, so that it is not always the heaviest items that repeat or drop.
-        at = width * int(unit_interval(seed, int(lanes[lane[0]])) * (full + 1))
+        at = width * (full if in_order else int(unit_interval(seed, int(lanes[lane[0]])) * (full + 1)))
         pieces.append(np.delete(lane, slice(at, at + short)).reshape(full, width))
         own.append(np.full(full, width))
         if short and drop_last:
@@ -63,7 +77,7 @@ def plan_steps(items: Items, *, width: int, drop_last: bool, first_turn: int | N
             pieces.append(np.resize(np.concatenate([lane[at : at + short], neighbours]), (1, width)))
             own.append(np.array([short]))
     places, owned = np.concatenate(pieces), np.concatenate(own)
-    turns = permutation(len(places), seed, "steps")
+    turns = np.argsort(places[:, 0]) if in_order else permutation(len(places), seed, "steps")
     if first_turn is not None:
         groups = items.groups[places[turns, 0]]
         rounds = np.empty(len(turns), np.int64)

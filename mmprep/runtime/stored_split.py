@@ -50,6 +50,11 @@ class StoredSplit:
     def holds_pairs(self) -> bool:
         return len(self.task.sequence_names) == 2
 
+    @property
+    def is_ordered(self) -> bool:
+        """Say whether the packs are a curriculum, to be trained on in their order."""
+        return self.reader.version.recipe["pack"]["order"] == "manifest"
+
     def table(self, noun: Literal["sample", "pack"]) -> IndexTable:
         return self.reader.tables[f"{noun}s/{self.options.split}"]
 
@@ -102,6 +107,11 @@ class StoredSplit:
             tokens["last_tokens"] = np.array([self.details(sample).last_token for sample in samples])
         media = [[self._item(number, fetched) for number in numbers] for numbers in items]
         return StoredTokens(lengths, **tokens), media
+
+    def tokens(self, sample: int) -> StoredTokens:
+        """Return a sample's tokens, without reading its media."""
+        token_range, lengths, _ = self._contents([sample])
+        return StoredTokens(lengths, **self.reader.tokens(*token_range, self.reader.fetch([token_range], [])))
 
     def media(self, sample: int) -> list[Item]:
         """Return a sample's media as it is shown to a user."""

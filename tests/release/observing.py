@@ -100,7 +100,6 @@ def sampler_makers(folder):
     singles = mmprep.SampleDataset(train)
     makers = {
         "packs": lambda **keywords: mmprep.PackSampler(train, **keywords),
-        "every_rank": lambda **keywords: mmprep.PackSampler(train, every_rank=True, **keywords),
         "mixed": lambda **keywords: mmprep.PackSampler(mixed, **keywords),
     }
     if _recipe_of(folder)["task"] != "clips":  # Clips of several shapes have no SampleSampler.

@@ -66,6 +66,11 @@ def assert_same_counts(case, ours, theirs):
     assert (ours["rows"], ours["samples"]) == (theirs["rows"], theirs["samples"] - 1)
 
 
+def still_made(notes):
+    """Leave out the notes on the sampler with `every_rank`, which is gone."""
+    return {name: note for name, note in notes.items() if not name.startswith("every_rank")}
+
+
 def assert_same(found, expected):
     lines = list(observing.differences(found, expected))
     assert not lines, f"{len(lines)} differences from the release. The first are:\n" + "\n".join(lines[:10])
@@ -79,14 +84,17 @@ def test_the_loader_gives_the_same_batches(case):
 @each_case
 def test_samplers_give_the_same_orders_and_states(case):
     dataset, expected = STORED / "datasets" / case, expected_of(case)
-    assert_same(observing.order_notes(dataset), expected["orders"])
-    assert_same(observing.saved_states(dataset), expected["states"])
+    assert_same(observing.order_notes(dataset), still_made(expected["orders"]))
+    assert_same(observing.saved_states(dataset), still_made(expected["states"]))
 
 
 @each_case
 def test_the_releases_sampler_states_resume(case):
     expected = expected_of(case)
-    assert_same(observing.resumed_notes(STORED / "datasets" / case, expected["states"]), expected["resumed"])
+    assert_same(
+        observing.resumed_notes(STORED / "datasets" / case, still_made(expected["states"])),
+        still_made(expected["resumed"]),
+    )
 
 
 @each_case

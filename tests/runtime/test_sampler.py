@@ -85,8 +85,6 @@ def test_epochs_and_seeds_differ_and_a_second_pass_starts_again(datasets):
     assert list(sampler) == first != list(mmprep.PackSampler(datasets[0], seed=2))
     sampler.set_epoch(1)
     assert sorted(first) == sorted(second := list(sampler)) and second != first
-    dealt = list(mmprep.PackSampler(datasets[0], world_size=3, every_rank=True))
-    assert dealt[1::3] == list(mmprep.PackSampler(datasets[0], rank=1, world_size=3))
 
 
 def test_groups_take_turns_until_each_runs_out(datasets):
@@ -179,3 +177,28 @@ def test_a_mixture_normalises_on_the_device(datasets):
     torch.testing.assert_close(moved["pixel_values"], datasets[1][pack]["pixel_values"])
     with pytest.raises(TypeError, match="PackedDataset"):
         mmprep.MixedDataset(paths)
+
+
+@pytest.fixture(scope="module")
+def curriculum(make_builder, mixed_rows):
+    rows = [mixed_rows[number // 7 % 2] for number in range(21)]
+    return make_builder()(rows, pack__max_samples=1, pack__order="manifest")
+
+
+def test_a_curriculum_keeps_its_order_on_any_number_of_ranks_and_in_a_mix(curriculum, datasets):
+    assert [curriculum.pack_samples(pack) for pack in mmprep.PackSampler(curriculum)] == [[n] for n in range(21)]
+    before, state, _ = run_ranks(curriculum, 2, steps=3)
+    assert before == [(0, 1), (2, 3), (4, 5)]
+    assert run_ranks(curriculum, 3, state)[0][:3] == [(6, 14, 15), (7, 8, 9), (10, 11, 12)]
+    drawn = list(mmprep.PackSampler(mmprep.MixedDataset([curriculum, datasets[1]], [1, 1], packs_per_epoch=20)))
+    assert drawn[::2] == list(range(10)) and drawn[1::2] != sorted(drawn[1::2])
+    assert list(mmprep.SampleSampler(curriculum, 10))[:2] == [list(range(10)), list(range(10, 20))]
+
+
+def test_an_epoch_that_a_release_began_shuffled_is_finished_so(curriculum):
+    """The second release drew the packs 1, 13 first, and saved this state."""
+    sampler = mmprep.PackSampler(curriculum)
+    sampler.load_state_dict(sampler.state_dict() | {"format": 1, "stretches": [[1, 2]]})
+    assert sorted([1, 13, *sampler]) == list(range(21)) and sampler.state_dict()["format"] == 1
+    sampler.set_epoch(1)
+    assert list(sampler) == list(range(21))
