@@ -145,6 +145,10 @@ def _judged(out: str) -> Result:
     }
     if faults := [finding for finding in findings if finding.verdict in ("differs", "skipped")]:
         return result | {"outcome": "WRONG", "why": f"{faults[0].place.rpartition('/')[2]} {faults[0].detail}"}
+    if result["outcome"] == "packed":
+        is_shown = any("pack logits under flash attention" in finding.checked for finding in findings)
+        with_boundaries = "" if "cu_seq_lens_q" in dataset[0] else ", with no boundaries in the batch"
+        result["why"] = f"exact under flash attention{with_boundaries}" if is_shown else "it runs no flash attention"
     if result["media"] == ["text"]:
         return result | {"outcome": "refused", "why": "every row with media is rejected"}
     return result

@@ -4,6 +4,7 @@ The version is read from the package's metadata, since neither a build nor the l
 """
 
 import re
+import sys
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -35,7 +36,7 @@ class Unwanted:
 
     keys: tuple[str, ...]
     since: Release = (0, 0)
-    before: Release
+    before: Release = (sys.maxsize, 0)
 
 
 @dataclass(frozen=True, kw_only=True)

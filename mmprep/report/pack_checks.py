@@ -10,6 +10,7 @@ import torch
 
 from mmprep.families.batch_formats import IGNORE
 from mmprep.families.references.base import Reference
+from mmprep.families.references.flash import flash_attention, has_flash_attention
 from mmprep.families.references.shrunken import shrunken_model
 from mmprep.report.findings import Evidence, MismatchError
 from mmprep.report.sequences import StoredSequence, stored_sequences
@@ -167,20 +168,33 @@ class PackCheck:
             evidence.unchecked.append(f"pack logits, which are run for the first {PACKS_TO_RUN} packs of a split")
             return
         self._runs += 1
+        is_checked = self._compare_logits(batch, spans, evidence, "pack logits")
+        if is_checked and self._dataset._split.layout.kind == "packed" and has_flash_attention(self._model.network):
+            with flash_attention(self._model.network):
+                try:
+                    self._compare_logits(batch, spans, evidence, "pack logits under flash attention")
+                except MismatchError as error:
+                    raise MismatchError(f"under flash attention {error}") from error
+
+    def _compare_logits(
+        self, batch: Mapping[str, Any], spans: dict[StoredSequence, Span], evidence: Evidence, check: str
+    ) -> bool:
+        """Raise `MismatchError` unless each sequence has the logits that it has alone. Say whether that was run."""
         try:
             alone = {sequence: self._model.logits(sequence.alone(self._dataset))[0] for sequence in spans}
         except _MODEL_ERRORS as error:
-            evidence.unchecked.append(f"pack logits, since the small model fails on a sample ({str(error)[:100]})")
-            return
+            evidence.unchecked.append(f"{check}, since the small model fails on a sample ({str(error)[:100]})")
+            return False
         try:
             together = self._model.logits(batch)
         except _MODEL_ERRORS as error:
             if "seq_idx" not in batch:
                 raise MismatchError(f"the model fails, though it takes each sample: {str(error)[:200]}") from error
-            evidence.unchecked.append("pack logits, since packed linear attention needs its GPU kernels")
-            return
+            evidence.unchecked.append(f"{check}, since packed linear attention needs its GPU kernels")
+            return False
         for sequence, span in spans.items():
             distance = float((together[span] - alone[sequence]).abs().max())
             if not distance <= _LOGIT_TOLERANCE * float(alone[sequence].abs().max()):
                 raise MismatchError(f"the logits of {sequence} are {distance:.2g} from those of it run alone")
-        evidence.checked.append("pack logits")
+        evidence.checked.append(check)
+        return True

@@ -23,7 +23,7 @@ from mmprep.families.registry import family_from_settings
 from mmprep.families.serving import Arguments, Caveat, Serving
 from mmprep.locations import is_local
 from mmprep.recipe.schema import Recipe
-from mmprep.report.caveats import find_caveats
+from mmprep.report.caveats import UNSERVED_SIZES, find_caveats
 from mmprep.store.folder import MARKER
 from mmprep.store.reader import Reader
 
@@ -78,6 +78,8 @@ def save_processor(reader: Reader, out: str, *, model: str | None) -> SavedProce
     thinking = recipe.prompt.enable_thinking
     template_arguments = {} if thinking is None else {"enable_thinking": thinking}
     flags = serving.vllm | ({"--default-chat-template-kwargs": template_arguments} if template_arguments else {})
+    if any(caveat.code == UNSERVED_SIZES for caveat in caveats):
+        flags["--limit-mm-per-prompt"] = {"video": 0}
     vllm = ["--chat-template", str(target.folder / _TEMPLATE_FILE)] if _TEMPLATE_FILE in files else []
     for flag, value in flags.items():
         vllm += [flag, json.dumps(value)]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # A worker that only finds files imports this module, and nee
 
 # Raise a number when that stage's results or its work files change, so that the next build redoes it.
 # The number of "decode" is part of every stored item's key: raising it decodes every user's media again.
-ALGORITHMS = {"read": 6, "probe": 4, "plan": 6, "decode": 1, "tokenize": 5, "bucket": 2, "pack": 2, "trial": 1}
+ALGORITHMS = {"read": 6, "probe": 4, "plan": 6, "decode": 1, "tokenize": 5, "bucket": 2, "pack": 2, "trial": 2}
 
 
 @dataclass

@@ -113,7 +113,8 @@ class Bench:
             tokens, Arrangement(kind=layout, pad_token_id=self.tokenizer.info.pad_token_id)
         )
         inputs |= family.batch_inputs([self.items(family, sample) for sample in samples], PixelOutput(), alone=False)
-        del inputs["labels"]
+        for key in ("labels", *family.transformers_support.unwanted_keys()):
+            inputs.pop(key, None)
         return {key: torch.from_numpy(each) if isinstance(each, np.ndarray) else each for key, each in inputs.items()}
 
     def check(self, family: ProcessorFamily, *samples: Sample) -> None:

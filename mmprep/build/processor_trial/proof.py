@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 from msgspec.structs import replace
@@ -15,7 +16,8 @@ from mmprep.build.processor_trial.media import Sample
 from mmprep.families.processor import rope
 from mmprep.families.processor.family import ProcessorFamily
 from mmprep.families.processor.running import first_line
-from mmprep.families.references.shrunken import shrunken_model
+from mmprep.families.references.flash import flash_attention, has_flash_attention
+from mmprep.families.references.shrunken import shrunken_decoder, shrunken_model
 from mmprep.families.transformers_versions import installed_release
 
 _TOLERANCE = 1e-3  # of the largest logit
@@ -26,12 +28,14 @@ class ModelError(Exception):
 
 
 class Proof:
-    def __init__(self, bench: Bench, folder: str) -> None:
-        self._bench, self._folder = bench, folder
+    def __init__(self, bench: Bench, folder: str, *, of_decoder: bool = False) -> None:
+        """`of_decoder` takes the language model alone, which shows only how text attends."""
+        self._bench, self._folder, self._of_decoder = bench, folder, of_decoder
         self._alone: dict[tuple[Sample, int], torch.Tensor] = {}
+        self._alone_under_flash: dict[tuple[Sample, int], torch.Tensor] = {}
         try:
             with warnings.catch_warnings(action="ignore"):
-                self._model = shrunken_model(folder)
+                self._model = shrunken_decoder(folder) if of_decoder else shrunken_model(folder)
         except Exception as error:  # A model's code may raise anything when its sizes do not suit it.
             raise ModelError(f"no small model can be made of its config ({first_line(error)})") from error
 
@@ -40,7 +44,10 @@ class Proof:
         try:
             with warnings.catch_warnings(action="ignore"):
                 arguments = {key: each.float() if _is_half(each) else each for key, each in inputs.items()}
-                logits = self._model(**arguments | {"use_cache": False}).logits
+                if self._of_decoder:
+                    logits = self._model(input_ids=inputs["input_ids"], use_cache=False)[0]
+                else:
+                    logits = self._model(**arguments | {"use_cache": False}).logits
         except Exception as error:
             raise ModelError(f"a small model of it fails ({first_line(error)})") from error
         if logits.shape[:2] != inputs["input_ids"].shape or not logits.isfinite().all():
@@ -52,6 +59,14 @@ class Proof:
         if (sample, variant) not in self._alone:
             self._alone[sample, variant] = self._logits(self._bench.theirs((sample,), variant))[0]
         return self._alone[sample, variant]
+
+    def failure(self, sample: Sample) -> str | None:
+        """Say how the model fails on the processor's own output, if it does."""
+        try:
+            self.alone(sample)
+        except ModelError as error:
+            return str(error)
+        return None
 
     def is_causal(self, sample: Sample) -> bool:
         """Say whether the text's logits are blind to the token that follows. If not, training would see its labels."""
@@ -79,11 +94,30 @@ class Proof:
         """Return the family that packs, if that is right for this model, or else one that says why it does not."""
         try:
             rows = self._rope_rows(samples)
-            candidate = replace(family, rope_rows=rows, packs_on=installed_release())
-            fault = self.fault(candidate, samples, "packed")
         except Exception as error:  # from the model's own `get_rope_index`
-            fault = f"its positions cannot be worked out ahead ({first_line(error)})"
-        return candidate if fault is None else replace(family, why_padded=fault)
+            return replace(family, why_padded=f"its positions cannot be worked out ahead ({first_line(error)})")
+        faults = []
+        # Some models need a pack's boundaries, and others hand them on to their vision tower, which they do not fit.
+        for takes_boundaries in (True, False):
+            candidate = replace(family, rope_rows=rows, packs_on=installed_release(), takes_boundaries=takes_boundaries)
+            if (fault := self._packing_fault(candidate, samples)) is None:
+                return candidate
+            faults.append(fault)
+        return replace(family, why_padded=faults[0])
+
+    def _packing_fault(self, family: ProcessorFamily, samples: list[Sample]) -> str | None:
+        try:
+            return self.fault(family, samples, "packed") or self._flash_fault(family, samples)
+        except Exception as error:
+            return f"its positions cannot be worked out ahead ({first_line(error)})"
+
+    def _flash_fault(self, family: ProcessorFamily, samples: list[Sample]) -> str | None:
+        if not has_flash_attention(self._model):
+            return None
+        with flash_attention(self._model), mock.patch.object(self, "_alone", self._alone_under_flash):
+            taken = [sample for sample in samples if self.failure(sample) is None]  # Nobody can train on the others so.
+            fault = self.fault(family, taken, "packed")
+        return fault and f"under flash attention, {fault}"
 
     def _rope_rows(self, samples: list[Sample]) -> int:
         with_media = [sample for sample in samples if sample]

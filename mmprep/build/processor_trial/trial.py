@@ -20,6 +20,7 @@ from mmprep.media.types import Kind
 from mmprep.recipe.schema import Recipe
 
 _TEXT: Sample = ()
+_NOT_CAUSAL = "its tokens attend to those after them, so it would see its labels. Choose a causal model."
 
 
 def run(family: ProcessorFamily, recipe: Recipe, template: str) -> ProcessorFamily:
@@ -39,12 +40,11 @@ def run(family: ProcessorFamily, recipe: Recipe, template: str) -> ProcessorFami
     try:
         return _proved(bench, Proof(bench, family.folder), family, media, mixed)
     except ModelError as error:
+        _require_causal_text(bench, family.folder)
         # A padded batch that equals the processor's own needs no model to show that it is right.
         everything = [(each.first,) for each in media.values()]
         mixes = not media or passes(bench, family, *everything, _TEXT)
-        return replace(
-            family, mixes_samples=mixes, why_padded=f"neither packing nor causal attention can be proved, since {error}"
-        )
+        return replace(family, mixes_samples=mixes, why_padded=f"packing cannot be proved, since {error}")
 
 
 def _cause(error: Exception) -> str:
@@ -97,7 +97,7 @@ def _proved(
     bench: Bench, proof: Proof, family: ProcessorFamily, media: dict[Kind, TrialMedia], mixed: list[Sample]
 ) -> ProcessorFamily:
     """Return the family with the freest batches that the model gets right. Raise `ModelError` if it cannot tell."""
-    failures = {kind: failure for kind, each in media.items() if (failure := _failure(proof, (each.first,)))}
+    failures = {kind: failure for kind, each in media.items() if (failure := proof.failure((each.first,)))}
     if media and len(failures) == len(media):
         raise ModelError(next(iter(failures.values())))
     for kind, failure in failures.items():  # The model lacks that encoder, though the processor has its part.
@@ -112,13 +112,13 @@ def _proved(
         for each in taken
     ]
     mixed = [sample for sample in mixed if _is_taken(bench, family, sample)]
-    if any(_failure(proof, sample) for sample in mixed):  # A model may use one token for two kinds, and miscount.
+    if any(proof.failure(sample) for sample in mixed):  # A model may use one token for two kinds, and miscount.
         family, mixed = replace(family, mixes_kinds=False), []
     samples += [*mixed, *(sample for sample in several if _is_taken(bench, family, sample))]
-    if not media or not _failure(proof, _TEXT):
+    if not media or not proof.failure(_TEXT):
         samples = [_TEXT, *samples, _TEXT]
     if not proof.is_causal(samples[min(1, len(samples) - 1)]):
-        raise UsageError("its tokens attend to those after them, so it would see its labels. Choose a causal model.")
+        raise UsageError(_NOT_CAUSAL)
 
     apart = replace(family, mixes_samples=False)
     rigid = apart
@@ -132,12 +132,20 @@ def _proved(
     return replace(rigid, shares_batches=False, why_padded=f"each has one sample, since {fault}")
 
 
-def _failure(proof: Proof, sample: Sample) -> str | None:
-    try:
-        proof.alone(sample)
-    except ModelError as error:
-        return str(error)
-    return None
+def _require_causal_text(bench: Bench, folder: str) -> None:
+    """Where the model cannot be run on media, its text still shows whether it would see its labels."""
+    for of_decoder in (False, True):
+        try:
+            is_causal = Proof(bench, folder, of_decoder=of_decoder).is_causal(_TEXT)
+        except ModelError as error:
+            failure = error
+            continue
+        if not is_causal:
+            raise UsageError(_NOT_CAUSAL)
+        return
+    raise UsageError(
+        f"nothing shows that it cannot see its labels, since {failure}. Use its processor in your trainer."
+    )
 
 
 def _is_taken(bench: Bench, family: ProcessorFamily, sample: Sample) -> bool:

@@ -20,11 +20,11 @@ from mmprep.codes import Reason, SampleWarning
 from mmprep.errors import DatasetError, RowError, UsageError
 from mmprep.families import sampling
 from mmprep.families.base import TOKEN_TYPES, Arrays, Expansion, Family, Item, Spell
-from mmprep.families.batch_formats import StoredTokens
+from mmprep.families.batch_formats import FLASH_ATTENTION_KEYS, StoredTokens
 from mmprep.families.pixels import Normalization, PixelOutput
 from mmprep.families.processor.facts import KindFacts, ProcessorFormat, TokenArgument
 from mmprep.families.processor.joining import Rule, joined
-from mmprep.families.transformers_versions import TransformersSupport
+from mmprep.families.transformers_versions import TransformersSupport, Unwanted
 from mmprep.hashing import key_of
 from mmprep.media.limits import check_sample_frames
 from mmprep.media.timeline import Timeline, spread_indices
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 DEFAULT_FRAMES = 16  # for a processor that would take every frame of a video
 _LEAST_SIDE = 56
+# These hand a pack's boundaries on to their vision tower. It decides for datasets whose trial ran no flash attention.
+_HARMED_BY_BOUNDARIES = ("kimi_k25", "llava", "minimax_m3_vl")
 _DUMMY = tuple[list[int], list[int], Plan, bytes]  # ids, token types, and the item
 
 
@@ -67,6 +69,7 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
     rope_rows: int = 0
     packs_on: tuple[int, int] | None = None  # the release of transformers on which packing was proved
     why_padded: str = ""
+    takes_boundaries: bool | None = None  # whether a pack has flash attention's arguments; None if that was not tried
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
@@ -89,7 +92,11 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
 
     @property
     def transformers_support(self) -> TransformersSupport:  # type: ignore[override]
-        return TransformersSupport(packs_since=self.packs_on or (0, 0))
+        is_harmed = (
+            self.model_type in _HARMED_BY_BOUNDARIES if self.takes_boundaries is None else not self.takes_boundaries
+        )
+        unwanted = (Unwanted(keys=FLASH_ATTENTION_KEYS),) if is_harmed else ()
+        return TransformersSupport(packs_since=self.packs_on or (0, 0), unwanted=unwanted)
 
     @property
     def default_layout(self) -> str:  # type: ignore[override]
@@ -237,7 +244,9 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
     # Tensors
 
     def encoder_of(self, kind: Kind) -> Kind:
-        return "image" if kind == "video" and "image" in self.media else kind
+        """A model runs its tower once for each argument of pixels, so video with its own is an encoder of its own."""
+        shares_pixels = "image" in self.media and len(self.pixel_scales) < 2
+        return "image" if kind == "video" and shares_pixels else kind
 
     def normalization_of(self, key: str) -> Normalization:
         """The loader always normalises these pixels itself, so only the scale is ever asked for."""

@@ -5,6 +5,8 @@ architecture and not on the weights.
 """
 
 import copy
+from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -37,7 +39,7 @@ def shrunken_config(checkpoint: str) -> Any:
         text.rope_parameters = rope | text.rope_parameters
     shrinking.narrow(config)
     shrinking.move_layers_forward(config)
-    shrinking.cut_layers(config, _without_weights(config))
+    shrinking.cut_layers(config, _without_weights(config, _from_config))
     return config
 
 
@@ -46,18 +48,44 @@ def shrunken_model(checkpoint: str) -> Any:
 
     A model that the rules leave with more than `MAX_PARAMETERS` is a ValueError, before any memory is taken for it.
     """
-    config = shrunken_config(checkpoint)
+    return _seeded(shrunken_config(checkpoint), _from_config)
+
+
+def shrunken_decoder(checkpoint: str) -> Any:
+    """Return the checkpoint's language model alone, as `shrunken_model` does. It gives hidden states."""
+    config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+    config = getattr(config, "thinker_config", config).get_text_config(decoder=True)
+    vars(config).pop("quantization_config", None)
+    shrinking.narrow(config)
+    shrinking.move_layers_forward(config)
+    shrinking.cut_layers(config, _without_weights(config, _decoder_from_config))
+    return _seeded(config, _decoder_from_config)
+
+
+def _seeded(config: Any, make: Callable[[Any], Any]) -> Any:
     with torch.random.fork_rng(devices=[]):
-        size = sum(parameter.numel() for parameter in _without_weights(config).parameters())
+        size = sum(parameter.numel() for parameter in _without_weights(config, make).parameters())
         if size > MAX_PARAMETERS:
             raise ValueError(f"it would still have {size:,} parameters, and the limit is {MAX_PARAMETERS:,}")
         torch.manual_seed(0)
-        model = _from_config(config).float()  # transformers 4 gives each part the dtype in its own config.
-        _give_few_logits(model)
+        model = make(config).float()  # transformers 4 gives each part the dtype in its own config.
+        if make is _from_config:
+            _give_few_logits(model)
         model.eval().requires_grad_(False)
         if model.device.type != "meta":
             _draw_weights(model)
     return model
+
+
+def _decoder_from_config(config: Any) -> Any:
+    """Many language models within another are known to no auto class, and are found beside their config."""
+    if type(config) in transformers.AutoModel._model_mapping:
+        return transformers.AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    module = import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+    for name, found in vars(module).items():
+        if name.endswith("Model") and "PreTrained" not in name and getattr(found, "config_class", None) is type(config):
+            return found._from_config(config, dtype=torch.float32)
+    raise ValueError(f"transformers has no language model of type {config.model_type}")
 
 
 def _from_config(config: Any) -> Any:
@@ -68,9 +96,9 @@ def _from_config(config: Any) -> Any:
     raise ValueError(f"transformers has no model of type {config.model_type} that gives text")
 
 
-def _without_weights(config: Any) -> Any:
+def _without_weights(config: Any, make: Callable[[Any], Any]) -> Any:
     with torch.device("meta"):
-        return _from_config(copy.deepcopy(config))
+        return make(copy.deepcopy(config))
 
 
 def _give_few_logits(model: Any) -> None:
