@@ -12,16 +12,15 @@ from tokenizers import Tokenizer
 from mmprep.errors import DatasetError, UsageError
 from mmprep.families.batch_formats import MegatronFormat
 from mmprep.families.registry import FAMILIES
+from mmprep.integrations._arguments import ARGUMENTS, Fixed, Limited, Shards
 from mmprep.integrations._loading import Packs, parts_of
+from mmprep.manifest.parsed import Document
 from mmprep.runtime.dataset import PackedDataset
+from mmprep.runtime.mixing import splits_of
+from mmprep.runtime.stored_split import StoredSplit
 
 _LOG = logging.getLogger("mmprep")
-# Settings of TrainingArguments that cannot work with packs, each with what to do.
-_REFUSED = {
-    "predict_with_generate": "Generate from dataset.sample(i) in a callback, or after training.",
-    "batch_eval_metrics": "Use preprocess_logits_for_metrics to save memory.",
-    "auto_find_batch_size": "For smaller batches, build again with a lower --seq-len.",
-}
+_PACKED_ATTENTION = ("eager", "sdpa", "flash", "flex")  # words in the names of those that keep packed samples apart
 
 
 def say(message: str) -> None:
@@ -30,32 +29,38 @@ def say(message: str) -> None:
         _LOG.warning("mmprep: %s", message)
 
 
-def report_fixed(given: Mapping[str, Any], recipe_keys: Mapping[str, str], packs: Packs) -> None:
-    """Report each of a trainer's settings in `given`. `recipe_keys` has the key of ours that decides in its place."""
-    recipe = parts_of(packs)[0]._split.reader.version.recipe
+def judge_arguments(trainer: str, given: Mapping[str, Any], packs: Packs | None) -> None:
+    """Put the arguments that a user has given to the trainer's table. Raise `UsageError` for any that is refused."""
+    rules, splits = ARGUMENTS[trainer], [] if packs is None else splits_of(packs)
+    shards = Shards(
+        is_packed=any(stored.layout.kind == "packed" for stored in splits),
+        is_ordered=all(stored.is_ordered for stored in splits),
+        trained_on=frozenset(map(_trained_on, splits)),
+        most_samples=max((stored.table("sample").rows for stored in splits), default=0),
+    )
     for name, value in given.items():
-        section, _, key = recipe_keys[name].partition(".")
-        if not key:
-            say(f"{name}={value!r} has no effect: the shards hold finished samples, and mmprep draws from them all.")
-            continue
-        ours = (recipe.get(section) or {}).get(key)
-        built = "as the model has it" if ours is None else f"= {json.dumps(ours)[:60]}"
-        say(
-            f"{name}={value!r} has no effect: the shards were built with {section}.{key} {built}. "
-            "Build them again to change that."
-        )
+        if isinstance(rule := rules.get(name), Limited) and not rule.allows(value, shards):
+            raise UsageError(f"{name}={value!r} does not work with these shards. {rule.fix}")
+    for name, value in given.items():
+        if isinstance(rule := rules.get(name), Fixed) and splits:
+            say(f"{name}={value!r} has no effect: {_as_built(rule.recipe_key, splits[0].reader.version.recipe)}")
 
 
-def refuse_settings(arguments: Any, fixes: Mapping[str, str]) -> None:
-    """Raise `UsageError` if one of these settings is on."""
-    for name, fix in fixes.items():
-        if getattr(arguments, name, False):
-            raise UsageError(f"{name} does not work with packs. Turn it off. {fix}")
+def _trained_on(stored: StoredSplit) -> str:
+    return "text" if stored.task.content_type is Document else stored.reader.version.recipe["prompt"]["train_on"]
 
 
-def check_arguments(trainer: Any) -> None:
+def _as_built(recipe_key: str, recipe: Mapping[str, Any]) -> str:
+    if not recipe_key:
+        return "the shards hold finished samples, and mmprep draws from them all."
+    section, _, key = recipe_key.partition(".")
+    ours = (recipe.get(section) or {}).get(key)
+    built = "as the model has it" if ours is None else f"= {json.dumps(ours)[:60]}"
+    return f"the shards were built with {recipe_key} {built}. Build them again to change that."
+
+
+def check_devices(trainer: Any) -> None:
     arguments = trainer.args
-    refuse_settings(arguments, _REFUSED)
     if arguments.n_gpu > 1:
         raise UsageError(
             "One process sees several GPUs, and would split each pack between them. "
@@ -93,6 +98,8 @@ def check_packs(packs: Any, name: str, model: Any, processor: Any, *, pairs: boo
             )
         if isinstance(stored.family.batch_format, MegatronFormat):
             raise DatasetError(f"{where} holds batches for Megatron. Build it with a model of transformers.")
+        if stored.layout.kind == "packed" and (fault := _unfit_for_packs(model)):
+            raise UsageError(f"{fault} Or build {where} again with --set pack.layout=padded, which decodes nothing.")
         if difference := _other_model(part, model) or _other_token(part, processor):
             raise DatasetError(
                 f"{where} was built for {stored.reader.version.model.name}, and {difference}. "
@@ -101,6 +108,15 @@ def check_packs(packs: Any, name: str, model: Any, processor: Any, *, pairs: boo
     if not len(packs):
         raise DatasetError(f"{name} has no packs. For a validation split, build with --set split.validation=0.01.")
     return packs
+
+
+def _unfit_for_packs(model: Any) -> str | None:
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        return "A learned prompt would stand before a pack, and not before each sample. Use LoRA."
+    attention = getattr(getattr(model, "config", None), "_attn_implementation", None) or "sdpa"
+    if not any(word in attention for word in _PACKED_ATTENTION):
+        return f"The attention {attention!r} is not known to keep packed samples apart. Use sdpa or flash attention."
+    return None
 
 
 def _other_model(dataset: PackedDataset, model: Any) -> str | None:

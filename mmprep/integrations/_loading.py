@@ -1,7 +1,7 @@
 """These data loaders give each rank its own packs, so accelerate neither deals them out nor wraps them."""
 
 import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
@@ -32,10 +32,10 @@ def parts_of(packs: Packs) -> list[PackedDataset]:
 
 
 class CountedPacks(Dataset[Batch]):
-    """Packs with their counts, which leave out padding and dummy media."""
+    """Packs with their counts, which leave out padding and dummy media. Each of `fields` lists its rows' values."""
 
-    def __init__(self, packs: Packs) -> None:
-        self.packs = packs
+    def __init__(self, packs: Packs, fields: Sequence[str]) -> None:
+        self.packs, self._fields = packs, fields
 
     def __len__(self) -> int:
         return len(self.packs)
@@ -46,6 +46,8 @@ class CountedPacks(Dataset[Batch]):
         tokens = sum(dataset._split.row("sample", sample, "length")[0] for sample in samples)
         counts = (len(samples), tokens, int((batch["labels"] != IGNORE).sum()))
         batch[COUNTS] = {name: count * draw.is_counted for name, count in zip(COUNTED, counts, strict=True)}
+        for name in self._fields:
+            batch[name] = [dataset.extras(sample).get(name) for sample in samples]
         return batch
 
     def _find(self, pack: int) -> tuple[PackedDataset, int]:
@@ -70,6 +72,7 @@ class TrainingDraws:
         # What decides which pack comes at which step.
         state = self._sampler.state_dict()
         self.order = {key: state[key] for key in ("versions", "splits", "counts", "dummy_media", "seed", "drop_last")}
+        self.order["order_format"] = state["format"]
         self.order |= {name: getattr(arguments, name) for name in ("world_size", "gradient_accumulation_steps")}
 
     def __len__(self) -> int:
@@ -99,10 +102,10 @@ def _only(batches: list[Batch]) -> Batch:
     return batches[0]
 
 
-def loader_of(packs: Packs, draws: Iterable[list[Draw]], arguments: Any) -> DataLoader[Batch]:
+def loader_of(packs: Packs, draws: Iterable[list[Draw]], arguments: Any, fields: Sequence[str]) -> DataLoader[Batch]:
     workers = arguments.dataloader_num_workers
     return DataLoader(
-        CountedPacks(packs),
+        CountedPacks(packs, fields),
         batch_sampler=draws,
         collate_fn=_only,
         num_workers=workers,
@@ -110,6 +113,7 @@ def loader_of(packs: Packs, draws: Iterable[list[Draw]], arguments: Any) -> Data
         persistent_workers=bool(workers)
         and arguments.dataloader_persistent_workers
         and isinstance(draws, TrainingDraws),
+        multiprocessing_context=getattr(arguments, "dataloader_multiprocessing_context", None) if workers else None,
         prefetch_factor=arguments.dataloader_prefetch_factor if workers else None,
         # With a generator of its own, starting a pass leaves dropout's random numbers as an unbroken run has them.
         generator=torch.Generator().manual_seed(arguments.seed + arguments.process_index),

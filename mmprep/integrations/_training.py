@@ -1,7 +1,7 @@
 """This mixin makes any subclass of transformers' Trainer train on packs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -10,7 +10,9 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
 from mmprep.errors import DatasetError, UsageError
-from mmprep.integrations._checks import check_arguments, check_packs, say
+from mmprep.integrations._arguments import ARGUMENTS
+from mmprep.integrations._checks import check_devices, check_packs, judge_arguments, say
+from mmprep.integrations._hooks import changed_settings
 from mmprep.integrations._loading import (
     COUNTED,
     COUNTS,
@@ -57,7 +59,11 @@ class _Progress(TrainerCallback):
                 f"This checkpoint was not trained on packs by mmprep. Resume with its own trainer, {fix}"
             )
         for key, now in self.draws.order.items():
-            if (before := saved["order"][key]) != now:
+            if key == "order_format" and saved["order"].get(key, 1) != now:
+                raise DatasetError(
+                    f"The release that wrote this checkpoint drew these packs in another order. Resume with it, {fix}"
+                )
+            if (before := saved["order"].get(key, now)) != now:
                 how = f'Open that with PackedDataset(path, version="{before[0]}")' if key == "versions" else "Set that"
                 raise DatasetError(
                     f"This checkpoint was trained with {key} {before}, and this run has {now}, so it would repeat "
@@ -79,12 +85,15 @@ class PackTraining(_Trainer):
     step's loss is right also for the models that ignore `num_items_in_batch`.
     """
 
+    label_smoother: Any
     _takes_pairs: ClassVar[bool] = False
     _averaged_over: ClassVar[str] = "trained_tokens"  # Of `COUNTED`, this is what the trainer's loss is a mean over.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        check_arguments(self)
+        check_devices(self)
+        if isinstance(self.train_dataset, Packs | None):
+            self._judge_arguments()
         if (size := self.args.per_device_train_batch_size) not in (1, _DEFAULT_BATCH_SIZE):
             say(
                 f"per_device_train_batch_size={size} has no effect: a device takes one pack at a time. "
@@ -95,11 +104,21 @@ class PackTraining(_Trainer):
             self.args.ddp_find_unused_parameters = True
         if not self.is_deepspeed_enabled:  # Some versions of Trainer leave it to divide the loss a second time.
             self.accelerator.gradient_accumulation_steps = 1
+        self.args.average_tokens_across_devices = False  # Trainers would multiply the loss by the number of ranks.
+        if self.label_smoother is not None:
+            self.label_smoother = _smoother_for(self.model, self.label_smoother)
         self.label_names = ["labels"]  # Trainer cannot find them through some wrappers.
         self._progress, self._weight = _Progress(), 1.0
         self._checked: list[Packs] = []
         self._evaluated = dict.fromkeys(("loss", *COUNTED), 0.0)
         self.add_callback(self._progress)
+
+    def _judge_arguments(self) -> None:
+        judge_arguments("transformers", changed_settings(self.args, ARGUMENTS["transformers"]), self.train_dataset)
+
+    def _row_fields(self) -> list[str]:
+        """Return the fields of the rows that the trainer wants in each batch."""
+        return []
 
     def _packs(self, packs: Any, name: str) -> Packs:
         if not any(packs is each for each in self._checked):
@@ -128,15 +147,16 @@ class PackTraining(_Trainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        count, weight = None, self._weight
-        if self.compute_loss_func is not None:  # It may divide by the count, and Trainer then undoes DDP's mean.
-            count = (inputs["labels"] >= 0).sum()
-            weight /= self.args.world_size if self.args.average_tokens_across_devices else 1
-        result = super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=count)
+        count = (inputs["labels"] >= 0).sum() if "labels" in inputs else None
+        takes_labels_out = self.label_smoother is not None or self.compute_loss_func is not None
+        if takes_labels_out and self.model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = _decoder_inputs(inputs["labels"], self.model.config)
+        divisor = None if self.compute_loss_func is None else count  # A user's function may divide by it.
+        result = super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=divisor)
         loss = result[0] if return_outputs else result
-        if "labels" in inputs and not (inputs["labels"] >= 0).any():  # as in a part of a document that is all media
+        if count == 0:  # as in a part of a document that is all media, which earlier releases stored
             loss = loss.nan_to_num(0.0)  # The mean over no tokens is no number, and its gradient is 0.
-        return (loss * weight, result[1]) if return_outputs else loss * weight
+        return (loss * self._weight, result[1]) if return_outputs else loss * self._weight
 
     # Training
 
@@ -148,7 +168,7 @@ class PackTraining(_Trainer):
             if each is not None:
                 self._packs(each, "eval_dataset")
         self._progress.draws = TrainingDraws(packs, self.args)
-        return loader_of(packs, self._progress.draws, self.args)
+        return loader_of(packs, self._progress.draws, self.args, self._row_fields())
 
     def num_examples(self, dataloader: Any) -> int:
         return sum(part._split.table("sample").rows for part in parts_of(dataloader.dataset.packs))
@@ -188,12 +208,14 @@ class PackTraining(_Trainer):
         if self.compute_metrics is not None:
             return self.get_test_dataloader(eval_dataset)
         packs = self._packs(eval_dataset, "eval_dataset")
-        return loader_of(packs, shared_draws(packs, self.args.process_index, self.args.world_size), self.args)
+        return loader_of(
+            packs, shared_draws(packs, self.args.process_index, self.args.world_size), self.args, self._row_fields()
+        )
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Batch]:
         """Predictions of packs differ in shape and cannot be gathered, so every rank makes them all."""
         packs = self._packs(test_dataset, "eval_dataset")
-        return loader_of(packs, all_draws(packs, self.args.process_index), self.args)
+        return loader_of(packs, all_draws(packs, self.args.process_index), self.args, self._row_fields())
 
     def prediction_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         counts = inputs.pop(COUNTS)
@@ -210,3 +232,19 @@ class PackTraining(_Trainer):
         output.metrics[f"{metric_key_prefix}_loss"] = totals["loss"] / max(totals[self._averaged_over], 1)
         output.metrics[f"{metric_key_prefix}_samples"] = int(totals["samples"])
         return output._replace(num_samples=int(totals["samples"]))
+
+
+def _smoother_for(model: Any, smoother: Callable[..., Any]) -> Callable[..., Any]:
+    """Trainer shifts the labels only for the models in its table of causal ones. The others would learn to copy."""
+    shifts = not model.config.is_encoder_decoder
+
+    def smoothed(outputs: Any, labels: torch.Tensor, **options: Any) -> Any:
+        return smoother(outputs, labels, **options | {"shift_labels": shifts})
+
+    return smoothed
+
+
+def _decoder_inputs(labels: torch.Tensor, config: Any) -> torch.Tensor:
+    """Return what an encoder-decoder model makes of its labels, where it is not given them."""
+    ids = torch.nn.functional.pad(labels[:, :-1], (1, 0), value=config.decoder_start_token_id)
+    return ids.masked_fill(ids < 0, config.pad_token_id)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mmprep.errors import UsageError
+from mmprep.integrations._arguments import ARGUMENTS
 from mmprep.integrations._hooks import Host, changed_settings, exiting_on_errors, open_packs
 
 __all__: list[str] = []
@@ -16,35 +17,11 @@ __all__: list[str] = []
 _HOST = Host("llamafactory", "0.9.5")
 _STAGE = "sft"  # LLaMA-Factory's name for the one workflow that is hooked
 _COLLATOR = "SFTDataCollatorWith4DAttentionMask"
-# Its settings that the shards have fixed, each with the recipe's key that decides in its place.
-_FIXED = {
-    "template": "prompt.chat_template",
-    "tool_format": "prompt.chat_template",
-    "enable_thinking": "prompt.enable_thinking",
-    "preserve_thinking": "prompt.chat_template",
-    "default_system": "prompt.chat_template",
-    "train_on_prompt": "prompt.train_on",
-    "mask_history": "prompt.train_on",
-    "cutoff_len": "pack.seq_len",
-    "packing": "pack.layout",
-    "neat_packing": "pack.layout",
-    "val_size": "split.validation",
-    "image_max_pixels": "image.max_pixels",
-    "image_min_pixels": "image.min_pixels",
-    "video_max_pixels": "video.max_pixels",
-    "video_min_pixels": "video.min_pixels",
-    "video_fps": "video.fps",
-    "video_maxlen": "video.max_frames",
-} | dict.fromkeys(
-    ("max_samples", "streaming", "tokenized_path", "disable_shuffling", "use_audio_in_video", "eval_on_each_dataset"),
-    "",
-)
-# These go round the SFT workflow, or need what a pack does not have.
-_REFUSED = ("use_mca", "use_hyper_parallel", "use_asft_loss", "include_effective_tokens_per_second")
+_RULES = ARGUMENTS["llamafactory"]
 
 
 def _install_hooks() -> None:
-    from mmprep.integrations._checks import report_fixed
+    from mmprep.integrations._checks import judge_arguments
     from mmprep.integrations._training import PackTraining
 
     workflow = _HOST.find("llamafactory.train.sft.workflow", "get_dataset", _COLLATOR, "CustomSeq2SeqTrainer")
@@ -58,23 +35,22 @@ def _install_hooks() -> None:
         model, data, training, finetuning = parsed[:4]
         if finetuning.stage != _STAGE:
             raise UsageError(f"stage is {finetuning.stage}, and shards serve only sft. Use llamafactory-cli for it.")
-        for name in changed_settings(finetuning, _REFUSED):
-            raise UsageError(f"{name} does not work with packs. Turn it off.")
+        takes_turns = data.mix_strategy != "concat" and data.dataset
         trained, evaluated = open_packs(
             [_folder(name, data.dataset_dir) for name in data.dataset or []],
             [_folder(name, data.dataset_dir) for name in data.eval_dataset or []],
             wants_split=data.val_size > 0,
-            weights=data.interleave_probs,
+            weights=data.interleave_probs or ([1] * len(data.dataset) if takes_turns else None),
             world_size=training.world_size,
         )
         if (packs := evaluated if trained is None else trained) is None:
             raise UsageError("No dataset is named. Set dataset to the folder of the shards.")
         given = {
-            name: value for each in (data, model, finetuning) for name, value in changed_settings(each, _FIXED).items()
+            name: value for each in (data, model, finetuning) for name, value in changed_settings(each, _RULES).items()
         }
         if given.get("packing") is False:  # The parser has filled it in.
             del given["packing"]
-        report_fixed(given, _FIXED, packs)
+        judge_arguments("llamafactory", given, packs)
         model.block_diag_attn = False  # That patch expects LLaMA-Factory's own masks.
         datasets.update(train_dataset=trained, eval_dataset=evaluated)
         return parsed

@@ -5,11 +5,12 @@ from typing import Any
 from unittest import mock
 
 from mmprep.errors import UsageError
-from mmprep.integrations._checks import check_packs, refuse_settings, report_fixed
+from mmprep.integrations._arguments import ARGUMENTS, Fixed
+from mmprep.integrations._checks import check_packs, judge_arguments
 from mmprep.integrations._hooks import changed_settings
 from mmprep.integrations._loading import COUNTS, Packs
 from mmprep.integrations._training import PackTraining as _PackTraining
-from mmprep.runtime.samples import single_pack
+from mmprep.runtime.stock_trainer import single_pack
 
 try:
     from datasets import Dataset
@@ -20,24 +21,6 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}. Install TRL with: pip install 'mmprep[trl]'", name=error.name) from error
 
 __all__ = ["PackDPOTrainer", "PackSFTTrainer"]
-
-# TRL's settings that the shards have fixed, each with the recipe's key that decides in its place.
-_FIXED = {
-    "max_length": "pack.seq_len",
-    "truncation_mode": "pack.overlong",
-    "packing": "pack.layout",
-    "eval_packing": "pack.layout",
-    "padding_free": "pack.layout",
-    "pad_to_multiple_of": "pack.align",
-    "chat_template_path": "prompt.chat_template",
-    "assistant_only_loss": "prompt.train_on",
-    "completion_only_loss": "prompt.train_on",
-    "dataset_text_field": "",
-}
-_REFUSED_IN_DPO = {
-    "precompute_ref_log_probs": "To do without a second model in memory, train an adapter with peft_config.",
-    "use_liger_kernel": "TRL's own fused head already does without the logits.",
-}
 
 
 class PackSFTTrainer(_PackTraining, SFTTrainer):
@@ -55,12 +38,13 @@ class PackSFTTrainer(_PackTraining, SFTTrainer):
     ) -> None:
         if data_collator not in (None, single_pack) or keywords.get("formatting_func"):
             raise UsageError("A pack is a finished batch. Give no data_collator and no formatting_func.")
-        args = _without_fixed_settings(args, SFTConfig, train_dataset)
+        args = _without_fixed_settings(args, SFTConfig, "trl_sft", train_dataset)
         args.dataset_kwargs = {"skip_prepare_dataset": True}
         # SFTTrainer takes only a table, and looks at its first row. The packs take its place afterwards.
         table = Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
         super().__init__(model, args, single_pack, table, None if eval_dataset is None else table, *more, **keywords)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self._judge_arguments()
 
     def _reject_skip_prepare_without_labels(self, *_: Any) -> None:
         """Packs have labels, and no columns that could show it."""
@@ -91,13 +75,13 @@ class PackDPOTrainer(_PackTraining, DPOTrainer):
     ) -> None:
         if data_collator not in (None, single_pack):
             raise UsageError("A pack is a finished batch. Give no data_collator.")
-        args = _without_fixed_settings(args, DPOConfig, train_dataset)
-        refuse_settings(args, _REFUSED_IN_DPO)
+        args = _without_fixed_settings(args, DPOConfig, "trl_dpo", train_dataset)
         check_packs(train_dataset, "train_dataset", model, None, pairs=True)  # before two models are loaded
         table = Dataset.from_dict({"prompt_ids": [[0]]})  # DPOTrainer too takes only a table.
         held_out = None if eval_dataset is None else table
         super().__init__(model, ref_model, args, single_pack, table, held_out, *more, **keywords)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self._judge_arguments()
         if self.compute_metrics is not None:
             raise UsageError(
                 "compute_metrics does not work with packs of pairs. Remove it, and call "
@@ -146,16 +130,19 @@ def _as_it_is(values: Any) -> Any:
     return values
 
 
-def _without_fixed_settings(args: Any, kind: Any, packs: Any) -> Any:
-    """Report the settings that the shards have fixed, and return a copy of `args` with those at their defaults."""
+def _without_fixed_settings(args: Any, kind: Any, trainer: str, packs: Any) -> Any:
+    """Judge the settings, and return a copy of `args` with those that the shards have fixed at their defaults."""
     if not isinstance(packs, Packs):
         raise TypeError("train_dataset must be an mmprep.PackedDataset or MixedDataset")
     if args is not None and not isinstance(args, kind):
         raise TypeError(f"args must be a trl.{kind.__name__}, which takes all that TrainingArguments does")
     args = kind("trainer_output") if args is None else copy.copy(args)
     # None asks for nothing, and TRL itself turns a default of "auto" into it.
-    given = {name: value for name, value in changed_settings(args, _FIXED).items() if value is not None}
-    report_fixed(given, _FIXED, packs)
+    rules = ARGUMENTS[trainer]
+    given = {name: value for name, value in changed_settings(args, rules).items() if value is not None}
+    judge_arguments(trainer, given, packs)
     for name in given:
-        setattr(args, name, kind.__dataclass_fields__[name].default)
+        # TRL would make the labels by its two switches, and the shards have them already.
+        if isinstance(rules[name], Fixed) or name in ("assistant_only_loss", "completion_only_loss"):
+            setattr(args, name, kind.__dataclass_fields__[name].default)
     return args

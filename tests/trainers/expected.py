@@ -55,3 +55,27 @@ def plain_dpo(policy, reference, dataset, beta=0.1):
     chosen, rejected = (beta * (ours - theirs)).T
     found = {"loss": -torch.nn.functional.logsigmoid(chosen - rejected), "rewards/margins": chosen - rejected}
     return {name: float(values.mean()) for name, values in (found | {"logps/chosen": ours[:, 0]}).items()}
+
+
+def smoothed(logits, labels):
+    return torch.nn.functional.cross_entropy(logits, labels, reduction="none", label_smoothing=0.2)
+
+
+def dft(logits, labels):
+    """Dynamic fine-tuning weighs each token's loss by its probability."""
+    losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+    return losses * (-losses).exp().detach()
+
+
+def token_losses(network, sample, by_token):
+    labels = sample["labels"][0, 1:]
+    logits = network(**{key: value for key, value in sample.items() if key != "labels"}).logits[0, :-1]
+    return by_token(logits[labels >= 0], labels[labels >= 0])
+
+
+def mean_over_tokens(network, dataset, by_token):
+    """Return the mean of another loss than the model's own, as `plain_loss` does."""
+    samples = map(dataset.sample, range(len(dataset.samples)))
+    loss = torch.cat([token_losses(network, sample, by_token) for sample in samples]).mean()
+    loss.backward()
+    return loss.item()

@@ -2,15 +2,18 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+import mmprep
 from tests.support.cluster import free_port
 from tests.support.rows import chat
 from tests.trainers.environments import ROOT, TRAINERS, environment, run_in
-from tests.trainers.expected import build_without_sources, gradient_norm, plain_loss
+from tests.trainers.expected import build_without_sources, dft, gradient_norm, plain_loss, smoothed, token_losses
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
@@ -105,6 +108,90 @@ def test_llamafactory(ranks, tuner, job, tmp_path):
     assert tuner == "lora" or steps[0]["grad_norm"] == pytest.approx(job.gradient_norm, 1e-3)
     for setting in ("cutoff_len=77", "video_fps=1.0", "template='qwen3_vl_nothink'"):
         assert log.count(f"{setting} has no effect") == 1
+
+
+@pytest.fixture(scope="module")
+def two_datasets(make_builder, checkpoint, model):
+    """Each has two packs to train on and a validation split. Four packs make a step, so all of both are in it."""
+    build, datasets = make_builder(), []
+    for channel in ("short", "long"):
+        answers = ["word " * (number + 9 * len(datasets)) for number in range(1, 7)]
+        rows = [
+            chat("Count.", answer, channel=channel if number % 2 else "even", split="test" if number > 3 else "train")
+            for number, answer in enumerate(answers)
+        ]
+        datasets.append(build(rows, out=build.folder / channel, pack__max_samples=2))
+    folders = [build.folder / "short", build.folder / "long"]
+
+    def losses(split, by_token):
+        """Return the losses of each sample's tokens, with its channel."""
+        opened = [mmprep.PackedDataset(folder, split=split) for folder in folders]
+        numbers = [(dataset, number) for dataset in opened for number in range(len(dataset.samples))]
+        with torch.no_grad():
+            return [(each.extras(n)["channel"], token_losses(network, each.sample(n), by_token)) for each, n in numbers]
+
+    def mean(split, by_token, channel=None):
+        return torch.cat([own for name, own in losses(split, by_token) if channel in (None, name)]).mean().item()
+
+    network = model()
+    return SimpleNamespace(model=checkpoint("qwen3_vl"), folders=list(map(str, folders)), mean=mean)
+
+
+def history_of(folder, step):
+    state = max(folder.glob(f"**/checkpoint-{step}/trainer_state.json"), key=os.path.getmtime)
+    return json.loads(state.read_text())["log_history"]
+
+
+def stopped_and_resumed(train, folder):
+    """Train for three steps, and again from the first. Return the first run's log, which the second must repeat."""
+    train({})
+    unbroken = history_of(folder, 3)
+    shutil.rmtree(next(folder.glob("**/checkpoint-3")))
+    train({"resume_from_checkpoint": str(next(folder.glob("**/checkpoint-1"))), "eval_on_start": False})
+    ours, theirs = ([each for each in log if "loss" in each] for log in (history_of(folder, 3), unbroken))
+    for key in ("loss", "tokens_seen"):
+        assert [step[key] for step in ours] == pytest.approx([step[key] for step in theirs], rel=1e-3)
+    return unbroken
+
+
+def settings_for_two(folder, ranks):
+    return shared_settings(folder, ranks) | {"save_steps": 1, "save_strategy": "steps", "eval_steps": 3}
+
+
+def test_swift_from_yaml_with_two_datasets_channels_and_resuming(two_datasets, tmp_path):
+    job = two_datasets
+    settings = settings_for_two(tmp_path, 2) | {"model": job.model, "model_type": "qwen3_vl", "template": "qwen3_vl"}
+    settings |= {"dataset": job.folders, "split_dataset_ratio": 0.1, "torch_dtype": "float32", "lora_dropout": 0}
+    settings |= {"enable_dft_loss": True, "enable_channel_loss": True, "check_model": False, "eval_strategy": "steps"}
+
+    def train(more):
+        (tmp_path / "sft.yaml").write_text(json.dumps(settings | {"dataloader_num_workers": 0} | more))
+        found = variables(tmp_path, 2) | {"PYTHONPATH": str(ROOT)}
+        run_in(environment("swift"), "-m", "mmprep.integrations.swift", "sft", "sft.yaml", more=found, cwd=tmp_path)
+
+    evaluation, step, *_ = stopped_and_resumed(train, tmp_path)
+    assert evaluation["eval_loss"] == pytest.approx(job.mean("validation", dft), rel=1e-2)
+    assert step["loss"] == pytest.approx(job.mean("train", dft), rel=1e-2)
+    for channel in ("short", "long", "even"):
+        assert step[f"loss_{channel}"] == pytest.approx(job.mean("train", dft, channel), rel=1e-2)
+
+
+def test_llamafactory_with_two_datasets_smoothing_and_resuming(two_datasets, tmp_path):
+    job = two_datasets
+    settings = settings_for_two(tmp_path, 1) | {"model_name_or_path": job.model, "stage": "sft", "do_train": True}
+    settings |= {"dataset": ",".join(job.folders), "val_size": 0.1, "template": "qwen3_vl_nothink"}
+    settings |= {"label_smoothing_factor": 0.2, "eval_strategy": "steps"}
+
+    def train(more):
+        (tmp_path / "sft.yaml").write_text(json.dumps(settings | more))
+        command = ["-m", "mmprep.integrations.llamafactory", "train", "sft.yaml"]
+        run_in(
+            environment("llamafactory"), *command, more=variables(tmp_path, 1) | {"PYTHONPATH": str(ROOT)}, cwd=tmp_path
+        )
+
+    evaluation, step, *_ = stopped_and_resumed(train, tmp_path)
+    assert evaluation["eval_loss"] == pytest.approx(job.mean("validation", smoothed), abs=2e-4)
+    assert step["loss"] == pytest.approx(job.mean("train", smoothed), abs=2e-4)
 
 
 def test_a_hook_that_has_moved_is_a_clear_error():
