@@ -14,7 +14,7 @@ from mmprep.families.base import Arrays, BlockShape, Expansion, Family, Item, Sp
 from mmprep.families.batch_formats import FLASH_ATTENTION_KEYS, TransformersFormat
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, PixelWriter
 from mmprep.families.qwen_geometry import fit_to_grid
-from mmprep.families.qwen_serving import DROPPED_METADATA, qwen_serving
+from mmprep.families.qwen_serving import qwen_serving
 from mmprep.families.serving import Serving
 from mmprep.families.transformers_versions import TransformersSupport, Unwanted
 from mmprep.media.timeline import Timeline, spread_indices
@@ -281,9 +281,6 @@ class Qwen25VL(Qwen2VL, frozen=True, kw_only=True, tag="qwen2_5_vl"):
     def from_checkpoint(cls, checkpoint: Checkpoint, **more: Any) -> Self:
         rate = checkpoint.config.get("vision_config", {}).get("tokens_per_second", 4)
         return super().from_checkpoint(checkpoint, tokens_per_second=rate)
-
-    def serving(self, recipe: Recipe) -> Serving:
-        return qwen_serving(self, recipe, video_caveats=(DROPPED_METADATA,))
 
     def _seconds_per_step(self, plan: Plan) -> np.float32:
         return np.float32(self.temporal_patch_size / plan.achieved_fps)

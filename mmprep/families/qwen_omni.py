@@ -43,7 +43,7 @@ _TIMING = Caveat(
     "omni_timing",
     "The processor takes a video's time from its argument fps, and not from the video. Pass the rate of the frames "
     "that were taken. With video.with_audio, also pass load_audio_from_video=True to the processor, and "
-    "use_audio_in_video=True to the model.",
+    "use_audio_in_video=True to the model. vLLM then needs as many audio items as videos.",
 )
 
 

@@ -1,8 +1,9 @@
 """The Qwen-VL models are served with qwen-vl-utils, whose rules for frames and sizes the build follows."""
 
+import math
 from typing import TYPE_CHECKING
 
-from mmprep.families.qwen_geometry import MAX_FRAME_TOKENS
+from mmprep.families.qwen_geometry import frame_pixel_limits
 from mmprep.families.serving import Arguments, Caveat, Serving, frame_arguments
 from mmprep.recipe.schema import Recipe, VideoSettings
 
@@ -11,14 +12,12 @@ if TYPE_CHECKING:
 
 _OWN_SAMPLING = Caveat(
     "video_files",
-    "Given a video file, the processor and vLLM's server choose frames and sizes by their own rules, which only come "
-    "near the trained ones. Give them the frames and the metadata from qwen-vl-utils, with the processor's arguments.",
+    "Given a video file, vLLM's server takes the trained number of frames, each up to one step earlier than in "
+    "training, and the processor alone may take one more. For the very same frames, give either the output of "
+    "qwen-vl-utils, with the processor's arguments.",
 )
-DROPPED_METADATA = Caveat(
-    "vllm_video_metadata",
-    "vLLM 0.24 drops a video's metadata, so second_per_grid_ts, and with it the video's positions in time, is wrong. "
-    "Check that value in the version that you serve with.",
-)
+_FLOOR_MARGIN = 1.05  # Neither qwen-vl-utils nor the processors shrink a frame below this many times its least size.
+_SHARE_OF_BUDGET = 0.9  # Qwen2-VL's video processor spends this much of its `max_video_tokens`.
 
 
 def qwen_serving(
@@ -34,11 +33,20 @@ def qwen_serving(
         step = family.temporal_patch_size
         most = (video.max_frames or frames["nframes"]) // step * step
         frames["nframes"] = max(step, min(round(frames["nframes"] / step) * step, most))
-    most_frames = frames.get("nframes") or video.max_frames
+    count = frames.get("nframes")
+    # Some processors have a default rate, and refuse a number beside that. Between equal limits, any rate will do.
+    sampling = {"fps": 2, "min_frames": count, "max_frames": count} if count else dict(frames)
+    sampling["min_frames"] += -sampling["min_frames"] % family.temporal_patch_size
+    sizing = _video_sizing(family, video, count, sizes_whole_videos)
+    image_sizing = _with_size(image["min_pixels"], image["max_pixels"])
+    # A setting of None is removed.
+    old_spelling = (
+        dict.fromkeys(("min_pixels", "max_pixels")) if sizes_whole_videos else _with_size(*sizing["size"].values())
+    )
     return Serving(
         parts={
-            "image_processor": _with_size(image["min_pixels"], image["max_pixels"]),
-            "video_processor": _video_processor(family, video, frames, sizes_whole_videos),
+            "image_processor": image_sizing,
+            "video_processor": sampling | sizing | old_spelling | {"num_frames": None},
         },
         replaced_fields=("min_pixels", "max_pixels", "focus_size", "focus_steps"),
         qwen_vl_utils={
@@ -48,8 +56,12 @@ def qwen_serving(
         },
         processor_arguments={"do_resize": False, "do_sample_frames": False},
         vllm={
-            "--mm-processor-kwargs": image,
-            "--media-io-kwargs": {"video": {"num_frames": most_frames} | ({"fps": video.fps} if video.fps else {})},
+            "--mm-processor-kwargs": {
+                "images_kwargs": {"size": image_sizing["size"]},
+                "videos_kwargs": sizing | {"do_sample_frames": False},
+            },
+            # Unlike the loader for Qwen3-VL, this one rounds down to whole time steps, as qwen-vl-utils does.
+            "--media-io-kwargs": {"video": {"video_backend": "qwen2_vl"} | sampling},
         },
         caveats=_chunk_caveats(family),
         video_caveats=(_OWN_SAMPLING, *video_caveats),
@@ -58,20 +70,31 @@ def qwen_serving(
 
 def _with_size(least: int | None, most: int | None) -> Arguments:
     """Return limits on pixels in both spellings, since versions of transformers differ in which one they prefer."""
-    return {"size": {"shortest_edge": least, "longest_edge": most}, "min_pixels": least, "max_pixels": most}
+    return {"size": _size(least, most), "min_pixels": least, "max_pixels": most}
 
 
-def _video_processor(family: "Qwen2VL", video: VideoSettings, frames: Arguments, sizes_whole_videos: bool) -> Arguments:
-    """Return the nearest that the video processor's own settings come to the recipe. None removes a setting."""
-    if "nframes" in frames:  # Some have a default rate, and refuse a number beside that. Any rate will do here.
-        frames = {"fps": 2, "min_frames": frames["nframes"], "max_frames": frames["nframes"]}
-    step, least = family.temporal_patch_size, video.min_pixels or family.unit**2
-    most = max(least, min(MAX_FRAME_TOKENS * family.unit**2, video.max_pixels or 2**31))
+def _size(least: int | None, most: int | None) -> Arguments:
+    return {"shortest_edge": least, "longest_edge": most}
+
+
+def _video_sizing(family: "Qwen2VL", video: VideoSettings, count: int | None, sizes_whole_videos: bool) -> Arguments:
+    """Return the video processor's settings that size frames as the recipe does. `count` is a fixed number of them."""
+    step, cell = family.temporal_patch_size, family.unit**2
+    # With the fewest frames, each may have the most pixels that any frame gets.
+    least, most = map(int, frame_pixel_limits(count=count or step, settings=video, step=step, cell=cell))
+    if count or (most <= least * _FLOOR_MARGIN and not sizes_whole_videos):  # Every video has the same limits.
+        frames = count if count and sizes_whole_videos else 1
+        return {"size": _size(least * frames, most * frames), "cap_pixels_per_frame": False}
+    most_frames = video.max_frames or step
+    total = video.total_pixels or most * most_frames
     if not sizes_whole_videos:
-        return frames | _with_size(least, most) | {"num_frames": None}
-    total = min(most * frames["max_frames"], (video.total_pixels or 2**31) * step)
-    size = {"shortest_edge": least * step, "longest_edge": max(least * step, total)}
-    return frames | {"size": size, "min_pixels": None, "max_pixels": None, "num_frames": None}
+        size, tokens = _size(least, most), math.ceil(total / cell / _SHARE_OF_BUDGET)
+    elif total * step >= most * most_frames or most <= least * _FLOOR_MARGIN:
+        # Every frame has one limit. The processor's floor can state it in pixels, and its cap only in whole tokens.
+        size, tokens = _size(math.ceil(most / _FLOOR_MARGIN), most * most_frames), 1
+    else:
+        size, tokens = _size(least, total * step), most // cell
+    return {"size": size, "cap_pixels_per_frame": True, "max_video_tokens": tokens}
 
 
 def _chunk_caveats(family: "Qwen2VL") -> tuple[Caveat, ...]:

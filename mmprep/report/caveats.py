@@ -13,9 +13,9 @@ from PIL import ExifTags, Image
 from mmprep.codes import WarningCode
 from mmprep.errors import RowError
 from mmprep.families.base import Family
-from mmprep.families.serving import Caveat, Serving
+from mmprep.families.serving import Arguments, Caveat, Serving
 from mmprep.media.timeline import Timeline
-from mmprep.media.types import Plan, VideoProbe, decode_plan, video_metadata
+from mmprep.media.types import Plan, Size, VideoProbe, decode_plan, video_metadata
 from mmprep.recipe.schema import Recipe
 from mmprep.report.info import count_values
 from mmprep.store.codecs.registry import CODECS
@@ -23,6 +23,7 @@ from mmprep.store.reader import Reader
 from mmprep.text.template import uses_date
 from mmprep.units import counted
 
+UNSERVED_SIZES = "vllm_video_size"
 _CHECKED_ITEMS = 1000
 # What a warning means for serving. Each follows "In N samples, ".
 _AFTER_WARNING = {
@@ -62,6 +63,7 @@ def find_caveats(reader: Reader, recipe: Recipe, family: Family, serving: Servin
     caveats += _of_treatments(reader)
     if "video" in count_values(reader.tables["media"].table["kind"]):
         caveats += [*serving.video_caveats, *_of_video_settings(recipe), *_of_video_spelling(family, processor)]
+        caveats += _of_served_sizes(reader, recipe, family, serving, processor)
     return caveats
 
 
@@ -97,10 +99,7 @@ def _of_video_settings(recipe: Recipe) -> Iterator[Caveat]:
 
 def _of_media(reader: Reader, recipe: Recipe, family: Family) -> Iterator[Caveat]:
     """Look at evenly spaced items, since a dataset records neither a row's own settings nor a file's orientation."""
-    table = reader.tables["media"]
-    numbers = np.linspace(0, table.rows - 1, min(table.rows, _CHECKED_ITEMS), dtype=int).tolist()
-    rows = [table.row(number, ["plan", "path"]) for number in numbers]
-    items = [(decode_plan(plan), path) for plan, path in rows]
+    items = _some_items(reader)
     pictures = [(plan, path) for plan, path in items if plan.kind != "audio"]
 
     if unlike := [path for plan, path in pictures if not _follows_recipe(plan, recipe, family)]:
@@ -125,6 +124,40 @@ def _of_media(reader: Reader, recipe: Recipe, family: Family) -> Iterator[Caveat
             "Pick it yourself."
         )
         yield Caveat("audio_channel", message)
+
+
+def _some_items(reader: Reader) -> list[tuple[Plan, str]]:
+    table = reader.tables["media"]
+    numbers = np.linspace(0, table.rows - 1, min(table.rows, _CHECKED_ITEMS), dtype=int).tolist()
+    return [(decode_plan(plan), path) for plan, path in (table.row(number, ["plan", "path"]) for number in numbers)]
+
+
+def _of_served_sizes(
+    reader: Reader, recipe: Recipe, family: Family, serving: Serving, processor: Any
+) -> Iterator[Caveat]:
+    """Ask the video processor what size the flags for vLLM give each video. It cannot enlarge by the frame."""
+    settings = serving.vllm.get("--mm-processor-kwargs", {}).get("videos_kwargs")
+    part = getattr(processor, "video_processor", None)
+    if settings is None or not hasattr(part, "cap_pixels_per_frame"):
+        return
+
+    def patches(plan: Plan, size: Size, arguments: Arguments) -> int:
+        return part.get_num_of_video_patches(len(plan.frame_indices), *size, dict(arguments))
+
+    as_it_is = {"size": {"shortest_edge": 1, "longest_edge": 2**62}, "cap_pixels_per_frame": False}
+    videos = [(plan, path) for plan, path in _some_items(reader) if plan.kind == "video"]
+    if unlike := [
+        path
+        for plan, path in videos
+        if _follows_recipe(plan, recipe, family)
+        and patches(plan, plan.source_size, settings) != patches(plan, (plan.shape[1], plan.shape[2]), as_it_is)
+    ]:
+        message = (
+            f"No flags give {len(unlike):,} of {counted(len(videos), 'video')} checked the trained size, such as "
+            f"{unlike[0]}, so these make the server refuse video files. Give LLM.generate the output of qwen-vl-utils; "
+            "or build with video.num_frames, or with a video.min_pixels that enlarges no video."
+        )
+        yield Caveat(UNSERVED_SIZES, message)
 
 
 def _follows_recipe(plan: Plan, recipe: Recipe, family: Family) -> bool:

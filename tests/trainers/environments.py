@@ -23,6 +23,13 @@ TRAINERS = {
     "llamafactory": ["llamafactory==0.9.5"],
     "verl": ["verl==0.9.1", "cachetools", "fastapi", "uvicorn"],  # Its agent loop imports these extras.
 }
+VLLM = "vllm==0.36.*"
+_FOR_VLLM = [
+    *("anthropic", "blake3", "cachetools", "cbor2", "cloudpickle", "compressed-tensors", "einops", "fastapi"),
+    *("llguidance", "meteorjson", "mistral-common", "openai", "opencv-python-headless", "oss-harmony", "py-cpuinfo"),
+    *("partial-json-parser", "prometheus-client", "pybase64", "pyzmq", "uvloop", "xgrammar"),
+    *("ijson", "setproctitle", "lark", "outlines-core", "python-json-logger", "watchfiles", "mcp"),
+]
 # Downloading these again for each environment would take gigabytes.
 _BORROWED = ("torch", "torch-*", "torchgen", "functorch", "torchvision*", "triton*", "nvidia*", "cuda*")
 
@@ -71,6 +78,21 @@ def environment(name, requirements=None):
             _pip(python, "install", "--no-compile", ROOT)
             (folder / "after.json").write_text(json.dumps(_packages(python)))
             (folder / "dependencies.json").write_text(json.dumps(dependencies))
+    return folder
+
+
+def vllm_environment():
+    """Return an environment in which vLLM's own code prepares prompts. It has no kernels, so it runs no model."""
+    folder, python = HOME / "vllm", str(HOME / "vllm/bin/python")
+    HOME.mkdir(exist_ok=True)
+    with FileLock(HOME / "vllm.lock"):
+        if not _is_stamped(folder / "requirements.json", [VLLM, *_FOR_VLLM]):
+            shutil.rmtree(folder, ignore_errors=True)
+            subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+            (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+            _pip(python, "install", "--no-compile", *_FOR_VLLM)
+            _pip(python, "install", "--no-compile", "--no-deps", VLLM)
+            (folder / "requirements.json").write_text(json.dumps([VLLM, *_FOR_VLLM]))
     return folder
 
 
