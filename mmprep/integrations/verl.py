@@ -4,10 +4,12 @@ import asyncio
 import copy
 import os
 import re
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, reduce
-from importlib import import_module
+from importlib import import_module, metadata
+from itertools import groupby
 from typing import Any, ClassVar
 
 import numpy as np
@@ -40,7 +42,12 @@ _FIXED_SETTINGS = {
     "enable_thinking_default": ("none", "prompt.enable_thinking"),
     "image_patch_size": (14, "--model"),
 }
+_SINGLE_TURN = "single_turn_agent"
 _Messages = list[dict[str, Any]]
+
+# A worker of verl's rollouts imports this module for the dataset's class, and then finds the agent loop that rows name.
+if "verl.experimental.agent_loop.agent_loop" in sys.modules:
+    import_module("mmprep.integrations._verl_agent")
 
 
 def _hook(module: str, name: str) -> Any:
@@ -100,6 +107,15 @@ class _Samples(Dataset[dict[str, Any]]):
         self._datasets = [_open(str(each)) for each in ([files] if isinstance(files, str) else files)]
         for dataset in self._datasets:
             self._check_model(dataset, tokenizer, processor)
+            # verl's SFT trainer always shuffles.
+            is_shuffled = dataset._split.options.split == "train" and (
+                self._task == "sft" or config.get("shuffle", True)
+            )
+            if dataset._split.is_ordered and is_shuffled:
+                raise UsageError(
+                    f'verl would shuffle {_name(dataset)}, which was built with pack.order = "manifest". '
+                    "Build it without that; or for RL, set data.shuffle=False."
+                )
         for key, (default, recipe_key) in _FIXED_SETTINGS.items():
             if config.get(key) not in (None, default):
                 _report(f"data.{key}={config[key]}", recipe_key)
@@ -216,7 +232,8 @@ class PromptDataset(_Samples):
         self._drop_or_refuse_overlong(config)
         self._tokenizer, self._builder = tokenizer, _token_builder(tokenizer, processor, config)
         self._reward_key = config.get("reward_fn_key") or "data_source"
-        self._agent = _run_setting(config, "rollout.agent.default_agent_loop") or "single_turn_agent"
+        self._agent = _run_setting(config, "rollout.agent.default_agent_loop") or _SINGLE_TURN
+        self._uses_vllm = _run_setting(config, "rollout.name") != "sglang"
         has_video = any("video" in _first_with_media(dataset) for dataset in self._datasets)
         self._is_video_bare = has_video and _keeps_video_markers(processor)
         # One row for each kind of media finds a wrong setting before verl loads its models.
@@ -225,6 +242,7 @@ class PromptDataset(_Samples):
             for column in ("length", "image_tokens", "video_tokens"):
                 for sample in kept[to_numpy(dataset.samples[column])[kept] > 0][:1].tolist():
                     self._checked_messages(dataset, sample)
+                    self._engine_prompt(dataset, sample)
 
     def _check_settings(self, config: Any) -> None:
         for key in ("tool_config_path", "function_tool_path"):
@@ -274,7 +292,14 @@ class PromptDataset(_Samples):
         nested = {key: fields.pop(key) for key in ("reward_model", "extra_info") if isinstance(fields.get(key), dict)}
         truth = {"ground_truth": dataset._split.details(sample).ground_truth}
         routing = {key: fields.pop(key, os.path.basename(source)) for key in {"data_source", self._reward_key}}
-        agent = fields.pop("agent_name", None) or self._agent
+        agent, engine_ids = fields.pop("agent_name", None) or self._agent, self._engine_prompt(dataset, sample)
+        if engine_ids is not None:
+            if agent != _SINGLE_TURN:
+                raise UsageError(
+                    f"{_name(dataset, sample)}: the agent loop {agent} would give vLLM another prompt for its video "
+                    f"than is trained on. Use {_SINGLE_TURN}, or SGLang."
+                )
+            agent = f"mmprep_{_SINGLE_TURN}"
         extra_info = {"id": name, "index": int(index)} | fields | nested.get("extra_info", {})
         # Every row has the same keys, or verl's collator would give columns of different lengths.
         return routing | {
@@ -283,9 +308,25 @@ class PromptDataset(_Samples):
             "extra_info": extra_info,
             "index": extra_info["index"],
             "agent_name": agent,
+            "engine_prompt_ids": engine_ids,
             **{key: extra_info.get(key) or {} for key in ("tools_kwargs", "interaction_kwargs")},
             "dummy_tensor": torch.zeros(1, dtype=torch.uint8),  # A verl batch needs one tensor.
         }
+
+    def _engine_prompt(self, dataset: PackedDataset, sample: int) -> list[int] | None:
+        """Return the ids for vLLM, if those that verl would send have another number of placeholders."""
+        stored = dataset._split
+        if not self._uses_vllm or not stored.row("sample", sample, "video_tokens")[0]:
+            return None
+        folded, pad = stored.details(sample).raw_prompt_ids, stored.family.media_token_ids()["video"]
+        if sum(token == pad for token, _ in groupby(stored.tokens(sample).input_ids.tolist())) == folded.count(pad):
+            return None
+        if self._is_video_bare and _vllm_follows_transformers():
+            raise UsageError(
+                "With this version of transformers, vLLM writes other tokens around a video than the shards have. "
+                "Install transformers>=5.25, or vllm==0.24."
+            )
+        return list(folded)
 
     @classmethod
     async def process_multi_modal_info(
@@ -356,9 +397,17 @@ def _fix_for(prompt_settings: Mapping[str, Any]) -> str:
 def _keeps_video_markers(processor: Any) -> bool:
     """Say whether the processor keeps a template's markers around its own, as some versions of Qwen3-VL's do."""
     one_step = {"videos": [torch.zeros(2, 3, 224, 224, dtype=torch.uint8)], "do_sample_frames": False}
-    metadata = {"fps": 2, "frames_indices": [0, 1], "total_num_frames": 2}
-    inputs = processor(text="<|vision_start|><|video_pad|><|vision_end|>", video_metadata=[metadata], **one_step)
+    about = {"fps": 2, "frames_indices": [0, 1], "total_num_frames": 2}
+    inputs = processor(text="<|vision_start|><|video_pad|><|vision_end|>", video_metadata=[about], **one_step)
     return processor.tokenizer.decode(inputs["input_ids"][0]).count("<|vision_start|>") > 1
+
+
+def _vllm_follows_transformers() -> bool:
+    """Up to 0.24, vLLM replaces a video's markers together with its token, whatever the processor does."""
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version("vllm"))[:2])) > (0, 24)
+    except metadata.PackageNotFoundError:
+        return False
 
 
 def _token_builder(tokenizer: Any, processor: Any, config: Any) -> Any:
@@ -393,8 +442,8 @@ def _stored_media(messages: _Messages) -> tuple[list[Any] | None, list[Any] | No
             if item.kind == "image":
                 images.append(Image.fromarray(item.data[0]))
             else:
-                metadata = {**(item.metadata or {}), "video_backend": "pyav"}
-                videos.append((torch.from_numpy(item.data).permute(0, 3, 1, 2), metadata))
+                about = {**(item.metadata or {}), "video_backend": "pyav"}
+                videos.append((torch.from_numpy(item.data).permute(0, 3, 1, 2), about))
         elif part["type"] != "text":
             raise UsageError(f"a message has {part['type']} that is not in the shards. Put it in the manifest's row.")
     return images or None, videos or None

@@ -54,6 +54,7 @@ def run(make_builder, checkpoint, processor):
     small = {f"image__{key}": value for key, value in SMALL.items()}
     build(rows, out=folder / "sft", **small)
     build([chat(f"Say {n}.", "Yes. " * (n + 1)) for n in range(8)], out=folder / "text", split__validation=0.5)
+    build(rows[:1], out=folder / "ordered", pack__order="manifest")
     for name, model in PROMPTS.items():
         prefix = "<think>" if name == "prefix" else ""
         build(rows, model, out=folder / name, task="prompt", prompt__response_prefix=prefix, **small)
@@ -120,6 +121,13 @@ def test_the_agent_loop_agrees_with_the_original_media(run, name):
             assert psnr(row["multi_modal_inputs"][key], inputs[key], peak=2) >= 34
 
 
+@pytest.mark.parametrize("name", ["prompt", "older"])
+def test_vllm_is_sent_one_placeholder_for_each_item(run, name):
+    """tests/report/test_vllm.py shows that vLLM expands those ids into the trained ones."""
+    dataset = mmprep.PackedDataset(run.folder / name)
+    assert sorted(getattr(run, name)[0]["sent"]) == sorted(dataset.prompt(n).raw_prompt_ids for n in range(4))
+
+
 def test_rewards_get_their_fields(run):
     truths = [row["reward_model"]["ground_truth"] for row in run.prompt]
     assert truths == ["4", "They differ.", "Bars count up.", "Still both."]
@@ -171,6 +179,7 @@ def test_a_setting_that_the_shards_have_fixed_is_reported(run, case, start):
         ("overlong", "data.filter_overlong_prompts=True"),
         ("tools", "adds tools"),
         ("prefix", "with '<think>'"),
+        ("curriculum", "verl would shuffle"),
         ("cut", "train.jsonl:1 was cut"),
         ("control token", "train.jsonl:2: its text spells a control token"),
         ("moved hook", "Install verl==0.9.1"),

@@ -22,6 +22,7 @@ from verl.utils.dataset.dataset_utils import SFTTensorCollator
 from verl.utils.dataset.rl_dataset import collate_fn
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.rollout.replica import TokenOutput
+from verl.workers.rollout.utils import qwen2_5_vl_dedup_image_tokens
 from verl.workers.utils.losses import sft_loss
 
 from mmprep import MmprepError
@@ -92,7 +93,11 @@ def train():
 class Engine:
     """Stands for the rollout server, which needs a GPU."""
 
+    def __init__(self):
+        self.prompts = []
+
     async def generate(self, **request):
+        self.prompts.append(request["prompt_ids"])
         return TokenOutput(token_ids=[100, 101])
 
 
@@ -100,10 +105,12 @@ async def roll_out(folder, settings, model="qwen3_vl"):
     settings = NO_RESIZE | settings | {"actor_rollout_ref.model.path": model}
     dataset = pickle.loads(pickle.dumps(rl(folder, settings, model=model)))
     batch = verl.DataProto.from_single_dict(collate_fn(list(dataset)))
-    output = await AgentLoopWorker(rl_config(settings), Engine()).generate_sequences(pickle.loads(pickle.dumps(batch)))
+    engine = Engine()
+    output = await AgentLoopWorker(rl_config(settings), engine).generate_sequences(pickle.loads(pickle.dumps(batch)))
     width = output.batch["prompts"].shape[1]
     return [
         {key: row.non_tensor_batch[key] for key in ("multi_modal_inputs", "data_source", "reward_model", "extra_info")}
+        | {"sent": [qwen2_5_vl_dedup_image_tokens(ids, loaded(model)[1]) for ids in engine.prompts]}
         | {"input_ids": row.batch["prompts"][row.batch["attention_mask"][:width].bool()]}
         for row in (output[at] for at in range(len(output)))
     ]
@@ -155,6 +162,7 @@ def outcomes():
         "filtered": outcome(rl, "prompt", short | filtered),
         "tools": outcome(rl, "prompt", NO_RESIZE | {"actor_rollout_ref.rollout.multi_turn.tool_config_path": "a"}),
         "prefix": outcome(rl, "prefix"),
+        "curriculum": outcome(sft, "ordered"),
         "cut": outcome(rl, "odd"),
         "control token": outcome(rl, "odd", filtered),
     }
