@@ -99,7 +99,6 @@ def test_a_prompt_that_may_be_a_question_needs_the_users_word(row):
     [
         ({"image": "a.jpg", "text": "Name the animal.", "answer": "A fox."}, "unknown_shape"),
         ({"image": "a.jpg", "text": "Name the animal.", "question_id": 3}, "unknown_shape"),
-        ({"video": "a.mp4", "prompt": "The animal is", "label": "a fox"}, "nothing_to_train"),
         ({"video": "a.mp4", "prompt": "The animal is", "answer": None}, "nothing_to_train"),
         ({"audio": "a.wav", "text": "Hi", "source_lang": "de", "target_lang": "en"}, "bad_language"),
         ({"image": "a.jpg", "text": "<image>Name it."}, "nothing_to_train"),

@@ -338,5 +338,6 @@ def test_a_renamed_or_added_key_changes_nothing_or_is_reported_and_never_loses_m
         if found.error is None:
             is_reported = any(key in path.split(".") for path in found.unused_fields)
             is_still_read = value is not added and found.parsed == expected  # as a part's file is, under any key
-            assert is_reported or is_still_read or (value is None and found.parsed == expected), good
-            assert files_of(found.parsed) == files_of(expected), good
+            is_used = bool(found.inferences) or len(files_of(found.parsed)) > len(files_of(expected))
+            assert is_reported or is_still_read or is_used or (value is None and found.parsed == expected), good
+            assert set(files_of(found.parsed)) >= set(files_of(expected)), good

@@ -177,6 +177,8 @@ def test_a_row_with_one_reading_gets_it(row, standard):
         ({"prompt": "2+2?", "responses": ["5", "4"], "scores": [0.1, 0.9]}, "preference", PAIR),
         ({"prompt": "2+2?", "selected": "4", "rejected": "5"}, "preference", PAIR),
         ({"input": "2+2?", "good_answer": "4", "bad_answer": "5"}, "preference", PAIR),
+        ({"prompt": "2+2?", "chosen": "4", "bad_response": "5"}, "preference", PAIR),
+        ({"video": "v.mp4", "prompt": "It is", "label": "a fox"}, "sft", chat("It is", "a fox", video="v.mp4")),
         ({"question": "What?", "meta": {"gt": "Green."}}, "prompt", Q),
         (
             {"image": "a.png", "caption": "A fox."},

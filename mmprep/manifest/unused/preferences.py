@@ -40,9 +40,14 @@ def _judge_sides(keys: list[Leftover], reading: Reading) -> Inference | None:
     rejected = [key for key in sides if key_words(key.key) & _REJECTED]
     chosen = [key for key in sides if key not in rejected]
     if reading.content_type is Pair:
-        if reading.parsed is None and len(chosen) == len(rejected) == 1 and not reading.row.is_named("chosen"):
-            what = "the chosen and the rejected answer"
-            return inferred(chosen + rejected, what, chosen=chosen[0].value, rejected=rejected[0].value)
+        # A side under its usual name has been read, and needs no other key.
+        lacking = {
+            side: own for side, own in (("chosen", chosen), ("rejected", rejected)) if reading.row.peek(side) is None
+        }
+        is_sure = all(len(own) == 1 for own in lacking.values()) and len(sides) == len(lacking) > 0
+        if reading.parsed is None and is_sure and not any(map(reading.row.is_named, lacking)):
+            what = f"the {' and the '.join(lacking)} answer"
+            return inferred(chosen + rejected, what, **{side: own[0].value for side, own in lacking.items()})
     elif reading.is_trained and (
         named := [key for key in sides if key_words(key.key) & words("chosen rejected preferred")]
     ):
