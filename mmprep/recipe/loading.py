@@ -18,7 +18,12 @@ from mmprep.recipe.schema import Recipe, SourceSettings
 _TEMPLATE_KEYS = ("prompt.template", "prompt.chat_template")
 _CHECKPOINT_KEYS = ("model", "composed.tokenizer", "composed.image_processor")
 _OPEN_TABLES = {"fields.": 1, "clips.table.": 3}  # and how deep their keys go
-_EARLIER_DEFAULTS = {"prompt.placeholders": "lenient", "audio.language": "en"}
+_EARLIER_DEFAULTS = {
+    "prompt.placeholders": "lenient",
+    "audio.language": "en",
+    "composed.video_token_id": -300,
+    "composed.audio_token_id": -400,
+}
 _RIVALS = {"video.fps": "video.num_frames", "video.num_frames": "video.fps"}
 
 

@@ -96,6 +96,7 @@ def test_the_defaults_that_an_earlier_release_stored_are_not_taken_for_choices()
     given["audio"]["language"], given["prompt"]["placeholders"] = "en", "lenient"
     recipe = load_recipe(name=None, stored=given)
     assert (recipe.audio.language, recipe.prompt.placeholders) == (None, Recipe().prompt.placeholders)
-    given["prompt"]["text_boxes"] = None  # Today's recipes have this key.
+    assert recipe.composed == Recipe().composed
+    given["prompt"]["text_boxes"], given["composed"] = None, {}  # Today's recipes have that key.
     recipe = load_recipe(name=None, stored=given)
     assert (recipe.audio.language, recipe.prompt.placeholders) == ("en", "lenient")
