@@ -51,7 +51,8 @@ def _shared_storage(size: int) -> torch.UntypedStorage:
         return torch.UntypedStorage._new_shared(size)
     with open(os.memfd_create("mmprep-batch"), "r+b", buffering=0) as file:
         file.truncate(size)
-        storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # It keeps a descriptor of its own.
+        # The storage keeps a descriptor of its own.
+        storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined]
     # One call maps every page, in place of a fault for each. An old kernel ignores it.
     ctypes.CDLL(None).madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)
     return storage

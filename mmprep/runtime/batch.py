@@ -43,7 +43,7 @@ def with_pending(arguments: Mapping[str, Any], normalizations: Mapping[str, Norm
 
 def ready_for_model(batch: Batch) -> Batch:
     """Return the batch with any pixels that were left as uint8 normalised to float32."""
-    pixels = {key: normalized(batch[key], terms).float() for key, terms in batch._pending.items() if key in batch}
+    pixels = {key: normalized(batch[key], terms) for key, terms in batch._pending.items() if key in batch}
     return Batch(batch | pixels) if pixels else batch
 
 
@@ -56,12 +56,10 @@ def moved(value: Any, device: torch.device | str | int, *, non_blocking: bool) -
 
 def normalized(pixels: torch.Tensor, terms: Normalization) -> torch.Tensor:
     """Return uint8 pixels as normalised float32. Pixels of another type are normalised already."""
-    if not _is_raw(pixels):
+    if not isinstance(pixels, torch.Tensor) or pixels.dtype != torch.uint8:
         return pixels
+    if pixels.numel() == 0:
+        return pixels.float()
     values = pixels.shape[1] // 3 if pixels.ndim == 2 else math.prod(pixels.shape[-2:])
     scale, shift = (torch.tensor(term, device=pixels.device)[:, None] for term in (terms.scale, terms.shift))
     return torch.addcmul(shift, pixels.reshape(-1, 3, values), scale).view(pixels.shape)
-
-
-def _is_raw(pixels: Any) -> bool:
-    return isinstance(pixels, torch.Tensor) and pixels.dtype == torch.uint8 and pixels.numel() > 0
