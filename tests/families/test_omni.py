@@ -13,6 +13,7 @@ import mmprep
 from mmprep.checkpoint import find_checkpoint
 from mmprep.families.batch_formats import Arrangement, StoredTokens
 from mmprep.families.choosing import detect_family
+from mmprep.families.references.flash import flash_attention
 from mmprep.integrations.transformers import PackTrainer
 from mmprep.media.types import Plan, View
 from mmprep.report.processor import save_processor
@@ -140,6 +141,12 @@ def test_samples_equal_the_processors(built, rows, folder):
 
 def test_sound_that_the_model_would_misplace_is_rejected(built):
     assert reasons(mmprep.PackedDataset(built.out)) == dict.fromkeys((10, 11), "sound_not_interleaved")
+
+
+@pytest.mark.slow
+def test_packs_are_exact_under_flash_attention(built, folder):
+    with flash_attention(thinker(folder)):
+        reference.assert_packs_equal_samples_alone(thinker(folder), mmprep.PackedDataset(built.out))
 
 
 def test_batches_equal_their_samples_alone(built, folder, rows, build):

@@ -20,6 +20,7 @@ from mmprep.families.references.flash import flash_attention, has_flash_attentio
 from mmprep.families.references.shrunken import shrunken_decoder, shrunken_model
 from mmprep.families.transformers_versions import installed_release
 
+_Layout = Literal["packed", "padded"]
 _TOLERANCE = 1e-3  # of the largest logit
 
 
@@ -75,19 +76,22 @@ class Proof:
         ids[0, -1] = self._bench.tokenizer.encode("7").ids[-1]
         return _is_near(self._logits(inputs | {"input_ids": ids})[0, :-1], logits[:-1])
 
-    def fault(self, family: ProcessorFamily, samples: list[Sample], layout: Literal["packed", "padded"]) -> str | None:
+    def fault(self, family: ProcessorFamily, samples: list[Sample], layout: _Layout) -> str | None:
         """Put together those samples that may share a batch, and say what goes wrong, if anything does."""
         try:
-            for group in _groups(family, samples):
-                together, start = self._logits(self._bench.ours(family, group, layout)), 0
-                for number, sample in enumerate(group):
-                    alone = self.alone(sample, number)
-                    ours = together[0, start:] if layout == "packed" else together[number]
-                    if not _is_near(ours[: len(alone)], alone):
-                        return f"in a {layout} batch, a small model of it gives other logits than for the samples alone"
-                    start += len(alone)
+            return self._difference(family, samples, layout)
         except (ModelError, *FAILURES) as error:
             return f"on a {layout} batch, {error}"
+
+    def _difference(self, family: ProcessorFamily, samples: list[Sample], layout: _Layout) -> str | None:
+        for group in _groups(family, samples):
+            together, start = self._logits(self._bench.ours(family, group, layout)), 0
+            for number, sample in enumerate(group):
+                alone = self.alone(sample, number)
+                ours = together[0, start:] if layout == "packed" else together[number]
+                if not _is_near(ours[: len(alone)], alone):
+                    return f"in a {layout} batch, a small model of it gives other logits than for the samples alone"
+                start += len(alone)
         return None
 
     def with_packing(self, family: ProcessorFamily, samples: list[Sample]) -> ProcessorFamily:
@@ -115,8 +119,12 @@ class Proof:
         if not has_flash_attention(self._model):
             return None
         with flash_attention(self._model), mock.patch.object(self, "_alone", self._alone_under_flash):
-            taken = [sample for sample in samples if self.failure(sample) is None]  # Nobody can train on the others so.
+            taken = [sample for sample in samples if self.failure(sample) is None]
             fault = self.fault(family, taken, "packed")
+        if fault is None and taken != samples:
+            # The model fails on the processor's own output, and yet may run a pack. It must then give the plain logits.
+            with flash_attention(self._model), suppress(ModelError):
+                fault = self._difference(family, samples, "packed")
         return fault and f"under flash attention, {fault}"
 
     def _rope_rows(self, samples: list[Sample]) -> int:

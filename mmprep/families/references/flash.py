@@ -84,9 +84,9 @@ def flash_attention(model: Any) -> Iterator[None]:
     paged = [None] if "_flash_with_kvcache_fn" in loaded else []
     kernels = (_attention, _varlen_attention, *paged, flash_utils._pad_input, flash_utils._unpad_input)
     with ExitStack() as patches:
-        patches.enter_context(
-            mock.patch.multiple(flash_utils, _lazy_imports=lambda *_, **__: kernels, **dict.fromkeys(loaded))
-        )
+        patches.enter_context(mock.patch.object(flash_utils, "_lazy_imports", lambda *_, **__: kernels))
+        for name in loaded:
+            patches.enter_context(mock.patch.object(flash_utils, name, None))
         for key, config in configs.items():
             if key not in unsupported and isinstance(config, transformers.PretrainedConfig):
                 patches.enter_context(mock.patch.object(config, "_attn_implementation_internal", _IMPLEMENTATION))
