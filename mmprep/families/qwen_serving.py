@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 
 _OWN_SAMPLING = Caveat(
     "video_files",
-    "Given a video file, vLLM's server takes the trained number of frames, each up to one step earlier than in "
-    "training, and the processor alone may take one more. For the very same frames, give either the output of "
-    "qwen-vl-utils, with the processor's arguments.",
+    "Given a video file, vLLM's server and the processor take frames up to one step earlier than in training, and for "
+    "under 1% of lengths one frame more. For the very same frames, give either the output of qwen-vl-utils, with the "
+    "processor's arguments.",
 )
 _FLOOR_MARGIN = 1.05  # Neither qwen-vl-utils nor the processors shrink a frame below this many times its least size.
 _SHARE_OF_BUDGET = 0.9  # Qwen2-VL's video processor spends this much of its `max_video_tokens`.

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -13,7 +14,7 @@ from PIL import ExifTags, Image
 from mmprep.codes import WarningCode
 from mmprep.errors import RowError
 from mmprep.families.base import Family
-from mmprep.families.serving import Arguments, Caveat, Serving
+from mmprep.families.serving import Caveat, Serving
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Plan, Size, VideoProbe, decode_plan, video_metadata
 from mmprep.recipe.schema import Recipe
@@ -137,20 +138,25 @@ def _of_served_sizes(
 ) -> Iterator[Caveat]:
     """Ask the video processor what size the flags for vLLM give each video. It cannot enlarge by the frame."""
     settings = serving.vllm.get("--mm-processor-kwargs", {}).get("videos_kwargs")
-    part = getattr(processor, "video_processor", None)
+    part: Any = getattr(processor, "video_processor", None)
     if settings is None or not hasattr(part, "cap_pixels_per_frame"):
         return
 
-    def patches(plan: Plan, size: Size, arguments: Arguments) -> int:
-        return part.get_num_of_video_patches(len(plan.frame_indices), *size, dict(arguments))
+    import torch  # The processor has imported it already.
 
-    as_it_is = {"size": {"shortest_edge": 1, "longest_edge": 2**62}, "cap_pixels_per_frame": False}
+    @cache
+    def served_size(frames: int, size: Size) -> Size:
+        # A tensor on "meta" has a shape and no pixels. The processor's own function that counts patches can be wrong.
+        video = torch.empty(frames, 3, *size, dtype=torch.uint8, device="meta")
+        _, rows, columns = part(videos=[video], **settings)["video_grid_thw"][0].tolist()
+        return rows * part.patch_size, columns * part.patch_size
+
     videos = [(plan, path) for plan, path in _some_items(reader) if plan.kind == "video"]
     if unlike := [
         path
         for plan, path in videos
         if _follows_recipe(plan, recipe, family)
-        and patches(plan, plan.source_size, settings) != patches(plan, (plan.shape[1], plan.shape[2]), as_it_is)
+        and served_size(len(plan.frame_indices), plan.source_size) != plan.shape[1:3]
     ]:
         message = (
             f"No flags give {len(unlike):,} of {counted(len(videos), 'video')} checked the trained size, such as "

@@ -20,7 +20,7 @@ RECIPES = {
     "count": {"video__num_frames": 7, "video__max_pixels": 200_000},
 }
 CASES = [(name, recipe) for name in ("qwen3_vl", "qwen2_5_vl") for recipe in RECIPES]
-FRAMES = (9, 47, 75)  # at 10 a second: under the fewest to take, and an odd number at the recipe's rate
+FRAMES = (9, 47, 77)  # at 10 a second: under the fewest to take, and an odd number at the recipe's rate
 
 
 def flags_of(saved):
@@ -77,7 +77,7 @@ def test_the_served_prompt_is_the_trained_one(case, served, processor):
 
 
 def test_the_flags_refuse_videos_that_they_cannot_size(build, tmp_path):
-    build([video_row(write_video(tmp_path / "small.mp4", 30, (160, 96)))])
+    build([video_row(write_video(tmp_path / "small.mp4", 30, (160, 96)))], video__min_pixels=50_000)
     saved = save(build)
     assert "vllm_video_size" in codes(saved) and flags_of(saved)["--limit-mm-per-prompt"] == {"video": 0}
     build(video__min_pixels=1024)
