@@ -1,7 +1,6 @@
-"""Two ranks under FSDP2, stopped and resumed, against one plain process that takes the same samples one by one."""
+"""Two ranks under FSDP2 or ZeRO-3, against one plain process that takes the same samples one by one."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,10 +10,12 @@ from transformers import AutoModelForImageTextToText
 import mmprep
 from mmprep.families.references.shrunken import shrunken_config
 from tests.support import default_checkpoints
+from tests.support.cluster import free_port
 from tests.support.processes import torchrun
+from tests.trainers.environments import ROOT, deepspeed_environment, run_in
 
 pytestmark = pytest.mark.slow
-EXAMPLE = Path(__file__).parents[2] / "examples/train_sharded.py"
+EXAMPLE = ROOT / "examples/train_sharded.py"
 RATE = 1e-3
 
 
@@ -26,9 +27,9 @@ def with_weights(model_type, folder):
     return folder
 
 
-def train_unsharded(network, dataset):
+def train_unsharded(network, dataset, optimizer_class):
     """Return each step's loss, and the kinds of media in each step's packs."""
-    optimizer, losses, kinds = torch.optim.AdamW(network.parameters(), RATE), [], []
+    optimizer, losses, kinds = optimizer_class(network.parameters(), RATE), [], []
     for packs in zip(*(mmprep.PackSampler(dataset, rank, 2) for rank in range(2)), strict=True):
         numbers = [number for pack in packs for number in dataset.pack_samples(pack)]
         samples = [dataset.sample(number) for number in numbers]
@@ -42,26 +43,41 @@ def train_unsharded(network, dataset):
     return losses, kinds
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "cosmos3_omni"])
-def test_two_sharded_ranks_equal_one_plain_process(name, build, checkpoint, mixed_rows, tmp_path):
-    folder = checkpoint(name) if name == "qwen3_vl" else with_weights(name, tmp_path / "model")
+def build_all_kinds(build, mixed_rows, folder):
     text, image, images, _, _ = mixed_rows
     both = image | {"messages": [dict(turn) for turn in image["messages"]], "videos": mixed_rows[3]["videos"]}
     both["messages"][0]["content"] = "<image><video>Both?"
     rows = [text] * 6 + [image, images] * 3 + [both] * 6
-    dataset = build(rows, folder, pack__max_samples=2, pack__order="manifest", video__num_frames=4)
+    return build(rows, folder, pack__max_samples=2, pack__order="manifest", video__num_frames=4)
 
-    command = [build.out, "--model", folder, "--checkpoint", tmp_path / "run", "--learning-rate", RATE]
-    log = torchrun(2, EXAMPLE, *command, "--steps", 3) + torchrun(2, EXAMPLE, *command)
+
+def assert_equal_to_unsharded(folder, dataset, log, trained, optimizer_class):
     network = AutoModelForImageTextToText.from_pretrained(folder).train()
     before = {key: weights.clone() for key, weights in network.state_dict().items()}
-    losses, kinds = train_unsharded(network, dataset)
+    losses, kinds = train_unsharded(network, dataset, optimizer_class)
     assert set(kinds) == {"", "image", "image+video"}
-    assert list(map(float, re.findall(r"loss (\S+)", log))) == pytest.approx(losses, abs=1e-4)
-
-    shards = [torch.load(tmp_path / f"run/rank-{rank}-of-2.pt", weights_only=True)["model"] for rank in range(2)]
-    steps, errors = [], []
-    for key, weights in network.named_parameters():
-        steps.append((weights - before[key]).flatten())
-        errors.append((weights - torch.cat([shard[key]._local_tensor for shard in shards])).flatten())
+    assert list(map(float, re.findall(r"loss ([\d.]+)", log))) == pytest.approx(losses, abs=1e-4)
+    steps = [(weights - before[key]).flatten() for key, weights in network.named_parameters()]
+    errors = [(weights - trained[key]).flatten() for key, weights in network.named_parameters()]
     assert torch.cat(errors).norm() < 0.01 * torch.cat(steps).norm()
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "cosmos3_omni"])
+def test_fsdp2_stopped_and_resumed(name, build, checkpoint, mixed_rows, tmp_path):
+    folder = checkpoint(name) if name == "qwen3_vl" else with_weights(name, tmp_path / "model")
+    dataset = build_all_kinds(build, mixed_rows, folder)
+    command = [build.out, "--model", folder, "--checkpoint", tmp_path / "run", "--learning-rate", RATE]
+    log = torchrun(2, EXAMPLE, *command, "--steps", 3) + torchrun(2, EXAMPLE, *command)
+    shards = [torch.load(tmp_path / f"run/rank-{rank}-of-2.pt", weights_only=True)["model"] for rank in range(2)]
+    trained = {key: torch.cat([shard[key]._local_tensor for shard in shards]) for key in shards[0]}
+    assert_equal_to_unsharded(folder, dataset, log, trained, torch.optim.AdamW)
+
+
+def test_zero3(build, checkpoint, mixed_rows, tmp_path):
+    dataset = build_all_kinds(build, mixed_rows, folder := checkpoint("qwen3_vl"))
+    launch = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    script = [ROOT / "tests/trainers/scripts/zero3.py", build.out, folder, RATE, tmp_path / "weights.pt"]
+    on_cpus = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+    log = run_in(deepspeed_environment(), *launch, "--nproc-per-node", 2, *script, more=on_cpus)
+    trained = torch.load(tmp_path / "weights.pt", weights_only=True)
+    assert_equal_to_unsharded(folder, dataset, log, trained, torch.optim.SGD)

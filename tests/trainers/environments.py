@@ -81,19 +81,29 @@ def environment(name, requirements=None):
     return folder
 
 
-def vllm_environment():
-    """Return an environment in which vLLM's own code prepares prompts. It has no kernels, so it runs no model."""
-    folder, python = HOME / "vllm", str(HOME / "vllm/bin/python")
+def _beside_ours(name, package, requirements):
+    """Return an environment with the tests' own packages, and one more that is installed with `requirements` alone."""
+    folder, python = HOME / name, str(HOME / name / "bin/python")
     HOME.mkdir(exist_ok=True)
-    with FileLock(HOME / "vllm.lock"):
-        if not _is_stamped(folder / "requirements.json", [VLLM, *_FOR_VLLM]):
+    with FileLock(HOME / f"{name}.lock"):
+        if not _is_stamped(folder / "requirements.json", [package, *requirements]):
             shutil.rmtree(folder, ignore_errors=True)
             subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
             (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-            _pip(python, "install", "--no-compile", *_FOR_VLLM)
-            _pip(python, "install", "--no-compile", "--no-deps", VLLM)
-            (folder / "requirements.json").write_text(json.dumps([VLLM, *_FOR_VLLM]))
+            _pip(python, "install", "--no-compile", *requirements)
+            _pip(python, "install", "--no-compile", "--no-deps", package)
+            (folder / "requirements.json").write_text(json.dumps([package, *requirements]))
     return folder
+
+
+def vllm_environment():
+    """Return an environment in which vLLM's own code prepares prompts. It has no kernels, so it runs no model."""
+    return _beside_ours("vllm", VLLM, _FOR_VLLM)
+
+
+def deepspeed_environment():
+    """In the tests' own environment, every Trainer would import it."""
+    return _beside_ours("deepspeed", "deepspeed==0.20.*", ["einops", "hjson", "msgpack", "ninja", "py-cpuinfo"])
 
 
 def run_in(folder, *arguments, more=(), code=0, **options):
