@@ -107,7 +107,7 @@ _TRANSFORMERS: dict[str, Rule] = {
 }
 
 _TRL: dict[str, Rule] = {
-    **_each("router_aux_loss_coef activation_offloading", Right()),
+    "router_aux_loss_coef": Right(),
     **_each("packing eval_packing packing_strategy padding_free", Fixed("pack.layout")),
     "max_length": Fixed("pack.seq_len"),
     "truncation_mode": Fixed("pack.overlong"),

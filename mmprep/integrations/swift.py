@@ -26,7 +26,7 @@ def _with_channels(trainer_class: type) -> type:
     """Return ms-swift's trainer, made fit for packs and for `--enable_channel_loss`."""
     from mmprep.integrations._training import PackTraining
 
-    class PackSeq2SeqTrainer(PackTraining, trainer_class):  # type: ignore[misc, valid-type]
+    class PackSeq2SeqTrainer(PackTraining, trainer_class):
         def _row_fields(self) -> list[str]:
             return ["channel"] if self.args.enable_channel_loss else []
 

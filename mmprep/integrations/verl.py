@@ -102,16 +102,14 @@ class _Samples(Dataset[dict[str, Any]]):
     """The samples of one or several folders, checked against verl's model and settings."""
 
     _task: ClassVar[str]
+    _always_shuffles: ClassVar[bool] = False  # as verl's SFT trainer does
 
     def __init__(self, files: str | Sequence[str], tokenizer: Any, processor: Any, config: Any, limit: int) -> None:
         self._datasets = [_open(str(each)) for each in ([files] if isinstance(files, str) else files)]
         for dataset in self._datasets:
             self._check_model(dataset, tokenizer, processor)
-            # verl's SFT trainer always shuffles.
-            is_shuffled = dataset._split.options.split == "train" and (
-                self._task == "sft" or config.get("shuffle", True)
-            )
-            if dataset._split.is_ordered and is_shuffled:
+            is_shuffled = self._always_shuffles or config.get("shuffle", True)
+            if dataset._split.is_ordered and dataset._split.options.split == "train" and is_shuffled:
                 raise UsageError(
                     f'verl would shuffle {_name(dataset)}, which was built with pack.order = "manifest". '
                     "Build it without that; or for RL, set data.shuffle=False."
@@ -179,6 +177,7 @@ class SFTDataset(_Samples):
     """The samples of datasets whose task is "sft", one to a row. verl packs its micro-batches itself."""
 
     _task = "sft"
+    _always_shuffles = True
 
     def __init__(
         self, parquet_files: Any, tokenizer: Any, config: Any, processor: Any = None, max_samples: int = -1

@@ -9,14 +9,15 @@ from pkgutil import resolve_name
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
-from transformers import TrainingArguments
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoTokenizer, MixtralConfig, MixtralForCausalLM, TrainingArguments
 
 import mmprep
 from mmprep.errors import UsageError
 from mmprep.integrations._arguments import ARGUMENTS
 from mmprep.integrations._checks import judge_arguments
 from mmprep.integrations.transformers import PackTrainer
-from tests.support.checkpoints import WHISPER
+from tests.support.checkpoints import VOCABULARY, WHISPER, tiny_text
 from tests.support.media import chirp, write_sound
 from tests.trainers.environments import environment, run_in
 from tests.trainers.expected import dft, mean_over_tokens, smoothed
@@ -95,7 +96,10 @@ def test_transformers(arguments, by_token, packs, model, tmp_path):
     ("arguments", "by_token"),
     [
         ({"label_smoothing_factor": 0.2}, smoothed),
-        ({"loss_type": "dft", "assistant_only_loss": True, "completion_only_loss": True}, dft),
+        (
+            {"loss_type": "dft", "assistant_only_loss": True, "completion_only_loss": True},
+            dft,
+        ),
     ],
     ids=["smoothing", "dft"],
 )
@@ -107,6 +111,26 @@ def test_trl(arguments, by_token, packs, model, processor, tmp_path):
     config = SFTConfig(tmp_path, **QUIET | ONE_STEP | arguments)
     made = PackSFTTrainer(model(), config, train_dataset=packs, eval_dataset=packs, processing_class=processor())
     assert_loss_and_step(made, packs, model(), by_token)
+
+
+@pytest.mark.slow
+def test_experts_are_balanced_over_a_pack_as_over_a_batch(build, tmp_path):
+    from trl import SFTConfig
+
+    from mmprep.integrations.trl import PackSFTTrainer
+
+    dataset, tokenizer = build(counting_rows(3), VOCABULARY), AutoTokenizer.from_pretrained(VOCABULARY)
+    config = MixtralConfig(**tiny_text(tokenizer), router_aux_loss_coef=0.5)
+    network, samples = MixtralForCausalLM(config), [dataset.sample(number) for number in range(3)]
+    padded = {
+        key: pad_sequence([sample[key][0] for sample in samples], batch_first=True, padding_value=filling)
+        for key, filling in {"input_ids": 0, "attention_mask": 0, "labels": -100}.items()
+    }
+    expected = network(**padded, output_router_logits=True)
+    settings = SFTConfig(tmp_path, router_aux_loss_coef=0.5, max_steps=1, **QUIET)
+    made = PackSFTTrainer(network, settings, train_dataset=dataset, processing_class=tokenizer)
+    assert len(dataset) == 1 and expected.aux_loss > 1
+    assert made.train().training_loss == pytest.approx(expected.loss.item(), abs=1e-4)
 
 
 @pytest.mark.slow

@@ -146,15 +146,17 @@ def test_two_ranks_resumed_in_the_second_epoch_see_what_an_unbroken_run_sees(bui
 
 
 @pytest.mark.slow
-def test_documents_are_trained_on_though_a_pack_has_no_label(trainer, build, model, tmp_path):
+def test_documents_are_trained_on_and_a_pack_with_no_label_does_no_harm(trainer, build, model, tmp_path):
     scene(128, 128).save(tmp_path / "a.png")
     rows = [{"text": "<image><image>" + "word " * 70, "images": ["a.png", "a.png"]}]
     dataset = build(rows, task="pretrain", seq_len=66)
     counts = [int((batch["labels"] >= 0).sum()) for batch in dataset]
-    assert len(counts) == 4 and counts.count(0) == 2
     alone, together = model(), model()
-    loss = sum(alone(**batch).loss * count for batch, count in zip(dataset, counts, strict=True) if count) / sum(counts)
-    made = trainer(together, dataset, **ONE_STEP)
+    loss = sum(alone(**batch).loss * count for batch, count in zip(dataset, counts, strict=True)) / sum(counts)
+    made = trainer(together, dataset, **ONE_STEP | {"gradient_accumulation_steps": len(dataset)})
     assert made.evaluate(dataset)["eval_loss"] == pytest.approx(loss.item(), 1e-4)
     assert made.train().training_loss == pytest.approx(loss.item(), 1e-4)
-    assert all(weights.isfinite().all() for weights in together.parameters())
+
+    unlabelled = dataset[0] | {"labels": torch.full_like(dataset[0]["labels"], -100)}  # Earlier releases stored such.
+    (nothing := made.compute_loss(together, unlabelled)).backward()
+    assert nothing == 0 and not any(each.grad.any() for each in together.parameters() if each.grad is not None)
