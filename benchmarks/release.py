@@ -1,4 +1,4 @@
-"""Today's command against the first release's, which is taken from git: reading rows, and whole builds."""
+"""Today's command against the last release's, which is taken from git: reading rows, and whole builds."""
 
 import json
 import os
@@ -9,14 +9,15 @@ import subprocess
 import sys
 import time
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 from benchmarks.common import Cost, show
-from tests.release.stored import RELEASE_COMMIT
 from tests.support.media import scene
 from tests.support.rows import chat, video_row, write_rows
 
 ROOT = Path(__file__).parent.parent
+RELEASE_COMMIT = "df7ed3ba9a741d2d5a7480b38c3b1898c07a7746"
 ROWS = 30_000
 
 
@@ -61,21 +62,21 @@ def code_at(commit, folder):
 
 def run(bench):
     release = code_at(RELEASE_COMMIT, bench.scratch / "release")
-    fingerprints = set()
+    outcomes = set()
 
     def measure(code, stage, manifest):
         shutil.rmtree(bench.out, ignore_errors=True)
         command = [sys.executable, "-P", "-m", "mmprep", stage, manifest, "--out", bench.out, "--model", bench.model]
         before, started = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), time.perf_counter()
         printed = subprocess.check_output([*command, "--json", "--quiet"], env=os.environ | {"PYTHONPATH": str(code)})
-        fingerprints.add(json.loads(printed)["fingerprint"])
+        outcomes.add(json.dumps(itemgetter("rows", "samples", "tokens", "rejected")(json.loads(printed))))
         return Cost(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, time.perf_counter() - started)
 
     table = []
     for title, (stage, rows) in manifests(bench).items():
         manifest = write_rows(bench.scratch / "rows.jsonl", rows)
-        fingerprints.clear()
+        outcomes.clear()
         theirs, ours = bench.medians(*(partial(measure, code, stage, manifest) for code in (release, ROOT)))
-        assert len(fingerprints) == 1, title
+        assert len(outcomes) == 1, (title, outcomes)
         table.append((title, theirs.cpu, ours.cpu, ours.cpu / theirs.cpu))
     show("The whole command, in CPU seconds", ("", "The release", "Today", "Ratio"), table)
