@@ -81,6 +81,8 @@ def _loader_calls(folder, split, *, task, has_chunks):
     keywords = {"pixels": "uint8", "dummy_media": True, "augment": np.negative, "pad_to": "seq_len"}
     if task == "clips":
         keywords = {"pixels": "uint8"}
+    elif not any(item.kind == "audio" for number in range(len(dataset.samples)) for item in dataset.media(number)):
+        del keywords["augment"]
     for keyword, value in keywords.items():
         other = mmprep.PackedDataset(folder, split=split, **{keyword: value})
         for pack in range(min(len(other), 2)):

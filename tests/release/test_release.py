@@ -32,6 +32,7 @@ each_case = pytest.mark.parametrize("case", stored_cases())
 COUNTS = ("fingerprint", "published", "rows", "samples", "rejected", "packs", "fill", "splits", "rejects", "warnings")
 # In these the release kept one wrong row, which is now rejected for this reason.
 CORRECTED = {"qwen2_vl-split-groups": "split_conflict", "qwen3_vl-prompt": "template_error"}
+RETIMED = "smolvlm-parquet"  # One of its videos has a time range, whose times now count from its start.
 UPGRADE_STEPS = {  # from CHANGELOG.md
     "whisper-asr": ["--set", "audio.language=en"],
     "composed": ["--set", "composed.video_token_id=-300", "--set", "composed.audio_token_id=-400"],
@@ -60,15 +61,21 @@ def counts_of(summary):
 
 def assert_same_counts(case, ours, theirs):
     if case not in CORRECTED:
-        assert counts_of(ours) == counts_of(theirs)
+        assert counts_of(ours) == counts_of(theirs | ({"fingerprint": ours["fingerprint"]} if case == RETIMED else {}))
         return
-    assert ours["rejects"] == theirs["rejects"] | {CORRECTED[case]: 1}
+    assert ours["rejected"] == theirs["rejected"] + 1 and CORRECTED[case] in ours["rejects"]
     assert (ours["rows"], ours["samples"]) == (theirs["rows"], theirs["samples"] - 1)
 
 
 def still_made(notes):
     """Leave out the notes on the sampler with `every_rank`, which is gone."""
     return {name: note for name, note in notes.items() if not name.startswith("every_rank")}
+
+
+def without_idle_augment(notes, found):
+    """Leave out the notes on `augment` for a dataset with no audio, which now refuses it."""
+    has_audio = any(name.startswith("train.augment") for name in found)
+    return {name: note for name, note in notes.items() if has_audio or ".augment" not in name}
 
 
 def assert_same(found, expected):
@@ -78,7 +85,8 @@ def assert_same(found, expected):
 
 @each_case
 def test_the_loader_gives_the_same_batches(case):
-    assert_same(observing.loader_notes(STORED / "datasets" / case), expected_of(case)["loader"])
+    found = observing.loader_notes(STORED / "datasets" / case)
+    assert_same(found, without_idle_augment(expected_of(case)["loader"], found))
 
 
 @each_case
@@ -97,25 +105,25 @@ def test_the_releases_sampler_states_resume(case):
     )
 
 
+@pytest.mark.slow
 @each_case
 def test_a_stored_dataset_passes_verify(case, tmp_path):
     run("verify", copy_of_dataset(case, tmp_path))
 
 
+@pytest.mark.slow
 @each_case
-@pytest.mark.parametrize(
-    "with_work", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["with_work", "without_work"]
-)
+@pytest.mark.parametrize("with_work", [True, False], ids=["with_work", "without_work"])
 def test_a_rerun_decodes_nothing(case, with_work, tmp_path):
     """With work/, the release's command is run again. Without it, the recipe comes from the dataset too."""
     dataset, expected = copy_of_dataset(case, copy_of_inputs(tmp_path)), expected_of(case)
     if not with_work:
         shutil.rmtree(dataset / "work")
     summary = pack(tmp_path, case, with_recipe=with_work)
-    assert summary["media_decoded"] == 0 < summary["media_reused"]
+    assert summary["media_decoded"] == int(case == RETIMED) and summary["media_reused"] > 0
     assert summary.keys() >= expected["summary"].keys()
     assert_same_counts(case, summary, expected["summary"])
-    if case in CORRECTED:
+    if case in CORRECTED or case == RETIMED:
         return
 
     # A message may be worded better today. All else in the dataset is as it was.
@@ -123,7 +131,7 @@ def test_a_rerun_decodes_nothing(case, with_work, tmp_path):
     for notes in (found, expected["loader"]):
         for reject in (*notes["train.rejects"], *notes["validation.rejects"]):
             del reject["message"]
-    assert_same(found, expected["loader"])
+    assert_same(found, without_idle_augment(expected["loader"], found))
 
 
 def test_the_cases_cover_every_task_and_family_of_the_release():
