@@ -27,6 +27,7 @@ def pack(build, mixed_rows, checkpoint):
     )
 
 
+@pytest.mark.slow
 def test_in_a_thread_it_gives_the_commands_summary_and_prints_nothing(pack, build, tmp_path, capfd):
     theirs = run_json(*build.command("--set", "video.fps=1", "--seq-len", 300, out=tmp_path / "other"))
     capfd.readouterr()

@@ -59,6 +59,7 @@ assert not model.lm_head.weight.equal(type(model).from_pretrained("untrained").l
     subprocess.run([sys.executable, "-c", serve + checks], cwd=tmp_path, check=True)
 
 
+@pytest.mark.slow
 def test_the_readmes_examples(tmp_path):
     (tmp_path / "manifest.jsonl").write_text(blocks("README.md", "json")[0])
     scene(400, 100).save(tmp_path / "cat.jpg")

@@ -65,6 +65,7 @@ def test_an_input(build, tmp_path):
     assert all(torch.equal(dataset[0][key], expected[0][key]) for key in ("input_ids", "labels"))
 
 
+@pytest.mark.slow
 def test_a_task(build, processor, tmp_path):
     texts, environment = ["One small step.", "Another."], with_example(tmp_path / "copy", "plain")
     write_rows(build.manifest, [*({"text": text} for text in texts), {"text": ["no", "text"]}])
@@ -77,6 +78,7 @@ def test_a_task(build, processor, tmp_path):
     assert_refused_here(build.out, "task:plain")
 
 
+@pytest.mark.slow
 def test_a_codec(build, mixed_rows, tmp_path):
     raw, environment = build(mixed_rows, out=tmp_path / "raw"), with_example(tmp_path / "copy", "deflate")
     raw_bytes = build.last.bytes
@@ -104,6 +106,7 @@ def square_llava(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_a_family_from_another_package(build, tmp_path):
     (about := tmp_path / "site/square_family-1.dist-info").mkdir(parents=True)
     (about / "METADATA").write_text("Metadata-Version: 2.1\nName: square-family\nVersion: 1\n")
@@ -122,6 +125,7 @@ def test_a_family_from_another_package(build, tmp_path):
     assert_refused_here(build.out, "family:square")
 
 
+@pytest.mark.slow
 def test_what_a_reader_does_not_know_is_refused_by_every_command(build):
     build([chat("a", "b")])
     folder = open_folder(build.out)

@@ -69,6 +69,7 @@ def test_json_has_the_promised_keys_and_the_recipe_is_kept(build, mixed_rows):
     assert run_json("pack", build.manifest, "--out", build.out)["fingerprint"] == first["fingerprint"]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_bars_and_a_rows_text_cannot_steer_it(build):
     write_rows(build.manifest, [chat("a", "b"), image_row("\x1b]0;owned\x07[bold]x.png")])
     ours, theirs = pty.openpty()

@@ -1,5 +1,7 @@
 """A summary ends with all the settings that would decide its rejects, and a dry run says what the build says."""
 
+import pytest
+
 import mmprep
 from tests.support.building import run
 from tests.support.media import scene, write_video
@@ -7,6 +9,7 @@ from tests.support.reference import trained_texts
 from tests.support.rows import chat, write_rows
 
 
+@pytest.mark.slow
 def test_the_block_pastes_into_a_recipe_and_builds_every_row(build, processor, tmp_path):
     scene(64, 64).save(tmp_path / "a.png")
     rows = [
@@ -31,6 +34,7 @@ def test_another_task_is_named_only_where_no_row_suits_this_one(build):
     assert build.summary([{"prompt": "2+2?", "chosen": "4", "rejected": "5"}]).settings == {"task": "preference"}
 
 
+@pytest.mark.slow
 def test_a_dry_run_has_the_builds_warnings_and_costs(build, tmp_path):
     write_video(tmp_path / "v.mp4", 200)
     rows = [chat(f"What, {n}?", "Bars.", video="v.mp4", start=n, end=n + 2) for n in range(3)]

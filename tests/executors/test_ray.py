@@ -55,6 +55,7 @@ def test_a_local_cluster(build, mixed_rows, tmp_path):
     assert run_json(*build.command("--ray", "local"))["fingerprint"] == fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "extra"), [(["--ray", "local"], "[ray]"), (["--out", "s3://bucket/a"], "[s3]"), ([], None)]
 )

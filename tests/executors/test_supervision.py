@@ -28,6 +28,7 @@ def test_a_worker_that_hangs_holding_the_lock_or_crashes_costs_only_its_item():
     assert results == {"1": 1, "2": 2, "3": 3, "4": 4, hang: Lost("timeout", "4 s"), crash: Lost("crash", "SIGSEGV")}
 
 
+@pytest.mark.slow
 def test_a_hang_a_killed_worker_and_a_truncated_file_cost_exactly_their_rows(build, tmp_path):
     for number in range(6):
         scene(64, 64, number).save(tmp_path / f"{number}.png")
@@ -48,6 +49,7 @@ def test_a_hang_a_killed_worker_and_a_truncated_file_cost_exactly_their_rows(bui
     assert reasons(build()) == {9: "media_unreadable"} and build.last.media_decoded == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_stopping_a_build_stops_its_workers(stop, code, build, tmp_path):
     scene(64, 64).save(tmp_path / "a.png")

@@ -45,6 +45,7 @@ def flat_rows(tmp_path):
     return [*pictured, chat("What is 2 + 2?", "4")]
 
 
+@pytest.mark.slow
 def test_the_real_smolvlm_gives_a_pack_the_loss_of_its_samples_alone(build, flat_rows):
     dataset = build(flat_rows, None, recipe="idefics3", image__max_pixels=512**2)
     together, alone = reference.pack_and_sample_losses(real_model(SMOLVLM_1), dataset)

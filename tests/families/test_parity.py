@@ -129,6 +129,7 @@ def test_smolvlm_equals_its_processor(build, mixed_rows, processor, tmp_path):
         assert ours == [about["frames_indices"] for about in metadata]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["packed", "padded"])
 def test_smolvlm_packs_equal_their_samples_alone(layout, build, mixed_rows, model):
     dataset = build(mixed_rows, "smolvlm", image__max_pixels=1024**2, pack__layout=layout, pack__align=8)
@@ -150,6 +151,7 @@ def test_linear_attention_is_padded_and_when_packed_does_not_leak_in_silence(nam
         model(name)(**dataset[0])
 
 
+@pytest.mark.slow
 def test_the_real_smolvlm_gives_a_low_loss_on_a_pack(build, tmp_path):
     from PIL import Image
     from transformers import AutoModelForImageTextToText

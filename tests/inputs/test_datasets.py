@@ -165,6 +165,7 @@ def random_layout(draw):
     return [path() for _ in range(draw.randrange(1, 5))]
 
 
+@pytest.mark.slow
 def test_any_layout_has_the_splits_that_datasets_gives_it(tmp_path):
     draw, compared = random.Random(0), 0
     layouts = [["data/train.jsonl", other] for other in ("data/evaluation.jsonl", "data/__old__/train.jsonl")]

@@ -107,6 +107,7 @@ def test_chunks_tile_the_sample_greedily_and_pool_as_torch_does(seed, build, mix
         reference.assert_packs_equal_samples_alone(model(name), dataset)
 
 
+@pytest.mark.slow
 def test_the_steps_of_one_video_join_and_a_unit_too_large_is_a_reject(build, mixed_rows):
     dataset = build(mixed_rows, chunks__max_tokens=4000)
     assert torch.equal(dataset.chunks(4)[0].video_grid_thws, dataset.sample(4)["video_grid_thw"])

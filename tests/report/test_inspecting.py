@@ -29,6 +29,7 @@ def built(make_builder, mixed_rows):
     return build
 
 
+@pytest.mark.slow
 def test_a_dry_run_writes_nothing_and_predicts_the_build(build, mixed_rows, tmp_path):
     write_rows(build.manifest, [*mixed_rows * 3, image_row("gone.png"), chat("a", "word " * 700)])
     before = set(tmp_path.rglob("*"))
@@ -63,7 +64,7 @@ def test_rejected_rows_are_written_out_as_they_stood(built, tmp_path):
 def test_show(built, tmp_path):
     shown = run("show", built.out, 3, "--frames", tmp_path / "sheet.png").stdout
     assert "train.jsonl:4" in shown and "⟦Bars count up.<|im_end|>⟧" in shown
-    assert "<video 6×96×160: 45 tokens><|vision_end|>What happens?" in shown
+    assert "Look:<0.3 seconds><|vision_start|><video 6×96×160: 45 tokens><|vision_end|><1.5 seconds>" in shown
     assert Image.open(tmp_path / "sheet.png").width >= 6 * 160
     assert "⟦It's 6.<|im_end|>⟧" in run("show", built.out, "sums").stdout
     assert "\x1b[2J" not in run("show", built.out, 5, env=os.environ | {"FORCE_COLOR": "1"}).stdout
@@ -140,6 +141,7 @@ def test_a_rejected_row_is_stored_without_its_queries_and_written_out_whole(buil
     assert (tmp_path / "fix.jsonl").read_text().splitlines() == rows
 
 
+@pytest.mark.slow
 def test_a_dry_run_says_what_would_stop_the_build(build, tmp_path):
     build([chat("a", "b"), chat("c", "d")])
     assert "would stop" not in run(*build.command("--dry-run")).stderr

@@ -33,6 +33,7 @@ def findings(build, **options):
     return [(finding.verdict, finding.detail) for finding in found]
 
 
+@pytest.mark.slow
 def test_one_flipped_bit_in_any_file_is_named_and_the_next_build_fixes_it(build, mixed_rows, tmp_path):
     scene(64, 64).save(tmp_path / "a.png")
     inline = image_row("data:image/png;base64," + base64.b64encode((tmp_path / "a.png").read_bytes()).decode())
@@ -101,6 +102,7 @@ def test_the_reference_agrees_on_sound_and_clips(build, mixed_rows, tmp_path):
         assert findings(build) == [("same", "")] * len(rows)
 
 
+@pytest.mark.slow
 def test_the_reference_catches_another_template(build, mixed_rows, checkpoint, tmp_path):
     model = shutil.copytree(checkpoint("qwen3_vl"), tmp_path / "model")
     template = (model / "chat_template.jinja").read_text()

@@ -27,6 +27,7 @@ assert all(batch["pixel_values"].equal(dataset[pack]["pixel_values"]) for pack, 
 """
 
 
+@pytest.mark.slow
 def test_packs_of_49_mb_pass_through_64_mb_of_shared_memory(build, tmp_path):
     if not shutil.which("unshare") or subprocess.run([*SMALL_SHM, "true"], capture_output=True).returncode:
         pytest.skip("this machine cannot give a process a /dev/shm of its own")

@@ -52,6 +52,7 @@ def test_caps_bound_a_packs_visual_tokens_and_samples(settings, build, mixed_row
     assert set(build(None, pack__max_visual_tokens=100).rejects["reason"].to_pylist()) == {"too_many_visual_tokens"}
 
 
+@pytest.mark.slow
 def test_checking_a_processor(build, mixed_rows, processor):
     dataset = build(mixed_rows)
     dataset.check_processor(processor())

@@ -34,6 +34,7 @@ def ids_by_row(dataset):
     return {name: dataset.sample(n)["input_ids"].tolist() for n, name in enumerate(dataset.samples["id"].to_pylist())}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", LAYOUTS)
 def test_a_change_rewrites_the_blocks_near_it_and_gives_what_a_fresh_build_gives(
     settings, build, small_blocks, tmp_path

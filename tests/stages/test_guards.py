@@ -34,6 +34,7 @@ def test_a_nights_rows_that_all_fail_keep_yesterdays_dataset(build):
     assert mmprep.PackedDataset(build.out).fingerprint == yesterday
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("slip", "error"),
     [({"model": "qwen3_5"}, UsageError), ({"limit": 19}, UsageError), ({"rows": rows(15)}, MmprepError)],

@@ -132,6 +132,7 @@ def test_without_its_work_files_a_dataset_decodes_nothing_again(built, tmp_path)
     assert work(built)[1] == 0 and built.last.fingerprint == fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pattern", ["media/*", "packs/*", "index/samples-train*", "tokenizer/*", "work/*/*.arrow", "dataset.json"]
 )
@@ -166,6 +167,7 @@ def test_a_large_video_that_is_fixed_in_place_is_tried_again(at, build, tmp_path
     assert reasons(build()) == {}
 
 
+@pytest.mark.slow
 def test_a_video_keeps_its_side_under_another_name_and_as_saved_frames(build, tmp_path):
     (tmp_path / "b.mp4").symlink_to(large_video(tmp_path / "a.mp4"))
     torch.save({"frames": torch.zeros(2, 3, 64, 64), "metadata": {"fps": 1}}, tmp_path / "a.pt")

@@ -114,6 +114,7 @@ def held_out(build, rows=None, **settings):
     return set(build.table("samples/validation")["id"].to_pylist())
 
 
+@pytest.mark.slow
 def test_a_text_rows_side_is_the_same_under_every_task_and_setting(build, tmp_path):
     questions = {f"row {number}": f"What is {number} and one?" for number in range(60)}
 

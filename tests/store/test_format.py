@@ -68,6 +68,7 @@ def test_a_truncated_swapped_or_missing_shard_is_named(subfolder, build, tmp_pat
             mmprep.PackedDataset(tmp_path / "0")[0]
 
 
+@pytest.mark.slow
 def test_over_2_gib_in_one_column(tmp_path):
     folder, schema = open_folder(tmp_path), pa.schema({"extras": pa.large_string()})
     block = pa.table([pa.array(["x" * (1 << 20)] * 100)], names=["extras"]).cast(schema)

@@ -29,6 +29,7 @@ def versions(build, tmp_path):
     return [first, second, *(build([image_row("0.png"), chat("a", str(number))]) for number in range(3))]
 
 
+@pytest.mark.slow
 def test_gc_keeps_three_versions_compacts_and_disturbs_no_reader(build, versions):
     strangers = [build.out / name for name in ("notes.txt", "media/mine.safetensors", "index/mine.arrow", "work/tmp/x")]
     for path in strangers:

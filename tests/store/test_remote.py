@@ -55,6 +55,7 @@ def bucket(server, build, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_everything_in_the_bucket(server, bucket, build, tmp_path):
     done = run(*bucket, "--json")
     assert build.local.fingerprint in done.stdout and SECRET not in done.stderr + done.stdout
@@ -103,6 +104,7 @@ def test_workers_read_a_manifest_in_the_bucket_and_nobody_an_unchanged_one(serve
     assert (ids_after_upload("abcdeXghij"), build.last.rows_read) == ("abcdeXghij", 4)
 
 
+@pytest.mark.slow
 def test_a_killed_build_resumes(server, bucket, build):
     release, reached = threading.Event(), threading.Event()
 
@@ -123,6 +125,7 @@ def test_a_killed_build_resumes(server, bucket, build):
     assert again["fingerprint"] == build.local.fingerprint and again["media_decoded"] == 0
 
 
+@pytest.mark.slow
 def test_passing_faults_are_retried_and_refusals_are_not(server, bucket, build):
     faults, asked = {"0.png": [503, 500], "1.mp4": ["drop", 429, "drop"], "dataset.json": [503]}, []
 
@@ -139,6 +142,7 @@ def test_passing_faults_are_retried_and_refusals_are_not(server, bucket, build):
     assert not any(faults.values()) and len(asked) == 1
 
 
+@pytest.mark.slow
 def test_a_window_of_a_long_video_is_read_by_range(server, bucket, build, tmp_path):
     options = {"g": "50", "preset": "ultrafast", "crf": "1"}
     long = write_video(tmp_path / "long.mp4", 2500, (640, 360), fps=25, options=options)

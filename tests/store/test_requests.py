@@ -193,6 +193,7 @@ def finish_reading_ahead(dataset):
     wait(dataset._split._read_ahead._begun.values())
 
 
+@pytest.mark.slow
 def test_a_cold_pack_takes_few_requests_at_the_same_time(build, server, tmp_path):
     local, url = built_and_copied(build, server, "one-pack", seq_len=8192)
     remote = mmprep.PackedDataset(url, cache_dir=tmp_path / "cache")

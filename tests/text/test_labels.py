@@ -208,6 +208,7 @@ def test_a_template_that_drops_media_or_marks_no_turns_is_refused(build, tmp_pat
         build(None, prompt__chat_template="{% for m in messages %}{{ m.content }} {% endfor %}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
 def test_a_cut_keeps_media_whole_and_positions_right(side, name, build, mixed_rows, model):
