@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import mmprep
+from tests.support.omni_checkpoints import make_omni
 from tests.support.rows import chat, write_rows
 from tests.trainers.environments import ROOT, run_in, variables
 
@@ -64,13 +65,14 @@ def assert_real_files_give_equal_content(environment, corpus, model, scratch):
     assert len(mmprep.PackedDataset(scratch / "newest").samples) == len(rows)
 
 
-def test_the_demo_and_media_on_the_newest_python(checkpoint, tmp_path):
+def test_the_demo_and_media_on_the_newest_python(tmp_path):
     """One test takes all three steps, so that the gigabytes of the install are fetched once, and then removed."""
     (clone := tmp_path / "clone").mkdir()
     try:
         assert_the_demo_runs(clone)
         assert_the_media_tests_pass(clone / ".venv", tmp_path / "runs")
         if corpus := os.environ.get("MMPREP_CORPUS"):
-            assert_real_files_give_equal_content(clone / ".venv", Path(corpus), checkpoint("qwen2_5_omni"), tmp_path)
+            make_omni("qwen2_5_omni_thinker", model := tmp_path / "model")
+            assert_real_files_give_equal_content(clone / ".venv", Path(corpus), model, tmp_path)
     finally:
         shutil.rmtree(clone)
