@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -33,11 +32,10 @@ def test_two_nodes_build_what_one_machine_does_also_when_one_is_lost(build, tmp_
         again = run_json(*build.command("--ray", address), env=environment)
         assert (again["fingerprint"], again["media_decoded"]) == (fingerprint, 1)
 
-        # With the probes known, only decoding opens a video. Each node's worker is held at one, with a shard open.
+        # Once the plans are made, only decoding opens a video. Each node's worker is held at one, with a shard open.
         command = build.command("--ray", address, "--json", out=(out := tmp_path / "disturbed"))
-        for name in ("work/files", "work/probes"):
-            shutil.copytree(build.out / name, out / name)
         with ExitStack() as held, started(command, env=environment) as process:
+            wait_for(lambda: any(out.glob("work/plans/*")))
             waiting = [held.enter_context(never_answering(videos[number])) for number in (5, 7)]
             wait_for(lambda: all(is_waiting() for is_waiting in waiting))
             assert len(list(out.glob("work/tmp/*.open"))) == 2

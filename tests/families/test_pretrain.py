@@ -115,7 +115,7 @@ def test_interleaved_documents(build, mixed_rows, pictures, model, checkpoint, m
         {"text": f"It ends with {END} or <|im_end|>, and shows {IMAGE}."},
         {"text": "Short."},
     ]
-    dataset = build(rows, base, task="pretrain", seq_len=160)
+    dataset = build(rows, base, task="pretrain", seq_len=160, prompt__plain_tags=[IMAGE])
     assert not reasons(dataset) and len(dataset) < dataset.samples.num_rows
     reference.assert_packs_equal_samples_alone(model(), dataset)
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
@@ -127,7 +127,7 @@ def test_interleaved_documents(build, mixed_rows, pictures, model, checkpoint, m
     findings = Comparison(str(build.out), model=None, recipe_template=False).check(2)
     assert {each.verdict for each in findings} == {"differs"}
 
-    dry = build.summary(rows, base, task="pretrain", seq_len=160, dry_run=True)
+    dry = build.summary(rows, base, task="pretrain", seq_len=160, prompt__plain_tags=[IMAGE], dry_run=True)
     assert (dry.rows, dry.samples, dry.packs) == (len(rows), dataset.samples.num_rows, len(dataset))
 
     small = build(rows, base, task="pretrain", seq_len=70)  # The larger picture fits no pack.
