@@ -17,9 +17,9 @@ from rich.table import Table
 
 from mmprep.build.options import BuildOptions
 from mmprep.build.run import run_build
+from mmprep.common.reporter import Reporter
 from mmprep.executors.base import Job
 from mmprep.executors.local import LocalExecutor
-from mmprep.reporter import Reporter
 from tests.support.media import write_video
 from tests.support.rows import chat, write_rows
 

@@ -30,11 +30,11 @@ import mmprep
 from mmprep.build import export_script, tokenizer_export
 from mmprep.build.options import BuildOptions
 from mmprep.build.run import run_build
+from mmprep.common.reporter import Reporter
 from mmprep.errors import MmprepError
 from mmprep.executors.base import Executor, Job, Worker
 from mmprep.executors.worker import outcome
 from mmprep.report.reference import Comparison
-from mmprep.reporter import Reporter
 from tests.support import default_checkpoints, media, processor_checkpoints
 from tests.support.rows import chat, write_rows
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from benchmarks.common import show
 from benchmarks.packing import in_blocks
+from mmprep.config.recipe import BucketSettings, Recipe
 from mmprep.packing.buckets import bucket_edges, bucket_numbers, padded_sizes
-from mmprep.recipe.schema import BucketSettings, Recipe
 from mmprep.stages.bucket import make_batches
 
 BUDGET, BUCKETS = 200, 20

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from mmprep.arrow_pandas import put_off_pandas
 from mmprep.build.options import BuildOptions
+from mmprep.common.reporter import Reporter
 from mmprep.errors import StorageError, TooManyRejects, UsageError
 from mmprep.executors.base import Executor, usable_cores
 from mmprep.executors.descriptors import fill_standard_descriptors
 from mmprep.executors.local import LocalExecutor
 from mmprep.executors.startup import importing
-from mmprep.reporter import Reporter
 from mmprep.terminal.progress import TerminalReporter
 from mmprep.terminal.summary import print_summary
 

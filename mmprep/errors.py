@@ -4,7 +4,7 @@ import errno
 from typing import TYPE_CHECKING, Any, Self
 
 from mmprep.codes import Reason
-from mmprep.deciding import with_settings
+from mmprep.common.deciding import with_settings
 
 if TYPE_CHECKING:
     from mmprep.build.summary import Summary

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from mmprep import locations
-from mmprep.hashing import key_of
+from mmprep.common.hashing import key_of
 
 # Two writes within one tick of a file system's clock get the same times. FAT's tick is the longest.
 _FINE_TICK_SECONDS, COARSE_TICK_SECONDS = 0.025, 2.05

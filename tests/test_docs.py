@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from mmprep.codes import LeftOut, Reason, WarningCode
-from mmprep.recipe.loading import known_keys
+from mmprep.config.loading import known_keys
 from tests.support.checkpoints import SMOLVLM, tiny_smolvlm
 from tests.support.media import scene, write_video
 

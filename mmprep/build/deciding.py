@@ -6,9 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from mmprep.deciding import grows, merged, settings_in, settings_text
-from mmprep.recipe.loading import as_table, dotted
-from mmprep.recipe.schema import Recipe
+from mmprep.common.deciding import grows, merged, settings_in, settings_text
+from mmprep.config.loading import as_table, dotted
+from mmprep.config.recipe import Recipe
 
 _MEDIA_FIELDS = {"fields.images", "fields.videos", "fields.audios"}  # Each may name several keys.
 

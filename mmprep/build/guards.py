@@ -7,8 +7,8 @@ import numpy as np
 from mmprep.build.history import LastBuild
 from mmprep.build.options import BuildOptions
 from mmprep.codes import LeftOut
+from mmprep.common.reporter import Reporter
 from mmprep.errors import BuildError, DatasetError, TooManyRejects, UnknownName, UsageError
-from mmprep.reporter import Reporter
 from mmprep.store.folder import CURRENT, Folder
 from mmprep.store.tables import index_column, is_among, to_numpy
 from mmprep.store.version import Version, read_version_file, version_files

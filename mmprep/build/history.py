@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from mmprep.recipe.loading import dotted, known_keys
+from mmprep.config.loading import dotted, known_keys
 from mmprep.store.folder import Folder
 from mmprep.store.tables import intact_files, write_bytes
 

@@ -8,9 +8,9 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from mmprep.build.settings import Settings
-from mmprep.hashing import checksum, key_of
+from mmprep.common.hashing import checksum, key_of
+from mmprep.config.loading import as_table
 from mmprep.locations import absolute, storable
-from mmprep.recipe.loading import as_table
 from mmprep.stages.pack import pack
 from mmprep.store.folder import CURRENT, stated_checksum
 from mmprep.store.requirements import format_fields

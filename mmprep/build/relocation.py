@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mmprep.build.history import LastBuild
+from mmprep.config.loading import fixed_start, with_paths_changed
 from mmprep.locations import is_local
-from mmprep.recipe.loading import fixed_start, with_paths_changed
 from mmprep.store.version import Version
 
 _MANIFESTS_TRIED = 20

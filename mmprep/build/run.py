@@ -14,12 +14,12 @@ from mmprep.build.publish import count_samples, publish_packs
 from mmprep.build.settings import Settings, resolve_settings
 from mmprep.build.summary import Summary, count_rejects, list_rejects, size_advice
 from mmprep.build.tokenizer_export import tokenizer_export
+from mmprep.common.hashing import checksum, key_of
+from mmprep.common.reporter import Reporter
+from mmprep.config.loading import as_table
 from mmprep.errors import Terminated, TooManyRejects, UsageError
 from mmprep.executors.base import Executor
-from mmprep.hashing import checksum, key_of
 from mmprep.locations import storable
-from mmprep.recipe.loading import as_table
-from mmprep.reporter import Reporter
 from mmprep.stages.bucket import bucket
 from mmprep.stages.decode import decode
 from mmprep.stages.pack import pack

@@ -14,7 +14,10 @@ from mmprep.build.history import LastBuild
 from mmprep.build.options import BuildOptions
 from mmprep.build.relocation import find_move
 from mmprep.build.trials import tried
-from mmprep.checkpoint import Checkpoint, find_checkpoint
+from mmprep.common.reporter import Reporter
+from mmprep.config.checkpoint import Checkpoint, find_checkpoint
+from mmprep.config.loading import load_recipe
+from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
 from mmprep.executors.base import Executor
 from mmprep.families.base import Family
@@ -26,9 +29,6 @@ from mmprep.inputs.transform import Transform, read_transform
 from mmprep.locations import checked_argument, storable
 from mmprep.manifest.settings import check_parse_settings
 from mmprep.media.archives.opening import check_media_root
-from mmprep.recipe.loading import load_recipe
-from mmprep.recipe.schema import Recipe
-from mmprep.reporter import Reporter
 from mmprep.store.codecs.registry import is_store, stores
 from mmprep.store.folder import CURRENT, MARKER
 from mmprep.store.folders import open_folder

@@ -7,11 +7,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from mmprep import jsonvalues
+from mmprep.common import json_values
+from mmprep.common.units import size_text
 from mmprep.store.folder import REJECTS_FILE, Folder
 from mmprep.store.gc import Collected
 from mmprep.store.tables import one_array
-from mmprep.units import size_text
 
 _GROWTH_LIMIT = 10
 
@@ -85,7 +85,7 @@ def list_rejects(folder: Folder, pieces: Iterable[pa.Table]) -> str:
         with open(path, "w", encoding="utf-8") as file:
             for table in pieces:
                 rows = table.select(["source", "line", "id", "reason", "message"]).to_pylist()
-                file.writelines(jsonvalues.dumps(row) + "\n" for row in rows)
+                file.writelines(json_values.dumps(row) + "\n" for row in rows)
         folder.adopt(path, REJECTS_FILE)
     return folder.path(REJECTS_FILE)
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import msgspec
 
 from mmprep.build.export_script import WRITE_FAILED
-from mmprep.checkpoint import Checkpoint
+from mmprep.common.hashing import key_of
+from mmprep.config.checkpoint import Checkpoint
 from mmprep.errors import UsageError
 from mmprep.executors.local import start_module
-from mmprep.hashing import key_of
 from mmprep.store.cache import Memo
 from mmprep.store.tables import is_intact, write_bytes
 from mmprep.text.settings import TokenizerInfo

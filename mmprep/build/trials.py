@@ -5,14 +5,14 @@ from pkgutil import resolve_name
 from typing import Any
 
 from mmprep.build.history import LastBuild
-from mmprep.checkpoint import Checkpoint
+from mmprep.common.hashing import key_of
+from mmprep.common.reporter import Reporter
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.recipe import Recipe
 from mmprep.errors import BuildError, UsageError
 from mmprep.executors.base import Executor, Job, Lost
 from mmprep.families.base import Family
 from mmprep.families.registry import family_from_settings
-from mmprep.hashing import key_of
-from mmprep.recipe.schema import Recipe
-from mmprep.reporter import Reporter
 from mmprep.work.context import ALGORITHMS
 
 _TIMEOUT_SECONDS = 1800

@@ -270,7 +270,7 @@ def recipes(
     keys: Annotated[bool, Option("--keys", help="List the keys that a recipe and --set take.")] = False,
 ) -> None:
     """List the shipped recipes, or print one."""
-    from mmprep.recipe.loading import find_recipe, shipped_recipes
+    from mmprep.config.loading import find_recipe, shipped_recipes
 
     with exits_on_error():
         if keys:

@@ -7,11 +7,11 @@ from typing import Any
 from rich.text import Text
 
 from mmprep.cli.output import print_json
+from mmprep.common.units import counted, size_text
 from mmprep.report.diff import diff_versions
 from mmprep.report.versions import list_versions
 from mmprep.store.folders import open_folder
 from mmprep.terminal.text import console, labelled, plain
-from mmprep.units import counted, size_text
 
 _LISTED = 20
 _VALUE_CHARACTERS = 60

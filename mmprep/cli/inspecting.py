@@ -8,6 +8,7 @@ from typing import Any
 from rich.text import Text
 
 from mmprep.cli.output import print_json
+from mmprep.common.units import counted, size_text
 from mmprep.errors import UsageError
 from mmprep.locations import is_local, parent_of
 from mmprep.report.info import chosen_settings, describe
@@ -24,7 +25,6 @@ from mmprep.terminal.text import (
     unused_lines,
     warning_lines,
 )
-from mmprep.units import counted, size_text
 
 _LISTED = 12
 

@@ -3,7 +3,7 @@
 import json
 import textwrap
 
-from mmprep.recipe.loading import choices_of, known_keys
+from mmprep.config.loading import choices_of, known_keys
 from mmprep.store.codecs.registry import stores
 from mmprep.tasks.registry import TASKS
 

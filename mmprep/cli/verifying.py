@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import asdict
 
 from mmprep.cli.output import fail, print_json
+from mmprep.common.units import counted, size_text
 from mmprep.report.findings import Finding
 from mmprep.store.folders import open_folder
 from mmprep.terminal.progress import TerminalReporter
 from mmprep.terminal.text import console, plain
-from mmprep.units import counted, size_text
 
 
 def verify(

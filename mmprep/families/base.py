@@ -9,8 +9,9 @@ import numpy as np
 from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
-from mmprep.checkpoint import Checkpoint
 from mmprep.codes import SampleWarning
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
 from mmprep.errors import UsageError
 from mmprep.families.batch_formats import BatchFormat, StoredTokens, TransformersFormat
 from mmprep.families.pixels import Normalization, PixelOutput
@@ -20,7 +21,6 @@ from mmprep.families.transformers_versions import TransformersSupport
 from mmprep.manifest.parsed import Transcript
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Kind, Plan, Size
-from mmprep.recipe.schema import ChunkSettings, ImageSettings, Recipe, VideoSettings
 from mmprep.store.schemas import TYPE_SHIFT
 
 if TYPE_CHECKING:

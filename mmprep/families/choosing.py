@@ -1,13 +1,13 @@
 """A recipe and its checkpoints decide the family."""
 
-from mmprep.checkpoint import Checkpoint
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
 from mmprep.families.base import Family
 from mmprep.families.composed import Composed
 from mmprep.families.own_code import refuse_own_code
 from mmprep.families.processor.family import ProcessorFamily
 from mmprep.families.registry import FAMILIES
-from mmprep.recipe.schema import Recipe
 
 
 def checkpoints_named(recipe: Recipe) -> list[str]:

@@ -4,13 +4,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmprep.checkpoint import Checkpoint
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
 from mmprep.families.base import Spell
 from mmprep.families.pixels import Normalization
 from mmprep.families.serving import Serving
 from mmprep.families.smolvlm import SmolVLM
-from mmprep.recipe.schema import Recipe
 
 
 class Idefics3(SmolVLM, frozen=True, kw_only=True, tag="idefics3"):

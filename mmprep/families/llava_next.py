@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from msgspec.structs import replace
 
-from mmprep.checkpoint import Checkpoint
 from mmprep.codes import SampleWarning
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.recipe import ImageSettings, Recipe, VideoSettings
 from mmprep.families import sampling
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
 from mmprep.families.serving import Caveat, Serving, frame_arguments
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, Size, View
-from mmprep.recipe.schema import ImageSettings, Recipe, VideoSettings
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference

@@ -8,10 +8,10 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mmprep.checkpoint import Checkpoint
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
 from mmprep.families.base import Family
-from mmprep.recipe.schema import Recipe
 
 _LOG_STEP = np.log(6.4) / 27  # Slaney's scale: linear up to 1 kHz, which is mel 15, and logarithmic above.
 _TOP_HERTZ = 8000

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from mmprep.config.recipe import Recipe
 from mmprep.families.base import Family
 from mmprep.families.batch_formats import BatchFormat
-from mmprep.recipe.schema import Recipe
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference

@@ -5,7 +5,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from mmprep.checkpoint import Checkpoint
+from mmprep.config.checkpoint import Checkpoint
 from mmprep.errors import UsageError
 
 # The table of tokenizers is not among these, since it also names models that transformers lacks.

@@ -9,13 +9,7 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from mmprep.codes import Reason, SampleWarning, WarningCode
-from mmprep.errors import RowError
-from mmprep.families import time_ranges
-from mmprep.families.base import Family
-from mmprep.manifest.parsed import MediaOptions, MediaRef
-from mmprep.media import limits
-from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe
-from mmprep.recipe.schema import (
+from mmprep.config.recipe import (
     AudioSettings,
     ClipSettings,
     ImageSettings,
@@ -24,6 +18,12 @@ from mmprep.recipe.schema import (
     Recipe,
     VideoSettings,
 )
+from mmprep.errors import RowError
+from mmprep.families import time_ranges
+from mmprep.families.base import Family
+from mmprep.manifest.parsed import MediaOptions, MediaRef
+from mmprep.media import limits
+from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe
 
 _FRAME_LIST_FPS = 2.0  # as qwen-vl-utils takes it
 _SAME_LENGTH_SECONDS = 0.05

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from msgspec.structs import replace
 
-from mmprep.checkpoint import Checkpoint
 from mmprep.codes import SampleWarning
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
 from mmprep.families import qwen_geometry, sampling
 from mmprep.families.base import Arrays, BlockShape, Expansion, Family, Item, Spell
 from mmprep.families.batch_formats import FLASH_ATTENTION_KEYS, TransformersFormat
@@ -19,7 +20,6 @@ from mmprep.families.serving import Serving
 from mmprep.families.transformers_versions import TransformersSupport, Unwanted
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Kind, Plan, Size, View
-from mmprep.recipe.schema import ChunkSettings, ImageSettings, Recipe, VideoSettings
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference

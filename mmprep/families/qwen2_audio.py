@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Self
 
-from mmprep.checkpoint import Checkpoint
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.recipe import Recipe
 from mmprep.families.base import Arrays, Expansion, Item, Spell
 from mmprep.families.batch_formats import FLASH_ATTENTION_KEYS
 from mmprep.families.log_mel import LogMel, LogMelFamily
@@ -11,7 +12,6 @@ from mmprep.families.pixels import PixelOutput
 from mmprep.families.serving import Serving
 from mmprep.families.transformers_versions import TransformersSupport, Unwanted
 from mmprep.media.types import Plan
-from mmprep.recipe.schema import Recipe
 
 _BEGIN, _END = "<|audio_bos|>", "<|audio_eos|>"
 # What the processor renders with where the checkpoint gives it no template.

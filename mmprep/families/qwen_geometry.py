@@ -3,9 +3,9 @@
 import math
 
 from mmprep.codes import Reason
+from mmprep.config.recipe import VideoSettings
 from mmprep.errors import RowError
 from mmprep.media.types import Size
-from mmprep.recipe.schema import VideoSettings
 
 MAX_ASPECT_RATIO = 200
 MAX_FRAME_TOKENS = 768

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from msgspec.structs import replace
 
-from mmprep.checkpoint import Checkpoint
 from mmprep.codes import Reason
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.recipe import ChunkSettings, Recipe
 from mmprep.errors import RowError
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.batch_formats import TransformersFormat
@@ -33,7 +34,6 @@ from mmprep.families.qwen_serving import qwen_serving
 from mmprep.families.serving import Caveat, Serving
 from mmprep.families.transformers_versions import TransformersSupport
 from mmprep.media.types import Plan
-from mmprep.recipe.schema import ChunkSettings, Recipe
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference

@@ -3,9 +3,9 @@
 import math
 from typing import TYPE_CHECKING
 
+from mmprep.config.recipe import Recipe, VideoSettings
 from mmprep.families.qwen_geometry import frame_pixel_limits
 from mmprep.families.serving import Arguments, Caveat, Serving, frame_arguments
-from mmprep.recipe.schema import Recipe, VideoSettings
 
 if TYPE_CHECKING:
     from mmprep.families.qwen import Qwen2VL

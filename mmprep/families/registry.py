@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from mmprep.common.registry import Registry
 from mmprep.errors import UnknownName
-from mmprep.registry import Registry
 
 if TYPE_CHECKING:
     from mmprep.families.base import Family

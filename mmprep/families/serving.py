@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mmprep.recipe.schema import VideoSettings
+from mmprep.config.recipe import VideoSettings
 
 Arguments = dict[str, Any]
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 import numpy as np
 from msgspec.structs import replace
 
-from mmprep.checkpoint import Checkpoint
 from mmprep.codes import SampleWarning
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.recipe import ImageSettings, Recipe, VideoSettings
 from mmprep.families import sampling
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.pixels import Normalization, PixelOutput, channels_first
@@ -17,7 +18,6 @@ from mmprep.families.serving import Caveat, Serving
 from mmprep.media.limits import check_sample_frames
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Plan, Size, View, video_metadata
-from mmprep.recipe.schema import ImageSettings, Recipe, VideoSettings
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference

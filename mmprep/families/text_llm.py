@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
-from mmprep.checkpoint import Checkpoint
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
 from mmprep.families.base import Arrays, Family, Item
 from mmprep.families.own_code import own_code_of
@@ -11,7 +12,6 @@ from mmprep.families.pixels import PixelOutput
 from mmprep.families.serving import Serving
 from mmprep.families.transformers_versions import Release, TransformersSupport
 from mmprep.media.types import Kind
-from mmprep.recipe.schema import Recipe
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference

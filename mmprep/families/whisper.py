@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
-from mmprep.checkpoint import Checkpoint
 from mmprep.codes import Reason
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
 from mmprep.families.base import Arrays, Item, Spell
 from mmprep.families.batch_formats import Seq2SeqFormat
@@ -18,7 +19,6 @@ from mmprep.manifest.dialects.speech import NO_SPEECH_TOKENS, is_no_speech
 from mmprep.manifest.languages import codes_of, is_english
 from mmprep.manifest.parsed import Transcript
 from mmprep.media.types import Plan
-from mmprep.recipe.schema import Recipe
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference

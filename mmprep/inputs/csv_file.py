@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Any
 
-from mmprep import jsonvalues, locations
+from mmprep import locations
 from mmprep.codes import Reason
+from mmprep.common import json_values
+from mmprep.common.hashing import checksum, key_of
+from mmprep.common.units import counted
 from mmprep.errors import BuildError, RowError
-from mmprep.hashing import checksum, key_of
 from mmprep.inputs import records
 from mmprep.inputs.base import SLICE_BYTES, Bookmark, Input, OpenManifest, Place, Slice
 from mmprep.inputs.csv_header import Header, Line, read_header, starts_like_a_table
@@ -22,7 +24,6 @@ from mmprep.inputs.records import Record
 from mmprep.inputs.signatures import foreign_format
 from mmprep.manifest.cells import Cells, folded
 from mmprep.manifest.settings import ParseSettings
-from mmprep.units import counted
 
 _CLIPS = "clips"  # Common Voice keeps its audio in this folder, and its rows give the bare names.
 _BLANK = " \t\r\n\x1a"
@@ -145,7 +146,7 @@ def _has_clips_folder(location: str) -> bool:
 
 
 def _slice(content: _Content, size: int, source: MarkedText) -> Slice:
-    written = jsonvalues.dumps([content.header.names, content.rows]).encode(errors="surrogatepass")
+    written = json_values.dumps([content.header.names, content.rows]).encode(errors="surrogatepass")
     stamp = key_of(checksum(written), content.header.is_padded, content.has_clips_folder)
     return Slice(len(content.rows), size, stamp, content, source.place_of(content.rows[0].line))
 
@@ -158,7 +159,7 @@ def _record(row: CsvRow, content: _Content) -> CsvRecord:
     values = {name: cell for name, cell in zip(header.names, cells, strict=True) if cell.strip()}
     if content.has_clips_folder and "/" not in values.get("path", "/"):
         values["path"] = f"{_CLIPS}/{values['path']}"
-    return CsvRecord(row.line, jsonvalues.dumps(values), doubt=row.doubt, columns=header.names)
+    return CsvRecord(row.line, json_values.dumps(values), doubt=row.doubt, columns=header.names)
 
 
 def _count_fault(cells: list[str], header: Header) -> str:

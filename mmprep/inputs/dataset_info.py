@@ -11,9 +11,9 @@ import msgspec
 from msgspec import Struct, structs
 
 from mmprep import locations
+from mmprep.config.recipe import SourceSettings
 from mmprep.errors import UsageError
 from mmprep.manifest.turns import ROLES
-from mmprep.recipe.schema import SourceSettings
 
 _FILE_NAME = "dataset_info.json"
 # Their name for a column or a tag → our name for the field.

@@ -4,8 +4,8 @@ import posixpath
 from collections.abc import Iterator
 
 from mmprep.codes import Reason
+from mmprep.common.hashing import checksum, key_of
 from mmprep.errors import RowError
-from mmprep.hashing import checksum, key_of
 from mmprep.inputs import records
 from mmprep.inputs.base import Input, OpenManifest, Slice
 from mmprep.inputs.csv_header import starts_like_a_table

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import dropwhile
 
-from mmprep.hashing import checksum, key_of
+from mmprep.common.hashing import checksum, key_of
 from mmprep.inputs.base import SLICE_BYTES, Bookmark, Input, OpenManifest, Place, Slice
 from mmprep.inputs.marked_text import MarkedText
 from mmprep.inputs.records import TextRecord

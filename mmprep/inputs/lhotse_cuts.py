@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.inputs.records import Record, TextRecord
 from mmprep.manifest.values import without_nulls
@@ -88,10 +88,10 @@ def supervised_rows(record: Record) -> list[Record]:
             if written.get("text") is None:
                 raise RowError(Reason.NOTHING_TO_TRAIN, 'has no "text". Add its transcript, or remove it.')
             audio = _audio_entry(cut, supervision, is_overlapped=number in overlapped)
-            rows.append(TextRecord(record.line, jsonvalues.dumps(_speech_row(values, written, audio))))
+            rows.append(TextRecord(record.line, json_values.dumps(_speech_row(values, written, audio))))
         except RowError as error:
             message = f"the supervision {str(written.get('id', number + 1))[:80]!r} {error.message}"
-            rows.append(_RejectedSupervision(record.line, jsonvalues.dumps(written), error.reason, message))
+            rows.append(_RejectedSupervision(record.line, json_values.dumps(written), error.reason, message))
     return rows
 
 

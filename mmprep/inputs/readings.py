@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.inputs.records import Record, TextRecord
 from mmprep.manifest import captions
@@ -61,7 +61,7 @@ class TextFileRecord(UndecidedRecord):
         lines = [line.strip() for line in _LINE_BREAK.split(fields[key])]
         if settings.caption_lines is None:
             raise _ambiguous(lines)
-        return [TextRecord(self.line, jsonvalues.dumps(fields | {key: line})) for line in dict.fromkeys(lines) if line]
+        return [TextRecord(self.line, json_values.dumps(fields | {key: line})) for line in dict.fromkeys(lines) if line]
 
 
 def keys_with_lines(fields: dict[str, Any], texts_of_files: Collection[str]) -> tuple[str, ...]:

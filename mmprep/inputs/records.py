@@ -7,8 +7,8 @@ from typing import Any
 
 import xxhash
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.manifest.media_columns import MediaColumns
 from mmprep.manifest.values import MAX_NESTING, is_too_deep, kind_of
@@ -61,7 +61,7 @@ class ValueRecord:
     @cached_property
     def text(self) -> str:
         """The row as JSON serves only to recognise it in a later build, and to show it if it is rejected."""
-        return jsonvalues.dumps(self.values)
+        return json_values.dumps(self.values)
 
     def fields(self) -> dict[str, Any]:
         """Return the row's fields, or raise `RowError`."""
@@ -92,7 +92,7 @@ def record_like(record: Record, values: dict[str, Any]) -> Record:
     """Return a record of the same kind, since a null means something in JSON and nothing in a table."""
     if isinstance(record, ValueRecord):
         return replace(record, values=values)
-    return TextRecord(record.line, jsonvalues.dumps(values))
+    return TextRecord(record.line, json_values.dumps(values))
 
 
 def row_hash(text: str) -> int:
@@ -116,7 +116,7 @@ def _not_text() -> RowError:
 
 def _parsed(text: str) -> Any:
     try:
-        return jsonvalues.loads(text)
+        return json_values.loads(text)
     except RecursionError:
         raise _too_deep() from None
     except json.JSONDecodeError as error:
@@ -137,7 +137,7 @@ def _checked(value: Any, text: str) -> Any:
     may_hold_surrogates = not text.isascii() or "\\ud" in text or "\\uD" in text
     if may_hold_surrogates:
         try:
-            jsonvalues.dumps(value).encode()
+            json_values.dumps(value).encode()
         except UnicodeError:
             raise _not_text() from None
     return value

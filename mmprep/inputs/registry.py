@@ -1,7 +1,7 @@
 """These are the inputs. The first that recognises a manifest reads it."""
 
+from mmprep.common.registry import Registry
 from mmprep.inputs.base import Input
-from mmprep.registry import Registry
 
 INPUTS: Registry[Input] = Registry(
     "input",

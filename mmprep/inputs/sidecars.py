@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from mmprep import jsonvalues, locations
+from mmprep import locations
 from mmprep.codes import Reason
+from mmprep.common import json_values
+from mmprep.common.hashing import key_of
 from mmprep.errors import BuildError, RowError, UsageError
-from mmprep.hashing import key_of
 from mmprep.inputs import listing, records
 from mmprep.inputs.base import SLICE_BYTES, Input, OpenManifest, Slice
 from mmprep.inputs.readings import TextFileRecord, keys_with_lines
@@ -88,13 +89,13 @@ def _with_sidecars(folder: str, row: _Row) -> Record:
     try:
         if row.is_document:
             path = row.pair.name
-            return TextRecord(row.line, jsonvalues.dumps({"id": path, "text": _text(folder, path, row.sizes[path])}))
+            return TextRecord(row.line, json_values.dumps({"id": path, "text": _text(folder, path, row.sizes[path])}))
         fields = _fields(folder, row)
     except RowError as error:
         files = [locations.storable(path) for path in row.pair.media + row.pair.sidecars]
-        return BrokenRecord(row.line, jsonvalues.dumps({"files": files}), error)
+        return BrokenRecord(row.line, json_values.dumps({"files": files}), error)
     keys = keys_with_lines(fields, [fields["text"]]) if row.pair.texts else ()
-    return TextFileRecord(row.line, jsonvalues.dumps(fields), keys)
+    return TextFileRecord(row.line, json_values.dumps(fields), keys)
 
 
 def _fields(folder: str, row: _Row) -> dict[str, Any]:

@@ -7,9 +7,10 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from mmprep import jsonvalues
+from mmprep.common import json_values
+from mmprep.common.hashing import unit_interval
+from mmprep.config.recipe import Recipe, SourceSettings
 from mmprep.errors import RowError, UsageError
-from mmprep.hashing import unit_interval
 from mmprep.inputs import dataset_info
 from mmprep.inputs.finding import Found, FoundManifest, find
 from mmprep.inputs.lhotse_cuts import supervised_rows
@@ -17,7 +18,6 @@ from mmprep.inputs.records import Record, record_like
 from mmprep.inputs.transform import Transform, transformed
 from mmprep.locations import absolute, path_bytes, redacted, storable
 from mmprep.manifest.settings import ParseSettings
-from mmprep.recipe.schema import Recipe, SourceSettings
 
 SOURCE_NAME = "source_name"  # the column of the index, and the value of `bucket.group_by` that groups by it
 # A row may say of itself that it is held out, as by "split": "test". One without such a word is spared the parsing.
@@ -43,7 +43,7 @@ class Source(Struct, frozen=True, kw_only=True):
         if self.fraction == 1:
             return True
         try:
-            text = jsonvalues.dumps(record.fields())
+            text = json_values.dumps(record.fields())
         except RowError:
             text = record.text
         return unit_interval(self.seed, "share", text.encode(errors="backslashreplace")) < self.fraction

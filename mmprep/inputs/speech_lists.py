@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 
-from mmprep import jsonvalues, locations
+from mmprep import locations
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.inputs import listing
 from mmprep.inputs.base import OpenManifest
@@ -165,5 +166,5 @@ def _record(line: int, cells: list[str], columns: Columns, recordings: _Recordin
         own_id = {} if kind_by_suffix(recording) else {"id": recording}
         fields = own_id | fields | {"audio": recordings.path_of(recording)}
     if columns.likelier_text:
-        return _RowOfSeveralTexts(line, jsonvalues.dumps(fields), columns.likelier_text)
+        return _RowOfSeveralTexts(line, json_values.dumps(fields), columns.likelier_text)
     return row_record(line, fields)

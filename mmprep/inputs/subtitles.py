@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from mmprep import jsonvalues, locations
+from mmprep import locations
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.inputs import listing, records
 from mmprep.inputs.base import OpenManifest
@@ -101,7 +102,7 @@ def subtitled_record(
 ) -> Record:
     """A picture of the recording's name is its thumbnail."""
     recordings = tuple(path for path in media if kind_by_suffix(path) != "image")
-    files = jsonvalues.dumps({"files": list(map(locations.storable, [*recordings, *tracks]))})
+    files = json_values.dumps({"files": list(map(locations.storable, [*recordings, *tracks]))})
     return SubtitledRecord(
         line, with_sidecars.text if with_sidecars else files, name, recordings, tracks, with_sidecars
     )

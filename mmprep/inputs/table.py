@@ -13,7 +13,7 @@ from typing import IO, NamedTuple, Protocol
 import pyarrow as pa
 
 from mmprep import locations
-from mmprep.hashing import checksum, key_of
+from mmprep.common.hashing import checksum, key_of
 from mmprep.inputs import records
 from mmprep.inputs.base import SLICE_BYTES, Input, OpenManifest, Slice
 from mmprep.inputs.features import Features

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from mmprep import jsonvalues, locations
+from mmprep import locations
+from mmprep.common import json_values
+from mmprep.common.hashing import checksum, key_of
 from mmprep.errors import BuildError, RowError
-from mmprep.hashing import checksum, key_of
 from mmprep.inputs import records
 from mmprep.inputs.base import Input, OpenManifest, Slice
 from mmprep.inputs.marked_text import MarkedText
@@ -57,7 +58,7 @@ def decoded(data: bytes) -> str:
 
 
 def row_record(line: int, fields: dict[str, Any]) -> Record:
-    return TextRecord(line, jsonvalues.dumps(fields))
+    return TextRecord(line, json_values.dumps(fields))
 
 
 def broken_record(line: int, text: str, error: RowError) -> Record:

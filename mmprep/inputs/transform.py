@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from mmprep import jsonvalues
 from mmprep.arrow_pandas import restore_pandas
 from mmprep.codes import Reason
+from mmprep.common import json_values
+from mmprep.common.hashing import checksum
 from mmprep.errors import RowError, UsageError
-from mmprep.hashing import checksum
 from mmprep.inputs.records import Record, as_written, record_like
 from mmprep.locations import path_bytes, path_text, redacted, storable
 
@@ -149,7 +149,7 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if not jsonvalues.can_keep(value):
+    if not json_values.can_keep(value):
         cause = f"the transform's row holds a value of the type {type(value).__name__}"
         raise RowError(Reason.TRANSFORM_ERROR, f"{cause}. Give JSON's types, and media as a path or as a file's bytes.")
     return value

@@ -9,15 +9,15 @@ import xxhash
 
 from mmprep import locations
 from mmprep.codes import Reason
+from mmprep.common.hashing import key_of
+from mmprep.common.json_values import dumps
 from mmprep.errors import RowError, UsageError
-from mmprep.hashing import key_of
 from mmprep.inputs import records
 from mmprep.inputs.base import SLICE_BYTES, Input, OpenManifest, Slice
 from mmprep.inputs.readings import TextFileRecord, keys_with_lines
 from mmprep.inputs.records import ArchiveRecord, BrokenRecord, Record
 from mmprep.inputs.webdataset_names import RowNames
 from mmprep.inputs.webdataset_rows import ending_of, is_text, row_of
-from mmprep.jsonvalues import dumps
 from mmprep.media.archives.index import Index, index_table
 from mmprep.media.archives.opening import archive_at, check_unchanged
 from mmprep.media.archives.reading import check_readable

@@ -6,8 +6,8 @@ What follows the row's name in a member's is its ending: that of cats/7.mask.png
 from collections.abc import Iterator
 from typing import Any
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.locations import path_text
 from mmprep.manifest.media_entries import KINDS
@@ -111,7 +111,7 @@ def _media_names(value: Any, is_media: bool = False) -> Iterator[str]:
 def _parsed(name: str, text: str) -> Any:
     too_deep = RowError(Reason.ROW_TOO_LARGE, f"{name} is nested over {MAX_NESTING} levels deep. Flatten it.")
     try:
-        value = jsonvalues.loads(text)
+        value = json_values.loads(text)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

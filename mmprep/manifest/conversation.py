@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.manifest import question_parts
 from mmprep.manifest.dialects import captioned
@@ -130,7 +130,7 @@ def place_media(draft: Draft, row: Row, settings: ParseSettings) -> Tagged:
     turns, media, warnings = pair_media(draft.turns, draft.listed, settings, is_untagged=draft.is_untagged)
     if settings.with_audio:
         media = with_audio_tracks(turns, media)
-    content = Conversation(turns, jsonvalues.dumps(draft.tools) if draft.tools else "")
+    content = Conversation(turns, json_values.dumps(draft.tools) if draft.tools else "")
     return Tagged(ParsedRow(content, media, warnings, draft.assumed), listed_images)
 
 

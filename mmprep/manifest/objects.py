@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.manifest.parsed import Box, Conversation, MediaRef, ParsedRow, Turn
 from mmprep.manifest.row import Row
@@ -89,7 +89,7 @@ def _read_boxes(objects: dict[str, Any], path: str) -> list[Box]:
     for numbers, image_id in zip(written, image_ids or [0] * len(written), strict=True):
         is_list = isinstance(numbers, list) and len(numbers) in (2, 4)
         if not is_list or not all(type(number) in (int, float) and abs(number) < 2**53 for number in numbers):
-            cause = f'"{path}.bbox" holds {jsonvalues.dumps(numbers)[:60]}'
+            cause = f'"{path}.bbox" holds {json_values.dumps(numbers)[:60]}'
             raise RowError(Reason.BAD_BOX, f"{cause}. Make it a list of boxes [x1, y1, x2, y2] or points [x, y].")
         if len(numbers) == 4 and (numbers[0] > numbers[2] or numbers[1] > numbers[3]):
             cause = f"the box {numbers} ends before it starts"

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from re import Match
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.manifest.media_entries import KINDS
 from mmprep.manifest.parsed import MediaRef, Turn
@@ -139,7 +139,7 @@ def _fill_slots(drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]]) -> 
                 parts[-1] += part
             elif part:
                 parts.append(part)
-        calls = jsonvalues.dumps(draft.tool_calls) if draft.tool_calls else ""
+        calls = json_values.dumps(draft.tool_calls) if draft.tool_calls else ""
         turn = Turn(draft.role, parts, draft.reasoning, calls, draft.details)
         if draft.role == "assistant" and not draft.is_trained:
             turn.trained = False

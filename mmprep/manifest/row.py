@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.manifest.cells import Cells, as_typed, with_json_read
 from mmprep.manifest.values import kind_of, without_nulls
@@ -180,8 +180,8 @@ class Row:
 
     def key_that_holds(self, text: str) -> str:
         """Return the used key within whose value this text stands."""
-        written = jsonvalues.dumps(text)[1:-1]
-        return next((key for key in sorted(self._taken) if written in jsonvalues.dumps(self.nested(key))), "")
+        written = json_values.dumps(text)[1:-1]
+        return next((key for key in sorted(self._taken) if written in json_values.dumps(self.nested(key))), "")
 
     def as_written(self, value: Any) -> Any:
         """Return a nested value without the nulls that a table's schema has added. In JSON, a null is meant."""
@@ -231,7 +231,7 @@ class Row:
 def row_id(row: Row) -> str | None:
     """Return the row's own id as text, if it has one."""
     value = row.take("id")
-    return value if value is None or isinstance(value, str) else jsonvalues.dumps(value)
+    return value if value is None or isinstance(value, str) else json_values.dumps(value)
 
 
 def row_group(row: Row, field: str | None) -> str:

@@ -7,10 +7,10 @@ from typing import Any, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
 from mmprep.manifest.media_entries import KINDS
 from mmprep.media.types import Kind
-from mmprep.recipe.schema import Recipe
 
 
 class ParseSettings(Struct, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from mmprep.codes import Reason
-from mmprep.deciding import merged
+from mmprep.common.deciding import merged
 from mmprep.errors import RowError
 from mmprep.manifest.captions import CAPTION_KEYS, has_media_tag
 from mmprep.manifest.key_words import key_words, words

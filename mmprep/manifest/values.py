@@ -6,8 +6,8 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.errors import RowError
 
 MAX_NESTING = 100
@@ -34,7 +34,7 @@ def kind_of(value: Any) -> str:
 
 
 def bad_field(name: str, value: Any, wanted: str) -> RowError:
-    shown = jsonvalues.dumps(value)
+    shown = json_values.dumps(value)
     return RowError(Reason.BAD_FIELD, f'"{name}" is {shown if len(shown) <= 40 else kind_of(value)}. Make it {wanted}.')
 
 
@@ -43,7 +43,7 @@ def as_text(value: Any, name: str) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, int | float) and value == value:
-        return jsonvalues.dumps(value)
+        return json_values.dumps(value)
     raise bad_field(name, value, "text")
 
 
@@ -66,8 +66,8 @@ def as_json(value: Any, name: str, wanted: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        parsed = jsonvalues.loads(value)
-        jsonvalues.dumps(parsed).encode()
+        parsed = json_values.loads(value)
+        json_values.dumps(parsed).encode()
     except (ValueError, RecursionError):
         raise bad_field(name, value, wanted) from None
     if is_too_deep(parsed):
@@ -78,9 +78,9 @@ def as_json(value: Any, name: str, wanted: str) -> Any:
 def as_list(value: Any) -> list[Any] | None:
     """Return a list, also from text that spells one as JSON or as Python does; None for anything else."""
     if isinstance(value, str) and value.startswith("["):
-        for parse in (jsonvalues.loads, _python_literal):
+        for parse in (json_values.loads, _python_literal):
             with suppress(RowError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                parsed = as_json(jsonvalues.dumps(parse(value)), "", "")
+                parsed = as_json(json_values.dumps(parse(value)), "", "")
                 return parsed if isinstance(parsed, list) else None
     return value if isinstance(value, list) else None
 

@@ -8,7 +8,7 @@ from typing import IO
 
 import xxhash
 
-from mmprep.hashing import key_of
+from mmprep.common.hashing import key_of
 from mmprep.media.types import SourceKind
 
 SPLIT_BYTES = 8

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from mmprep import locations
 from mmprep.codes import Reason
+from mmprep.common.hashing import key_of
 from mmprep.errors import RowError
-from mmprep.hashing import key_of
 from mmprep.media import http
 from mmprep.media.archives.index import stored_index
 from mmprep.media.archives.listing import normal_name

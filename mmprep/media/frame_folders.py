@@ -10,8 +10,8 @@ from collections import Counter
 
 from mmprep import locations
 from mmprep.codes import Reason
+from mmprep.common.hashing import key_of
 from mmprep.errors import RowError
-from mmprep.hashing import key_of
 from mmprep.media.archives.index import stored_index
 from mmprep.media.copies import with_copy
 from mmprep.media.limits import check_source_frames

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from mmprep.codes import Reason
+from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import MmprepError, RowError
-from mmprep.recipe.schema import DecodeSettings
 
 T = TypeVar("T")
 

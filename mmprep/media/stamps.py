@@ -4,8 +4,8 @@ import os
 
 from mmprep import locations
 from mmprep.codes import Reason
+from mmprep.common.hashing import key_of
 from mmprep.errors import RowError
-from mmprep.hashing import key_of
 from mmprep.media.archives.reading import check_readable
 from mmprep.media.types import ArchiveEntry, MediaFile, SourceKind
 from mmprep.stamps import NotAFileError, Stamp, take_stamp

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmprep.hashing import key_of
+from mmprep.common.hashing import key_of
 
 _BLOCK = 1 << 15  # small enough to stay in the processor's cache
 _LEAST_RANDOM_BITS = 24

@@ -12,17 +12,17 @@ from msgspec.structs import replace
 from PIL import ExifTags, Image
 
 from mmprep.codes import WarningCode
+from mmprep.common.units import counted
+from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError
 from mmprep.families.base import Family
 from mmprep.families.serving import Caveat, Serving
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Plan, Size, VideoProbe, decode_plan, video_metadata
-from mmprep.recipe.schema import Recipe
 from mmprep.report.info import count_values
 from mmprep.store.codecs.registry import CODECS
 from mmprep.store.reader import Reader
 from mmprep.text.template import uses_date
-from mmprep.units import counted
 
 UNSERVED_SIZES = "vllm_video_size"
 _CHECKED_ITEMS = 1000

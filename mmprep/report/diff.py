@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mmprep.recipe.loading import dotted, known_keys
+from mmprep.config.loading import dotted, known_keys
 from mmprep.report.matching import Matching, mixed, shared_numbers
 from mmprep.report.sample_changes import Side, compare_samples, pair_by_id
 from mmprep.report.versions import version_before

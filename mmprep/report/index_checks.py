@@ -9,7 +9,7 @@ from concurrent.futures import Executor
 import numpy as np
 import pyarrow as pa
 
-from mmprep.hashing import key_of
+from mmprep.common.hashing import key_of
 from mmprep.media.types import decode_plan
 from mmprep.store.codecs.registry import CODECS
 from mmprep.store.folder import Folder

@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as compute
 
-from mmprep import jsonvalues
-from mmprep.recipe.loading import dotted, known_keys
+from mmprep.common import json_values
+from mmprep.config.loading import dotted, known_keys
 from mmprep.store.reader import Reader
 from mmprep.store.version import SPLITS, fingerprint_in, version_files
 from mmprep.store.warnings import warning_examples
@@ -68,7 +68,7 @@ def _count_boxes(reader: Reader) -> int:
     for split in SPLITS:
         details = reader.tables[f"samples/{split}"].table["details"]
         for chunk in details.filter(compute.match_substring(details, '"boxes"')).chunks:
-            count += sum(len(jsonvalues.loads(text).get("boxes", ())) for text in chunk.to_pylist())
+            count += sum(len(json_values.loads(text).get("boxes", ())) for text in chunk.to_pylist())
     return count
 
 

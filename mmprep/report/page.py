@@ -10,6 +10,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from mmprep.common.units import size_text
 from mmprep.locations import storable
 from mmprep.report.dead_media import find_dead_media
 from mmprep.report.info import chosen_settings, describe
@@ -19,7 +20,6 @@ from mmprep.report.suspects import dead_media_groups, extreme_groups, warning_gr
 from mmprep.store.reader import Reader
 from mmprep.store.tables import to_numpy
 from mmprep.store.version import SPLITS
-from mmprep.units import size_text
 
 _BINS = 40
 _PACKS = 14

@@ -15,14 +15,14 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from mmprep.checkpoint import PROCESSOR_PARTS, TOKENIZER_FILES, Checkpoint, find_checkpoint
+from mmprep.config.checkpoint import PROCESSOR_PARTS, TOKENIZER_FILES, Checkpoint, find_checkpoint
+from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
 from mmprep.families.base import Family
 from mmprep.families.choosing import detect_family
 from mmprep.families.registry import family_from_settings
 from mmprep.families.serving import Arguments, Caveat, Serving
 from mmprep.locations import is_local
-from mmprep.recipe.schema import Recipe
 from mmprep.report.caveats import UNSERVED_SIZES, find_caveats
 from mmprep.store.folder import MARKER
 from mmprep.store.reader import Reader

@@ -15,8 +15,9 @@ from av import FFmpegError
 from jinja2 import TemplateError
 from PIL import UnidentifiedImageError
 
-from mmprep.checkpoint import find_checkpoint
 from mmprep.codes import WarningCode, code_of
+from mmprep.config.checkpoint import find_checkpoint
+from mmprep.config.recipe import Recipe
 from mmprep.errors import MmprepError, RowError, UsageError
 from mmprep.families.references.base import Case, Expected, SourceMedia, TheirDecoderError
 from mmprep.inputs.reading import read_records
@@ -27,7 +28,6 @@ from mmprep.inputs.transform import read_transform
 from mmprep.manifest.parsed import Conversation, Document, MediaRef, ParsedRow
 from mmprep.manifest.settings import ParseSettings
 from mmprep.packing.order import permutation
-from mmprep.recipe.schema import Recipe
 from mmprep.report.documents import check_document
 from mmprep.report.findings import Evidence, Finding, MismatchError
 from mmprep.report.input_checks import PixelMismatchError, check_inputs, cut_like, unshifted

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from mmprep.codes import WarningCode
+from mmprep.config.recipe import Recipe
 from mmprep.manifest.parsed import Conversation, ParsedRow, Transcript, Turn
-from mmprep.recipe.schema import Recipe
 from mmprep.report import source_pairs
 from mmprep.report import source_turns as source
 from mmprep.report.findings import Evidence, MismatchError

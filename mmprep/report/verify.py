@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from mmprep.common.hashing import file_checksum
 from mmprep.errors import DatasetError, UnknownName
 from mmprep.executors.base import usable_cores
-from mmprep.hashing import file_checksum
 from mmprep.report.index_checks import index_faults
 from mmprep.store.folder import CURRENT, Folder, stated_checksum
 from mmprep.store.shards import note_damage

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from torch.utils.data import Dataset
 
-from mmprep import jsonvalues
+from mmprep.common import json_values
 from mmprep.errors import DatasetError
 from mmprep.runtime.batch import Batch
 from mmprep.runtime.chunks import Chunk
@@ -120,7 +120,7 @@ class PackedDataset(Dataset[Batch]):
 
     def extras(self, sample: int) -> dict[str, Any]:
         """Return the fields of a sample's row that mmprep did not use."""
-        return jsonvalues.loads(self._split.row("sample", sample, "extras")[0])
+        return json_values.loads(self._split.row("sample", sample, "extras")[0])
 
     def prompt(self, sample: int) -> Prompt:
         """Return what a rollout engine needs. The dataset's task must be "prompt"."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmprep.hashing import unit_interval
+from mmprep.common.hashing import unit_interval
 from mmprep.packing.order import members, permutation, shuffled_within
 
 _WEIGHT_CLASSES = 40  # for each factor of e: weights within 2.5% count as equal, and mix anew each epoch

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from mmprep.config.recipe import ImageSettings
 from mmprep.families.base import Family
 from mmprep.media.types import Kind, Plan, video_metadata
-from mmprep.recipe.schema import ImageSettings
 
 
 def _trial_plan(family: Family, kind: Kind) -> Plan:

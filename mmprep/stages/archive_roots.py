@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from mmprep.common.hashing import key_of
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
-from mmprep.hashing import key_of
 from mmprep.locations import path_bytes
 from mmprep.media.archives.index import index_table
 from mmprep.media.archives.opening import archive_at, archive_holding

@@ -7,11 +7,11 @@ from typing import Any, Self
 import numpy as np
 
 from mmprep.codes import Reason
+from mmprep.config.recipe import Recipe
 from mmprep.errors import BuildError
 from mmprep.packing import buckets as length_buckets
 from mmprep.packing.batches import fill_batches, round_up
 from mmprep.packing.order import by_length, inverse, members, permutation
-from mmprep.recipe.schema import Recipe
 from mmprep.store.tables import windows
 from mmprep.tasks.base import Task
 from mmprep.work.blocks import Loads, cut_blocks, deal_blocks

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmprep.codes import Reason
+from mmprep.common.units import size_text
 from mmprep.errors import BuildError, RowError
 from mmprep.media.retry import PERMANENT_REASONS
 from mmprep.media.types import MediaFile, VideoProbe, decode_probe
@@ -16,7 +17,6 @@ from mmprep.store.folder import Folder
 from mmprep.store.media_writer import SHARD_BYTES, open_media_cache, recover_open_shards
 from mmprep.store.reuse import RawItems, media_cache_with
 from mmprep.store.tables import KEY_DTYPE, distinct, offsets_of, ranges, windows
-from mmprep.units import size_text
 from mmprep.work.context import Context
 from mmprep.work.files import Files
 from mmprep.work.items import Items, expected_media_bytes, raw_keys

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import RowError
 from mmprep.families.base import Family
 from mmprep.media.archives.reading import forget_inflated
@@ -16,7 +17,6 @@ from mmprep.media.members import close_container
 from mmprep.media.passes import PASS_BYTES
 from mmprep.media.retry import is_out_of_memory, out_of_memory, result_or_error
 from mmprep.media.types import ImageProbe, MediaFile, Plan, decode_plan, decode_probe
-from mmprep.recipe.schema import DecodeSettings
 from mmprep.store.codecs.registry import CODECS, encoding_for
 from mmprep.store.folder import Folder
 from mmprep.store.media_writer import MediaWriter

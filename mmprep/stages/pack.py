@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from mmprep.config.recipe import Recipe
 from mmprep.packing.batches import round_up
 from mmprep.packing.bins import next_fit, subset_sum, within_caps
 from mmprep.packing.order import grouped, inverse, members, permutation
-from mmprep.recipe.schema import Recipe
 from mmprep.store.tables import offsets_of
 from mmprep.work.blocks import Loads, cut_blocks, deal_blocks
 from mmprep.work.context import Context

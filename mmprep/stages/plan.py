@@ -9,12 +9,12 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from mmprep.codes import LeftOut, Reason, SampleWarning, WarningCode
+from mmprep.common.hashing import checksum, key_of
 from mmprep.errors import RowError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
 from mmprep.families.planning import PlanSettings, Probed
 from mmprep.families.registry import family_from_settings
-from mmprep.hashing import checksum, key_of
 from mmprep.manifest.parsed import MediaRef, ParsedRow
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe, as_played, decode_probe
 from mmprep.store.codecs.registry import CODECS, encoding_for

@@ -23,16 +23,16 @@ import pyarrow as pa
 
 from mmprep import locations, objects
 from mmprep.codes import Reason
+from mmprep.common.hashing import key_of
+from mmprep.common.reporter import Advance
+from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import RowError
-from mmprep.hashing import key_of
 from mmprep.media.changes import Watch
 from mmprep.media.copies import fetching_together, is_copied
 from mmprep.media.files import Search, ambiguous, content_id, first_object, locate, named_twice, namesakes, restamped
 from mmprep.media.retry import PERMANENT_REASONS, result_or_error
 from mmprep.media.stamps import changed
 from mmprep.media.types import Download, MediaFile, MediaSource
-from mmprep.recipe.schema import DecodeSettings
-from mmprep.reporter import Advance
 from mmprep.stages.archive_roots import ArchiveRoots
 from mmprep.stamps import wait_out
 from mmprep.store.cache import Cache

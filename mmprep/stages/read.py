@@ -12,12 +12,13 @@ import msgspec
 import pyarrow as pa
 import xxhash
 
-from mmprep import jsonvalues
 from mmprep.codes import LeftOut, Reason
+from mmprep.common import json_values
+from mmprep.common.hashing import key_of
+from mmprep.common.reporter import Advance
 from mmprep.errors import BuildError, RowError
 from mmprep.executors.base import Executor, Job, Lost
 from mmprep.executors.supervision import run_bisecting, run_or_stop
-from mmprep.hashing import key_of
 from mmprep.inputs.base import SLICE_BYTES
 from mmprep.inputs.media_beside import path_beside
 from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, SliceLost
@@ -29,7 +30,6 @@ from mmprep.locations import parent_of, path_bytes, path_text, redacted, storabl
 from mmprep.manifest.parsed import ParsedRow
 from mmprep.media.members import content_of
 from mmprep.media.types import Address, ArchiveEntry, MediaSource, Member, SourceKind
-from mmprep.reporter import Advance
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
 from mmprep.store.tables import FragmentedTable, table_of, write_bytes, write_table
@@ -300,7 +300,7 @@ def _parsed_columns(written: Record, record: Record, origin: _Origin, inline: _I
     if account.error is not None:
         columns["reason"], columns["message"] = account.error.reason, account.error.message
     elif account.parsed is not None:
-        columns["group"], columns["extras"] = group or account.group, jsonvalues.dumps(account.extras)
+        columns["group"], columns["extras"] = group or account.group, json_values.dumps(account.extras)
         columns["mentions"] = _take_sources(account.parsed, origin, inline)
         if origin.source.is_split and not account.parsed.media:
             columns["split_point"] = text_split_point(written, record, settings.fields, account.parsed)

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from mmprep.codes import Reason
+from mmprep.common.hashing import key_of
 from mmprep.errors import BuildError, RowError
 from mmprep.executors.base import Job, Lost
 from mmprep.executors.supervision import run_bisecting
 from mmprep.families.base import TOKEN_TYPES
-from mmprep.hashing import key_of
 from mmprep.media.types import Plan, decode_plan
 from mmprep.store import schemas
 from mmprep.store.cache import Cache

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from mmprep.hashing import key_of
+from mmprep.common.hashing import key_of
 from mmprep.store import schemas
 from mmprep.store.codecs.registry import CODECS
 from mmprep.store.tables import list_offsets, one_array, to_numpy

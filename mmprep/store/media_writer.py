@@ -20,7 +20,7 @@ import pyarrow as pa
 import xxhash
 from msgspec import Struct
 
-from mmprep.hashing import file_checksum, key_of
+from mmprep.common.hashing import file_checksum, key_of
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
 from mmprep.store.schemas import MEDIA

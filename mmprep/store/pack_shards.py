@@ -3,7 +3,7 @@
 import numpy as np
 from safetensors.numpy import save
 
-from mmprep.hashing import checksum, key_of
+from mmprep.common.hashing import checksum, key_of
 from mmprep.store.folder import Folder
 from mmprep.store.tables import FileInfo
 

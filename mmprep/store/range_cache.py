@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mmprep.hashing import key_of
+from mmprep.common.hashing import key_of
 from mmprep.store.spans import Span
 
 DEFAULT_BYTES = 10 << 30

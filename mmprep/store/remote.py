@@ -18,8 +18,8 @@ from typing import IO, Any, TypeVar
 import msgspec
 
 from mmprep import locations, objects
+from mmprep.common.hashing import file_checksum, key_of
 from mmprep.errors import FolderBusy, UsageError
-from mmprep.hashing import file_checksum, key_of
 from mmprep.store.folder import CURRENT, MARKER, Entry, Folder, map_file, stated_checksum
 from mmprep.store.locks import flock_fault, held_lock
 from mmprep.store.range_cache import RangeCache

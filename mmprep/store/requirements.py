@@ -7,9 +7,9 @@ A reader of format 1 takes an unknown task for fine-tuning and an unknown codec 
 from collections.abc import Iterable
 from typing import Any
 
+from mmprep.common.registry import Registry
 from mmprep.errors import UnknownName
 from mmprep.families.registry import FAMILIES
-from mmprep.registry import Registry
 from mmprep.store.codecs.registry import CODECS
 from mmprep.tasks.registry import TASKS
 

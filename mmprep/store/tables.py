@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
-from mmprep.hashing import checksum, file_checksum
+from mmprep.common.hashing import checksum, file_checksum
 from mmprep.store.folder import Folder, stated_checksum
 
 KEY = pa.binary(16)

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from mmprep.common.hashing import checksum
 from mmprep.errors import DatasetError, UnknownName
-from mmprep.hashing import checksum
 from mmprep.store.folder import CURRENT, REJECTS_FILE, Folder
 from mmprep.store.requirements import NEWEST_FORMAT, refuse_unknown, requirements_of
 from mmprep.store.tables import FileInfo

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from mmprep.codes import Reason
+from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
 from mmprep.families.base import Family
 from mmprep.families.batch_formats import Seq2SeqFormat
@@ -14,7 +15,6 @@ from mmprep.manifest.parsed import ParsedRow, Transcript
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
-from mmprep.recipe.schema import Recipe
 from mmprep.tasks.base import Planned, Task
 from mmprep.tasks.speech_invariants import check_script, check_speaking_time
 from mmprep.text.encoded import Encoded

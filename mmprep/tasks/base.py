@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, NamedTuple
 import msgspec
 
 from mmprep.codes import LeftOut, SampleWarning
+from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError
 from mmprep.families.base import Arrays, Family, Item
 from mmprep.families.batch_formats import Arrangement, BatchFormat, StoredTokens
@@ -19,7 +20,6 @@ from mmprep.manifest.parsed import Content, ParsedRow
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
-from mmprep.recipe.schema import Recipe
 from mmprep.text.encoded import Details, Encoded
 from mmprep.text.encoder import TextEncoder
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
 from mmprep.families.base import Family
-from mmprep.recipe.schema import Recipe
 from mmprep.tasks.base import Task
 from mmprep.tasks.registry import TASKS
 

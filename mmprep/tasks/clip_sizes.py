@@ -3,9 +3,9 @@
 import math
 from fractions import Fraction
 
+from mmprep.config.recipe import ClipSettings
 from mmprep.errors import UsageError
 from mmprep.media.types import Size, View
-from mmprep.recipe.schema import ClipSettings
 
 # NVIDIA Cosmos's sizes, as width and height for 16:9, 4:3 and 1:1.
 _COSMOS = {

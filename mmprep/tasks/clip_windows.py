@@ -7,15 +7,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from mmprep.codes import LeftOut, Reason, SampleWarning, WarningCode
+from mmprep.common.hashing import unit_interval
+from mmprep.config.recipe import ClipSettings
 from mmprep.errors import RowError
 from mmprep.families import time_ranges
 from mmprep.families.planning import PlanSettings, Probed, frame_list_probe
-from mmprep.hashing import unit_interval
 from mmprep.manifest.parsed import Clip, MediaOptions, Window
 from mmprep.media import limits
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import ImageProbe, Plan, VideoProbe, View
-from mmprep.recipe.schema import ClipSettings
 from mmprep.tasks.clip_sizes import clip_view
 from mmprep.text.encoded import Details
 

@@ -8,20 +8,20 @@ import numpy as np
 from msgspec.structs import replace
 
 from mmprep.codes import LeftOut
+from mmprep.common.hashing import key_of
+from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
 from mmprep.families.base import Arrays, Family
 from mmprep.families.batch_formats import Arrangement
 from mmprep.families.pixels import PixelOutput
 from mmprep.families.planning import PlanSettings, Probed
 from mmprep.families.sampling import PIXEL_KEYS
-from mmprep.hashing import key_of
 from mmprep.manifest.dialects import clips as dialect
 from mmprep.manifest.parsed import Clip, ParsedRow
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.limits import MAX_SAMPLE_FRAMES
 from mmprep.media.types import Plan
-from mmprep.recipe.schema import Recipe
 from mmprep.tasks.base import Planned, StoredSamples, Task
 from mmprep.tasks.clip_sizes import sizes_by_ratio
 from mmprep.tasks.clip_windows import ClipDetails, PlannedClip, plan_clips

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.families.base import Family
 from mmprep.manifest.objects import TAG
@@ -108,7 +108,7 @@ class _Writer:
 
     def fill_json(self, encoded: str, objects: list[str | Box]) -> str:
         """A tag can only stand within a JSON string, so its text is escaped as one."""
-        texts = (jsonvalues.dumps(self._text(each, is_tokenized=False))[1:-1] for each in objects)
+        texts = (json_values.dumps(self._text(each, is_tokenized=False))[1:-1] for each in objects)
         return TAG.sub(lambda _: next(texts), encoded)
 
     def outline(self, box: Box, name: str) -> Outline:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.locations import redacted
 from mmprep.manifest.media_values import kind_in_key
@@ -73,7 +73,7 @@ def _calls_with_replies(turns: list[Turn]) -> Iterator[tuple[int, list[dict[str,
     for number, turn in enumerate(turns, 1):
         if turn.tool_calls:
             stop = next((at for at in range(number, len(turns)) if turns[at].role != "tool"), len(turns))
-            yield number, jsonvalues.loads(turn.tool_calls), turns[number:stop]
+            yield number, json_values.loads(turn.tool_calls), turns[number:stop]
 
 
 def _check_no_tag_lacks_media(texts: list[str], kinds: set[Any], settings: ParseSettings) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from mmprep.codes import Reason
+from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
 from mmprep.families.base import Arrays, Family
 from mmprep.families.batch_formats import Arrangement, TransformersFormat
@@ -18,7 +19,6 @@ from mmprep.manifest.parsed import Pair, ParsedRow
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
-from mmprep.recipe.schema import Recipe
 from mmprep.tasks.base import Planned, SequenceSpan, StoredSamples, Task
 from mmprep.tasks.chat import ChatTask, plan_conversation
 from mmprep.tasks.grounding import renumbered, with_outlines

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from mmprep.codes import Reason
+from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
 from mmprep.families.base import TOKEN_TYPES, Family
 from mmprep.families.batch_formats import TransformersFormat
@@ -19,7 +20,6 @@ from mmprep.manifest.parsed import Document, ParsedRow
 from mmprep.manifest.row import Row
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
-from mmprep.recipe.schema import Recipe
 from mmprep.tasks.base import PartLimits, Planned, Task
 from mmprep.tasks.chat import ChatTask
 from mmprep.tasks.text_boxes import document_with_text_boxes

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.families.base import Arrays, Family
 from mmprep.families.batch_formats import Arrangement, TransformersFormat
@@ -48,7 +48,7 @@ class Prompts(ChatTask):
             raise RowError(Reason.EMPTY_PROMPT, "the row has no question. Add a user turn.")
         tagged = replace(place_media(draft, row, settings), removed_text=removed_text)
         parsed = tagged.parsed
-        parsed.content.ground_truth = jsonvalues.dumps(ground_truth)
+        parsed.content.ground_truth = json_values.dumps(ground_truth)
         pair_objects(row, settings, [tagged])
         if ground_truth is None or ground_truth == "":
             message = 'the row has no "answer"; map the field that holds it with fields.answer, if a reward needs one'
@@ -57,7 +57,7 @@ class Prompts(ChatTask):
 
     def encode(self, content: Conversation, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
         encoded, raw_ids = text.chat.for_generation(content, plans)
-        encoded.details = PromptDetails(jsonvalues.loads(content.ground_truth), raw_ids, chunks=encoded.details.chunks)
+        encoded.details = PromptDetails(json_values.loads(content.ground_truth), raw_ids, chunks=encoded.details.chunks)
         return with_outlines(encoded, content, text)
 
     def collate(self, samples: StoredSamples, family: Family, arrangement: Arrangement, output: PixelOutput) -> Arrays:

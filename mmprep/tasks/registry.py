@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from mmprep.registry import Registry
+from mmprep.common.registry import Registry
 
 if TYPE_CHECKING:
     from mmprep.tasks.base import Task

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from mmprep.reporter import Advance, Reporter
+from mmprep.common.reporter import Advance, Reporter
 from mmprep.terminal.text import console, plain
 
 _LOG_EVERY_SECONDS = 60

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
-from mmprep.deciding import as_flags, as_toml
+from mmprep.common.deciding import as_flags, as_toml
+from mmprep.common.units import counted, size_text
 from mmprep.terminal.charts import histogram_lines
 from mmprep.terminal.text import (
     console,
@@ -17,7 +18,6 @@ from mmprep.terminal.text import (
     unused_lines,
     warning_lines,
 )
-from mmprep.units import counted, size_text
 
 if TYPE_CHECKING:
     from mmprep.build.summary import Summary

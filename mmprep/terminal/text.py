@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from mmprep.codes import LeftOut
-from mmprep.units import counted
+from mmprep.common.units import counted
 
 # Control characters, the marks that reverse the direction of text, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

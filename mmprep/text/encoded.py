@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from mmprep import jsonvalues
 from mmprep.codes import SampleWarning
+from mmprep.common import json_values
 from mmprep.manifest.parsed import Outline
 from mmprep.packing.chunks import ChunkPlan
 
@@ -28,14 +28,14 @@ class Details(Struct, kw_only=True):
         if type(self) is Details and self.chunks is None and self.last_token is None and self.boxes is None:
             return "{}"  # Most samples have no details.
         values = (msgspec.structs.asdict(self) | {"boxes": msgspec.to_builtins(self.boxes)}).items()
-        return jsonvalues.dumps({k: v for k, v in values if v is not None or k not in Details.__struct_fields__})
+        return json_values.dumps({k: v for k, v in values if v is not None or k not in Details.__struct_fields__})
 
     def without_remarks(self) -> Self:
         return msgspec.structs.replace(self, **dict.fromkeys(self.remarks))
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        return msgspec.convert(jsonvalues.loads(text), cls)
+        return msgspec.convert(json_values.loads(text), cls)
 
 
 @dataclass

@@ -10,11 +10,11 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason
+from mmprep.common import json_values
+from mmprep.config.recipe import PromptSettings
 from mmprep.errors import RowError
 from mmprep.manifest.parsed import Conversation, Turn
-from mmprep.recipe.schema import PromptSettings
 from mmprep.text.pieces import locate
 from mmprep.text.template import ChatTemplate, Message
 
@@ -63,7 +63,7 @@ def _template(source: str, enable_thinking: bool | None) -> ChatTemplate:
 
 def _turns_without_reasoning(template: ChatTemplate, turns: list[Turn], tools: str) -> frozenset[int]:
     def render(messages: list[Message], block_marks: tuple[str, str] = ("", "")) -> str:
-        return template.render(messages, tools=jsonvalues.loads(tools) if tools else None, block_marks=block_marks)
+        return template.render(messages, tools=json_values.loads(tools) if tools else None, block_marks=block_marks)
 
     messages = [_text_message(turn, template) for turn in turns]
     try:
@@ -78,7 +78,7 @@ def _text_message(turn: Turn, template: ChatTemplate) -> Message:
     if turn.reasoning:
         message["reasoning_content"] = message["thinking"] = turn.reasoning
     if turn.tool_calls:
-        message["tool_calls"] = jsonvalues.loads(turn.tool_calls)
+        message["tool_calls"] = json_values.loads(turn.tool_calls)
     return message
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.common import json_values
+from mmprep.common.hashing import key_of
 from mmprep.errors import RowError
 from mmprep.families.base import Expansion, Family, Spell
-from mmprep.hashing import key_of
 from mmprep.manifest.parsed import Conversation, Turn
 from mmprep.media.types import Plan
 from mmprep.text.delimiters import Delimiters
@@ -163,7 +163,7 @@ class Renderer:
                 return [guarded(item) for item in value]
             return self.guard(value) if isinstance(value, str) else value
 
-        return guarded(jsonvalues.loads(text)) if text else None
+        return guarded(json_values.loads(text)) if text else None
 
     def _message(self, turn: Turn, expansions: list[list[Expansion]]) -> Message:
         content: Any

@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 
 from msgspec import Struct, to_builtins
 
+from mmprep.config.recipe import Recipe
 from mmprep.families.base import Family
-from mmprep.recipe.schema import Recipe
 from mmprep.text.template import uses_date
 
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.hashing import checksum, key_of
+from mmprep.config.recipe import Recipe
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
-from mmprep.hashing import checksum, key_of
 from mmprep.packing.blocks import cut_points
 from mmprep.packing.order import grouped, permutation
-from mmprep.recipe.schema import Recipe
 from mmprep.store.folder import Folder
 from mmprep.store.tables import first_words, offsets_of, read_table, to_numpy, write_table
 from mmprep.work.context import ALGORITHMS, Context

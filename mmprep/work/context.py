@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # A worker that only finds files imports this module, and needs none of these.
+    from mmprep.common.reporter import Reporter
+    from mmprep.config.recipe import Recipe
     from mmprep.executors.base import Executor
     from mmprep.families.base import Family
-    from mmprep.recipe.schema import Recipe
-    from mmprep.reporter import Reporter
     from mmprep.store.folder import Folder
     from mmprep.tasks.base import Task
 

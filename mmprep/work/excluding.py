@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mmprep.codes import LeftOut
+from mmprep.common.hashing import key_of
 from mmprep.errors import UsageError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
-from mmprep.hashing import key_of
 from mmprep.inputs.exclusions import Exclusions
 from mmprep.locations import absolute
 from mmprep.store.cache import Memo

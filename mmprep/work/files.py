@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.codes import Reason
-from mmprep.hashing import checksum
+from mmprep.common.hashing import checksum
 from mmprep.store.tables import KEY, FragmentedTable
 
 FILES = pa.schema(

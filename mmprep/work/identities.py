@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
+from mmprep.common.hashing import key_of
+from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import BuildError, RowError
-from mmprep.hashing import key_of
 from mmprep.media.content_hashes import SPLIT_BYTES
 from mmprep.media.files import content_id, stated_checksum
 from mmprep.media.retry import result_or_error
 from mmprep.media.types import AudioProbe, MediaFile, decode_probe
-from mmprep.recipe.schema import DecodeSettings
 from mmprep.store.cache import Cache
 from mmprep.store.tables import KEY, KEY_DTYPE, to_numpy, windows
 from mmprep.work.context import Context

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from mmprep.hashing import key_of
+from mmprep.common.hashing import key_of
 from mmprep.media.types import Plan, Probe, SourceKind, VideoProbe, decode_plan, decode_probe
 from mmprep.store.codecs.registry import CODECS, encoding_for, encoding_key
 from mmprep.store.tables import KEY_DTYPE, FragmentedTable, distinct, offsets_of, ranges, windows

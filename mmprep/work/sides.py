@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from mmprep.common.hashing import unit_interval
 from mmprep.errors import RowError
-from mmprep.hashing import unit_interval
 from mmprep.inputs.records import Record, ValueRecord
 from mmprep.manifest.dialects import pairs
 from mmprep.manifest.dialects.registry import DIALECTS, read_turns

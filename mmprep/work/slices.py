@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
+from mmprep.common.hashing import checksum, key_of
 from mmprep.errors import MmprepError
 from mmprep.executors.base import Job
-from mmprep.hashing import checksum, key_of
 from mmprep.inputs.base import SLICE_BYTES, Place, Slice
 from mmprep.inputs.reading import ManifestSlice, SliceLost, placed_slices, slices_of
 from mmprep.inputs.registry import INPUTS

@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.hashing import checksum, key_of
 from mmprep.executors.base import Job
-from mmprep.hashing import checksum, key_of
 from mmprep.store.folder import Folder
 from mmprep.store.pack_shards import SHARD_TOKENS, narrowed, write_pack_shard
 from mmprep.store.shards import usable_files

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import mmprep
-from mmprep.recipe.loading import load_recipe, shipped_recipes
+from mmprep.config.loading import load_recipe, shipped_recipes
 from tests.support.building import COMMAND, run, run_json
 from tests.support.rows import chat, image_row, write_rows
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from mmprep.checkpoint import Checkpoint
+from mmprep.config.checkpoint import Checkpoint
 from mmprep.errors import UsageError
 from mmprep.families.choosing import detect_family
 from mmprep.families.own_code import own_code_of

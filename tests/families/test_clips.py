@@ -6,10 +6,10 @@ import pytest
 import torch
 from PIL import Image
 
-from mmprep.deciding import settings_in
+from mmprep.common.deciding import settings_in
+from mmprep.config.recipe import ClipSettings
 from mmprep.errors import UsageError
 from mmprep.media import decode
-from mmprep.recipe.schema import ClipSettings
 from mmprep.tasks.clip_sizes import clip_view
 from tests.support.evaluate import InThisProcess
 from tests.support.media import number_in, numbered, plain_decode, psnr, resized, scene, write_interlaced, write_video

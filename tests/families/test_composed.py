@@ -4,9 +4,9 @@ import torch
 import transformers
 from PIL import Image
 
+from mmprep.config.recipe import ComposedSettings, ImageSettings, Recipe
 from mmprep.families.composed import Composed
 from mmprep.media.types import Plan
-from mmprep.recipe.schema import ComposedSettings, ImageSettings, Recipe
 from tests.support import reference
 from tests.support.checkpoints import VOCABULARY
 from tests.support.media import chirp, number_in, plain_decode, psnr, scene, write_sound

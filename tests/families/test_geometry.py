@@ -3,11 +3,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from qwen_vl_utils import vision_process
 
-from mmprep.checkpoint import find_checkpoint
+from mmprep.config.checkpoint import find_checkpoint
+from mmprep.config.recipe import ImageSettings, VideoSettings
 from mmprep.families.choosing import detect_family
 from mmprep.families.qwen_geometry import fit_to_grid, frame_count
 from mmprep.media.timeline import spread_indices
-from mmprep.recipe.schema import ImageSettings, VideoSettings
 
 sides = st.integers(1, 6000)
 

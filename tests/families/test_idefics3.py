@@ -7,7 +7,7 @@ import torch
 import transformers
 from PIL import Image, ImageDraw, ImageFont
 
-from mmprep.checkpoint import find_checkpoint
+from mmprep.config.checkpoint import find_checkpoint
 from mmprep.errors import UsageError
 from tests.support import reference
 from tests.support.building import run, run_json

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import mmprep
-from mmprep.checkpoint import find_checkpoint
+from mmprep.config.checkpoint import find_checkpoint
 from mmprep.families.batch_formats import Arrangement, StoredTokens
 from mmprep.families.choosing import detect_family
 from mmprep.families.references.flash import flash_attention

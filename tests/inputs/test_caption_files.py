@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from mmprep.deciding import settings_in
+from mmprep.common.deciding import settings_in
+from mmprep.config.loading import load_recipe
 from mmprep.errors import RowError
 from mmprep.inputs.reading import read_records
 from mmprep.inputs.readings import TextUse, readings_of
 from mmprep.manifest.settings import ParseSettings
-from mmprep.recipe.loading import load_recipe
 from mmprep.report.reference import Comparison
 from mmprep.tasks.registry import TASKS
 from tests.support.archives import write_loose, write_tar

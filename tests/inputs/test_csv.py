@@ -9,12 +9,12 @@ import random
 import fsspec
 import pytest
 
-from mmprep.deciding import settings_in
+from mmprep.common.deciding import settings_in
+from mmprep.config.loading import load_recipe
 from mmprep.errors import MmprepError, RowError
 from mmprep.inputs.reading import read_records, slices_of
 from mmprep.inputs.readings import TextUse, readings_of
 from mmprep.manifest.settings import ParseSettings
-from mmprep.recipe.loading import load_recipe
 from mmprep.report.reference import Comparison
 from mmprep.tasks.parsing import account_for
 from tests.manifest.test_fields import account

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from mmprep import jsonvalues
+from mmprep.common import json_values
 from mmprep.errors import BuildError, RowError
 from mmprep.inputs.reading import read_records, slices_of
 from mmprep.media.parquet import huge_pages, values
@@ -80,7 +80,7 @@ def test_huge_pages_give_the_rows_that_pyarrow_does(compression, options, tmp_pa
     level = {"compression_level": 1} if compression in ("brotli", "gzip") else {}
     path = write(tmp_path / "a.parquet", blobs(), compression=compression, **level, **options)
     records = list(read_records(str(path)))
-    assert [record.text for record in records] == list(map(jsonvalues.dumps, pq.read_table(path).to_pylist()))
+    assert [record.text for record in records] == list(map(json_values.dumps, pq.read_table(path).to_pylist()))
     with open(path, "rb") as stream:
         reader = values.ParquetValues(stream)
         for record in records:

@@ -5,10 +5,10 @@ import json
 import pytest
 
 import mmprep
+from mmprep.config.loading import load_recipe
 from mmprep.errors import UsageError
 from mmprep.inputs.records import TextRecord, ValueRecord
 from mmprep.inputs.sources import find_sources
-from mmprep.recipe.loading import load_recipe
 from tests.support.building import run, run_json
 from tests.support.media import scene
 from tests.support.rows import chat, write_rows

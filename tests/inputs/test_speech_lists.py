@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import soundfile
 
-from mmprep.deciding import settings_in
+from mmprep.common.deciding import settings_in
+from mmprep.config.loading import load_recipe
 from mmprep.errors import RowError, UsageError
 from mmprep.inputs.finding import find
 from mmprep.inputs.reading import read_records
 from mmprep.inputs.readings import TextUse, readings_of
 from mmprep.manifest.settings import ParseSettings
-from mmprep.recipe.loading import load_recipe
 from mmprep.report.reference import Comparison
 from mmprep.tasks.parsing import account_for
 from tests.inputs.test_folders import folder, put  # noqa: F401

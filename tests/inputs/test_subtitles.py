@@ -7,7 +7,7 @@ import pysubs2
 import pytest
 import soundfile
 
-from mmprep.deciding import settings_in
+from mmprep.common.deciding import settings_in
 from mmprep.errors import RowError
 from mmprep.inputs.reading import read_records
 from mmprep.inputs.readings import TextUse, readings_of

@@ -14,13 +14,13 @@ import soundfile
 from pyarrow import feather
 
 from mmprep import locations
+from mmprep.config.recipe import Recipe
 from mmprep.errors import BuildError
 from mmprep.inputs import table
 from mmprep.inputs.reading import read_records, slices_of
 from mmprep.manifest.settings import ParseSettings
 from mmprep.media.members import close_container, read_checked
 from mmprep.media.types import ArrowCell, ArrowSpan, Cell
-from mmprep.recipe.schema import Recipe
 from mmprep.tasks.parsing import account_for
 from tests.support.building import run
 from tests.support.checkpoints import WHISPER

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from mmprep.recipe.loading import load_recipe
+from mmprep.config.loading import load_recipe
 from mmprep.report.findings import MismatchError
 from mmprep.report.reference import Comparison
 from mmprep.report.text_checks import SourceRow, check_text

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from mmprep.config.recipe import Recipe
 from mmprep.inputs.records import ValueRecord
 from mmprep.manifest.settings import ParseSettings
-from mmprep.recipe.schema import Recipe
 from mmprep.tasks.parsing import account_for
 from tests.support.rows import chat
 

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from mmprep.config.loading import load_recipe
 from mmprep.inputs.records import TextRecord
 from mmprep.manifest.settings import ParseSettings
-from mmprep.recipe.loading import load_recipe
 from mmprep.tasks.parsing import account_for
 from tests.manifest.test_dialects import ids, spellings
 from tests.support.checkpoints import WHISPER

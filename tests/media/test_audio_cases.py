@@ -2,7 +2,7 @@ import av
 import numpy as np
 import pytest
 
-from mmprep.deciding import settings_in
+from mmprep.common.deciding import settings_in
 from mmprep.media import audio
 from mmprep.media.types import MediaFile, Plan
 from tests.support.checkpoints import WHISPER

@@ -6,12 +6,12 @@ import av
 import numpy as np
 import pytest
 
+from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import RowError
 from mmprep.media import audio, container, passes, retry, video_frames
 from mmprep.media.decode import decode
 from mmprep.media.probe import probe
 from mmprep.media.types import MediaFile, Plan, View
-from mmprep.recipe.schema import DecodeSettings
 from tests.support.media import chirp, number_in, plain_sound, write_sound, write_video
 
 

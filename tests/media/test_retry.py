@@ -7,12 +7,12 @@ import av
 import numpy as np
 import pytest
 
+from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import RowError
 from mmprep.media import container, decord_backend, retry
 from mmprep.media.decode import decode
 from mmprep.media.probe import probe
 from mmprep.media.types import MediaFile, Plan, View
-from mmprep.recipe.schema import DecodeSettings
 from tests.support.media import write_video
 from tests.support.rows import chat, image_row
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from mmprep.config.recipe import Recipe
 from mmprep.inputs.records import ValueRecord
 from mmprep.manifest.settings import ParseSettings
-from mmprep.recipe.schema import Recipe
 from mmprep.report.findings import MismatchError
 from mmprep.report.text_checks import SourceRow, check_text
 from mmprep.tasks.parsing import parse_record

@@ -11,10 +11,10 @@ import pytest
 import mmprep
 from mmprep.build.options import BuildOptions
 from mmprep.build.run import run_build
+from mmprep.common.reporter import Reporter
+from mmprep.config.loading import load_recipe
+from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
-from mmprep.recipe.loading import load_recipe
-from mmprep.recipe.schema import Recipe
-from mmprep.reporter import Reporter
 from mmprep.store.folder import Folder
 from mmprep.store.version import load_version, publish
 from tests.support.media import scene

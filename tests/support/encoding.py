@@ -8,7 +8,7 @@ from pathlib import Path
 import tokenizers
 from msgspec import to_builtins
 
-from mmprep import jsonvalues
+from mmprep.common import json_values
 from mmprep.families.no_model import NoModel
 from mmprep.manifest.parsed import Conversation, Turn
 from mmprep.text.chat import ChatEncoder
@@ -78,7 +78,7 @@ def assistant(text, *calls, **fields):
         {"type": "function", "id": f"call0000{number}", "function": {"name": name, "arguments": {"city": "Oslo"}}}
         for number, name in enumerate(calls)
     ]
-    return Turn("assistant", [text], tool_calls=jsonvalues.dumps(listed) if calls else "", **fields)
+    return Turn("assistant", [text], tool_calls=json_values.dumps(listed) if calls else "", **fields)
 
 
 def reply(text, number=0):

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from mmprep.checkpoint import Checkpoint
 from mmprep.codes import Reason
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.loading import load_recipe
 from mmprep.errors import RowError
 from mmprep.manifest.parsed import Conversation, Turn
-from mmprep.recipe.loading import load_recipe
 from tests.support.encoding import Encoder, assistant, reply, system, trl_templates, user
 from tests.support.rows import chat
 

@@ -4,8 +4,8 @@ import random
 import pytest
 import torch
 
+from mmprep.config.loading import load_recipe
 from mmprep.errors import UsageError
-from mmprep.recipe.loading import load_recipe
 from tests.support import reference
 from tests.support.media import scene
 from tests.support.reference import trained_texts

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 from mmprep.build.export_script import describe
 from mmprep.build.processor_trial.media import Sample, TrialItem
+from mmprep.config.recipe import PackSettings, Recipe
 from mmprep.errors import UsageError
 from mmprep.families.base import Item
 from mmprep.families.batch_formats import Arrangement, StoredTokens
@@ -23,7 +24,6 @@ from mmprep.families.references.base import Case
 from mmprep.families.references.processor import ProcessorReference
 from mmprep.manifest.parsed import Conversation, Turn
 from mmprep.media.types import Plan, video_metadata
-from mmprep.recipe.schema import PackSettings, Recipe
 from mmprep.store.schemas import TYPE_SHIFT
 from mmprep.text.chat import ChatEncoder
 from mmprep.text.encoded import Encoded

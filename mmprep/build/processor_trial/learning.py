@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from mmprep.build.processor_trial.bench import Bench, DifferenceError, require_equal
 from mmprep.build.processor_trial.media import Sample, TrialItem, TrialMedia, sampled_by_processor, trial_media
+from mmprep.common.hashing import checksum, key_of
 from mmprep.errors import DatasetError, RowError
 from mmprep.families.processor import items
 from mmprep.families.processor.facts import KindFacts, TokenArgument
 from mmprep.families.processor.family import ProcessorFamily, dummy_bytes
 from mmprep.families.processor.joining import Join, Joined, Rule
 from mmprep.families.references.control_tokens import any_of
-from mmprep.hashing import checksum, key_of
 from mmprep.media.types import Kind
 from mmprep.store.codecs.processed import ProcessedItem, Tensor
 

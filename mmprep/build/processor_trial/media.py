@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mmprep.config.recipe import ImageSettings, VideoSettings
 from mmprep.families.processor.family import ProcessorFamily
 from mmprep.media.timeline import Timeline
 from mmprep.media.types import Kind, Plan, Size, VideoProbe
-from mmprep.recipe.schema import ImageSettings, VideoSettings
 
 _FPS = 12.0
 _FRAMES = 52

@@ -10,6 +10,7 @@ from mmprep.build.processor_trial.bench import Bench, conversation
 from mmprep.build.processor_trial.learning import FAILURES, passes, with_facts, with_kind, with_token_arguments
 from mmprep.build.processor_trial.media import Sample, TrialMedia
 from mmprep.build.processor_trial.proof import ModelError, Proof
+from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
 from mmprep.families.base import TOKEN_TYPES
 from mmprep.families.processor.facts import TokenArgument
@@ -17,7 +18,6 @@ from mmprep.families.processor.family import ProcessorFamily
 from mmprep.families.processor.running import first_line
 from mmprep.manifest.parsed import Conversation, Turn
 from mmprep.media.types import Kind
-from mmprep.recipe.schema import Recipe
 
 _TEXT: Sample = ()
 _NOT_CAUSAL = "its tokens attend to those after them, so it would see its labels. Choose a causal model."

@@ -15,8 +15,10 @@ import numpy as np
 from msgspec import field
 from msgspec.structs import replace
 
-from mmprep.checkpoint import Checkpoint
 from mmprep.codes import Reason, SampleWarning
+from mmprep.common.hashing import key_of
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.config.recipe import DecodeSettings, ImageSettings, Recipe, VideoSettings
 from mmprep.errors import DatasetError, RowError, UsageError
 from mmprep.families import sampling
 from mmprep.families.base import TOKEN_TYPES, Arrays, Expansion, Family, Item, Spell
@@ -25,11 +27,9 @@ from mmprep.families.pixels import Normalization, PixelOutput
 from mmprep.families.processor.facts import KindFacts, ProcessorFormat, TokenArgument
 from mmprep.families.processor.joining import Rule, joined
 from mmprep.families.transformers_versions import TransformersSupport, Unwanted
-from mmprep.hashing import key_of
 from mmprep.media.limits import check_sample_frames
 from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Kind, Plan, Size, View
-from mmprep.recipe.schema import DecodeSettings, ImageSettings, Recipe, VideoSettings
 from mmprep.store.codecs.processed import ProcessedItem
 from mmprep.store.schemas import TYPE_SHIFT
 

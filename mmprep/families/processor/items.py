@@ -9,10 +9,10 @@ import torch
 from msgspec.structs import replace
 
 from mmprep.codes import Reason
+from mmprep.common.hashing import key_of
 from mmprep.errors import RowError
 from mmprep.families.base import Expansion
 from mmprep.families.processor.running import Output, ProcessorError, as_array, as_input, runner_for
-from mmprep.hashing import key_of
 from mmprep.media.types import Plan, Processed
 from mmprep.store.codecs.processed import ProcessedItem, Tensor, preview_of
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mmprep import jsonvalues
+from mmprep.common import json_values
 from mmprep.manifest.parsed import Turn
 
 # What is asked of a character or a token. `EITHER` is for those on an answer's edge that trainers disagree about.
@@ -126,7 +126,7 @@ def with_end_tokens(text: str, answers: list[Answer], token: str) -> tuple[str, 
 
 
 def _ends_untrained(turn: Turn) -> bool:
-    return len(jsonvalues.loads(turn.tool_calls or "[]")) - 1 in turn.untrained_calls
+    return len(json_values.loads(turn.tool_calls or "[]")) - 1 in turn.untrained_calls
 
 
 def _character_states(text: str, answers: list[Answer]) -> np.ndarray:
@@ -153,7 +153,7 @@ def _mark_pieces(states: np.ndarray, text: str, answer: Answer) -> None:
         (turn.reasoning.strip(), UNTRAINED if turn.untrained_reasoning else TRAINED),
         (own, own_states[indent : indent + len(own)]),
     ]
-    calls = jsonvalues.loads(turn.tool_calls or "[]")
+    calls = json_values.loads(turn.tool_calls or "[]")
     for number, call in enumerate(calls):
         pieces.append((call["function"]["name"], UNTRAINED if number in turn.untrained_calls else TRAINED))
     states[answer.start : answer.text_end] = EITHER

@@ -21,14 +21,14 @@ from jinja2 import TemplateError
 from PIL import Image
 from transformers.utils import chat_template_utils
 
-from mmprep import jsonvalues
+from mmprep.common import json_values
+from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
 from mmprep.families.base import Family
 from mmprep.families.references import answers
 from mmprep.families.references.control_tokens import any_of, broken_up, keep_broken, teach_breaks
 from mmprep.manifest.parsed import Conversation, MediaRef, Turn
 from mmprep.media.types import Kind, Plan, video_metadata
-from mmprep.recipe.schema import Recipe
 
 CONTROL_TOKENS = "control tokens in the text stay text"
 
@@ -126,7 +126,7 @@ class ChatReference(Reference):
             return self.processor.apply_chat_template(
                 [self._message(turn, case) for turn in turns],
                 chat_template=case.chat_template,
-                tools=jsonvalues.loads(case.content.tools or "null"),
+                tools=json_values.loads(case.content.tools or "null"),
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
                 **({} if thinking is None else {"enable_thinking": thinking}),
@@ -139,7 +139,7 @@ class ChatReference(Reference):
         return mock.patch.object(chat_template_utils, "datetime", mock.Mock(now=lambda: datetime.combine(date, time())))
 
     def _message(self, turn: Turn, case: Case) -> dict[str, Any]:
-        calls = jsonvalues.loads(turn.tool_calls or "[]")
+        calls = json_values.loads(turn.tool_calls or "[]")
         optional = {"reasoning_content": turn.reasoning, "thinking": turn.reasoning, "tool_calls": calls}
         message = {"role": turn.role, "content": self.turn_content(turn, case)}
         return message | {key: value for key, value in (optional | turn.details).items() if value}
@@ -173,7 +173,7 @@ class ChatReference(Reference):
         result = Expected({})
         written = msgspec.to_builtins(msgspec.structs.replace(case.content, ground_truth=""))
         corrected = broken_up(written, self._control_tokens(case))
-        if jsonvalues.dumps(corrected) != jsonvalues.dumps(written):
+        if json_values.dumps(corrected) != json_values.dumps(written):
             result.purposes.append(CONTROL_TOKENS)
             case = replace(case, content=msgspec.convert(corrected, Conversation))
         text, found = self.render(case) or "", None if case.is_prompt else self._answers(case)

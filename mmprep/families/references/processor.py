@@ -8,11 +8,11 @@ from jinja2 import TemplateError
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
+from mmprep.config.recipe import Recipe
 from mmprep.families.base import Family
 from mmprep.families.references.base import Case, ChatReference, SourceMedia
 from mmprep.manifest.parsed import MediaRef, Turn
 from mmprep.media.types import video_metadata
-from mmprep.recipe.schema import Recipe
 
 _MARK = "mmprepMark"
 

@@ -6,12 +6,12 @@ from unittest import mock
 
 import msgspec
 
+from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
 from mmprep.families.base import Family
 from mmprep.families.references.base import Case, ChatReference, SourceMedia
 from mmprep.families.references.qwen import QwenReference
 from mmprep.manifest.parsed import Turn
-from mmprep.recipe.schema import Recipe
 
 
 class OmniReference(QwenReference):

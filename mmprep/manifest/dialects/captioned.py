@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from mmprep.codes import Reason
+from mmprep.common.hashing import unit_interval
 from mmprep.errors import RowError
-from mmprep.hashing import unit_interval
 from mmprep.manifest import captions
 from mmprep.manifest.dialects import clips, speech
 from mmprep.manifest.dialects.registry import DIALECTS

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.manifest.key_words import Words
 from mmprep.manifest.parsed import Conversation, MediaRef, Pair, ParsedRow, Turn
@@ -75,7 +75,7 @@ class Reading:
     @cached_property
     def answer(self) -> str:
         """This is all that the model is to write, or the ground truth of a prompt."""
-        truth = jsonvalues.loads(self.conversation.ground_truth or "null") if self.conversation else None
+        truth = json_values.loads(self.conversation.ground_truth or "null") if self.conversation else None
         return _text_of(self.turns("assistant")) if self.is_trained else "" if truth is None else str(truth)
 
     @cached_property

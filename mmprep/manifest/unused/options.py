@@ -4,8 +4,8 @@ import re
 from string import ascii_uppercase
 from typing import Any
 
-from mmprep import jsonvalues
 from mmprep.codes import Reason
+from mmprep.common import json_values
 from mmprep.manifest.key_words import is_named, key_words, words
 from mmprep.manifest.media_values import media_in
 from mmprep.manifest.question_parts import LABEL, has_labels, option_lines
@@ -75,7 +75,7 @@ def _with_options(keys: list[Leftover], options: Any, lines: list[str], reading:
 
 def _numbering_template(keys: list[Leftover]) -> str:
     """Return a template that numbers the options from 0, or from 1 if their own keys do."""
-    fields = [f"row[{jsonvalues.dumps(key.path)}]" for key in keys]
+    fields = [f"row[{json_values.dumps(key.path)}]" for key in keys]
     options = fields[0] if len(keys) == 1 else f"[{', '.join(fields)}] | select('defined')"
     number = "loop.index" if len(keys) > 1 and keys[0].key.endswith("1") else "loop.index0"
     return "{{ content }}{% for option in " + options + " %}\n{{ " + number + " }}. {{ option }}{% endfor %}"

@@ -1,7 +1,7 @@
 """These are the codecs, by the name that `decode.store` and the media table give them."""
 
+from mmprep.common.registry import Registry
 from mmprep.media.types import Plan
-from mmprep.registry import Registry
 from mmprep.store.codecs.base import Codec
 
 CODECS: Registry[Codec] = Registry(

@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from mmprep.common.hashing import checksum
 from mmprep.errors import DatasetError
-from mmprep.hashing import checksum
 from mmprep.media.types import Plan
 from mmprep.store.codecs.base import Codec, StoredItem
 from mmprep.store.codecs.fidelity import MIN_DECIBELS, decibels, mean_squared_error

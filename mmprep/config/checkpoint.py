@@ -13,8 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mmprep.common.hashing import checksum, key_of
 from mmprep.errors import UsageError
-from mmprep.hashing import checksum, key_of
 
 TOKENIZER_FILES = (
     "added_tokens.json",

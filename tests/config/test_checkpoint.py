@@ -9,8 +9,8 @@ import pytest
 from transformers import AutoProcessor, AutoTokenizer
 
 import mmprep
-from mmprep.checkpoint import find_checkpoint
 from mmprep.cli import inspecting
+from mmprep.config.checkpoint import find_checkpoint
 from mmprep.errors import UsageError
 from mmprep.report.processor import save_processor
 from mmprep.report.reference import Comparison

@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from mmprep.deciding import flag_value
+from mmprep.common.deciding import flag_value
+from mmprep.config.recipe import Recipe, SourceSettings
 from mmprep.errors import UsageError
 from mmprep.locations import checked_argument, is_local, redacted, storable
-from mmprep.recipe.schema import Recipe, SourceSettings
 
 _TEMPLATE_KEYS = ("prompt.template", "prompt.chat_template")
 _CHECKPOINT_KEYS = ("model", "composed.tokenizer", "composed.image_processor")
