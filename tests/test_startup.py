@@ -17,7 +17,7 @@ _PANDAS = """
 import sys
 import pyarrow as pa
 from mmprep.arrow_pandas import put_off_pandas
-from mmprep.media.parquet.batches import python_rows
+from mmprep.io.containers.parquet.batches import python_rows
 
 if sys.argv[1] == "put off":
     put_off_pandas()

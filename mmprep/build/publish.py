@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mmprep.build.settings import Settings
 from mmprep.common.hashing import checksum, key_of
 from mmprep.config.loading import as_table
-from mmprep.locations import absolute, storable
+from mmprep.io.locations import absolute, storable
 from mmprep.stages.pack import pack
 from mmprep.store.folder import CURRENT, stated_checksum
 from mmprep.store.requirements import format_fields

@@ -9,7 +9,7 @@ from typing import Any
 
 from mmprep.build.history import LastBuild
 from mmprep.config.loading import fixed_start, with_paths_changed
-from mmprep.locations import is_local
+from mmprep.io.locations import is_local
 from mmprep.store.version import Version
 
 _MANIFESTS_TRIED = 20

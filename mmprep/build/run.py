@@ -19,7 +19,7 @@ from mmprep.common.reporter import Reporter
 from mmprep.config.loading import as_table
 from mmprep.errors import Terminated, TooManyRejects, UsageError
 from mmprep.executors.base import Executor
-from mmprep.locations import storable
+from mmprep.io.locations import storable
 from mmprep.stages.bucket import bucket
 from mmprep.stages.decode import decode
 from mmprep.stages.pack import pack

@@ -26,9 +26,9 @@ from mmprep.families.no_model import NoModel
 from mmprep.inputs.exclusions import Exclusions, read_exclusions
 from mmprep.inputs.sources import SourceFiles, find_sources
 from mmprep.inputs.transform import Transform, read_transform
-from mmprep.locations import checked_argument, storable
+from mmprep.io.containers.archives.opening import check_media_root
+from mmprep.io.locations import checked_argument, storable
 from mmprep.manifest.settings import check_parse_settings
-from mmprep.media.archives.opening import check_media_root
 from mmprep.store.codecs.registry import is_store, stores
 from mmprep.store.folder import CURRENT, MARKER
 from mmprep.store.folders import open_folder

@@ -10,7 +10,7 @@ from rich.text import Text
 from mmprep.cli.output import print_json
 from mmprep.common.units import counted, size_text
 from mmprep.errors import UsageError
-from mmprep.locations import is_local, parent_of
+from mmprep.io.locations import is_local, parent_of
 from mmprep.report.info import chosen_settings, describe
 from mmprep.report.rejects import each_reject, write_rejected_rows
 from mmprep.store.folders import open_folder

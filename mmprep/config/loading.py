@@ -13,7 +13,7 @@ import msgspec
 from mmprep.common.deciding import flag_value
 from mmprep.config.recipe import Recipe, SourceSettings
 from mmprep.errors import UsageError
-from mmprep.locations import checked_argument, is_local, redacted, storable
+from mmprep.io.locations import checked_argument, is_local, redacted, storable
 
 _TEMPLATE_KEYS = ("prompt.template", "prompt.chat_template")
 _CHECKPOINT_KEYS = ("model", "composed.tokenizer", "composed.image_processor")

@@ -19,8 +19,8 @@ from mmprep.families.sampling import thinned
 from mmprep.families.serving import Serving
 from mmprep.families.transformers_versions import TransformersSupport
 from mmprep.manifest.parsed import Transcript
-from mmprep.media.timeline import Timeline
 from mmprep.media.types import Kind, Plan, Size
+from mmprep.media.video.timeline import Timeline
 from mmprep.store.schemas import TYPE_SHIFT
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.batch_formats import MegatronFormat
 from mmprep.families.llava_next import frames_as_images, tiled_views
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
-from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, Size, View
+from mmprep.media.video.timeline import Timeline, spread_indices
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference

@@ -14,8 +14,8 @@ from mmprep.families import sampling
 from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
 from mmprep.families.serving import Caveat, Serving, frame_arguments
-from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, Size, View
+from mmprep.media.video.timeline import Timeline, spread_indices
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference

@@ -18,8 +18,8 @@ from mmprep.families.qwen_geometry import fit_to_grid
 from mmprep.families.qwen_serving import qwen_serving
 from mmprep.families.serving import Serving
 from mmprep.families.transformers_versions import TransformersSupport, Unwanted
-from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Kind, Plan, Size, View
+from mmprep.media.video.timeline import Timeline, spread_indices
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference

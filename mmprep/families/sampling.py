@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from mmprep.codes import SampleWarning, WarningCode
 from mmprep.config.recipe import VideoSettings
-from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Plan, View
+from mmprep.media.video.timeline import Timeline, spread_indices
 
 PIXEL_KEYS = ("image.min_pixels", "video.min_pixels", "video.max_pixels", "video.total_pixels", "image.max_pixels")
 

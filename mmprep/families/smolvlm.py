@@ -16,8 +16,8 @@ from mmprep.families.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.families.pixels import Normalization, PixelOutput, channels_first
 from mmprep.families.serving import Caveat, Serving
 from mmprep.media.limits import check_sample_frames
-from mmprep.media.timeline import Timeline
 from mmprep.media.types import Plan, Size, View, video_metadata
+from mmprep.media.video.timeline import Timeline
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference

@@ -10,8 +10,8 @@ import pyarrow as pa
 from mmprep.inputs.base import OpenManifest
 from mmprep.inputs.table import Group, TableInput
 from mmprep.inputs.table_rows import Run
-from mmprep.media.arrow.batches import ArrowFile, Batch, checked, small_runs
-from mmprep.media.arrow.layout import FILE_SIGNATURE, is_file_format
+from mmprep.io.containers.arrow.batches import ArrowFile, Batch, checked, small_runs
+from mmprep.io.containers.arrow.layout import FILE_SIGNATURE, is_file_format
 from mmprep.media.types import Address, ValuePath
 
 _START = re.compile(rb"ARROW1\0\0|\xff\xff\xff\xff...\0", re.DOTALL)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Any
 
-from mmprep import locations
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.common.hashing import checksum, key_of
@@ -22,6 +21,7 @@ from mmprep.inputs.marked_text import MARK_CHARACTERS, MarkedText
 from mmprep.inputs.readings import TextUse, UndecidedRecord
 from mmprep.inputs.records import Record
 from mmprep.inputs.signatures import foreign_format
+from mmprep.io import locations
 from mmprep.manifest.cells import Cells, folded
 from mmprep.manifest.settings import ParseSettings
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import chain, dropwhile, islice, takewhile
 
 from mmprep.errors import UsageError
+from mmprep.io.suffixes import kind_by_suffix
 from mmprep.manifest import conversation
 from mmprep.manifest.cells import folded
 from mmprep.manifest.dialects import clips, speech
 from mmprep.manifest.media_fields import OTHER_TOOLS_KEYS
-from mmprep.media.suffixes import kind_by_suffix
 
 Line = tuple[int, str]  # its number, from 1, and its text with its line break
 

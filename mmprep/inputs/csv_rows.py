@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mmprep.errors import BuildError
 from mmprep.inputs import records
 from mmprep.inputs.csv_header import Header, Line, cells_of
-from mmprep.media.suffixes import kind_by_suffix
+from mmprep.io.suffixes import kind_by_suffix
 
 _QUOTED_BY_A_WRITER = re.compile(r'"[^"]*(""[^"]*)+"')
 # Prose has a space after a comma, and a number has three digits after it.

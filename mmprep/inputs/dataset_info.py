@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from mmprep import locations
 from mmprep.config.recipe import SourceSettings
 from mmprep.errors import UsageError
+from mmprep.io import locations
 from mmprep.manifest.turns import ROLES
 
 _FILE_NAME = "dataset_info.json"

@@ -14,7 +14,7 @@ from mmprep.inputs.file_names import chosen_among, is_in_special_folder, manifes
 from mmprep.inputs.found import Found, FoundManifest, some_of
 from mmprep.inputs.held_out import held_out_among, split_word
 from mmprep.inputs.sidecar_pairs import documents_among
-from mmprep.media.suffixes import kind_by_suffix
+from mmprep.io.suffixes import kind_by_suffix
 
 Splits = dict[str, list[str]]  # the dataset's own name for a split → its files, relative to the dataset's folder
 Saved = TypeVar("Saved")

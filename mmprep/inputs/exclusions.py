@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from mmprep.errors import UsageError
-from mmprep.locations import absolute, is_local, open_location, parent_of, storable
+from mmprep.io.locations import absolute, is_local, open_location, parent_of, storable
 
 _MAX_BYTES = 1 << 26
 _PLACE = re.compile(r"(.+):([0-9]{1,18})")

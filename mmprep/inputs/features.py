@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from mmprep.io.containers.waveforms import holds_waveforms
 from mmprep.manifest.media_columns import MediaColumns
 from mmprep.media.types import Kind
-from mmprep.media.waveforms import holds_waveforms
 
 _KINDS: dict[str, Kind] = {"Image": "image", "Video": "video", "Audio": "audio"}
 

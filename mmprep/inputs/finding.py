@@ -5,7 +5,6 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 
-from mmprep import locations
 from mmprep.errors import UsageError
 from mmprep.inputs import braces, hub, kaldi, listing
 from mmprep.inputs.dataset_card import Config, choice_among, read_configs
@@ -16,6 +15,7 @@ from mmprep.inputs.found import Found, FoundManifest, some_of
 from mmprep.inputs.held_out import refuse_held_out
 from mmprep.inputs.media_beside import with_media_beside
 from mmprep.inputs.signatures import refuse_lfs_pointer
+from mmprep.io import locations
 
 __all__ = ["Found", "FoundManifest", "find"]
 

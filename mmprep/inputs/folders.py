@@ -31,8 +31,8 @@ from mmprep.inputs.found import Found, FoundManifest, some_of
 from mmprep.inputs.held_out import held_out_among, refuse_held_out, refuse_held_out_documents, split_word
 from mmprep.inputs.sidecar_pairs import Pairing, pair_up, rows_among
 from mmprep.inputs.speech_folders import speech_lists_among
-from mmprep.locations import absolute
-from mmprep.media.suffixes import kind_by_suffix
+from mmprep.io.locations import absolute
+from mmprep.io.suffixes import kind_by_suffix
 
 _HEAD_BYTES = 1 << 16
 _SECOND_OBJECT = re.compile(rb"\}[ \t\r]*\n\s*\{")  # Within one object, a comma would stand between them.

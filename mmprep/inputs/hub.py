@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from mmprep import locations
 from mmprep.errors import UsageError
+from mmprep.io import locations
 
 PREFIX = "hf://datasets/"
 # A revision ends at the next slash, but for the hub's own references, such as refs/convert/parquet and refs/pr/3.

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from mmprep import locations
 from mmprep.codes import Reason
 from mmprep.errors import RowError, UsageError
 from mmprep.inputs import listing
 from mmprep.inputs.base import OpenManifest
 from mmprep.inputs.records import Record
 from mmprep.inputs.text_rows import TextRows, broken_record, filled_lines, filled_lines_at, row_record
+from mmprep.io import locations
 
 _RECORDINGS, _SEGMENTS, _TRANSCRIPTS = "wav.scp", "segments", "text"
 _FIELD_OF_FILE = {"utt2spk": "speaker", "utt2lang": "language"}

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from mmprep import locations
+from mmprep.io import locations
 
 
 def joined(folder: str, path: str) -> str:

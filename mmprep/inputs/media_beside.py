@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from mmprep import locations
 from mmprep.errors import RowError
 from mmprep.inputs import listing
 from mmprep.inputs.file_names import is_metadata
 from mmprep.inputs.found import Found
 from mmprep.inputs.reading import slices_of
+from mmprep.io import locations
 
 _ROWS_TRIED = 100
 

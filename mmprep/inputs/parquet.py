@@ -11,10 +11,10 @@ import pyarrow as pa
 from mmprep.inputs.base import OpenManifest
 from mmprep.inputs.table import Group, TableInput
 from mmprep.inputs.table_rows import Run
-from mmprep.media.parquet.batches import batches_of, open_parquet
-from mmprep.media.parquet.huge_pages import without_huge_pages
-from mmprep.media.parquet.page_header import read_page
-from mmprep.media.parquet.page_stream import UnusualPage
+from mmprep.io.containers.parquet.batches import batches_of, open_parquet
+from mmprep.io.containers.parquet.huge_pages import without_huge_pages
+from mmprep.io.containers.parquet.page_header import read_page
+from mmprep.io.containers.parquet.page_stream import UnusualPage
 from mmprep.media.types import Cell, ValuePath
 
 _SIGNATURE = b"PAR1"

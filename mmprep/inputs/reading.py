@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from mmprep import locations
 from mmprep.errors import MmprepError
 from mmprep.inputs import listing
 from mmprep.inputs.base import OpenManifest, Slice
 from mmprep.inputs.records import Record
 from mmprep.inputs.registry import INPUTS
 from mmprep.inputs.watching import open_watched, reading_errors
-from mmprep.stamps import Stamp
+from mmprep.io import locations
+from mmprep.io.stamps import Stamp
 
 SLICE_ROWS = 4096
 _GZIP_SIGNATURE = b"\x1f\x8b"

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from mmprep import locations
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.common.hashing import key_of
@@ -19,7 +18,8 @@ from mmprep.inputs.records import BrokenRecord, Record, TextRecord
 from mmprep.inputs.sidecar_pairs import Pair, rows_among
 from mmprep.inputs.subtitles import subtitled_record
 from mmprep.inputs.text_rows import decoded
-from mmprep.media.suffixes import kind_by_suffix
+from mmprep.io import locations
+from mmprep.io.suffixes import kind_by_suffix
 
 _REQUESTS_AT_ONCE = 16
 

@@ -16,7 +16,7 @@ from mmprep.inputs.finding import Found, FoundManifest, find
 from mmprep.inputs.lhotse_cuts import supervised_rows
 from mmprep.inputs.records import Record, record_like
 from mmprep.inputs.transform import Transform, transformed
-from mmprep.locations import absolute, path_bytes, redacted, storable
+from mmprep.io.locations import absolute, path_bytes, redacted, storable
 from mmprep.manifest.settings import ParseSettings
 
 SOURCE_NAME = "source_name"  # the column of the index, and the value of `bucket.group_by` that groups by it

@@ -9,8 +9,8 @@ from itertools import combinations
 from statistics import mean
 
 from mmprep.errors import UsageError
+from mmprep.io.suffixes import kind_by_suffix
 from mmprep.manifest.languages import codes_of
-from mmprep.media.suffixes import kind_by_suffix
 
 Column = list[str]
 

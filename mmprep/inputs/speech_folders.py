@@ -1,9 +1,9 @@
 """A folder of speech may list its recordings in files that no suffix marks as manifests."""
 
-from mmprep import locations
 from mmprep.inputs import kaldi, listing
 from mmprep.inputs.base import OpenManifest
 from mmprep.inputs.speech_lists import SPEECH_LISTS
+from mmprep.io import locations
 
 _OF_A_CHAPTER = (".trans.txt", ".trans.tsv")  # as LibriSpeech and LibriTTS have them
 _LIST_SUFFIXES = (".txt", ".list", ".lst", ".csv", ".tsv")

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 
-from mmprep import locations
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
@@ -24,8 +23,9 @@ from mmprep.inputs.readings import TextUse, UndecidedRecord
 from mmprep.inputs.records import Record
 from mmprep.inputs.speech_columns import Columns, columns_of
 from mmprep.inputs.text_rows import TextRows, broken_record, filled_lines, row_record
+from mmprep.io import locations
+from mmprep.io.suffixes import kind_by_suffix
 from mmprep.manifest.settings import ParseSettings
-from mmprep.media.suffixes import kind_by_suffix
 
 _AUDIO_FOLDERS = ("wavs", "wav", "audio", "audios", "clips", "flac", "mp3")
 _LINES_TO_RECOGNISE, _LINES_TO_JUDGE_COLUMNS = 5, 1000

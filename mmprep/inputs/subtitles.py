@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from mmprep import locations
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
@@ -16,9 +15,10 @@ from mmprep.inputs.readings import TextUse, UndecidedRecord, readings_of
 from mmprep.inputs.records import Record, TextRecord
 from mmprep.inputs.sidecar_pairs import SUBTITLE_SUFFIXES, stems_of
 from mmprep.inputs.text_rows import TextRows, decoded, row_record
+from mmprep.io import locations
+from mmprep.io.suffixes import kind_by_suffix
 from mmprep.manifest.languages import are_alike, codes_of
 from mmprep.manifest.settings import ParseSettings
-from mmprep.media.suffixes import kind_by_suffix
 
 _RECORDING_SUFFIXES = ("wav", "flac", "mp3", "m4a", "opus", "ogg", "aac", "mp4", "mkv", "webm", "mov", "avi", "m4v")
 # These fields of a sidecar are about the whole recording, as Whisper's own output is, and are not true of a window.

@@ -12,7 +12,6 @@ from typing import IO, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from mmprep import locations
 from mmprep.common.hashing import checksum, key_of
 from mmprep.inputs import records
 from mmprep.inputs.base import SLICE_BYTES, Input, OpenManifest, Slice
@@ -20,6 +19,7 @@ from mmprep.inputs.features import Features
 from mmprep.inputs.records import Record, TextRecord
 from mmprep.inputs.table_rows import Run, columns_with_bytes, records_of, within_limit
 from mmprep.inputs.watching import FileState, manifest_changed, reading_errors, state_of
+from mmprep.io import locations
 
 
 class Group(NamedTuple):

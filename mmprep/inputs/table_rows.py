@@ -10,12 +10,12 @@ import xxhash
 from mmprep.inputs import records
 from mmprep.inputs.features import Features
 from mmprep.inputs.records import Record, TextRecord, ValueRecord
+from mmprep.io.containers.members import read_checked
+from mmprep.io.containers.parquet.batches import python_rows
+from mmprep.io.containers.parquet.huge_pages import span_of
+from mmprep.io.containers.waveforms import holds_waveforms
 from mmprep.manifest.media_values import kind_of_inline
-from mmprep.media.members import read_checked
-from mmprep.media.parquet.batches import python_rows
-from mmprep.media.parquet.huge_pages import span_of
 from mmprep.media.types import IN_PLACE_BYTES, Address, PageSpan, ValuePath
-from mmprep.media.waveforms import holds_waveforms
 
 
 @dataclass(frozen=True)

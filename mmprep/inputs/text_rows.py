@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from mmprep import locations
 from mmprep.common import json_values
 from mmprep.common.hashing import checksum, key_of
 from mmprep.errors import BuildError, RowError
@@ -14,6 +13,7 @@ from mmprep.inputs import records
 from mmprep.inputs.base import Input, OpenManifest, Slice
 from mmprep.inputs.marked_text import MarkedText
 from mmprep.inputs.records import BrokenRecord, Record, TextRecord
+from mmprep.io import locations
 
 
 class TextRows(Input):

@@ -10,8 +10,8 @@ from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
-from mmprep import locations
 from mmprep.errors import BuildError
+from mmprep.io import locations
 
 
 class FileState(NamedTuple):

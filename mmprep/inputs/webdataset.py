@@ -7,7 +7,6 @@ from typing import IO
 import numpy as np
 import xxhash
 
-from mmprep import locations
 from mmprep.codes import Reason
 from mmprep.common.hashing import key_of
 from mmprep.common.json_values import dumps
@@ -18,10 +17,11 @@ from mmprep.inputs.readings import TextFileRecord, keys_with_lines
 from mmprep.inputs.records import ArchiveRecord, BrokenRecord, Record
 from mmprep.inputs.webdataset_names import RowNames
 from mmprep.inputs.webdataset_rows import ending_of, is_text, row_of
-from mmprep.media.archives.index import Index, index_table
-from mmprep.media.archives.opening import archive_at, check_unchanged
-from mmprep.media.archives.reading import check_readable
-from mmprep.media.archives.tar import is_tar
+from mmprep.io import locations
+from mmprep.io.containers.archives.index import Index, index_table
+from mmprep.io.containers.archives.opening import archive_at, check_unchanged
+from mmprep.io.containers.archives.reading import check_readable
+from mmprep.io.containers.archives.tar import is_tar
 from mmprep.media.types import Archive, ArchiveEntry, Storage
 
 

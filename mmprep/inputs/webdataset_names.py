@@ -7,8 +7,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from mmprep.locations import path_text
-from mmprep.media.suffixes import kind_by_suffix
+from mmprep.io.locations import path_text
+from mmprep.io.suffixes import kind_by_suffix
 
 _CAPTION_SUFFIXES = (b"txt", b"text", b"caption", b"transcript")
 _DOTTED_SIDECAR = re.compile(rb"\.[^/]*\.(txt|text|caption|transcript|json)$", re.IGNORECASE)

@@ -9,10 +9,10 @@ from typing import Any
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
-from mmprep.locations import path_text
+from mmprep.io.locations import path_text
+from mmprep.io.suffixes import kind_by_suffix
 from mmprep.manifest.media_entries import KINDS
 from mmprep.manifest.values import MAX_NESTING, is_too_deep
-from mmprep.media.suffixes import kind_by_suffix
 from mmprep.media.types import ArchiveEntry, Kind
 
 _TEXT_SUFFIXES = (b"json", b"txt", b"text", b"caption", b"transcript", b"cls")

@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.locations import has_password
+from mmprep.io.locations import has_password
 from mmprep.manifest.media_values import kind_of_inline, media_in
 from mmprep.manifest.parsed import MediaOptions, MediaRef
 from mmprep.manifest.row import Row

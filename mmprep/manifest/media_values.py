@@ -5,8 +5,8 @@ import re
 from functools import lru_cache
 from typing import Any
 
+from mmprep.io.suffixes import kind_by_suffix
 from mmprep.manifest.key_words import Words, is_named, key_words, words
-from mmprep.media.suffixes import kind_by_suffix
 from mmprep.media.types import Kind
 
 _SIGNATURES: dict[Kind, re.Pattern[bytes]] = {

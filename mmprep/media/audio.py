@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
+from mmprep.io.files import open_media
 from mmprep.media.audio_levels import LOSSY_PEAK, Levels, is_cancelled, is_quiet
 from mmprep.media.audio_timing import find_shifts, shifted_blocks
 from mmprep.media.container import damaged, open_container
-from mmprep.media.damage import refusing_logged_damage
-from mmprep.media.files import open_media
 from mmprep.media.pyav_version import TRIMS_MP4_AUDIO, require_pyav_for_resampling
 from mmprep.media.types import AudioProbe, MediaFile, Plan
+from mmprep.media.video.damage import refusing_logged_damage
 
 _BLOCK_SAMPLES = 1 << 16
 # swresample's default filter of 32 taps lets tones just above the new Nyquist rate through.

@@ -9,10 +9,10 @@ from av.stream import Disposition
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.media.files import open_media
+from mmprep.io.files import open_media
+from mmprep.io.retry import describe, is_transient
 from mmprep.media.limits import MAX_VIDEO_PIXELS, check_frame_size
 from mmprep.media.pyav_version import ANY_TAGS
-from mmprep.media.retry import describe, is_transient
 from mmprep.media.types import MediaFile
 
 # Self-contained formats only. Playlists (hls, dash, concat, sdp) name other files and hosts.

@@ -19,7 +19,7 @@ import numpy as np
 from av.stream import Disposition
 from PIL import ExifTags, Image, ImageCms, ImageOps, ImageSequence
 
-from mmprep.locations import is_local
+from mmprep.io.locations import is_local
 from mmprep.media.audio_timing import find_shifts, shifted_blocks
 from mmprep.media.colours import BT709, BT2020, UNSPECIFIED, Colours
 from mmprep.media.picture_colours import stated_colours

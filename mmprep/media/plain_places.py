@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import IO, Any
 
-from mmprep import locations
-from mmprep.media.archives.opening import archive_at, archive_holding
+from mmprep.io import locations
+from mmprep.io.containers.archives.opening import archive_at, archive_holding
 from mmprep.media.types import FRAME_SUFFIXES, Archive
 
 _UTF8_FLAG = 0x800

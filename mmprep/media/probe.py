@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.media import decord_backend, tensor_file
+from mmprep.io.files import open_media
+from mmprep.io.frame_folders import frames_of
 from mmprep.media.audio import probe_audio
-from mmprep.media.files import open_media
-from mmprep.media.frame_folders import frames_of
 from mmprep.media.image import animation_times, probe_image
 from mmprep.media.types import ImageProbe, MediaFile, Probe, VideoProbe
-from mmprep.media.video_probe import probe_video, rate_and_times, states_other_colours
+from mmprep.media.video import decord_backend, tensor_file
+from mmprep.media.video.probing import probe_video, rate_and_times, states_other_colours
 
 _PICTURE_SIGNATURES = (b"GIF8", b"\x89PNG", b"\xff\xd8\xff")
 _VIDEO_SIGNATURE = re.compile(rb"....ftyp(isom|mp4|qt|M4V|avc1)|\x1aE\xdf\xa3|RIFF....AVI ", re.DOTALL)

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 
 from mmprep.codes import SampleWarning
-from mmprep.locations import path_bytes, path_text, redacted, storable
+from mmprep.io.locations import path_bytes, path_text, redacted, storable
 
 Kind = Literal["image", "video", "audio"]
 SourceKind = Literal["image", "video", "audio", "tensor"]

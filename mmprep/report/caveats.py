@@ -17,8 +17,8 @@ from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError
 from mmprep.families.base import Family
 from mmprep.families.serving import Caveat, Serving
-from mmprep.media.timeline import Timeline
 from mmprep.media.types import Plan, Size, VideoProbe, decode_plan, video_metadata
+from mmprep.media.video.timeline import Timeline
 from mmprep.report.info import count_values
 from mmprep.store.codecs.registry import CODECS
 from mmprep.store.reader import Reader

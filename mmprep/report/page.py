@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from mmprep.common.units import size_text
-from mmprep.locations import storable
+from mmprep.io.locations import storable
 from mmprep.report.dead_media import find_dead_media
 from mmprep.report.info import chosen_settings, describe
 from mmprep.report.repeated_answers import RepeatedAnswer, find_repeated_answers

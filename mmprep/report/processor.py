@@ -22,7 +22,7 @@ from mmprep.families.base import Family
 from mmprep.families.choosing import detect_family
 from mmprep.families.registry import family_from_settings
 from mmprep.families.serving import Arguments, Caveat, Serving
-from mmprep.locations import is_local
+from mmprep.io.locations import is_local
 from mmprep.report.caveats import UNSERVED_SIZES, find_caveats
 from mmprep.store.folder import MARKER
 from mmprep.store.reader import Reader

@@ -11,12 +11,12 @@ from torch.utils.data import Dataset
 
 from mmprep.common import json_values
 from mmprep.errors import DatasetError
+from mmprep.io.range_cache import DEFAULT_BYTES, RangeCache
 from mmprep.runtime.batch import Batch
 from mmprep.runtime.chunks import Chunk
 from mmprep.runtime.compatibility import media_spelling_differences, processor_differences
 from mmprep.runtime.items import MediaItem, Prompt
 from mmprep.runtime.stored_split import LoadOptions, StoredSplit
-from mmprep.store.range_cache import DEFAULT_BYTES, RangeCache
 from mmprep.store.version import SPLITS
 from mmprep.tasks.prompt import PromptDetails
 

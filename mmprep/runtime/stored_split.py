@@ -13,13 +13,13 @@ from mmprep.families.base import TOKEN_TYPES, Arrays, Item
 from mmprep.families.batch_formats import Arrangement, StoredTokens
 from mmprep.families.pixels import PixelOutput
 from mmprep.families.registry import family_from_settings
+from mmprep.io.range_cache import RangeCache
 from mmprep.media.types import Kind
 from mmprep.runtime.arrays import TensorAllocator
 from mmprep.runtime.batch import Batch, moved, normalized, with_pending
 from mmprep.runtime.buffers import Buffers
 from mmprep.runtime.read_ahead import ReadAhead
 from mmprep.store.folders import open_folder
-from mmprep.store.range_cache import RangeCache
 from mmprep.store.reader import NOTHING_FETCHED, Fetched, IndexTable, Reader, TokenRange
 from mmprep.store.tables import to_numpy
 from mmprep.tasks.base import StoredSamples, Task

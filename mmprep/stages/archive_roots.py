@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from mmprep.common.hashing import key_of
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
-from mmprep.locations import path_bytes
-from mmprep.media.archives.index import index_table
-from mmprep.media.archives.opening import archive_at, archive_holding
+from mmprep.io.containers.archives.index import index_table
+from mmprep.io.containers.archives.opening import archive_at, archive_holding
+from mmprep.io.locations import path_bytes
 from mmprep.media.types import Archive
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder

@@ -7,7 +7,7 @@ import numpy as np
 from mmprep.codes import Reason
 from mmprep.common.units import size_text
 from mmprep.errors import BuildError, RowError
-from mmprep.media.retry import PERMANENT_REASONS
+from mmprep.io.retry import PERMANENT_REASONS
 from mmprep.media.types import MediaFile, VideoProbe, decode_probe
 from mmprep.packing.order import inverse
 from mmprep.stages.decode_pass import Failures, Outcome, Pass, Shared, finish, run_passes

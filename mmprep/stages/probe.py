@@ -4,7 +4,7 @@ A file goes through three steps. Locating gives its place and its stamp. Identif
 of all its bytes, and is cached by the stamp. Probing gives its size and its frames, and is cached by the content.
 Neither is cached unless the file still has its stamp afterwards.
 
-In object storage, listings locate what they can, and `media/copies.py` spares the later steps their requests.
+In object storage, listings locate what they can, and `io/copies.py` spares the later steps their requests.
 """
 
 import math
@@ -21,20 +21,20 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from mmprep import locations, objects
 from mmprep.codes import Reason
 from mmprep.common.hashing import key_of
 from mmprep.common.reporter import Advance
 from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import RowError
-from mmprep.media.changes import Watch
-from mmprep.media.copies import fetching_together, is_copied
-from mmprep.media.files import Search, ambiguous, content_id, first_object, locate, named_twice, namesakes, restamped
-from mmprep.media.retry import PERMANENT_REASONS, result_or_error
-from mmprep.media.stamps import changed
+from mmprep.io import locations, objects
+from mmprep.io.changes import Watch
+from mmprep.io.copies import fetching_together, is_copied
+from mmprep.io.files import Search, ambiguous, content_id, first_object, locate, named_twice, namesakes, restamped
+from mmprep.io.media_stamps import changed
+from mmprep.io.retry import PERMANENT_REASONS, result_or_error
+from mmprep.io.stamps import wait_out
 from mmprep.media.types import Download, MediaFile, MediaSource
 from mmprep.stages.archive_roots import ArchiveRoots
-from mmprep.stamps import wait_out
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder
 from mmprep.store.tables import KEY, KEY_DTYPE, FragmentedTable, distinct, table_of, windows, write_table

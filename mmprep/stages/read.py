@@ -26,9 +26,9 @@ from mmprep.inputs.readings import TextUse, readings_of
 from mmprep.inputs.records import ArchiveRecord, Record, ValueRecord, row_hash
 from mmprep.inputs.sources import Source, SourceFiles
 from mmprep.inputs.table import close_table
-from mmprep.locations import parent_of, path_bytes, path_text, redacted, storable
+from mmprep.io.containers.members import content_of
+from mmprep.io.locations import parent_of, path_bytes, path_text, redacted, storable
 from mmprep.manifest.parsed import ParsedRow
-from mmprep.media.members import content_of
 from mmprep.media.types import Address, ArchiveEntry, MediaSource, Member, SourceKind
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder

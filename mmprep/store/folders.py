@@ -3,9 +3,9 @@
 import os
 
 from mmprep.errors import UsageError
-from mmprep.locations import HTTP, checked_argument, is_local, redacted, scheme_of
+from mmprep.io.locations import HTTP, checked_argument, is_local, redacted, scheme_of
+from mmprep.io.range_cache import RangeCache
 from mmprep.store.folder import Folder
-from mmprep.store.range_cache import RangeCache
 from mmprep.store.remote import RemoteFolder
 
 

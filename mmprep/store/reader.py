@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.errors import DatasetError
+from mmprep.io.spans import Span
 from mmprep.media.types import Plan, decode_plan
 from mmprep.store.codecs.base import StoredItem
 from mmprep.store.codecs.registry import CODECS
 from mmprep.store.folder import Folder
 from mmprep.store.remote import Download, RemoteFolder
 from mmprep.store.shards import HEAD_BYTES, TensorInfo, parse_header, shard_fault, size_fault
-from mmprep.store.spans import Span
 from mmprep.store.tables import BATCH_ROWS
 from mmprep.store.version import Version, load_version
 

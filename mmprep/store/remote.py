@@ -17,13 +17,13 @@ from typing import IO, Any, TypeVar
 
 import msgspec
 
-from mmprep import locations, objects
 from mmprep.common.hashing import file_checksum, key_of
 from mmprep.errors import FolderBusy, UsageError
+from mmprep.io import locations, objects
+from mmprep.io.range_cache import RangeCache
+from mmprep.io.spans import Span, joined
 from mmprep.store.folder import CURRENT, MARKER, Entry, Folder, map_file, stated_checksum
 from mmprep.store.locks import flock_fault, held_lock
-from mmprep.store.range_cache import RangeCache
-from mmprep.store.spans import Span, joined
 
 T = TypeVar("T")
 

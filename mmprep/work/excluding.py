@@ -14,7 +14,7 @@ from mmprep.errors import UsageError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
 from mmprep.inputs.exclusions import Exclusions
-from mmprep.locations import absolute
+from mmprep.io.locations import absolute
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
 from mmprep.store.schemas import TEXT

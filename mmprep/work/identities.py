@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from mmprep.common.hashing import key_of
 from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import BuildError, RowError
-from mmprep.media.content_hashes import SPLIT_BYTES
-from mmprep.media.files import content_id, stated_checksum
-from mmprep.media.retry import result_or_error
+from mmprep.io.content_hashes import SPLIT_BYTES
+from mmprep.io.files import content_id, stated_checksum
+from mmprep.io.retry import result_or_error
 from mmprep.media.types import AudioProbe, MediaFile, decode_probe
 from mmprep.store.cache import Cache
 from mmprep.store.tables import KEY, KEY_DTYPE, to_numpy, windows

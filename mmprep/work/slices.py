@@ -16,8 +16,8 @@ from mmprep.inputs.base import SLICE_BYTES, Place, Slice
 from mmprep.inputs.reading import ManifestSlice, SliceLost, placed_slices, slices_of
 from mmprep.inputs.registry import INPUTS
 from mmprep.inputs.watching import manifest_changed
-from mmprep.locations import is_local, path_bytes
-from mmprep.stamps import Stamp, stamp_of, wait_for_next_tick
+from mmprep.io.locations import is_local, path_bytes
+from mmprep.io.stamps import Stamp, stamp_of, wait_for_next_tick
 from mmprep.store.tables import intact_files
 from mmprep.work.context import ALGORITHMS, Context
 

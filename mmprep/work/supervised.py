@@ -7,7 +7,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.executors.base import Lost
 from mmprep.executors.supervision import run_items
-from mmprep.media.retry import retry_wait_seconds
+from mmprep.io.retry import retry_wait_seconds
 from mmprep.work.context import Context
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from mmprep.config.checkpoint import find_checkpoint
 from mmprep.config.recipe import ImageSettings, VideoSettings
 from mmprep.families.choosing import detect_family
 from mmprep.families.qwen_geometry import fit_to_grid, frame_count
-from mmprep.media.timeline import spread_indices
+from mmprep.media.video.timeline import spread_indices
 
 sides = st.integers(1, 6000)
 

@@ -10,10 +10,10 @@ import huggingface_hub
 import pytest
 
 import mmprep
-from mmprep import locations
 from mmprep.errors import UsageError
 from mmprep.inputs.finding import find
 from mmprep.inputs.reading import read_records
+from mmprep.io import locations
 from tests.support.building import run, run_json
 from tests.support.hub import DATASET, serving_hub
 from tests.support.media import scene

@@ -6,10 +6,10 @@ import os
 import pytest
 
 import mmprep
-from mmprep import locations
 from mmprep.errors import RowError, UsageError
 from mmprep.inputs.finding import find
 from mmprep.inputs.reading import read_records, slices_of
+from mmprep.io import locations
 from tests.support.building import run_json
 from tests.support.media import scene
 from tests.support.rows import write_rows

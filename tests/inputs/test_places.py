@@ -8,7 +8,7 @@ import random
 import pytest
 
 from mmprep.inputs.reading import ManifestSlice, SliceLost, placed_slices, slices_of
-from mmprep.stamps import Stamp, stamp_of
+from mmprep.io.stamps import Stamp, stamp_of
 
 
 @pytest.fixture(autouse=True)

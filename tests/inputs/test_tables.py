@@ -13,13 +13,13 @@ import pytest
 import soundfile
 from pyarrow import feather
 
-from mmprep import locations
 from mmprep.config.recipe import Recipe
 from mmprep.errors import BuildError
 from mmprep.inputs import table
 from mmprep.inputs.reading import read_records, slices_of
+from mmprep.io import locations
+from mmprep.io.containers.members import close_container, read_checked
 from mmprep.manifest.settings import ParseSettings
-from mmprep.media.members import close_container, read_checked
 from mmprep.media.types import ArrowCell, ArrowSpan, Cell
 from mmprep.tasks.parsing import account_for
 from tests.support.building import run

@@ -8,10 +8,12 @@ import pytest
 
 from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import RowError
-from mmprep.media import audio, container, passes, retry, video_frames
+from mmprep.io import retry
+from mmprep.media import audio, container, passes
 from mmprep.media.decode import decode
 from mmprep.media.probe import probe
 from mmprep.media.types import MediaFile, Plan, View
+from mmprep.media.video import pyav_backend
 from tests.support.media import chirp, number_in, plain_sound, write_sound, write_video
 
 
@@ -101,9 +103,9 @@ def test_windows_of_a_damaged_video_cost_few_passes(keyframe_distance, tmp_path,
     path = write_video(tmp_path / "a.mp4", 200, options=options)
     data, at = path.read_bytes(), packet_places(path)[105] + 30
     path.write_bytes(data[:at] + bytes(80) + data[at + 80 :])
-    file, packets, real = file_of("video", path), [], video_frames.checked_frames
+    file, packets, real = file_of("video", path), [], pyav_backend.checked_frames
     probed, plans = probe(file, "pyav"), windows((64, 96), range(0, 200, 4), 4)
-    monkeypatch.setattr(video_frames, "checked_frames", lambda *both: packets.append(1) or real(*both))
+    monkeypatch.setattr(pyav_backend, "checked_frames", lambda *both: packets.append(1) or real(*both))
     found = until_damage(decode([file], probed, plans))
     lost = range(26, 30 if keyframe_distance == 20 else 50)
     assert set(found) == set(range(50)) - set(lost) and len(packets) < 400

@@ -6,9 +6,10 @@ import random
 import av
 import pytest
 
-from mmprep.media import container, video_probe
-from mmprep.media.frame_renderer import FrameRenderer
+from mmprep.media import container
 from mmprep.media.types import Plan, View
+from mmprep.media.video import probing
+from mmprep.media.video.frame_renderer import FrameRenderer
 from tests.support.decoding import frames_at_full_size
 from tests.support.media import number_in, plain_decode, psnr, resized, scene, write_video
 
@@ -38,7 +39,7 @@ def test_the_frames_that_come_back_are_the_ones_asked_for(seed, tmp_path, monkey
     variable = suffix in ("mp4", "mkv", "webm") and "mpeg" not in codec and draw.random() < 0.3
     times = sorted(draw.sample(range(0, 20_000, 10), count)) if variable else None
     path = write_video(tmp_path / f"clip.{suffix}", count, fps=25, codec=codec, options=options, milliseconds=times)
-    monkeypatch.setattr(video_probe, "_INDEX_ABOVE_FRAMES", draw.choice([0, 2000]))
+    monkeypatch.setattr(probing, "_INDEX_ABOVE_FRAMES", draw.choice([0, 2000]))
     plain = plain_decode(path)
 
     def choose(frames):

@@ -11,12 +11,12 @@ import fsspec
 import numpy as np
 import pytest
 
-from mmprep import locations
-from mmprep.media.files import content_id
-from mmprep.media.members import content_of
-from mmprep.media.stamps import stamped
+from mmprep.io import locations
+from mmprep.io.containers.members import content_of
+from mmprep.io.files import content_id
+from mmprep.io.media_stamps import stamped
 from mmprep.work.sides import split_point_of
-from tests.media.test_archives import WRITERS
+from tests.io.test_archives import WRITERS
 from tests.support.media import scene
 from tests.support.rows import image_row, video_row, write_rows
 

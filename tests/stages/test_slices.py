@@ -11,7 +11,7 @@ import pytest
 
 from mmprep.errors import BuildError
 from mmprep.inputs import reading
-from mmprep.stamps import Stamp, wait_for_next_tick
+from mmprep.io.stamps import Stamp, wait_for_next_tick
 from mmprep.work import slices
 from mmprep.work.slices import Slicer
 

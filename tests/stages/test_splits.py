@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmprep
-from mmprep.media.files import content_id
+from mmprep.io.files import content_id
 from mmprep.media.types import MediaFile
 from mmprep.work.sides import split_point_of
 from mmprep.work.splits import conflicting_uses

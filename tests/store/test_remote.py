@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import mmprep
-from mmprep import locations
 from mmprep.errors import FolderBusy
 from mmprep.executors.local import LocalExecutor
+from mmprep.io import locations
 from mmprep.store.folders import open_folder
 from mmprep.store.version import load_version
 from tests.support.archives import picture, write_loose, write_tar, write_zip

@@ -10,11 +10,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import mmprep
-from mmprep import locations, objects
 from mmprep.errors import DatasetError, RowError
 from mmprep.executors.local import LocalExecutor
-from mmprep.media import copies
-from mmprep.media.files import Search, content_id, locate
+from mmprep.io import copies, locations, objects
+from mmprep.io.files import Search, content_id, locate
 from mmprep.media.types import MediaSource
 from mmprep.runtime import read_ahead
 from mmprep.stages import probe

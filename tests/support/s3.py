@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import s3fs
 
-from mmprep import locations
+from mmprep.io import locations
 from tests.support.cluster import free_port
 from tests.support.processes import wait_for
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from mmprep.config.recipe import ImageSettings, VideoSettings
 from mmprep.families.processor.family import ProcessorFamily
-from mmprep.media.timeline import Timeline
 from mmprep.media.types import Kind, Plan, Size, VideoProbe
+from mmprep.media.video.timeline import Timeline
 
 _FPS = 12.0
 _FRAMES = 52

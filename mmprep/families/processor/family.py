@@ -28,8 +28,8 @@ from mmprep.families.processor.facts import KindFacts, ProcessorFormat, TokenArg
 from mmprep.families.processor.joining import Rule, joined
 from mmprep.families.transformers_versions import TransformersSupport, Unwanted
 from mmprep.media.limits import check_sample_frames
-from mmprep.media.timeline import Timeline, spread_indices
 from mmprep.media.types import Kind, Plan, Size, View
+from mmprep.media.video.timeline import Timeline, spread_indices
 from mmprep.store.codecs.processed import ProcessedItem
 from mmprep.store.schemas import TYPE_SHIFT
 

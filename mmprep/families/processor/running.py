@@ -16,7 +16,7 @@ from transformers.video_utils import VideoMetadata
 
 from mmprep.errors import UsageError
 from mmprep.families.pixels import Normalization
-from mmprep.media.retry import is_out_of_memory
+from mmprep.io.retry import is_out_of_memory
 from mmprep.media.types import Kind, Plan, video_metadata
 from mmprep.store.codecs.processed import Levels
 

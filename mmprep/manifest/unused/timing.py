@@ -4,13 +4,13 @@ import math
 import re
 from itertools import pairwise
 
+from mmprep.io.suffixes import kind_by_suffix
 from mmprep.manifest.key_words import Words, key_words, words
 from mmprep.manifest.media_values import kind_in_key
 from mmprep.manifest.parsed import Conversation, MediaRef, Transcript
 from mmprep.manifest.row import Inference, Leftover
 from mmprep.manifest.times import TimeRange, as_pair_of_times, as_seconds, is_plain_time, ranges_in, time_role
 from mmprep.manifest.unused.base import Key, Reading, Rule, doubt, inferred
-from mmprep.media.suffixes import kind_by_suffix
 
 _OF_THE_SOURCE = words("source src orig original raw parent native youtube yt total full")
 # With one of these in its path, a start or an end is not one within the file, or is what the model is asked for.

@@ -1,0 +1,287 @@
+"""Finding, identifying and opening media files."""
+
+import io
+import os
+import posixpath
+import re
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import product
+from typing import IO
+from urllib.parse import unquote
+
+from msgspec.structs import replace
+
+from mmprep.codes import Reason
+from mmprep.common.hashing import key_of
+from mmprep.errors import RowError
+from mmprep.io import http, locations
+from mmprep.io.containers.archives.index import stored_index
+from mmprep.io.containers.archives.listing import normal_name
+from mmprep.io.containers.archives.opening import archive_at
+from mmprep.io.containers.archives.reading import check_crc, open_entry
+from mmprep.io.containers.members import read_member
+from mmprep.io.content_hashes import SPLIT_BYTES, hash_state, is_large, large_content
+from mmprep.io.copies import bytes_of, is_copied, with_copy
+from mmprep.io.frame_folders import frame_folder, frames_of
+from mmprep.io.media_stamps import stamped, stamped_as, stamped_entry
+from mmprep.io.suffixes import endings_for, kind_by_suffix
+from mmprep.media.types import Archive, ArchiveEntry, Copy, Download, MediaFile, MediaSource, SourceKind, Storage
+
+_DIGEST = re.compile("[0-9a-f]{32}")
+
+
+@dataclass(frozen=True)
+class Search:
+    """Where a relative path is looked for, and which URLs may be read."""
+
+    roots: tuple[str, ...] = ()
+    current_folder: str = ""
+    schemes: frozenset[str] = locations.OBJECT_STORES
+    download: Download | None = None  # None refuses http(s)
+    archives: Mapping[str, Archive] = field(default_factory=dict)  # those among the roots, by their location
+    copies: bytes = b""  # a folder for copies of small objects, as `path_bytes` gives it
+    listed: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # objects whose size and mark are known
+
+
+def locate(source: MediaSource, search: Search) -> list[MediaFile]:
+    """Return the file that `source` names, with its stamp, followed by any others of that name in the same archive."""
+    if source.entry is not None:
+        return [stamped_entry(source.kind, source.entry)]
+    if source.member is not None:
+        return [MediaFile(source.kind, "", source.member.size, member=source.member, stamp=source.member.content)]
+    if source.span is not None:
+        stamp = key_of(source.kind, os.path.basename(source.path), source.span)
+        return [MediaFile(source.kind, source.path, source.span[1], source.span, stamp=stamp)]
+    places = _places(source, search)
+    for place in places:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return _found(source, place, search)
+    if kind_by_suffix(source.path) is None and (found := _with_a_suffix(source, places, search)):
+        return found
+    is_relative = locations.is_local(source.path) and not os.path.isabs(source.path)
+    setting = "the source's media_root" if source.roots else "--media-root"
+    fix = f"Fix the path, or name its folder with {setting}" if is_relative else "Fix the path"
+    for location, archive in search.archives.items():
+        if places[0].startswith(f"{location}/"):
+            fix += _hint_about(archive)
+    raise RowError(Reason.MEDIA_MISSING, f"no such file. Tried {', '.join(map(locations.redacted, places))}. {fix}.")
+
+
+def _with_a_suffix(source: MediaSource, places: list[str], search: Search) -> list[MediaFile]:
+    """Rows often name a file by its id alone. A bucket is not searched, since each guess would cost a request."""
+    for endings, place in product(endings_for(source.kind), filter(locations.is_local, places)):
+        found = []
+        for ending in endings:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                found.append(_found(source, place + ending, search))
+        names = list({files[0].location.lower(): files[0].name for files in found}.values())
+        if len(names) > 1:
+            raise RowError(Reason.MEDIA_AMBIGUOUS, f"it may be {' or '.join(names)}. Write its suffix.")
+        if found:
+            return found[0]
+    return []
+
+
+def first_object(source: MediaSource, search: Search) -> str | None:
+    """Return the place that `locate` asks for first, if that is an object of its own."""
+    if source.entry is not None or source.member is not None or source.span is not None:
+        return None
+    try:
+        place = _places(source, search)[0]
+    except RowError:
+        return None
+    in_archive = any(place.startswith(f"{location}/") for location in search.archives)
+    return None if in_archive or locations.is_local(place) else place
+
+
+def _hint_about(archive: Archive) -> str:
+    index = stored_index(archive.index)
+    if index.lost:
+        return f". It may also be the member whose header, at byte {index.offset(0):,} of that tar, is damaged"
+    return f". That archive has names such as {locations.path_text(index.name(len(index) // 2))}" if index else ""
+
+
+def namesakes(source: MediaSource, search: Search, first: MediaFile) -> list[MediaFile]:
+    """Return the other files that a relative path names, under later media roots than the one where `first` is."""
+    if len(search.roots) < 2 or first.is_inline or source.entry is not None or not locations.is_local(source.path):
+        return []
+    found: list[MediaFile] = []
+    for root in search.roots:
+        places = dict.fromkeys(_joined(root, spelling) for spelling in _spellings(source.path))
+        for place in () if first.location in places else places:
+            try:
+                found += [file for file in _found(source, place, search) if file.location != first.location]
+                break
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except RowError as error:
+                if error.reason != Reason.NOT_A_FILE:
+                    raise
+    return found
+
+
+def ambiguous(other: MediaFile) -> RowError:
+    return RowError(
+        Reason.MEDIA_AMBIGUOUS,
+        f"another media root holds a different file under the same path ({other.name}), so either may be meant. "
+        "Write absolute paths, or give each manifest a media_root of its own, with [[sources]] in a recipe.",
+    )
+
+
+def named_twice() -> RowError:
+    return RowError(
+        Reason.MEDIA_AMBIGUOUS,
+        "its archive holds different files under this one name, so either may be meant. "
+        "Write the archive again with only the right one.",
+    )
+
+
+def _found(source: MediaSource, place: str, search: Search) -> list[MediaFile]:
+    for location, archive in search.archives.items():
+        if place.startswith(f"{location}/"):
+            return _in_archive(source.kind, archive, place[len(location) + 1 :])
+    if (scheme := locations.scheme_of(place)) in locations.HTTP:
+        if search.download is None:
+            raise RowError(
+                Reason.PROTOCOL_REFUSED,
+                f"{scheme}:// is fetched only with --allow-http. Give that, if you trust the manifest.",
+            )
+        size, mark, tick_seconds = http.describe(place, search.download)
+        stamp = key_of(source.kind, place, size, mark)
+        download = replace(search.download, path=os.path.join(search.download.path, stamp.hex()))
+        size = os.path.getsize(http.fetch(place, download)) if size is None else size
+        return [MediaFile(source.kind, place, size, download=download, stamp=stamp, tick_seconds=tick_seconds)]
+    try:
+        if scheme is None:
+            return [stamped(source.kind, place)]
+        size, mark = search.listed.get(place) or locations.describe_object(place)
+        return [with_copy(stamped_as(source.kind, place, size, mark), search.copies, mark)]
+    except (FileNotFoundError, RowError):  # An object store has no folders, so there a folder is not found.
+        if (folder := _frames_at(source.kind, place.rstrip("/"))) is None:
+            raise
+        return [replace(folder, copy=Copy(search.copies, "")) if scheme and search.copies else folder]
+
+
+def _in_archive(kind: SourceKind, archive: Archive, path: str) -> list[MediaFile]:
+    """Return the members that a path within the archive names, or else the folder of frames that it does."""
+    index = stored_index(archive.index)
+    for name in index.readings(normal_name(locations.path_bytes(path))):
+        if numbers := index.numbers_of(name):
+            return [stamped_entry(kind, index.entry(archive, number)) for number in numbers]
+        if index.numbers_under(name):
+            folder = ArchiveEntry(archive, name, Storage.FOLDER)
+            if frames := _frames_at(kind, folder.location, folder):
+                return [frames]
+            raise RowError(Reason.NOT_A_FILE, f"it is a folder ({folder.location}). Name a regular file.")
+    raise FileNotFoundError(path)
+
+
+def _frames_at(kind: SourceKind, place: str, entry: ArchiveEntry | None = None) -> MediaFile | None:
+    """Return the folder of frames at a place, if there is one and a video is wanted."""
+    if kind not in ("video", "audio") or (folder := frame_folder(place, entry)) is None:
+        return None
+    if kind == "audio":
+        raise RowError(Reason.NO_AUDIO, "it is a folder of frames, which has no audio. Name an audio file.")
+    return folder
+
+
+def restamped(file: MediaFile) -> MediaFile:
+    """Return a file that was located as it is now. In an archive, that is whatever lies at the same address."""
+    entry = file.entry
+    if entry is not None:
+        if (archive := archive_at(entry.archive.location)).stamp == entry.archive.stamp:
+            return file
+        entry = replace(entry, archive=replace(archive, index=entry.archive.index))
+    if not file.frame_count:
+        return stamped(file.kind, file.location) if entry is None else stamped_entry(file.kind, entry)
+    if (folder := frame_folder(file.location, entry)) is None:
+        raise FileNotFoundError(file.location)
+    return folder
+
+
+def _spellings(path: str) -> list[str]:
+    return [path, path.replace("\\", "/"), os.path.expanduser(path)]
+
+
+def _places(source: MediaSource, search: Search) -> list[str]:
+    path, scheme = source.path, locations.scheme_of(source.path)
+    if "\0" in path:
+        raise RowError(Reason.BAD_MEDIA_ENTRY, "the path holds a NUL character. Remove it.")
+    if scheme == "file":
+        written = path[len("file://") :].removeprefix("localhost")
+        spellings = [written, unquote(written)]
+    elif scheme is None:
+        spellings = _spellings(path)
+    elif scheme in search.schemes or scheme in locations.HTTP:
+        return [path]
+    else:
+        raise RowError(Reason.PROTOCOL_REFUSED, f"{scheme}:// is not read. Download the file, and give its path.")
+    folders = [*search.roots, locations.path_text(source.manifest_folder), search.current_folder]
+    return list(dict.fromkeys(_joined(folder, spelling) for spelling in spellings for folder in folders))
+
+
+def _joined(folder: str, path: str) -> str:
+    if locations.is_local(folder) or os.path.isabs(path):
+        return os.path.join(folder, path)
+    scheme, _, rest = folder.partition("://")
+    return f"{scheme}://{posixpath.normpath(f'{rest}/{path}')}"  # An object store takes "./" and ".." as names.
+
+
+def open_media(file: MediaFile) -> IO[bytes]:
+    if is_copied(file):
+        return io.BytesIO(bytes_of(file))
+    if file.download is not None:
+        return open(http.fetch(file.location, file.download), "rb")
+    if file.entry is not None:
+        return open_entry(file.entry)
+    if file.member is not None:
+        return io.BytesIO(read_member(file.kind, file.member))
+    if file.span is None:
+        return locations.open_location(file.location, file.size)
+    with locations.open_location(file.location, sum(file.span)) as stream:
+        stream.seek(file.span[0])
+        return io.BytesIO(stream.read(file.span[1]))
+
+
+def stated_checksum(file: MediaFile) -> object | None:
+    """Return what stands in for the bytes of a large file in a bucket. Any other file is read whole, and has none."""
+    if file.is_inline or file.frame_count or file.download is not None:
+        return None
+    if locations.is_local(file.location) or not is_large(file.kind, file.size):
+        return None
+    if (entry := file.entry) is not None:
+        return (entry.archive.stamp, entry.offset) if entry.storage == Storage.TAR else entry.crc
+    if not file.mark:
+        return None
+    # An ETag that is no hash, but a time or a version, tells apart only the states of one object.
+    return file.mark if _DIGEST.search(file.mark) else (locations.path_bytes(file.location), file.mark)
+
+
+def content_id(file: MediaFile) -> bytes:
+    """Return a hash of the file's content that survives a move or a copy."""
+    if file.member is not None:
+        return file.member.content
+    if file.frame_count:
+        return _content_of_frames(frames_of(file))
+    with open_media(file) as stream:
+        if (checksum := stated_checksum(file)) is not None:
+            return large_content(file.kind, file.size, stream, checksum)
+        state, crc = hash_state(file.kind, file.size), 0
+        is_in_zip = file.entry is not None and file.entry.storage != Storage.TAR
+        while block := stream.read(1 << 20):
+            state.update(block)
+            crc = zlib.crc32(block, crc) if is_in_zip else crc
+        if file.entry is not None:
+            check_crc(file.entry, crc)
+        if is_large(file.kind, file.size):
+            return large_content(file.kind, file.size, stream, state.digest())
+        return state.digest()
+
+
+def _content_of_frames(frames: list[MediaFile]) -> bytes:
+    """The hash starts as the first frame's does, so a folder goes to the same split as a list of its frames."""
+    contents = list(map(content_id, frames))
+    return b"".join(contents[:1])[:SPLIT_BYTES] + key_of(contents)[SPLIT_BYTES:]

@@ -1,0 +1,84 @@
+"""A folder of pictures stands for a video, with its frames in natural order: 2.jpg before 10.jpg.
+
+The folder is one `MediaFile`, so that a build never holds a list of all the frames of all its videos. Whoever needs
+the frames lists it again.
+"""
+
+import os
+import re
+from collections import Counter
+
+from mmprep.codes import Reason
+from mmprep.common.hashing import key_of
+from mmprep.errors import RowError
+from mmprep.io import locations
+from mmprep.io.containers.archives.index import stored_index
+from mmprep.io.copies import with_copy
+from mmprep.io.media_stamps import stamped, stamped_as, stamped_entry
+from mmprep.media.limits import check_source_frames
+from mmprep.media.types import FRAME_SUFFIXES, ArchiveEntry, MediaFile
+
+_NUMBER = re.compile(r"\d+")
+
+
+def frame_folder(place: str, entry: ArchiveEntry | None) -> MediaFile | None:
+    """Return the folder as it is now, or None if there is no folder with pictures. `entry` is set in an archive."""
+    if not (frames := _frames(place, entry)):
+        return None
+    size, stamp = sum(frame.size for frame in frames), key_of([frame.stamp for frame in frames])
+    tick = max(frame.tick_seconds for frame in frames)
+    return MediaFile("video", place, size, stamp=stamp, entry=entry, frame_count=len(frames), tick_seconds=tick)
+
+
+def frames_of(folder: MediaFile) -> list[MediaFile]:
+    return _frames(folder.location, folder.entry, folder.copy.folder if folder.copy else b"")
+
+
+def _frames(place: str, entry: ArchiveEntry | None, copies: bytes = b"") -> list[MediaFile]:
+    if entry is not None:
+        frames = _frames_in_archive(entry)
+    elif locations.is_local(place):
+        names = os.listdir(place) if os.path.isdir(place) else []
+        frames = [stamped("image", os.path.join(place, name)) for name in names if _is_frame(name)]
+    else:
+        frames = [
+            with_copy(stamped_as("image", location, size, mark), copies, mark)
+            for location, size, mark in locations.describe_objects_in(place)
+            if _is_frame(os.path.basename(location))
+        ]
+    check_source_frames(len(frames))
+    frames.sort(key=_name)  # Natural order takes 1.jpg and 01.jpg for equal, and leaves them as they are listed.
+    _check_one_series(list(map(_name, frames)))
+    from natsort import natsorted  # It is slow to import, and few builds have folders of frames.
+
+    return natsorted(frames, key=_name)
+
+
+def _frames_in_archive(folder: ArchiveEntry) -> list[MediaFile]:
+    index, frames = stored_index(folder.archive.index), []
+    for number in index.numbers_under(folder.name):
+        name = locations.path_text(index.name(number)[len(folder.name) + 1 :])
+        if "/" not in name and _is_frame(name):
+            frames.append(stamped_entry("image", index.entry(folder.archive, number)))
+    return frames
+
+
+def _name(frame: MediaFile) -> str:
+    return os.path.basename(frame.location)
+
+
+def _is_frame(name: str) -> bool:
+    return name.lower().endswith(FRAME_SUFFIXES) and not name.startswith(".")
+
+
+def _check_one_series(names: list[str]) -> None:
+    """Refuse a folder that also holds masks, optical flow or a thumbnail, which would be taken for frames."""
+    examples = list({_NUMBER.sub("0", name): name for name in names}.values())
+    if len(examples) > 1:
+        raise RowError(
+            Reason.MEDIA_AMBIGUOUS,
+            f"the folder's pictures are not one numbered series ({examples[0]}, {examples[1]}). "
+            'Give the frames a folder of their own, or list them under "video".',
+        )
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise RowError(Reason.MEDIA_AMBIGUOUS, f"its archive holds the frame {repeated[0]} twice. Remove one.")

@@ -1,0 +1,22 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mmprep.io.spans import Span, joined
+
+KIB = 1 << 10
+spans = st.builds(Span, st.sampled_from("ab"), st.integers(0, 20_000 * KIB), st.integers(0, 5000 * KIB))
+
+
+@given(st.lists(spans, max_size=20))
+def test_each_span_lies_in_one_request_of_its_shard(wanted):
+    requests = joined(wanted)
+    assert sorted(span for held in requests.values() for span in held) == sorted(set(wanted))
+    for request, held in requests.items():
+        assert {span.shard for span in held} == {request.shard}
+        assert (request.offset, request.end) == (min(span.offset for span in held), max(span.end for span in held))
+        assert request.size <= max(4096 * KIB, *(span.size for span in held))
+
+
+def test_near_spans_are_joined_and_far_ones_are_not():
+    wanted = [Span("a", 900 * KIB, 5), Span("a", 10, 10), Span("b", 20, 1), Span("a", 100, 20)]
+    assert list(joined(wanted)) == [Span("a", 10, 110), Span("a", 900 * KIB, 5), Span("b", 20, 1)]
