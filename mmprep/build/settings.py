@@ -23,12 +23,12 @@ from mmprep.executors.base import Executor
 from mmprep.families.base import Family
 from mmprep.families.choosing import checkpoints_named, choose_family
 from mmprep.families.no_model import NoModel
-from mmprep.inputs.exclusions import Exclusions, read_exclusions
-from mmprep.inputs.sources import SourceFiles, find_sources
-from mmprep.inputs.transform import Transform, read_transform
 from mmprep.io.containers.archives.opening import check_media_root
 from mmprep.io.locations import checked_argument, storable
-from mmprep.manifest.settings import check_parse_settings
+from mmprep.rows.settings import check_parse_settings
+from mmprep.sources.exclusions import Exclusions, read_exclusions
+from mmprep.sources.sources import SourceFiles, find_sources
+from mmprep.sources.transform import Transform, read_transform
 from mmprep.store.codecs.registry import is_store, stores
 from mmprep.store.folder import CURRENT, MARKER
 from mmprep.store.folders import open_folder

@@ -18,9 +18,9 @@ from mmprep.families.pixels import Normalization, PixelOutput
 from mmprep.families.sampling import thinned
 from mmprep.families.serving import Serving
 from mmprep.families.transformers_versions import TransformersSupport
-from mmprep.manifest.parsed import Transcript
 from mmprep.media.types import Kind, Plan, Size
 from mmprep.media.video.timeline import Timeline
+from mmprep.rows.parsed import Transcript
 from mmprep.store.schemas import TYPE_SHIFT
 
 if TYPE_CHECKING:

@@ -21,9 +21,9 @@ from mmprep.config.recipe import (
 from mmprep.errors import RowError
 from mmprep.families import time_ranges
 from mmprep.families.base import Family
-from mmprep.manifest.parsed import MediaOptions, MediaRef
 from mmprep.media import limits
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe
+from mmprep.rows.parsed import MediaOptions, MediaRef
 
 _FRAME_LIST_FPS = 2.0  # as qwen-vl-utils takes it
 _SAME_LENGTH_SECONDS = 0.05

@@ -2,9 +2,9 @@
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.manifest.parsed import MediaOptions
 from mmprep.media.types import VideoProbe
 from mmprep.media.video.timeline import Timeline
+from mmprep.rows.parsed import MediaOptions
 
 _OVERSHOOT_SHARE = 0.1  # of the range
 _VIDEO_OVERSHOOT_SECONDS = 1.0  # Annotators give whole seconds.

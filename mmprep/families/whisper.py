@@ -15,10 +15,10 @@ from mmprep.families.batch_formats import Seq2SeqFormat
 from mmprep.families.log_mel import LogMel, LogMelFamily
 from mmprep.families.pixels import PixelOutput
 from mmprep.families.serving import Caveat, Serving
-from mmprep.manifest.dialects.speech import NO_SPEECH_TOKENS, is_no_speech
-from mmprep.manifest.languages import codes_of, is_english
-from mmprep.manifest.parsed import Transcript
 from mmprep.media.types import Plan
+from mmprep.rows.dialects.speech import NO_SPEECH_TOKENS, is_no_speech
+from mmprep.rows.languages import codes_of, is_english
+from mmprep.rows.parsed import Transcript
 
 if TYPE_CHECKING:
     from mmprep.families.references.base import Reference

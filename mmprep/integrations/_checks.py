@@ -14,7 +14,7 @@ from mmprep.families.batch_formats import MegatronFormat
 from mmprep.families.registry import FAMILIES
 from mmprep.integrations._arguments import ARGUMENTS, Fixed, Limited, Shards
 from mmprep.integrations._loading import Packs, parts_of
-from mmprep.manifest.parsed import Document
+from mmprep.rows.parsed import Document
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.runtime.mixing import splits_of
 from mmprep.runtime.stored_split import StoredSplit

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow.compute as pc
 
 from mmprep.families.references.base import ChatReference, Reference, TheirDecoderError
-from mmprep.inputs.sources import SOURCE_NAME
-from mmprep.manifest.parsed import Document, MediaRef, ParsedRow
 from mmprep.report.findings import Evidence, MismatchError
 from mmprep.report.input_checks import check_inputs
 from mmprep.report.media_checks import MediaCheck
 from mmprep.report.whole_document import WholeDocument
+from mmprep.rows.parsed import Document, MediaRef, ParsedRow
 from mmprep.runtime.dataset import PackedDataset
+from mmprep.sources.sources import SOURCE_NAME
 from mmprep.tasks.text_boxes import document_with_text_boxes
 
 _MOST_CHARACTERS = 2_000_000  # The reference takes some 200 bytes of memory for each.

@@ -10,12 +10,12 @@ from PIL import Image
 
 from mmprep.codes import WarningCode
 from mmprep.families.references.base import Reference, SourceMedia
-from mmprep.manifest.parsed import MediaRef
 from mmprep.media import plain
 from mmprep.media.plain_places import plain_frame_paths
 from mmprep.media.types import MediaSource, Plan
 from mmprep.media.views import render_views
 from mmprep.report.findings import Evidence, MismatchError
+from mmprep.rows.parsed import MediaRef
 from mmprep.store.codecs.processed import preview_of
 
 _AUDIO_DECIBELS = 25  # Resamplers differ in what they keep near the highest frequency.

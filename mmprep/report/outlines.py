@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from mmprep.manifest.parsed import Outline
+from mmprep.rows.parsed import Outline
 
 _COLOURS = ("#ff3b30", "#00c853", "#40a9ff", "#ffd600", "#e070ff", "#00e5ff")
 _POINT_RADIUS = 5

@@ -20,13 +20,6 @@ from mmprep.config.checkpoint import find_checkpoint
 from mmprep.config.recipe import Recipe
 from mmprep.errors import MmprepError, RowError, UsageError
 from mmprep.families.references.base import Case, Expected, SourceMedia, TheirDecoderError
-from mmprep.inputs.reading import read_records
-from mmprep.inputs.readings import TextUse, readings_of
-from mmprep.inputs.records import Record, row_hash
-from mmprep.inputs.sources import SOURCE_NAME, source_as_stored
-from mmprep.inputs.transform import read_transform
-from mmprep.manifest.parsed import Conversation, Document, MediaRef, ParsedRow
-from mmprep.manifest.settings import ParseSettings
 from mmprep.packing.order import permutation
 from mmprep.report.documents import check_document
 from mmprep.report.findings import Evidence, Finding, MismatchError
@@ -37,7 +30,14 @@ from mmprep.report.sequences import StoredSequence, check_pair_cut, parsed_seque
 from mmprep.report.source_boxes import with_boxes_written
 from mmprep.report.source_cuts import check_supervision
 from mmprep.report.text_checks import SourceRow, check_caption, check_text
+from mmprep.rows.parsed import Conversation, Document, MediaRef, ParsedRow
+from mmprep.rows.settings import ParseSettings
 from mmprep.runtime.dataset import PackedDataset
+from mmprep.sources.reading import read_records
+from mmprep.sources.readings import TextUse, readings_of
+from mmprep.sources.records import Record, row_hash
+from mmprep.sources.sources import SOURCE_NAME, source_as_stored
+from mmprep.sources.transform import read_transform
 from mmprep.store.codecs.registry import CODECS
 from mmprep.tasks.chat import media_count
 from mmprep.tasks.parsing import account_for, parse_record

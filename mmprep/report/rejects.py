@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from mmprep.errors import MmprepError
-from mmprep.inputs.reading import read_records
-from mmprep.inputs.records import row_hash
+from mmprep.sources.reading import read_records
+from mmprep.sources.records import row_hash
 from mmprep.store.reader import Reader
 
 

@@ -14,10 +14,10 @@ from PIL import Image, ImageDraw
 from mmprep.errors import UsageError
 from mmprep.families.base import TOKEN_TYPES, Item
 from mmprep.families.registry import family_from_settings
-from mmprep.manifest.parsed import Outline
 from mmprep.media.types import Plan, decode_plan
 from mmprep.report.frames import detailed_frames
 from mmprep.report.outlines import draw_outlines
+from mmprep.rows.parsed import Outline
 from mmprep.store.reader import Reader
 from mmprep.store.schemas import TRAINED, TYPE_SHIFT
 from mmprep.tasks.registry import TASKS

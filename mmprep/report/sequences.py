@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mmprep.manifest.parsed import Pair, ParsedRow
 from mmprep.report.findings import MismatchError
+from mmprep.rows.parsed import Pair, ParsedRow
 from mmprep.runtime.batch import Batch
 from mmprep.runtime.dataset import PackedDataset
 

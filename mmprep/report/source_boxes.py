@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from mmprep.families.base import Family
 from mmprep.families.references.control_tokens import broken_up
-from mmprep.manifest.parsed import Box, Conversation, Turn
 from mmprep.media.types import Plan
 from mmprep.report import source_turns as source
 from mmprep.report.findings import MismatchError
 from mmprep.report.text_checks import SourceRow
+from mmprep.rows.parsed import Box, Conversation, Turn
 
 _TAG = re.compile("<ref-object>|<bbox>")
 

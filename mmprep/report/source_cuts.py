@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from mmprep.manifest.parsed import ParsedRow, Transcript
 from mmprep.report.findings import MismatchError
+from mmprep.rows.parsed import ParsedRow, Transcript
 
 _SECONDS = 0.011
 

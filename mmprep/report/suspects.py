@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 
 from mmprep.codes import WarningCode
 from mmprep.common.units import counted
-from mmprep.inputs.exclusions import is_entry
 from mmprep.packing.order import permutation
 from mmprep.report.dead_media import DeadMedia, Fault
 from mmprep.report.sample_changes import has_own_id
 from mmprep.report.sample_view import SampleViewer
+from mmprep.sources.exclusions import is_entry
 from mmprep.store.tables import list_offsets, one_array, to_numpy
 
 _SEEDED = 8

@@ -12,11 +12,11 @@ import msgspec
 
 from mmprep.codes import WarningCode
 from mmprep.config.recipe import Recipe
-from mmprep.manifest.parsed import Conversation, ParsedRow, Transcript, Turn
 from mmprep.report import source_pairs
 from mmprep.report import source_turns as source
 from mmprep.report.findings import Evidence, MismatchError
 from mmprep.report.source_turns import MEDIA, SourceTurn, UnknownShapeError
+from mmprep.rows.parsed import Conversation, ParsedRow, Transcript, Turn
 
 _PATH_TAG = "|".join(rf"<{name}>\s*[^<>\n]+?\s*</{name}>" for name in ("img", "image", "video", "audio"))
 _TAG = rf"{_PATH_TAG}|<\|?(?:image|video|audio)[ _-]?\d*\|?>"

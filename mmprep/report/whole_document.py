@@ -11,7 +11,7 @@ from mmprep.families.base import Expansion
 from mmprep.families.references.answers import EITHER, TRAINED, UNTRAINED
 from mmprep.families.references.base import CONTROL_TOKENS, Case, ChatReference, Expected, SourceMedia
 from mmprep.families.references.control_tokens import any_of, broken_up
-from mmprep.manifest.parsed import Conversation, Document, Turn
+from mmprep.rows.parsed import Conversation, Document, Turn
 from mmprep.text.document_marks import end_of_document, wrapped
 
 _KEYS_BY_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")

@@ -15,8 +15,8 @@ from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
 from mmprep.families.planning import PlanSettings, Probed
 from mmprep.families.registry import family_from_settings
-from mmprep.manifest.parsed import MediaRef, ParsedRow
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe, as_played, decode_probe
+from mmprep.rows.parsed import MediaRef, ParsedRow
 from mmprep.store.codecs.registry import CODECS, encoding_for
 from mmprep.store.folder import Folder
 from mmprep.store.tables import list_offsets, read_table, table_of, write_table

@@ -19,17 +19,17 @@ from mmprep.common.reporter import Advance
 from mmprep.errors import BuildError, RowError
 from mmprep.executors.base import Executor, Job, Lost
 from mmprep.executors.supervision import run_bisecting, run_or_stop
-from mmprep.inputs.base import SLICE_BYTES
-from mmprep.inputs.media_beside import path_beside
-from mmprep.inputs.reading import SLICE_ROWS, ManifestSlice, SliceLost
-from mmprep.inputs.readings import TextUse, readings_of
-from mmprep.inputs.records import ArchiveRecord, Record, ValueRecord, row_hash
-from mmprep.inputs.sources import Source, SourceFiles
-from mmprep.inputs.table import close_table
 from mmprep.io.containers.members import content_of
 from mmprep.io.locations import parent_of, path_bytes, path_text, redacted, storable
-from mmprep.manifest.parsed import ParsedRow
 from mmprep.media.types import Address, ArchiveEntry, MediaSource, Member, SourceKind
+from mmprep.rows.parsed import ParsedRow
+from mmprep.sources.discovery.media_beside import path_beside
+from mmprep.sources.formats.base import SLICE_BYTES
+from mmprep.sources.formats.table import close_table
+from mmprep.sources.reading import SLICE_ROWS, ManifestSlice, SliceLost
+from mmprep.sources.readings import TextUse, readings_of
+from mmprep.sources.records import ArchiveRecord, Record, ValueRecord, row_hash
+from mmprep.sources.sources import Source, SourceFiles
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
 from mmprep.store.tables import FragmentedTable, table_of, write_bytes, write_table

@@ -10,11 +10,11 @@ from mmprep.errors import RowError, UsageError
 from mmprep.families.base import Family
 from mmprep.families.batch_formats import Seq2SeqFormat
 from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
-from mmprep.manifest.dialects import speech
-from mmprep.manifest.parsed import ParsedRow, Transcript
-from mmprep.manifest.row import Row
-from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
+from mmprep.rows.dialects import speech
+from mmprep.rows.parsed import ParsedRow, Transcript
+from mmprep.rows.row import Row
+from mmprep.rows.settings import ParseSettings
 from mmprep.tasks.base import Planned, Task
 from mmprep.tasks.speech_invariants import check_script, check_speaking_time
 from mmprep.text.encoded import Encoded

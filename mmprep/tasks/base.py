@@ -16,10 +16,10 @@ from mmprep.families.base import Arrays, Family, Item
 from mmprep.families.batch_formats import Arrangement, BatchFormat, StoredTokens
 from mmprep.families.pixels import PixelOutput
 from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
-from mmprep.manifest.parsed import Content, ParsedRow
-from mmprep.manifest.row import Row
-from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
+from mmprep.rows.parsed import Content, ParsedRow
+from mmprep.rows.row import Row
+from mmprep.rows.settings import ParseSettings
 from mmprep.text.encoded import Details, Encoded
 from mmprep.text.encoder import TextEncoder
 

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from mmprep.errors import RowError
 from mmprep.families.base import Family
 from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
-from mmprep.manifest import conversation
-from mmprep.manifest.parsed import Conversation
+from mmprep.rows import conversation
+from mmprep.rows.parsed import Conversation
 from mmprep.tasks.base import Planned, Task
 from mmprep.tasks.grounding import fill_objects, has_objects
 from mmprep.tasks.text_boxes import with_text_boxes

@@ -16,12 +16,12 @@ from mmprep.families.batch_formats import Arrangement
 from mmprep.families.pixels import PixelOutput
 from mmprep.families.planning import PlanSettings, Probed
 from mmprep.families.sampling import PIXEL_KEYS
-from mmprep.manifest.dialects import clips as dialect
-from mmprep.manifest.parsed import Clip, ParsedRow
-from mmprep.manifest.row import Row
-from mmprep.manifest.settings import ParseSettings
 from mmprep.media.limits import MAX_SAMPLE_FRAMES
 from mmprep.media.types import Plan
+from mmprep.rows.dialects import clips as dialect
+from mmprep.rows.parsed import Clip, ParsedRow
+from mmprep.rows.row import Row
+from mmprep.rows.settings import ParseSettings
 from mmprep.tasks.base import Planned, StoredSamples, Task
 from mmprep.tasks.clip_sizes import sizes_by_ratio
 from mmprep.tasks.clip_windows import ClipDetails, PlannedClip, plan_clips

@@ -10,9 +10,9 @@ from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.families.base import Family
-from mmprep.manifest.objects import TAG
-from mmprep.manifest.parsed import Box, Conversation, Outline, Turn
 from mmprep.media.types import Plan, Size
+from mmprep.rows.objects import TAG
+from mmprep.rows.parsed import Box, Conversation, Outline, Turn
 from mmprep.text.encoded import Encoded
 from mmprep.text.encoder import TextEncoder
 from mmprep.text.guard import Guard

@@ -7,16 +7,16 @@ from msgspec.structs import replace
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.inputs.records import Record, ValueRecord
-from mmprep.manifest.media_columns import renames_for
-from mmprep.manifest.parsed import ParsedRow
-from mmprep.manifest.row import Inference, Row, row_group, row_id
-from mmprep.manifest.settings import ParseSettings
-from mmprep.manifest.suggestions import settings_that_build
-from mmprep.manifest.unused.base import Reading, quoted
-from mmprep.manifest.unused.listing import unused_keys
-from mmprep.manifest.unused.media import refuse_unused_media
-from mmprep.manifest.unused.rules import judge
+from mmprep.rows.media_columns import renames_for
+from mmprep.rows.parsed import ParsedRow
+from mmprep.rows.row import Inference, Row, row_group, row_id
+from mmprep.rows.settings import ParseSettings
+from mmprep.rows.suggestions import settings_that_build
+from mmprep.rows.unused.base import Reading, quoted
+from mmprep.rows.unused.listing import unused_keys
+from mmprep.rows.unused.media import refuse_unused_media
+from mmprep.rows.unused.rules import judge
+from mmprep.sources.records import Record, ValueRecord
 from mmprep.tasks.invariants import check_parsed
 from mmprep.tasks.registry import TASKS
 

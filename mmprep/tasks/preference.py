@@ -12,13 +12,13 @@ from mmprep.families.base import Arrays, Family
 from mmprep.families.batch_formats import Arrangement, TransformersFormat
 from mmprep.families.pixels import PixelOutput
 from mmprep.families.planning import PlanSettings, Probed
-from mmprep.manifest import conversation
-from mmprep.manifest.dialects import pairs
-from mmprep.manifest.pairs import answers_of, read_pair
-from mmprep.manifest.parsed import Pair, ParsedRow
-from mmprep.manifest.row import Row
-from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
+from mmprep.rows import conversation
+from mmprep.rows.dialects import pairs
+from mmprep.rows.pairs import answers_of, read_pair
+from mmprep.rows.parsed import Pair, ParsedRow
+from mmprep.rows.row import Row
+from mmprep.rows.settings import ParseSettings
 from mmprep.tasks.base import Planned, SequenceSpan, StoredSamples, Task
 from mmprep.tasks.chat import ChatTask, plan_conversation
 from mmprep.tasks.grounding import renumbered, with_outlines

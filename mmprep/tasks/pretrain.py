@@ -15,11 +15,11 @@ from mmprep.errors import RowError, UsageError
 from mmprep.families.base import TOKEN_TYPES, Family
 from mmprep.families.batch_formats import TransformersFormat
 from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
-from mmprep.manifest import documents
-from mmprep.manifest.parsed import Document, ParsedRow
-from mmprep.manifest.row import Row
-from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
+from mmprep.rows import documents
+from mmprep.rows.parsed import Document, ParsedRow
+from mmprep.rows.row import Row
+from mmprep.rows.settings import ParseSettings
 from mmprep.tasks.base import PartLimits, Planned, Task
 from mmprep.tasks.chat import ChatTask
 from mmprep.tasks.text_boxes import document_with_text_boxes

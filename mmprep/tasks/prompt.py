@@ -11,12 +11,12 @@ from mmprep.families.base import Arrays, Family
 from mmprep.families.batch_formats import Arrangement, TransformersFormat
 from mmprep.families.pixels import PixelOutput
 from mmprep.families.transformers_versions import generate_takes_positions
-from mmprep.manifest.conversation import place_media, read_caption_draft, read_draft, stated_answer
-from mmprep.manifest.objects import pair_objects
-from mmprep.manifest.parsed import Conversation, ParsedRow
-from mmprep.manifest.row import Row
-from mmprep.manifest.settings import ParseSettings
 from mmprep.media.types import Plan
+from mmprep.rows.conversation import place_media, read_caption_draft, read_draft, stated_answer
+from mmprep.rows.objects import pair_objects
+from mmprep.rows.parsed import Conversation, ParsedRow
+from mmprep.rows.row import Row
+from mmprep.rows.settings import ParseSettings
 from mmprep.tasks.base import StoredSamples
 from mmprep.tasks.chat import ChatTask
 from mmprep.tasks.grounding import with_outlines

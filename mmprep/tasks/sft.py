@@ -7,13 +7,13 @@ from mmprep.errors import RowError
 from mmprep.families.base import Family
 from mmprep.families.batch_formats import MegatronFormat, TransformersFormat
 from mmprep.families.planning import PlanSettings, Probed
-from mmprep.manifest.conversation import Draft, finish_draft, read_caption_draft, read_draft, stated_answer
-from mmprep.manifest.parsed import Conversation, ParsedRow
-from mmprep.manifest.row import Row
-from mmprep.manifest.settings import ParseSettings
-from mmprep.manifest.turns import DraftTurn, turn_of
-from mmprep.manifest.values import bad_field
 from mmprep.media.types import Plan
+from mmprep.rows.conversation import Draft, finish_draft, read_caption_draft, read_draft, stated_answer
+from mmprep.rows.parsed import Conversation, ParsedRow
+from mmprep.rows.row import Row
+from mmprep.rows.settings import ParseSettings
+from mmprep.rows.turns import DraftTurn, turn_of
+from mmprep.rows.values import bad_field
 from mmprep.tasks.base import Planned
 from mmprep.tasks.chat import ChatTask, media_count, plan_conversation
 from mmprep.tasks.grounding import with_outlines

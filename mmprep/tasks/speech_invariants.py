@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.manifest.languages import codes_of, standard_tag
+from mmprep.rows.languages import codes_of, standard_tag
 
 if TYPE_CHECKING:
     from regex import Pattern

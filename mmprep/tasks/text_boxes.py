@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.families.base import Family
-from mmprep.manifest.parsed import Conversation, Document, Turn
 from mmprep.media.types import Plan, Size
+from mmprep.rows.parsed import Conversation, Document, Turn
 from mmprep.tasks.grounding import SLACK_PIXELS, box_range
 from mmprep.tasks.written_boxes import Topic, WrittenPlace, places_in
 from mmprep.text.spans import Edit, edited, moved

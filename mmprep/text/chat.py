@@ -14,9 +14,9 @@ import numpy as np
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
 from mmprep.families.base import TOKEN_TYPES, Family
-from mmprep.manifest.parsed import Conversation
 from mmprep.media.types import Plan
 from mmprep.packing.chunks import ChunkPlan, Step, split_into_chunks
+from mmprep.rows.parsed import Conversation
 from mmprep.text.cut import abridge, dropped_range
 from mmprep.text.delimiters import Delimiters
 from mmprep.text.encoded import Encoded

@@ -9,8 +9,8 @@ import numpy as np
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.families.base import Expansion, Family
-from mmprep.manifest.parsed import Document
 from mmprep.media.types import Plan
+from mmprep.rows.parsed import Document
 from mmprep.text.document_marks import end_of_document, wrapped
 from mmprep.text.guard import Guard
 from mmprep.text.long_text import WINDOW_CHARACTERS, tokens_with_spans

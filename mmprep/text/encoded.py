@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from mmprep.codes import SampleWarning
 from mmprep.common import json_values
-from mmprep.manifest.parsed import Outline
 from mmprep.packing.chunks import ChunkPlan
+from mmprep.rows.parsed import Outline
 
 
 class Details(Struct, kw_only=True):

@@ -11,7 +11,7 @@ from itertools import groupby
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.manifest.parsed import Turn
+from mmprep.rows.parsed import Turn
 from mmprep.text.delimiters import Delimiters
 from mmprep.text.pieces import Located, Piece, Place
 from mmprep.text.spans import Span

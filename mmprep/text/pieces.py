@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.manifest.parsed import Turn
+from mmprep.rows.parsed import Turn
 from mmprep.text.spans import Span
 from mmprep.text.template import Message
 

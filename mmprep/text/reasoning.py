@@ -14,7 +14,7 @@ from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.config.recipe import PromptSettings
 from mmprep.errors import RowError
-from mmprep.manifest.parsed import Conversation, Turn
+from mmprep.rows.parsed import Conversation, Turn
 from mmprep.text.pieces import locate
 from mmprep.text.template import ChatTemplate, Message
 

@@ -12,8 +12,8 @@ from mmprep.common import json_values
 from mmprep.common.hashing import key_of
 from mmprep.errors import RowError
 from mmprep.families.base import Expansion, Family, Spell
-from mmprep.manifest.parsed import Conversation, Turn
 from mmprep.media.types import Plan
+from mmprep.rows.parsed import Conversation, Turn
 from mmprep.text.delimiters import Delimiters
 from mmprep.text.guard import Guard
 from mmprep.text.labels import Labels, find_labels

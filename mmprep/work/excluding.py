@@ -13,8 +13,8 @@ from mmprep.common.hashing import key_of
 from mmprep.errors import UsageError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
-from mmprep.inputs.exclusions import Exclusions
 from mmprep.io.locations import absolute
+from mmprep.sources.exclusions import Exclusions
 from mmprep.store.cache import Memo
 from mmprep.store.folder import Folder
 from mmprep.store.schemas import TEXT

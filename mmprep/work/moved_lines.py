@@ -5,7 +5,7 @@ import numpy as np
 
 from mmprep.codes import LeftOut
 from mmprep.errors import UsageError
-from mmprep.inputs.exclusions import Exclusions
+from mmprep.sources.exclusions import Exclusions
 from mmprep.store.folder import Folder
 from mmprep.store.tables import intact_files, write_bytes
 from mmprep.work.rows import Rows

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from mmprep.codes import LeftOut
 from mmprep.errors import UsageError
-from mmprep.inputs.exclusions import Exclusions, file_named_by
+from mmprep.sources.exclusions import Exclusions, file_named_by
 from mmprep.store.schemas import TEXT
 from mmprep.work.rows import Rows
 

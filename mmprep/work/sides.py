@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from mmprep.common.hashing import unit_interval
 from mmprep.errors import RowError
-from mmprep.inputs.records import Record, ValueRecord
 from mmprep.io.content_hashes import SPLIT_BYTES
-from mmprep.manifest.dialects import pairs
-from mmprep.manifest.dialects.registry import DIALECTS, read_turns
-from mmprep.manifest.parsed import Document, ParsedRow
-from mmprep.manifest.row import Renames, Row
-from mmprep.manifest.settings import ParseSettings
+from mmprep.rows.dialects import pairs
+from mmprep.rows.dialects.registry import DIALECTS, read_turns
+from mmprep.rows.parsed import Document, ParsedRow
+from mmprep.rows.row import Renames, Row
+from mmprep.rows.settings import ParseSettings
+from mmprep.sources.records import Record, ValueRecord
 from mmprep.store.tables import offsets_of, windows
 from mmprep.tasks.parsing import parse_record
 from mmprep.work.context import Context

@@ -12,12 +12,12 @@ import msgspec
 from mmprep.common.hashing import checksum, key_of
 from mmprep.errors import MmprepError
 from mmprep.executors.base import Job
-from mmprep.inputs.base import SLICE_BYTES, Place, Slice
-from mmprep.inputs.reading import ManifestSlice, SliceLost, placed_slices, slices_of
-from mmprep.inputs.registry import INPUTS
-from mmprep.inputs.watching import manifest_changed
 from mmprep.io.locations import is_local, path_bytes
 from mmprep.io.stamps import Stamp, stamp_of, wait_for_next_tick
+from mmprep.sources.formats.base import SLICE_BYTES, Place, Slice
+from mmprep.sources.formats.registry import INPUTS
+from mmprep.sources.reading import ManifestSlice, SliceLost, placed_slices, slices_of
+from mmprep.sources.watching import manifest_changed
 from mmprep.store.tables import intact_files
 from mmprep.work.context import ALGORITHMS, Context
 

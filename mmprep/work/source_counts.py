@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmprep.inputs.sources import SOURCE_NAME
+from mmprep.sources.sources import SOURCE_NAME
 from mmprep.work.ledger import Ledger
 from mmprep.work.samples import Samples
 

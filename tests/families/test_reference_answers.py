@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mmprep.families.references import answers
-from mmprep.manifest.parsed import Turn
+from mmprep.rows.parsed import Turn
 
 CALL = json.dumps([{"function": {"name": "add"}}])
 

@@ -3,10 +3,10 @@
 import pytest
 
 from mmprep.config.recipe import Recipe
-from mmprep.inputs.records import ValueRecord
-from mmprep.manifest.settings import ParseSettings
 from mmprep.report.findings import MismatchError
 from mmprep.report.text_checks import SourceRow, check_text
+from mmprep.rows.settings import ParseSettings
+from mmprep.sources.records import ValueRecord
 from mmprep.tasks.parsing import parse_record
 from tests.support.rows import chat
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from mmprep.errors import BuildError, RowError
-from mmprep.inputs.reading import read_records, slices_of
 from mmprep.io import locations
 from mmprep.io.changes import Watch
 from mmprep.io.media_stamps import stamped
 from mmprep.media.container import damaged
+from mmprep.sources.reading import read_records, slices_of
 from mmprep.stages import decode, probe
 from tests.support.media import scene
 from tests.support.rows import chat, image_row, reasons, write_rows

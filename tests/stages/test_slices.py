@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmprep.errors import BuildError
-from mmprep.inputs import reading
 from mmprep.io.stamps import Stamp, wait_for_next_tick
+from mmprep.sources import reading
 from mmprep.work import slices
 from mmprep.work.slices import Slicer
 

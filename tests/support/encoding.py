@@ -10,7 +10,7 @@ from msgspec import to_builtins
 
 from mmprep.common import json_values
 from mmprep.families.no_model import NoModel
-from mmprep.manifest.parsed import Conversation, Turn
+from mmprep.rows.parsed import Conversation, Turn
 from mmprep.text.chat import ChatEncoder
 from mmprep.text.settings import TokenizerInfo, TokenSettings
 from mmprep.text.tokenizer import Tokenizer

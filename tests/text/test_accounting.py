@@ -12,7 +12,7 @@ from mmprep.codes import Reason
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.loading import load_recipe
 from mmprep.errors import RowError
-from mmprep.manifest.parsed import Conversation, Turn
+from mmprep.rows.parsed import Conversation, Turn
 from tests.support.encoding import Encoder, assistant, reply, system, trl_templates, user
 from tests.support.rows import chat
 

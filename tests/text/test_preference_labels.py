@@ -3,7 +3,7 @@
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from mmprep.manifest.parsed import Conversation
+from mmprep.rows.parsed import Conversation
 from tests.support.encoding import SPECIAL, Encoder, assistant, trl_templates, user
 
 NAMES = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "llama3_1", "gemma3", "phi3", "nemotron_3_nano"]

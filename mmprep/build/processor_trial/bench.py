@@ -22,8 +22,8 @@ from mmprep.families.processor.family import ProcessorFamily
 from mmprep.families.processor.running import first_line, runner_for
 from mmprep.families.references.base import Case
 from mmprep.families.references.processor import ProcessorReference
-from mmprep.manifest.parsed import Conversation, Turn
 from mmprep.media.types import Plan, video_metadata
+from mmprep.rows.parsed import Conversation, Turn
 from mmprep.store.schemas import TYPE_SHIFT
 from mmprep.text.chat import ChatEncoder
 from mmprep.text.encoded import Encoded

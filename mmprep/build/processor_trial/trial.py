@@ -16,8 +16,8 @@ from mmprep.families.base import TOKEN_TYPES
 from mmprep.families.processor.facts import TokenArgument
 from mmprep.families.processor.family import ProcessorFamily
 from mmprep.families.processor.running import first_line
-from mmprep.manifest.parsed import Conversation, Turn
 from mmprep.media.types import Kind
+from mmprep.rows.parsed import Conversation, Turn
 
 _TEXT: Sample = ()
 _NOT_CAUSAL = "its tokens attend to those after them, so it would see its labels. Choose a causal model."

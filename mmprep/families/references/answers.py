@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mmprep.common import json_values
-from mmprep.manifest.parsed import Turn
+from mmprep.rows.parsed import Turn
 
 # What is asked of a character or a token. `EITHER` is for those on an answer's edge that trainers disagree about.
 UNTRAINED, TRAINED, EITHER = 0, 1, 2

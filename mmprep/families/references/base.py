@@ -27,8 +27,8 @@ from mmprep.errors import UsageError
 from mmprep.families.base import Family
 from mmprep.families.references import answers
 from mmprep.families.references.control_tokens import any_of, broken_up, keep_broken, teach_breaks
-from mmprep.manifest.parsed import Conversation, MediaRef, Turn
 from mmprep.media.types import Kind, Plan, video_metadata
+from mmprep.rows.parsed import Conversation, MediaRef, Turn
 
 CONTROL_TOKENS = "control tokens in the text stay text"
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from mmprep.families.references.base import Case, ChatReference, Expected, SourceMedia
-from mmprep.manifest.parsed import Turn
+from mmprep.rows.parsed import Turn
 
 _MEDIA = "<|verify:media|>"
 

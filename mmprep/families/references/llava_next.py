@@ -3,7 +3,7 @@
 from typing import Any
 
 from mmprep.families.references.base import Case, ChatReference, SourceMedia
-from mmprep.manifest.parsed import Turn
+from mmprep.rows.parsed import Turn
 
 
 class LlavaNextReference(ChatReference):

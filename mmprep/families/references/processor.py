@@ -11,8 +11,8 @@ from transformers.video_utils import VideoMetadata
 from mmprep.config.recipe import Recipe
 from mmprep.families.base import Family
 from mmprep.families.references.base import Case, ChatReference, SourceMedia
-from mmprep.manifest.parsed import MediaRef, Turn
 from mmprep.media.types import video_metadata
+from mmprep.rows.parsed import MediaRef, Turn
 
 _MARK = "mmprepMark"
 

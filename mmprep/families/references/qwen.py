@@ -11,8 +11,8 @@ from PIL import Image
 
 from mmprep.families.references.base import ChatReference, SourceMedia, TheirDecoderError
 from mmprep.families.transformers_versions import installed_release
-from mmprep.manifest.parsed import MediaOptions, MediaRef
 from mmprep.media.types import video_metadata
+from mmprep.rows.parsed import MediaOptions, MediaRef
 
 
 class QwenReference(ChatReference):

@@ -11,7 +11,7 @@ from mmprep.errors import UsageError
 from mmprep.families.base import Family
 from mmprep.families.references.base import Case, ChatReference, SourceMedia
 from mmprep.families.references.qwen import QwenReference
-from mmprep.manifest.parsed import Turn
+from mmprep.rows.parsed import Turn
 
 
 class OmniReference(QwenReference):

@@ -7,7 +7,7 @@ import torch
 from transformers.video_utils import VideoMetadata
 
 from mmprep.families.references.base import Case, ChatReference, SourceMedia
-from mmprep.manifest.parsed import MediaOptions, MediaRef, Turn
+from mmprep.rows.parsed import MediaOptions, MediaRef, Turn
 
 
 class SmolVLMReference(ChatReference):

@@ -8,8 +8,8 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 
 from mmprep.families.references.base import Case, Expected, Reference, SourceMedia
 from mmprep.families.whisper import Whisper
-from mmprep.manifest.dialects.speech import NO_SPEECH_TOKENS, is_no_speech
-from mmprep.manifest.languages import codes_of
+from mmprep.rows.dialects.speech import NO_SPEECH_TOKENS, is_no_speech
+from mmprep.rows.languages import codes_of
 
 _TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
 _SAME_LANGUAGE = 0  # a distance, as langcodes measures it

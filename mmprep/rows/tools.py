@@ -1,0 +1,44 @@
+"""Tool calls and tool definitions, in any spelling, take the form that chat templates expect."""
+
+from typing import Any
+
+from mmprep.rows.row import Row
+from mmprep.rows.values import as_json, as_text, bad_field
+
+_CALL_KEYS = ("type", "id", "function", "name", "arguments", "parameters", "args")
+
+
+def read_calls(value: Any, row: Row, path: str) -> list[dict[str, Any]]:
+    """Return one call or a list of them as a list, each with its arguments as an object."""
+    wanted = 'JSON like {"name": "…", "arguments": {…}}'
+    is_text = isinstance(value, str)  # A schema adds no null to what is JSON within a string.
+    value = as_json(value, "tool_calls", wanted)
+    calls = []
+    for call in value if isinstance(value, list) else [value]:
+        function = (call.get("function") or call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise bad_field("tool_calls", call, wanted)
+        given: Any = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key)), {})
+        if isinstance(given, str):
+            arguments = as_json(given, "arguments", "a JSON object")
+        else:
+            arguments = given if is_text else row.as_written(given)
+        calls.append({"type": "function", "function": {"name": function["name"], "arguments": arguments}})
+        if call.get("id"):
+            calls[-1]["id"] = as_text(call["id"], "id")
+        row.leave(call, _CALL_KEYS, path, "part")
+        if function is not call:
+            row.leave(function, _CALL_KEYS, f"{path}.function", "part")
+    return calls
+
+
+def read_tools(value: Any, row: Row) -> list[dict[str, Any]]:
+    """Return the tools that the model is offered. All of a definition reaches the template."""
+    wanted = "a list of tool definitions, or that list as JSON text"
+    tools = as_json(value, "tools", wanted) if isinstance(value, str) else row.as_written(value)
+    tools = [as_json(tool, "tools", wanted) for tool in (tools if isinstance(tools, list) else [tools])]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise bad_field("tools", value, wanted)
+    return [
+        tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
+    ]

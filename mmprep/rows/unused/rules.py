@@ -1,0 +1,39 @@
+"""Every unused key of a row is put to the rules that select it."""
+
+from functools import lru_cache
+from typing import Any
+
+from mmprep.rows.key_words import key_words
+from mmprep.rows.row import Inference, Leftover, Level
+from mmprep.rows.unused import media_choices, options, preferences, text, timing, training
+from mmprep.rows.unused.base import Key, Reading, Rule
+
+RULES = (*preferences.RULES, *training.RULES, *text.RULES, *options.RULES, *timing.RULES, *media_choices.RULES)
+
+
+def judge(leftovers: list[Leftover], reading: Reading) -> Inference | None:
+    """Return the first thing that a rule infers, or raise `RowError`. With None, all the keys are only data."""
+    row = reading.row
+    if row.is_all_text:
+        leftovers = [each._replace(value=row.as_meant(each.value)) for each in leftovers]
+    signature: Any = tuple([(each.key, each.level, each.in_list, type(each.value)) for each in leftovers])
+    for rule, places in _selected(signature):
+        if reading.parsed is not None or rule.explains_failures:
+            keys = [leftovers[place] for place in places if not row.is_plain(leftovers[place].path)]
+            if keys and (inference := rule.judge(keys, reading)):
+                return inference
+    return None
+
+
+@lru_cache(256)
+def _selected(signature: tuple[tuple[str, Level, bool, type], ...]) -> list[tuple[Rule, list[int]]]:
+    """Return each rule with the places of its keys. The rows of a manifest mostly have the same, so this is kept."""
+    rules_of_place = [_rules_of(*key) for key in signature]
+    found = ((rule, [place for place, own in enumerate(rules_of_place) if rule in own]) for rule in RULES)
+    return [(rule, places) for rule, places in found if places]
+
+
+@lru_cache(4096)
+def _rules_of(name: str, level: Level, in_list: bool, value_type: type) -> frozenset[Rule]:
+    key = Key(name, key_words(name), level, in_list, value_type)
+    return frozenset(rule for rule in RULES if rule.selects(key))

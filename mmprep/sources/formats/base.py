@@ -1,0 +1,78 @@
+"""This is the interface of an input."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any, ClassVar
+
+from msgspec import Struct
+
+from mmprep.sources.records import Record
+
+SLICE_BYTES = 16 << 20  # A slice ends once it is about this large.
+
+
+class Bookmark(Struct, frozen=True, array_like=True):
+    """This says where the reading of a text file can start again."""
+
+    position: str  # as `TextIOWrapper.tell` gives it, which may take more than 64 bits
+    number: int  # of the lines before it, or in a JSON file of the rows
+    skip: int = 0  # the characters between `position` and the bookmark
+    is_in_array: bool = False
+
+
+class Place(Struct, frozen=True, array_like=True):
+    """This says where a slice starts: at its first line, which is at a bookmark or shortly after it."""
+
+    bookmark: Bookmark
+    line: int
+
+
+@dataclass(frozen=True)
+class OpenManifest:
+    """A manifest that is open at its start, and unpacked if it was gzipped. It may be a pipe, so it is opened once."""
+
+    location: str
+    stream: IO[bytes]
+    head: bytes  # its first bytes, by which an input recognises it
+    container: bytes | None = None  # where workers can open the same bytes to read media in place, if they can
+    is_folder: bool = False  # A folder has an empty stream.
+    wants_places: bool = False  # whether its slices are to have a `place`
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A slice is a run of one manifest's rows. The driver hands it to a worker, and never looks into `content`."""
+
+    rows: int
+    nbytes: int
+    stamp: bytes  # It changes whenever the rows or their lines do. A slice with a known stamp is not read again.
+    content: Any  # whatever `Input.read` needs: a range of the file, or the rows' unparsed bytes
+    place: Place | None = None  # from which `Input.slices_from` gives the slice again, so `content` need not travel
+
+
+class Input(ABC):
+    suffixes: ClassVar[tuple[str, ...]]  # of the files to take from a folder
+    holds_media: ClassVar[bool] = False  # whether it gives addresses within the file, and so needs `container`
+    is_remembered: ClassVar[bool] = True  # whether an unchanged file need not be cut again
+    gives_places: ClassVar[bool] = False  # whether it has `slices_from`, so that a worker can cut a plain file
+
+    @abstractmethod
+    def recognises(self, manifest: OpenManifest) -> bool:
+        """Say whether the manifest is of this kind, without reading from its stream."""
+
+    @abstractmethod
+    def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
+        """Cut the manifest into slices of up to about `max_rows`. It runs in one process, so it parses little."""
+
+    def slices_from(self, manifest: OpenManifest, place: Place, max_rows: int) -> Iterator[Slice]:
+        """Yield what `slices` does from the slice that has this place on, without reading the rows before it."""
+        raise NotImplementedError
+
+    def surroundings(self, location: str) -> bytes:
+        """Return a key of all that a file's slices depend on beside the file. While both stay, it is not cut again."""
+        return b""
+
+    @abstractmethod
+    def read(self, content: Any) -> Iterator[Record]:
+        """Yield the rows of the slice that has this content. This runs in a worker."""

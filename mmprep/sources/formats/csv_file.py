@@ -1,0 +1,174 @@
+"""A CSV or TSV file has a header, and then one row of cells after another."""
+
+import csv
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import dropwhile
+from typing import Any
+
+from mmprep.codes import Reason
+from mmprep.common import json_values
+from mmprep.common.hashing import checksum, key_of
+from mmprep.common.units import counted
+from mmprep.errors import BuildError, RowError
+from mmprep.io import locations
+from mmprep.rows.cells import Cells, folded
+from mmprep.rows.settings import ParseSettings
+from mmprep.sources import records
+from mmprep.sources.formats.base import SLICE_BYTES, Bookmark, Input, OpenManifest, Place, Slice
+from mmprep.sources.formats.csv_header import Header, Line, read_header, starts_like_a_table
+from mmprep.sources.formats.csv_rows import CsvRow, CsvRows
+from mmprep.sources.formats.json_text import opening_text, starts_like_json
+from mmprep.sources.formats.marked_text import MARK_CHARACTERS, MarkedText
+from mmprep.sources.formats.signatures import foreign_format
+from mmprep.sources.readings import TextUse, UndecidedRecord
+from mmprep.sources.records import Record
+
+_CLIPS = "clips"  # Common Voice keeps its audio in this folder, and its rows give the bare names.
+_BLANK = " \t\r\n\x1a"
+
+
+@dataclass(frozen=True)
+class CsvRecord(UndecidedRecord):
+    """Its text is its cells as a JSON object, or for a row with a `fault` what was read of it."""
+
+    fault: str = ""
+    doubt: str = ""
+    columns: tuple[str, ...] = ()
+
+    def fields(self) -> dict[str, Any]:
+        if self.fault:
+            raise RowError(Reason.BAD_CSV, self.fault)
+        cells = Cells(super().fields())
+        cells.columns = self.columns
+        return cells
+
+    def readings(self, settings: ParseSettings, use: TextUse) -> list[Record]:
+        if self.doubt and not settings.multiline_cells:
+            raise RowError(Reason.BAD_CSV, self.doubt, {"rows.multiline_cells": True})
+        return [self]
+
+
+@dataclass(frozen=True)
+class _Content:
+    header: Header
+    has_clips_folder: bool
+    rows: list[CsvRow]
+
+
+class Csv(Input):
+    """A slice's content is its rows' cells. A cell may hold a line break, so cutting must split the rows too."""
+
+    suffixes = (".csv", ".tsv")
+    gives_places = True
+
+    def recognises(self, manifest: OpenManifest) -> bool:
+        start = opening_text(manifest)
+        if starts_like_json(start) or foreign_format(manifest):
+            return False
+        is_named_so = manifest.location.lower().removesuffix(".gz").endswith(self.suffixes)
+        return is_named_so or ("\n{" not in start and starts_like_a_table(start.splitlines()))
+
+    def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
+        return _slices(manifest, None, max_rows)
+
+    def slices_from(self, manifest: OpenManifest, place: Place, max_rows: int) -> Iterator[Slice]:
+        return _slices(manifest, place, max_rows)
+
+    def surroundings(self, location: str) -> bytes:
+        try:
+            return key_of(_has_clips_folder(location))
+        except OSError:  # Only Common Voice needs the right to list the storage, and then `slices` says so.
+            return b""
+
+    def read(self, content: _Content) -> Iterator[CsvRecord]:
+        return (_record(row, content) for row in content.rows)
+
+
+CSV = Csv()
+
+
+def _slices(manifest: OpenManifest, start: Place | None, max_rows: int) -> Iterator[Slice]:
+    csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
+    text, location = MarkedText(manifest, newline=""), manifest.location
+    header, lines = read_header(_lines(text, location, 0), location)
+    if header is None:
+        return
+    if start is not None:
+        text.go_to(start.bookmark)
+        lines = dropwhile(lambda line: line[0] < start.line, _lines(text, location, start.bookmark.number))
+    has_clips_folder = header.is_common_voice and _has_clips_folder(location)
+    rows: list[CsvRow] = []
+    size = 0
+    for row in CsvRows(lines, header, location):
+        if not any(cell.strip(_BLANK) for cell in row.cells) or _repeats(header, row.cells):
+            continue
+        rows.append(row)
+        size += sum(map(len, row.cells))
+        if len(rows) == max_rows or size > SLICE_BYTES:
+            yield _slice(_Content(header, has_clips_folder, rows), size, text)
+            rows, size = [], 0
+    if rows:
+        yield _slice(_Content(header, has_clips_folder, rows), size, text)
+
+
+def _lines(text: MarkedText, location: str, number: int) -> Iterator[Line]:
+    """Yield the lines from where `text` stands, which is after line `number`."""
+    unmarked = 0
+    text.mark(Bookmark(text.position(), number))
+    while line := text.stream.readline(records.MAX_ROW_CHARACTERS + 1):
+        number += 1
+        unmarked += len(line)
+        if unmarked > MARK_CHARACTERS:
+            text.mark(Bookmark(text.position(), number))
+            unmarked = 0
+        if len(line) > records.MAX_ROW_CHARACTERS:
+            limit = records.MAX_ROW_CHARACTERS >> 20
+            raise BuildError(f"{location}:{number}: the line is over {limit} MiB. Put its media in files.")
+        yield number, line.lstrip("\ufeff")  # Files that were joined have a BOM in the middle.
+
+
+def _repeats(header: Header, cells: list[str]) -> bool:
+    """Files that were joined have their header again in the middle."""
+    if len(cells) != len(header.names) or len(cells) == 1:
+        return False
+    named = ((name, cell) for name, cell in zip(header.names, cells, strict=True) if cell)
+    return all(cell == name or (len(cell) < 2 * len(name) and folded(cell) == folded(name)) for name, cell in named)
+
+
+def _has_clips_folder(location: str) -> bool:
+    folder = f"{locations.parent_of(location)}/{_CLIPS}"
+    if locations.is_local(folder):
+        return os.path.isdir(folder)
+    with locations.storage_errors(folder):
+        return bool(locations.filesystem(folder).isdir(folder))
+
+
+def _slice(content: _Content, size: int, source: MarkedText) -> Slice:
+    written = json_values.dumps([content.header.names, content.rows]).encode(errors="surrogatepass")
+    stamp = key_of(checksum(written), content.header.is_padded, content.has_clips_folder)
+    return Slice(len(content.rows), size, stamp, content, source.place_of(content.rows[0].line))
+
+
+def _record(row: CsvRow, content: _Content) -> CsvRecord:
+    header = content.header
+    if fault := row.fault or _count_fault(row.cells, header):
+        return CsvRecord(row.line, header.delimiter.join(row.cells).rstrip("\r\n"), fault)
+    cells = (cell.strip(" ") for cell in row.cells) if header.is_padded else row.cells
+    values = {name: cell for name, cell in zip(header.names, cells, strict=True) if cell.strip()}
+    if content.has_clips_folder and "/" not in values.get("path", "/"):
+        values["path"] = f"{_CLIPS}/{values['path']}"
+    return CsvRecord(row.line, json_values.dumps(values), doubt=row.doubt, columns=header.names)
+
+
+def _count_fault(cells: list[str], header: Header) -> str:
+    has, wanted = f"the row has {counted(len(cells), 'cell')}", len(header.names)
+    if len(cells) < wanted:
+        return f"{has}, and the header {wanted}. Write empty cells too, and put a cell with a line break in quotes."
+    fix = f"Put a cell that holds {header.delimiter!r} in quotes"
+    if len(cells) > wanted:
+        return f"{has}, and the header {wanted}. {fix}."
+    if not header.names[-1] and any(cell.strip() for name, cell in zip(header.names, cells, strict=True) if not name):
+        return f"the row has a cell in a column that the header does not name. {fix}, or name the column."
+    return ""

@@ -1,0 +1,131 @@
+"""A JSON file holds an array of rows, or indented rows one after another."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from mmprep.errors import BuildError
+from mmprep.rows.turns import ROLES
+from mmprep.sources.formats.base import Bookmark, OpenManifest
+from mmprep.sources.formats.json_text import BLOCK_CHARACTERS, JsonText, opening_text
+from mmprep.sources.formats.marked_text import MARK_CHARACTERS, MarkedText
+from mmprep.sources.records import MAX_ROW_CHARACTERS
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_INDENTED_OBJECT = re.compile(r"\{\s*\n\s+\"")
+_MOST_KEYS_OF_A_TURN = 4  # A table of single messages has ids and more beside them.
+_OPENS_A_LONG_ROW = re.compile(r'\[\s*("|\{\s*"(role|from|content|value)")')
+
+
+class JsonArray(JsonText):
+    suffixes = (".json",)
+
+    def recognises(self, manifest: OpenManifest) -> bool:
+        start = opening_text(manifest)
+        is_named_jsonl = manifest.location.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+        if is_named_jsonl and _OPENS_A_LONG_ROW.match(start) and "\n" not in start.rstrip():
+            return False  # The end of its first line is out of sight.
+        return _is_array(start) or bool(_INDENTED_OBJECT.match(start))
+
+    def row_texts(self, text: MarkedText, location: str, start: Bookmark | None) -> Iterator[tuple[int, str]]:
+        return _JsonValues(text, location, start.number if start else 0).rows(bool(start and start.is_in_array))
+
+
+JSON = JsonArray()
+
+
+def _is_array(start: str) -> bool:
+    """Tell a JSON array from a JSONL file whose first line is a list, or by mistake a line of a log."""
+    first, _, rest = start.partition("\n")
+    first = first.rstrip()
+    is_closed = first.endswith("]") or ("]" in first and "{" not in first and not first.endswith(","))
+    return start.startswith("[") and not (is_closed and rest.lstrip().startswith(("{", "[")))
+
+
+class _JsonValues:
+    """This finds the elements of a JSON array, or indented objects one after another.
+
+    The standard library's scanner runs over a sliding window. Unlike a streaming parser it takes the NaN that
+    Python writes, and gives each row's text as it stands.
+    """
+
+    def __init__(self, text: MarkedText, path: str, rows_before: int) -> None:
+        self._text, self._path = text, path
+        self._window, self._at, self._lines_before, self._number = "", 0, 0, rows_before
+        self._scan = json.JSONDecoder().raw_decode
+        self._block_position, self._block_start = "", 0  # of the last block: in the file, and in the window
+        self._next_mark = 0  # in the window
+
+    def rows(self, is_in_array: bool) -> Iterator[tuple[int, str]]:
+        if is_in_array:
+            yield from self._rest_of_array()
+        while mark := self._peek():
+            if mark == "[" and not self._opens_a_conversation():
+                self._at += 1
+                yield from self._rest_of_array()
+            else:
+                yield self._value(is_in_array=False)
+
+    def _opens_a_conversation(self) -> bool:
+        """Say whether the array at hand is one row, a bare list of turns, and not an array of rows."""
+        try:
+            first, _ = self._scan(self._window, _SPACE.match(self._window, self._at + 1).end())  # type: ignore[union-attr]
+        except (RecursionError, ValueError):
+            return False
+        if not isinstance(first, dict) or len(first) > _MOST_KEYS_OF_A_TURN:
+            return False
+        return str(first.get("role", first.get("from"))).lower() in ROLES and not first.keys().isdisjoint(
+            ("content", "value")
+        )
+
+    def _rest_of_array(self) -> Iterator[tuple[int, str]]:
+        while self._peek() != "]":
+            yield self._value(is_in_array=True)
+            if self._peek() == ",":
+                self._at += 1
+            elif self._peek() != "]":
+                raise self._broken("a comma or the closing ] is missing", self._at)
+        self._at += 1
+
+    def _more(self) -> bool:
+        position = self._text.position()
+        block = self._text.stream.read(max(BLOCK_CHARACTERS, len(self._window) - self._at))
+        if block:
+            self._block_position, self._block_start, self._next_mark = position, len(self._window) - self._at, 0
+            self._lines_before += self._window.count("\n", 0, self._at)
+            self._window, self._at = self._window[self._at :] + block, 0
+        return bool(block)
+
+    def _peek(self) -> str:
+        while True:
+            self._at = _SPACE.match(self._window, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._window) or not self._more():
+                return self._window[self._at : self._at + 1]
+
+    def _value(self, *, is_in_array: bool) -> tuple[int, str]:
+        if self._at >= self._next_mark:  # A row starts in the last block, since no block is read before it is needed.
+            self._text.mark(Bookmark(self._block_position, self._number, self._at - self._block_start, is_in_array))
+            self._next_mark = self._at + MARK_CHARACTERS
+        while True:
+            try:
+                _, end = self._scan(self._window, self._at)
+                if end < len(self._window) or not self._more():
+                    break
+            except json.JSONDecodeError as error:
+                ran_out = error.pos > len(self._window) - 16 or error.msg.startswith("Unterminated string")
+                if len(self._window) - self._at > MAX_ROW_CHARACTERS:
+                    raise self._broken(f"a row is over {MAX_ROW_CHARACTERS >> 20} MiB", self._at) from error
+                if not (ran_out and self._more()):
+                    raise self._broken("the file ends early" if ran_out else error.msg, error.pos) from error
+            except (RecursionError, ValueError) as error:
+                raise self._broken("a row is nested too deeply, or a number is too long", self._at) from error
+        row, self._at = self._window[self._at : end], end
+        self._number += 1
+        return self._number, row
+
+    def _broken(self, cause: str, position: int) -> BuildError:
+        line = self._lines_before + self._window.count("\n", 0, position) + 1
+        return BuildError(
+            f"{self._path}:{line}: not valid JSON after row {self._number:,} ({cause}). Fix the file there: "
+            "in a JSON array the rows after a fault cannot be found. In JSONL a fault costs only its line."
+        )

@@ -1,0 +1,22 @@
+"""These are the inputs. The first that recognises a manifest reads it."""
+
+from mmprep.common.registry import Registry
+from mmprep.sources.formats.base import Input
+
+INPUTS: Registry[Input] = Registry(
+    "input",
+    {
+        "sidecars": "mmprep.sources.formats.sidecars:SIDECARS",  # It takes folders, whatever they are called, so it is first.
+        "webdataset": "mmprep.sources.formats.webdataset:WEBDATASET",
+        "parquet": "mmprep.sources.formats.parquet:PARQUET",
+        "arrow": "mmprep.sources.formats.arrow:ARROW",
+        "subtitles": "mmprep.sources.formats.subtitles:SUBTITLES",
+        "kaldi": "mmprep.sources.formats.kaldi:KALDI",
+        "speech_list": "mmprep.sources.formats.speech_lists:SPEECH_LISTS",
+        "documents": "mmprep.sources.formats.documents:DOCUMENTS",
+        "csv": "mmprep.sources.formats.csv_file:CSV",
+        "json_object": "mmprep.sources.formats.json_object:JSON_OBJECT",
+        "json": "mmprep.sources.formats.json_array:JSON",
+        "jsonl": "mmprep.sources.formats.jsonl:JSONL",  # It recognises everything, so it stays last.
+    },
+)
