@@ -34,7 +34,7 @@ from mmprep.common.reporter import Reporter
 from mmprep.errors import MmprepError
 from mmprep.executors.base import Executor, Job, Worker
 from mmprep.executors.worker import outcome
-from mmprep.report.reference import Comparison
+from mmprep.verify.reference import Comparison
 from tests.support import default_checkpoints, media, processor_checkpoints
 from tests.support.rows import chat, write_rows
 

@@ -17,7 +17,7 @@ import torch
 import transformers
 
 import mmprep
-from mmprep.families.registry import FAMILIES
+from mmprep.models.registry import FAMILIES
 from mmprep.store.folders import open_folder
 from mmprep.store.version import load_version, publish
 from mmprep.tasks.registry import TASKS

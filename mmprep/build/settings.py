@@ -20,11 +20,11 @@ from mmprep.config.loading import load_recipe
 from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
 from mmprep.executors.base import Executor
-from mmprep.families.base import Family
-from mmprep.families.choosing import checkpoints_named, choose_family
-from mmprep.families.no_model import NoModel
 from mmprep.io.containers.archives.opening import check_media_root
 from mmprep.io.locations import checked_argument, storable
+from mmprep.models.base import Family
+from mmprep.models.choosing import checkpoints_named, choose_family
+from mmprep.models.no_model import NoModel
 from mmprep.rows.settings import check_parse_settings
 from mmprep.sources.exclusions import Exclusions, read_exclusions
 from mmprep.sources.sources import SourceFiles, find_sources

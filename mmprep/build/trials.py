@@ -11,8 +11,8 @@ from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import Recipe
 from mmprep.errors import BuildError, UsageError
 from mmprep.executors.base import Executor, Job, Lost
-from mmprep.families.base import Family
-from mmprep.families.registry import family_from_settings
+from mmprep.models.base import Family
+from mmprep.models.registry import family_from_settings
 from mmprep.work.context import ALGORITHMS
 
 _TIMEOUT_SECONDS = 1800

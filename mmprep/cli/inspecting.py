@@ -10,9 +10,9 @@ from rich.text import Text
 from mmprep.cli.output import print_json
 from mmprep.common.units import counted, size_text
 from mmprep.errors import UsageError
+from mmprep.inspect.info import chosen_settings, describe
+from mmprep.inspect.rejects import each_reject, write_rejected_rows
 from mmprep.io.locations import is_local, parent_of
-from mmprep.report.info import chosen_settings, describe
-from mmprep.report.rejects import each_reject, write_rejected_rows
 from mmprep.store.folders import open_folder
 from mmprep.store.reader import Reader
 from mmprep.terminal.text import (
@@ -100,7 +100,7 @@ def _info_lines(about: dict[str, Any]) -> list[Text]:
 
 
 def show(directory: str, sample: str, *, version: str | None, split: str, by_id: bool, frames: str | None) -> None:
-    from mmprep.report.sample_view import SampleViewer, contact_sheet
+    from mmprep.inspect.sample_view import SampleViewer, contact_sheet
 
     viewer, screen = SampleViewer(Reader(open_folder(directory), version), split), console(stderr=False)
     number, *others = viewer.find(sample, by_id=by_id)
@@ -133,7 +133,7 @@ def show(directory: str, sample: str, *, version: str | None, split: str, by_id:
 
 
 def report(directory: str, *, version: str | None, out: str | None) -> None:
-    from mmprep.report.page import render_report
+    from mmprep.inspect.page import render_report
 
     page = render_report(Reader(open_folder(directory), version))
     out = out or os.path.join(directory if is_local(directory) else "", "report.html")

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import asdict
 
 from mmprep.cli.output import print_json
-from mmprep.report.processor import SavedProcessor, save_processor
+from mmprep.serving.processor import SavedProcessor, save_processor
 from mmprep.store.folders import open_folder
 from mmprep.store.reader import Reader
 from mmprep.terminal.text import console, plain

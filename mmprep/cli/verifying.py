@@ -7,10 +7,10 @@ from dataclasses import asdict
 
 from mmprep.cli.output import fail, print_json
 from mmprep.common.units import counted, size_text
-from mmprep.report.findings import Finding
 from mmprep.store.folders import open_folder
 from mmprep.terminal.progress import TerminalReporter
 from mmprep.terminal.text import console, plain
+from mmprep.verify.findings import Finding
 
 
 def verify(
@@ -24,13 +24,13 @@ def verify(
     quiet: bool,
 ) -> None:
     """Check the files, and then `reference` samples. Exit with 1 for a fault."""
-    from mmprep.report.verify import verify as verify_files
+    from mmprep.verify.files import verify as verify_files
 
     reporter, findings = TerminalReporter(quiet=quiet), []
     with reporter.progress("Checking", None, "files") as advance:
         result = verify_files(folder := open_folder(directory), advance)
     if reference and (result.damaged_earlier or not result.damaged):
-        from mmprep.report.reference import Comparison
+        from mmprep.verify.reference import Comparison
 
         with reporter.progress("Comparing", reference, "samples") as advance:
             comparison = Comparison(directory, model=model, recipe_template=recipe_template, transform=transform)

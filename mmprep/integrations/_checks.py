@@ -10,10 +10,10 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from mmprep.errors import DatasetError, UsageError
-from mmprep.families.batch_formats import MegatronFormat
-from mmprep.families.registry import FAMILIES
 from mmprep.integrations._arguments import ARGUMENTS, Fixed, Limited, Shards
 from mmprep.integrations._loading import Packs, parts_of
+from mmprep.models.batch_formats import MegatronFormat
+from mmprep.models.registry import FAMILIES
 from mmprep.rows.parsed import Document
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.runtime.mixing import splits_of

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from mmprep.errors import DatasetError
-from mmprep.families.batch_formats import IGNORE
+from mmprep.models.batch_formats import IGNORE
 from mmprep.runtime.batch import Batch
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.runtime.mixing import MixedDataset, Mixture

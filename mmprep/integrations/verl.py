@@ -19,8 +19,8 @@ from torch.utils.data import Dataset
 
 from mmprep.codes import WarningCode
 from mmprep.errors import DatasetError, UsageError
-from mmprep.families.base import TOKEN_TYPES
-from mmprep.families.batch_formats import IGNORE, TransformersFormat
+from mmprep.models.base import TOKEN_TYPES
+from mmprep.models.batch_formats import IGNORE, TransformersFormat
 from mmprep.runtime.compatibility import processor_differences
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.runtime.items import MediaItem

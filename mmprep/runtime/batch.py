@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mmprep.families.pixels import Normalization
+from mmprep.models.pixels import Normalization
 
 
 class Batch(dict[str, Any]):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mmprep.families.base import BlockShape
+from mmprep.models.base import BlockShape
 from mmprep.packing.chunks import ChunkPlan, blocks, focus
 
 

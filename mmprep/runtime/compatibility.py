@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmprep.families.base import Family
-from mmprep.families.batch_formats import TransformersFormat
-from mmprep.families.pixels import Normalization
 from mmprep.media.types import Kind
+from mmprep.models.base import Family
+from mmprep.models.batch_formats import TransformersFormat
+from mmprep.models.pixels import Normalization
 from mmprep.runtime.spelling import spells_differently
 from mmprep.store.reader import Reader
 from mmprep.store.tables import to_numpy

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mmprep.families.batch_formats import IGNORE
+from mmprep.models.batch_formats import IGNORE
 
 
 def sequence_log_probs(logits: torch.Tensor, batch: Mapping[str, Any], *, average: bool = False) -> torch.Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from mmprep.errors import DatasetError
-from mmprep.families.base import TOKEN_TYPES
+from mmprep.models.base import TOKEN_TYPES
 from mmprep.packing.order import permutation
 from mmprep.runtime.batch import Batch
 from mmprep.runtime.compatibility import same_tokenizer

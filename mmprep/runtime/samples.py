@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from torch.utils.data import Dataset
 
-from mmprep.families.batch_formats import Seq2SeqFormat, StoredTokens
-from mmprep.families.transformers_versions import generate_takes_positions
+from mmprep.models.batch_formats import Seq2SeqFormat, StoredTokens
+from mmprep.models.transformers_versions import generate_takes_positions
 from mmprep.runtime.batch import Batch, ready_for_model
 from mmprep.runtime.dataset import PackedDataset
 from mmprep.runtime.items import TiledMedia

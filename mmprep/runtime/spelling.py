@@ -7,8 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from mmprep.config.recipe import ImageSettings
-from mmprep.families.base import Family
 from mmprep.media.types import Kind, Plan, video_metadata
+from mmprep.models.base import Family
 
 
 def _trial_plan(family: Family, kind: Kind) -> Plan:

@@ -9,12 +9,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from mmprep.families.base import TOKEN_TYPES, Arrays, Item
-from mmprep.families.batch_formats import Arrangement, StoredTokens
-from mmprep.families.pixels import PixelOutput
-from mmprep.families.registry import family_from_settings
 from mmprep.io.range_cache import RangeCache
 from mmprep.media.types import Kind
+from mmprep.models.base import TOKEN_TYPES, Arrays, Item
+from mmprep.models.batch_formats import Arrangement, StoredTokens
+from mmprep.models.pixels import PixelOutput
+from mmprep.models.registry import family_from_settings
 from mmprep.runtime.arrays import TensorAllocator
 from mmprep.runtime.batch import Batch, moved, normalized, with_pending
 from mmprep.runtime.buffers import Buffers

@@ -9,7 +9,6 @@ import numpy as np
 
 from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import RowError
-from mmprep.families.base import Family
 from mmprep.io.changes import Watch
 from mmprep.io.containers.archives.reading import forget_inflated
 from mmprep.io.containers.members import close_container
@@ -17,6 +16,7 @@ from mmprep.io.files import open_media
 from mmprep.io.retry import is_out_of_memory, out_of_memory, result_or_error
 from mmprep.media.passes import PASS_BYTES
 from mmprep.media.types import ImageProbe, MediaFile, Plan, decode_plan, decode_probe
+from mmprep.models.base import Family
 from mmprep.store.codecs.registry import CODECS, encoding_for
 from mmprep.store.folder import Folder
 from mmprep.store.media_writer import MediaWriter

@@ -13,9 +13,9 @@ from mmprep.common.hashing import checksum, key_of
 from mmprep.errors import RowError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
-from mmprep.families.planning import PlanSettings, Probed
-from mmprep.families.registry import family_from_settings
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe, as_played, decode_probe
+from mmprep.models.planning import PlanSettings, Probed
+from mmprep.models.registry import family_from_settings
 from mmprep.rows.parsed import MediaRef, ParsedRow
 from mmprep.store.codecs.registry import CODECS, encoding_for
 from mmprep.store.folder import Folder

@@ -13,8 +13,8 @@ from mmprep.common.hashing import key_of
 from mmprep.errors import BuildError, RowError
 from mmprep.executors.base import Job, Lost
 from mmprep.executors.supervision import run_bisecting
-from mmprep.families.base import TOKEN_TYPES
 from mmprep.media.types import Plan, decode_plan
+from mmprep.models.base import TOKEN_TYPES
 from mmprep.store import schemas
 from mmprep.store.cache import Cache
 from mmprep.store.folder import Folder

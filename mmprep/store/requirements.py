@@ -9,7 +9,7 @@ from typing import Any
 
 from mmprep.common.registry import Registry
 from mmprep.errors import UnknownName
-from mmprep.families.registry import FAMILIES
+from mmprep.models.registry import FAMILIES
 from mmprep.store.codecs.registry import CODECS
 from mmprep.tasks.registry import TASKS
 

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from mmprep.codes import Reason
 from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
-from mmprep.families.base import Family
-from mmprep.families.batch_formats import Seq2SeqFormat
-from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
 from mmprep.media.types import Plan
+from mmprep.models.base import Family
+from mmprep.models.batch_formats import Seq2SeqFormat
+from mmprep.models.planning import PlanSettings, Probed, plan_media, source_warnings
 from mmprep.rows.dialects import speech
 from mmprep.rows.parsed import ParsedRow, Transcript
 from mmprep.rows.row import Row

@@ -12,11 +12,11 @@ import msgspec
 from mmprep.codes import LeftOut, SampleWarning
 from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError
-from mmprep.families.base import Arrays, Family, Item
-from mmprep.families.batch_formats import Arrangement, BatchFormat, StoredTokens
-from mmprep.families.pixels import PixelOutput
-from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
 from mmprep.media.types import Plan
+from mmprep.models.base import Arrays, Family, Item
+from mmprep.models.batch_formats import Arrangement, BatchFormat, StoredTokens
+from mmprep.models.pixels import PixelOutput
+from mmprep.models.planning import PlanSettings, Probed, plan_media, source_warnings
 from mmprep.rows.parsed import Content, ParsedRow
 from mmprep.rows.row import Row
 from mmprep.rows.settings import ParseSettings

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from mmprep.errors import RowError
-from mmprep.families.base import Family
-from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
+from mmprep.models.base import Family
+from mmprep.models.planning import PlanSettings, Probed, plan_media, source_warnings
 from mmprep.rows import conversation
 from mmprep.rows.parsed import Conversation
 from mmprep.tasks.base import Planned, Task

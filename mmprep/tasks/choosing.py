@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
-from mmprep.families.base import Family
+from mmprep.models.base import Family
 from mmprep.tasks.base import Task
 from mmprep.tasks.registry import TASKS
 

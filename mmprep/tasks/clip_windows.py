@@ -10,11 +10,11 @@ from mmprep.codes import LeftOut, Reason, SampleWarning, WarningCode
 from mmprep.common.hashing import unit_interval
 from mmprep.config.recipe import ClipSettings
 from mmprep.errors import RowError
-from mmprep.families import time_ranges
-from mmprep.families.planning import PlanSettings, Probed, frame_list_probe
 from mmprep.media import limits
 from mmprep.media.types import ImageProbe, Plan, VideoProbe, View
 from mmprep.media.video.timeline import Timeline
+from mmprep.models import time_ranges
+from mmprep.models.planning import PlanSettings, Probed, frame_list_probe
 from mmprep.rows.parsed import Clip, MediaOptions, Window
 from mmprep.tasks.clip_sizes import clip_view
 from mmprep.text.encoded import Details

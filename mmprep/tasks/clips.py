@@ -11,13 +11,13 @@ from mmprep.codes import LeftOut
 from mmprep.common.hashing import key_of
 from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
-from mmprep.families.base import Arrays, Family
-from mmprep.families.batch_formats import Arrangement
-from mmprep.families.pixels import PixelOutput
-from mmprep.families.planning import PlanSettings, Probed
-from mmprep.families.sampling import PIXEL_KEYS
 from mmprep.media.limits import MAX_SAMPLE_FRAMES
 from mmprep.media.types import Plan
+from mmprep.models.base import Arrays, Family
+from mmprep.models.batch_formats import Arrangement
+from mmprep.models.pixels import PixelOutput
+from mmprep.models.planning import PlanSettings, Probed
+from mmprep.models.sampling import PIXEL_KEYS
 from mmprep.rows.dialects import clips as dialect
 from mmprep.rows.parsed import Clip, ParsedRow
 from mmprep.rows.row import Row

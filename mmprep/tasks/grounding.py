@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
-from mmprep.families.base import Family
 from mmprep.media.types import Plan, Size
+from mmprep.models.base import Family
 from mmprep.rows.objects import TAG
 from mmprep.rows.parsed import Box, Conversation, Outline, Turn
 from mmprep.text.encoded import Encoded

@@ -8,11 +8,11 @@ import numpy as np
 from mmprep.codes import Reason
 from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
-from mmprep.families.base import Arrays, Family
-from mmprep.families.batch_formats import Arrangement, TransformersFormat
-from mmprep.families.pixels import PixelOutput
-from mmprep.families.planning import PlanSettings, Probed
 from mmprep.media.types import Plan
+from mmprep.models.base import Arrays, Family
+from mmprep.models.batch_formats import Arrangement, TransformersFormat
+from mmprep.models.pixels import PixelOutput
+from mmprep.models.planning import PlanSettings, Probed
 from mmprep.rows import conversation
 from mmprep.rows.dialects import pairs
 from mmprep.rows.pairs import answers_of, read_pair

@@ -12,10 +12,10 @@ from msgspec import Struct
 from mmprep.codes import Reason
 from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
-from mmprep.families.base import TOKEN_TYPES, Family
-from mmprep.families.batch_formats import TransformersFormat
-from mmprep.families.planning import PlanSettings, Probed, plan_media, source_warnings
 from mmprep.media.types import Plan
+from mmprep.models.base import TOKEN_TYPES, Family
+from mmprep.models.batch_formats import TransformersFormat
+from mmprep.models.planning import PlanSettings, Probed, plan_media, source_warnings
 from mmprep.rows import documents
 from mmprep.rows.parsed import Document, ParsedRow
 from mmprep.rows.row import Row

@@ -7,11 +7,11 @@ from typing import Any
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.common import json_values
 from mmprep.errors import RowError
-from mmprep.families.base import Arrays, Family
-from mmprep.families.batch_formats import Arrangement, TransformersFormat
-from mmprep.families.pixels import PixelOutput
-from mmprep.families.transformers_versions import generate_takes_positions
 from mmprep.media.types import Plan
+from mmprep.models.base import Arrays, Family
+from mmprep.models.batch_formats import Arrangement, TransformersFormat
+from mmprep.models.pixels import PixelOutput
+from mmprep.models.transformers_versions import generate_takes_positions
 from mmprep.rows.conversation import place_media, read_caption_draft, read_draft, stated_answer
 from mmprep.rows.objects import pair_objects
 from mmprep.rows.parsed import Conversation, ParsedRow

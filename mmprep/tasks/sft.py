@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from mmprep.codes import Reason, WarningCode
 from mmprep.errors import RowError
-from mmprep.families.base import Family
-from mmprep.families.batch_formats import MegatronFormat, TransformersFormat
-from mmprep.families.planning import PlanSettings, Probed
 from mmprep.media.types import Plan
+from mmprep.models.base import Family
+from mmprep.models.batch_formats import MegatronFormat, TransformersFormat
+from mmprep.models.planning import PlanSettings, Probed
 from mmprep.rows.conversation import Draft, finish_draft, read_caption_draft, read_draft, stated_answer
 from mmprep.rows.parsed import Conversation, ParsedRow
 from mmprep.rows.row import Row

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.families.base import Family
 from mmprep.media.types import Plan, Size
+from mmprep.models.base import Family
 from mmprep.rows.parsed import Conversation, Document, Turn
 from mmprep.tasks.grounding import SLACK_PIXELS, box_range
 from mmprep.tasks.written_boxes import Topic, WrittenPlace, places_in

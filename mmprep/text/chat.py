@@ -13,8 +13,8 @@ import numpy as np
 
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.errors import RowError
-from mmprep.families.base import TOKEN_TYPES, Family
 from mmprep.media.types import Plan
+from mmprep.models.base import TOKEN_TYPES, Family
 from mmprep.packing.chunks import ChunkPlan, Step, split_into_chunks
 from mmprep.rows.parsed import Conversation
 from mmprep.text.cut import abridge, dropped_range

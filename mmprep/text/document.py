@@ -8,8 +8,8 @@ import numpy as np
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.families.base import Expansion, Family
 from mmprep.media.types import Plan
+from mmprep.models.base import Expansion, Family
 from mmprep.rows.parsed import Document
 from mmprep.text.document_marks import end_of_document, wrapped
 from mmprep.text.guard import Guard

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from mmprep.families.registry import family_from_settings
+from mmprep.models.registry import family_from_settings
 from mmprep.text.chat import ChatEncoder
 from mmprep.text.document import DocumentEncoder
 from mmprep.text.guard import Guard

@@ -11,8 +11,8 @@ from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.common import json_values
 from mmprep.common.hashing import key_of
 from mmprep.errors import RowError
-from mmprep.families.base import Expansion, Family, Spell
 from mmprep.media.types import Plan
+from mmprep.models.base import Expansion, Family, Spell
 from mmprep.rows.parsed import Conversation, Turn
 from mmprep.text.delimiters import Delimiters
 from mmprep.text.guard import Guard

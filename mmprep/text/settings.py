@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from msgspec import Struct, to_builtins
 
 from mmprep.config.recipe import Recipe
-from mmprep.families.base import Family
+from mmprep.models.base import Family
 from mmprep.text.template import uses_date
 
 

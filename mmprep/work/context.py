@@ -9,7 +9,7 @@ if TYPE_CHECKING:  # A worker that only finds files imports this module, and nee
     from mmprep.common.reporter import Reporter
     from mmprep.config.recipe import Recipe
     from mmprep.executors.base import Executor
-    from mmprep.families.base import Family
+    from mmprep.models.base import Family
     from mmprep.store.folder import Folder
     from mmprep.tasks.base import Task
 

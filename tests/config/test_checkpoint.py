@@ -12,10 +12,10 @@ import mmprep
 from mmprep.cli import inspecting
 from mmprep.config.checkpoint import find_checkpoint
 from mmprep.errors import UsageError
-from mmprep.report.processor import save_processor
-from mmprep.report.reference import Comparison
+from mmprep.serving.processor import save_processor
 from mmprep.store.folders import open_folder
 from mmprep.store.reader import Reader
+from mmprep.verify.reference import Comparison
 from tests.support.building import run, run_json
 from tests.support.checkpoints import SMOLVLM, TEMPLATES
 from tests.support.rows import chat, write_rows

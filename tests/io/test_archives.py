@@ -23,7 +23,7 @@ from mmprep.io.media_stamps import stamped, stamped_entry
 from mmprep.media.decode import decode
 from mmprep.media.probe import probe
 from mmprep.media.types import Plan, View
-from mmprep.report.reference import Comparison
+from mmprep.verify.reference import Comparison
 from tests.support.archives import picture, samples_of, write_loose, write_tar, write_zip
 from tests.support.media import number_in, write_video
 from tests.support.rows import chat, image_row, reasons, video_row, write_rows

@@ -1,9 +1,9 @@
 import av
 import numpy as np
 
-from mmprep.media import plain
 from mmprep.media.probe import probe
 from mmprep.media.types import MediaFile, Plan
+from mmprep.verify.oracles import plain_decode
 from tests.support.media import chirp, write_sound
 
 
@@ -21,6 +21,6 @@ def test_a_file_whose_tags_are_not_utf8_opens(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"Caf?", "Café".encode("latin-1")))
     video, audio = (probe(MediaFile(kind, str(path), path.stat().st_size), "pyav") for kind in ("video", "audio"))
     assert (video.frames, audio.samples) == (10, 16_000)
-    assert len(plain.plain_video(str(path), Plan("video"))[1]) == 10
-    channels, _ = plain.plain_audio(str(path), Plan("audio", sample_rate=16_000))
+    assert len(plain_decode.plain_video(str(path), Plan("video"))[1]) == 10
+    channels, _ = plain_decode.plain_audio(str(path), Plan("audio", sample_rate=16_000))
     assert np.abs(channels - chirp(1, 16_000)).max() < 1e-4

@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 
 from mmprep.config.loading import load_recipe
-from mmprep.report.findings import MismatchError
-from mmprep.report.reference import Comparison
-from mmprep.report.text_checks import SourceRow, check_text
+from mmprep.verify.findings import MismatchError
+from mmprep.verify.reference import Comparison
+from mmprep.verify.text_checks import SourceRow, check_text
 from tests.rows.test_fields import account, outcome, suggested
 from tests.support.building import run, run_json
 from tests.support.media import scene

@@ -8,11 +8,11 @@ import soundfile
 
 import mmprep
 from mmprep.errors import RowError
-from mmprep.report.findings import MismatchError
-from mmprep.report.reference import Comparison
-from mmprep.report.source_cuts import check_supervision
 from mmprep.rows.dialects.lhotse_cuts import supervised_rows
 from mmprep.sources.records import TextRecord
+from mmprep.verify.findings import MismatchError
+from mmprep.verify.reference import Comparison
+from mmprep.verify.source_cuts import check_supervision
 from tests.rows.test_fields import account, outcome
 from tests.support.checkpoints import WHISPER
 

@@ -8,7 +8,7 @@ import torch.distributed.tensor
 from transformers import AutoModelForImageTextToText
 
 import mmprep
-from mmprep.families.references.shrunken import shrunken_config
+from mmprep.models.processor.trial.tiny_model import shrunken_config
 from tests.support import default_checkpoints
 from tests.support.cluster import free_port
 from tests.support.processes import torchrun

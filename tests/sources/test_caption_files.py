@@ -7,11 +7,11 @@ import pytest
 from mmprep.common.deciding import settings_in
 from mmprep.config.loading import load_recipe
 from mmprep.errors import RowError
-from mmprep.report.reference import Comparison
 from mmprep.rows.settings import ParseSettings
 from mmprep.sources.reading import read_records
 from mmprep.sources.readings import TextUse, readings_of
 from mmprep.tasks.registry import TASKS
+from mmprep.verify.reference import Comparison
 from tests.support.archives import write_loose, write_tar
 from tests.support.media import write_video
 

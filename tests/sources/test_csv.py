@@ -12,11 +12,11 @@ import pytest
 from mmprep.common.deciding import settings_in
 from mmprep.config.loading import load_recipe
 from mmprep.errors import MmprepError, RowError
-from mmprep.report.reference import Comparison
 from mmprep.rows.settings import ParseSettings
 from mmprep.sources.reading import read_records, slices_of
 from mmprep.sources.readings import TextUse, readings_of
 from mmprep.tasks.parsing import account_for
+from mmprep.verify.reference import Comparison
 from tests.rows.test_fields import account
 from tests.support.media import scene
 from tests.support.rows import chat, reasons

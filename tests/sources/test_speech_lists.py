@@ -7,12 +7,12 @@ import soundfile
 from mmprep.common.deciding import settings_in
 from mmprep.config.loading import load_recipe
 from mmprep.errors import RowError, UsageError
-from mmprep.report.reference import Comparison
 from mmprep.rows.settings import ParseSettings
 from mmprep.sources.discovery.finding import find
 from mmprep.sources.reading import read_records
 from mmprep.sources.readings import TextUse, readings_of
 from mmprep.tasks.parsing import account_for
+from mmprep.verify.reference import Comparison
 from tests.sources.test_folders import folder, put  # noqa: F401
 from tests.support.checkpoints import WHISPER
 from tests.support.rows import reasons

@@ -9,9 +9,9 @@ import soundfile
 
 from mmprep.common.deciding import settings_in
 from mmprep.errors import RowError
-from mmprep.report.reference import Comparison
 from mmprep.sources.reading import read_records
 from mmprep.sources.readings import TextUse, readings_of
+from mmprep.verify.reference import Comparison
 from tests.sources.test_folders import folder, put  # noqa: F401
 from tests.sources.test_speech_lists import parse_settings, rows, transcripts
 from tests.support.checkpoints import WHISPER

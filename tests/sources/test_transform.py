@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 import mmprep
 from mmprep.errors import RowError, UsageError
 from mmprep.executors.local import LocalExecutor
-from mmprep.report.reference import Comparison
 from mmprep.sources.records import TextRecord
 from mmprep.sources.transform import read_transform, transformed
+from mmprep.verify.reference import Comparison
 from tests.support.building import run_json
 from tests.support.rows import chat
 

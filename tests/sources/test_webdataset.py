@@ -8,8 +8,8 @@ import pytest
 import webdataset
 
 from mmprep.errors import BuildError, RowError, UsageError
-from mmprep.report.reference import Comparison
 from mmprep.sources.reading import read_records
+from mmprep.verify.reference import Comparison
 from tests.support.archives import picture, samples_of, write_loose, write_tar
 from tests.support.media import chirp, write_sound, write_video
 from tests.support.rows import chat, reasons

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torchvision.transforms.v2.functional import normalize
 
-from mmprep.families.pixels import CLIP_MEAN, CLIP_STD, Normalization
-from mmprep.families.processor.joining import Join, Rule, joined
+from mmprep.models.pixels import CLIP_MEAN, CLIP_STD, Normalization
+from mmprep.models.processor.joining import Join, Rule, joined
 from mmprep.store.codecs.processed import Levels, ProcessedItem, Tensor
 
 TERMS = Normalization.from_settings({}, mean=CLIP_MEAN, std=CLIP_STD)

@@ -9,7 +9,7 @@ import tokenizers
 from msgspec import to_builtins
 
 from mmprep.common import json_values
-from mmprep.families.no_model import NoModel
+from mmprep.models.no_model import NoModel
 from mmprep.rows.parsed import Conversation, Turn
 from mmprep.text.chat import ChatEncoder
 from mmprep.text.settings import TokenizerInfo, TokenSettings

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import transformers
 
-from mmprep.families.batch_formats import Arrangement, StoredTokens
-from mmprep.families.text_llm import TextLLM
+from mmprep.models.batch_formats import Arrangement, StoredTokens
+from mmprep.models.text_llm import TextLLM
 from tests.support.checkpoints import VOCABULARY
 
 WINDOW = 6  # shorter than the samples, so that sliding attention really slides

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from mmprep.report.info import describe
-from mmprep.report.page import render_report
-from mmprep.report.reference import Comparison
-from mmprep.report.sample_view import SampleViewer, contact_sheet, pictures
+from mmprep.inspect.info import describe
+from mmprep.inspect.page import render_report
+from mmprep.inspect.sample_view import SampleViewer, contact_sheet, pictures
+from mmprep.verify.reference import Comparison
 from tests.support.rows import chat, reasons
 
 pytestmark = pytest.mark.slow

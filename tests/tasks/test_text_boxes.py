@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mmprep.common.deciding import settings_in
-from mmprep.report.reference import Comparison
+from mmprep.verify.reference import Comparison
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, reasons, video_row
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mmprep.report.reference import Comparison
+from mmprep.verify.reference import Comparison
 from tests.support.encoding import trl_templates
 from tests.support.media import scene
 from tests.support.rows import chat, reasons

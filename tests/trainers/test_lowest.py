@@ -16,8 +16,8 @@ from tests.trainers.environments import ROOT, environment, run_in
 TOOLS = ["hypothesis", "psutil", "pytest", "pytest-xdist", "qwen-vl-utils", "torchdata"]
 TESTS = [
     "tests/runtime",
-    "tests/families/test_parity.py",
-    "tests/families/test_speech.py",
+    "tests/models/test_parity.py",
+    "tests/models/test_speech.py",
     "tests/text/test_prompts.py::test_a_left_padded_batch_generates_what_each_prompt_does_alone",
 ]
 

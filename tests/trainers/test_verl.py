@@ -123,7 +123,7 @@ def test_the_agent_loop_agrees_with_the_original_media(run, name):
 
 @pytest.mark.parametrize("name", ["prompt", "older"])
 def test_vllm_is_sent_one_placeholder_for_each_item(run, name):
-    """tests/report/test_vllm.py shows that vLLM expands those ids into the trained ones."""
+    """tests/serving/test_vllm.py shows that vLLM expands those ids into the trained ones."""
     dataset = mmprep.PackedDataset(run.folder / name)
     assert sorted(getattr(run, name)[0]["sent"]) == sorted(dataset.prompt(n).raw_prompt_ids for n in range(4))
 

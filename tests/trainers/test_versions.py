@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import mmprep
-from mmprep.families.text_llm import PACKS_SINCE
+from mmprep.models.text_llm import PACKS_SINCE
 from tests.support.checkpoints import QWEN
 from tests.support.media import psnr, scene, write_video
 from tests.support.rows import chat, image_row, video_row, write_rows

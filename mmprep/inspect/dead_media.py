@@ -1,0 +1,68 @@
+"""Media that gives a model nothing to learn from: blank pictures, frozen videos and silence."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from mmprep.inspect.frames import plain_frames
+from mmprep.media.types import decode_plan
+from mmprep.models.base import Item
+from mmprep.packing.order import permutation
+from mmprep.store.reader import Reader
+
+Fault = Literal["blank", "frozen", "silent"]
+
+_MOST_ITEMS = 200_000
+_MOST_DECODED_BYTES = 1 << 33  # of the items that must be fetched or decoded whole; raw ones are only glanced at
+_BLOCK = 8  # Frames are compared by the means of blocks with this side, which evens out a codec's noise.
+_TOLERANCE = 6  # of 255
+_SILENCE = 1e-3  # of full scale: -60 dB
+
+
+@dataclass(frozen=True)
+class DeadMedia:
+    items: dict[Fault, list[int]]  # rows of the media table
+    checked: int
+    total: int
+
+
+def find_dead_media(reader: Reader) -> DeadMedia:
+    """Look at every item, or in a very large dataset at a seeded choice of them."""
+    table, chosen, room = reader.tables["media"], [], _MOST_DECODED_BYTES
+    for number in permutation(table.rows, "dead media")[:_MOST_ITEMS].tolist():
+        plan, encoding, nbytes = table.row(number, ["plan", "encoding", "nbytes"])
+        if encoding != "raw" or reader.is_remote:
+            room -= max(nbytes, decode_plan(plan).nbytes)
+        if room < 0:
+            break
+        chosen.append(number)
+    items: dict[Fault, list[int]] = {}
+    for number in sorted(chosen):
+        if fault := fault_of(reader.media(number)):
+            items.setdefault(fault, []).append(number)
+    return DeadMedia(items, len(chosen), table.rows)
+
+
+def fault_of(item: Item) -> Fault | None:
+    """Most items are cleared by their first frame and their last."""
+    plan, data = item
+    if plan.kind == "audio":
+        return "silent" if np.abs(data).max(initial=0) < _SILENCE else None
+    frames = plain_frames(item)
+
+    def blocks(number: int) -> np.ndarray:
+        picture = Image.fromarray(frames.frame(number))
+        enlargement = max(picture.size[0] / plan.source_size[1], picture.size[1] / plan.source_size[0], 1)
+        return np.asarray(picture.reduce(round(_BLOCK * enlargement)), np.int16)
+
+    def is_flat(means: np.ndarray) -> bool:
+        return bool(np.abs(means - means[0, 0]).max() <= _TOLERANCE)
+
+    first, others = blocks(0), range(frames.total - 1, 0, -1)
+    is_video = plan.kind == "video" and len(set(plan.frame_indices)) > 1 and frames.total > 1
+    is_still = all(np.abs(blocks(number) - first).max() <= _TOLERANCE for number in others)
+    if is_flat(first) and (is_still or all(is_flat(blocks(number)) for number in others)):
+        return "blank"
+    return "frozen" if is_video and is_still else None

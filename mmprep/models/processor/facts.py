@@ -1,0 +1,57 @@
+"""A trial learns these facts about a processor, and dataset.json keeps them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from mmprep.media.types import Kind
+from mmprep.models.base import TOKEN_TYPES
+from mmprep.models.batch_formats import Arrangement, StoredTokens, TransformersFormat
+from mmprep.store.schemas import TYPE_SHIFT
+
+
+class KindFacts(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """This is how a processor treats one kind of media."""
+
+    marker: str  # what the chat template writes for an item, and the processor expands
+    pad: str = ""  # the token whose places the item's features take
+    pad_id: int = -1
+    is_shape_enough: bool = False  # whether the processor runs on tensors that have a shape and no values
+    samples_frames: bool = False  # whether the processor chooses a video's frames by itself
+    takes_several: bool = True  # in one sample
+    minds_company: bool = False  # whether an item's tensors differ when its sample has several
+    joins_any_shapes: bool = True  # If not, only samples whose tensors have the same shapes share a batch.
+    dummy: bytes = b""  # a blank sample, compressed
+
+
+class TokenArgument(Struct, frozen=True, omit_defaults=True):
+    """An argument with a value for each token, such as `token_type_ids`. It is `of_text` unless it is listed here."""
+
+    dtype: str = "int64"
+    of_text: int = 0
+    of_media: dict[Kind, int] = {}
+    of_ids: tuple[tuple[int, int], ...] = ()  # tokens around media, each with its value
+
+    def values(self, ids: np.ndarray, types: np.ndarray) -> np.ndarray:
+        values = np.full(ids.shape, self.of_text, self.dtype)
+        for value in {value for _, value in self.of_ids}:
+            values[np.isin(ids, [token for token, own in self.of_ids if own == value])] = value
+        for kind, value in self.of_media.items():
+            values[types == TOKEN_TYPES[kind]] = value
+        return values
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessorFormat(TransformersFormat):
+    """A padded batch is the processor's own, and so leaves the positions to the model."""
+
+    token_arguments: dict[str, TokenArgument]
+
+    def token_inputs(self, tokens: StoredTokens, arrangement: Arrangement) -> dict[str, Any]:
+        inputs = super().token_inputs(tokens, arrangement)
+        if arrangement.kind != "packed":
+            inputs.pop("position_ids", None)
+        types = self.laid_out(tokens.token_flags >> TYPE_SHIFT, tokens, arrangement)
+        return inputs | {key: each.values(inputs["input_ids"], types) for key, each in self.token_arguments.items()}

@@ -1,0 +1,130 @@
+"""A plan is given its tokens and its tensors by the checkpoint's processor. Importing this module imports torch."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from mmprep.codes import Reason
+from mmprep.common.hashing import key_of
+from mmprep.errors import RowError
+from mmprep.media.types import Plan, Processed
+from mmprep.models.base import Expansion
+from mmprep.models.processor.running import Output, ProcessorError, as_array, as_input, runner_for
+from mmprep.store.codecs.processed import ProcessedItem, Tensor, preview_of
+
+if TYPE_CHECKING:
+    from mmprep.models.processor.family import ProcessorFamily
+
+_CHECKED_FROM_SECONDS = 10  # Longer audio may be cut by the processor, which says nothing of that.
+_PREVIEW_BYTES = 30_000  # for a frame, about
+
+
+def on_blanks(family: "ProcessorFamily", plans: Sequence[Plan]) -> Output:
+    """Return the processor's output for blank media of a sample's sizes and times."""
+    facts = [family.media[plan.kind] for plan in plans]
+    bare = tuple(replace(plan, processed=None, first_sample=0, channel=None) for plan in plans)
+    # A processor may join the tensors of two kinds, so either all or none of them have values.
+    without_values = all(each.is_shape_enough for each, plan in zip(facts, plans, strict=True) if plan.kind != "audio")
+    try:
+        runner = runner_for(family.folder)
+        return runner.on_blanks(
+            bare, tuple(each.marker for each in facts), frozenset(family.token_arguments), without_values
+        )
+    except ProcessorError as error:
+        raise _refused(error) from error
+
+
+def measured(family: "ProcessorFamily", plan: Plan, *, in_company: bool) -> Plan:
+    """Return the plan with what the processor will make of it."""
+    output = _own_share(on_blanks(family, [plan] * (1 + in_company)))
+    is_audio = plan.kind == "audio"
+    sizes = [
+        each.numel() * (1 if each.is_floating_point() and not is_audio else each.element_size())
+        for each in output.tensors.values()
+    ]
+    nbytes = sum(sizes) + (plan.nbytes if is_audio else min(plan.nbytes, plan.shape[0] * _PREVIEW_BYTES))
+    tokens = output.texts[0].count(family.media[plan.kind].pad)
+    return replace(plan, processed=Processed(family.behaviour, tokens, nbytes, _shapes(output), in_company))
+
+
+def expansions(family: "ProcessorFamily", plans: Sequence[Plan]) -> list[list[Expansion]]:
+    """Return what takes the place of each of a sample's placeholders, with each run of its pad token folded to one."""
+    result = []
+    for plan, text in zip(plans, on_blanks(family, plans).texts, strict=True):
+        facts = family.media[plan.kind]
+        run = re.compile(f"(?:{re.escape(facts.pad)})+")
+        lengths = tuple(len(found) // len(facts.pad) for found in run.findall(text))
+        if sum(lengths) != family.media_tokens(plan):
+            raise RowError(
+                Reason.UNSUPPORTED_MEDIA,
+                "the model's processor treats this media otherwise beside the row's other media. Split the row.",
+            )
+        folded = run.sub(lambda _, pad=facts.pad: pad, text)  # type: ignore[misc]
+        result.append([Expansion({"type": plan.kind, plan.kind: ""}, (facts.marker,), folded, lengths)])
+    return result
+
+
+def processed(family: "ProcessorFamily", plan: Plan, decoded: np.ndarray) -> ProcessedItem:
+    """Return the item to store. Its tokens were counted on blanks, so it must have come out as those did."""
+    assert plan.processed is not None
+    output, runner = _on_media(family, plan, decoded), runner_for(family.folder)
+    blank = _own_share(on_blanks(family, [plan] * (1 + plan.processed.in_company)))
+    if output.texts != blank.texts or _shapes(output) != plan.processed.shapes:
+        cause = (
+            "the model's processor gives it a number of tokens that depends on its content, and not only on its size"
+        )
+        raise RowError(Reason.MEDIA_SHAPE, f"{cause}. Turn that off in the processor's settings.")
+    if plan.kind == "audio" and plan.duration_seconds > _CHECKED_FROM_SECONDS:
+        _refuse_unheard_end(family, plan, decoded, output)
+    tensors = {
+        key: Tensor.of(as_array(each), runner.ways_to_levels(plan.kind, each.shape))
+        for key, each in output.tensors.items()
+    }
+    return ProcessedItem(tensors, Tensor.of(preview_of(decoded, plan.kind)))
+
+
+def _on_media(family: "ProcessorFamily", plan: Plan, decoded: np.ndarray) -> Output:
+    count = 2 if plan.processed and plan.processed.in_company else 1
+    markers, media = [family.media[plan.kind].marker] * count, [as_input(decoded)] * count
+    try:
+        return _own_share(
+            runner_for(family.folder).run([plan] * count, markers, media, frozenset(family.token_arguments))
+        )
+    except ProcessorError as error:
+        raise _refused(error) from error
+
+
+def _refuse_unheard_end(family: "ProcessorFamily", plan: Plan, decoded: np.ndarray, output: Output) -> None:
+    changed, count = decoded.copy(), plan.sample_rate // 10
+    changed[-count:] = np.random.default_rng(0).integers(-10_000, 10_000, count)
+    other = _on_media(family, plan, changed)
+    if all(torch.equal(each, other.tensors[key]) for key, each in output.tensors.items()):
+        cause = f"it lasts {plan.duration_seconds:.2f} s, and the model's processor drops its end"
+        raise RowError(Reason.AUDIO_TOO_LONG, f"{cause}. Split it with offset and duration.")
+
+
+def _own_share(output: Output) -> Output:
+    """Return what belongs to the first item. One that is made in company was processed beside a copy of itself."""
+    if len(output.texts) == 1:
+        return output
+    return Output(output.texts[:1], {key: _half(each) for key, each in output.tensors.items()})
+
+
+def _half(twice: torch.Tensor) -> torch.Tensor:
+    """Return the first half along the first axis that has one; or else, of a count, half its value."""
+    for axis, side in enumerate(twice.shape):
+        if side % 2 == 0:
+            return twice.narrow(axis, 0, side // 2)
+    return twice // 2
+
+
+def _shapes(output: Output) -> str:
+    return key_of([(key, list(each.shape)) for key, each in sorted(output.tensors.items())]).hex()[:16]
+
+
+def _refused(error: ProcessorError) -> RowError:
+    return RowError(Reason.MEDIA_SHAPE, f"the model's processor fails on its media ({error}). Change or split the row.")

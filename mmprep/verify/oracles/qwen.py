@@ -1,0 +1,111 @@
+"""The Qwen-VL pipeline is qwen-vl-utils, which samples and resizes, and then the processor."""
+
+import logging
+from typing import Any
+from unittest import mock
+
+import msgspec
+import numpy as np
+import torch
+from PIL import Image
+
+from mmprep.media.types import video_metadata
+from mmprep.models.transformers_versions import installed_release
+from mmprep.rows.parsed import MediaOptions, MediaRef
+from mmprep.verify.oracles.base import ChatReference, SourceMedia, TheirDecoderError
+
+
+class QwenReference(ChatReference):
+    packages = ("torchvision", "qwen_vl_utils")
+
+    def media_arguments(self, media: list[SourceMedia]) -> dict[str, Any]:
+        arguments: dict[str, Any] = super().media_arguments(media) | {"do_resize": False}
+        if "videos" in arguments and (installed_release() or (5, 0)) < (5, 0):  # Later ones read it from the metadata.
+            arguments["fps"] = [_sampled_fps(about) for about in arguments["video_metadata"]]
+        return arguments
+
+    def frame_numbers(self, ref: MediaRef, *, frames: int, fps: float) -> list[int] | None:
+        utils, request = _qwen_vl_utils(), self._request_for(ref)
+        try:
+            first, last, frames = utils.calculate_video_frame_range(request, frames, fps)
+            count = utils.smart_nframes(request, frames, fps)
+        except ValueError:  # The video is too short for it.
+            return None
+        return torch.linspace(first, last, count).round().long().tolist()
+
+    def _request_for(self, ref: MediaRef) -> dict[str, Any]:
+        return _request(msgspec.structs.asdict(getattr(self.recipe, ref.kind)), ref.options)
+
+    def item_arguments(self, item: SourceMedia) -> dict[str, list[Any]]:
+        utils, patch_size = _qwen_vl_utils(), self.processor.image_processor.patch_size
+        request, about = self._request_for(item.ref), video_metadata(item.plan) if item.plan.kind == "video" else None
+        if item.takes_planned_size:
+            request["resized_height"], request["resized_width"] = item.plan.shape[1:3]
+        if item.plan.kind == "image":
+            return {"images": [utils.fetch_image(request | {"image": item.pictures[0]}, patch_size)]}
+        if item.path is not None:
+            frames, about = _fetch_file(item, request, patch_size)
+        elif item.ref.is_frame_list and not item.takes_planned_size:
+            frames = utils.fetch_video(request | {"video": item.pictures}, patch_size)
+        else:
+            frames = _fetch_decoded(item.pictures, request, patch_size)
+        return {"videos": [frames], "video_metadata": [about]}
+
+
+def _sampled_fps(metadata: dict[str, Any]) -> float:
+    return len(metadata["frames_indices"]) / metadata["total_num_frames"] * metadata["fps"]
+
+
+def _fetch_file(item: SourceMedia, request: dict[str, Any], patch_size: int) -> tuple[Any, dict[str, Any]]:
+    """Have qwen-vl-utils decode a video, whose planned frames have been found right by a start-to-end decode."""
+    request = request | {"video": item.path}
+    try:
+        frames, about = _qwen_vl_utils().fetch_video(request, patch_size, return_video_metadata=True)
+    except (AttributeError, RuntimeError) as error:
+        raise TheirDecoderError from error
+    if list(map(int, about["frames_indices"])) != list(item.plan.frame_indices):
+        raise TheirDecoderError
+    return frames, about
+
+
+def _fetch_decoded(pictures: list[Image.Image], request: dict[str, Any], patch_size: int) -> Any:
+    """Have qwen-vl-utils size and resize these frames, as though its own decoder had given them."""
+    utils, frames = _qwen_vl_utils(), torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2)
+    readers: dict[str, Any] = dict.fromkeys(utils.VIDEO_READER_BACKENDS, lambda _: (frames, {}, 0.0))
+    with mock.patch.dict(utils.VIDEO_READER_BACKENDS, readers):
+        return utils.fetch_video(request | {"video": ""}, patch_size)
+
+
+def _qwen_vl_utils() -> Any:
+    from qwen_vl_utils import vision_process
+
+    if vision_process.is_decord_available():
+        vision_process.FORCE_QWENVL_VIDEO_READER = vision_process.FORCE_QWENVL_VIDEO_READER or "decord"
+    vision_process.logger.setLevel(logging.ERROR)
+    return vision_process
+
+
+def _request(settings: dict[str, Any], options: MediaOptions) -> dict[str, Any]:
+    """Return a recipe's section and a row's own settings, as qwen-vl-utils names them."""
+    request = {
+        key: settings.get(key)
+        for key in ("fps", "min_frames", "max_frames", "min_pixels", "max_pixels", "total_pixels")
+    }
+    request |= {
+        "nframes": settings.get("num_frames"),
+        "video_start": options.start_seconds,
+        "video_end": options.end_seconds,
+    }
+    for key in ("max_frames", "max_pixels", "total_pixels"):
+        request[key] = min((value for value in (request[key], getattr(options, key)) if value), default=None)
+    for key, ceiling in (("min_frames", "max_frames"), ("min_pixels", "max_pixels")):
+        if least := getattr(options, key) or request[key]:
+            request[key] = min(least, request[ceiling] or least)
+    if options.fps:
+        request |= {"fps": options.fps, "nframes": None}
+    elif options.num_frames:
+        request |= {
+            "fps": None,
+            "nframes": min(options.num_frames, request["nframes"] or request["max_frames"] or options.num_frames),
+        }
+    return {key: value for key, value in request.items() if value is not None}

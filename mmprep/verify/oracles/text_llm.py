@@ -1,0 +1,10 @@
+"""A text-only model's pipeline is its tokenizer."""
+
+import transformers
+
+from mmprep.verify.oracles.base import ChatReference
+
+
+class TextReference(ChatReference):
+    loader = transformers.AutoTokenizer
+    packages = ()
