@@ -15,11 +15,11 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from mmprep.build.options import BuildOptions
-from mmprep.build.run import run_build
 from mmprep.common.reporter import Reporter
 from mmprep.executors.base import Job
 from mmprep.executors.local import LocalExecutor
+from mmprep.pipeline.options import BuildOptions
+from mmprep.pipeline.run import run_build
 from tests.support.media import write_video
 from tests.support.rows import chat, write_rows
 
@@ -27,7 +27,7 @@ from tests.support.rows import chat, write_rows
 VIDEO = {"fps": 2, "max_frames": 128, "min_pixels": 4096, "max_pixels": 131_072, "total_pixels": 2**27}
 SETTINGS = {f"video.{key}": value for key, value in VIDEO.items()}
 _WORKER_MODULES = (
-    *(f"mmprep.stages.{name}" for name in ("read", "probe", "plan", "decode", "tokenize")),
+    *(f"mmprep.pipeline.stages.{name}" for name in ("read", "probe", "plan", "decode", "tokenize")),
     "mmprep.media.decode",
     "mmprep.text.compiling",
 )

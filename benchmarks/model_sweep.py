@@ -27,13 +27,13 @@ import transformers
 from transformers import AutoTokenizer
 
 import mmprep
-from mmprep.build import export_script, tokenizer_export
-from mmprep.build.options import BuildOptions
-from mmprep.build.run import run_build
 from mmprep.common.reporter import Reporter
 from mmprep.errors import MmprepError
 from mmprep.executors.base import Executor, Job, Worker
 from mmprep.executors.worker import outcome
+from mmprep.pipeline import export_script, tokenizer_export
+from mmprep.pipeline.options import BuildOptions
+from mmprep.pipeline.run import run_build
 from mmprep.verify.reference import Comparison
 from tests.support import default_checkpoints, media, processor_checkpoints
 from tests.support.rows import chat, write_rows

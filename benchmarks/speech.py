@@ -6,7 +6,7 @@ from benchmarks.common import show
 from benchmarks.packing import in_blocks
 from mmprep.config.recipe import BucketSettings, Recipe
 from mmprep.packing.buckets import bucket_edges, bucket_numbers, padded_sizes
-from mmprep.stages.bucket import make_batches
+from mmprep.pipeline.stages.bucket import make_batches
 
 BUDGET, BUCKETS = 200, 20
 

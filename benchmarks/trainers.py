@@ -7,8 +7,8 @@ import torch
 
 import mmprep
 from benchmarks.common import SETTINGS, show, timed
+from tests.integrations.environments import environment, run_in
 from tests.support.rows import video_row
-from tests.trainers.environments import environment, run_in
 
 EPOCHS = 10
 # The limits of `SETTINGS`, as ms-swift takes them.

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mmprep.api import pack
     from mmprep.errors import DatasetError, MmprepError
-    from mmprep.runtime.dataset import PackedDataset
-    from mmprep.runtime.log_probs import sequence_log_probs
-    from mmprep.runtime.mixing import MixedDataset
-    from mmprep.runtime.sampler import PackSampler, SampleSampler
-    from mmprep.runtime.samples import SampleDataset
-    from mmprep.runtime.stock_trainer import single_pack
+    from mmprep.loader.dataset import PackedDataset
+    from mmprep.loader.log_probs import sequence_log_probs
+    from mmprep.loader.mixing import MixedDataset
+    from mmprep.loader.sampler import PackSampler, SampleSampler
+    from mmprep.loader.samples import SampleDataset
+    from mmprep.loader.stock_trainer import single_pack
 
 __all__ = [
     "DatasetError",
@@ -32,15 +32,15 @@ __all__ = [
 # Imported on first use: the loader needs torch, and the command line must start without it.
 _HOMES = {
     "DatasetError": "mmprep.errors",
-    "MixedDataset": "mmprep.runtime.mixing",
+    "MixedDataset": "mmprep.loader.mixing",
     "MmprepError": "mmprep.errors",
-    "PackSampler": "mmprep.runtime.sampler",
-    "PackedDataset": "mmprep.runtime.dataset",
-    "SampleDataset": "mmprep.runtime.samples",
-    "SampleSampler": "mmprep.runtime.sampler",
+    "PackSampler": "mmprep.loader.sampler",
+    "PackedDataset": "mmprep.loader.dataset",
+    "SampleDataset": "mmprep.loader.samples",
+    "SampleSampler": "mmprep.loader.sampler",
     "pack": "mmprep.api",
-    "sequence_log_probs": "mmprep.runtime.log_probs",
-    "single_pack": "mmprep.runtime.stock_trainer",
+    "sequence_log_probs": "mmprep.loader.log_probs",
+    "single_pack": "mmprep.loader.stock_trainer",
 }
 
 

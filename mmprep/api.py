@@ -7,21 +7,23 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from mmprep.arrow_pandas import put_off_pandas
-from mmprep.build.options import BuildOptions
 from mmprep.common.reporter import Reporter
 from mmprep.errors import StorageError, TooManyRejects, UsageError
 from mmprep.executors.base import Executor, usable_cores
 from mmprep.executors.descriptors import fill_standard_descriptors
 from mmprep.executors.local import LocalExecutor
 from mmprep.executors.startup import importing
+from mmprep.pipeline.options import BuildOptions
 from mmprep.terminal.progress import TerminalReporter
 from mmprep.terminal.summary import print_summary
 
 if TYPE_CHECKING:
-    from mmprep.build.summary import Summary
+    from mmprep.pipeline.summary import Summary
 
 Location = str | os.PathLike[str]
-_WORKER_IMPORTS = ("mmprep.stages.probe",)  # what it takes to find a file, whose time limit must not pay for that
+_WORKER_IMPORTS = (
+    "mmprep.pipeline.stages.probe",
+)  # what it takes to find a file, whose time limit must not pay for that
 
 
 def pack(
@@ -111,7 +113,7 @@ def run(options: BuildOptions, reporter: Reporter, *, owns_process: bool = False
                 if owns_process:
                     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads would spin as NumPy starts.
                     put_off_pandas()
-                from mmprep.build.run import run_build
+                from mmprep.pipeline.run import run_build
             return run_build(options, executor, reporter)
     except BrokenPipeError:
         raise  # Whoever read the output has gone, which is no fault of the storage.

@@ -7,7 +7,7 @@ from mmprep.codes import Reason
 from mmprep.common.deciding import with_settings
 
 if TYPE_CHECKING:
-    from mmprep.build.summary import Summary
+    from mmprep.pipeline.summary import Summary
 
 
 class MmprepError(Exception):

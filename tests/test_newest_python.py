@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import mmprep
+from tests.integrations.environments import ROOT, run_in, variables
 from tests.support.omni_checkpoints import make_omni
 from tests.support.rows import chat, write_rows
-from tests.trainers.environments import ROOT, run_in, variables
 
 pytestmark = pytest.mark.slow
 PRODUCT = ("Makefile", "README.md", "pyproject.toml", "examples", "mmprep", "recipes")

@@ -17,9 +17,9 @@ import torch
 import transformers
 
 import mmprep
+from mmprep.dataset.folders import open_folder
+from mmprep.dataset.version import load_version, publish
 from mmprep.models.registry import FAMILIES
-from mmprep.store.folders import open_folder
-from mmprep.store.version import load_version, publish
 from mmprep.tasks.registry import TASKS
 from tests.support import checkpoints
 from tests.support.building import run, run_json

@@ -5,9 +5,9 @@ from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict
 
 from mmprep import api
-from mmprep.build.options import BuildOptions
 from mmprep.cli.output import exits_on_error, fail, print_json
 from mmprep.errors import TooManyRejects
+from mmprep.pipeline.options import BuildOptions
 from mmprep.terminal.progress import TerminalReporter
 from mmprep.terminal.summary import collected_text, print_summary
 from mmprep.terminal.text import console, plain
@@ -26,9 +26,9 @@ def build(options: BuildOptions, *, as_json: bool, quiet: bool) -> None:
 
 
 def collect_garbage(directory: str, *, keep_days: float, dry_run: bool, as_json: bool, quiet: bool) -> None:
-    from mmprep.store.folders import open_folder
-    from mmprep.store.gc import collect
-    from mmprep.store.version import load_version
+    from mmprep.dataset.folders import open_folder
+    from mmprep.dataset.gc import collect
+    from mmprep.dataset.version import load_version
 
     with exits_on_error(as_json=as_json):
         folder = open_folder(directory)

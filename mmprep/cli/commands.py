@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from mmprep.build.options import BuildOptions, Stage
 from mmprep.cli.output import exits_on_error
+from mmprep.pipeline.options import BuildOptions, Stage
 
 app = typer.Typer(
     help="Decode, tokenize and pack multimodal training data once, offline.\n\n"

@@ -4,7 +4,7 @@ import json
 import textwrap
 
 from mmprep.config.loading import choices_of, known_keys
-from mmprep.store.codecs.registry import stores
+from mmprep.dataset.codecs.registry import stores
 from mmprep.tasks.registry import TASKS
 
 

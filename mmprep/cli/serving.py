@@ -4,9 +4,9 @@ import shlex
 from dataclasses import asdict
 
 from mmprep.cli.output import print_json
+from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import Reader
 from mmprep.serving.processor import SavedProcessor, save_processor
-from mmprep.store.folders import open_folder
-from mmprep.store.reader import Reader
 from mmprep.terminal.text import console, plain
 
 

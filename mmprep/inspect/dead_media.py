@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
+from mmprep.dataset.reader import Reader
 from mmprep.inspect.frames import plain_frames
 from mmprep.media.types import decode_plan
 from mmprep.models.base import Item
 from mmprep.packing.order import permutation
-from mmprep.store.reader import Reader
 
 Fault = Literal["blank", "frozen", "silent"]
 

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.config.loading import dotted, known_keys
+from mmprep.dataset.folder import Folder
+from mmprep.dataset.reader import Reader
+from mmprep.dataset.tables import to_numpy
+from mmprep.dataset.version import Version
 from mmprep.inspect.matching import Matching, mixed, shared_numbers
 from mmprep.inspect.sample_changes import Side, compare_samples, pair_by_id
 from mmprep.inspect.versions import version_before
-from mmprep.store.folder import Folder
-from mmprep.store.reader import Reader
-from mmprep.store.tables import to_numpy
-from mmprep.store.version import Version
 
 _EXAMPLES = 5
 

@@ -8,9 +8,9 @@ import pyarrow.compute as compute
 
 from mmprep.common import json_values
 from mmprep.config.loading import dotted, known_keys
-from mmprep.store.reader import Reader
-from mmprep.store.version import SPLITS, fingerprint_in, version_files
-from mmprep.store.warnings import warning_examples
+from mmprep.dataset.reader import Reader
+from mmprep.dataset.version import SPLITS, fingerprint_in, version_files
+from mmprep.dataset.warnings import warning_examples
 from mmprep.tasks.registry import TASKS
 
 

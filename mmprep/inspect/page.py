@@ -11,15 +11,15 @@ import numpy as np
 from PIL import Image
 
 from mmprep.common.units import size_text
+from mmprep.dataset.reader import Reader
+from mmprep.dataset.tables import to_numpy
+from mmprep.dataset.version import SPLITS
 from mmprep.inspect.dead_media import find_dead_media
 from mmprep.inspect.info import chosen_settings, describe
 from mmprep.inspect.repeated_answers import RepeatedAnswer, find_repeated_answers
 from mmprep.inspect.sample_view import Piece, SampleViewer, pictures
 from mmprep.inspect.suspects import dead_media_groups, extreme_groups, warning_groups
 from mmprep.io.locations import storable
-from mmprep.store.reader import Reader
-from mmprep.store.tables import to_numpy
-from mmprep.store.version import SPLITS
 
 _BINS = 40
 _PACKS = 14

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from mmprep.dataset.reader import Reader
 from mmprep.errors import MmprepError
 from mmprep.sources.reading import read_records
 from mmprep.sources.records import row_hash
-from mmprep.store.reader import Reader
 
 
 def each_reject(reader: Reader) -> Iterator[dict[str, Any]]:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from mmprep.dataset.schemas import TRAINED
 from mmprep.inspect.sample_view import SampleViewer
 from mmprep.inspect.stored_tokens import SampleTokens, ShardTokens, span_hashes
 from mmprep.packing.order import permutation
-from mmprep.store.schemas import TRAINED
 
 _MOST_TOKENS = 1 << 29
 _MOST_DETAILS = 1_000_000

@@ -11,6 +11,8 @@ import pyarrow.compute as compute
 import tokenizers
 from PIL import Image, ImageDraw
 
+from mmprep.dataset.reader import Reader
+from mmprep.dataset.schemas import TRAINED, TYPE_SHIFT
 from mmprep.errors import UsageError
 from mmprep.inspect.frames import detailed_frames
 from mmprep.inspect.outlines import draw_outlines
@@ -18,8 +20,6 @@ from mmprep.media.types import Plan, decode_plan
 from mmprep.models.base import TOKEN_TYPES, Item
 from mmprep.models.registry import family_from_settings
 from mmprep.rows.parsed import Outline
-from mmprep.store.reader import Reader
-from mmprep.store.schemas import TRAINED, TYPE_SHIFT
 from mmprep.tasks.registry import TASKS
 
 Piece = tuple[Literal["text", "trained", "media", "heading"], str]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from mmprep.dataset.reader import Reader
+from mmprep.dataset.tables import one_array, to_numpy
 from mmprep.packing.order import members
-from mmprep.store.reader import Reader
-from mmprep.store.tables import one_array, to_numpy
 
 
 class ShardTokens(NamedTuple):

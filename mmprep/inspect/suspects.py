@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 
 from mmprep.codes import WarningCode
 from mmprep.common.units import counted
+from mmprep.dataset.tables import list_offsets, one_array, to_numpy
 from mmprep.inspect.dead_media import DeadMedia, Fault
 from mmprep.inspect.sample_changes import has_own_id
 from mmprep.inspect.sample_view import SampleViewer
 from mmprep.packing.order import permutation
 from mmprep.sources.exclusions import is_entry
-from mmprep.store.tables import list_offsets, one_array, to_numpy
 
 _SEEDED = 8
 _SHOWN = 4

@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import Any
 
+from mmprep.dataset.folder import Folder
+from mmprep.dataset.version import Version, all_versions, load_version
 from mmprep.errors import DatasetError
-from mmprep.store.folder import Folder
-from mmprep.store.version import Version, all_versions, load_version
 
 
 def list_versions(folder: Folder) -> dict[str, Any]:

@@ -12,12 +12,12 @@ from tokenizers import Tokenizer
 from mmprep.errors import DatasetError, UsageError
 from mmprep.integrations._arguments import ARGUMENTS, Fixed, Limited, Shards
 from mmprep.integrations._loading import Packs, parts_of
+from mmprep.loader.dataset import PackedDataset
+from mmprep.loader.mixing import splits_of
+from mmprep.loader.stored_split import StoredSplit
 from mmprep.models.batch_formats import MegatronFormat
 from mmprep.models.registry import FAMILIES
 from mmprep.rows.parsed import Document
-from mmprep.runtime.dataset import PackedDataset
-from mmprep.runtime.mixing import splits_of
-from mmprep.runtime.stored_split import StoredSplit
 
 _LOG = logging.getLogger("mmprep")
 _PACKED_ATTENTION = ("eager", "sdpa", "flash", "flex")  # words in the names of those that keep packed samples apart

@@ -84,8 +84,8 @@ def open_packs(
     A `held_out` folder gives its validation split, or if it has none, all that it holds. With none, `wants_split` asks
     for the validation splits of the `training` folders.
     """
-    from mmprep.runtime.dataset import PackedDataset
-    from mmprep.runtime.mixing import MixedDataset
+    from mmprep.loader.dataset import PackedDataset
+    from mmprep.loader.mixing import MixedDataset
 
     def opened(folder: str, split: str) -> PackedDataset:
         # On several devices, these trainers need every encoder to run in every step.

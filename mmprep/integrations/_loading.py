@@ -9,13 +9,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from mmprep.errors import DatasetError
+from mmprep.loader.batch import Batch
+from mmprep.loader.dataset import PackedDataset
+from mmprep.loader.mixing import MixedDataset, Mixture
+from mmprep.loader.read_ahead import renumbered
+from mmprep.loader.sampler import PackSampler
+from mmprep.loader.schedule import plan_steps
 from mmprep.models.batch_formats import IGNORE
-from mmprep.runtime.batch import Batch
-from mmprep.runtime.dataset import PackedDataset
-from mmprep.runtime.mixing import MixedDataset, Mixture
-from mmprep.runtime.read_ahead import renumbered
-from mmprep.runtime.sampler import PackSampler
-from mmprep.runtime.schedule import plan_steps
 
 Packs = PackedDataset | MixedDataset
 COUNTS = "mmprep_counts"  # Under this key a batch carries its numbers of `COUNTED`, until the trainer takes them out.

@@ -9,8 +9,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from trl.trainer.utils import FusedCausalLMOutput
 
+from mmprep.loader.log_probs import sequence_numbers
 from mmprep.models.batch_formats import IGNORE
-from mmprep.runtime.log_probs import sequence_numbers
 
 _BY_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # fields of TRL's output
 

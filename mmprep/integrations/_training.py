@@ -23,7 +23,7 @@ from mmprep.integrations._loading import (
     parts_of,
     shared_draws,
 )
-from mmprep.runtime.batch import Batch
+from mmprep.loader.batch import Batch
 
 _WEIGHT = "mmprep_weight"  # a batch's share of its step's loss, from `get_batch_samples` to `training_step`
 _SAVED_AS = "mmprep"  # in a checkpoint's trainer_state.json, among the callbacks' states

@@ -10,7 +10,7 @@ from mmprep.integrations._checks import check_packs, judge_arguments
 from mmprep.integrations._hooks import changed_settings
 from mmprep.integrations._loading import COUNTS, Packs
 from mmprep.integrations._training import PackTraining as _PackTraining
-from mmprep.runtime.stock_trainer import single_pack
+from mmprep.loader.stock_trainer import single_pack
 
 try:
     from datasets import Dataset

@@ -18,14 +18,14 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from mmprep.codes import WarningCode
+from mmprep.dataset.reader import Reader
+from mmprep.dataset.tables import to_numpy
 from mmprep.errors import DatasetError, UsageError
+from mmprep.loader.compatibility import processor_differences
+from mmprep.loader.dataset import PackedDataset
+from mmprep.loader.items import MediaItem
 from mmprep.models.base import TOKEN_TYPES
 from mmprep.models.batch_formats import IGNORE, TransformersFormat
-from mmprep.runtime.compatibility import processor_differences
-from mmprep.runtime.dataset import PackedDataset
-from mmprep.runtime.items import MediaItem
-from mmprep.store.reader import Reader
-from mmprep.store.tables import to_numpy
 
 __all__ = ["PromptDataset", "SFTDataset"]
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from mmprep.codes import SampleWarning
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
+from mmprep.dataset.schemas import TYPE_SHIFT
 from mmprep.errors import UsageError
 from mmprep.media.types import Kind, Plan, Size
 from mmprep.media.video.timeline import Timeline
@@ -21,7 +22,6 @@ from mmprep.models.sampling import thinned
 from mmprep.models.transformers_versions import TransformersSupport
 from mmprep.rows.parsed import Transcript
 from mmprep.serving.base import Serving
-from mmprep.store.schemas import TYPE_SHIFT
 
 if TYPE_CHECKING:
     from mmprep.text.tokenizer import Tokenizer

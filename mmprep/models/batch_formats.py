@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from mmprep.dataset.schemas import TRAINED, TYPE_SHIFT
+from mmprep.dataset.tables import offsets_of, ranges
 from mmprep.packing.batches import round_up
-from mmprep.store.schemas import TRAINED, TYPE_SHIFT
-from mmprep.store.tables import offsets_of, ranges
 
 IGNORE = -100
 FLASH_ATTENTION_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")

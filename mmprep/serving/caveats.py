@@ -14,14 +14,14 @@ from PIL import ExifTags, Image
 from mmprep.codes import WarningCode
 from mmprep.common.units import counted
 from mmprep.config.recipe import Recipe
+from mmprep.dataset.codecs.registry import CODECS
+from mmprep.dataset.reader import Reader
 from mmprep.errors import RowError
 from mmprep.inspect.info import count_values
 from mmprep.media.types import Plan, Size, VideoProbe, decode_plan, video_metadata
 from mmprep.media.video.timeline import Timeline
 from mmprep.models.base import Family
 from mmprep.serving.base import Caveat, Serving
-from mmprep.store.codecs.registry import CODECS
-from mmprep.store.reader import Reader
 from mmprep.text.template import uses_date
 
 UNSERVED_SIZES = "vllm_video_size"

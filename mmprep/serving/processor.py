@@ -17,6 +17,8 @@ import tokenizers
 
 from mmprep.config.checkpoint import PROCESSOR_PARTS, TOKENIZER_FILES, Checkpoint, find_checkpoint
 from mmprep.config.recipe import Recipe
+from mmprep.dataset.folder import MARKER
+from mmprep.dataset.reader import Reader
 from mmprep.errors import UsageError
 from mmprep.io.locations import is_local
 from mmprep.models.base import Family
@@ -24,8 +26,6 @@ from mmprep.models.choosing import detect_family
 from mmprep.models.registry import family_from_settings
 from mmprep.serving.base import Arguments, Caveat, Serving
 from mmprep.serving.caveats import UNSERVED_SIZES, find_caveats
-from mmprep.store.folder import MARKER
-from mmprep.store.reader import Reader
 
 _TEMPLATE_FILE = "chat_template.jinja"
 _OLD_TEMPLATE_FILE = "chat_template.json"

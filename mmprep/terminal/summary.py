@@ -20,8 +20,8 @@ from mmprep.terminal.text import (
 )
 
 if TYPE_CHECKING:
-    from mmprep.build.summary import Summary
-    from mmprep.store.gc import Collected
+    from mmprep.dataset.gc import Collected
+    from mmprep.pipeline.summary import Summary
 
 _LISTED_ENTRIES = 5
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from mmprep.loader.dataset import PackedDataset
 from mmprep.rows.parsed import Document, MediaRef, ParsedRow
-from mmprep.runtime.dataset import PackedDataset
 from mmprep.sources.sources import SOURCE_NAME
 from mmprep.tasks.text_boxes import document_with_text_boxes
 from mmprep.verify.findings import Evidence, MismatchError

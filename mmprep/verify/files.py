@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from mmprep.common.hashing import file_checksum
+from mmprep.dataset.folder import CURRENT, Folder, stated_checksum
+from mmprep.dataset.shards import note_damage
+from mmprep.dataset.tables import windows
+from mmprep.dataset.version import load_version, read_version_file, version_files
 from mmprep.errors import DatasetError, UnknownName
 from mmprep.executors.base import usable_cores
-from mmprep.store.folder import CURRENT, Folder, stated_checksum
-from mmprep.store.shards import note_damage
-from mmprep.store.tables import windows
-from mmprep.store.version import load_version, read_version_file, version_files
 from mmprep.verify.index_checks import index_faults
 
 _FEWEST_THREADS, _MOST_THREADS = 8, 32  # Reading and hashing leave the interpreter free, and storage is often far.

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.common.hashing import key_of
+from mmprep.dataset.codecs.registry import CODECS
+from mmprep.dataset.folder import Folder
+from mmprep.dataset.shards import read_header
+from mmprep.dataset.tables import list_offsets, to_numpy, windows
+from mmprep.dataset.version import SPLITS, Version
 from mmprep.media.types import decode_plan
-from mmprep.store.codecs.registry import CODECS
-from mmprep.store.folder import Folder
-from mmprep.store.shards import read_header
-from mmprep.store.tables import list_offsets, to_numpy, windows
-from mmprep.store.version import SPLITS, Version
 
 _BATCHES_MAPPED = 16  # at a time, since the pages of a mapped file count as the process's memory
 

@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image
 
 from mmprep.codes import WarningCode
+from mmprep.dataset.codecs.processed import preview_of
 from mmprep.media.types import MediaSource, Plan
 from mmprep.media.views import render_views
 from mmprep.rows.parsed import MediaRef
-from mmprep.store.codecs.processed import preview_of
 from mmprep.verify.findings import Evidence, MismatchError
 from mmprep.verify.oracles import plain_decode
 from mmprep.verify.oracles.base import Reference, SourceMedia

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from mmprep.loader.dataset import PackedDataset
 from mmprep.models.batch_formats import IGNORE
 from mmprep.models.processor.trial.flash import flash_attention, has_flash_attention
 from mmprep.models.processor.trial.tiny_model import shrunken_model
-from mmprep.runtime.dataset import PackedDataset
 from mmprep.verify.findings import Evidence, MismatchError
 from mmprep.verify.oracles.base import Reference
 from mmprep.verify.sequences import StoredSequence, stored_sequences

@@ -18,17 +18,17 @@ from PIL import UnidentifiedImageError
 from mmprep.codes import WarningCode, code_of
 from mmprep.config.checkpoint import find_checkpoint
 from mmprep.config.recipe import Recipe
+from mmprep.dataset.codecs.registry import CODECS
 from mmprep.errors import MmprepError, RowError, UsageError
+from mmprep.loader.dataset import PackedDataset
 from mmprep.packing.order import permutation
 from mmprep.rows.parsed import Conversation, Document, MediaRef, ParsedRow
 from mmprep.rows.settings import ParseSettings
-from mmprep.runtime.dataset import PackedDataset
 from mmprep.sources.reading import read_records
 from mmprep.sources.readings import TextUse, readings_of
 from mmprep.sources.records import Record, row_hash
 from mmprep.sources.sources import SOURCE_NAME, source_as_stored
 from mmprep.sources.transform import read_transform
-from mmprep.store.codecs.registry import CODECS
 from mmprep.tasks.chat import media_count
 from mmprep.tasks.parsing import account_for, parse_record
 from mmprep.tasks.text_boxes import with_text_boxes

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from mmprep.loader.batch import Batch
+from mmprep.loader.dataset import PackedDataset
 from mmprep.rows.parsed import Pair, ParsedRow
-from mmprep.runtime.batch import Batch
-from mmprep.runtime.dataset import PackedDataset
 from mmprep.verify.findings import MismatchError
 
 

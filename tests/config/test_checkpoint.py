@@ -11,10 +11,10 @@ from transformers import AutoProcessor, AutoTokenizer
 import mmprep
 from mmprep.cli import inspecting
 from mmprep.config.checkpoint import find_checkpoint
+from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import Reader
 from mmprep.errors import UsageError
 from mmprep.serving.processor import save_processor
-from mmprep.store.folders import open_folder
-from mmprep.store.reader import Reader
 from mmprep.verify.reference import Comparison
 from tests.support.building import run, run_json
 from tests.support.checkpoints import SMOLVLM, TEMPLATES

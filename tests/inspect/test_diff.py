@@ -1,8 +1,8 @@
 import pytest
 
 import mmprep
+from mmprep.dataset.folders import open_folder
 from mmprep.inspect.diff import diff_versions
-from mmprep.store.folders import open_folder
 from tests.release.stored import pack_arguments
 from tests.release.test_release import copy_of_dataset, copy_of_inputs
 from tests.support.building import run, run_json

@@ -7,11 +7,11 @@ import tomllib
 import pytest
 from PIL import Image
 
+from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import Reader
 from mmprep.errors import UsageError
 from mmprep.inspect.page import render_report
 from mmprep.inspect.sample_view import SampleViewer
-from mmprep.store.folders import open_folder
-from mmprep.store.reader import Reader
 from tests.support.building import run, run_json
 from tests.support.checkpoints import WHISPER
 from tests.support.media import chirp, write_sound

@@ -3,16 +3,16 @@
 from pathlib import Path
 
 from mmprep.cli.inspecting import _info_lines
+from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import Reader
 from mmprep.inspect.info import describe
 from mmprep.inspect.page import render_report
-from mmprep.store.folders import open_folder
-from mmprep.store.reader import Reader
 from mmprep.terminal.summary import print_summary
 from tests.support.rows import chat, image_row
 
 
 def test_keys_are_counted_over_fragments_and_capped(build, monkeypatch):
-    monkeypatch.setattr("mmprep.stages.read.SLICE_ROWS", 50)
+    monkeypatch.setattr("mmprep.pipeline.stages.read.SLICE_ROWS", 50)
     rows = [chat("q", "a", y=1, z=1), *[chat("q", "a")] * 60, chat("q", "a", z=1, x=1)]
     assert list(build.summary(rows, until="decode").unused_fields.items()) == [("z", 2), ("x", 1), ("y", 1)]
     many = build.summary([chat("q", "a", score=1, **{f"key{n}": 1}) for n in range(220)], until="decode").unused_fields

@@ -7,9 +7,9 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
+from mmprep.dataset.codecs.source import SOURCE
 from mmprep.media.image import decode_image
 from mmprep.media.types import Plan, View
-from mmprep.store.codecs.source import SOURCE
 from tests.support import colours
 from tests.support.colours import HLG, PQ, hdr_signal, in_space, rgb_profile, srgb_light, write_hdr
 from tests.support.media import psnr, scene

@@ -18,12 +18,12 @@ from mmprep.models.choosing import detect_family
 from mmprep.models.processor.trial.flash import flash_attention
 from mmprep.serving.processor import save_processor
 from mmprep.verify.reference import Comparison
+from tests.integrations.expected import plain_loss
 from tests.support import real_checkpoints, reference
 from tests.support.building import run
 from tests.support.media import chirp, plain_sound, scene, write_sound, write_video
 from tests.support.omni_checkpoints import OMNI, make_omni
 from tests.support.rows import chat, reasons
-from tests.trainers.expected import plain_loss
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:__array__ implementation")]
 

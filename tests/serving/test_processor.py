@@ -16,10 +16,10 @@ from PIL import Image
 from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
+from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import Reader
 from mmprep.errors import UsageError
 from mmprep.serving.processor import save_processor
-from mmprep.store.folders import open_folder
-from mmprep.store.reader import Reader
 from tests.support.building import run, run_json
 from tests.support.checkpoints import QWEN, TEMPLATES, WHISPER
 from tests.support.media import chirp, plain_decode, scene, write_sound, write_video

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.integrations.environments import ROOT, run_in, vllm_environment
 from tests.serving.test_processor import codes, save
 from tests.support.media import scene, write_video
 from tests.support.rows import image_row, video_row
-from tests.trainers.environments import ROOT, run_in, vllm_environment
 
 pytestmark = pytest.mark.slow
-SCRIPT = ROOT / "tests/trainers/scripts/vllm_prompts.py"
+SCRIPT = ROOT / "tests/integrations/scripts/vllm_prompts.py"
 RECIPES = {
     "defaults": {},
     "budget": {"video__fps": 3, "video__max_frames": 14, "video__total_pixels": 900_000, "image__max_pixels": 90_000},

@@ -15,7 +15,7 @@ from mmprep.errors import BuildError, RowError
 from mmprep.io.containers.parquet import huge_pages, values
 from mmprep.media.types import Cell, PageSpan
 from mmprep.sources.reading import read_records, slices_of
-from tests.stages.test_changing_files import around
+from tests.pipeline.test_changing_files import around
 from tests.support.media import scene
 from tests.support.rows import chat
 

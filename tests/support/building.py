@@ -9,10 +9,10 @@ from pathlib import Path
 import pyarrow as pa
 
 import mmprep
-from mmprep.build.options import BuildOptions
-from mmprep.build.run import run_build
 from mmprep.common.reporter import Reporter
 from mmprep.executors.local import LocalExecutor
+from mmprep.pipeline.options import BuildOptions
+from mmprep.pipeline.run import run_build
 from tests.support.rows import write_rows
 
 COMMAND = [str(Path(sys.executable).with_name("mmprep"))]

@@ -1,4 +1,4 @@
-"""ms-swift's objects become box text. tests/trainers/test_swift_boxes.py compares that with ms-swift itself."""
+"""ms-swift's objects become box text. tests/integrations/test_swift_boxes.py compares that with ms-swift itself."""
 
 import json
 import shutil

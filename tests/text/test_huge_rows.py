@@ -8,7 +8,7 @@ import torch
 from mmprep.errors import BuildError
 from mmprep.executors.base import Job, Lost
 from mmprep.executors.supervision import run_bisecting
-from mmprep.stages import read
+from mmprep.pipeline.stages import read
 from tests.support.building import run_json
 from tests.support.evaluate import InThisProcess, evaluate
 from tests.support.rows import chat, reasons, write_rows

@@ -5,9 +5,9 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import Reader
 from mmprep.serving.processor import save_processor
-from mmprep.store.folders import open_folder
-from mmprep.store.reader import Reader
 from mmprep.verify.reference import Comparison
 from tests.support import colours
 from tests.support.checkpoints import WHISPER

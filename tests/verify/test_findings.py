@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
+from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import Reader
 from mmprep.inspect.dead_media import find_dead_media
 from mmprep.inspect.page import render_report
 from mmprep.inspect.repeated_answers import find_repeated_answers
 from mmprep.inspect.sample_view import SampleViewer, pictures
-from mmprep.store.folders import open_folder
-from mmprep.store.reader import Reader
 from tests.support.checkpoints import WHISPER
 from tests.support.media import chirp, psnr, scene, write_sound, write_video
 from tests.support.rows import chat, image_row, video_row

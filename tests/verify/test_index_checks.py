@@ -7,17 +7,17 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from mmprep.store import schemas
-from mmprep.store.folder import Folder
-from mmprep.store.pack_shards import write_pack_shard
-from mmprep.store.tables import write_index
+from mmprep.dataset import schemas
+from mmprep.dataset.folder import Folder
+from mmprep.dataset.pack_shards import write_pack_shard
+from mmprep.dataset.tables import write_index
 from mmprep.verify.index_checks import index_faults
 
 
 @pytest.fixture
 def dealt(tmp_path, monkeypatch):
     """Return the rows of 60 packs of three samples in five shards, and a function that gives their faults."""
-    monkeypatch.setattr("mmprep.store.tables.BATCH_ROWS", 7)
+    monkeypatch.setattr("mmprep.dataset.tables.BATCH_ROWS", 7)
     folder, draw, files = Folder(str(tmp_path)), np.random.default_rng(0), {}
     packs = [{"samples": own} for own in draw.permutation(180).reshape(60, 3).tolist()]
     samples = [{"length": length, "media": []} for length in draw.integers(1, 10_000, 180).tolist()]

@@ -6,9 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
+from mmprep.dataset.reader import Reader
+from mmprep.dataset.schemas import TRAINED
 from mmprep.models.batch_formats import TransformersFormat
-from mmprep.store.reader import Reader
-from mmprep.store.schemas import TRAINED
 from mmprep.verify import reference
 from mmprep.verify.reference import Comparison
 from tests.support.media import scene, write_video

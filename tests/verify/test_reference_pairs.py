@@ -3,11 +3,11 @@
 import msgspec
 import pytest
 
+from mmprep.dataset.reader import Reader
+from mmprep.dataset.schemas import TRAINED
 from mmprep.inspect import page
 from mmprep.inspect.info import describe
 from mmprep.inspect.sample_view import SampleViewer
-from mmprep.store.reader import Reader
-from mmprep.store.schemas import TRAINED
 from mmprep.tasks import preference
 from mmprep.verify import reference
 from mmprep.verify.reference import Comparison

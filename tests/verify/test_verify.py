@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
-from mmprep.store.folders import open_folder
-from mmprep.store.tables import write_index
-from mmprep.store.version import load_version, publish
+from mmprep.dataset.folders import open_folder
+from mmprep.dataset.tables import write_index
+from mmprep.dataset.version import load_version, publish
 from mmprep.verify.files import verify
 from mmprep.verify.reference import Comparison
 from tests.support.building import run

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from mmprep.dataset.schemas import TYPE_SHIFT
 from mmprep.media.types import Kind
 from mmprep.models.base import TOKEN_TYPES
 from mmprep.models.batch_formats import Arrangement, StoredTokens, TransformersFormat
-from mmprep.store.schemas import TYPE_SHIFT
 
 
 class KindFacts(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -19,6 +19,8 @@ from mmprep.codes import Reason, SampleWarning
 from mmprep.common.hashing import key_of
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import DecodeSettings, ImageSettings, Recipe, VideoSettings
+from mmprep.dataset.codecs.processed import ProcessedItem
+from mmprep.dataset.schemas import TYPE_SHIFT
 from mmprep.errors import DatasetError, RowError, UsageError
 from mmprep.media.limits import check_sample_frames
 from mmprep.media.types import Kind, Plan, Size, View
@@ -30,8 +32,6 @@ from mmprep.models.pixels import Normalization, PixelOutput
 from mmprep.models.processor.facts import KindFacts, ProcessorFormat, TokenArgument
 from mmprep.models.processor.joining import Rule, joined
 from mmprep.models.transformers_versions import TransformersSupport, Unwanted
-from mmprep.store.codecs.processed import ProcessedItem
-from mmprep.store.schemas import TYPE_SHIFT
 
 if TYPE_CHECKING:
     from mmprep.verify.oracles.base import Reference

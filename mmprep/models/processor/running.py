@@ -14,11 +14,11 @@ import transformers
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
+from mmprep.dataset.codecs.processed import Levels
 from mmprep.errors import UsageError
 from mmprep.io.retry import is_out_of_memory
 from mmprep.media.types import Kind, Plan, video_metadata
 from mmprep.models.pixels import Normalization
-from mmprep.store.codecs.processed import Levels
 
 _SEPARATOR = "\ue0f1"  # This character, which has no meaning, stands around each placeholder.
 _PARTS: dict[Kind, tuple[str, ...]] = {

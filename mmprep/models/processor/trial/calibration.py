@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from transformers import AutoTokenizer
 
-from mmprep.build.export_script import describe
 from mmprep.config.recipe import PackSettings, Recipe
+from mmprep.dataset.schemas import TYPE_SHIFT
 from mmprep.errors import UsageError
 from mmprep.media.types import Plan, video_metadata
 from mmprep.models.base import Item
@@ -21,8 +21,8 @@ from mmprep.models.pixels import PixelOutput
 from mmprep.models.processor.family import ProcessorFamily
 from mmprep.models.processor.running import first_line, runner_for
 from mmprep.models.processor.trial.media import Sample, TrialItem
+from mmprep.pipeline.export_script import describe
 from mmprep.rows.parsed import Conversation, Turn
-from mmprep.store.schemas import TYPE_SHIFT
 from mmprep.text.chat import ChatEncoder
 from mmprep.text.encoded import Encoded
 from mmprep.text.settings import TokenizerInfo, TokenSettings

@@ -11,6 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from mmprep.common.hashing import checksum, key_of
+from mmprep.dataset.codecs.processed import ProcessedItem, Tensor
 from mmprep.errors import DatasetError, RowError
 from mmprep.media.types import Kind
 from mmprep.models.processor import items
@@ -19,7 +20,6 @@ from mmprep.models.processor.family import ProcessorFamily, dummy_bytes
 from mmprep.models.processor.joining import Join, Joined, Rule
 from mmprep.models.processor.trial.calibration import Bench, DifferenceError, require_equal
 from mmprep.models.processor.trial.media import Sample, TrialItem, TrialMedia, sampled_by_processor, trial_media
-from mmprep.store.codecs.processed import ProcessedItem, Tensor
 from mmprep.verify.oracles.control_tokens import any_of
 
 FAILURES = (DifferenceError, RowError, DatasetError)

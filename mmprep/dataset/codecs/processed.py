@@ -1,0 +1,138 @@
+"""The processed codec stores the tensors that a checkpoint's own processor made of one media item.
+
+Normalised pixels are turned back into uint8 wherever that loses nothing. Beside the tensors lies a small preview of
+the frames, or the waveform, for `show`, the report and `verify`.
+"""
+
+import math
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from mmprep.dataset.codecs.base import Codec, StoredItem
+
+_LEVEL_TOLERANCE = 2e-3  # of one of a pixel's 256 levels; float32's rounding stays far below it
+_CHUNK = 1 << 17  # So many values are converted at a time, while they are in the processor's cache.
+_PREVIEW_SIDES = {"image": 256, "video": 128}
+
+
+class Levels(Struct, frozen=True, array_like=True):
+    """A value is its level × scale + shift. The channel changes after every `run` values, and comes round again."""
+
+    scale: tuple[float, ...]
+    shift: tuple[float, ...]
+    run: int
+
+
+class Tensor(Struct, frozen=True, array_like=True):
+    dtype: str  # as the processor gave it
+    shape: tuple[int, ...]
+    data: memoryview
+    levels: Levels | None = None  # If set, `data` is uint8.
+    zeros: memoryview | None = None  # a bit for each value, set where the processor padded with 0 after normalising
+
+    @classmethod
+    def of(cls, array: np.ndarray, ways: Sequence[Levels] = ()) -> "Tensor":
+        """Return the array as uint8 in the first of these ways that gives it back, or else as it is."""
+        flat = np.ascontiguousarray(array).reshape(-1)
+        for levels in ways if array.dtype == np.float32 and array.size else ():
+            if found := _as_levels(flat, levels):
+                pixels, is_zero = found
+                zeros = None if is_zero is None else np.packbits(is_zero).data
+                return cls(array.dtype.name, array.shape, pixels.data, levels, zeros)
+        return cls(array.dtype.name, array.shape, flat.view(np.uint8).data)
+
+    def array(self) -> np.ndarray:
+        if self.levels is None:
+            return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+        self.write_to(target := np.empty(self.shape, np.float32))
+        return target
+
+    def write_to(self, target: np.ndarray) -> None:
+        """Fill an array of this shape with the processor's values."""
+        if self.levels is None or not target.flags.c_contiguous:
+            target[...] = self.array()
+            return
+        pixels, flat = np.frombuffer(self.data, np.uint8), target.reshape(-1)
+        scale, shift = _terms(self.levels)
+        for start in range(0, len(flat), len(scale)):
+            piece = flat[start : start + len(scale)]
+            piece[...] = pixels[start : start + len(scale)]
+            piece *= scale[: len(piece)]
+            piece += shift[: len(piece)]
+        if self.zeros is not None:
+            flat[np.unpackbits(np.frombuffer(self.zeros, np.uint8), count=len(flat)).view(bool)] = 0
+
+
+class ProcessedItem(Struct, frozen=True, array_like=True):
+    tensors: dict[str, Tensor]
+    preview: Tensor  # uint8 [T, H, W, 3], or int16 [samples]
+
+    def to_array(self) -> np.ndarray:
+        return np.frombuffer(msgspec.msgpack.encode(self), np.uint8)
+
+    @staticmethod
+    def from_array(stored: np.ndarray) -> "ProcessedItem":
+        """Return the item, whose tensors are views of `stored`."""
+        return _decode_item(stored.data)
+
+
+_decode_item = msgspec.msgpack.Decoder(ProcessedItem).decode
+
+
+def preview_of(data: np.ndarray, kind: str) -> np.ndarray:
+    """Return small copies of decoded frames. A waveform stays as it is."""
+    if kind not in _PREVIEW_SIDES:
+        return data
+    from PIL import Image  # A build's driver imports this module, and starts without Pillow.
+
+    factor = math.ceil(max(data.shape[1:3]) / _PREVIEW_SIDES[kind])
+    step = max(factor // 2, 1)  # Averaging every pixel of large frames would cost a tenth of a video's time.
+    pictures = (Image.fromarray(frame[::step, ::step]).reduce(-(-factor // step)) for frame in data)
+    return np.stack([np.asarray(picture) for picture in pictures])
+
+
+def _terms(levels: Levels) -> tuple[np.ndarray, np.ndarray]:
+    """Return the scale and the shift of each value of a chunk, which ends where the channels come round."""
+    rounds = max(_CHUNK // (levels.run * len(levels.scale)), 1)
+    scale, shift = (np.tile(np.repeat(np.float32(term), levels.run), rounds) for term in (levels.scale, levels.shift))  # type: ignore[arg-type]
+    return scale, shift
+
+
+def _as_levels(flat: np.ndarray, levels: Levels) -> tuple[np.ndarray, np.ndarray | None] | None:
+    """Return the values' levels, and which values are a 0 that no level gives. Return None if any other has none."""
+    scale, shift = _terms(levels)
+    pixels, is_zero = np.empty(len(flat), np.uint8), None
+    for start in range(0, len(flat), len(scale)):
+        values = flat[start : start + len(scale)]
+        exact = (values - shift[: len(values)]) / scale[: len(values)]
+        nearest = np.rint(exact).clip(0, 255)
+        is_off = ~(np.abs(exact - nearest) <= _LEVEL_TOLERANCE)
+        if is_off.any():
+            if values[is_off].any():
+                return None
+            is_zero = np.zeros(len(flat), bool) if is_zero is None else is_zero
+            is_zero[start : start + len(values)] = is_off
+        pixels[start : start + len(values)] = nearest
+    return pixels, is_zero
+
+
+class ProcessedCodec(Codec):
+    """The family has made the bytes already. No recipe chooses this codec: the plan does."""
+
+    kinds = ()
+    size_share = 1.0
+
+    def encode(self, data: np.ndarray) -> StoredItem:
+        return StoredItem(data)
+
+    def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
+        return ProcessedItem.from_array(stored.tensor).preview.array()
+
+    def decode_for_model(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
+        return stored.tensor
+
+
+PROCESSED = ProcessedCodec()

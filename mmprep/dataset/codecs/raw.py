@@ -1,0 +1,23 @@
+"""The raw codec stores an item as it is, so that the loader can map it with no copy."""
+
+import numpy as np
+
+from mmprep.dataset.codecs.base import Codec, StoredItem
+
+
+class Raw(Codec):
+    kinds = ("image", "video", "audio")
+    size_share = 1.0
+
+    def encode(self, data: np.ndarray) -> StoredItem:
+        return StoredItem(np.ascontiguousarray(data))
+
+    def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
+        is_audio = len(shape) == 1
+        return stored.tensor.view(np.int16) if is_audio else stored.tensor.reshape(shape)
+
+    def tensor_shape(self, shape: tuple[int, ...], nbytes: int) -> tuple[int, ...]:
+        return shape
+
+
+RAW = Raw()

@@ -1,0 +1,106 @@
+"""The source codec stores an image as its file, with the plan that makes pixels of it. The loader follows the plan.
+
+Another version of a library may decode or resize otherwise than the build's did. So the item also holds a hash of the
+build's pixels, which every load checks, and a few of their values, which tell how large a difference is.
+"""
+
+import io
+import warnings
+from functools import cache
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from mmprep.common.hashing import checksum
+from mmprep.dataset.codecs.base import Codec, StoredItem
+from mmprep.dataset.codecs.fidelity import MIN_DECIBELS, decibels, mean_squared_error
+from mmprep.errors import DatasetError
+from mmprep.media.types import Plan
+
+_SPOTS = 256
+_GOLDEN_RATIO = 1.618033988749895  # Its multiples spread evenly, and fall in step with no row, tile or channel.
+_OVERHEAD_BYTES = _SPOTS + 170
+
+
+class _SourceItem(Struct, frozen=True, array_like=True):
+    plan: Plan
+    pixels_checksum: str
+    spots: bytes
+    libraries: str  # those of the build
+    file: memoryview
+
+
+_decode_item = msgspec.msgpack.Decoder(_SourceItem).decode
+
+
+class Source(Codec):
+    kinds = ()  # The compact store chooses it.
+    size_share = 0.1
+    keeps_files = True
+    has_stable_bytes = False
+
+    def encode(self, data: np.ndarray) -> StoredItem:
+        """Without its file, an image stays as it is."""
+        return StoredItem(np.ascontiguousarray(data), encoding="raw")
+
+    def encode_item(self, data: np.ndarray, plan: Plan, file: bytes | None) -> StoredItem:
+        if file is None:
+            return self.encode(data)
+        data = np.ascontiguousarray(data)
+        item = _SourceItem(plan, checksum(data), _spots_of(data).tobytes(), _libraries(), memoryview(file))
+        return StoredItem(np.frombuffer(msgspec.msgpack.encode(item), np.uint8))
+
+    def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
+        from mmprep.media.image import IMAGE_FAULTS, open_image, render_image
+
+        try:
+            item = _decode_item(stored.tensor.data)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise DatasetError("A stored image is damaged. Run `mmprep verify`.") from error
+        try:
+            with open_image(io.BytesIO(item.file)) as picture:
+                data = np.ascontiguousarray(render_image(picture, item.plan))
+        except IMAGE_FAULTS as error:
+            raise _refusal(f"cannot be decoded ({error})", item) from error
+        if data.shape != shape or checksum(data) != item.pixels_checksum:
+            error_at_spots = mean_squared_error(_spots_of(data), np.frombuffer(item.spots, np.uint8))
+            if data.shape != shape or decibels(error_at_spots) < MIN_DECIBELS:
+                raise _refusal("gives other pixels than it did in the build", item)
+            _warn_of_slight_difference(item.libraries)
+        return data
+
+    def expected_bytes(self, plan: Plan, file_bytes: int | None) -> int:
+        return plan.nbytes if file_bytes is None else file_bytes + _OVERHEAD_BYTES
+
+
+def _spots_of(data: np.ndarray) -> np.ndarray:
+    shares = np.arange(1, _SPOTS + 1) * _GOLDEN_RATIO % 1
+    return data.reshape(-1)[(shares * data.size).astype(np.int64)]
+
+
+def _libraries() -> str:
+    import av
+    import PIL
+
+    return f"pillow=={PIL.__version__} av=={av.__version__}"
+
+
+def _advice(libraries: str) -> str:
+    return (
+        f"It was stored with {libraries}, and is loaded with {_libraries()}. If `mmprep verify` finds no damage, "
+        "install the build's versions, or build with --set decode.store=raw."
+    )
+
+
+def _refusal(fault: str, item: _SourceItem) -> DatasetError:
+    return DatasetError(f"An image that is stored as its file {fault}. {_advice(item.libraries)}")
+
+
+@cache  # once in a process
+def _warn_of_slight_difference(libraries: str) -> None:
+    message = f"An image that is stored as its file gives slightly other pixels than in the build. {_advice(libraries)}"
+    warnings.warn(message, stacklevel=2)
+
+
+SOURCE = Source()

@@ -1,0 +1,187 @@
+"""Writing media shards so that a killed process loses nothing that it had finished.
+
+A safetensors file starts with a header that lists its tensors, so the library needs them all in memory. Here a
+shard leaves room for its header, takes tensors one at a time, and notes each in a journal. Sealing needs only those
+two files, so any later process can finish a shard whose writer died.
+"""
+
+import fcntl
+import os
+import struct
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import xxhash
+from msgspec import Struct
+
+from mmprep.common.hashing import file_checksum, key_of
+from mmprep.dataset.folder import Folder
+from mmprep.dataset.schemas import MEDIA
+from mmprep.dataset.shards import usable_files
+from mmprep.dataset.tables import FileInfo, intact_files, table_of, write_table
+from mmprep.pipeline.work.cache import Cache
+
+SHARD_BYTES = 512 << 20
+_HEADER_BYTES_PER_TENSOR = 136
+_MAX_TENSORS = 16_384
+_SYNC_SECONDS = 30
+_DTYPES = {"uint8": "U8", "int16": "I16"}
+
+# One record for each stored item, or for each that cannot be decoded.
+RECORDS = pa.schema(
+    [
+        *(field for field in MEDIA if field.name not in ("kind", "path", "plan")),
+        *pa.schema({"shard_bytes": pa.int64(), "shard_checksum": pa.string()}),
+        *pa.schema({"reason": pa.string(), "message": pa.string()}),
+    ]
+)
+
+
+class Note(Struct, array_like=True):
+    """One line of a journal."""
+
+    key: bytes
+    tensor: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    nbytes: int
+    encoding: str
+    frame_ends: list[int]
+    backend: str
+    method: str
+
+
+def tensor_name(dtype: str, shape: tuple[int, ...], data: Any) -> str:
+    state = xxhash.xxh3_128(f"{dtype}{list(shape)}".replace(" ", "").encode())
+    state.update(data)
+    return state.hexdigest()
+
+
+def header_room(tensors: int) -> int:
+    return 128 + _HEADER_BYTES_PER_TENSOR * min(max(tensors, 1), _MAX_TENSORS)
+
+
+class MediaWriter:
+    """`tensors` is how many a shard should have room for. A shard is sealed when it is full."""
+
+    def __init__(self, folder: Folder, *, tensors: int) -> None:
+        self._folder, self._max_seconds = folder, folder.open_shard_seconds
+        self._capacity = min(max(tensors, 1), _MAX_TENSORS)
+        self._files: tuple[IO[bytes], IO[bytes]] | None = None
+        self._offsets: dict[str, int] = {}
+        self._opened = self._synced = 0.0
+
+    def add(
+        self, key: bytes, tensor: np.ndarray, *, encoding: str, frame_ends: list[int], backend: str, method: str
+    ) -> None:
+        data, journal = self._files or self._open()
+        dtype = _DTYPES[tensor.dtype.name]
+        name = tensor_name(dtype, tensor.shape, tensor.data)
+        if name not in self._offsets:
+            self._offsets[name] = data.tell()
+            data.write(tensor.data)
+            data.flush()
+        note = Note(
+            key, name, dtype, tensor.shape, self._offsets[name], tensor.nbytes, encoding, frame_ends, backend, method
+        )
+        journal.write(msgspec.json.encode(note) + b"\n")
+        journal.flush()
+        now = time.monotonic()
+        too_old = self._max_seconds is not None and now - self._opened > self._max_seconds
+        if data.tell() >= SHARD_BYTES or len(self._offsets) >= self._capacity or too_old:
+            self.seal()
+        elif now - self._synced > _SYNC_SECONDS:  # against a loss of power
+            os.fsync(data.fileno())
+            os.fsync(journal.fileno())
+            self._synced = now
+
+    def _open(self) -> tuple[IO[bytes], IO[bytes]]:
+        path = self._folder.scratch / f"{uuid.uuid4().hex}.open"
+        self._files = open(path, "wb"), open(path.with_suffix(".journal"), "wb")  # noqa: SIM115
+        fcntl.flock(self._files[0], fcntl.LOCK_EX)  # tells `recover_open_shards` that its writer lives
+        self._files[0].seek(header_room(self._capacity))
+        self._offsets, self._opened, self._synced = {}, time.monotonic(), time.monotonic()
+        return self._files
+
+    def seal(self) -> None:
+        if self._files is not None:
+            files, self._files = self._files, None
+            with files[0], files[1]:
+                _seal(self._folder, Path(files[0].name), check=False)
+
+
+def recover_open_shards(folder: Folder) -> None:
+    """Seal what writers that are no longer running left open."""
+    for path in sorted(folder.scratch.glob("*.open")):
+        with suppress(FileNotFoundError, BlockingIOError), open(path, "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _seal(folder, path, check=True)
+
+
+def _read_journal(path: Path, data: IO[bytes] | None) -> list[Note]:
+    """Return the notes, up to the first that is torn or whose tensor did not reach `data`."""
+    notes = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            note = msgspec.json.decode(line, type=Note)
+        except (msgspec.DecodeError, UnicodeError):
+            break
+        if data is not None:
+            data.seek(note.offset)
+            if tensor_name(note.dtype, note.shape, data.read(note.nbytes)) != note.tensor:
+                break
+        notes.append(note)
+    return notes
+
+
+def _seal(folder: Folder, path: Path, *, check: bool) -> None:
+    journal = path.with_suffix(".journal")
+    with open(path, "r+b") as data:
+        notes = _read_journal(journal, data if check else None)
+        if notes:
+            start, size = notes[0].offset, max(note.offset + note.nbytes for note in notes)
+            shard = key_of(start, list(dict.fromkeys(note.tensor for note in notes))).hex()
+            header: dict[str, Any] = {"__metadata__": {"shard": shard}}
+            for note in notes:
+                span = [note.offset - start, note.offset - start + note.nbytes]
+                header[note.tensor] = {"dtype": note.dtype, "shape": note.shape, "data_offsets": span}
+            text = msgspec.json.encode(header)
+            assert len(text) <= start - 8
+            data.truncate(size)
+            data.seek(0)
+            data.write(struct.pack("<Q", start - 8) + text.ljust(start - 8))
+            data.seek(0)
+            about = {"shard": f"media/{shard}.safetensors", "shard_bytes": size, "shard_checksum": file_checksum(data)}
+    if notes:
+        # Records first: those of a shard that is not in place are ignored, and sealing again gives the same files.
+        write_table(folder, "work/media/", table_of([msgspec.structs.asdict(note) | about for note in notes], RECORDS))
+        folder.adopt(path, f"media/{shard}.safetensors")
+    path.unlink(missing_ok=True)
+    journal.unlink(missing_ok=True)
+
+
+def shards_of(records: pa.Table) -> dict[str, FileInfo]:
+    """Return the shards that `records` point to."""
+    columns = records.select(["shard", "shard_bytes", "shard_checksum"])
+    numbers = columns["shard"].combine_chunks().dictionary_encode().indices.fill_null(-1)
+    firsts = np.unique(numbers, return_index=True)[1]
+    rows = columns.take(firsts).to_pylist() if len(firsts) else []
+    return {row["shard"]: FileInfo(row["shard_bytes"], row["shard_checksum"]) for row in rows if row["shard"]}
+
+
+def open_media_cache(folder: Folder, *, tidy: bool = True) -> Cache:
+    """Return the records of the permanent failures, and of the items whose shards are intact."""
+    cache = Cache(folder, "media", RECORDS, names=intact_files(folder, "work/media", tidy=tidy))
+    by_fragment = [shards_of(table) for table in cache.records]  # Each file holds one shard's records, or failures.
+    usable = usable_files(folder, {name: info for shards in by_fragment for name, info in shards.items()})
+    cache.keep_only(
+        np.repeat([shards.keys() <= usable for shards in by_fragment], np.diff(cache.records.offsets)).astype(bool)
+    )
+    return cache

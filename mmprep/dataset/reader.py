@@ -1,0 +1,175 @@
+"""Reading one version of a dataset: its tables, its tokens and its media."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache, partial
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from mmprep.dataset.codecs.base import StoredItem
+from mmprep.dataset.codecs.registry import CODECS
+from mmprep.dataset.folder import Folder
+from mmprep.dataset.remote import Download, RemoteFolder
+from mmprep.dataset.shards import HEAD_BYTES, TensorInfo, parse_header, shard_fault, size_fault
+from mmprep.dataset.tables import BATCH_ROWS
+from mmprep.dataset.version import Version, load_version
+from mmprep.errors import DatasetError
+from mmprep.io.spans import Span
+from mmprep.media.types import Plan, decode_plan
+
+MAPPED_SHARDS = 256
+_REMOTE_SHARDS = 32_768  # Each takes a kilobyte to remember, and a request to check again.
+_MEDIA_COLUMNS = ("plan", "shard", "offset", "nbytes", "encoding", "frame_ends")
+
+Fetched = Mapping[Span, bytes | memoryview]
+NOTHING_FETCHED: Fetched = MappingProxyType({})
+
+
+class TokenRange(NamedTuple):
+    shard: str
+    start: int
+    stop: int
+
+
+class IndexTable:
+    """One memory-mapped index file. Opening it reads only its footer."""
+
+    def __init__(self, data: pa.Buffer) -> None:
+        self._file = pa.ipc.open_file(data)
+        self._batch = lru_cache(4096)(self._file.get_batch)
+        self.columns: list[str] = self._file.schema.names  # An earlier release wrote fewer.
+        count = self._file.num_record_batches
+        self.rows = count and (count - 1) * BATCH_ROWS + len(self._batch(count - 1))
+
+    @cached_property
+    def table(self) -> pa.Table:
+        return self._file.read_all()
+
+    def row(self, number: int, columns: Sequence[str]) -> list[Any]:
+        batch = self._batch(number // BATCH_ROWS)
+        return [batch.column(name)[number % BATCH_ROWS].as_py() for name in columns]
+
+
+class Reader:
+    def __init__(self, folder: Folder, fingerprint: str | None = None) -> None:
+        self.folder, self.is_remote = folder, isinstance(folder, RemoteFolder)
+        self._open(load_version(folder, fingerprint))
+
+    def _open(self, version: Version) -> None:
+        self.version = version
+        self.tables = {title: self._table(name) for title, name in version.tables.items()}
+        self._shard = lru_cache(_REMOTE_SHARDS if self.is_remote else MAPPED_SHARDS)(self._checked)
+        self._tensors = lru_cache(MAPPED_SHARDS)(self._pack_header)
+
+    def check_shard_sizes(self) -> None:
+        """Raise `DatasetError` if a shard is missing or has the wrong size. This opens none of them."""
+        for name, info in self.version.files.items():
+            if name.endswith(".safetensors") and (fault := size_fault(self.folder.size(name), info)):
+                if not (self.folder.exists(self.version.name) and self._follow_compaction()):
+                    raise self._damaged(name, fault)
+                return self.check_shard_sizes()
+
+    def _follow_compaction(self) -> bool:
+        """Open this version again if its files have changed, and return whether they have.
+
+        Compaction moves items to new shards, and rewrites the version to say where. Rows keep their numbers.
+        """
+        moved = load_version(self.folder, self.version.fingerprint)
+        if moved.files == self.version.files:
+            return False
+        self._open(moved)
+        return True
+
+    def _damaged(self, name: str, fault: str) -> DatasetError:
+        return DatasetError(f"{self.folder.path(name)} {fault}. Run `mmprep pack` again to make it anew.")
+
+    def _checked(self, name: str) -> Any:
+        if name not in self.version.files:
+            raise self._damaged(name, "is named in the index, and not in dataset.json")
+        try:
+            data = self.folder.map(name)
+        except FileNotFoundError:
+            raise self._damaged(name, "is missing") from None
+        head = bytes(data[:HEAD_BYTES])
+        if fault := shard_fault(name, size=len(data), head=head, expected=self.version.files[name]):
+            raise self._damaged(name, fault)
+        return data
+
+    def _table(self, name: str) -> IndexTable:
+        try:
+            return IndexTable(self._checked(name))
+        except (pa.ArrowException, OSError) as error:
+            raise self._damaged(name, f"is damaged ({error})") from error
+
+    def _bytes(self, name: str, offset: int, size: int, fetched: Fetched = NOTHING_FETCHED) -> np.ndarray:
+        if fetched and (data := fetched.get(Span(name, offset, size))) is not None:
+            return np.frombuffer(data, np.uint8)
+        return np.frombuffer(self._shard(name)[offset : offset + size], np.uint8)
+
+    def _pack_header(self, name: str) -> dict[str, TensorInfo]:
+        try:
+            return parse_header(partial(self._bytes, name))
+        except ValueError as error:
+            raise self._damaged(name, "has a damaged header") from error
+
+    def _token_spans(self, shard: str, start: int, stop: int) -> dict[str, Span]:
+        spans = {}
+        for name, tensor in self._tensors(shard).items():
+            if name != "sample_offsets":
+                token_bytes = tensor.numpy_dtype.itemsize * math.prod(tensor.shape[1:])
+                spans[name] = Span(shard, tensor.offset + start * token_bytes, (stop - start) * token_bytes)
+        return spans
+
+    def item_spans(self, items: Sequence[int]) -> list[Span]:
+        """Return where these rows of the media table lie."""
+        return [Span(*self.tables["media"].row(number, ("shard", "offset", "nbytes"))) for number in items]
+
+    def fetch(self, tokens: Sequence[TokenRange], items: Sequence[int]) -> Fetched:
+        """Fetch together what `tokens` and `media` would fetch one by one. A local dataset needs nothing."""
+        if not isinstance(self.folder, RemoteFolder):
+            return NOTHING_FETCHED
+        download, item_spans = Download(self.folder), self.item_spans(items)
+        shards = dict.fromkeys(shard for shard, *_ in (*tokens, *item_spans))
+        checks = {name: download.pool.submit(self._shard, name) for name in shards}
+        try:
+            download.start(item_spans)
+            for each in tokens:
+                checks[each.shard].result()  # It brings the header, which says where the tokens lie.
+            download.start(span for each in tokens for span in self._token_spans(*each).values())
+            for check in checks.values():
+                check.result()
+            return download.finish()
+        except (DatasetError, FileNotFoundError):
+            return NOTHING_FETCHED  # Reading one by one then follows a compaction, or names the damage.
+        finally:
+            download.cancel()
+
+    def tokens(self, shard: str, start: int, stop: int, fetched: Fetched = NOTHING_FETCHED) -> dict[str, np.ndarray]:
+        """Return `input_ids`, `token_flags` and, where the model has them, `positions` [tokens, rows]."""
+        tensors, found = self._tensors(shard), {}
+        for name, span in self._token_spans(shard, start, stop).items():
+            data = self._bytes(*span, fetched).view(tensors[name].numpy_dtype)
+            found[name] = data.reshape(-1, *tensors[name].shape[1:])
+        return found
+
+    def media(
+        self, number: int, *, for_model: bool = False, fetched: Fetched = NOTHING_FETCHED
+    ) -> tuple[Plan, np.ndarray]:
+        """Return a row of the media table. Raw pixels are a read-only view of their shard; audio is float32.
+
+        Of an item that a processor has made, that is a preview, unless it is asked for `for_model`.
+        """
+        plan_json, shard, offset, nbytes, encoding, frame_ends = self.tables["media"].row(number, _MEDIA_COLUMNS)
+        try:
+            stored = self._bytes(shard, offset, nbytes, fetched)
+        except (DatasetError, FileNotFoundError):
+            if not self._follow_compaction():
+                raise
+            return self.media(number, for_model=for_model)
+        plan = decode_plan(plan_json)
+        decode = CODECS[encoding].decode_for_model if for_model else CODECS[encoding].decode
+        data = decode(StoredItem(stored, frame_ends), plan.shape)
+        return plan, data / np.float32(32768) if data.dtype == np.int16 else data

@@ -1,0 +1,94 @@
+"""These functions say whether a dataset fits a processor, or another dataset."""
+
+import json
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmprep.dataset.reader import Reader
+from mmprep.dataset.tables import to_numpy
+from mmprep.loader.spelling import spells_differently
+from mmprep.media.types import Kind
+from mmprep.models.base import Family
+from mmprep.models.batch_formats import TransformersFormat
+from mmprep.models.pixels import Normalization
+
+# Normalisers and pre-tokenizers differ on case, accents, digits, contractions, white space and scripts.
+_TRIAL_TEXT = "It's 12345.6 o'clock, I'LL say:\n\n\tCafe\u0301 or café?!  ﬁne_x=(1+20) 你好，世界 नमस्ते ที่นี่ 🙂\r\n  end "
+
+
+class _Essentials(NamedTuple):
+    """This is what decides a tokenizer's ids."""
+
+    vocabulary: list[Any]
+    splitting: list[Any]  # Versions of transformers write the same rules in different ways.
+
+
+def _essentials(definition: str | bytes, spare: tuple[str, ...] = ()) -> _Essentials:
+    parsed = json.loads(definition)
+    added = [(token["id"], token["content"]) for token in parsed["added_tokens"] if token["content"] not in spare]
+    vocabulary = [added, parsed["model"].get("vocab"), parsed["model"].get("merges")]
+    return _Essentials(vocabulary, [parsed["normalizer"], parsed["pre_tokenizer"]])
+
+
+def _tokenizes_alike(definition: bytes, backend: Any, spare: tuple[str, ...]) -> bool:
+    """Say whether a stored tokenizer gives the ids of `backend`. Rules that are written differently are tried out."""
+    their_definition = backend.to_str()
+    ours, theirs = _essentials(definition, spare), _essentials(their_definition, spare)
+    if ours.vocabulary != theirs.vocabulary or ours.splitting == theirs.splitting:
+        return ours == theirs
+    stored, copy = (type(backend).from_str(each) for each in (definition.decode(), their_definition))
+    copy.no_padding()
+    copy.no_truncation()
+    our_ids, their_ids = (each.encode(_TRIAL_TEXT, add_special_tokens=False).ids for each in (stored, copy))
+    return our_ids == their_ids
+
+
+def same_tokenizer(one: Reader, other: Reader) -> bool:
+    ours, theirs = one.version.model.tokenizer, other.version.model.tokenizer
+    if ours == theirs or ours is None or theirs is None:
+        return ours == theirs
+    return _essentials(one.folder.read(ours)) == _essentials(other.folder.read(theirs))
+
+
+def media_spelling_differences(reader: Reader, family: Family, processor: Any) -> list[str]:
+    """Return, for example, ["spelling of video"]: the dataset's kinds of media that the processor writes otherwise."""
+    if not isinstance(family.batch_format, TransformersFormat) or not hasattr(processor, "tokenizer"):
+        return []
+    if not family.can_try_spelling():
+        return []
+    kinds = [kind for kind in family.kinds if _holds(reader, kind)]
+    return [f"spelling of {kind}" for kind in kinds if spells_differently(family, kind, processor)]
+
+
+def _holds(reader: Reader, kind: Kind) -> bool:
+    packs = (table.table for name, table in reader.tables.items() if name.startswith("packs/"))
+    return any(to_numpy(table[f"{kind}_tokens"]).any() for table in packs)
+
+
+def processor_differences(reader: Reader, family: Family, processor: Any) -> list[str]:
+    """Return which of the processor's settings are not the dataset's. The spelling of media is not among them."""
+    model, differences = reader.version.model, []
+    if model.tokenizer is None:
+        return ["task"]
+    backend = getattr(processor, "tokenizer", processor).backend_tokenizer
+    if not _tokenizes_alike(reader.folder.read(model.tokenizer), backend, family.spare_tokens):
+        differences.append("tokenizer")
+    # A template that the recipe supplied differs on purpose, and a family's stand-in for a missing one in spelling.
+    is_checkpoints = not reader.version.recipe["prompt"]["chat_template"] and model.chat_template
+    if (
+        is_checkpoints
+        and model.chat_template != family.fallback_template
+        and model.chat_template != processor.chat_template
+    ):
+        differences.append("chat template")
+    for name, ours in family.processor_settings().items():
+        theirs = reduce(lambda holder, key: getattr(holder, key, None), name.split("."), processor)
+        if theirs is not None and not np.array_equal(ours, theirs):
+            differences.append(name.rpartition(".")[2])
+    if (images := getattr(processor, "image_processor", None)) is not None and family.normalization is not None:
+        terms = Normalization.from_settings(images.to_dict(), mean=images.image_mean, std=images.image_std)
+        if not np.allclose([terms.scale, terms.shift], [family.normalization.scale, family.normalization.shift]):
+            differences.append("image mean or deviation")
+    return differences

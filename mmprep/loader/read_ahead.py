@@ -1,0 +1,79 @@
+"""While one pack of a remote dataset is used, the next ones are fetched.
+
+Only the sampler knows the order, and a DataLoader's workers never see it. So each pack number that it yields carries
+the numbers that follow. They are only a hint: a wrong one wastes requests, and never changes a batch.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+
+from torch.utils.data import get_worker_info
+
+from mmprep.dataset.reader import Fetched
+from mmprep.errors import DatasetError
+
+_PACKS = 2  # how far each process reads ahead in a dataset
+_MAX_BYTES = 256 << 20
+FOLLOWING = 32 * _PACKS  # enough for 32 workers
+
+
+class PackNumber(int):
+    """This is a pack's number, with those that the same rank will ask for next."""
+
+    following: Sequence[int] = ()
+
+
+def with_following(pack: int, following: Iterable[int]) -> PackNumber:
+    number = PackNumber(pack)
+    number.following = tuple(following)
+    return number
+
+
+def renumbered(pack: int, start: int, stop: int) -> int:
+    """Return a mix's pack as the dataset numbers it which holds `start` to `stop`. Other datasets' packs become -1."""
+    following = pack.following if isinstance(pack, PackNumber) else ()
+    return with_following(pack - start, (each - start if start <= each < stop else -1 for each in following))
+
+
+def _next_in_this_process(pack: int) -> list[int]:
+    """A DataLoader deals packs to its workers in turn."""
+    workers = 1 if (worker := get_worker_info()) is None else worker.num_workers
+    following = pack.following[workers - 1 :: workers] if isinstance(pack, PackNumber) else ()
+    return [each for each in following if each >= 0][:_PACKS]
+
+
+class ReadAhead:
+    """This holds the packs that one process has begun to fetch before they were asked for."""
+
+    def __init__(self, fetch: Callable[[int], Fetched], stored_bytes: Callable[[int], int]) -> None:
+        self._fetch, self._stored_bytes = fetch, stored_bytes
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        self._process, self._threads = os.getpid(), ThreadPoolExecutor(_PACKS, "mmprep-read-ahead")
+        self._begun: dict[int, Future[Fetched]] = {}
+
+    def take(self, pack: int) -> Fetched:
+        """Return a pack's bytes, and begin to fetch the packs that follow it."""
+        if self._process != os.getpid():  # After a fork, no thread is left to finish what was begun.
+            self._start_anew()
+        fetched = None
+        if (begun := self._begun.pop(pack, None)) is not None:
+            with suppress(OSError, DatasetError):  # The fault may have passed since. If not, it is raised below.
+                fetched = begun.result()
+        fetched = self._fetch(pack) if fetched is None else fetched
+        self._begin(_next_in_this_process(pack))
+        return fetched
+
+    def _begin(self, packs: list[int]) -> None:
+        earlier, begun, room = dict(self._begun), {}, _MAX_BYTES
+        for pack in dict.fromkeys(packs):
+            with suppress(IndexError):  # The sampler may be another dataset's.
+                room -= self._stored_bytes(pack)
+                if room >= 0:
+                    begun[pack] = earlier.pop(pack) if pack in earlier else self._threads.submit(self._fetch, pack)
+        self._begun = begun
+        for unwanted in earlier.values():
+            unwanted.cancel()

@@ -1,0 +1,204 @@
+"""One split of one version turns stored samples into batches. The public datasets are views of it."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import NOTHING_FETCHED, Fetched, IndexTable, Reader, TokenRange
+from mmprep.dataset.tables import to_numpy
+from mmprep.io.range_cache import RangeCache
+from mmprep.loader.arrays import TensorAllocator
+from mmprep.loader.batch import Batch, moved, normalized, with_pending
+from mmprep.loader.buffers import Buffers
+from mmprep.loader.read_ahead import ReadAhead
+from mmprep.media.types import Kind
+from mmprep.models.base import TOKEN_TYPES, Arrays, Item
+from mmprep.models.batch_formats import Arrangement, StoredTokens
+from mmprep.models.pixels import PixelOutput
+from mmprep.models.registry import family_from_settings
+from mmprep.tasks.base import StoredSamples, Task
+from mmprep.tasks.registry import TASKS
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    split: str
+    augment: Callable[[np.ndarray], np.ndarray] | None
+    normalize: bool
+    dummy_media: bool
+    cache: RangeCache
+
+
+class StoredSplit:
+    def __init__(self, location: str, fingerprint: str | None, options: LoadOptions) -> None:
+        self.reader, self.options = Reader(open_folder(location, options.cache), fingerprint), options
+        self.layout = self.reader.version.layout
+        self.family = family_from_settings(self.layout.family)
+        self.task = TASKS[self.layout.task]
+        self._buffers = Buffers()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredSplit, (self.reader.folder.location, self.reader.version.fingerprint, self.options)
+
+    @property
+    def holds_pairs(self) -> bool:
+        return len(self.task.sequence_names) == 2
+
+    @property
+    def is_ordered(self) -> bool:
+        """Say whether the packs are a curriculum, to be trained on in their order."""
+        return self.reader.version.recipe["pack"]["order"] == "manifest"
+
+    def table(self, noun: Literal["sample", "pack"]) -> IndexTable:
+        return self.reader.tables[f"{noun}s/{self.options.split}"]
+
+    def row(self, noun: Literal["sample", "pack"], number: int, *columns: str) -> list[Any]:
+        table = self.table(noun)
+        if not -table.rows <= (number := operator.index(number)) < table.rows:
+            raise IndexError(f"there is no {noun} {number:,}: this split has {table.rows:,}")
+        return table.row(number % table.rows, columns)
+
+    def details(self, sample: int) -> Any:
+        """Return a sample's details, of its task's `details_type`."""
+        return self.task.details_type.from_json(self.row("sample", sample, "details")[0])
+
+    def _contents(self, samples: Sequence[int]) -> tuple[TokenRange, np.ndarray, list[list[int]]]:
+        """Return where the tokens lie of samples that follow one another in one pack, their lengths and their items."""
+        rows = [self.row("sample", sample, "token_start", "length", "media") for sample in samples]
+        shard = self.row("pack", self.row("sample", samples[0], "pack")[0], "shard")[0]
+        lengths = np.array([length for _, length, _ in rows], np.int64)
+        start = rows[0][0]
+        return TokenRange(shard, start, start + int(lengths.sum())), lengths, [numbers for *_, numbers in rows]
+
+    def fetch(self, runs: Sequence[Sequence[int]]) -> Fetched:
+        """Fetch at once, from object storage, what `read` needs for each of these runs of samples."""
+        if not self.reader.is_remote:
+            return NOTHING_FETCHED
+        contents = list(map(self._contents, runs))
+        items = [number for *_, media in contents for numbers in media for number in numbers]
+        return self.reader.fetch([tokens for tokens, *_ in contents], items)
+
+    def fetch_pack(self, pack: int) -> Fetched:
+        """Fetch what `read` needs for a pack, and read ahead if its number comes from a sampler."""
+        if not self.reader.is_remote:
+            return NOTHING_FETCHED
+        return self._read_ahead.take(pack if isinstance(pack, int) else operator.index(pack))
+
+    @cached_property
+    def _read_ahead(self) -> ReadAhead:
+        def stored_bytes(pack: int) -> int:
+            media = self._contents(self.row("pack", pack, "samples")[0])[2]
+            return sum(span.size for numbers in media for span in self.reader.item_spans(numbers))
+
+        return ReadAhead(lambda pack: self.fetch(self.row("pack", pack, "samples")), stored_bytes)
+
+    def read(self, samples: Sequence[int], fetched: Fetched | None = None) -> tuple[StoredTokens, list[list[Item]]]:
+        """Return the tokens and the media of samples that follow one another in one pack."""
+        fetched = self.fetch([samples]) if fetched is None else fetched
+        token_range, lengths, items = self._contents(samples)
+        tokens = self.reader.tokens(*token_range, fetched)
+        if self.family.batch_format.shifts_labels:
+            tokens["last_tokens"] = np.array([self.details(sample).last_token for sample in samples])
+        media = [[self._item(number, fetched) for number in numbers] for numbers in items]
+        return StoredTokens(lengths, **tokens), media
+
+    def tokens(self, sample: int) -> StoredTokens:
+        """Return a sample's tokens, without reading its media."""
+        token_range, lengths, _ = self._contents([sample])
+        return StoredTokens(lengths, **self.reader.tokens(*token_range, self.reader.fetch([token_range], [])))
+
+    def media(self, sample: int) -> list[Item]:
+        """Return a sample's media as it is shown to a user."""
+        numbers = self.row("sample", sample, "media")[0]
+        fetched = self.reader.fetch([], numbers)
+        return [self.reader.media(number, fetched=fetched) for number in numbers]
+
+    def _item(self, number: int, fetched: Fetched) -> Item:
+        plan, data = item = self.reader.media(number, for_model=True, fetched=fetched)
+        if plan.kind != "audio" or self.options.augment is None:
+            return item
+        if plan.processed is not None:
+            raise ValueError(f"augment changes waveforms, and {self.family.title} stores finished features; remove it")
+        changed = np.asarray(self.options.augment(data), np.float32)
+        if changed.shape != data.shape:
+            raise ValueError(
+                f"augment turned a waveform of shape {data.shape} into {changed.shape}; it must keep the length"
+            )
+        return plan, changed
+
+    def padded_length(self, pad_to: int | str | None) -> int | None:
+        """Return the number of tokens that a user's `pad_to` stands for."""
+        if pad_to == "seq_len":
+            return self.layout.seq_len
+        if pad_to is not None and not (isinstance(pad_to, int) and pad_to > 0):
+            raise ValueError(f'pad_to is {pad_to!r}; it must be a number of tokens, or "seq_len"')
+        return pad_to
+
+    def arrangement(self, kind: Any, *, pad_to: int | None = None, for_generation: bool = False) -> Arrangement:
+        layout = self.layout
+        return Arrangement(
+            kind=kind,
+            pad_token_id=layout.pad_token_id,
+            align=layout.align,
+            pad_to=pad_to,
+            for_generation=for_generation,
+        )
+
+    def batch(
+        self, samples: Sequence[int], tokens: StoredTokens, media: list[list[Item]], arrangement: Arrangement
+    ) -> Batch:
+        """Have the task lay out what `read` returned for these samples."""
+        if arrangement.kind != "alone":
+            self.family.transformers_support.require_batches(self.family.title)
+        stored = StoredSamples(tokens, media, lambda: [self.details(sample) for sample in samples])
+        return self._collated(self.task.collate, stored, arrangement)
+
+    def sequences(self, sample: int) -> list[Batch]:
+        """Return each of a sample's sequences alone, as the model's processor would give it."""
+        stored = StoredSamples(*self.read([sample]), lambda: [self.details(sample)])
+        collate = partial(Task.collate, self.task)  # It takes each for a sample of one sequence.
+        return [self._collated(collate, each, self.arrangement("alone")) for each in self.task.split(stored)]
+
+    def _collated(self, collate: Callable[..., Arrays], stored: StoredSamples, arrangement: Arrangement) -> Batch:
+        allocator = TensorAllocator(self._buffers)
+        output = PixelOutput(arrangement.kind == "alone" or self.options.normalize, allocator.allocate)
+        arguments = allocator.as_tensors(collate(stored, self.family, arrangement, output))
+        for key in self.family.transformers_support.unwanted_keys():
+            arguments.pop(key, None)
+        raw_keys = () if output.normalize else arguments.keys() & self.family.pixel_keys
+        return with_pending(arguments, {key: self.family.normalization_of(key) for key in raw_keys})
+
+    def pack_column(self, name: str) -> np.ndarray:
+        return to_numpy(self.table("pack").table[name])
+
+    @cached_property
+    def _encoders(self) -> list[Kind]:
+        return list(
+            dict.fromkeys(
+                self.family.encoder_of(kind) for kind in TOKEN_TYPES if self.pack_column(f"{kind}_tokens").any()
+            )
+        )
+
+    def with_dummies(self, tokens: StoredTokens, media: list[list[Item]]) -> tuple[StoredTokens, list[list[Item]]]:
+        """Add a small untrained sample for each encoder that the dataset uses and these samples do not."""
+        used = {self.family.encoder_of(plan.kind) for items in media for plan, _ in items}
+        for kind in self._encoders:
+            if kind not in used:
+                dummy, item = self.family.dummy_sample(kind)
+                tokens, media = StoredTokens.joined([tokens, dummy]), [*media, [item]]
+        return tokens, media
+
+    def to_device(
+        self, batch: Mapping[str, Any], device: torch.device | str | int, dtype: torch.dtype, *, non_blocking: bool
+    ) -> Batch:
+        result = Batch(moved(dict(batch), device, non_blocking=non_blocking and str(device) != "cpu"))
+        result._generation_keys = getattr(batch, "_generation_keys", None)
+        for key in result.keys() & self.family.pixel_keys:
+            result[key] = normalized(result[key], self.family.normalization_of(key)).to(dtype)
+        return result

@@ -1,0 +1,274 @@
+"""One build runs from the first stage to the one that was asked for."""
+
+import tempfile
+import time
+import uuid
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import cache
+
+from mmprep.common.hashing import checksum, key_of
+from mmprep.common.reporter import Reporter
+from mmprep.config.loading import as_table
+from mmprep.dataset.codecs.registry import CODECS
+from mmprep.dataset.folder import REJECTS_FILE, Folder
+from mmprep.dataset.folders import open_folder
+from mmprep.dataset.gc import collect, prune_work
+from mmprep.dataset.media_writer import recover_open_shards
+from mmprep.dataset.version import Version
+from mmprep.dataset.warnings import warning_examples
+from mmprep.errors import Terminated, TooManyRejects, UsageError
+from mmprep.executors.base import Executor
+from mmprep.io.locations import storable
+from mmprep.pipeline import estimate, guards, history
+from mmprep.pipeline.deciding import deciding_settings
+from mmprep.pipeline.options import BuildOptions
+from mmprep.pipeline.settings import Settings, resolve_settings
+from mmprep.pipeline.stages.bucket import bucket
+from mmprep.pipeline.stages.decode import decode
+from mmprep.pipeline.stages.pack import pack
+from mmprep.pipeline.stages.plan import plan
+from mmprep.pipeline.stages.probe import media_search, probe
+from mmprep.pipeline.stages.publish import count_samples, publish_packs
+from mmprep.pipeline.stages.read import read
+from mmprep.pipeline.stages.tokenize import tokenize
+from mmprep.pipeline.summary import Summary, count_rejects, list_rejects, size_advice
+from mmprep.pipeline.tokenizer_export import tokenizer_export
+from mmprep.pipeline.work.context import ALGORITHMS, Context
+from mmprep.pipeline.work.excluding import exclude, keep_shares
+from mmprep.pipeline.work.files import Files
+from mmprep.pipeline.work.items import Items, source_bytes
+from mmprep.pipeline.work.ledger import Ledger
+from mmprep.pipeline.work.rows import Rows
+from mmprep.pipeline.work.samples import Samples
+from mmprep.pipeline.work.source_counts import count_by_source, count_left_out
+from mmprep.pipeline.work.tokens import Tokens
+from mmprep.pipeline.work.unused import assumptions, unused_fields
+from mmprep.pipeline.work.version_writer import Results
+from mmprep.text.settings import TokenSettings
+
+
+def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> Summary:
+    """Build, and stop `executor`. Where there are too many rejects, the summary has an `error`."""
+    started = time.monotonic()
+    folder = open_folder(options.out)
+    last = history.load_last(folder)
+    settings = resolve_settings(options, guards.published_version(folder), last, executor, reporter)
+    with ExitStack() as stack:
+        if options.dry_run:
+            try:
+                folder.refuse_if_foreign()
+            except UsageError as error:
+                guards.stop_or_warn(error, options, reporter)
+            folder = Folder(stack.enter_context(tempfile.TemporaryDirectory(prefix="mmprep-dry-run-")))
+        stack.enter_context(folder.locked())
+        try:
+            _check_shared(folder, executor)
+            recover_open_shards(folder)
+            folder.clear_scratch()
+            context = Context(
+                folder, settings.recipe, settings.task, settings.family, executor, reporter, options.allow_http
+            )
+            summary = _Run(context, options, settings, last).through_stages()
+            executor.on_every_node(folder.clear_scratch)
+            folder.clear_scratch()
+            if summary.published and options.gc_keep_days is not None:
+                summary.gc = collect(folder, keep_days=options.gc_keep_days, dry_run=False)
+        except Terminated:
+            executor.close()
+            recover_open_shards(folder)
+            raise
+        finally:
+            executor.close()  # No worker may write once the lock is given up.
+    summary.seconds = round(time.monotonic() - started, 3)
+    return summary
+
+
+def _check_shared(folder: Folder, executor: Executor) -> None:
+    """Make sure that every node of a cluster sees a file that the driver writes, and can lock files."""
+    if not executor.is_distributed:
+        return
+    name = f"work/tmp/{uuid.uuid4().hex}.tmp"
+    folder.write(name, b"")
+    try:
+        blind = [node for node, sees in executor.on_every_node(folder.exists, name).items() if not sees]
+    finally:
+        folder.delete(name)
+    if blind:
+        raise UsageError(
+            f"The node {blind[0]} does not see {folder.location}. Give --out a folder that all nodes share, "
+            "or one in object storage that all have credentials for."
+        )
+    for node, fault in executor.on_every_node(folder.lock_fault).items():
+        if fault:
+            raise UsageError(f"On the node {node}, {fault}")
+
+
+class _Run:
+    """This calls the stages in turn, checks the rejects between them, and fills in the summary."""
+
+    def __init__(self, context: Context, options: BuildOptions, settings: Settings, last: history.LastBuild) -> None:
+        self._context, self._options, self._settings, self._last = context, options, settings, last
+        self._previous = guards.published_version(context.folder)
+        self._known = guards.KnownRows.of(context, self._previous)
+        self._summary = Summary(
+            stage=options.until, out=options.out, model=context.recipe.model, dry_run=options.dry_run
+        )
+        self._hashes = {  # of what the next build compares with its own, to say what changed
+            "the chat template": checksum(settings.chat_template.encode()),
+            "the model's preprocessing settings": key_of(settings.family.stored_settings()).hex(),
+            "the transform": key_of(settings.transform).hex(),
+        }
+
+    def through_stages(self) -> Summary:
+        context, options = self._context, self._options
+        divides = context.task.divides_by_tokens
+        checkpoint = None if options.until == "decode" and not divides else self._settings.checkpoint
+        named = [files.path for files in self._settings.sources]
+        named += [root for source in context.recipe.sources for root in source.media_roots]
+        search = media_search(context, options.media_roots, [*named, options.out])
+        with tokenizer_export(context, checkpoint) as wait_for_tokenizer:
+
+            @cache
+            def token_settings() -> TokenSettings:
+                template = self._settings.chat_template
+                return TokenSettings.of(context.recipe, context.family, wait_for_tokenizer(), template)
+
+            rows = self._read()
+            self._check_contents(rows)
+            with probe(context, rows, search) as files:
+                rows = keep_shares(context, rows, files)
+                of_tokens, template = token_settings() if divides else None, self._settings.chat_template
+                ledger = Ledger(plan(context, rows, files, of_tokens, chat_template=template))
+                self._hashes |= {"the manifest": rows.content_hash, "the set of media files": files.content_hash}
+                try:
+                    self._check_rejects(ledger)  # before hours of decoding
+                    items = None if options.dry_run else self._decode(files, ledger)
+                    if options.until != "decode":
+                        self._from_tokenize(files, ledger, items, token_settings())
+                except TooManyRejects as refusal:
+                    self._summary.error = f"{refusal} Nothing was published."
+        return self._finish(ledger)
+
+    def _read(self) -> Rows:
+        rows = read(self._context, self._settings.sources, limit=self._options.limit)
+        exclusions = self._settings.exclusions
+        if exclusions is None:
+            return rows
+        rows, matches = exclude(self._context, rows, exclusions)
+        self._hashes["the list of rows.exclude"] = key_of(sorted(exclusions.line_of_entry)).hex()
+        self._summary.exclude_unmatched, self._summary.exclude_several = matches.unmatched, matches.several
+        return rows
+
+    def _check_contents(self, rows: Rows) -> None:
+        task = self._context.task
+        encoded = (each for fragment in rows.table for each in fragment["parsed"].drop_null().to_pylist())
+        try:
+            task.check_contents((task.decode_parsed(each).content for each in encoded), self._context.recipe)
+        except UsageError as error:
+            guards.stop_or_warn(error, self._options, self._context.reporter)
+
+    def _check_rejects(self, ledger: Ledger, *, is_last_check: bool = False) -> None:
+        if self._options.dry_run and ledger.is_accepted.any() and not is_last_check:
+            return  # A dry run goes on, which costs little, since its figures help with the fix.
+        guards.check_rejects(ledger, self._known, self._options.max_rejects)
+
+    def _decode(self, files: Files, ledger: Ledger) -> Items:
+        reuse = None if self._options.reuse is None else open_folder(self._options.reuse)
+        items = decode(self._context, files, ledger, reuse=reuse)
+        self._summary.bytes = items.stored_bytes
+        self._advise_on_size(files, ledger, self._summary.bytes)
+        self._check_rejects(ledger)
+        return items
+
+    def _from_tokenize(self, files: Files, ledger: Ledger, items: Items | None, token_settings: TokenSettings) -> None:
+        """Run the stages from tokenize on. A dry run has no `items`, and estimates in place of publishing."""
+        context, settings, until = self._context, self._settings, self._options.until
+        tokens = self._tokenize(ledger, token_settings)
+        if until == "tokenize":
+            return
+        samples = self._bucket(files, ledger, tokens)
+        if items is None:
+            self._estimate(files, ledger, tokens, samples)
+        elif until == "pack":
+            excluded = self._known.excluded_samples(ledger)
+            guards.refuse_loss(self._options, self._previous, len(samples), count_left_out(ledger), excluded)
+            results = Results(ledger, items, tokens, samples)
+            is_limited = self._options.limit is not None
+            version = publish_packs(context, settings, token_settings, results, self._previous, is_limited=is_limited)
+            self._note_published(version)
+            prune_work(context.folder, context.used_files)
+
+    def _tokenize(self, ledger: Ledger, token_settings: TokenSettings) -> Tokens:
+        self._hashes["the tokenizer"] = key_of(token_settings.tokenizer).hex()
+        tokens = tokenize(self._context, ledger, token_settings)
+        lengths = tokens.column("length", ledger.accepted())
+        self._summary.tokens = int(lengths.sum())
+        if self._options.dry_run and len(lengths) and self._context.task.needs_model:
+            self._summary.fits = estimate.fit_shares(lengths, self._context.recipe.pack.seq_len)
+        self._check_rejects(ledger)
+        return tokens
+
+    def _bucket(self, files: Files, ledger: Ledger, tokens: Tokens) -> Samples:
+        samples, summary = bucket(self._context, files, ledger, tokens), self._summary
+        self._check_rejects(ledger)
+        assert samples is not None  # The check has raised if no sample is left.
+        summary.tokens, summary.padding = int(samples.lengths.sum()), samples.padding
+        summary.sources = count_by_source(ledger, samples)
+        vars(summary).update(samples.duplicates.as_counts())
+        summary.histogram, summary.histogram_unit = samples.histogram, self._context.recipe.bucket.by or "tokens"
+        return samples
+
+    def _estimate(self, files: Files, ledger: Ledger, tokens: Tokens, samples: Samples) -> None:
+        packs, summary = pack(self._context, ledger.plans, samples), self._summary
+        counts = count_samples(ledger, tokens, samples, packs)
+        summary.packs, summary.fill, summary.splits = counts["packs"], counts["fill"], counts["splits"]
+        summary.warnings, summary.warning_examples = estimate.warnings(ledger, tokens, samples)
+        sizes = estimate.sizes(self._context, files, ledger.plans, tokens, samples)
+        summary.bytes_by_store = {store: sizes.other_bytes + media for store, media in sizes.media_bytes.items()}
+        summary.bytes = summary.bytes_by_store[self._context.recipe.decode.store]
+        self._advise_on_size(files, ledger, summary.bytes - sizes.other_bytes)
+        self._check_rejects(ledger, is_last_check=True)
+
+    def _advise_on_size(self, files: Files, ledger: Ledger, media_bytes: int) -> None:
+        if not CODECS[self._context.recipe.decode.store].keeps_files and estimate.has_choice_of_store(ledger.plans):
+            self._summary.size_advice = size_advice(media_bytes=media_bytes, source_bytes=source_bytes(files))
+
+    def _note_published(self, version: Version) -> None:
+        summary, counts = self._summary, version.counts
+        summary.published, summary.fingerprint, summary.bytes = True, version.fingerprint, version.size
+        summary.packs, summary.fill = counts["packs"], counts["fill"]
+        summary.splits, summary.warnings = counts["splits"], counts["warnings"]
+        summary.warning_examples = warning_examples(self._context.folder, version)
+
+    def _finish(self, ledger: Ledger) -> Summary:
+        folder, summary = self._context.folder, replace(self._summary, **asdict(self._context.done))
+        summary.rows, summary.samples = ledger.rows.manifest_rows, len(ledger.accepted())
+        summary.rejected, summary.new_rejects = len(ledger.rejected()), self._known.new_rejects(ledger)
+        summary.rejects, summary.examples = count_rejects(ledger.rejects())
+        summary.settings = deciding_settings(ledger.rejects(), self._settings.given, has_samples=summary.samples > 0)
+        summary.left_out, summary.sources = count_left_out(ledger), summary.sources or count_by_source(ledger, None)
+        summary.unused_fields = unused_fields(ledger.rows)
+        summary.assumed = assumptions(ledger.rows)
+        if summary.dry_run:
+            return summary
+        if summary.rejected and not summary.published:
+            summary.rejects_file = list_rejects(folder, ledger.rejects())
+        else:
+            folder.delete(REJECTS_FILE)
+        now = history.LastBuild(
+            location=storable(folder.location),
+            recipe_as_given=as_table(self._settings.given),
+            checkpoint_folders=self._settings.checkpoint_folders,
+            commits=self._settings.commits,
+            trials=self._settings.trials,
+            sources={files.source.name: files.record() for files in self._settings.sources},
+            transform=self._settings.transform.name if self._settings.transform else None,
+            recipe=as_table(self._context.recipe),
+            algorithms=ALGORITHMS,
+            hashes=self._last.hashes | self._hashes,
+        )
+        summary.changes = history.changes(self._last, now)
+        if now != self._last:
+            history.save_last(folder, now)
+        return summary

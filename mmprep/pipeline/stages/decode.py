@@ -1,0 +1,224 @@
+"""The decode stage takes `Plans`, and makes `Items`: it stores each distinct request that is not stored yet."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mmprep.codes import Reason
+from mmprep.common.units import size_text
+from mmprep.dataset.codecs.registry import CODECS
+from mmprep.dataset.folder import Folder
+from mmprep.dataset.media_writer import SHARD_BYTES, open_media_cache, recover_open_shards
+from mmprep.dataset.reuse import RawItems, media_cache_with
+from mmprep.dataset.tables import KEY_DTYPE, distinct, offsets_of, ranges, windows
+from mmprep.errors import BuildError, RowError
+from mmprep.io.retry import PERMANENT_REASONS
+from mmprep.media.types import MediaFile, VideoProbe, decode_probe
+from mmprep.packing.order import inverse
+from mmprep.pipeline.stages.decode_pass import Failures, Outcome, Pass, Shared, finish, run_passes
+from mmprep.pipeline.work.cache import Cache
+from mmprep.pipeline.work.context import Context
+from mmprep.pipeline.work.files import Files
+from mmprep.pipeline.work.items import Items, expected_media_bytes, raw_keys
+from mmprep.pipeline.work.ledger import Ledger
+from mmprep.pipeline.work.plans import Plans
+from mmprep.pipeline.work.supervised import run_on_files
+
+_WINDOW = 20_000
+_ROUNDS = 4  # A lost machine takes its open shards with it, and their items are then decoded again.
+_SORTED_FROM_SECONDS = 0.1  # Cheaper files stay in manifest order, which is kinder to a disk.
+
+
+def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | None) -> Items:
+    """Store the media, and reject the entries whose media cannot be decoded. `reuse` is a dataset to take from."""
+    plans = ledger.plans
+    request_keys = plans.requests.column("key")
+    request_of_item, item_of_request = distinct(request_keys)
+    keys = request_keys[request_of_item]
+    file_of_item = files.file_of_mention[plans.first_mentions_of(request_of_item)]
+
+    cache = media_cache_with(context.folder, keys, reuse)
+    record_of_item = cache.find(keys)
+    reused = int(_is_stored(cache, record_of_item).sum())
+    is_missing = record_of_item < 0
+    raw_items = _raw_items(context, files, plans, request_of_item[is_missing], reuse)
+    if is_missing.any():
+        _check_pyav(files, file_of_item[is_missing][~raw_items.has(request_of_item[is_missing])])
+        sizes = _expected_bytes(context, files, plans, request_of_item)
+        _check_space(context, total=int(sizes.sum()), needed=int(sizes[is_missing].sum()))
+
+    failures: Failures = {}
+    converted = 0
+    for _ in range(_ROUNDS):
+        if not is_missing.any():
+            break
+        outcome = _decode_requests(context, files, plans, request_of_item[is_missing], cache, raw_items)
+        failures, converted = failures | outcome.failures, converted + outcome.converted
+        if len(copies := _requests_for_copies(files, plans, failures)):
+            _decode_requests(context, files, plans, copies, cache, raw_items)
+        cache = open_media_cache(context.folder)
+        record_of_item = cache.find(keys)
+        is_missing = (record_of_item < 0) & ~np.isin(keys, np.array(list(failures), KEY_DTYPE))
+    if is_missing.any():
+        location = context.folder.location
+        raise BuildError(f"Decoded media keeps vanishing from {location}. Check the disk and the workers.")
+
+    is_stored = _is_stored(cache, record_of_item)
+    reused = min(reused + converted, int(is_stored.sum()))  # An item that was lost may have been converted twice.
+    context.done.media_reused += reused
+    context.done.media_decoded += int(is_stored.sum()) - reused
+    items = Items(item_of_request, record_of_item, cache.records)
+    _reject_entries(ledger, items, np.flatnonzero(~is_stored[item_of_request]), failures)
+    return items
+
+
+def _raw_items(context: Context, files: Files, plans: Plans, requests: np.ndarray, reuse: Folder | None) -> RawItems:
+    """Find those of the requests that this dataset or `reuse` holds raw, if another store is asked for."""
+    folders = [context.folder] if reuse is None else [context.folder, reuse]
+    if context.recipe.decode.store == "raw" or not len(requests) or not any(each.entries("media") for each in folders):
+        return RawItems([], requests[:0], np.empty(0, KEY_DTYPE))
+    return RawItems(folders, requests, raw_keys(files, plans, requests))
+
+
+def _requests_for_copies(files: Files, plans: Plans, failures: Failures) -> np.ndarray:
+    """For each item whose file has changed, return a request that names another file with its content, if any does."""
+    changed = [key for key, error in failures.items() if error.reason == Reason.MEDIA_CHANGED]
+    if not changed:
+        return np.empty(0, np.int64)
+    keys = plans.requests.column("key")
+    requests = np.flatnonzero(np.isin(keys, np.array(changed, KEY_DTYPE)))
+    file_of_request = files.file_of_mention[plans.first_mentions_of(requests)]
+    first_requests, item_of_request = distinct(keys[requests])
+    copies = requests[file_of_request != file_of_request[first_requests][item_of_request]]
+    return copies[distinct(keys[copies])[0]]
+
+
+def _is_stored(cache: Cache, records: np.ndarray) -> np.ndarray:
+    """Say of each record, which may be -1 for none, whether it is that of a stored item and not of a failure."""
+    is_stored = records >= 0
+    is_stored[is_stored] = ~cache.records.is_set("reason")[records[is_stored]]
+    return is_stored
+
+
+def _check_pyav(files: Files, wanted_files: np.ndarray) -> None:
+    """Refuse before anything is decoded, if one of these files is a video that the installed PyAV is too old for."""
+    from mmprep.media.pyav_version import SCALES_EXACTLY, require_pyav_for_video  # A rerun needs no PyAV.
+
+    if SCALES_EXACTLY:
+        return
+    numbers = np.unique(wanted_files)
+    for window in windows(len(numbers), _WINDOW):
+        probes = map(decode_probe, files.table.take(numbers[window], ["probe"])["probe"].to_pylist())
+        if any(isinstance(probe, VideoProbe) and probe.backend == "pyav" for probe in probes):
+            require_pyav_for_video()
+
+
+def _expected_bytes(context: Context, files: Files, plans: Plans, requests: np.ndarray) -> np.ndarray:
+    """Return each request's expected size. Its plan has stated that, unless it depends on the size of its file."""
+    store = context.recipe.decode.store
+    if CODECS[store].keeps_files:
+        return expected_media_bytes(files, plans, requests, store)
+    return plans.requests.column("nbytes")[requests]
+
+
+def _check_space(context: Context, *, total: int, needed: int) -> None:
+    free = context.folder.free_bytes()
+    room = "" if free is None else f"; {size_text(free)} is free"
+    context.reporter.note(f"Expected size of the media: {size_text(total)}, {size_text(needed)} of it new{room}.")
+    if free is not None and needed > free:
+        raise BuildError(
+            f"The media needs {size_text(needed)}, and {context.folder.location} has {size_text(free)} free. "
+            "Free some space (`mmprep gc`), ask for fewer pixels or frames, or --set decode.store=compact."
+        )
+
+
+def _decode_requests(
+    context: Context, files: Files, plans: Plans, requests: np.ndarray, cache: Cache, raw_items: RawItems
+) -> Outcome:
+    """Have the workers store these requests. Permanent failures go into `cache`, and the others are returned."""
+    pass_count, passes = _passes(files, plans, requests, raw_items)
+    mean_bytes = _expected_bytes(context, files, plans, requests).mean()
+    shared = Shared(
+        context.folder,
+        context.recipe.decode,
+        context.family,
+        tensors_per_shard=min(len(requests), 16 + int(4 * SHARD_BYTES / max(mean_bytes, 1))),
+        threads=min(max(1, context.executor.workers // pass_count), 16),  # With few files, each gets several cores.
+    )
+    context.executor.require([run_passes.__module__, "mmprep.media.decode"])
+    total = Outcome()
+    with context.reporter.progress("Decoding", len(requests), "media") as advance:
+        for done, result in run_on_files(context, run_passes, shared, passes, lambda each: each.cost_seconds):
+            outcome = Outcome(dict.fromkeys(done.keys, result)) if isinstance(result, RowError) else result
+            total.converted += outcome.converted
+            for key, error in outcome.failures.items():
+                if error.reason in PERMANENT_REASONS:
+                    cache.add({"key": key, "reason": error.reason, "message": error.message})
+                else:
+                    total.failures[key] = error
+            advance(len(done.keys))
+        context.executor.on_every_worker(finish)
+        recover_open_shards(context.folder)
+        cache.flush()
+    return total
+
+
+def _passes(files: Files, plans: Plans, requests: np.ndarray, raw_items: RawItems) -> tuple[int, Iterator[Pass]]:
+    """Group the requests by file. Return the number of passes, and the passes, costliest first."""
+    first_mentions = plans.first_mentions_of(requests)
+    file_counts = plans.requests.column("mention_count")[requests]
+    # A list of frame files is a pass of its own, even if its first frame is also an image. So it gets a negative label.
+    labels = np.where(file_counts > 1, -1 - np.arange(len(requests)), files.file_of_mention[first_mentions])
+    first_requests, pass_of_request = distinct(labels)
+
+    # A pass's turn is its place in the running order. The requests are sorted by their pass's turn.
+    costs = np.bincount(pass_of_request, plans.requests.column("cost_seconds")[requests])
+    # A manifest's members keep their order too, since going back in it means reading a row group again.
+    is_member = files.table.is_set("container")[files.file_of_mention[first_mentions[first_requests]]]
+    running_order = np.argsort(np.where((costs < _SORTED_FROM_SECONDS) | is_member, 0, -costs), kind="stable")
+    turn_of_request = inverse(running_order)[pass_of_request]
+    costs = costs[running_order]
+    by_pass = np.argsort(turn_of_request, kind="stable")
+    offsets = offsets_of(np.bincount(turn_of_request))
+
+    def passes() -> Iterator[Pass]:
+        for window in windows(len(costs), _WINDOW):
+            bounds = offsets[window.start : window.stop + 1]
+            in_window = requests[by_pass[bounds[0] : bounds[-1]]]
+            wanted, raw = plans.requests.take(in_window, ["key", "plan"]).to_pydict(), raw_items.of(in_window)
+            leaders = by_pass[bounds[:-1]]  # A pass's first request names its files.
+            mentions = ranges(first_mentions[leaders], file_counts[leaders])
+            found = files.table.take(files.file_of_mention[mentions], ["file", "probe"]).to_pydict()
+            file_bounds, request_bounds = offsets_of(file_counts[leaders]).tolist(), (bounds - bounds[0]).tolist()
+            for number, cost in enumerate(costs[window].tolist()):
+                first_file, own_requests = file_bounds[number], slice(*request_bounds[number : number + 2])
+                yield Pass(
+                    files=list(map(MediaFile.decoded, found["file"][first_file : file_bounds[number + 1]])),
+                    probe=found["probe"][first_file],
+                    keys=wanted["key"][own_requests],
+                    plans=wanted["plan"][own_requests],
+                    cost_seconds=cost,
+                    raw_items=raw[own_requests],
+                )
+
+    return len(costs), passes()
+
+
+def _reject_entries(ledger: Ledger, items: Items, failed_requests: np.ndarray, failures: Failures) -> None:
+    """Reject each entry that made one of these requests, with the cause of its first."""
+    entries, firsts = np.unique(ledger.plans.entries_of(failed_requests), return_index=True)
+    for window in windows(len(entries), _WINDOW):
+        requests = failed_requests[firsts[window]]
+        records = items.record_of_item[items.item_of_request[requests]]
+        recorded = iter(items.records.take(records[records >= 0], ["reason", "message"]).to_pylist())
+        reasons, messages = [], []
+        for request, record in zip(
+            ledger.plans.requests.take(requests, ["key", "path"]).to_pylist(), records, strict=True
+        ):
+            if record >= 0:
+                reason, message = next(recorded).values()
+            else:
+                reason, message = failures[request["key"]].reason, failures[request["key"]].message
+            reasons.append(reason)
+            messages.append(f"{request['path']}: {message}")
+        ledger.reject(entries[window], reasons, messages)

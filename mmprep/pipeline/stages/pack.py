@@ -1,0 +1,85 @@
+"""The pack stage takes `Samples`, and makes `Packs`: which samples share each micro-batch, and the order of those."""
+
+import numpy as np
+
+from mmprep.config.recipe import Recipe
+from mmprep.dataset.tables import offsets_of
+from mmprep.packing.batches import round_up
+from mmprep.packing.bins import next_fit, subset_sum, within_caps
+from mmprep.packing.order import grouped, inverse, members, permutation
+from mmprep.pipeline.work.blocks import Loads, cut_blocks, deal_blocks
+from mmprep.pipeline.work.context import Context
+from mmprep.pipeline.work.packs import Packs
+from mmprep.pipeline.work.plans import Plans
+from mmprep.pipeline.work.samples import Deal, Samples
+
+_MOST_LOSS = 0.005  # the share of packs that blocks of neighbouring rows may cost
+
+
+def pack(context: Context, plans: Plans, samples: Samples) -> Packs:
+    """Fill the packs of each bucket. In the padded layout, each of the bucket stage's batches is a pack."""
+    recipe = context.recipe
+    sizes = round_up(samples.lengths, recipe.pack.multiple)
+    deal = _deal(context, plans, samples, sizes) if samples.batches is None else samples.batches
+
+    # The packs are numbered again in the order that they are stored: by split, and then shuffled or as in the manifest.
+    first_samples = np.full(len(deal), len(samples))
+    np.minimum.at(first_samples, deal.pack_of_sample, np.arange(len(samples)))
+    ranks = first_samples if recipe.pack.order == "manifest" else permutation(len(deal), recipe.seed, "packs")
+    stored_number = inverse(np.lexsort((ranks, samples.splits[first_samples])))
+    pack_of_sample, blocks = stored_number[deal.pack_of_sample], np.split(stored_number, deal.block_offsets[1:-1])
+    if len(blocks) == 1:  # Any change deals this block again, so its packs may as well lie in their stored order.
+        blocks = [np.arange(len(deal))]
+    del deal
+
+    by_pack, sample_counts = grouped(pack_of_sample), np.bincount(pack_of_sample)
+    offsets = offsets_of(sample_counts)
+    if samples.batches is not None:
+        room = sizes if samples.room is None else samples.room
+        longest = np.maximum.reduceat(room[by_pack], offsets[:-1])
+        slots = int((longest * sample_counts).sum())
+    else:
+        slots = len(sample_counts) * recipe.pack.seq_len
+    return Packs(pack_of_sample, by_pack, offsets, blocks, slots)
+
+
+def _deal(context: Context, plans: Plans, samples: Samples, sizes: np.ndarray) -> Deal:
+    """Deal blocks of neighbouring rows, which a change to the manifest mostly leaves alone.
+
+    Where long samples stand apart from the short ones that would fill their packs, blocks of rows from all over the
+    manifest fill better, and are taken instead.
+    """
+    settings, loads = context.recipe.pack, Loads(sizes, samples.visual_tokens, samples.buckets)
+    deal = deal_blocks(context, fill_packs, cut_blocks(plans, samples.entries, loads, settings.seq_len), loads)
+    fewest_packs = np.ceil(np.bincount(samples.buckets, sizes) / settings.capacity).sum()
+    is_one_block = len(deal.block_offsets) == 2
+    if is_one_block or settings.order == "manifest" or len(deal) <= (1 + _MOST_LOSS) * fewest_packs:
+        return deal
+    blocks = cut_blocks(plans, samples.entries, loads, settings.seq_len, shuffle_seed=context.recipe.seed)
+    mixed = deal_blocks(context, fill_packs, blocks, loads)
+    return deal if len(deal) <= (1 + _MOST_LOSS) * len(mixed) else mixed
+
+
+# What follows runs in a worker.
+
+
+def fill_packs(recipe: Recipe, sizes: np.ndarray, visual_tokens: np.ndarray, buckets: np.ndarray) -> np.ndarray:
+    """Return the pack of each sample of one block."""
+    pack_of_sample, count = np.empty(len(sizes), np.int64), 0
+    for chosen in members(buckets):
+        within_bucket = _fill(recipe, sizes[chosen], visual_tokens[chosen])
+        pack_of_sample[chosen] = count + within_bucket
+        count += int(within_bucket.max()) + 1
+    return pack_of_sample
+
+
+def _fill(recipe: Recipe, sizes: np.ndarray, visual_tokens: np.ndarray) -> np.ndarray:
+    """Return each sample's pack. The slower search under several limits runs only if the plain one breaks a limit."""
+    settings, in_order = recipe.pack, recipe.pack.order == "manifest"
+    units, capacity = sizes // settings.multiple, settings.seq_len // settings.multiple
+    packs = next_fit(units, capacity) if in_order else subset_sum(units, capacity, seed=recipe.seed)
+    max_visual, max_samples = settings.max_visual_tokens or settings.seq_len, recipe.max_samples or settings.seq_len
+    if np.bincount(packs, visual_tokens).max() <= max_visual and np.bincount(packs).max() <= max_samples:
+        return packs
+    loads = np.stack([units, visual_tokens, np.ones_like(units)], axis=1)
+    return within_caps(loads, np.array([capacity, max_visual, max_samples]), seed=recipe.seed, in_order=in_order)

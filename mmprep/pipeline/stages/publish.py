@@ -1,0 +1,163 @@
+"""A build publishes a version, unless the current one was made from the same inputs."""
+
+import time
+from typing import Any
+
+import xxhash
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
+
+from mmprep.common.hashing import checksum, key_of
+from mmprep.config.loading import as_table
+from mmprep.dataset.folder import CURRENT, stated_checksum
+from mmprep.dataset.requirements import format_fields
+from mmprep.dataset.shards import usable_files
+from mmprep.dataset.tables import FileInfo
+from mmprep.dataset.version import SPLITS, Layout, Model, Version, publish
+from mmprep.io.locations import absolute, storable
+from mmprep.pipeline.settings import Settings
+from mmprep.pipeline.stages.pack import pack
+from mmprep.pipeline.work.context import ALGORITHMS, Context
+from mmprep.pipeline.work.integrity import intact_among, intact_work_files
+from mmprep.pipeline.work.ledger import Ledger
+from mmprep.pipeline.work.packs import Packs
+from mmprep.pipeline.work.samples import Samples
+from mmprep.pipeline.work.source_counts import count_by_source, count_left_out
+from mmprep.pipeline.work.tokens import Tokens
+from mmprep.pipeline.work.unused import unused_fields
+from mmprep.pipeline.work.version_writer import Results, VersionWriter
+from mmprep.text.settings import TokenSettings
+
+_PACKING_WORK = ("buckets", "shards")  # A build that is up to date does not pack, and keeps these for the next.
+
+
+def publish_packs(
+    context: Context,
+    settings: Settings,
+    token_settings: TokenSettings,
+    results: Results,
+    previous: Version | None,
+    *,
+    is_limited: bool,
+) -> Version:
+    """Run the pack stage, write the files, and commit. Return the version that is then current."""
+    folder, recipe, tokenizer = context.folder, context.recipe, token_settings.tokenizer
+    unused = unused_fields(results.ledger.rows)
+    sources = {files.source.name: files.record() for files in settings.sources}
+    inputs = key_of(
+        ALGORITHMS, settings.given, recipe, token_settings, is_limited, _results_key(results), unused, sources
+    ).hex()
+    model, location = _model(settings, token_settings), storable(folder.location)
+    if previous is not None and previous.inputs == inputs and _is_intact(context, previous):
+        # Another commit may have the same tokenizer and settings, and the folder may have been moved.
+        if (previous.model, previous.location) != (model, location):
+            previous = replace(previous, model=model, location=location)
+            publish(folder, previous)
+        context.used_files.update(name for stage in _PACKING_WORK for name in intact_work_files(context, stage))
+        folder.touch(CURRENT)  # Make compares its time with the manifest's.
+        return previous
+
+    with context.reporter.progress("Packing", None, ""):
+        packs = pack(context, results.ledger.plans, results.samples)
+    written = VersionWriter(context, results, packs).write()
+    context.done.packs_written += len(packs)
+    if tokenizer is not None:
+        definition = folder.read(tokenizer.file)
+        written.files[tokenizer.file] = FileInfo(len(definition), checksum(definition))
+
+    layout = Layout(
+        task=recipe.task,
+        kind=str(recipe.pack.layout),
+        seq_len=recipe.pack.seq_len,
+        align=recipe.pack.multiple,
+        pad_token_id=0 if tokenizer is None else tokenizer.pad_token_id,
+        family=context.family.stored_settings(),
+        focus_pool=recipe.chunks.focus_pool if recipe.chunks.is_set else None,
+    )
+    counts = count_samples(results.ledger, results.tokens, results.samples, packs)
+    fingerprint = written.fingerprint.finish(layout)
+    version = Version(
+        **format_fields(task=layout.task, family=layout.family["name"], codecs=written.encodings),
+        fingerprint=fingerprint,
+        published_at=time.time(),
+        replaces=_replaced(previous, fingerprint),
+        inputs=inputs,
+        model=model,
+        location=location,
+        manifests={storable(name): storable(absolute(name)) for name in results.ledger.rows.manifests},
+        sources=sources,
+        transform=settings.transform.name if settings.transform else UNSET,
+        recipe=as_table(recipe),
+        recipe_as_given=as_table(settings.given),
+        layout=layout,
+        counts=counts
+        | {"limited": is_limited, "warnings": dict(written.warnings.most_common()), "unused_fields": unused},
+        tables=written.tables,
+        files=dict(sorted(written.files.items())),
+    )
+    publish(folder, version)
+    return version
+
+
+def _model(settings: Settings, token_settings: TokenSettings) -> Model:
+    """Return what dataset.json says about the model."""
+    name, tokenizer = settings.recipe.model, token_settings.tokenizer
+    base = settings.checkpoint.base if settings.checkpoint else None
+    return Model(
+        name=name,
+        fingerprint=key_of(tokenizer, settings.family.stored_settings(), settings.chat_template).hex(),
+        tokenizer=None if tokenizer is None else tokenizer.file,
+        chat_template=settings.chat_template,
+        revision=settings.commits.get(name or "", UNSET),
+        base=UNSET if base is None else storable(base),
+        other_revisions={key: commit for key, commit in settings.commits.items() if key != name} or UNSET,
+    )
+
+
+def count_samples(ledger: Ledger, tokens: Tokens, samples: Samples, packs: Packs) -> dict[str, Any]:
+    """Return the figures that dataset.json keeps under `counts`."""
+    total = int(samples.lengths.sum())
+    by_kind = {
+        kind: int(tokens.column(f"{kind}_tokens", samples.entries).sum())
+        for kind in ("trained", "image", "video", "audio")
+    }
+    text = total - by_kind["image"] - by_kind["video"] - by_kind["audio"]
+    return {
+        "rows": ledger.rows.manifest_rows,
+        "samples": len(samples),
+        "rejected": len(ledger.rejected()),
+        "left_out": count_left_out(ledger),
+        **samples.duplicates.as_counts(),
+        "sources": count_by_source(ledger, samples),
+        "packs": len(packs),
+        "fill": total / packs.slots if samples.padding is None else 1 - samples.padding,
+        "histogram": samples.histogram,
+        "tokens": {"total": total, "text": text, **by_kind, "padding": packs.slots - total},
+        "splits": {name: int((samples.splits == number).sum()) for number, name in enumerate(SPLITS)},
+    }
+
+
+def _replaced(previous: Version | None, fingerprint: str) -> str | UnsetType:
+    """Return the version that a new one takes the place of. The same content, published again, replaces nothing new."""
+    if previous is None:
+        return UNSET
+    return previous.replaces if previous.fingerprint == fingerprint else previous.fingerprint
+
+
+def _results_key(results: Results) -> bytes:
+    """Return a hash of the stages' results. A work file's name is its checksum, so the names stand for the content."""
+    ledger = results.ledger
+    rejects = xxhash.xxh3_128(ledger.is_accepted.tobytes())
+    for table in ledger.rejects():
+        rejects.update(key_of(table["message"].to_pylist()))
+    return key_of(ledger.rows.table.names, ledger.plans.entries.names, results.items.record_files, rejects.digest())
+
+
+def _is_intact(context: Context, version: Version) -> bool:
+    folder = context.folder
+    tables = {name: info.bytes for name, info in version.files.items() if stated_checksum(name)}
+    return (
+        all(folder.exists(name) and folder.read(name) == version.encode() for name in (CURRENT, version.name))
+        and usable_files(folder, version.files) == version.files.keys()
+        and intact_among(context, tables) == tables.keys()
+    )

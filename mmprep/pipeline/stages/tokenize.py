@@ -1,0 +1,205 @@
+"""The tokenize stage takes `Plans`, and makes `Tokens`. It works from content and plans, and never from pixels."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow.compute as pc
+
+from mmprep.codes import Reason
+from mmprep.common.hashing import key_of
+from mmprep.dataset import schemas
+from mmprep.dataset.folder import Folder
+from mmprep.dataset.tables import KEY_DTYPE, first_of_each, mixed_keys, read_table, table_of, windows, write_table
+from mmprep.errors import BuildError, RowError
+from mmprep.executors.base import Job, Lost
+from mmprep.executors.supervision import run_bisecting
+from mmprep.media.types import Plan, decode_plan
+from mmprep.models.base import TOKEN_TYPES
+from mmprep.pipeline.work.cache import Cache
+from mmprep.pipeline.work.context import ALGORITHMS, Context
+from mmprep.pipeline.work.integrity import intact_work_files
+from mmprep.pipeline.work.ledger import Ledger
+from mmprep.pipeline.work.plans import Plans
+from mmprep.pipeline.work.text_encoders import text_encoder
+from mmprep.pipeline.work.tokens import COUNTS, TOKENS, Tokens
+from mmprep.tasks.base import Task
+from mmprep.tasks.registry import TASKS
+from mmprep.text.encoded import Encoded
+from mmprep.text.encoder import TextEncoder
+from mmprep.text.settings import TokenSettings
+from mmprep.text.tokenizer import TooManyTokens
+
+_BATCH = 256
+_FILE_TOKENS = 1 << 22
+_WINDOW = 50_000
+
+
+def tokenize(context: Context, ledger: Ledger, settings: TokenSettings) -> Tokens:
+    """Encode each distinct entry that the cache lacks, and reject those that cannot be encoded."""
+    settings_key = np.frombuffer(key_of(ALGORITHMS["tokenize"], settings), KEY_DTYPE)
+    keys = mixed_keys(ledger.plans.entries.column("content_key"), settings_key)
+    names = intact_work_files(context, "tokens")
+    tokens = _look_up(context, names, keys)
+    missing = np.flatnonzero(ledger.is_accepted & (tokens.record_of_entry < 0))
+    context.done.samples_tokenized += len(missing)
+    if len(missing):
+        del tokens
+        written = _encode_missing(context, ledger, settings, keys, missing)
+        tokens = _look_up(context, list(dict.fromkeys(names + written)), keys)
+
+    accepted = ledger.accepted()
+    context.used_files.update(tokens.records.names_holding(tokens.record_of_entry[accepted]))
+    failed = accepted[tokens.records.is_set("reason")[tokens.record_of_entry[accepted]]]
+    is_huge = tokens.column("length", failed) > 0
+    _reject_huge(context, ledger, failed[is_huge])
+    failed = failed[~is_huge]
+    for window in windows(len(failed), _WINDOW):
+        causes = tokens.take(failed[window], ["reason", "message"]).to_pydict()
+        ledger.reject(failed[window], causes["reason"], causes["message"])
+    return tokens
+
+
+def _look_up(context: Context, names: list[str], keys: np.ndarray) -> Tokens:
+    """A huge entry's record is a reject with a lower bound for its length, and holds while that is too long."""
+    cache = Cache(context.folder, "tokens", TOKENS, names=names, kept=[*COUNTS, "reason"])
+    is_reject = cache.records.is_set("reason")
+    if is_reject.any():
+        lengths = cache.records.column("length")
+        cache.keep_only(~(is_reject & (lengths > 0) & (lengths <= context.recipe.pack.capacity)))
+    return Tokens(cache.records, cache.find(keys))
+
+
+def _encode_missing(
+    context: Context, ledger: Ledger, settings: TokenSettings, keys: np.ndarray, missing: np.ndarray
+) -> list[str]:
+    """Add the `missing` entries to the cache, and return its new files. One that kills its worker is rejected."""
+    one_of_each, written = missing[first_of_each(keys[missing]) == np.arange(len(missing))], []
+    jobs = _jobs(context, ledger.plans, settings, keys, one_of_each)
+    with context.reporter.progress("Tokenizing", len(one_of_each), "samples") as advance:
+        for job, result in run_bisecting(context.executor, jobs, _halves):
+            advance(len(job.label))
+            if isinstance(result, Lost):
+                alike = missing[keys[missing] == keys[job.label]]
+                message = (
+                    f"the worker died each time it tokenized this row ({result.detail}). "
+                    "The next build tries again; shorten the row, or lower --workers if memory is short."
+                )
+                ledger.reject(alike, [Reason.WORKER_CRASH] * len(alike), [message] * len(alike))
+            else:
+                written += result
+    return written
+
+
+def _reject_huge(context: Context, ledger: Ledger, entries: np.ndarray) -> None:
+    if not len(entries):
+        return
+    pack = context.recipe.pack
+    message = f"its text alone has more tokens than the limit of {pack.capacity:,}. {context.task.overlong_fix}."
+    if pack.overlong == "error":
+        raise BuildError(f'{ledger.place(entries[0])}: {message} (pack.overlong is "error".)')
+    ledger.reject(entries, [Reason.OVERLONG] * len(entries), [message] * len(entries))
+
+
+def _jobs(
+    context: Context, plans: Plans, settings: TokenSettings, keys: np.ndarray, entries: np.ndarray
+) -> Iterator[Job]:
+    """Yield a job for each fragment; or several, where there would otherwise be fewer jobs than workers."""
+    encoded_settings = msgspec.msgpack.encode(settings)
+    job_size = max(_BATCH, -(-len(entries) // context.executor.workers))
+    for fragment, held in plans.entries.by_fragment(entries):
+        names = plans.rows.table.names[fragment], plans.entries.names[fragment]
+        for window in windows(len(entries[held]), job_size):
+            chosen = entries[held][window]
+            places = chosen - plans.entries.offsets[fragment]
+            shared = (context.folder, encoded_settings, context.recipe.pack.capacity, *names)
+            yield Job(_tokenize_entries, (*shared, places, keys[chosen].tobytes()), label=chosen)
+
+
+def _halves(job: Job) -> list[Job]:
+    *shared, places, keys = job.arguments
+    middle = len(places) // 2
+    if not middle:
+        return []
+    return [
+        replace(job, arguments=(*shared, places[:middle], keys[: 16 * middle]), label=job.label[:middle]),
+        replace(job, arguments=(*shared, places[middle:], keys[16 * middle :]), label=job.label[middle:]),
+    ]
+
+
+# What follows runs in a worker.
+
+
+def _tokenize_entries(
+    folder: Folder,
+    encoded_settings: bytes,
+    max_tokens: int,
+    rows_name: str,
+    entries_name: str,
+    places: np.ndarray,
+    keys: bytes,
+) -> list[str]:
+    """Add the entries at `places` of one fragment to the cache; return the files. `keys` has 16 bytes for each."""
+    text = text_encoder(folder.location, encoded_settings)
+    if text.settings.tokenizer is not None:
+        text.tokenizer.max_tokens = max_tokens
+    task = TASKS[text.settings.task]
+    entries = read_table(folder, entries_name).select(["row", "requests", "content"]).take(places)
+    # A row may be huge and have thousands of entries, so it is copied only for those with no content of their own.
+    rows = pc.if_else(entries["content"].is_null(), entries["row"], None)
+    entries = entries.append_column("parsed", read_table(folder, rows_name)["parsed"].take(rows))
+    records: list[dict[str, Any]] = []
+    waiting_tokens, written = 0, []
+    for batch in windows(len(entries), _BATCH):
+        # Each step takes the whole batch before the next begins, which keeps its code in the processor's caches.
+        inputs = [_inputs(task, entry) for entry in entries[batch].to_pylist()]
+        results = [_encode(task, content, plans, text) for content, plans in inputs]
+        for number, result in enumerate(results, batch.start):
+            record = _record(result) if isinstance(result, Encoded) else result
+            record["key"] = keys[16 * number : 16 * (number + 1)]
+            records.append(record)
+            waiting_tokens += len(record.get("input_ids", ()))
+        if waiting_tokens >= _FILE_TOKENS or batch.stop == len(entries):
+            written.append(write_table(folder, "work/tokens/", table_of(records, TOKENS)))
+            records, waiting_tokens = [], 0
+    return written
+
+
+def _inputs(task: Task[Any], entry: dict[str, Any]) -> tuple[Any, list[Plan]]:
+    own_content = entry["content"]
+    content = task.decode_planned(own_content) if own_content else task.decode_parsed(entry["parsed"]).content
+    return content, [decode_plan(each["plan"]) for each in entry["requests"]]
+
+
+def _encode(task: Task[Any], content: Any, plans: list[Plan], text: TextEncoder) -> Encoded | dict[str, Any]:
+    """Return an entry's tokens, or the record of its reject."""
+    try:
+        return task.encode(content, plans, text)
+    except RowError as error:
+        return {"reason": error.reason, "message": error.message}
+    except TooManyTokens as error:
+        return {"reason": Reason.OVERLONG, "length": error.count}
+
+
+def _record(encoded: Encoded) -> dict[str, Any]:
+    flags = encoded.types << schemas.TYPE_SHIFT | encoded.trained
+    positions = np.empty(0, np.int32) if encoded.positions is None else encoded.positions.T.ravel()
+    counts_by_type = np.bincount(encoded.types, minlength=4).tolist()
+    details, warnings = encoded.details.to_json(), list(map(str, encoded.warnings))
+    arrays = encoded.ids.tobytes(), flags.tobytes(), positions.tobytes()
+    return {
+        "digest": key_of(*arrays, details, warnings),
+        "essence": key_of(*arrays, encoded.details.without_remarks().to_json()),
+        "input_ids": encoded.ids,
+        "token_flags": flags,
+        "positions": positions,
+        "length": len(encoded.ids),
+        "trained_tokens": np.count_nonzero(encoded.trained),
+        **{f"{kind}_tokens": counts_by_type[number] for kind, number in TOKEN_TYPES.items()},
+        "first_media": encoded.media.start,
+        "media_count": len(encoded.media),
+        "details": details,
+        "warnings": warnings,
+    }

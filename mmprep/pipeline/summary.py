@@ -1,0 +1,103 @@
+"""A build ends with a summary."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from mmprep.common import json_values
+from mmprep.common.units import size_text
+from mmprep.dataset.folder import REJECTS_FILE, Folder
+from mmprep.dataset.gc import Collected
+from mmprep.dataset.tables import one_array
+
+_GROWTH_LIMIT = 10
+
+
+@dataclass(kw_only=True)
+class Summary:
+    """`--json` prints these fields, and `mmprep.pack` returns them."""
+
+    stage: str
+    out: str
+    model: str | None
+    rows: int = 0
+    samples: int = 0
+    rejected: int = 0
+    new_rejects: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)  # rows that are left out on purpose, by reason
+    exclude_unmatched: list[str] = field(default_factory=list)  # the entries of `rows.exclude` that name no row
+    exclude_several: list[str] = field(default_factory=list)  # those that name more than one
+    duplicates: int = 0  # samples that repeat an earlier one, whether they are kept or not
+    most_repeated: list[dict[str, Any]] = field(default_factory=list)  # each with its copies, and the first two places
+    in_validation_example: str | None = None
+    sources: dict[str, dict[str, int]] = field(default_factory=dict)  # a source's name → its counts
+    packs: int = 0
+    tokens: int = 0
+    fill: float = 0.0
+    bytes: int = 0
+    bytes_by_store: dict[str, int] = field(default_factory=dict)  # in a dry run: `bytes` under each decode.store
+    size_advice: str | None = None  # set if the media is over ten times its sources
+    media_decoded: int = 0
+    media_reused: int = 0
+    files_probed: int = 0
+    rows_read: int = 0
+    samples_tokenized: int = 0
+    packs_written: int = 0  # those of the new version; 0 if the dataset was up to date
+    packs_reused: int = 0  # those among them whose shards were there already
+    fingerprint: str | None = None
+    published: bool = False
+    padding: float | None = None  # its share of padded batches
+    histogram: list[dict[str, Any]] = field(default_factory=list)
+    histogram_unit: str = "tokens"
+    dry_run: bool = False
+    fits: dict[int, float] = field(default_factory=dict)  # in a dry run: a length → the share of samples within it
+    splits: dict[str, int] = field(default_factory=dict)
+    rejects: dict[str, int] = field(default_factory=dict)  # by reason
+    examples: dict[str, str] = field(default_factory=dict)  # the first reject of each reason
+    settings: dict[str, Any] = field(default_factory=dict)  # the keys of the recipe that would build rejected rows
+    warnings: dict[str, int] = field(default_factory=dict)
+    warning_examples: dict[str, str] = field(default_factory=dict)
+    unused_fields: dict[str, int] = field(default_factory=dict)  # a dotted key that nothing used → its rows
+    assumed: dict[str, int] = field(default_factory=dict)  # a statement, such as of a default question → its rows
+    changes: list[str] = field(default_factory=list)  # since the last build
+    rejects_file: str | None = None  # where they are listed when nothing is published
+    gc: Collected | None = None
+    error: str | None = None
+    seconds: float = 0.0
+
+
+def size_advice(*, media_bytes: int, source_bytes: int) -> str | None:
+    """Return what to say if a store other than the compact one makes the media far larger than its sources."""
+    if not 0 < _GROWTH_LIMIT * source_bytes < media_bytes:
+        return None
+    return (
+        f"The media takes {size_text(media_bytes)}, which is {media_bytes / source_bytes:,.0f} times its sources. "
+        "--set decode.store=compact stores it smaller."
+    )
+
+
+def list_rejects(folder: Folder, pieces: Iterable[pa.Table]) -> str:
+    """Write the rejects of a build that published nothing to a file, and return its path."""
+    with folder.temporary() as path:
+        with open(path, "w", encoding="utf-8") as file:
+            for table in pieces:
+                rows = table.select(["source", "line", "id", "reason", "message"]).to_pylist()
+                file.writelines(json_values.dumps(row) + "\n" for row in rows)
+        folder.adopt(path, REJECTS_FILE)
+    return folder.path(REJECTS_FILE)
+
+
+def count_rejects(pieces: Iterable[pa.Table]) -> tuple[dict[str, int], dict[str, str]]:
+    """Return the number of rejects by reason, most common first, and the first of each."""
+    counts: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    for table in pieces:
+        reasons = one_array(table["reason"]).to_pylist()
+        counts.update(reasons)
+        for reason in set(reasons) - examples.keys():
+            first = table.select(["source", "line", "message"]).slice(reasons.index(reason), 1).to_pylist()[0]
+            examples[reason] = f"{first['source']}:{first['line']}: {first['message']}"
+    return dict(counts.most_common()), examples

@@ -1,0 +1,66 @@
+"""A checkpoint's tokenizer is saved in the dataset's folder, in the background while media is decoded."""
+
+import os
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+from mmprep.common.hashing import key_of
+from mmprep.config.checkpoint import Checkpoint
+from mmprep.dataset.tables import is_intact, write_bytes
+from mmprep.errors import UsageError
+from mmprep.executors.local import start_module
+from mmprep.pipeline.export_script import WRITE_FAILED
+from mmprep.pipeline.work.cache import Memo
+from mmprep.pipeline.work.context import Context
+from mmprep.text.settings import TokenizerInfo
+
+
+@contextmanager
+def tokenizer_export(context: Context, checkpoint: Checkpoint | None) -> Iterator[Callable[[], TokenizerInfo | None]]:
+    """Yield a function that waits for the tokenizer."""
+    if checkpoint is None:
+        yield lambda: None
+        return
+    folder, memo = context.folder, Memo(context.folder, "tokenizer")
+    key = key_of(checkpoint.tokenizer_key(), version("transformers"), version("tokenizers"))
+    if name := memo.get(key):
+        info = msgspec.json.decode(folder.read(name), type=TokenizerInfo)
+        if is_intact(folder, info.file):
+            context.used_files.add(name)
+            yield lambda: info
+            return
+    with folder.temporary() as result, folder.temporary() as log, open(log, "wb") as stderr:
+        process = start_module(
+            "mmprep.pipeline.export_script", str(checkpoint.folder), str(result), str(os.getpid()), stderr=stderr
+        )
+        try:
+            yield partial(_finish, context, checkpoint, process, result, log, memo.prefix(key))
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _finish(
+    context: Context, checkpoint: Checkpoint, process: "subprocess.Popen[bytes]", result: Path, log: Path, prefix: str
+) -> TokenizerInfo:
+    with context.reporter.progress("Loading the tokenizer", None, ""):
+        code = process.wait()
+    if code > WRITE_FAILED:
+        raise OSError(code - WRITE_FAILED, os.strerror(code - WRITE_FAILED), str(result))
+    if code:
+        cause = ["it was killed", *log.read_text(errors="replace").strip().splitlines()][-1]
+        raise UsageError(
+            f"The tokenizer of {checkpoint.name} cannot be loaded ({cause}). "
+            "It must load with transformers alone: a checkpoint's own code is never run."
+        )
+    exported = msgspec.json.decode(result.read_bytes())
+    file = write_bytes(context.folder, "tokenizer/", exported.pop("tokenizer").encode(), ".json")
+    info = msgspec.convert(exported | {"file": file}, TokenizerInfo)
+    context.used_files.add(write_bytes(context.folder, prefix, msgspec.json.encode(info), ".json"))
+    return info

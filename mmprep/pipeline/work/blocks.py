@@ -1,0 +1,86 @@
+"""Workers deal the samples of each block to packs, unless the last build has dealt the same block."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from mmprep.common.hashing import checksum, key_of
+from mmprep.config.recipe import Recipe
+from mmprep.dataset.folder import Folder
+from mmprep.dataset.tables import first_words, offsets_of, read_table, to_numpy, write_table
+from mmprep.executors.base import Job
+from mmprep.executors.supervision import run_or_stop
+from mmprep.packing.blocks import cut_points
+from mmprep.packing.order import grouped, permutation
+from mmprep.pipeline.work.context import ALGORITHMS, Context
+from mmprep.pipeline.work.integrity import open_memo
+from mmprep.pipeline.work.plans import Plans
+from mmprep.pipeline.work.samples import Deal
+
+# This takes the recipe and one block's `Loads`. It returns each sample's pack, or -1 for one that it drops.
+Dealer = Callable[[Recipe, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+
+class Loads(NamedTuple):
+    """This is all that dealing knows of the samples. Each array has a value for each of them."""
+
+    sizes: np.ndarray
+    visual_tokens: np.ndarray
+    buckets: np.ndarray
+
+
+def cut_blocks(
+    plans: Plans, entries: np.ndarray, loads: Loads, pack_size: float, *, shuffle_seed: int | None = None
+) -> list[np.ndarray]:
+    """Return the samples of each block. They are taken bucket by bucket, in manifest order or else shuffled."""
+    if shuffle_seed is None:
+        order = grouped(loads.buckets)
+    else:
+        shuffled = permutation(len(entries), shuffle_seed, "blocks")
+        order = shuffled[grouped(loads.buckets[shuffled])]
+    hashes = np.concatenate([first_words(to_numpy(fragment["content_key"])) for fragment in plans.entries])
+    cuts = cut_points(loads.sizes[order], hashes[entries][order], pack_size)
+    return [np.sort(order[start:stop]) for start, stop in pairwise(cuts)]
+
+
+def deal_blocks(context: Context, dealer: Dealer, blocks: list[np.ndarray], loads: Loads) -> Deal:
+    memo = open_memo(context, "buckets")
+    recipe = Recipe(seed=context.recipe.seed, bucket=context.recipe.bucket, pack=context.recipe.pack)
+    names: dict[int, str] = {}
+
+    def jobs() -> Iterator[Job]:
+        for number, samples in enumerate(blocks):
+            # A bucket elsewhere may come or go, so these are counted from the block's first.
+            buckets = loads.buckets[samples]
+            own = Loads(loads.sizes[samples], loads.visual_tokens[samples], buckets - buckets.min())
+            key = key_of(ALGORITHMS["bucket"], ALGORITHMS["pack"], recipe, [checksum(values.data) for values in own])
+            if name := memo.get(key):
+                names[number] = name
+            else:
+                yield Job(_deal_block, (context.folder, memo.prefix(key), dealer, recipe, own), label=number)
+
+    for job, name in run_or_stop(context.executor, jobs()):
+        names[job.label] = name
+    context.used_files.update(names.values())
+
+    pack_of_sample, counts = np.empty(len(loads.sizes), np.int64), [0] * len(blocks)
+    first_pack = 0
+    for number, samples in enumerate(blocks):
+        packs = to_numpy(read_table(context.folder, names[number])["pack"])
+        pack_of_sample[samples] = np.where(packs < 0, -1, packs + np.int64(first_pack))
+        counts[number] = int(packs.max()) + 1
+        first_pack += counts[number]
+    return Deal(pack_of_sample, offsets_of(counts))
+
+
+# What follows runs in a worker.
+
+
+def _deal_block(folder: Folder, prefix: str, dealer: Dealer, recipe: Recipe, loads: Loads) -> str:
+    packs = dealer(recipe, *loads)
+    is_kept = packs >= 0
+    packs[is_kept] = np.unique(packs[is_kept], return_inverse=True)[1]  # A dropped batch leaves no gap.
+    return write_table(folder, prefix, pa.table({"pack": packs.astype(np.int32)}))

@@ -1,0 +1,109 @@
+"""The decode stage says where each request's media is stored. An item has a key, and a size that can be expected."""
+
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from mmprep.common.hashing import key_of
+from mmprep.dataset.codecs.registry import CODECS, encoding_for, encoding_key
+from mmprep.dataset.tables import KEY_DTYPE, FragmentedTable, distinct, offsets_of, ranges, windows
+from mmprep.media.types import Plan, Probe, SourceKind, VideoProbe, decode_plan, decode_probe
+from mmprep.pipeline.work.context import ALGORITHMS
+from mmprep.pipeline.work.files import Files
+from mmprep.pipeline.work.plans import Plans
+
+_WINDOW = 20_000
+
+
+@dataclass(frozen=True)
+class Items:
+    """Equal requests share one item. A record of the media cache gives its shard, or why it cannot be decoded."""
+
+    item_of_request: np.ndarray
+    record_of_item: np.ndarray  # -1 after a transient failure, of which no record is kept
+    records: FragmentedTable
+
+    def records_of(self, requests: np.ndarray) -> pa.Table:
+        """Return the records of requests that were decoded."""
+        return self.records.take(self.record_of_item[self.item_of_request[requests]])
+
+    @property
+    def _used_records(self) -> np.ndarray:
+        return self.record_of_item[self.record_of_item >= 0]
+
+    @property
+    def record_files(self) -> list[str]:
+        """These work files hold the records in use, and so tell which shards the items lie in."""
+        return sorted(self.records.names_holding(self._used_records))
+
+    @property
+    def stored_bytes(self) -> int:
+        return int(self.records.column("nbytes")[self._used_records].sum())
+
+
+def item_key(algorithm: int, content_ids: list[bytes], probe: Probe, plan: Plan, plan_json: bytes, store: str) -> bytes:
+    """Stored items are found again by this key, also those of earlier releases, so its form must stay."""
+    backend = probe.backend if isinstance(probe, VideoProbe) else None
+    return key_of(algorithm, content_ids, plan_json, encoding_key(store, plan), backend)
+
+
+def raw_keys(files: Files, plans: Plans, requests: np.ndarray) -> np.ndarray:
+    """Return the keys that these requests would have in the raw store."""
+    keys = np.empty(len(requests), KEY_DTYPE)
+    first_mentions, counts = plans.first_mentions_of(requests), plans.requests.column("mention_count")[requests]
+    for window in windows(len(requests), _WINDOW):
+        mentioned = files.file_of_mention[ranges(first_mentions[window], counts[window])]
+        contents, probes = files.table.take(mentioned, ["content", "probe"]).to_pydict().values()
+        texts = plans.requests.take(requests[window], ["plan"])["plan"].to_pylist()
+        made = []
+        for text, (start, end) in zip(texts, pairwise(offsets_of(counts[window]).tolist()), strict=True):
+            probe, plan = decode_probe(probes[start]), decode_plan(text)
+            made.append(item_key(ALGORITHMS["decode"], contents[start:end], probe, plan, text.encode(), "raw"))
+        keys[window] = np.frombuffer(b"".join(made), KEY_DTYPE)
+    return keys
+
+
+class _FileHead(msgspec.Struct, array_like=True, gc=False):
+    """These are the first fields of a `MediaFile`. They are much quicker to decode than the whole."""
+
+    kind: SourceKind
+    location: msgspec.Raw
+    size: int
+
+
+_decode_file_head = msgspec.msgpack.Decoder(_FileHead).decode
+
+
+def _file_heads(files: Files, numbers: np.ndarray) -> list[_FileHead]:
+    return list(map(_decode_file_head, files.table.take(numbers, ["file"])["file"].to_pylist()))
+
+
+def expected_media_bytes(files: Files, plans: Plans, requests: np.ndarray, store: str) -> np.ndarray:
+    """Return the size that each request is expected to take under `store`, which need not be the build's."""
+    sizes = np.empty(len(requests), np.int64)
+    first_files = files.file_of_mention[plans.first_mentions_of(requests)]
+    for window in windows(len(requests), _WINDOW):
+        image_sizes: list[int | None] = [None] * len(first_files[window])
+        if CODECS[store].keeps_files:
+            heads = _file_heads(files, first_files[window])
+            image_sizes = [head.size if head.kind == "image" else None for head in heads]
+
+        @cache
+        def expected(plan_json: str, image_size: int | None) -> int:
+            plan = decode_plan(plan_json)
+            return CODECS[encoding_for(store, plan)].expected_bytes(plan, image_size)
+
+        texts = plans.requests.take(requests[window], ["plan"])["plan"].to_pylist()
+        sizes[window] = list(map(expected, texts, image_sizes))
+    return sizes
+
+
+def source_bytes(files: Files) -> int:
+    """Return the size of the usable media files. Copies of one file count once."""
+    usable = np.flatnonzero(~files.table.is_set("reason"))
+    numbers = usable[distinct(files.table.column("content")[usable])[0]]
+    return sum(head.size for window in windows(len(numbers), _WINDOW) for head in _file_heads(files, numbers[window]))

@@ -1,0 +1,109 @@
+"""The read stage makes the table of rows."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from mmprep.dataset.schemas import TEXT
+from mmprep.dataset.tables import KEY, FragmentedTable, one_array
+
+_MENTION = pa.struct({"key": KEY, "source": pa.binary()})  # a `MediaSource`, and the hash of it
+ROWS = pa.schema(
+    {
+        "id": TEXT,
+        "source": TEXT,  # its manifest, as the user named it
+        "source_name": TEXT,
+        "line": pa.int64(),
+        "output": pa.int32(),  # which of the rows that a transform made of that line it is
+        "is_validation": pa.int8(),  # 1 if its source holds it out
+        "is_outside_share": pa.int8(),  # 1 if its source's `fraction` leaves it out, unless it is held out
+        "split_point": pa.float64(),  # of a row without media, if `split.validation` is set; see sides.py
+        "split_mention": pa.int32(),  # of a row with media: which of its mentions decides its side
+        "row_hash": pa.uint64(),
+        "row": TEXT,  # kept for the rejects table
+        "group": TEXT,
+        "extras": TEXT,
+        "unused_fields": pa.list_(pa.string()),
+        "assumed": pa.list_(pa.string()),
+        "parsed": pa.large_binary(),
+        "mentions": pa.list_(_MENTION),
+        "reason": pa.string(),  # set if the row is rejected, or left out
+        "message": TEXT,
+    }
+)
+
+KEPT_COLUMNS = ("output", "is_validation", "is_outside_share", "mentions")
+
+
+class Coded(NamedTuple):
+    """A column of text with few distinct values."""
+
+    values: list[str]  # in order of appearance
+    number_of_row: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Survey:
+    coded: dict[str, Coded]
+    tallies: dict[str, Counter[str]]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Every row of every manifest stands here, in order. A worker wrote each fragment."""
+
+    table: FragmentedTable
+    manifests: list[str]  # those that rows were read from
+    content_hash: str
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @cached_property
+    def mentions(self) -> FragmentedTable:
+        """These are the media files that the rows name, one row after another, with repeats."""
+        return self.table.elements("mentions")
+
+    @cached_property
+    def manifest_rows(self) -> int:
+        """This is the number of rows in the manifests. A transform may have made several of one."""
+        return int((self.table.column("output") == 0).sum())
+
+    @cached_property
+    def is_validation(self) -> np.ndarray:
+        """This says of each row whether its source holds it out."""
+        return self.table.column("is_validation").astype(bool)
+
+    def coded(self, column: str) -> Coded:
+        """Return the column `group` or `source_name`."""
+        return self._survey.coded[column]
+
+    def tally(self, column: str) -> Counter[str]:
+        """Return how often each value stands in the lists of the column `unused_fields` or `assumed`."""
+        return self._survey.tallies[column]
+
+    @cached_property
+    def _survey(self) -> _Survey:
+        """All the text that the driver needs of the rows is read in one pass."""
+        number_of_value: dict[str, dict[str, int]] = {"group": {}, "source_name": {}}
+        numbers = {column: np.zeros(len(self), np.int32) for column in number_of_value}
+        tallies: dict[str, Counter[str]] = {"unused_fields": Counter(), "assumed": Counter()}
+        for number, fragment in enumerate(self.table):
+            for column, known in number_of_value.items():
+                coded = one_array(fragment[column]).dictionary_encode()
+                own = [known.setdefault(value, len(known)) for value in coded.dictionary.to_pylist()]
+                if any(own):
+                    numbers[column][self.table.span(number)] = np.array(own)[coded.indices.to_numpy()]
+            for column, counts in tallies.items():
+                if len(listed := one_array(fragment[column]).flatten()):
+                    counts.update({each["values"]: each["counts"] for each in listed.value_counts().to_pylist()})
+        return _Survey({name: Coded(list(known), numbers[name]) for name, known in number_of_value.items()}, tallies)
+
+    def place(self, row: int) -> str:
+        """Return a row's file and line, as messages give them."""
+        (found,) = self.table.take(np.array([row]), ["source", "line"]).to_pylist()
+        return f"{found['source']}:{found['line']}"

@@ -1,0 +1,114 @@
+"""`split.validation` holds out the rows whose split point, a number from 0 to 1, is below it.
+
+A row's point follows from its first media file, or else from its first question. Nothing that a task, a model or a
+template does to the row has a part in it, so what one build holds out, no other trains on.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from mmprep.common.hashing import unit_interval
+from mmprep.dataset.tables import offsets_of, windows
+from mmprep.errors import RowError
+from mmprep.io.content_hashes import SPLIT_BYTES
+from mmprep.pipeline.work.context import Context
+from mmprep.pipeline.work.files import Files
+from mmprep.pipeline.work.identities import contents_as_videos
+from mmprep.pipeline.work.rows import Rows
+from mmprep.rows.dialects import pairs
+from mmprep.rows.dialects.registry import DIALECTS, read_turns
+from mmprep.rows.parsed import Document, ParsedRow
+from mmprep.rows.row import Renames, Row
+from mmprep.rows.settings import ParseSettings
+from mmprep.sources.records import Record, ValueRecord
+from mmprep.tasks.parsing import parse_record
+
+_WINDOW = 50_000
+_QUESTION_FIELDS = ("messages", "conversations", "instruction", "query", "prompt", "problem", "question")
+
+
+@dataclass(frozen=True)
+class Sides:
+    """Each array has a value for each row."""
+
+    is_held_out: np.ndarray  # by its source, or by `split.validation`
+    first_file: np.ndarray  # the one that its split point follows from, or -1
+
+
+def sides_of(context: Context, rows: Rows, files: Files) -> Sides:
+    first_file = np.full(len(rows), -1)
+    if not (share := context.recipe.split.validation):
+        return Sides(rows.is_validation, first_file)
+    mention_counts, is_unusable = rows.table.column("mentions"), files.table.is_set("reason")
+    with_media = np.flatnonzero(mention_counts)
+    first_mentions = offsets_of(mention_counts)[with_media]
+    # Saved frames go where the video goes that they were taken from, if that is at hand.
+    videos = files.file_of_mention[first_mentions + rows.table.column("split_mention")[with_media]]
+    found = np.where(is_unusable[videos], files.file_of_mention[first_mentions], videos)
+    first_file[with_media] = np.where(is_unusable[found], -1, found)
+
+    points = np.where(rows.table.is_set("split_point"), rows.table.column("split_point"), np.inf)
+    has_file = first_file >= 0
+    points[has_file] = _file_points(context, files, first_file[has_file])
+    return Sides(rows.is_validation | (points < share), first_file)
+
+
+def split_point_of(content: bytes) -> float:
+    """Return the point that a file gives the rows that begin with it. Its name and its place play no part."""
+    return unit_interval(content[:SPLIT_BYTES])
+
+
+def _file_points(context: Context, files: Files, numbers: np.ndarray) -> np.ndarray:
+    distinct, places = np.unique(numbers, return_inverse=True)
+    points = np.empty(len(distinct))
+    for window in windows(len(distinct), _WINDOW):
+        points[window] = list(map(split_point_of, contents_as_videos(context, files, distinct[window])))
+    return points[places]
+
+
+# What follows runs in a worker.
+
+
+def text_split_point(written: Record, transformed: Record, fields: Renames, parsed: ParsedRow[Any]) -> float:
+    """Return the point of a row that has no media.
+
+    A question that the row has as it is written comes first, since another build may transform or map it otherwise.
+    """
+    other_fields = {ours: theirs for ours, theirs in fields.items() if ours not in _QUESTION_FIELDS}
+    for record in [written] if transformed is written else [written, transformed]:
+        for renames in [fields] if other_fields == fields else [other_fields, fields]:
+            with suppress(RowError):
+                row = Row(record.fields(), renames, is_from_table=isinstance(record, ValueRecord))
+                if question := _first_question(row):
+                    return unit_interval(Document([question]))  # A document with the same text has the same point.
+    return unit_interval(parsed.content)
+
+
+def video_behind_frames(record: Record, settings: ParseSettings, parsed: ParsedRow[Any]) -> ParsedRow[Any] | None:
+    """Return a row that begins with saved frames with only their video, whatever `video.preprocessed` says."""
+    if parsed.media[0].sources[0].kind != "tensor":
+        return None
+    with suppress(RowError):
+        first = parse_record(record, replace(settings, preprocessed="prefer")).media[0]
+        if first.has_video_behind_saved_frames:
+            return ParsedRow(parsed.content, [replace(first, sources=first.sources[1:2])])
+    return None
+
+
+def _first_question(row: Row) -> str:
+    """Return the text of the first user turn, or nothing if the row is no conversation and no pair of them.
+
+    Later turns and the answers do not count. So all answers to a question, and all that follows them, are on one side.
+    """
+    if any(dialect.recognises(row) for dialect in DIALECTS):
+        turns = read_turns(row)[0]
+    elif row.peek(*pairs.FIELD_NAMES) is not None:
+        turns = pairs.read(row)[0]
+    else:
+        return ""
+    questions = (pairs.text_of(turn).strip() for turn in turns if turn.role == "user")
+    return next(filter(None, questions), "")

@@ -1,0 +1,193 @@
+"""Manifests are cut into slices by workers where that can be done, and not at all while they stay unchanged.
+
+A worker cuts a plain text file, and gives the driver only each slice's place and stamp. The driver streams any other
+manifest, and its slices carry their content. Either way the slices' stamps are remembered under the manifest's own.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from mmprep.common.hashing import checksum, key_of
+from mmprep.dataset.tables import intact_files
+from mmprep.errors import MmprepError
+from mmprep.executors.base import Job
+from mmprep.io.locations import is_local, path_bytes
+from mmprep.io.stamps import Stamp, stamp_of, wait_for_next_tick
+from mmprep.pipeline.work.context import ALGORITHMS, Context
+from mmprep.sources.formats.base import SLICE_BYTES, Place, Slice
+from mmprep.sources.formats.registry import INPUTS
+from mmprep.sources.reading import ManifestSlice, SliceLost, placed_slices, slices_of
+from mmprep.sources.watching import manifest_changed
+
+_SUBFOLDER = "work/slices"
+_STAMPS_AT_ONCE = 16  # Each is a request, in object storage.
+
+
+class _Outline(msgspec.Struct, frozen=True, array_like=True):
+    """This is a slice without its content."""
+
+    rows: int
+    nbytes: int
+    stamp: bytes
+    place: Place | None
+
+    @classmethod
+    def of(cls, piece: Slice) -> "_Outline":
+        return cls(piece.rows, piece.nbytes, piece.stamp, piece.place)
+
+
+class _Cut(msgspec.Struct, frozen=True, array_like=True):
+    """This is what is remembered of a manifest."""
+
+    input_name: str
+    container: bytes | None
+    surroundings: bytes
+    slices: list[_Outline]
+
+    def holds_here(self, manifest: str) -> bool:
+        """Say whether the driver, now, finds around the manifest what was found when it was cut."""
+        return self.input_name in INPUTS and self.surroundings == INPUTS[self.input_name].surroundings(manifest)
+
+
+class Slicer:
+    """This gives the slices of one build's manifests. A build that is not `is_whole` stops early, and streams them."""
+
+    def __init__(self, context: Context, manifests: list[str], max_rows: int, *, is_whole: bool) -> None:
+        self._context, self._max_rows, self._is_whole = context, max_rows, is_whole
+        self._stamps = _stamps_of([manifest for manifest in manifests if is_whole or is_local(manifest)])
+        self._unseen, self._unshared = self._seen_otherwise_by_nodes()
+        self._files = intact_files(context.folder, _SUBFOLDER)
+        self._cuts = self._recalled() if is_whole else {}
+        self._streamed_cuts: dict[str, _Cut] = {}  # for the next build only
+        self._opened: set[str] = set()  # the manifests that this build has read, or tried to
+        self._stream: tuple[str, Iterator[ManifestSlice]] | None = None  # See `readable`.
+        if is_whole:
+            changed = [manifest for manifest in self._stamps if manifest not in self._cuts]
+            self._opened.update(changed)
+            wait_for_next_tick(self._stamps[manifest] for manifest in changed)
+            self._cut_in_workers([manifest for manifest in changed if manifest not in self._unshared])
+
+    def slices(self, manifest: str, max_rows: int) -> Iterator[ManifestSlice]:
+        """Yield a manifest's slices. One that is to be parsed must go through `readable`."""
+        cut = self._cuts.get(manifest)
+        if cut is None:
+            yield from self._streamed(manifest, max_rows)
+            return
+        for each in cut.slices:
+            piece = Slice(each.rows, each.nbytes, each.stamp, None, each.place)
+            file = self._stamps[manifest] if each.place else None
+            yield ManifestSlice(manifest, cut.input_name, piece, cut.container, file)
+
+    def readable(self, piece: ManifestSlice) -> ManifestSlice:
+        """Return the slice as a worker can read it, or raise `SliceLost`.
+
+        A remembered slice that has no place gets its content by streaming its manifest as far as that slice.
+        """
+        manifest = piece.manifest
+        if piece.slice.content is not None:
+            return piece
+        self._opened.add(manifest)
+        if piece.file is not None:
+            return piece
+        if self._stream is None or self._stream[0] != manifest:
+            self._stream = manifest, slices_of(manifest, self._max_rows, workers_see_it=manifest not in self._unseen)
+        for found in self._stream[1]:
+            if (found.slice.stamp, found.container) == (piece.slice.stamp, piece.container):
+                return found
+        raise SliceLost
+
+    def stream_instead(self, manifests: set[str]) -> None:
+        """Stream these from now on. The driver holds such a file open, so a rename over it does no harm."""
+        self._check_unchanged(_stamps_of(sorted(manifests)))
+        self._opened |= manifests & self._stamps.keys()
+        self._stream = None
+        for manifest in manifests:
+            self._cuts.pop(manifest, None)
+
+    def finish(self) -> None:
+        """Raise if a manifest was written to. Remember the slices of each whose stamp has stayed the same."""
+        self._stream = None
+        now = _stamps_of(sorted(self._opened))
+        self._check_unchanged(now)
+        found = self._cuts | self._streamed_cuts
+        cuts = {
+            self._key(manifest): found[manifest]
+            for manifest, stamp in self._stamps.items()
+            if manifest in found and stamp.is_reliable
+            if manifest not in self._opened or now.get(manifest) == stamp
+        }
+        if cuts:
+            data = msgspec.msgpack.encode(cuts)
+            name = f"{_SUBFOLDER}/{checksum(data)}.bin"
+            if name not in self._files:
+                self._context.folder.write(name, data)
+            self._context.used_files.add(name)
+
+    def _check_unchanged(self, now: dict[str, Stamp]) -> None:
+        """The rows that were read are of one state of the file, but a writer may have been only halfway then."""
+        for manifest, stamp in now.items():
+            if manifest in self._stamps and self._stamps[manifest].was_written_to(stamp):
+                raise manifest_changed(manifest)
+
+    def _seen_otherwise_by_nodes(self) -> tuple[set[str], set[str]]:
+        """Return the manifests that some node lacks, and those that some node lacks or has only a copy of."""
+        if not self._context.executor.is_distributed:
+            return set(), set()
+        here = {manifest: stamp for manifest, stamp in self._stamps.items() if is_local(manifest)}
+        nodes = self._context.executor.on_every_node(_stamps_of, [stamp.location for stamp in here.values()])
+        unseen, unshared = set(), set()
+        for manifest, stamp in here.items():
+            for there in ((node or {}).get(stamp.location) for node in nodes.values()):
+                if there != stamp:
+                    unshared.add(manifest)
+                if there is None or (there.size, there.mark) != (stamp.size, stamp.mark):
+                    unseen.add(manifest)
+        return unseen, unshared
+
+    def _key(self, manifest: str) -> bytes:
+        sizes, sight = (self._max_rows, SLICE_BYTES), (manifest in self._unseen, manifest in self._unshared)
+        return key_of(ALGORITHMS["read"], sizes, path_bytes(manifest), self._stamps[manifest], sight)
+
+    def _recalled(self) -> dict[str, _Cut]:
+        known: dict[bytes, msgspec.Raw] = {}
+        for name in self._files:
+            known |= msgspec.msgpack.decode(self._context.folder.read(name), type=dict[bytes, msgspec.Raw])
+        stored = {manifest: known[key] for manifest in self._stamps if (key := self._key(manifest)) in known}
+        cuts = {manifest: msgspec.msgpack.decode(data, type=_Cut) for manifest, data in stored.items()}
+        return {manifest: cut for manifest, cut in cuts.items() if cut.holds_here(manifest)}
+
+    def _cut_in_workers(self, manifests: list[str]) -> None:
+        jobs = (Job(_cut, (name, self._stamps[name], self._max_rows), label=name) for name in manifests)
+        for job, cut in self._context.executor.run(jobs):
+            if isinstance(cut, _Cut) and cut.holds_here(job.label):
+                self._cuts[job.label] = cut
+
+    def _streamed(self, manifest: str, max_rows: int) -> Iterator[ManifestSlice]:
+        cut = None
+        for piece in slices_of(manifest, max_rows, workers_see_it=manifest not in self._unseen):
+            if self._is_whole and manifest in self._stamps and INPUTS[piece.input_name].is_remembered:
+                name = piece.input_name
+                cut = cut or _Cut(name, piece.container, INPUTS[name].surroundings(manifest), [])
+                cut.slices.append(_Outline.of(piece.slice))
+            yield piece
+        if cut is not None:
+            self._streamed_cuts[manifest] = cut
+
+
+def _stamps_of(manifests: list[str]) -> dict[str, Stamp]:
+    with ThreadPoolExecutor(_STAMPS_AT_ONCE) as threads:
+        return {name: stamp for name, stamp in zip(manifests, threads.map(stamp_of, manifests), strict=True) if stamp}
+
+
+def _cut(manifest: str, stamp: Stamp, max_rows: int) -> _Cut | None:
+    """This runs in a worker. It leaves any fault to the driver, which may have credentials that a node lacks."""
+    try:
+        found = placed_slices(manifest, stamp, max_rows)
+    except MmprepError:
+        return None
+    if found is None:
+        return None
+    name, slices = found
+    return _Cut(name, None, INPUTS[name].surroundings(manifest), list(map(_Outline.of, slices)))

@@ -1,0 +1,54 @@
+"""The tokenize stage says where each entry's tokens are."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from mmprep.dataset import schemas
+from mmprep.dataset.tables import KEY, FragmentedTable, ranges
+from mmprep.pipeline.work.plans import Plans
+
+MEDIA_TOKEN_COUNTS = ("image_tokens", "video_tokens", "audio_tokens")
+COUNTS = ("length", "trained_tokens", *MEDIA_TOKEN_COUNTS, "first_media", "media_count")
+TOKENS = pa.schema(
+    {
+        "key": KEY,
+        "digest": KEY,  # of the result
+        "essence": KEY,  # of the result without its warnings and remarks: duplicates have the same
+        "input_ids": pa.large_list(pa.int32()),
+        "token_flags": pa.large_list(pa.uint8()),
+        "positions": pa.large_list(pa.int32()),  # [tokens, rows], flattened; empty where they only count up
+        **dict.fromkeys(("length", "trained_tokens", *MEDIA_TOKEN_COUNTS), pa.int32()),
+        "first_media": pa.int32(),  # A cut may drop media at either end of a sample.
+        "media_count": pa.int32(),
+        "details": schemas.TEXT,
+        "warnings": schemas.WARNINGS,
+        "reason": pa.string(),  # set if the entry cannot be tokenized
+        "message": schemas.TEXT,
+    }
+)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Entries with equal content and equal plans share one record of the token cache."""
+
+    records: FragmentedTable
+    record_of_entry: np.ndarray  # -1 for an entry that was rejected earlier
+
+    def column(self, name: str, entries: np.ndarray) -> np.ndarray:
+        """Return one of the counts for each of `entries`."""
+        values = self.records.column(name)
+        if not values.any():  # Untouched zeros take neither time nor memory.
+            return np.zeros(len(entries), np.int64)
+        return values[self.record_of_entry[entries]].astype(np.int64)
+
+    def take(self, entries: np.ndarray, columns: list[str]) -> pa.Table:
+        return self.records.take(self.record_of_entry[entries], columns)
+
+    def kept_requests(self, plans: Plans, entries: np.ndarray) -> np.ndarray:
+        """Return the requests of `entries`, one entry after another, without those that a cut has dropped."""
+        counts = self.column("media_count", entries)
+        entries, counts = entries[counts > 0], counts[counts > 0]
+        return ranges(plans.first_requests_of(entries) + self.column("first_media", entries), counts)
