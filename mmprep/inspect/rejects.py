@@ -6,8 +6,8 @@ from typing import Any
 
 from mmprep.dataset.reader import Reader
 from mmprep.errors import MmprepError
+from mmprep.rows.records import row_hash
 from mmprep.sources.reading import read_records
-from mmprep.sources.records import row_hash
 
 
 def each_reject(reader: Reader) -> Iterator[dict[str, Any]]:

@@ -10,12 +10,12 @@ from collections import Counter
 
 from mmprep.codes import Reason
 from mmprep.common.hashing import key_of
+from mmprep.common.limits import check_source_frames
 from mmprep.errors import RowError
 from mmprep.io import locations
 from mmprep.io.containers.archives.index import stored_index
 from mmprep.io.copies import with_copy
 from mmprep.io.media_stamps import stamped, stamped_as, stamped_entry
-from mmprep.media.limits import check_source_frames
 from mmprep.media.types import FRAME_SUFFIXES, ArchiveEntry, MediaFile
 
 _NUMBER = re.compile(r"\d+")

@@ -11,10 +11,10 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mmprep.codes import Reason
+from mmprep.common.limits import MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS, check_frame_size, check_source_frames
 from mmprep.errors import RowError
 from mmprep.io.files import open_media
 from mmprep.io.retry import describe, is_transient
-from mmprep.media.limits import MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS, check_frame_size, check_source_frames
 from mmprep.media.picture_colours import Conversion, conversion_to_srgb
 from mmprep.media.pyav_version import SCALES_EXACTLY
 from mmprep.media.types import ImageProbe, MediaFile, Plan

@@ -9,6 +9,7 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from mmprep.codes import Reason, SampleWarning, WarningCode
+from mmprep.common import limits
 from mmprep.config.recipe import (
     AudioSettings,
     ClipSettings,
@@ -19,7 +20,6 @@ from mmprep.config.recipe import (
     VideoSettings,
 )
 from mmprep.errors import RowError
-from mmprep.media import limits
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe
 from mmprep.models import time_ranges
 from mmprep.models.base import Family

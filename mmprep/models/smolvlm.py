@@ -9,9 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from mmprep.codes import SampleWarning
+from mmprep.common.limits import check_sample_frames
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import ImageSettings, Recipe, VideoSettings
-from mmprep.media.limits import check_sample_frames
 from mmprep.media.types import Plan, Size, View, video_metadata
 from mmprep.media.video.timeline import Timeline
 from mmprep.models import sampling

@@ -13,8 +13,6 @@ from mmprep.config.loading import as_table
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.folder import REJECTS_FILE, Folder
 from mmprep.dataset.folders import open_folder
-from mmprep.dataset.gc import collect, prune_work
-from mmprep.dataset.media_writer import recover_open_shards
 from mmprep.dataset.version import Version
 from mmprep.dataset.warnings import warning_examples
 from mmprep.errors import Terminated, TooManyRejects, UsageError
@@ -22,6 +20,7 @@ from mmprep.executors.base import Executor
 from mmprep.io.locations import storable
 from mmprep.pipeline import estimate, guards, history
 from mmprep.pipeline.deciding import deciding_settings
+from mmprep.pipeline.gc import collect, prune_work
 from mmprep.pipeline.options import BuildOptions
 from mmprep.pipeline.settings import Settings, resolve_settings
 from mmprep.pipeline.stages.bucket import bucket
@@ -30,21 +29,22 @@ from mmprep.pipeline.stages.pack import pack
 from mmprep.pipeline.stages.plan import plan
 from mmprep.pipeline.stages.probe import media_search, probe
 from mmprep.pipeline.stages.publish import count_samples, publish_packs
+from mmprep.pipeline.stages.publish_index import Results
 from mmprep.pipeline.stages.read import read
+from mmprep.pipeline.stages.read_exclusions import exclude, keep_shares
 from mmprep.pipeline.stages.tokenize import tokenize
 from mmprep.pipeline.summary import Summary, count_rejects, list_rejects, size_advice
 from mmprep.pipeline.tokenizer_export import tokenizer_export
 from mmprep.pipeline.work.context import ALGORITHMS, Context
-from mmprep.pipeline.work.excluding import exclude, keep_shares
 from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.items import Items, source_bytes
 from mmprep.pipeline.work.ledger import Ledger
+from mmprep.pipeline.work.media_writer import recover_open_shards
 from mmprep.pipeline.work.rows import Rows
 from mmprep.pipeline.work.samples import Samples
 from mmprep.pipeline.work.source_counts import count_by_source, count_left_out
 from mmprep.pipeline.work.tokens import Tokens
 from mmprep.pipeline.work.unused import assumptions, unused_fields
-from mmprep.pipeline.work.version_writer import Results
 from mmprep.text.settings import TokenSettings
 
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 from mmprep.common import json_values
 from mmprep.common.units import size_text
 from mmprep.dataset.folder import REJECTS_FILE, Folder
-from mmprep.dataset.gc import Collected
 from mmprep.dataset.tables import one_array
+from mmprep.pipeline.gc import Collected
 
 _GROWTH_LIMIT = 10
 

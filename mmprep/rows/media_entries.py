@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from mmprep.codes import Reason
+from mmprep.common.limits import MAX_SOURCE_FRAMES
 from mmprep.errors import RowError
 from mmprep.io.locations import has_password
-from mmprep.media.limits import MAX_SOURCE_FRAMES
 from mmprep.media.types import FRAME_SUFFIXES, Kind, MediaSource, SourceKind
 from mmprep.rows.media_values import kind_of_inline, media_in
 from mmprep.rows.parsed import MediaOptions, MediaRef

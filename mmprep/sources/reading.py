@@ -9,12 +9,11 @@ from itertools import islice
 from typing import Any
 
 from mmprep.errors import MmprepError
-from mmprep.io import locations
+from mmprep.io import listing, locations
 from mmprep.io.stamps import Stamp
-from mmprep.sources.discovery import listing
+from mmprep.rows.records import Record
 from mmprep.sources.formats.base import OpenManifest, Slice
 from mmprep.sources.formats.registry import INPUTS
-from mmprep.sources.records import Record
 from mmprep.sources.watching import open_watched, reading_errors
 
 SLICE_ROWS = 4096

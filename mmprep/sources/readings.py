@@ -12,9 +12,9 @@ from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.rows import captions
 from mmprep.rows.parsed import Document, Transcript
+from mmprep.rows.records import Record, TextRecord
 from mmprep.rows.row import Row
 from mmprep.rows.settings import ParseSettings
-from mmprep.sources.records import Record, TextRecord
 
 _LINE_BREAK = re.compile(r"\r\n?|\n")
 _SENTENCE_END = tuple(".!?。！？\"'”)")

@@ -21,7 +21,7 @@ from mmprep.common import json_values
 from mmprep.common.hashing import checksum
 from mmprep.errors import RowError, UsageError
 from mmprep.io.locations import path_bytes, path_text, redacted, storable
-from mmprep.sources.records import Record, as_written, record_like
+from mmprep.rows.records import Record, as_written, record_like
 
 MOST_OUTPUTS = 100_000
 _TURN_KEYS = (("role", "content"), ("from", "value"))

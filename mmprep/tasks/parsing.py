@@ -9,6 +9,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.rows.media_columns import renames_for
 from mmprep.rows.parsed import ParsedRow
+from mmprep.rows.records import Record, ValueRecord
 from mmprep.rows.row import Inference, Row, row_group, row_id
 from mmprep.rows.settings import ParseSettings
 from mmprep.rows.suggestions import settings_that_build
@@ -16,7 +17,6 @@ from mmprep.rows.unused.base import Reading, quoted
 from mmprep.rows.unused.listing import unused_keys
 from mmprep.rows.unused.media import refuse_unused_media
 from mmprep.rows.unused.rules import judge
-from mmprep.sources.records import Record, ValueRecord
 from mmprep.tasks.invariants import check_parsed
 from mmprep.tasks.registry import TASKS
 

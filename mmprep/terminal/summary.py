@@ -20,7 +20,7 @@ from mmprep.terminal.text import (
 )
 
 if TYPE_CHECKING:
-    from mmprep.dataset.gc import Collected
+    from mmprep.pipeline.gc import Collected
     from mmprep.pipeline.summary import Summary
 
 _LISTED_ENTRIES = 5

@@ -23,10 +23,10 @@ from mmprep.errors import MmprepError, RowError, UsageError
 from mmprep.loader.dataset import PackedDataset
 from mmprep.packing.order import permutation
 from mmprep.rows.parsed import Conversation, Document, MediaRef, ParsedRow
+from mmprep.rows.records import Record, row_hash
 from mmprep.rows.settings import ParseSettings
 from mmprep.sources.reading import read_records
 from mmprep.sources.readings import TextUse, readings_of
-from mmprep.sources.records import Record, row_hash
 from mmprep.sources.sources import SOURCE_NAME, source_as_stored
 from mmprep.sources.transform import read_transform
 from mmprep.tasks.chat import media_count

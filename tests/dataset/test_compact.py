@@ -24,10 +24,10 @@ from mmprep.dataset.codecs.base import StoredItem
 from mmprep.dataset.codecs.colours import RgbConverter
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.folders import open_folder
-from mmprep.dataset.gc import collect
 from mmprep.dataset.reader import Reader
 from mmprep.media import image
 from mmprep.media.types import Plan, View
+from mmprep.pipeline.gc import collect
 from mmprep.terminal.summary import print_summary
 from tests.release.stored import STORED, pack_arguments
 from tests.release.test_release import copy_of_dataset, copy_of_inputs

@@ -91,7 +91,7 @@ def test_workers_read_a_manifest_in_the_bucket_and_nobody_an_unchanged_one(serve
     url = f"s3://data/{tmp_path.name}/train.jsonl"
     monkeypatch.setattr("mmprep.pipeline.stages.read.SLICE_ROWS", 4)
     monkeypatch.setattr(
-        "mmprep.pipeline.work.slices.slices_of", lambda *_, **__: pytest.fail("The driver reads the rows.")
+        "mmprep.pipeline.stages.read_slices.slices_of", lambda *_, **__: pytest.fail("The driver reads the rows.")
     )
     monkeypatch.setattr(build, "executor", LocalExecutor(1))  # New workers inherit the server's address.
 

@@ -15,7 +15,7 @@ from mmprep.io import locations
 from mmprep.io.containers.members import content_of
 from mmprep.io.files import content_id
 from mmprep.io.media_stamps import stamped
-from mmprep.pipeline.work.sides import split_point_of
+from mmprep.pipeline.stages.split_points import split_point_of
 from tests.io.test_archives import WRITERS
 from tests.support.media import scene
 from tests.support.rows import image_row, video_row, write_rows

@@ -11,8 +11,8 @@ import pytest
 
 from mmprep.errors import BuildError
 from mmprep.io.stamps import Stamp, wait_for_next_tick
-from mmprep.pipeline.work import slices
-from mmprep.pipeline.work.slices import Slicer
+from mmprep.pipeline.stages import read_slices
+from mmprep.pipeline.stages.read_slices import Slicer
 from mmprep.sources import reading
 
 
@@ -48,11 +48,11 @@ def readers(build, monkeypatch):
 
     def running(jobs):
         for job, result in run(jobs):
-            found.extend(["worker"] * (job.function is slices._cut and result is not None))
+            found.extend(["worker"] * (job.function is read_slices._cut and result is not None))
             yield job, result
 
     monkeypatch.setattr("mmprep.pipeline.stages.read.SLICE_ROWS", 4)
-    monkeypatch.setattr(slices, "slices_of", streaming)
+    monkeypatch.setattr(read_slices, "slices_of", streaming)
     monkeypatch.setattr(build.executor, "run", running)
     return found
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import mmprep
 from mmprep.io.files import content_id
 from mmprep.media.types import MediaFile
-from mmprep.pipeline.work.sides import split_point_of
-from mmprep.pipeline.work.splits import conflicting_uses
+from mmprep.pipeline.stages.bucket_splits import conflicting_uses
+from mmprep.pipeline.stages.split_points import split_point_of
 from tests.support.building import run
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, image_row, reasons, video_row, write_rows

@@ -119,7 +119,7 @@ def test_a_json_array_is_read_across_blocks_and_a_fault_names_its_line(tmp_path,
 
 
 def test_an_overlong_line_costs_only_itself(build, monkeypatch):
-    monkeypatch.setattr("mmprep.sources.records.MAX_ROW_CHARACTERS", 30_000)
+    monkeypatch.setattr("mmprep.rows.records.MAX_ROW_CHARACTERS", 30_000)
     rows = [chat("a", "b"), chat("a" * 40_000, "b"), chat("c", "d")]
     assert reasons(build(rows, limit=3)) == {2: "row_too_large"}  # With a limit, this process cuts the file.
 

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmprep.config.loading import load_recipe
+from mmprep.rows.records import TextRecord
 from mmprep.rows.settings import ParseSettings
-from mmprep.sources.records import TextRecord
 from mmprep.tasks.parsing import account_for
 from tests.rows.test_dialects import ids, spellings
 from tests.support.checkpoints import WHISPER

@@ -9,7 +9,7 @@ import soundfile
 import mmprep
 from mmprep.errors import RowError
 from mmprep.rows.dialects.lhotse_cuts import supervised_rows
-from mmprep.sources.records import TextRecord
+from mmprep.rows.records import TextRecord
 from mmprep.verify.findings import MismatchError
 from mmprep.verify.reference import Comparison
 from mmprep.verify.source_cuts import check_supervision

@@ -3,8 +3,8 @@
 import pytest
 
 from mmprep.config.recipe import Recipe
+from mmprep.rows.records import ValueRecord
 from mmprep.rows.settings import ParseSettings
-from mmprep.sources.records import ValueRecord
 from mmprep.tasks.parsing import account_for
 from tests.support.rows import chat
 

@@ -111,7 +111,7 @@ def test_a_repeated_large_value_makes_small_slices(tmp_path):
     ("large", "page_bytes"), [("x" * 900_000, 1 << 30), (random.randbytes(900_000), 10_000)], ids=["text", "bytes"]
 )
 def test_a_row_over_the_limit_costs_only_itself(large, page_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmprep.sources.records.MAX_ROW_CHARACTERS", 500_000)
+    monkeypatch.setattr("mmprep.rows.records.MAX_ROW_CHARACTERS", 500_000)
     monkeypatch.setattr(huge_pages, "HUGE_PAGE_BYTES", page_bytes)
     rows = [{"value": large if number == 4 else large[:number]} for number in range(8)]
     records = list(read_records(str(write(tmp_path / "a.parquet", rows))))

@@ -54,7 +54,7 @@ def test_every_slice_is_found_at_its_place(kind, encoding, tmp_path):
 
 
 def test_broken_and_overlong_lines_keep_their_numbers(tmp_path, monkeypatch):
-    monkeypatch.setattr("mmprep.sources.records.MAX_ROW_CHARACTERS", 200)
+    monkeypatch.setattr("mmprep.rows.records.MAX_ROW_CHARACTERS", 200)
     (path := tmp_path / "a.jsonl").write_bytes((b'{"a": 1}\n\xff\xe6\r\n' + b"x" * 9000 + b"\r\n") * 5)
     records = [record for piece in at_places(path, 2) for record in piece.records()]
     assert [(each.line, each.text) for each in records] == list(enumerate(['{"a": 1}', "\udcff\udce6", ""] * 5, 1))

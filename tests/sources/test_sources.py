@@ -7,7 +7,7 @@ import pytest
 import mmprep
 from mmprep.config.loading import load_recipe
 from mmprep.errors import UsageError
-from mmprep.sources.records import TextRecord, ValueRecord
+from mmprep.rows.records import TextRecord, ValueRecord
 from mmprep.sources.sources import find_sources
 from tests.support.building import run, run_json
 from tests.support.media import scene

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 import mmprep
 from mmprep.errors import RowError, UsageError
 from mmprep.executors.local import LocalExecutor
-from mmprep.sources.records import TextRecord
+from mmprep.rows.records import TextRecord
 from mmprep.sources.transform import read_transform, transformed
 from mmprep.verify.reference import Comparison
 from tests.support.building import run_json

@@ -10,8 +10,8 @@ import shutil
 import signal
 import sys
 
-from mmprep.dataset.media_writer import MediaWriter
 from mmprep.executors.local import LocalExecutor
+from mmprep.pipeline.work.media_writer import MediaWriter
 from tests.support.evaluate import InThisProcess
 
 

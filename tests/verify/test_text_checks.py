@@ -3,8 +3,8 @@
 import pytest
 
 from mmprep.config.recipe import Recipe
+from mmprep.rows.records import ValueRecord
 from mmprep.rows.settings import ParseSettings
-from mmprep.sources.records import ValueRecord
 from mmprep.tasks.parsing import parse_record
 from mmprep.verify.findings import MismatchError
 from mmprep.verify.text_checks import SourceRow, check_text

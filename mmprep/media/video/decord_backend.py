@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image
 
 from mmprep.codes import Reason
+from mmprep.common.limits import MAX_VIDEO_PIXELS, check_frame_size, check_source_frames
 from mmprep.errors import RowError
 from mmprep.io.files import open_media
 from mmprep.io.retry import describe, is_transient
-from mmprep.media.limits import MAX_VIDEO_PIXELS, check_frame_size, check_source_frames
 from mmprep.media.types import MediaFile, VideoProbe
 from mmprep.media.video.probing import rate_and_times
 

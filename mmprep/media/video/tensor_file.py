@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from mmprep.codes import Reason
+from mmprep.common.limits import MAX_SAMPLE_BYTES, check_sample_bytes, check_sample_frames
 from mmprep.errors import RowError
 from mmprep.io.files import open_media
 from mmprep.io.retry import is_transient
-from mmprep.media.limits import MAX_SAMPLE_BYTES, check_sample_bytes, check_sample_frames
 from mmprep.media.types import MediaFile, VideoProbe
 
 

@@ -17,12 +17,12 @@ from msgspec.structs import replace
 
 from mmprep.codes import Reason, SampleWarning
 from mmprep.common.hashing import key_of
+from mmprep.common.limits import check_sample_frames
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import DecodeSettings, ImageSettings, Recipe, VideoSettings
 from mmprep.dataset.codecs.processed import ProcessedItem
 from mmprep.dataset.schemas import TYPE_SHIFT
 from mmprep.errors import DatasetError, RowError, UsageError
-from mmprep.media.limits import check_sample_frames
 from mmprep.media.types import Kind, Plan, Size, View
 from mmprep.media.video.timeline import Timeline, spread_indices
 from mmprep.models import sampling

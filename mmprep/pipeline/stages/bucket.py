@@ -13,15 +13,15 @@ from mmprep.errors import BuildError
 from mmprep.packing import buckets as length_buckets
 from mmprep.packing.batches import fill_batches, round_up
 from mmprep.packing.order import by_length, inverse, members, permutation
-from mmprep.pipeline.work.blocks import Loads, cut_blocks, deal_blocks
+from mmprep.pipeline.stages.bucket_duplicates import find_duplicates
+from mmprep.pipeline.stages.bucket_splits import keep_files_apart
+from mmprep.pipeline.stages.pack_blocks import Loads, cut_blocks, deal_blocks
+from mmprep.pipeline.stages.split_points import Sides, sides_of
 from mmprep.pipeline.work.context import Context
-from mmprep.pipeline.work.duplicates import find_duplicates
 from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.ledger import Ledger
 from mmprep.pipeline.work.rows import Rows
 from mmprep.pipeline.work.samples import Deal, Samples
-from mmprep.pipeline.work.sides import Sides, sides_of
-from mmprep.pipeline.work.splits import keep_files_apart
 from mmprep.pipeline.work.tokens import Tokens
 from mmprep.tasks.base import Task
 

@@ -8,19 +8,19 @@ from mmprep.codes import Reason
 from mmprep.common.units import size_text
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.media_writer import SHARD_BYTES, open_media_cache, recover_open_shards
-from mmprep.dataset.reuse import RawItems, media_cache_with
 from mmprep.dataset.tables import KEY_DTYPE, distinct, offsets_of, ranges, windows
 from mmprep.errors import BuildError, RowError
 from mmprep.io.retry import PERMANENT_REASONS
 from mmprep.media.types import MediaFile, VideoProbe, decode_probe
 from mmprep.packing.order import inverse
-from mmprep.pipeline.stages.decode_pass import Failures, Outcome, Pass, Shared, finish, run_passes
+from mmprep.pipeline.stages.decode_reuse import RawItems, media_cache_with
+from mmprep.pipeline.stages.decode_worker import Failures, Outcome, Pass, Shared, finish, run_passes
 from mmprep.pipeline.work.cache import Cache
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.items import Items, expected_media_bytes, raw_keys
 from mmprep.pipeline.work.ledger import Ledger
+from mmprep.pipeline.work.media_writer import SHARD_BYTES, open_media_cache, recover_open_shards
 from mmprep.pipeline.work.plans import Plans
 from mmprep.pipeline.work.supervised import run_on_files
 

@@ -7,7 +7,7 @@ from mmprep.dataset.tables import offsets_of
 from mmprep.packing.batches import round_up
 from mmprep.packing.bins import next_fit, subset_sum, within_caps
 from mmprep.packing.order import grouped, inverse, members, permutation
-from mmprep.pipeline.work.blocks import Loads, cut_blocks, deal_blocks
+from mmprep.pipeline.stages.pack_blocks import Loads, cut_blocks, deal_blocks
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.packs import Packs
 from mmprep.pipeline.work.plans import Plans

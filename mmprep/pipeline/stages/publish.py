@@ -17,6 +17,7 @@ from mmprep.dataset.version import SPLITS, Layout, Model, Version, publish
 from mmprep.io.locations import absolute, storable
 from mmprep.pipeline.settings import Settings
 from mmprep.pipeline.stages.pack import pack
+from mmprep.pipeline.stages.publish_index import Results, VersionWriter
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.integrity import intact_among, intact_work_files
 from mmprep.pipeline.work.ledger import Ledger
@@ -25,7 +26,6 @@ from mmprep.pipeline.work.samples import Samples
 from mmprep.pipeline.work.source_counts import count_by_source, count_left_out
 from mmprep.pipeline.work.tokens import Tokens
 from mmprep.pipeline.work.unused import unused_fields
-from mmprep.pipeline.work.version_writer import Results, VersionWriter
 from mmprep.text.settings import TokenSettings
 
 _PACKING_WORK = ("buckets", "shards")  # A build that is up to date does not pack, and keeps these for the next.

@@ -24,19 +24,19 @@ from mmprep.executors.supervision import run_bisecting, run_or_stop
 from mmprep.io.containers.members import content_of
 from mmprep.io.locations import parent_of, path_bytes, path_text, redacted, storable
 from mmprep.media.types import Address, ArchiveEntry, MediaSource, Member, SourceKind
+from mmprep.pipeline.stages.read_slices import Slicer
+from mmprep.pipeline.stages.split_points import text_split_point, video_behind_frames
 from mmprep.pipeline.work.cache import Memo
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.integrity import intact_work_files, open_memo
 from mmprep.pipeline.work.rows import KEPT_COLUMNS, ROWS, Rows
-from mmprep.pipeline.work.sides import text_split_point, video_behind_frames
-from mmprep.pipeline.work.slices import Slicer
 from mmprep.rows.parsed import ParsedRow
+from mmprep.rows.records import ArchiveRecord, Record, ValueRecord, row_hash
 from mmprep.sources.discovery.media_beside import path_beside
 from mmprep.sources.formats.base import SLICE_BYTES
 from mmprep.sources.formats.table import close_table
 from mmprep.sources.reading import SLICE_ROWS, ManifestSlice, SliceLost
 from mmprep.sources.readings import TextUse, readings_of
-from mmprep.sources.records import ArchiveRecord, Record, ValueRecord, row_hash
 from mmprep.sources.sources import Source, SourceFiles
 from mmprep.tasks.parsing import account_for
 

@@ -10,8 +10,8 @@ from msgspec import Meta, Struct
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
+from mmprep.rows.records import Record, TextRecord
 from mmprep.rows.values import without_nulls
-from mmprep.sources.records import Record, TextRecord
 
 _MARKS = ('"supervisions"', '"MixedCut"', '"PaddingCut"')  # A row whose text has none of these is not parsed here.
 _KEYS_OF_OTHER_ROWS = ("audio", "audio_filepath", "messages", "conversations")

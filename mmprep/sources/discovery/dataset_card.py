@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmprep.errors import UsageError
-from mmprep.sources.discovery import listing
+from mmprep.io import listing
 from mmprep.sources.discovery.found import some_of
 
 CARD = "README.md"

@@ -8,8 +8,8 @@ from typing import Literal, TypeVar
 import msgspec
 
 from mmprep.errors import UsageError
+from mmprep.io import listing
 from mmprep.io.suffixes import kind_by_suffix
-from mmprep.sources.discovery import listing
 from mmprep.sources.discovery.dataset_card import Config
 from mmprep.sources.discovery.file_names import chosen_among, is_in_special_folder, manifests_among
 from mmprep.sources.discovery.found import Found, FoundManifest, some_of

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mmprep.errors import UsageError
-from mmprep.io import locations
-from mmprep.sources.discovery import braces, hub, listing
+from mmprep.io import listing, locations
+from mmprep.sources.discovery import braces, hub
 from mmprep.sources.discovery.dataset_card import Config, choice_among, read_configs
 from mmprep.sources.discovery.dataset_splits import refuse_partial_copy
 from mmprep.sources.discovery.file_names import manifests_among

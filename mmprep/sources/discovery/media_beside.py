@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmprep.errors import RowError
-from mmprep.io import locations
-from mmprep.sources.discovery import listing
+from mmprep.io import listing, locations
 from mmprep.sources.discovery.file_names import is_metadata
 from mmprep.sources.discovery.found import Found
 from mmprep.sources.reading import slices_of

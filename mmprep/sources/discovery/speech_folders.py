@@ -1,7 +1,6 @@
 """A folder of speech may list its recordings in files that no suffix marks as manifests."""
 
-from mmprep.io import locations
-from mmprep.sources.discovery import listing
+from mmprep.io import listing, locations
 from mmprep.sources.formats import kaldi
 from mmprep.sources.formats.base import OpenManifest
 from mmprep.sources.formats.speech_lists import SPEECH_LISTS

@@ -7,7 +7,7 @@ from typing import IO, Any, ClassVar
 
 from msgspec import Struct
 
-from mmprep.sources.records import Record
+from mmprep.rows.records import Record
 
 SLICE_BYTES = 16 << 20  # A slice ends once it is about this large.
 

@@ -13,9 +13,10 @@ from mmprep.common.hashing import checksum, key_of
 from mmprep.common.units import counted
 from mmprep.errors import BuildError, RowError
 from mmprep.io import locations
+from mmprep.rows import records
 from mmprep.rows.cells import Cells, folded
+from mmprep.rows.records import Record
 from mmprep.rows.settings import ParseSettings
-from mmprep.sources import records
 from mmprep.sources.formats.base import SLICE_BYTES, Bookmark, Input, OpenManifest, Place, Slice
 from mmprep.sources.formats.csv_header import Header, Line, read_header, starts_like_a_table
 from mmprep.sources.formats.csv_rows import CsvRow, CsvRows
@@ -23,7 +24,6 @@ from mmprep.sources.formats.json_text import opening_text, starts_like_json
 from mmprep.sources.formats.marked_text import MARK_CHARACTERS, MarkedText
 from mmprep.sources.formats.signatures import foreign_format
 from mmprep.sources.readings import TextUse, UndecidedRecord
-from mmprep.sources.records import Record
 
 _CLIPS = "clips"  # Common Voice keeps its audio in this folder, and its rows give the bare names.
 _BLANK = " \t\r\n\x1a"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mmprep.errors import BuildError
 from mmprep.io.suffixes import kind_by_suffix
-from mmprep.sources import records
+from mmprep.rows import records
 from mmprep.sources.formats.csv_header import Header, Line, cells_of
 
 _QUOTED_BY_A_WRITER = re.compile(r'"[^"]*(""[^"]*)+"')

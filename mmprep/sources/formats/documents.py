@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from mmprep.codes import Reason
 from mmprep.common.hashing import checksum, key_of
 from mmprep.errors import RowError
-from mmprep.sources import records
+from mmprep.rows import records
+from mmprep.rows.records import Record, TextRecord
 from mmprep.sources.formats.base import Input, OpenManifest, Slice
 from mmprep.sources.formats.csv_header import starts_like_a_table
 from mmprep.sources.formats.json_text import opening_text, starts_like_json
 from mmprep.sources.formats.sidecar_pairs import DOCUMENT_SUFFIXES
 from mmprep.sources.formats.signatures import foreign_format
 from mmprep.sources.formats.text_rows import broken_record, decoded, row_record
-from mmprep.sources.records import Record, TextRecord
 
 
 class Documents(Input):

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 
 from mmprep.errors import BuildError
+from mmprep.rows.records import MAX_ROW_CHARACTERS
 from mmprep.rows.turns import ROLES
 from mmprep.sources.formats.base import Bookmark, OpenManifest
 from mmprep.sources.formats.json_text import BLOCK_CHARACTERS, JsonText, opening_text
 from mmprep.sources.formats.marked_text import MARK_CHARACTERS, MarkedText
-from mmprep.sources.records import MAX_ROW_CHARACTERS
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _INDENTED_OBJECT = re.compile(r"\{\s*\n\s+\"")

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import dropwhile
 
 from mmprep.common.hashing import checksum, key_of
+from mmprep.rows.records import TextRecord
 from mmprep.sources.formats.base import SLICE_BYTES, Bookmark, Input, OpenManifest, Place, Slice
 from mmprep.sources.formats.marked_text import MarkedText
-from mmprep.sources.records import TextRecord
 
 BLOCK_CHARACTERS = 1 << 20
 _JSON_START = re.compile(r'[\s\[]*(\{\s*(["\'}]|$)|\[\s*("|\]\s*$|$))')

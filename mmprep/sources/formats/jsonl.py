@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from mmprep.errors import UsageError
-from mmprep.sources import records
+from mmprep.rows import records
 from mmprep.sources.formats.base import Bookmark, OpenManifest, Slice
 from mmprep.sources.formats.json_text import BLOCK_CHARACTERS, JsonText
 from mmprep.sources.formats.marked_text import MARK_CHARACTERS, MarkedText

@@ -6,7 +6,8 @@ from mmprep.sources.formats.base import Input
 INPUTS: Registry[Input] = Registry(
     "input",
     {
-        "sidecars": "mmprep.sources.formats.sidecars:SIDECARS",  # It takes folders, whatever they are called, so it is first.
+        # It takes folders, whatever they are called, so it is first.
+        "sidecars": "mmprep.sources.formats.sidecars:SIDECARS",
         "webdataset": "mmprep.sources.formats.webdataset:WEBDATASET",
         "parquet": "mmprep.sources.formats.parquet:PARQUET",
         "arrow": "mmprep.sources.formats.arrow:ARROW",

@@ -11,16 +11,15 @@ from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.common.hashing import key_of
 from mmprep.errors import BuildError, RowError, UsageError
-from mmprep.io import locations
+from mmprep.io import listing, locations
 from mmprep.io.suffixes import kind_by_suffix
-from mmprep.sources import records
-from mmprep.sources.discovery import listing
+from mmprep.rows import records
+from mmprep.rows.records import BrokenRecord, Record, TextRecord
 from mmprep.sources.formats.base import SLICE_BYTES, Input, OpenManifest, Slice
 from mmprep.sources.formats.sidecar_pairs import Pair, rows_among
 from mmprep.sources.formats.subtitles import subtitled_record
 from mmprep.sources.formats.text_rows import decoded
 from mmprep.sources.readings import TextFileRecord, keys_with_lines
-from mmprep.sources.records import BrokenRecord, Record, TextRecord
 
 _REQUESTS_AT_ONCE = 16
 

@@ -15,17 +15,16 @@ from itertools import chain, islice
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
-from mmprep.io import locations
+from mmprep.io import listing, locations
 from mmprep.io.suffixes import kind_by_suffix
+from mmprep.rows.records import Record
 from mmprep.rows.settings import ParseSettings
-from mmprep.sources.discovery import listing
 from mmprep.sources.formats.base import OpenManifest
 from mmprep.sources.formats.csv_header import is_a_header
 from mmprep.sources.formats.json_text import opening_text, starts_like_json
 from mmprep.sources.formats.speech_columns import Columns, columns_of
 from mmprep.sources.formats.text_rows import TextRows, broken_record, filled_lines, row_record
 from mmprep.sources.readings import TextUse, UndecidedRecord
-from mmprep.sources.records import Record
 
 _AUDIO_FOLDERS = ("wavs", "wav", "audio", "audios", "clips", "flac", "mp3")
 _LINES_TO_RECOGNISE, _LINES_TO_JUDGE_COLUMNS = 5, 1000

@@ -8,18 +8,17 @@ from typing import Any
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
-from mmprep.io import locations
+from mmprep.io import listing, locations
 from mmprep.io.suffixes import kind_by_suffix
+from mmprep.rows import records
 from mmprep.rows.languages import are_alike, codes_of
+from mmprep.rows.records import Record, TextRecord
 from mmprep.rows.settings import ParseSettings
-from mmprep.sources import records
-from mmprep.sources.discovery import listing
 from mmprep.sources.formats.base import OpenManifest
 from mmprep.sources.formats.cues import Cue, cues_of, windows_of
 from mmprep.sources.formats.sidecar_pairs import SUBTITLE_SUFFIXES, stems_of
 from mmprep.sources.formats.text_rows import TextRows, decoded, row_record
 from mmprep.sources.readings import TextUse, UndecidedRecord, readings_of
-from mmprep.sources.records import Record, TextRecord
 
 _RECORDING_SUFFIXES = ("wav", "flac", "mp3", "m4a", "opus", "ogg", "aac", "mp4", "mkv", "webm", "mov", "avi", "m4v")
 # These fields of a sidecar are about the whole recording, as Whisper's own output is, and are not true of a window.

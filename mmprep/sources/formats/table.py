@@ -14,11 +14,11 @@ import pyarrow as pa
 
 from mmprep.common.hashing import checksum, key_of
 from mmprep.io import locations
-from mmprep.sources import records
+from mmprep.rows import records
+from mmprep.rows.records import Record, TextRecord
 from mmprep.sources.formats.base import SLICE_BYTES, Input, OpenManifest, Slice
 from mmprep.sources.formats.features import Features
 from mmprep.sources.formats.table_rows import Run, columns_with_bytes, records_of, within_limit
-from mmprep.sources.records import Record, TextRecord
 from mmprep.sources.watching import FileState, manifest_changed, reading_errors, state_of
 
 

@@ -10,10 +10,10 @@ from mmprep.common import json_values
 from mmprep.common.hashing import checksum, key_of
 from mmprep.errors import BuildError, RowError
 from mmprep.io import locations
-from mmprep.sources import records
+from mmprep.rows import records
+from mmprep.rows.records import BrokenRecord, Record, TextRecord
 from mmprep.sources.formats.base import Input, OpenManifest, Slice
 from mmprep.sources.formats.marked_text import MarkedText
-from mmprep.sources.records import BrokenRecord, Record, TextRecord
 
 
 class TextRows(Input):

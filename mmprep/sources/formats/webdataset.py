@@ -17,12 +17,12 @@ from mmprep.io.containers.archives.opening import archive_at, check_unchanged
 from mmprep.io.containers.archives.reading import check_readable
 from mmprep.io.containers.archives.tar import is_tar
 from mmprep.media.types import Archive, ArchiveEntry, Storage
-from mmprep.sources import records
+from mmprep.rows import records
+from mmprep.rows.records import ArchiveRecord, BrokenRecord, Record
 from mmprep.sources.formats.base import SLICE_BYTES, Input, OpenManifest, Slice
 from mmprep.sources.formats.webdataset_names import RowNames
 from mmprep.sources.formats.webdataset_rows import ending_of, is_text, row_of
 from mmprep.sources.readings import TextFileRecord, keys_with_lines
-from mmprep.sources.records import ArchiveRecord, BrokenRecord, Record
 
 
 @dataclass(frozen=True)

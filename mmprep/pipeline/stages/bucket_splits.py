@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mmprep.codes import LeftOut, Reason
+from mmprep.pipeline.stages.bucket_identities import file_identities
+from mmprep.pipeline.stages.split_points import Sides
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.files import Files
-from mmprep.pipeline.work.identities import file_identities
 from mmprep.pipeline.work.ledger import Ledger
-from mmprep.pipeline.work.sides import Sides
 
 
 class _Uses(NamedTuple):

@@ -17,13 +17,13 @@ from mmprep.errors import UsageError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
 from mmprep.io.locations import absolute
+from mmprep.pipeline.stages.read_near_misses import refuse_near_misses
+from mmprep.pipeline.stages.split_points import sides_of
 from mmprep.pipeline.work.cache import Memo
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.moved_lines import refuse_moved_lines
-from mmprep.pipeline.work.near_misses import refuse_near_misses
 from mmprep.pipeline.work.rows import KEPT_COLUMNS, ROWS, Rows
-from mmprep.pipeline.work.sides import sides_of
 from mmprep.sources.exclusions import Exclusions
 
 

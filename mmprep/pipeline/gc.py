@@ -11,7 +11,12 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.media_writer import (
+from mmprep.dataset.schemas import MEDIA
+from mmprep.dataset.shards import read_header, usable_files
+from mmprep.dataset.tables import KEY_DTYPE, FileInfo, FragmentedTable, intact_files, read_table, to_numpy, write_index
+from mmprep.dataset.version import Version, all_versions, fingerprint_in, load_version
+from mmprep.errors import DatasetError
+from mmprep.pipeline.work.media_writer import (
     RECORDS,
     MediaWriter,
     open_media_cache,
@@ -19,11 +24,6 @@ from mmprep.dataset.media_writer import (
     shards_of,
     tensor_name,
 )
-from mmprep.dataset.schemas import MEDIA
-from mmprep.dataset.shards import read_header, usable_files
-from mmprep.dataset.tables import KEY_DTYPE, FileInfo, FragmentedTable, intact_files, read_table, to_numpy, write_index
-from mmprep.dataset.version import Version, all_versions, fingerprint_in, load_version
-from mmprep.errors import DatasetError
 
 KEEP_VERSIONS = 3
 _LIVE_SHARE = 0.5  # A shard with less of its bytes in use is compacted.

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.media_writer import RECORDS, open_media_cache, shards_of, tensor_name
 from mmprep.dataset.shards import DTYPES, rows_by_shard, usable_files
 from mmprep.dataset.tables import FragmentedTable, is_intact, read_table, to_numpy, write_table
 from mmprep.dataset.version import load_version
 from mmprep.errors import DatasetError, MmprepError
 from mmprep.pipeline.work.cache import Cache
+from mmprep.pipeline.work.media_writer import RECORDS, open_media_cache, shards_of, tensor_name
 
 
 def _published_records(folder: Folder, keys: np.ndarray) -> Iterator[pa.Table]:

@@ -10,8 +10,6 @@ import numpy as np
 from mmprep.config.recipe import DecodeSettings
 from mmprep.dataset.codecs.registry import CODECS, encoding_for
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.media_writer import MediaWriter
-from mmprep.dataset.reuse import RawItem
 from mmprep.errors import RowError
 from mmprep.io.changes import Watch
 from mmprep.io.containers.archives.reading import forget_inflated
@@ -21,6 +19,8 @@ from mmprep.io.retry import is_out_of_memory, out_of_memory, result_or_error
 from mmprep.media.passes import PASS_BYTES
 from mmprep.media.types import ImageProbe, MediaFile, Plan, decode_plan, decode_probe
 from mmprep.models.base import Family
+from mmprep.pipeline.stages.decode_reuse import RawItem
+from mmprep.pipeline.work.media_writer import MediaWriter
 
 Failures = dict[bytes, RowError]  # the transient failures of this run, by the request's key
 

@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from mmprep.dataset import schemas
 from mmprep.dataset.fingerprint import Fingerprint
-from mmprep.dataset.media_writer import shards_of
 from mmprep.dataset.tables import (
     FileInfo,
     distinct,
@@ -23,13 +22,14 @@ from mmprep.dataset.tables import (
 from mmprep.dataset.version import SPLITS
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
+from mmprep.pipeline.stages.publish_shards import TokenShards
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.items import Items
 from mmprep.pipeline.work.ledger import Ledger
+from mmprep.pipeline.work.media_writer import shards_of
 from mmprep.pipeline.work.packs import Packs
 from mmprep.pipeline.work.sample_index import PLACES, SampleIndex, WorkTables, write_sample_index
 from mmprep.pipeline.work.samples import Samples
-from mmprep.pipeline.work.token_shards import TokenShards
 from mmprep.pipeline.work.tokens import MEDIA_TOKEN_COUNTS, Tokens
 
 _WINDOW = 1 << 15

@@ -15,16 +15,16 @@ from mmprep.common.hashing import unit_interval
 from mmprep.dataset.tables import offsets_of, windows
 from mmprep.errors import RowError
 from mmprep.io.content_hashes import SPLIT_BYTES
+from mmprep.pipeline.stages.bucket_identities import contents_as_videos
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.files import Files
-from mmprep.pipeline.work.identities import contents_as_videos
 from mmprep.pipeline.work.rows import Rows
 from mmprep.rows.dialects import pairs
 from mmprep.rows.dialects.registry import DIALECTS, read_turns
 from mmprep.rows.parsed import Document, ParsedRow
+from mmprep.rows.records import Record, ValueRecord
 from mmprep.rows.row import Renames, Row
 from mmprep.rows.settings import ParseSettings
-from mmprep.sources.records import Record, ValueRecord
 from mmprep.tasks.parsing import parse_record
 
 _WINDOW = 50_000

@@ -8,8 +8,8 @@ from msgspec import UNSET
 
 import mmprep
 from mmprep.dataset.folders import open_folder
-from mmprep.dataset.gc import collect
 from mmprep.dataset.reader import Reader
+from mmprep.pipeline.gc import collect
 from tests.support.building import run, run_json
 from tests.support.media import scene
 from tests.support.rows import chat, image_row, write_rows
