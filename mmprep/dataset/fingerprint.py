@@ -4,10 +4,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from mmprep.common.arrays import list_offsets, one_array, to_numpy
 from mmprep.common.hashing import key_of
 from mmprep.dataset import schemas
 from mmprep.dataset.codecs.registry import CODECS
-from mmprep.dataset.tables import list_offsets, one_array, to_numpy
 
 
 class Fingerprint:

@@ -8,8 +8,9 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.arrays import one_array, to_numpy
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import FileInfo, one_array, to_numpy
+from mmprep.dataset.tables import FileInfo
 
 HEAD_BYTES = 96
 DTYPES = {"U8": np.uint8, "I16": np.int16, "U16": np.uint16, "I32": np.int32, "I64": np.int64}

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.arrays import to_numpy
 from mmprep.config.loading import dotted, known_keys
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.reader import Reader
-from mmprep.dataset.tables import to_numpy
 from mmprep.dataset.version import Version
 from mmprep.inspect.matching import Matching, mixed, shared_numbers
 from mmprep.inspect.sample_changes import Side, compare_samples, pair_by_id

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from mmprep.dataset.tables import one_array, to_numpy
+from mmprep.common.arrays import one_array, to_numpy
 
 
 def mixed(*columns: np.ndarray) -> np.ndarray:

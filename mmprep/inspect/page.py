@@ -10,9 +10,9 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from mmprep.common.arrays import to_numpy
 from mmprep.common.units import size_text
 from mmprep.dataset.reader import Reader
-from mmprep.dataset.tables import to_numpy
 from mmprep.dataset.version import SPLITS
 from mmprep.inspect.dead_media import find_dead_media
 from mmprep.inspect.info import chosen_settings, describe

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from mmprep.common.arrays import one_array, to_numpy
 from mmprep.dataset.reader import Reader
-from mmprep.dataset.tables import one_array, to_numpy
 from mmprep.packing.order import members
 
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mmprep.codes import WarningCode
+from mmprep.common.arrays import list_offsets, one_array, to_numpy
 from mmprep.common.units import counted
-from mmprep.dataset.tables import list_offsets, one_array, to_numpy
 from mmprep.inspect.dead_media import DeadMedia, Fault
 from mmprep.inspect.sample_changes import has_own_id
 from mmprep.inspect.sample_view import SampleViewer

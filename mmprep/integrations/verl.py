@@ -18,8 +18,8 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from mmprep.codes import WarningCode
+from mmprep.common.arrays import to_numpy
 from mmprep.dataset.reader import Reader
-from mmprep.dataset.tables import to_numpy
 from mmprep.errors import DatasetError, UsageError
 from mmprep.loader.compatibility import processor_differences
 from mmprep.loader.dataset import PackedDataset

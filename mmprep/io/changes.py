@@ -15,7 +15,7 @@ from mmprep.io.copies import is_copied
 from mmprep.io.files import content_id, restamped
 from mmprep.io.media_stamps import changed
 from mmprep.io.retry import PERMANENT_REASONS
-from mmprep.media.types import MediaFile
+from mmprep.io.types import MediaFile
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from typing import IO
 import xxhash
 
 from mmprep.common.hashing import key_of
-from mmprep.media.types import SourceKind
+from mmprep.io.types import SourceKind
 
 SPLIT_BYTES = 8
 

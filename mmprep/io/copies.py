@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from mmprep.io import locations, objects
 from mmprep.io.containers.members import content_of
 from mmprep.io.media_stamps import changed
-from mmprep.media.types import Copy, MediaFile
+from mmprep.io.types import Copy, MediaFile
 
 SMALL_BYTES = 8 << 20  # No file of this size is large, in the sense of content_hashes.py.
 _MAX_BYTES = 64 << 30  # for all copies on one machine

@@ -28,7 +28,7 @@ from mmprep.io.copies import bytes_of, is_copied, with_copy
 from mmprep.io.frame_folders import frame_folder, frames_of
 from mmprep.io.media_stamps import stamped, stamped_as, stamped_entry
 from mmprep.io.suffixes import endings_for, kind_by_suffix
-from mmprep.media.types import Archive, ArchiveEntry, Copy, Download, MediaFile, MediaSource, SourceKind, Storage
+from mmprep.io.types import Archive, ArchiveEntry, Copy, Download, MediaFile, MediaSource, SourceKind, Storage
 
 _DIGEST = re.compile("[0-9a-f]{32}")
 

@@ -16,7 +16,8 @@ from mmprep.io import locations
 from mmprep.io.containers.archives.index import stored_index
 from mmprep.io.copies import with_copy
 from mmprep.io.media_stamps import stamped, stamped_as, stamped_entry
-from mmprep.media.types import FRAME_SUFFIXES, ArchiveEntry, MediaFile
+from mmprep.io.suffixes import FRAME_SUFFIXES
+from mmprep.io.types import ArchiveEntry, MediaFile
 
 _NUMBER = re.compile(r"\d+")
 

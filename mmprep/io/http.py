@@ -23,7 +23,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.io.locations import HTTP, storage_errors
 from mmprep.io.stamps import COARSE_TICK_SECONDS
-from mmprep.media.types import Download
+from mmprep.io.types import Download
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse, ProxyManager

@@ -8,7 +8,7 @@ from mmprep.errors import RowError
 from mmprep.io import locations
 from mmprep.io.containers.archives.reading import check_readable
 from mmprep.io.stamps import NotAFileError, Stamp, take_stamp
-from mmprep.media.types import ArchiveEntry, MediaFile, SourceKind
+from mmprep.io.types import ArchiveEntry, MediaFile, SourceKind
 
 
 def changed() -> RowError:

@@ -2,7 +2,10 @@
 
 import re
 
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
+
+FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".heic")
+
 
 _SUFFIXES: dict[Kind, str] = {
     "image": "jpg jpeg jfif png webp gif bmp tif tiff avif heic heif jp2 ppm pgm",

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmprep.common.arrays import to_numpy
 from mmprep.dataset.reader import Reader
-from mmprep.dataset.tables import to_numpy
+from mmprep.io.types import Kind
 from mmprep.loader.spelling import spells_differently
-from mmprep.media.types import Kind
 from mmprep.models.base import Family
 from mmprep.models.batch_formats import TransformersFormat
 from mmprep.models.pixels import Normalization

@@ -12,7 +12,7 @@ import pyarrow.compute as compute
 import torch
 from torch.utils.data import ConcatDataset
 
-from mmprep.dataset.tables import to_numpy
+from mmprep.common.arrays import to_numpy
 from mmprep.errors import DatasetError
 from mmprep.loader.batch import Batch
 from mmprep.loader.compatibility import same_tokenizer

@@ -7,7 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from mmprep.config.recipe import ImageSettings
-from mmprep.media.types import Kind, Plan, video_metadata
+from mmprep.io.types import Kind
+from mmprep.media.types import Plan, video_metadata
 from mmprep.models.base import Family
 
 

@@ -9,15 +9,15 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from mmprep.common.arrays import to_numpy
 from mmprep.dataset.folders import open_folder
 from mmprep.dataset.reader import NOTHING_FETCHED, Fetched, IndexTable, Reader, TokenRange
-from mmprep.dataset.tables import to_numpy
 from mmprep.io.range_cache import RangeCache
+from mmprep.io.types import Kind
 from mmprep.loader.arrays import TensorAllocator
 from mmprep.loader.batch import Batch, moved, normalized, with_pending
 from mmprep.loader.buffers import Buffers
 from mmprep.loader.read_ahead import ReadAhead
-from mmprep.media.types import Kind
 from mmprep.models.base import TOKEN_TYPES, Arrays, Item
 from mmprep.models.batch_formats import Arrangement, StoredTokens
 from mmprep.models.pixels import PixelOutput

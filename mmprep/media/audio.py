@@ -13,11 +13,12 @@ from msgspec.structs import replace
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.io.files import open_media
+from mmprep.io.types import MediaFile
 from mmprep.media.audio_levels import LOSSY_PEAK, Levels, is_cancelled, is_quiet
 from mmprep.media.audio_timing import find_shifts, shifted_blocks
 from mmprep.media.container import damaged, open_container
 from mmprep.media.pyav_version import TRIMS_MP4_AUDIO, require_pyav_for_resampling
-from mmprep.media.types import AudioProbe, MediaFile, Plan
+from mmprep.media.types import AudioProbe, Plan
 from mmprep.media.video.damage import refusing_logged_damage
 
 _BLOCK_SAMPLES = 1 << 16

@@ -12,8 +12,8 @@ from mmprep.common.limits import MAX_VIDEO_PIXELS, check_frame_size
 from mmprep.errors import RowError
 from mmprep.io.files import open_media
 from mmprep.io.retry import describe, is_transient
+from mmprep.io.types import MediaFile
 from mmprep.media.pyav_version import ANY_TAGS
-from mmprep.media.types import MediaFile
 
 # Self-contained formats only. Playlists (hls, dash, concat, sdp) name other files and hosts.
 _FORMATS = (

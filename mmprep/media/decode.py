@@ -12,13 +12,14 @@ from PIL import Image
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.io.frame_folders import frames_of
+from mmprep.io.types import MediaFile
 from mmprep.media.audio import decode_audio
 from mmprep.media.container import open_container, video_stream
 from mmprep.media.image import animation_frames, decode_image
 from mmprep.media.passes import PASS_BYTES, bounded_passes
 from mmprep.media.probe import may_try_decord
 from mmprep.media.pyav_version import require_pyav_for_video
-from mmprep.media.types import AudioProbe, FrameTable, MediaFile, Plan, Probe, VideoProbe, unpack_integers
+from mmprep.media.types import AudioProbe, FrameTable, Plan, Probe, VideoProbe, unpack_integers
 from mmprep.media.video import decord_backend, tensor_file
 from mmprep.media.video.frame_renderer import FrameRenderer
 from mmprep.media.video.probing import probe_video

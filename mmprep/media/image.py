@@ -15,9 +15,10 @@ from mmprep.common.limits import MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS, check_frame
 from mmprep.errors import RowError
 from mmprep.io.files import open_media
 from mmprep.io.retry import describe, is_transient
+from mmprep.io.types import MediaFile
 from mmprep.media.picture_colours import Conversion, conversion_to_srgb
 from mmprep.media.pyav_version import SCALES_EXACTLY
-from mmprep.media.types import ImageProbe, MediaFile, Plan
+from mmprep.media.types import ImageProbe, Plan
 from mmprep.media.views import PlaneScaler, render_views
 
 # Left out: formats that start another program (EPS runs Ghostscript), and those that nobody trains on.

@@ -9,9 +9,10 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.io.files import open_media
 from mmprep.io.frame_folders import frames_of
+from mmprep.io.types import MediaFile
 from mmprep.media.audio import probe_audio
 from mmprep.media.image import animation_times, probe_image
-from mmprep.media.types import ImageProbe, MediaFile, Probe, VideoProbe
+from mmprep.media.types import ImageProbe, Probe, VideoProbe
 from mmprep.media.video import decord_backend, tensor_file
 from mmprep.media.video.probing import probe_video, rate_and_times, states_other_colours
 

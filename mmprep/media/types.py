@@ -2,8 +2,6 @@
 
 import math
 import zlib
-from collections.abc import Callable
-from enum import IntEnum
 from typing import Any, Literal
 
 import msgspec
@@ -11,15 +9,9 @@ import numpy as np
 from msgspec import Struct
 
 from mmprep.codes import SampleWarning
-from mmprep.io.locations import path_bytes, path_text, redacted, storable
+from mmprep.io.types import Kind
 
-Kind = Literal["image", "video", "audio"]
-SourceKind = Literal["image", "video", "audio", "tensor"]
 Size = tuple[int, int]  # height, width
-ValuePath = tuple[str | int, ...]  # a column, and then the keys and indices within it
-
-FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".heic")
-IN_PLACE_BYTES = 4096  # A table's values of at least this size have an address, whatever they look like.
 
 
 def pack_integers(values: np.ndarray) -> bytes:
@@ -29,164 +21,6 @@ def pack_integers(values: np.ndarray) -> bytes:
 
 def unpack_integers(data: bytes) -> np.ndarray:
     return np.cumsum(np.frombuffer(zlib.decompress(data), np.int64))
-
-
-class Cell(Struct, frozen=True, array_like=True, tag="cell"):
-    """This is the address of a value in a Parquet file."""
-
-    row: int  # counted from 0, through all the row groups
-    path: ValuePath
-
-
-class PageSpan(Struct, frozen=True, array_like=True, tag="page"):
-    """This is the address of a value in a Parquet page that is too large to hold."""
-
-    codec: str
-    start: int  # the offset in the file to decompress from
-    end: int  # of the page
-    skip: int  # how many bytes then come before the value
-    size: int
-    checksum: bytes
-
-
-class ArrowSpan(Struct, frozen=True, array_like=True, tag="arrow"):
-    """This is the address of a value that an Arrow file holds as it is."""
-
-    offset: int
-    size: int
-
-
-class ArrowCell(Struct, frozen=True, array_like=True, tag="arrow_cell"):
-    """This is the address of any other value in an Arrow file, such as a compressed one."""
-
-    batch: int
-    row: int  # within the batch
-    path: ValuePath
-
-
-Address = Cell | PageSpan | ArrowSpan | ArrowCell
-
-
-class Member(Struct, frozen=True, array_like=True):
-    """A member is media within a manifest. Its hash is taken when its row is read, and checked at each later read."""
-
-    container: bytes  # the manifest's full location, as the file system spells it
-    address: Address
-    size: int
-    content: bytes
-
-
-class Archive(Struct, frozen=True, array_like=True):
-    """This is a zip or a tar, in the state in which it was listed."""
-
-    path: bytes  # as `path_bytes` gives it
-    size: int
-    stamp: bytes
-    index: bytes = b""  # where a media root's index lies, likewise
-
-    @property
-    def location(self) -> str:
-        return path_text(self.path)
-
-
-class Storage(IntEnum):
-    """This says how an archive holds a member. Only the first three can be read. Indexes store these numbers."""
-
-    TAR = 0
-    ZIP_STORED = 1
-    ZIP_DEFLATED = 2
-    OTHER_METHOD = 3
-    ENCRYPTED = 4
-    LINK = 5  # one that is not followed yet, or leads nowhere
-    SPECIAL = 6
-    LOST = 7  # a stretch of a tar whose header is damaged
-    FOLDER = 8
-
-
-class ArchiveEntry(Struct, frozen=True, array_like=True):
-    """This is the address of a file in an archive. Unlike a `Member`, it is hashed and watched as a loose file is."""
-
-    archive: Archive
-    name: bytes
-    storage: Storage
-    offset: int = 0  # of its data in a tar, and of its local header in a zip
-    size: int = 0
-    stored_size: int = 0
-    crc: int = 0
-
-    @property
-    def location(self) -> str:
-        """This path leads through the archive, as in images.zip/cats/1.jpg."""
-        return path_text(self.archive.path + b"/" + self.name)
-
-
-class MediaSource(Struct, frozen=True, omit_defaults=True):
-    """A media file as a row names it. `kind` says how to read it."""
-
-    kind: SourceKind
-    path: str = ""
-    manifest_folder: bytes = b""  # as `path_bytes` gives it
-    roots: tuple[bytes, ...] = ()  # its source's own media roots, likewise, which take the place of --media-root
-    data: bytes | None = None  # Inline media. The read stage moves it to a file, or replaces it with `member`.
-    span: tuple[int, int] | None = None  # offset and size in the work file at `path`
-    member: Member | None = None
-    entry: ArchiveEntry | None = None  # set if `path` names a file in the row's own tar
-
-
-class Download(Struct, frozen=True, array_like=True):
-    """How media is fetched over http(s)."""
-
-    path: str  # where a file is kept; for a whole build, the folder for them
-    max_bytes: int
-    timeout_seconds: float
-
-
-class Copy(Struct, frozen=True, array_like=True):
-    """A small object is fetched once, and then read from a copy."""
-
-    folder: bytes  # where a build keeps its copies, as `path_bytes` gives it
-    mark: str  # what the object had when it was located, such as its ETag
-
-
-class MediaFile(Struct, frozen=True, array_like=True):
-    """A source that was found."""
-
-    kind: SourceKind
-    location: str
-    size: int
-    span: tuple[int, int] | None = None
-    download: Download | None = None
-    member: Member | None = None
-    stamp: bytes = b""  # It changes whenever the file may have.
-    content: bytes = b""  # the hash of its content, once that is known
-    entry: ArchiveEntry | None = None  # set if it lies in an archive
-    frame_count: int = 0  # set if it is a folder of frames
-    copy: Copy | None = None  # set if it is a small object; for a folder of them, it says where their copies go
-    mark: str = ""  # of an object: its ETag or its checksum, if it has one
-    tick_seconds: float = 0.0  # for so long after it was located, a write may leave its stamp as it is; inf for ever
-
-    @property
-    def is_inline(self) -> bool:
-        return self.span is not None or self.member is not None
-
-    @property
-    def name(self) -> str:
-        return f"the inline {self.kind}" if self.is_inline else storable(redacted(self.location))
-
-    def encoded(self) -> bytes:
-        """Return the file as a work file keeps it. Its paths need not be UTF-8, so each byte becomes a character."""
-        return msgspec.msgpack.encode(self._with_paths(lambda path: path_bytes(path).decode("latin-1")))
-
-    @staticmethod
-    def decoded(data: bytes) -> "MediaFile":
-        return _decode_file(data)._with_paths(lambda path: path_text(path.encode("latin-1")))
-
-    def _with_paths(self, change: Callable[[str], str]) -> "MediaFile":
-        download = self.download and msgspec.structs.replace(self.download, path=change(self.download.path))
-        return msgspec.structs.replace(self, location=change(self.location), download=download)
-
-
-_decode_file = msgspec.msgpack.Decoder(MediaFile).decode
 
 
 class FrameTable(Struct, frozen=True):

@@ -14,7 +14,8 @@ from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
 from mmprep.dataset.schemas import TYPE_SHIFT
 from mmprep.errors import UsageError
-from mmprep.media.types import Kind, Plan, Size
+from mmprep.io.types import Kind
+from mmprep.media.types import Plan, Size
 from mmprep.media.video.timeline import Timeline
 from mmprep.models.batch_formats import BatchFormat, StoredTokens, TransformersFormat
 from mmprep.models.pixels import Normalization, PixelOutput

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.models.base import Arrays, Family, Item
 from mmprep.models.own_code import own_code_of
 from mmprep.models.pixels import PixelOutput

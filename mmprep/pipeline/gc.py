@@ -10,12 +10,14 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
+from mmprep.common.arrays import KEY_DTYPE, to_numpy
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.schemas import MEDIA
 from mmprep.dataset.shards import read_header, usable_files
-from mmprep.dataset.tables import KEY_DTYPE, FileInfo, FragmentedTable, intact_files, read_table, to_numpy, write_index
+from mmprep.dataset.tables import FileInfo, intact_files, read_table, write_index
 from mmprep.dataset.version import Version, all_versions, fingerprint_in, load_version
 from mmprep.errors import DatasetError
+from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.media_writer import (
     RECORDS,
     MediaWriter,

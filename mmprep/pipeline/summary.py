@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow as pa
 
 from mmprep.common import json_values
+from mmprep.common.arrays import one_array
 from mmprep.common.units import size_text
 from mmprep.dataset.folder import REJECTS_FILE, Folder
-from mmprep.dataset.tables import one_array
 from mmprep.pipeline.gc import Collected
 
 _GROWTH_LIMIT = 10

@@ -9,7 +9,7 @@ import msgspec
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.rows import question_parts
 from mmprep.rows.dialects import captioned
 from mmprep.rows.dialects.registry import DIALECTS, read_turns

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.rows.key_words import key_words, words
 from mmprep.rows.media_entries import KINDS
 from mmprep.rows.row import Renames

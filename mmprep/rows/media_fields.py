@@ -4,7 +4,7 @@ import posixpath
 import re
 from typing import Any
 
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.rows.media_entries import KINDS, media_ref, media_refs, row_level_options
 from mmprep.rows.media_values import media_in
 from mmprep.rows.parsed import MediaRef

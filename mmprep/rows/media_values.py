@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from mmprep.io.suffixes import kind_by_suffix
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.rows.key_words import Words, is_named, key_words, words
 
 _SIGNATURES: dict[Kind, re.Pattern[bytes]] = {

@@ -5,7 +5,7 @@ from typing import Generic, Literal, TypeVar
 from msgspec import Struct
 
 from mmprep.codes import SampleWarning
-from mmprep.media.types import Kind, MediaSource
+from mmprep.io.types import Kind, MediaSource
 
 Role = Literal["system", "user", "assistant", "tool"]
 Content = TypeVar("Content")

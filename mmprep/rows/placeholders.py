@@ -6,7 +6,7 @@ from re import Match
 from mmprep.codes import Reason, SampleWarning, WarningCode
 from mmprep.common import json_values
 from mmprep.errors import RowError
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.rows.media_entries import KINDS
 from mmprep.rows.parsed import MediaRef, Turn
 from mmprep.rows.settings import ParseSettings

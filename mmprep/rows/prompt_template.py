@@ -9,7 +9,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError, UsageError
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.rows.parsed import MediaRef
 from mmprep.rows.row import Row
 from mmprep.rows.turns import DraftTurn, Slot

@@ -10,7 +10,7 @@ import xxhash
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
-from mmprep.media.types import Address, ArchiveEntry
+from mmprep.io.types import Address, ArchiveEntry
 from mmprep.rows.media_columns import MediaColumns
 from mmprep.rows.values import MAX_NESTING, is_too_deep, kind_of
 

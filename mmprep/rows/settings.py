@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.rows.media_entries import KINDS
 
 

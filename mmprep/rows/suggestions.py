@@ -7,7 +7,7 @@ from typing import Any
 from mmprep.codes import Reason
 from mmprep.common.deciding import merged
 from mmprep.errors import RowError
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.rows.captions import CAPTION_KEYS, has_media_tag
 from mmprep.rows.key_words import key_words, words
 from mmprep.rows.media_entries import KINDS

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.rows.key_words import key_words, words
 from mmprep.rows.media_values import kind_in_key
 from mmprep.rows.turns import DraftTurn

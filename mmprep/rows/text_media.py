@@ -7,7 +7,7 @@ from typing import cast
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.rows.media_entries import media_ref
 from mmprep.rows.media_fields import Listed
 from mmprep.rows.media_values import kind_in_key, media_in

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.rows.exchanges import as_messages, is_exchange
 from mmprep.rows.media_entries import KINDS, media_ref, media_refs, row_level_options, source_key
 from mmprep.rows.parsed import MediaRef, Role

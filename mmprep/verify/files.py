@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from mmprep.common.arrays import windows
 from mmprep.common.hashing import file_checksum
 from mmprep.dataset.folder import CURRENT, Folder, stated_checksum
 from mmprep.dataset.shards import note_damage
-from mmprep.dataset.tables import windows
 from mmprep.dataset.version import load_version, read_version_file, version_files
 from mmprep.errors import DatasetError, UnknownName
 from mmprep.executors.base import usable_cores

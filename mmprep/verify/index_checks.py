@@ -9,11 +9,11 @@ from concurrent.futures import Executor
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.arrays import list_offsets, to_numpy, windows
 from mmprep.common.hashing import key_of
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.shards import read_header
-from mmprep.dataset.tables import list_offsets, to_numpy, windows
 from mmprep.dataset.version import SPLITS, Version
 from mmprep.media.types import decode_plan
 

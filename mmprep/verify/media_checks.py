@@ -10,7 +10,8 @@ from PIL import Image
 
 from mmprep.codes import WarningCode
 from mmprep.dataset.codecs.processed import preview_of
-from mmprep.media.types import MediaSource, Plan
+from mmprep.io.types import MediaSource
+from mmprep.media.types import Plan
 from mmprep.media.views import render_views
 from mmprep.rows.parsed import MediaRef
 from mmprep.verify.findings import Evidence, MismatchError

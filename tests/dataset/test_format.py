@@ -9,7 +9,8 @@ import pytest
 import mmprep
 from mmprep.dataset.folders import open_folder
 from mmprep.dataset.reader import IndexTable
-from mmprep.dataset.tables import FragmentedTable, write_index, write_table
+from mmprep.dataset.tables import write_index, write_table
+from mmprep.pipeline.work.fragments import FragmentedTable
 from tests.support.building import run
 from tests.support.media import scene
 from tests.support.rows import chat, image_row

@@ -14,8 +14,8 @@ from mmprep.errors import DatasetError, RowError
 from mmprep.executors.local import LocalExecutor
 from mmprep.io import copies, locations, objects
 from mmprep.io.files import Search, content_id, locate
+from mmprep.io.types import MediaSource
 from mmprep.loader import read_ahead
-from mmprep.media.types import MediaSource
 from mmprep.pipeline.stages import probe
 from tests.pipeline.test_changing_files import around
 from tests.support.building import KeptWorkers

@@ -19,7 +19,7 @@ import pytest
 
 from mmprep.io import http
 from mmprep.io.retry import is_transient
-from mmprep.media.types import Download
+from mmprep.io.types import Download
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, image_row, reasons, video_row
 

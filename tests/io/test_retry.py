@@ -10,10 +10,11 @@ import pytest
 from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import RowError
 from mmprep.io import retry
+from mmprep.io.types import MediaFile
 from mmprep.media import container
 from mmprep.media.decode import decode
 from mmprep.media.probe import probe
-from mmprep.media.types import MediaFile, Plan, View
+from mmprep.media.types import Plan, View
 from mmprep.media.video import decord_backend
 from tests.support.media import write_video
 from tests.support.rows import chat, image_row

@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 
 from mmprep.common.deciding import settings_in
+from mmprep.io.types import MediaFile
 from mmprep.media import audio
-from mmprep.media.types import MediaFile, Plan
+from mmprep.media.types import Plan
 from tests.support.checkpoints import WHISPER
 from tests.support.media import chirp, plain_sound, write_floats, write_packets, write_sound, write_video
 from tests.support.rows import chat, reasons, warning_codes

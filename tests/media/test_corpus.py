@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from mmprep.io.types import MediaFile
 from mmprep.media.probe import probe
-from mmprep.media.types import MediaFile
 from tests.support.checkpoints import WHISPER
 from tests.support.decoding import frames_at_full_size
 from tests.support.media import plain_decode, plain_sound, psnr, resized

@@ -9,10 +9,11 @@ import pytest
 from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import RowError
 from mmprep.io import retry
+from mmprep.io.types import MediaFile
 from mmprep.media import audio, container, passes
 from mmprep.media.decode import decode
 from mmprep.media.probe import probe
-from mmprep.media.types import MediaFile, Plan, View
+from mmprep.media.types import Plan, View
 from mmprep.media.video import pyav_backend
 from tests.support.media import chirp, number_in, plain_sound, write_sound, write_video
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from mmprep.dataset.tables import KEY_DTYPE, first_of_each, key_order
+from mmprep.common.arrays import KEY_DTYPE, first_of_each, key_order
 from mmprep.packing import blocks
 from mmprep.packing.bins import subset_sum
 from tests.support.rows import chat

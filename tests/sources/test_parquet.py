@@ -13,7 +13,7 @@ import pytest
 from mmprep.common import json_values
 from mmprep.errors import BuildError, RowError
 from mmprep.io.containers.parquet import huge_pages, values
-from mmprep.media.types import Cell, PageSpan
+from mmprep.io.types import Cell, PageSpan
 from mmprep.sources.reading import read_records, slices_of
 from tests.pipeline.test_changing_files import around
 from tests.support.media import scene

@@ -17,7 +17,7 @@ from mmprep.config.recipe import Recipe
 from mmprep.errors import BuildError
 from mmprep.io import locations
 from mmprep.io.containers.members import close_container, read_checked
-from mmprep.media.types import ArrowCell, ArrowSpan, Cell
+from mmprep.io.types import ArrowCell, ArrowSpan, Cell
 from mmprep.rows.settings import ParseSettings
 from mmprep.sources.formats import table
 from mmprep.sources.reading import read_records, slices_of

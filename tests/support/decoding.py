@@ -1,6 +1,7 @@
+from mmprep.io.types import MediaFile
 from mmprep.media.decode import decode
 from mmprep.media.probe import probe
-from mmprep.media.types import MediaFile, Plan, View
+from mmprep.media.types import Plan, View
 
 
 def frames_at_full_size(path, choose, **options):

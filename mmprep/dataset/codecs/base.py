@@ -6,7 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from mmprep.media.types import Kind, Plan
+from mmprep.io.types import Kind
+from mmprep.media.types import Plan
 
 
 @dataclass(frozen=True)

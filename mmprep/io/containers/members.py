@@ -11,7 +11,7 @@ from mmprep.io import locations
 from mmprep.io.containers.arrow.batches import ArrowValues
 from mmprep.io.containers.parquet.values import ParquetValues
 from mmprep.io.content_hashes import hash_state, is_large, large_content
-from mmprep.media.types import Address, Cell, Member, PageSpan, SourceKind
+from mmprep.io.types import Address, Cell, Member, PageSpan, SourceKind
 
 
 @dataclass

@@ -13,7 +13,8 @@ from mmprep.common.limits import MAX_VIDEO_PIXELS, check_frame_size, check_sourc
 from mmprep.errors import RowError
 from mmprep.io.files import open_media
 from mmprep.io.retry import describe, is_transient
-from mmprep.media.types import MediaFile, VideoProbe
+from mmprep.io.types import MediaFile
+from mmprep.media.types import VideoProbe
 from mmprep.media.video.probing import rate_and_times
 
 _MAX_FILE_BYTES = 2**31 - 1  # decord takes a file as one buffer.

@@ -13,10 +13,11 @@ from mmprep.codes import SampleWarning, WarningCode
 from mmprep.common.limits import check_source_frames
 from mmprep.errors import RowError
 from mmprep.io.files import open_media
+from mmprep.io.types import MediaFile
 from mmprep.media.colours import UNSPECIFIED, Colours
 from mmprep.media.container import damaged, open_container, video_stream
 from mmprep.media.pyav_version import require_pyav_for_video
-from mmprep.media.types import FrameTable, MediaFile, VideoProbe, pack_integers
+from mmprep.media.types import FrameTable, VideoProbe, pack_integers
 from mmprep.media.video.damage import whole_packets
 from mmprep.media.video.frame_renderer import is_transposed
 from mmprep.media.video.pyav_backend import frames_in_order

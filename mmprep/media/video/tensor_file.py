@@ -10,7 +10,8 @@ from mmprep.common.limits import MAX_SAMPLE_BYTES, check_sample_bytes, check_sam
 from mmprep.errors import RowError
 from mmprep.io.files import open_media
 from mmprep.io.retry import is_transient
-from mmprep.media.types import MediaFile, VideoProbe
+from mmprep.io.types import MediaFile
+from mmprep.media.types import VideoProbe
 
 
 def _unreadable(cause: str) -> RowError:

@@ -23,7 +23,8 @@ from mmprep.config.recipe import DecodeSettings, ImageSettings, Recipe, VideoSet
 from mmprep.dataset.codecs.processed import ProcessedItem
 from mmprep.dataset.schemas import TYPE_SHIFT
 from mmprep.errors import DatasetError, RowError, UsageError
-from mmprep.media.types import Kind, Plan, Size, View
+from mmprep.io.types import Kind
+from mmprep.media.types import Plan, Size, View
 from mmprep.media.video.timeline import Timeline, spread_indices
 from mmprep.models import sampling
 from mmprep.models.base import TOKEN_TYPES, Arrays, Expansion, Family, Item, Spell

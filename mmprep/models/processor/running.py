@@ -17,7 +17,8 @@ from transformers.video_utils import VideoMetadata
 from mmprep.dataset.codecs.processed import Levels
 from mmprep.errors import UsageError
 from mmprep.io.retry import is_out_of_memory
-from mmprep.media.types import Kind, Plan, video_metadata
+from mmprep.io.types import Kind
+from mmprep.media.types import Plan, video_metadata
 from mmprep.models.pixels import Normalization
 
 _SEPARATOR = "\ue0f1"  # This character, which has no meaning, stands around each placeholder.

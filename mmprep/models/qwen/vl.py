@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from mmprep.codes import SampleWarning
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
-from mmprep.media.types import Kind, Plan, Size, View
+from mmprep.io.types import Kind
+from mmprep.media.types import Plan, Size, View
 from mmprep.media.video.timeline import Timeline, spread_indices
 from mmprep.models import sampling
 from mmprep.models.base import Arrays, BlockShape, Expansion, Family, Item, Spell

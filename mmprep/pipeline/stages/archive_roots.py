@@ -12,7 +12,7 @@ from mmprep.executors.supervision import run_or_stop
 from mmprep.io.containers.archives.index import index_table
 from mmprep.io.containers.archives.opening import archive_at, archive_holding
 from mmprep.io.locations import path_bytes
-from mmprep.media.types import Archive
+from mmprep.io.types import Archive
 from mmprep.pipeline.work.cache import Memo
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from mmprep.codes import Reason
+from mmprep.common.arrays import windows
 from mmprep.config.recipe import Recipe
-from mmprep.dataset.tables import windows
 from mmprep.errors import BuildError
 from mmprep.packing import buckets as length_buckets
 from mmprep.packing.batches import fill_batches, round_up

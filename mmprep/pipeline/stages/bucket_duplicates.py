@@ -3,7 +3,7 @@
 import numpy as np
 
 from mmprep.codes import LeftOut
-from mmprep.dataset.tables import first_of_each, mixed_keys
+from mmprep.common.arrays import first_of_each, mixed_keys
 from mmprep.pipeline.work.ledger import Ledger
 from mmprep.pipeline.work.samples import Duplicates, Repeated
 from mmprep.pipeline.work.tokens import Tokens

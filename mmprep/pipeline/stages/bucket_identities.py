@@ -11,14 +11,15 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
+from mmprep.common.arrays import KEY, KEY_DTYPE, to_numpy, windows
 from mmprep.common.hashing import key_of
 from mmprep.config.recipe import DecodeSettings
-from mmprep.dataset.tables import KEY, KEY_DTYPE, to_numpy, windows
 from mmprep.errors import BuildError, RowError
 from mmprep.io.content_hashes import SPLIT_BYTES
 from mmprep.io.files import content_id, stated_checksum
 from mmprep.io.retry import result_or_error
-from mmprep.media.types import AudioProbe, MediaFile, decode_probe
+from mmprep.io.types import MediaFile
+from mmprep.media.types import AudioProbe, decode_probe
 from mmprep.pipeline.work.cache import Cache
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.files import Files

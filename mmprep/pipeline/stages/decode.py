@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmprep.codes import Reason
+from mmprep.common.arrays import KEY_DTYPE, distinct, offsets_of, ranges, windows
 from mmprep.common.units import size_text
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import KEY_DTYPE, distinct, offsets_of, ranges, windows
 from mmprep.errors import BuildError, RowError
 from mmprep.io.retry import PERMANENT_REASONS
-from mmprep.media.types import MediaFile, VideoProbe, decode_probe
+from mmprep.io.types import MediaFile
+from mmprep.media.types import VideoProbe, decode_probe
 from mmprep.packing.order import inverse
 from mmprep.pipeline.stages.decode_reuse import RawItems, media_cache_with
 from mmprep.pipeline.stages.decode_worker import Failures, Outcome, Pass, Shared, finish, run_passes

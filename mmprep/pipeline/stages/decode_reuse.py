@@ -9,12 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.arrays import to_numpy
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.shards import DTYPES, rows_by_shard, usable_files
-from mmprep.dataset.tables import FragmentedTable, is_intact, read_table, to_numpy, write_table
+from mmprep.dataset.tables import is_intact, read_table, write_table
 from mmprep.dataset.version import load_version
 from mmprep.errors import DatasetError, MmprepError
 from mmprep.pipeline.work.cache import Cache
+from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.media_writer import RECORDS, open_media_cache, shards_of, tensor_name
 
 

@@ -16,8 +16,9 @@ from mmprep.io.containers.archives.reading import forget_inflated
 from mmprep.io.containers.members import close_container
 from mmprep.io.files import open_media
 from mmprep.io.retry import is_out_of_memory, out_of_memory, result_or_error
+from mmprep.io.types import MediaFile
 from mmprep.media.passes import PASS_BYTES
-from mmprep.media.types import ImageProbe, MediaFile, Plan, decode_plan, decode_probe
+from mmprep.media.types import ImageProbe, Plan, decode_plan, decode_probe
 from mmprep.models.base import Family
 from mmprep.pipeline.stages.decode_reuse import RawItem
 from mmprep.pipeline.work.media_writer import MediaWriter

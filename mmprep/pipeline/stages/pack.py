@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from mmprep.common.arrays import offsets_of
 from mmprep.config.recipe import Recipe
-from mmprep.dataset.tables import offsets_of
 from mmprep.packing.batches import round_up
 from mmprep.packing.bins import next_fit, subset_sum, within_caps
 from mmprep.packing.order import grouped, inverse, members, permutation

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.arrays import first_words, offsets_of, to_numpy
 from mmprep.common.hashing import checksum, key_of
 from mmprep.config.recipe import Recipe
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import first_words, offsets_of, read_table, to_numpy, write_table
+from mmprep.dataset.tables import read_table, write_table
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
 from mmprep.packing.blocks import cut_points

@@ -9,10 +9,11 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from mmprep.codes import LeftOut, Reason, SampleWarning, WarningCode
+from mmprep.common.arrays import list_offsets, table_of
 from mmprep.common.hashing import checksum, key_of
 from mmprep.dataset.codecs.registry import CODECS, encoding_for
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import list_offsets, read_table, table_of, write_table
+from mmprep.dataset.tables import read_table, write_table
 from mmprep.errors import RowError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop

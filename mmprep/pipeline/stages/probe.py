@@ -22,11 +22,12 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.codes import Reason
+from mmprep.common.arrays import KEY, KEY_DTYPE, distinct, table_of, windows
 from mmprep.common.hashing import key_of
 from mmprep.common.reporter import Advance
 from mmprep.config.recipe import DecodeSettings
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import KEY, KEY_DTYPE, FragmentedTable, distinct, table_of, windows, write_table
+from mmprep.dataset.tables import write_table
 from mmprep.errors import RowError
 from mmprep.io import locations, objects
 from mmprep.io.changes import Watch
@@ -35,11 +36,12 @@ from mmprep.io.files import Search, ambiguous, content_id, first_object, locate,
 from mmprep.io.media_stamps import changed
 from mmprep.io.retry import PERMANENT_REASONS, result_or_error
 from mmprep.io.stamps import wait_out
-from mmprep.media.types import Download, MediaFile, MediaSource
+from mmprep.io.types import Download, MediaFile, MediaSource
 from mmprep.pipeline.stages.archive_roots import ArchiveRoots
 from mmprep.pipeline.work.cache import Cache
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.files import FILES, Files
+from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.rows import Rows
 from mmprep.pipeline.work.supervised import run_on_files
 

@@ -8,17 +8,10 @@ from itertools import chain, starmap
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.arrays import distinct, offsets_of, ranges, side_by_side, windows
 from mmprep.dataset import schemas
 from mmprep.dataset.fingerprint import Fingerprint
-from mmprep.dataset.tables import (
-    FileInfo,
-    distinct,
-    offsets_of,
-    ranges,
-    side_by_side,
-    windows,
-    write_index,
-)
+from mmprep.dataset.tables import FileInfo, write_index
 from mmprep.dataset.version import SPLITS
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop

@@ -8,13 +8,15 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.arrays import list_offsets, offsets_of, one_array, ranges
 from mmprep.common.hashing import checksum, key_of
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.pack_shards import SHARD_TOKENS, narrowed, write_pack_shard
 from mmprep.dataset.shards import usable_files
-from mmprep.dataset.tables import FileInfo, FragmentedTable, list_offsets, offsets_of, one_array, ranges, write_bytes
+from mmprep.dataset.tables import FileInfo, write_bytes
 from mmprep.executors.base import Job
 from mmprep.pipeline.work.context import ALGORITHMS, Context
+from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.integrity import open_memo
 from mmprep.pipeline.work.packs import Packs
 from mmprep.pipeline.work.samples import Samples

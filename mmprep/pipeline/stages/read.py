@@ -14,20 +14,22 @@ import xxhash
 
 from mmprep.codes import LeftOut, Reason
 from mmprep.common import json_values
+from mmprep.common.arrays import table_of
 from mmprep.common.hashing import key_of
 from mmprep.common.reporter import Advance
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import FragmentedTable, table_of, write_bytes, write_table
+from mmprep.dataset.tables import write_bytes, write_table
 from mmprep.errors import BuildError, RowError
 from mmprep.executors.base import Executor, Job, Lost
 from mmprep.executors.supervision import run_bisecting, run_or_stop
 from mmprep.io.containers.members import content_of
 from mmprep.io.locations import parent_of, path_bytes, path_text, redacted, storable
-from mmprep.media.types import Address, ArchiveEntry, MediaSource, Member, SourceKind
+from mmprep.io.types import Address, ArchiveEntry, MediaSource, Member, SourceKind
 from mmprep.pipeline.stages.read_slices import Slicer
 from mmprep.pipeline.stages.split_points import text_split_point, video_behind_frames
 from mmprep.pipeline.work.cache import Memo
 from mmprep.pipeline.work.context import ALGORITHMS, Context
+from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.integrity import intact_work_files, open_memo
 from mmprep.pipeline.work.rows import KEPT_COLUMNS, ROWS, Rows
 from mmprep.rows.parsed import ParsedRow

@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mmprep.codes import LeftOut
+from mmprep.common.arrays import to_numpy
 from mmprep.common.hashing import key_of
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.schemas import TEXT
-from mmprep.dataset.tables import FragmentedTable, read_table, to_numpy, write_table
+from mmprep.dataset.tables import read_table, write_table
 from mmprep.errors import UsageError
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
@@ -22,6 +23,7 @@ from mmprep.pipeline.stages.split_points import sides_of
 from mmprep.pipeline.work.cache import Memo
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.files import Files
+from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.moved_lines import refuse_moved_lines
 from mmprep.pipeline.work.rows import KEPT_COLUMNS, ROWS, Rows
 from mmprep.sources.exclusions import Exclusions

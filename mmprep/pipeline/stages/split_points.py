@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from mmprep.common.arrays import offsets_of, windows
 from mmprep.common.hashing import unit_interval
-from mmprep.dataset.tables import offsets_of, windows
 from mmprep.errors import RowError
 from mmprep.io.content_hashes import SPLIT_BYTES
 from mmprep.pipeline.stages.bucket_identities import contents_as_videos

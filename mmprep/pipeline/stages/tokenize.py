@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from mmprep.codes import Reason
+from mmprep.common.arrays import KEY_DTYPE, first_of_each, mixed_keys, table_of, windows
 from mmprep.common.hashing import key_of
 from mmprep.dataset import schemas
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import KEY_DTYPE, first_of_each, mixed_keys, read_table, table_of, windows, write_table
+from mmprep.dataset.tables import read_table, write_table
 from mmprep.errors import BuildError, RowError
 from mmprep.executors.base import Job, Lost
 from mmprep.executors.supervision import run_bisecting

@@ -7,17 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.arrays import first_words, key_order, table_of, windows
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import (
-    FragmentedTable,
-    first_words,
-    intact_files,
-    is_intact,
-    key_order,
-    table_of,
-    windows,
-    write_table,
-)
+from mmprep.dataset.tables import intact_files, is_intact, write_table
+from mmprep.pipeline.work.fragments import FragmentedTable
 
 _FLUSH_SECONDS = 30
 _FLUSH_ROWS = 50_000

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.codes import Reason
+from mmprep.common.arrays import KEY
 from mmprep.common.hashing import checksum
-from mmprep.dataset.tables import KEY, FragmentedTable
+from mmprep.pipeline.work.fragments import FragmentedTable
 
 FILES = pa.schema(
     {

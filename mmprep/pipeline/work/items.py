@@ -8,12 +8,14 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.arrays import KEY_DTYPE, distinct, offsets_of, ranges, windows
 from mmprep.common.hashing import key_of
 from mmprep.dataset.codecs.registry import CODECS, encoding_for, encoding_key
-from mmprep.dataset.tables import KEY_DTYPE, FragmentedTable, distinct, offsets_of, ranges, windows
-from mmprep.media.types import Plan, Probe, SourceKind, VideoProbe, decode_plan, decode_probe
+from mmprep.io.types import SourceKind
+from mmprep.media.types import Plan, Probe, VideoProbe, decode_plan, decode_probe
 from mmprep.pipeline.work.context import ALGORITHMS
 from mmprep.pipeline.work.files import Files
+from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.plans import Plans
 
 _WINDOW = 20_000

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.codes import LeftOut, Reason
+from mmprep.common.arrays import one_array, to_numpy
 from mmprep.dataset.schemas import REJECTS, TEXT
-from mmprep.dataset.tables import one_array, to_numpy
 from mmprep.pipeline.work.plans import Plans, with_row_columns
 
 _CAUSES = pa.schema({"entry": pa.int64(), "reason": pa.string(), "message": TEXT})

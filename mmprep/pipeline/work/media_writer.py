@@ -20,11 +20,12 @@ import pyarrow as pa
 import xxhash
 from msgspec import Struct
 
+from mmprep.common.arrays import table_of
 from mmprep.common.hashing import file_checksum, key_of
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.schemas import MEDIA
 from mmprep.dataset.shards import usable_files
-from mmprep.dataset.tables import FileInfo, intact_files, table_of, write_table
+from mmprep.dataset.tables import FileInfo, intact_files, write_table
 from mmprep.pipeline.work.cache import Cache
 
 SHARD_BYTES = 512 << 20

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmprep.dataset.tables import ranges
+from mmprep.common.arrays import ranges
 
 
 @dataclass(frozen=True)

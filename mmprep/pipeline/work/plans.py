@@ -5,8 +5,9 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.arrays import KEY, offsets_of
 from mmprep.dataset.schemas import TEXT, WARNINGS
-from mmprep.dataset.tables import KEY, FragmentedTable, offsets_of
+from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.rows import Rows
 
 _REQUEST = pa.struct(

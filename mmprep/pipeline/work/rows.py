@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.arrays import KEY, one_array
 from mmprep.dataset.schemas import TEXT
-from mmprep.dataset.tables import KEY, FragmentedTable, one_array
+from mmprep.pipeline.work.fragments import FragmentedTable
 
 _MENTION = pa.struct({"key": KEY, "source": pa.binary()})  # a `MediaSource`, and the hash of it
 ROWS = pa.schema(

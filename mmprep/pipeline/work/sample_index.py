@@ -7,18 +7,11 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from mmprep.codes import code_of
+from mmprep.common.arrays import list_offsets, one_array, side_by_side, to_numpy
 from mmprep.dataset import schemas
 from mmprep.dataset.fingerprint import Fingerprint
-from mmprep.dataset.tables import (
-    FileInfo,
-    FragmentedTable,
-    index_batches,
-    list_offsets,
-    one_array,
-    side_by_side,
-    to_numpy,
-    write_index,
-)
+from mmprep.dataset.tables import FileInfo, index_batches, write_index
+from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.plans import with_row_columns
 from mmprep.pipeline.work.tokens import MEDIA_TOKEN_COUNTS
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from mmprep.common.arrays import KEY, ranges
 from mmprep.dataset import schemas
-from mmprep.dataset.tables import KEY, FragmentedTable, ranges
+from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.plans import Plans
 
 MEDIA_TOKEN_COUNTS = ("image_tokens", "video_tokens", "audio_tokens")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mmprep.codes import Reason
 from mmprep.common.hashing import unit_interval
 from mmprep.errors import RowError
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.rows import captions
 from mmprep.rows.dialects import clips, speech
 from mmprep.rows.dialects.registry import DIALECTS

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.media.types import Kind, MediaSource
+from mmprep.io.types import Kind, MediaSource
 from mmprep.rows.key_words import key_words, words
 from mmprep.rows.media_values import kind_in_key, media_in
 from mmprep.rows.row import Leftover

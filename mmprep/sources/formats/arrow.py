@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from mmprep.io.containers.arrow.batches import ArrowFile, Batch, checked, small_runs
 from mmprep.io.containers.arrow.layout import FILE_SIGNATURE, is_file_format
-from mmprep.media.types import Address, ValuePath
+from mmprep.io.types import Address, ValuePath
 from mmprep.sources.formats.base import OpenManifest
 from mmprep.sources.formats.table import Group, TableInput
 from mmprep.sources.formats.table_rows import Run

@@ -7,7 +7,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from mmprep.io.containers.waveforms import holds_waveforms
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.rows.media_columns import MediaColumns
 
 _KINDS: dict[str, Kind] = {"Image": "image", "Video": "video", "Audio": "audio"}

@@ -12,7 +12,7 @@ from mmprep.io.containers.parquet.batches import batches_of, open_parquet
 from mmprep.io.containers.parquet.huge_pages import without_huge_pages
 from mmprep.io.containers.parquet.page_header import read_page
 from mmprep.io.containers.parquet.page_stream import UnusualPage
-from mmprep.media.types import Cell, ValuePath
+from mmprep.io.types import Cell, ValuePath
 from mmprep.sources.formats.base import OpenManifest
 from mmprep.sources.formats.table import Group, TableInput
 from mmprep.sources.formats.table_rows import Run

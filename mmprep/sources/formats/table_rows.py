@@ -11,7 +11,7 @@ from mmprep.io.containers.members import read_checked
 from mmprep.io.containers.parquet.batches import python_rows
 from mmprep.io.containers.parquet.huge_pages import span_of
 from mmprep.io.containers.waveforms import holds_waveforms
-from mmprep.media.types import IN_PLACE_BYTES, Address, PageSpan, ValuePath
+from mmprep.io.types import IN_PLACE_BYTES, Address, PageSpan, ValuePath
 from mmprep.rows import records
 from mmprep.rows.media_values import kind_of_inline
 from mmprep.rows.records import Record, TextRecord, ValueRecord

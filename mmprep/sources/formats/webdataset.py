@@ -16,7 +16,7 @@ from mmprep.io.containers.archives.index import Index, index_table
 from mmprep.io.containers.archives.opening import archive_at, check_unchanged
 from mmprep.io.containers.archives.reading import check_readable
 from mmprep.io.containers.archives.tar import is_tar
-from mmprep.media.types import Archive, ArchiveEntry, Storage
+from mmprep.io.types import Archive, ArchiveEntry, Storage
 from mmprep.rows import records
 from mmprep.rows.records import ArchiveRecord, BrokenRecord, Record
 from mmprep.sources.formats.base import SLICE_BYTES, Input, OpenManifest, Slice

@@ -11,7 +11,7 @@ from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.io.locations import path_text
 from mmprep.io.suffixes import kind_by_suffix
-from mmprep.media.types import ArchiveEntry, Kind
+from mmprep.io.types import ArchiveEntry, Kind
 from mmprep.rows.media_entries import KINDS
 from mmprep.rows.values import MAX_NESTING, is_too_deep
 

@@ -24,7 +24,8 @@ from transformers.utils import chat_template_utils
 from mmprep.common import json_values
 from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
-from mmprep.media.types import Kind, Plan, video_metadata
+from mmprep.io.types import Kind
+from mmprep.media.types import Plan, video_metadata
 from mmprep.models.base import Family
 from mmprep.rows.parsed import Conversation, MediaRef, Turn
 from mmprep.verify.oracles import answers

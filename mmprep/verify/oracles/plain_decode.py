@@ -20,11 +20,12 @@ from av.stream import Disposition
 from PIL import ExifTags, Image, ImageCms, ImageOps, ImageSequence
 
 from mmprep.io.locations import is_local
+from mmprep.io.types import MediaSource
 from mmprep.media.audio_timing import find_shifts, shifted_blocks
 from mmprep.media.colours import BT709, BT2020, UNSPECIFIED, Colours
 from mmprep.media.picture_colours import stated_colours
 from mmprep.media.pyav_version import ANY_TAGS
-from mmprep.media.types import MediaSource, Plan
+from mmprep.media.types import Plan
 from mmprep.verify.oracles.plain_places import open_plainly
 
 TO_SRGB = "colours are converted to sRGB"

@@ -11,7 +11,8 @@ from typing import IO, Any
 
 from mmprep.io import locations
 from mmprep.io.containers.archives.opening import archive_at, archive_holding
-from mmprep.media.types import FRAME_SUFFIXES, Archive
+from mmprep.io.suffixes import FRAME_SUFFIXES
+from mmprep.io.types import Archive
 
 _UTF8_FLAG = 0x800
 

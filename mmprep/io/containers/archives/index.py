@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from mmprep.io import locations
 from mmprep.io.containers.archives.opening import list_archive
-from mmprep.media.types import Archive, ArchiveEntry, Storage
+from mmprep.io.types import Archive, ArchiveEntry, Storage
 
 _SCHEMA = pa.schema(
     {

@@ -3,7 +3,7 @@
 import posixpath
 from typing import NamedTuple
 
-from mmprep.media.types import Storage
+from mmprep.io.types import Storage
 
 
 class Listed(NamedTuple):

@@ -10,7 +10,7 @@ from mmprep.io.containers.archives.listing import Listed, is_finder_file
 from mmprep.io.containers.archives.tar import is_tar, list_tar
 from mmprep.io.containers.archives.zip import is_zip, list_zip
 from mmprep.io.stamps import agree_across_machines, take_stamp, wait_for_next_tick
-from mmprep.media.types import Archive
+from mmprep.io.types import Archive
 
 _SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 _COMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}

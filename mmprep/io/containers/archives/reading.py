@@ -10,7 +10,7 @@ from mmprep.common.limits import MAX_INFLATED_BYTES
 from mmprep.errors import RowError
 from mmprep.io import locations
 from mmprep.io.containers.archives.zip import LOCAL_HEADER_BYTES, header_length
-from mmprep.media.types import ArchiveEntry, Storage
+from mmprep.io.types import ArchiveEntry, Storage
 
 _WHOLE_BYTES = 1 << 20  # An uncompressed member up to this size is read at once.
 _USUAL_EXTRA_BYTES = 128  # With this much to spare, one read nearly always gives a zip member's header and its data.

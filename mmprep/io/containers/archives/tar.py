@@ -7,7 +7,7 @@ from typing import IO
 
 from mmprep.io.containers.archives.listing import Listed, normal_name
 from mmprep.io.locations import path_bytes
-from mmprep.media.types import Storage
+from mmprep.io.types import Storage
 
 _BLOCK_BYTES = 1 << 20
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from mmprep.io.containers.archives.listing import Listed, normal_name
-from mmprep.media.types import Storage
+from mmprep.io.types import Storage
 
 _END = struct.Struct("<4sH6xII2x")  # signature, disk, the directory's size and offset
 _END_64 = struct.Struct("<4s12xI20xQQ20x")  # the same, followed by the locator that points to it

@@ -14,7 +14,7 @@ import pyarrow as pa
 from mmprep.io.containers.arrow import layout
 from mmprep.io.containers.parquet.batches import BATCH_BYTES, BATCH_ROWS, python_rows
 from mmprep.io.containers.parquet.values import bytes_found
-from mmprep.media.types import ArrowCell, ArrowSpan, ValuePath
+from mmprep.io.types import ArrowCell, ArrowSpan, ValuePath
 
 _MAPPED_FROM_BYTES = 1 << 20
 

@@ -16,7 +16,7 @@ import xxhash
 
 from mmprep.io.containers.parquet.page_header import Page, read_page, read_varint
 from mmprep.io.containers.parquet.page_stream import CODECS, PageStream, UnusualPage
-from mmprep.media.types import IN_PLACE_BYTES, PageSpan
+from mmprep.io.types import IN_PLACE_BYTES, PageSpan
 
 HUGE_PAGE_BYTES = 64 << 20  # pyarrow takes about five times a page's size to read a column.
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from mmprep.io.containers.parquet.batches import batches_of, open_parquet, python_rows
 from mmprep.io.containers.parquet.huge_pages import without_huge_pages
 from mmprep.io.containers.parquet.page_stream import PageStream, UnusualPage
-from mmprep.media.types import Cell, PageSpan
+from mmprep.io.types import Cell, PageSpan
 
 _OPEN_PAGES = 8
 

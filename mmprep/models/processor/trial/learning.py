@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from mmprep.common.hashing import checksum, key_of
 from mmprep.dataset.codecs.processed import ProcessedItem, Tensor
 from mmprep.errors import DatasetError, RowError
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.models.processor import items
 from mmprep.models.processor.facts import KindFacts, TokenArgument
 from mmprep.models.processor.family import ProcessorFamily, dummy_bytes

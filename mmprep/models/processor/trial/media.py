@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmprep.config.recipe import ImageSettings, VideoSettings
-from mmprep.media.types import Kind, Plan, Size, VideoProbe
+from mmprep.io.types import Kind
+from mmprep.media.types import Plan, Size, VideoProbe
 from mmprep.media.video.timeline import Timeline
 from mmprep.models.processor.family import ProcessorFamily
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
-from mmprep.media.types import Kind
+from mmprep.io.types import Kind
 from mmprep.models.base import TOKEN_TYPES
 from mmprep.models.processor.facts import TokenArgument
 from mmprep.models.processor.family import ProcessorFamily
