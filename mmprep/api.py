@@ -6,13 +6,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from mmprep.arrow_pandas import put_off_pandas
 from mmprep.common.reporter import Reporter
 from mmprep.errors import StorageError, TooManyRejects, UsageError
 from mmprep.executors.base import Executor, usable_cores
 from mmprep.executors.descriptors import fill_standard_descriptors
 from mmprep.executors.local import LocalExecutor
-from mmprep.executors.startup import importing
 from mmprep.pipeline.options import BuildOptions
 from mmprep.terminal.progress import TerminalReporter
 from mmprep.terminal.summary import print_summary
@@ -21,9 +19,8 @@ if TYPE_CHECKING:
     from mmprep.pipeline.summary import Summary
 
 Location = str | os.PathLike[str]
-_WORKER_IMPORTS = (
-    "mmprep.pipeline.stages.probe",
-)  # what it takes to find a file, whose time limit must not pay for that
+# Each worker imports this as it starts, so that the import does not count against the time limit of its first file.
+_WORKER_IMPORTS = ("mmprep.pipeline.stages.probe",)
 
 
 def pack(
@@ -109,11 +106,10 @@ def run(options: BuildOptions, reporter: Reporter, *, owns_process: bool = False
     try:
         fill_standard_descriptors()
         with closing(_executor(options)) as executor:
-            with importing():  # Local workers do their own imports meanwhile.
-                if owns_process:
-                    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads would spin as NumPy starts.
-                    put_off_pandas()
-                from mmprep.pipeline.run import run_build
+            if owns_process:
+                os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads would spin as NumPy starts.
+            from mmprep.pipeline.run import run_build  # Local workers do their own imports meanwhile.
+
             return run_build(options, executor, reporter)
     except BrokenPipeError:
         raise  # Whoever read the output has gone, which is no fault of the storage.

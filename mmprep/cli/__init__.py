@@ -7,10 +7,8 @@ def main() -> None:
     open_closed_streams()  # before an import can open a file
     import gc
 
-    from mmprep.executors.startup import importing
+    from mmprep.cli.commands import app
 
-    with importing():
-        from mmprep.cli.commands import app
     try:
         app(prog_name="mmprep")
     finally:

@@ -6,10 +6,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from mmprep.errors import BuildError
-from mmprep.executors.startup import import_modules
 
 _FAILED_STARTS = 10  # in a row, for each worker
 
@@ -178,3 +178,8 @@ def usable_cores() -> int:
         return max(1, min(cores, -(-int(quota) // int(period))))
     except (OSError, ValueError):
         return cores
+
+
+def import_modules(modules: Iterable[str]) -> None:
+    for module in modules:
+        import_module(module)

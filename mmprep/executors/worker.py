@@ -11,10 +11,9 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from mmprep.arrow_pandas import put_off_pandas
 from mmprep.errors import MmprepError
+from mmprep.executors.base import import_modules
 from mmprep.executors.descriptors import fill_standard_descriptors
-from mmprep.executors.startup import import_modules, importing
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -58,8 +57,6 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver decides what Ctrl-C does.
     die_with_parent(int(sys.argv[2]))
     connection = Connection(int(sys.argv[1]))
-    with importing():
-        put_off_pandas()
     prepare(sys.argv[3:])
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # C libraries print there, and errors travel over the connection.
     try:

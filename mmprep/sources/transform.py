@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from mmprep.arrow_pandas import restore_pandas
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.common.hashing import checksum
@@ -69,7 +68,6 @@ def transformed(record: Record, transform: Transform) -> list[Record]:
 
 @cache
 def _loaded(transform: Transform) -> Callable[[Any], Any]:
-    restore_pandas()
     path = path_text(transform.path)
     module = ModuleType(f"mmprep_transform_{checksum(transform.code)}")
     module.__file__ = path

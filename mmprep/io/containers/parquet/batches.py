@@ -5,7 +5,6 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from mmprep.arrow_pandas import restore_pandas
 from mmprep.io.containers.waveforms import holds_waveforms, media_entry
 
 BATCH_BYTES = 8 << 20
@@ -36,7 +35,6 @@ def batches_of(file: Any, group: int, columns: list[str] | None = None) -> Itera
 
 def python_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
     """Return the rows, with each waveform as the bytes of a file."""
-    restore_pandas()
     waveforms = [field.name for field in batch.schema if holds_waveforms(field.type)]
     if not waveforms:
         return _plain_rows(batch)
