@@ -180,6 +180,16 @@ def usable_cores() -> int:
         return cores
 
 
+def usable_memory() -> int:
+    """Return the bytes of memory that this machine has, lowered to a container's limit."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        with open("/sys/fs/cgroup/memory.max") as file:
+            return min(physical, int(file.read()))
+    except (OSError, ValueError):
+        return physical
+
+
 def import_modules(modules: Iterable[str]) -> None:
     for module in modules:
         import_module(module)

@@ -4,12 +4,14 @@ A large object in a bucket is not fetched whole only to be hashed: its checksum 
 still be that of a local copy, so the first bytes of any large file's hash follow from a few blocks alone.
 """
 
+import io
 from typing import IO
 
 import xxhash
 
 from mmprep.common.hashing import key_of
-from mmprep.io.types import SourceKind
+from mmprep.io.containers.members import read_cell
+from mmprep.io.types import Member, SourceKind
 
 SPLIT_BYTES = 8
 
@@ -34,3 +36,16 @@ def large_content(kind: SourceKind, size: int, stream: IO[bytes], checksum: obje
         stream.seek((size - _BLOCK_BYTES) * number // (_SPLIT_BLOCKS - 1))
         state.update(stream.read(_BLOCK_BYTES))
     return state.digest()[:SPLIT_BYTES] + key_of(state.digest(), checksum)[SPLIT_BYTES:]
+
+
+def content_of(kind: SourceKind, data: bytes) -> bytes:
+    """Return the hash that a file with these bytes has."""
+    state = hash_state(kind, len(data))
+    state.update(data)
+    if is_large(kind, len(data)):
+        return large_content(kind, len(data), io.BytesIO(data), state.digest())
+    return state.digest()
+
+
+def read_member(kind: SourceKind, member: Member) -> bytes:
+    return read_cell(member.container, member.address, lambda data: content_of(kind, data) == member.content)

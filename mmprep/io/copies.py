@@ -17,7 +17,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from mmprep.io import locations, objects
-from mmprep.io.containers.members import content_of
+from mmprep.io.content_hashes import content_of
 from mmprep.io.media_stamps import changed
 from mmprep.io.types import Copy, MediaFile
 

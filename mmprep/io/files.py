@@ -22,8 +22,7 @@ from mmprep.io.containers.archives.index import stored_index
 from mmprep.io.containers.archives.listing import normal_name
 from mmprep.io.containers.archives.opening import archive_at
 from mmprep.io.containers.archives.reading import check_crc, open_entry
-from mmprep.io.containers.members import read_member
-from mmprep.io.content_hashes import SPLIT_BYTES, hash_state, is_large, large_content
+from mmprep.io.content_hashes import SPLIT_BYTES, hash_state, is_large, large_content, read_member
 from mmprep.io.copies import bytes_of, is_copied, with_copy
 from mmprep.io.frame_folders import frame_folder, frames_of
 from mmprep.io.media_stamps import stamped, stamped_as, stamped_entry

@@ -21,47 +21,19 @@ ValuePath = tuple[str | int, ...]  # a column, and then the keys and indices wit
 IN_PLACE_BYTES = 4096  # A table's values of at least this size have an address, whatever they look like.
 
 
-class Cell(Struct, frozen=True, array_like=True, tag="cell"):
-    """This is the address of a value in a Parquet file."""
+class Cell(Struct, frozen=True, array_like=True):
+    """The address of a value in a Parquet or Arrow file."""
 
-    row: int  # counted from 0, through all the row groups
+    group: int  # the key of its row group or its batch
+    row: int  # within the group
     path: ValuePath
-
-
-class PageSpan(Struct, frozen=True, array_like=True, tag="page"):
-    """This is the address of a value in a Parquet page that is too large to hold."""
-
-    codec: str
-    start: int  # the offset in the file to decompress from
-    end: int  # of the page
-    skip: int  # how many bytes then come before the value
-    size: int
-    checksum: bytes
-
-
-class ArrowSpan(Struct, frozen=True, array_like=True, tag="arrow"):
-    """This is the address of a value that an Arrow file holds as it is."""
-
-    offset: int
-    size: int
-
-
-class ArrowCell(Struct, frozen=True, array_like=True, tag="arrow_cell"):
-    """This is the address of any other value in an Arrow file, such as a compressed one."""
-
-    batch: int
-    row: int  # within the batch
-    path: ValuePath
-
-
-Address = Cell | PageSpan | ArrowSpan | ArrowCell
 
 
 class Member(Struct, frozen=True, array_like=True):
     """A member is media within a manifest. Its hash is taken when its row is read, and checked at each later read."""
 
     container: bytes  # the manifest's full location, as the file system spells it
-    address: Address
+    address: Cell
     size: int
     content: bytes
 

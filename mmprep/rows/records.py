@@ -10,7 +10,7 @@ import xxhash
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
-from mmprep.io.types import Address, ArchiveEntry
+from mmprep.io.types import ArchiveEntry, Cell
 from mmprep.rows.media_columns import MediaColumns
 from mmprep.rows.values import MAX_NESTING, is_too_deep, kind_of
 
@@ -55,7 +55,7 @@ class ValueRecord:
     line: int
     values: dict[str, Any]
     # The container and the address of each value of bytes that can be read again in place, by that value's `id`.
-    addresses: dict[int, tuple[bytes, Address]] = field(default_factory=dict)
+    addresses: dict[int, tuple[bytes, Cell]] = field(default_factory=dict)
     media_columns: MediaColumns = ()  # those that the table says hold media
 
     @cached_property

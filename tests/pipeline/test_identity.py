@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from mmprep.io import locations
-from mmprep.io.containers.members import content_of
+from mmprep.io.content_hashes import content_of
 from mmprep.io.files import content_id
 from mmprep.io.media_stamps import stamped
 from mmprep.pipeline.stages.split_points import split_point_of

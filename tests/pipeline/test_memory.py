@@ -34,7 +34,9 @@ def write_pictures(path, sizes, **options):
     return path
 
 
-@pytest.mark.parametrize("options", [{}, {"write_batch_size": 1}], ids=["one page", "a page for each row"])
+@pytest.mark.parametrize(
+    "options", [{"row_group_size": 16}, {"write_batch_size": 1}], ids=["small groups", "small pages"]
+)
 def test_128_parquet_rows_of_6_megabytes(options, build, tmp_path):
     build.manifest = write_pictures(tmp_path / "a.parquet", [6_000_000] * 128, **options)
     summary = build_capped(build)
@@ -47,7 +49,7 @@ def test_a_parquet_row_over_the_limit(build, tmp_path):
     build.manifest = write_pictures(tmp_path / "a.parquet", [9000, 135_000_000, 9000])
     table = pq.read_table(build.manifest)
     pq.write_table(table.append_column("copy", table["image"]), build.manifest)
-    assert build_capped(build)["rejects"] == {"row_too_large": 1}
+    assert run_json(*build.command("--max-rejects", "1", stage="decode"))["rejects"] == {"row_too_large": 1}
     build.manifest.unlink()
 
 

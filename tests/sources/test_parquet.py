@@ -12,9 +12,9 @@ import pytest
 
 from mmprep.common import json_values
 from mmprep.errors import BuildError, RowError
-from mmprep.io.containers.parquet import huge_pages, values
-from mmprep.io.types import Cell, PageSpan
-from mmprep.sources.reading import read_records, slices_of
+from mmprep.io.containers.members import read_cell
+from mmprep.io.types import Cell
+from mmprep.sources.reading import read_records
 from tests.pipeline.test_changing_files import around
 from tests.support.media import scene
 from tests.support.rows import chat
@@ -69,50 +69,50 @@ def blobs():
     return [*rows, {"n": 9, "images": []}, rows[0]]
 
 
-@pytest.mark.parametrize("compression", ["snappy", "zstd", "gzip", "brotli", "none", "lz4"])
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"use_dictionary": False, "row_group_size": 4}, {"use_dictionary": False, "data_page_version": "2.0"}],
-    ids=["dictionary", "plain", "version 2"],
-)
-def test_huge_pages_give_the_rows_that_pyarrow_does(compression, options, tmp_path, monkeypatch):
-    monkeypatch.setattr(huge_pages, "HUGE_PAGE_BYTES", 10_000)
-    level = {"compression_level": 1} if compression in ("brotli", "gzip") else {}
-    path = write(tmp_path / "a.parquet", blobs(), compression=compression, **level, **options)
+@pytest.mark.parametrize("options", [{}, {"use_dictionary": False, "row_group_size": 4, "compression": "zstd"}])
+def test_rows_and_cells_are_those_that_pyarrow_gives(options, tmp_path):
+    path = write(tmp_path / "a.parquet", blobs(), **options)
     records = list(read_records(str(path)))
     assert [record.text for record in records] == list(map(json_values.dumps, pq.read_table(path).to_pylist()))
-    with open(path, "rb") as stream:
-        reader = values.ParquetValues(stream)
-        for record in records:
-            for data in filter(None, (image["bytes"] for image in record.values["images"])):
-                _, address = record.addresses[id(data)]
-                assert type(address) is (Cell if compression == "lz4" or len(data) < 10 else PageSpan)
-                assert reader.read(address) == data
+    for record in records:
+        for data in filter(None, (image["bytes"] for image in record.values["images"])):
+            assert read_cell(*record.addresses[id(data)], lambda _: True) == data
 
 
 def test_cells_in_order_cost_one_pass(tmp_path, monkeypatch):
-    path, starts, real = write(tmp_path / "a.parquet", rows := blobs(), row_group_size=6), [], values.batches_of
-    monkeypatch.setattr(values, "batches_of", lambda *arguments: starts.append(1) or real(*arguments))
-    with open(path, "rb") as stream:
-        reader = values.ParquetValues(stream)
-        for row in (0, 1, 3, 3, 4, 7, 10):
-            assert reader.read(Cell(row, ("images", 0, "bytes"))) == rows[row]["images"][0]["bytes"]
-        assert len(starts) == 2
-        assert reader.read(Cell(0, ("images", 1, "bytes"))) == rows[0]["images"][1]["bytes"]
-        assert reader.read(Cell(11, ("images", 0, "bytes"))) is None
+    path, starts, real = (
+        write(tmp_path / "a.parquet", rows := blobs(), row_group_size=6),
+        [],
+        pq.ParquetFile.iter_batches,
+    )
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", lambda *given, **more: starts.append(1) or real(*given, **more))
+
+    def first_image(row, image=0):
+        return read_cell(bytes(path), Cell(*divmod(row, 6), ("images", image, "bytes")), lambda _: True)
+
+    for row in (0, 1, 3, 3, 4, 7, 10):
+        assert first_image(row) == rows[row]["images"][0]["bytes"]
+    assert len(starts) == 2
+    assert first_image(0, 1) == rows[0]["images"][1]["bytes"]
+    with pytest.raises(BuildError, match="changed or was removed"):
+        first_image(11)
 
 
-def test_a_repeated_large_value_makes_small_slices(tmp_path):
-    path = write(tmp_path / "a.parquet", [{"data": bytes(3_000_000)}] * 30)
-    assert max(piece.slice.nbytes for piece in slices_of(str(path))) < 30_000_000
+@pytest.mark.parametrize(("memory", "workers"), [(1 << 30, 2), (12 << 20, 1), (2 << 20, None)])
+def test_no_more_workers_read_large_pages_than_the_memory_holds(memory, workers, build, tmp_path, monkeypatch):
+    path = write(tmp_path / "a.parquet", picture_rows(range(4)))  # one page of 1 MB
+    monkeypatch.setattr("mmprep.pipeline.stages.read.usable_memory", lambda: memory)
+    monkeypatch.setattr(build.executor, "workers", 2)
+    if workers is None:
+        with pytest.raises(BuildError, match=r"a\.parquet: its rows are stored in groups .* smaller row_group_size"):
+            build(manifests=[path])
+    else:
+        assert (build.summary(manifests=[path]).samples, build.executor.workers) == (4, workers)
 
 
-@pytest.mark.parametrize(
-    ("large", "page_bytes"), [("x" * 900_000, 1 << 30), (random.randbytes(900_000), 10_000)], ids=["text", "bytes"]
-)
-def test_a_row_over_the_limit_costs_only_itself(large, page_bytes, tmp_path, monkeypatch):
+@pytest.mark.parametrize("large", ["x" * 900_000, random.randbytes(900_000)], ids=["text", "bytes"])
+def test_a_row_over_the_limit_costs_only_itself(large, tmp_path, monkeypatch):
     monkeypatch.setattr("mmprep.rows.records.MAX_ROW_CHARACTERS", 500_000)
-    monkeypatch.setattr(huge_pages, "HUGE_PAGE_BYTES", page_bytes)
     rows = [{"value": large if number == 4 else large[:number]} for number in range(8)]
     records = list(read_records(str(write(tmp_path / "a.parquet", rows))))
     assert [record.line for record in records] == list(range(1, 9))

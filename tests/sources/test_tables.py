@@ -16,8 +16,7 @@ from pyarrow import feather
 from mmprep.config.recipe import Recipe
 from mmprep.errors import BuildError
 from mmprep.io import locations
-from mmprep.io.containers.members import close_container, read_checked
-from mmprep.io.types import ArrowCell, ArrowSpan, Cell
+from mmprep.io.containers.members import close_container, read_cell
 from mmprep.rows.settings import ParseSettings
 from mmprep.sources.formats import table
 from mmprep.sources.reading import read_records, slices_of
@@ -97,19 +96,19 @@ def write_large_types(rows, path):
 
 
 WRITERS = {
-    "stream": (write_stream, ArrowSpan),
-    "dictionaries": (write_new_dictionaries, ArrowSpan),
-    "large types": (write_large_types, ArrowSpan),
-    "file": (lambda rows, path: feather.write_feather(rows, path, "uncompressed", chunksize=17), ArrowSpan),
-    "compressed": (lambda rows, path: feather.write_feather(rows, path, chunksize=17), ArrowCell),
-    "parquet": (lambda rows, path: pq.write_table(rows, path, row_group_size=17), Cell),
+    "stream": write_stream,
+    "dictionaries": write_new_dictionaries,
+    "large types": write_large_types,
+    "file": lambda rows, path: feather.write_feather(rows, path, "uncompressed", chunksize=17),
+    "compressed": lambda rows, path: feather.write_feather(rows, path, chunksize=17),
+    "parquet": lambda rows, path: pq.write_table(rows, path, row_group_size=17),
 }
 
 
 @pytest.mark.parametrize("remote", [False, True], ids=["local", "object"])
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_value_is_found_again_at_its_address(name, remote, tmp_path):
-    (write, kind), rows, location = WRITERS[name], blobs(), str(tmp_path / "table")
+    write, rows, location = WRITERS[name], blobs(), str(tmp_path / "table")
     write(rows, location)
     if remote:
         location = f"memory://{location}"
@@ -118,16 +117,18 @@ def test_every_value_is_found_again_at_its_address(name, remote, tmp_path):
     records = sorted((record for piece in pieces[::-1] for record in piece.records()), key=lambda each: each.line)
     assert [record.line for record in records] == list(range(1, 41))
     assert [record.fields() for record in records] == rows.to_pylist()
+    if name == "dictionaries":  # Such a stream cannot be entered, so the driver reads it.
+        assert not any(record.addresses for record in records)
+        return
     for record in records:
         for image in record.values["images"]:
             container, address = record.addresses[id(image["bytes"])]
-            assert type(address) is kind
-            assert read_checked(container, address, lambda _: True) == image["bytes"]
+            assert read_cell(container, address, lambda _: True) == image["bytes"]
 
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_file_that_workers_cannot_open_is_carried_to_them(name, tmp_path):
-    WRITERS[name][0](rows := blobs(), path := tmp_path / "table")
+    WRITERS[name](rows := blobs(), path := tmp_path / "table")
     (tmp_path / "table.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
     pieces = [*slices_of(str(path), workers_see_it=False), *slices_of(str(tmp_path / "table.gz"))]
     path.unlink()
@@ -136,10 +137,9 @@ def test_a_file_that_workers_cannot_open_is_carried_to_them(name, tmp_path):
     assert not any(record.addresses for record in records)
 
 
-@pytest.mark.parametrize("name", ["stream", "file", "parquet"])
-def test_slicing_reads_no_value(name, tmp_path, monkeypatch):
+def test_slicing_parquet_reads_no_value(tmp_path, monkeypatch):
     rows = pa.table({"image": [random.Random(n).randbytes(300_000) for n in range(51)]})
-    WRITERS[name][0](rows, tmp_path / "table")
+    WRITERS["parquet"](rows, tmp_path / "table")
     location, sizes, read_range = f"memory://{tmp_path}/table", [], locations.read_range
     locations.filesystem(location).pipe(location, (tmp_path / "table").read_bytes())
     monkeypatch.setattr(locations, "read_range", lambda *where: sizes.append(where[2]) or read_range(*where))
@@ -149,7 +149,7 @@ def test_slicing_reads_no_value(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["stream", "parquet"])
 def test_a_change_gives_new_stamps_and_stops_old_slices(name, tmp_path):
-    path, write = tmp_path / "table", WRITERS[name][0]
+    path, write = tmp_path / "table", WRITERS[name]
     write(pa.table({"image": [b"a" * 5000]}), path)
     (old,), before = slices_of(str(path)), path.stat()
     assert next(slices_of(str(path))).slice.stamp == old.slice.stamp
@@ -162,7 +162,7 @@ def test_a_change_gives_new_stamps_and_stops_old_slices(name, tmp_path):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_file_that_is_cut_off_is_named(name, tmp_path):
-    WRITERS[name][0](blobs(), path := tmp_path / "table")
+    WRITERS[name](blobs(), path := tmp_path / "table")
     os.truncate(path, path.stat().st_size - 1000)
     with pytest.raises(BuildError, match="table cannot be read to its end"):
         list(read_records(str(path)))
@@ -173,11 +173,6 @@ def test_two_streams_in_one_file_are_not_taken_for_the_first(tmp_path):
     path.write_bytes(path.read_bytes() * 2)
     with pytest.raises(BuildError, match="more data follows"):
         list(read_records(str(path)))
-
-
-def test_a_worker_gets_few_rows_of_a_repeated_large_value(tmp_path):
-    pq.write_table(pa.table({"mask": [bytes(3_000_000)] * 20}), tmp_path / "table")
-    assert max(piece.slice.rows for piece in slices_of(str(tmp_path / "table"))) <= 6
 
 
 @FORMS
@@ -236,7 +231,7 @@ def test_a_waveform_keeps_its_numbers(form, dtype, shape, tmp_path):
     assert rate == 22_050 and np.array_equal(found.T, array)
     assert bad.error.reason == "bad_media_entry"
     ((container, address),) = next(read_records(str(path))).addresses.values()
-    assert read_checked(container, address, lambda _: True) == data
+    assert read_cell(container, address, lambda _: True) == data
 
 
 @pytest.mark.slow

@@ -1,56 +1,48 @@
-"""A member is media that lies within a manifest, and is read from there by its address."""
+"""Media that lies within a table is read from there by its address."""
 
-import io
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import IO
+from typing import Any
 
 from mmprep.errors import BuildError
 from mmprep.io import locations
-from mmprep.io.containers.arrow.batches import ArrowValues
-from mmprep.io.containers.parquet.values import ParquetValues
-from mmprep.io.content_hashes import hash_state, is_large, large_content
-from mmprep.io.types import Address, Cell, Member, PageSpan, SourceKind
+from mmprep.io.containers.table_values import python_rows
+from mmprep.io.containers.tables import open_table
+from mmprep.io.types import Cell
 
 
-@dataclass
-class _OpenContainer:
-    location: bytes
-    stream: IO[bytes]
-    parquet: ParquetValues
-    arrow: ArrowValues
-    last: tuple[Address, bytes] | None = None  # Probing opens one member several times.
+class _OpenColumn:
+    """One column of a table. Cells that are asked for in the file's order cost one pass in all."""
+
+    def __init__(self, container: bytes, name: str) -> None:
+        self.stream: Any = locations.open_location(os.fsdecode(container))
+        self._table = open_table(self.stream, self.stream.peek(8), name)
+        self._last: tuple[Any, Any] = (None, None)  # A row may hold hundreds of frames, and is converted once.
+
+    def value_at(self, cell: Cell) -> Any:
+        if self._last[0] != (cell.group, cell.row):
+            (row,) = python_rows(next(self._table.rows(cell.group, cell.row, cell.row + 1)))
+            self._last = (cell.group, cell.row), row
+        value = self._last[1]
+        for step in cell.path:
+            value = value[step]
+        return value
 
 
-_open: _OpenContainer | None = None  # It outlives a worker's jobs, since the next one goes on where this one stops.
+# The columns of the table that was read last. They outlive a worker's job, since the next one goes on from there.
+_open_columns: dict[tuple[bytes, str], _OpenColumn] = {}
 
 
-def content_of(kind: SourceKind, data: bytes) -> bytes:
-    """Return the hash that a file with these bytes has."""
-    state = hash_state(kind, len(data))
-    state.update(data)
-    if is_large(kind, len(data)):
-        return large_content(kind, len(data), io.BytesIO(data), state.digest())
-    return state.digest()
-
-
-def read_member(kind: SourceKind, member: Member) -> bytes:
-    return read_checked(member.container, member.address, lambda data: content_of(kind, data) == member.content)
-
-
-def read_checked(container: bytes, address: Address, is_expected: Callable[[bytes], bool]) -> bytes:
+def read_cell(container: bytes, cell: Cell, is_expected: Callable[[bytes], bool]) -> bytes:
     """Return the bytes at an address. If they are not those that the manifest's rows held, the build stops."""
     for _ in range(2):  # What is open may be an older file of that name.
         try:
-            data = _read(container, address)
-        except FileNotFoundError:
-            data = None
+            value = _value_at(container, cell)
         except BaseException:
             close_container()
             raise
-        if data is not None and is_expected(data):
-            return data
+        if isinstance(value, bytes) and is_expected(value):
+            return value
         close_container()
     raise BuildError(
         f"{locations.storable(os.fsdecode(container))} changed or was removed while the media in it was read. "
@@ -59,21 +51,22 @@ def read_checked(container: bytes, address: Address, is_expected: Callable[[byte
 
 
 def close_container() -> None:
-    global _open
-    container, _open = _open, None
-    if container is not None:
-        container.stream.close()
+    while _open_columns:
+        _open_columns.popitem()[1].stream.close()
 
 
-def _read(container: bytes, address: Address) -> bytes | None:
-    global _open
-    if _open is None or _open.location != container:
+def _value_at(container: bytes, cell: Cell) -> Any:
+    """Return None if the file is gone, or has no such place."""
+    if any(other != container for other, _ in _open_columns):
         close_container()
-        stream = locations.open_location(os.fsdecode(container))
-        _open = _OpenContainer(container, stream, ParquetValues(stream), ArrowValues(stream))
-    if _open.last is None or _open.last[0] != address:
-        data = _open.parquet.read(address) if isinstance(address, Cell | PageSpan) else _open.arrow.read(address)
-        if data is None:
-            return None
-        _open.last = address, data
-    return _open.last[1]
+    key = (container, str(cell.path[0]))
+    try:
+        if key not in _open_columns:
+            _open_columns[key] = _OpenColumn(*key)
+        return _open_columns[key].value_at(cell)
+    except (FileNotFoundError, LookupError, TypeError, ValueError, StopIteration, EOFError):
+        return None
+    except OSError as error:
+        if error.errno is not None:
+            raise
+        return None  # This is how pyarrow reports bytes that it cannot decompress.

@@ -17,14 +17,15 @@ from mmprep.common import json_values
 from mmprep.common.arrays import table_of
 from mmprep.common.hashing import key_of
 from mmprep.common.reporter import Advance
+from mmprep.common.units import size_text
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.tables import write_bytes, write_table
 from mmprep.errors import BuildError, RowError
-from mmprep.executors.base import Executor, Job, Lost
+from mmprep.executors.base import Executor, Job, Lost, usable_memory
 from mmprep.executors.supervision import run_bisecting, run_or_stop
-from mmprep.io.containers.members import content_of
+from mmprep.io.content_hashes import content_of
 from mmprep.io.locations import parent_of, path_bytes, path_text, redacted, storable
-from mmprep.io.types import Address, ArchiveEntry, MediaSource, Member, SourceKind
+from mmprep.io.types import ArchiveEntry, Cell, MediaSource, Member, SourceKind
 from mmprep.pipeline.stages.read_slices import Slicer
 from mmprep.pipeline.stages.split_points import text_split_point, video_behind_frames
 from mmprep.pipeline.work.cache import Memo
@@ -107,6 +108,8 @@ def _read_all(context: Context, slicer: Slicer, groups: Iterator[_Slices], advan
         for number, slices in enumerate(groups):
             manifests = dict.fromkeys(piece.manifest for piece, _ in slices)
             found.read_from |= manifests
+            for piece, _ in slices:
+                _make_room(context.executor, piece)
             stamps = [(piece.input_name, piece.slice.stamp, piece.slice.rows) for piece, _ in slices]
             origins = [origin for _, origin in slices]
             found.content.update(key_of(stamps))
@@ -132,6 +135,18 @@ def _read_all(context: Context, slicer: Slicer, groups: Iterator[_Slices], advan
             add(number, name, count)
             context.done.rows_read += count
     return found
+
+
+def _make_room(executor: Executor, piece: ManifestSlice) -> None:
+    """Use no more workers than can read this manifest side by side. The later stages read its media too."""
+    needed = piece.slice.reader_bytes
+    if needed and not executor.is_distributed:
+        if needed > (memory := usable_memory()):
+            raise BuildError(
+                f"{piece.manifest}: its rows are stored in groups that take {size_text(needed)} to read, and this "
+                f"machine has {size_text(memory)}. Write it again with a smaller row_group_size or writer_batch_size."
+            )
+        executor.workers = max(1, min(executor.workers, memory // 2 // needed))
 
 
 def _fragments(executor: Executor, jobs: Iterable[Job]) -> Iterator[tuple[Job, str | None]]:
@@ -203,7 +218,7 @@ def _inline_files(folder: Folder, fragment: str) -> list[str]:
 class _Inline:
     """This says where a fragment's inline media is found again: at its address, or else in a copy."""
 
-    addresses: dict[int, tuple[bytes, Address]] = field(default_factory=dict)  # of the row that is being read
+    addresses: dict[int, tuple[bytes, Cell]] = field(default_factory=dict)  # of the row that is being read
     entries: dict[str, ArchiveEntry] = field(default_factory=dict)  # likewise, if that row is in a tar
     copies: bytearray = field(default_factory=bytearray)
 

@@ -32,10 +32,11 @@ class _Outline(msgspec.Struct, frozen=True, array_like=True):
     nbytes: int
     stamp: bytes
     place: Place | None
+    reader_bytes: int
 
     @classmethod
     def of(cls, piece: Slice) -> "_Outline":
-        return cls(piece.rows, piece.nbytes, piece.stamp, piece.place)
+        return cls(piece.rows, piece.nbytes, piece.stamp, piece.place, piece.reader_bytes)
 
 
 class _Cut(msgspec.Struct, frozen=True, array_like=True):
@@ -76,7 +77,7 @@ class Slicer:
             yield from self._streamed(manifest, max_rows)
             return
         for each in cut.slices:
-            piece = Slice(each.rows, each.nbytes, each.stamp, None, each.place)
+            piece = Slice(each.rows, each.nbytes, each.stamp, None, each.place, each.reader_bytes)
             file = self._stamps[manifest] if each.place else None
             yield ManifestSlice(manifest, cut.input_name, piece, cut.container, file)
 

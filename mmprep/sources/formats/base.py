@@ -49,6 +49,7 @@ class Slice:
     stamp: bytes  # It changes whenever the rows or their lines do. A slice with a known stamp is not read again.
     content: Any  # whatever `Input.read` needs: a range of the file, or the rows' unparsed bytes
     place: Place | None = None  # from which `Input.slices_from` gives the slice again, so `content` need not travel
+    reader_bytes: int = 0  # the memory that a worker takes to read its rows or their media, where that may be much
 
 
 class Input(ABC):

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from mmprep.io.containers.waveforms import holds_waveforms
+from mmprep.io.containers.table_values import holds_waveforms
 from mmprep.io.types import Kind
 from mmprep.rows.media_columns import MediaColumns
 

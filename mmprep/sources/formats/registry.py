@@ -7,10 +7,9 @@ INPUTS: Registry[Input] = Registry(
     "input",
     {
         # It takes folders, whatever they are called, so it is first.
-        "sidecars": "mmprep.sources.formats.sidecars:SIDECARS",
+        "sidecars": "mmprep.sources.formats.sidecars:SIDECARS",  # It takes every folder, so it is first.
         "webdataset": "mmprep.sources.formats.webdataset:WEBDATASET",
-        "parquet": "mmprep.sources.formats.parquet:PARQUET",
-        "arrow": "mmprep.sources.formats.arrow:ARROW",
+        "table": "mmprep.sources.formats.table:TABLES",
         "subtitles": "mmprep.sources.formats.subtitles:SUBTITLES",
         "kaldi": "mmprep.sources.formats.kaldi:KALDI",
         "speech_list": "mmprep.sources.formats.speech_lists:SPEECH_LISTS",

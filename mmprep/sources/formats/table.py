@@ -5,41 +5,29 @@ reads any other table, and one that the workers cannot open, and its slices carr
 """
 
 import os
-from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
 from mmprep.common.hashing import checksum, key_of
 from mmprep.io import locations
+from mmprep.io.containers.tables import PARQUET_SIGNATURE, Group, Table, open_table
+from mmprep.io.types import Cell
 from mmprep.rows import records
 from mmprep.rows.records import Record, TextRecord
 from mmprep.sources.formats.base import SLICE_BYTES, Input, OpenManifest, Slice
 from mmprep.sources.formats.features import Features
-from mmprep.sources.formats.table_rows import Run, columns_with_bytes, records_of, within_limit
+from mmprep.sources.formats.table_rows import columns_with_bytes, records_of, within_limit
 from mmprep.sources.watching import FileState, manifest_changed, reading_errors, state_of
 
-
-class Group(NamedTuple):
-    """A file can be entered at a group of rows: in Parquet a row group, and in Arrow a batch."""
-
-    rows: int
-    nbytes: int  # about as many as its values have
+_ARROW_START = re.compile(rb"ARROW1\0\0|\xff\xff\xff\xff...\0", re.DOTALL)
+_Batch = tuple[pa.RecordBatch, Features, Cell]  # with the address of its first row
 
 
-class TableFile(Protocol):
-    schema: pa.Schema
-
-    def groups(self) -> list[Group]:
-        """Return the groups, without reading their rows."""
-
-    def runs(self, group: int, start: int, stop: int) -> Iterator[Run]:
-        """Yield these rows of a group. Calls that go forwards cost one pass in all."""
-
-
-class _Piece(NamedTuple):
+class _GroupRows(NamedTuple):
     group: int
     start: int
     stop: int
@@ -51,7 +39,7 @@ class _Range:
     location: str  # as the user named it
     container: bytes
     state: FileState
-    pieces: tuple[_Piece, ...]
+    ranges: tuple[_GroupRows, ...]
     is_last: bool
 
 
@@ -66,41 +54,42 @@ class _Carried:
 class _OpenTable:
     key: tuple[bytes, FileState]
     stream: IO[bytes]
-    file: TableFile
+    file: Table
     features: Features
 
 
 _open: _OpenTable | None = None  # It outlives a worker's job, since the next range goes on where this one stops.
 
 
-class TableInput(Input):
+class Tables(Input):
+    suffixes = (".parquet", ".arrow", ".feather")
     holds_media = True
 
-    @abstractmethod
-    def open(self, stream: IO[bytes]) -> TableFile:
-        """Open a file whose rows are read by range."""
-
-    @abstractmethod
-    def read_through(self, manifest: OpenManifest) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-        """Return the schema, and all the rows in small batches, which are read only when they are asked for."""
+    def recognises(self, manifest: OpenManifest) -> bool:
+        return manifest.head.startswith(PARQUET_SIGNATURE) or _ARROW_START.match(manifest.head) is not None
 
     def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
-        schema, batches = self.read_through(manifest)
-        if manifest.container is not None and columns_with_bytes(schema):
-            return _ranges(manifest, manifest.container, self.open(manifest.stream).groups(), max_rows)
-        return _carried(batches, Features.of(schema), max_rows)
+        table = open_table(manifest.stream, manifest.head)
+        if manifest.container is not None and table.can_be_entered and columns_with_bytes(table.schema):
+            return _ranges(manifest, manifest.container, table.groups(), max_rows)
+        return _carried(table.batches(), Features.of(table.schema), max_rows)
 
     def read(self, content: _Range | _Carried) -> Iterator[Record]:
+        line = content.first_line
         if isinstance(content, _Range):
             with reading_errors(content.location):
-                yield from _read_range(content, self.open)
+                for rows, features, first_cell in _checked_batches(content):
+                    yield from records_of(rows, line, features, content.container, first_cell)
+                    line += len(rows)
         elif content.stream is None:
-            yield TextRecord(content.first_line, records.TOO_LONG)
+            yield TextRecord(line, records.TOO_LONG)
         else:
-            line = content.first_line
             for rows in pa.ipc.open_stream(content.stream):
-                yield from records_of(Run(rows), line, content.features, None)
+                yield from records_of(rows, line, content.features)
                 line += len(rows)
+
+
+TABLES = Tables()
 
 
 def close_table() -> None:
@@ -114,39 +103,33 @@ def close_table() -> None:
 def _ranges(manifest: OpenManifest, container: bytes, groups: list[Group], max_rows: int) -> Iterator[Slice]:
     state = state_of(manifest.location, manifest.stream)
     file_stamp, first_line, total = key_of(state, groups), 1, sum(group.rows for group in groups)
-    for pieces, rows, nbytes in _cut(groups, max_rows):
-        content = _Range(first_line, manifest.location, container, state, tuple(pieces), first_line + rows > total)
-        yield Slice(rows, nbytes, key_of(file_stamp, first_line), content)
+    reader_bytes = max((group.reader_bytes for group in groups), default=0)
+    for ranges, rows, nbytes in _cut(groups, max_rows):
+        content = _Range(first_line, manifest.location, container, state, tuple(ranges), first_line + rows > total)
+        yield Slice(rows, nbytes, key_of(file_stamp, first_line), content, reader_bytes=reader_bytes)
         first_line += rows
 
 
-def _cut(groups: list[Group], max_rows: int) -> Iterator[tuple[list[_Piece], int, int]]:
-    """Yield the pieces of each slice, with its rows and its bytes. Small groups are joined, and large ones cut."""
-    pieces: list[_Piece] = []
+def _cut(groups: list[Group], max_rows: int) -> Iterator[tuple[list[_GroupRows], int, int]]:
+    """Yield the ranges of each slice, with its rows and its bytes. Small groups are joined, and large ones cut."""
+    ranges: list[_GroupRows] = []
     rows = nbytes = 0
-    for number, group in enumerate(groups):
+    for group in groups:
         step = max(1, min(max_rows, SLICE_BYTES * group.rows // max(group.nbytes, 1)))
         for start in range(0, group.rows, step):
             count = min(step, group.rows - start)
             size = group.nbytes * count // group.rows
-            if pieces and (rows + count > max_rows or nbytes + size > SLICE_BYTES):
-                yield pieces, rows, nbytes
-                pieces, rows, nbytes = [], 0, 0
-            pieces.append(_Piece(number, start, start + count))
+            if ranges and (rows + count > max_rows or nbytes + size > SLICE_BYTES):
+                yield ranges, rows, nbytes
+                ranges, rows, nbytes = [], 0, 0
+            ranges.append(_GroupRows(group.key, start, start + count))
             rows, nbytes = rows + count, nbytes + size
-    if pieces:
-        yield pieces, rows, nbytes
+    if ranges:
+        yield ranges, rows, nbytes
 
 
-def _read_range(content: _Range, open_file: Callable[[IO[bytes]], TableFile]) -> Iterator[Record]:
-    line = content.first_line
-    for run, features in _checked_runs(content, open_file):
-        yield from records_of(run, line, features, content.container)
-        line += len(run.rows)
-
-
-def _checked_runs(content: _Range, open_file: Callable[[IO[bytes]], TableFile]) -> Iterator[tuple[Run, Features]]:
-    """Yield runs that are known to be of the file as the driver saw it.
+def _checked_batches(content: _Range) -> Iterator[_Batch]:
+    """Yield batches that are known to be of the file as the driver saw it.
 
     They are held back a slice's worth at a time, since a look at an object in storage costs a request.
     """
@@ -154,21 +137,22 @@ def _checked_runs(content: _Range, open_file: Callable[[IO[bytes]], TableFile]) 
     if _open is not None and _open.key != (content.container, content.state):
         close_table()
     table, _open = _open, None
-    stream = table.stream if table else _open_stream(content)
-    held: list[tuple[Run, Features]] = []
+    stream: Any = table.stream if table else _open_stream(content)
+    held: list[_Batch] = []
     try:
         if table is None:
             _check_unchanged(content, stream)
-            file = open_file(stream)
+            file = open_table(stream, stream.peek(8))
             table = _OpenTable((content.container, content.state), stream, file, Features.of(file.schema))
         nbytes = 0
-        for run in (run for piece in content.pieces for run in table.file.runs(*piece)):
-            if nbytes > SLICE_BYTES:
-                _check_unchanged(content, stream)
-                yield from held
-                held, nbytes = [], 0
-            held.append((run, table.features))
-            nbytes += run.rows.nbytes
+        for group, row, stop in content.ranges:
+            for rows in table.file.rows(group, row, stop):
+                if nbytes > SLICE_BYTES:
+                    _check_unchanged(content, stream)
+                    yield from held
+                    held, nbytes = [], 0
+                held.append((rows, table.features, Cell(group, row, ())))
+                row, nbytes = row + len(rows), nbytes + rows.nbytes
         _check_unchanged(content, stream)
     except BaseException as error:
         with stream:

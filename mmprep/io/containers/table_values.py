@@ -1,4 +1,7 @@
-"""Audio that a table holds as {array, sampling_rate} is given as a WAV file of the very same numbers."""
+"""Rows of Arrow data become Python values.
+
+Audio that a table holds as {array, sampling_rate} becomes a WAV file of the very same numbers.
+"""
 
 import struct
 from typing import Any
@@ -11,6 +14,39 @@ _MAX_CHANNELS = 64
 _MAX_RATE = 768_000
 
 
+def python_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    """Return the rows, with each waveform as the bytes of a file."""
+    waveforms = [field.name for field in batch.schema if holds_waveforms(field.type)]
+    if not waveforms:
+        return _plain_rows(batch)
+    rows = [dict.fromkeys(batch.schema.names) | row for row in _plain_rows(batch.drop_columns(waveforms))]
+    for name in waveforms:
+        for row, scalar in zip(rows, batch.column(name), strict=True):
+            row[name] = _waveform_entry(scalar)
+    return rows
+
+
+def _plain_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    if not batch.num_columns:
+        return [{} for _ in range(len(batch))]
+    try:
+        return batch.to_pylist()
+    except (ValueError, OverflowError):
+        return list(map(_python_value, batch.to_struct_array()))
+
+
+def _python_value(scalar: pa.Scalar) -> Any:
+    """Convert a value that Python's types may not hold. A time in nanoseconds, for one, becomes its text."""
+    try:
+        return scalar.as_py()
+    except (ValueError, OverflowError):
+        if isinstance(scalar, pa.StructScalar):
+            return {key: _python_value(value) for key, value in scalar.items()}
+        if isinstance(scalar, pa.ListScalar):
+            return list(map(_python_value, scalar.values))
+        return scalar.cast(pa.string()).as_buffer().to_pybytes().decode(errors="surrogateescape")
+
+
 def holds_waveforms(kind: pa.DataType) -> bool:
     """Say whether a column of this type holds a waveform in each row, or a list of them."""
     if _is_list(kind):
@@ -18,12 +54,12 @@ def holds_waveforms(kind: pa.DataType) -> bool:
     return pa.types.is_struct(kind) and {"array", "sampling_rate"} <= {field.name for field in kind}
 
 
-def media_entry(scalar: pa.Scalar) -> Any:
+def _waveform_entry(scalar: pa.Scalar) -> Any:
     """Return a waveform as {"bytes": …} with its other keys, or a list of them as a list."""
     if not scalar.is_valid:
         return None
     if _is_list(scalar.type):
-        return list(map(media_entry, scalar.values))
+        return list(map(_waveform_entry, scalar.values))
     entry = {key: value.as_py() for key, value in scalar.items() if key not in ("array", "sampling_rate")}
     if not scalar["array"].is_valid:
         return entry
