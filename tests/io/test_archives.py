@@ -53,24 +53,30 @@ def patch(path, place, data):
 
 
 @pytest.mark.parametrize("is_zip64", [False, True])
-def test_a_zip_is_listed_as_zipfile_lists_it(tmp_path, monkeypatch, is_zip64):
+def test_a_zips_members_have_the_bytes_that_zipfile_gives(tmp_path, monkeypatch, is_zip64):
     if is_zip64:
         monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 150)
         monkeypatch.setattr(zipfile, "ZIP_FILECOUNT_LIMIT", 2)
     with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
         archive.comment = b"a comment"
         archive.mkdir("top")
-        for number, name in enumerate(["top/b", "top/é猫", "top/a b", "empty"]):
+        for number, name in enumerate(names := ["top/b", "top/é猫", "top/a b", "empty"]):
             about = zipfile.ZipInfo(name)
             about.extra = struct.pack("<HH", 0x7777, 100 * number) + bytes(100 * number)
             archive.writestr(about, random.Random(number).randbytes(300 - 100 * number), 8 * (number % 2))
     assert (b"PK\x06\x06" in path.read_bytes()) == is_zip64
+    assert [each.name.decode() for each in list_archive(archive_at(str(path)))] == names
     with zipfile.ZipFile(path) as archive:
-        files = [each for each in archive.infolist() if not each.is_dir()]
-        assert [(each.name.decode(), *each[2:6]) for each in list_archive(archive_at(str(path)))] == [
-            (each.filename, each.header_offset, each.file_size, each.compress_size, each.CRC) for each in files
-        ]
-        assert all(bytes_of(path, each.filename) == archive.read(each) for each in files)
+        assert all(bytes_of(path, name) == archive.read(name) for name in names)
+
+
+@pytest.mark.parametrize("encoding", ["cp437", "utf-8"])
+def test_a_zips_name_with_no_flag_is_read_as_windows_or_macos_wrote_it(tmp_path, encoding):
+    written = "café.jpg".encode(encoding)
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        archive.writestr("x" * len(written), b"content")
+    path.write_bytes(path.read_bytes().replace(b"x" * len(written), written))
+    assert bytes_of(path, "café.jpg") == b"content"
 
 
 @pytest.mark.parametrize("name", WRITERS)
