@@ -1,5 +1,6 @@
 """Ranges of shards that are wanted together are joined into few requests."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -18,16 +19,13 @@ class Span(NamedTuple):
 
 
 def joined(spans: Iterable[Span]) -> dict[Span, list[Span]]:
-    """Return the ranges to ask for, each with the spans that it holds. A span is never split."""
-    requests: list[tuple[Span, list[Span]]] = []
-    for span in sorted(set(spans)):
-        if requests:
-            last, held = requests[-1]
-            size = max(last.end, span.end) - last.offset
-            is_near = span.shard == last.shard and span.offset - last.end <= _GAP_BYTES
-            if is_near and size <= max(_REQUEST_BYTES, last.size):
-                held.append(span)
-                requests[-1] = last._replace(size=size), held
-                continue
-        requests.append((span, [span]))
-    return dict(requests)
+    """Return the ranges to ask for, each with the spans that it holds. The spans must not overlap."""
+    from fsspec.utils import merge_offset_ranges
+
+    spans = sorted(spans)
+    shards, starts, ends = [span.shard for span in spans], [span.offset for span in spans], [span.end for span in spans]
+    merged = merge_offset_ranges(shards, starts, ends, max_gap=_GAP_BYTES, max_block=_REQUEST_BYTES, sort=False)
+    return {
+        Span(shard, start, end - start): spans[bisect_left(spans, (shard, start)) : bisect_left(spans, (shard, end))]
+        for shard, start, end in zip(*merged, strict=True)
+    }

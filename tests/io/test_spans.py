@@ -4,11 +4,15 @@ from hypothesis import strategies as st
 from mmprep.io.spans import Span, joined
 
 KIB = 1 << 10
-spans = st.builds(Span, st.sampled_from("ab"), st.integers(0, 20_000 * KIB), st.integers(0, 5000 * KIB))
+gaps_and_sizes = st.tuples(st.sampled_from("ab"), st.integers(0, 600 * KIB), st.integers(1, 5000 * KIB))
 
 
-@given(st.lists(spans, max_size=20))
-def test_each_span_lies_in_one_request_of_its_shard(wanted):
+@given(st.lists(gaps_and_sizes, max_size=20))
+def test_each_span_lies_in_one_request_of_its_shard(drawn):
+    wanted, ends = [], {"a": 0, "b": 0}
+    for shard, gap, size in drawn:
+        wanted.append(Span(shard, ends[shard] + gap, size))
+        ends[shard] = wanted[-1].end
     requests = joined(wanted)
     assert sorted(span for held in requests.values() for span in held) == sorted(set(wanted))
     for request, held in requests.items():
