@@ -13,6 +13,7 @@ from mmprep.io import listing, locations
 from mmprep.io.stamps import Stamp
 from mmprep.rows.records import Record
 from mmprep.sources.formats.base import OpenManifest, Slice
+from mmprep.sources.formats.marked_text import is_utf8
 from mmprep.sources.formats.registry import INPUTS
 from mmprep.sources.watching import open_watched, reading_errors
 
@@ -45,8 +46,8 @@ class ManifestSlice:
         try:
             stream: Any = locations.open_location(file.location, file.size)
             with stream:
-                manifest = OpenManifest(self.manifest, stream, stream.peek(_HEAD_BYTES))
-                found = next(INPUTS[self.input_name].slices_from(manifest, self.slice.place, self.slice.rows), None)
+                manifest = OpenManifest(self.manifest, stream, stream.peek(_HEAD_BYTES), start=self.slice.place)
+                found = next(INPUTS[self.input_name].slices(manifest, self.slice.rows), None)
         except (OSError, UnicodeError, MmprepError) as error:
             raise SliceLost from error
         if found is None or found.stamp != self.slice.stamp:
@@ -69,14 +70,16 @@ def slices_of(location: str, max_rows: int = SLICE_ROWS, *, workers_see_it: bool
                 manifest = replace(manifest, container=_container(location))
             for piece in INPUTS[name].slices(manifest, max_rows):
                 check_unchanged()  # The caller may stop at this slice.
-                yield ManifestSlice(location, name, piece, manifest.container)
+                yield ManifestSlice(location, name, replace(piece, place=None), manifest.container)
 
 
 def placed_slices(location: str, file: Stamp, max_rows: int) -> tuple[str, list[Slice]] | None:
-    """Return a plain file's input, and its slices with places and no content. None says that it must be streamed."""
+    """Return a UTF-8 file's input, and its slices with places and no content. None says that it must be streamed."""
     with reading_errors(location), open_watched(file.location) as (stream, _):
-        manifest = OpenManifest(location, stream, stream.peek(_HEAD_BYTES), wants_places=True)
-        if manifest.head.startswith(_GZIP_SIGNATURE) or not INPUTS[name := _input_of(manifest)].gives_places:
+        manifest = OpenManifest(location, stream, stream.peek(_HEAD_BYTES))
+        if manifest.head.startswith(_GZIP_SIGNATURE) or not is_utf8(manifest):
+            return None
+        if not INPUTS[name := _input_of(manifest)].gives_places:
             return None
         return name, [replace(piece, content=None) for piece in INPUTS[name].slices(manifest, max_rows)]
 

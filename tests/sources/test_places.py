@@ -13,8 +13,6 @@ from mmprep.sources.reading import ManifestSlice, SliceLost, placed_slices, slic
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    for module in ("jsonl", "json_array", "csv_file"):
-        monkeypatch.setattr(f"mmprep.sources.formats.{module}.MARK_CHARACTERS", 150)
     monkeypatch.setattr("mmprep.sources.formats.json_array.BLOCK_CHARACTERS", 333)
 
 
@@ -40,7 +38,7 @@ def at_places(path, max_rows):
     return [ManifestSlice(str(path), name, piece, None, stamp) for piece in slices]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("kind", ["jsonl", "json", "csv"])
 def test_every_slice_is_found_at_its_place(kind, encoding, tmp_path):
     rows, text = rows_and_text(kind, random.Random(encoding))
@@ -51,6 +49,15 @@ def test_every_slice_is_found_at_its_place(kind, encoding, tmp_path):
         assert [dict(record.fields()) for record in records] == rows
         assert records == [record for piece in streamed for record in piece.records()]
         assert [piece.slice.stamp for piece in placed] == [piece.slice.stamp for piece in streamed]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("kind", ["jsonl", "json", "csv"])
+def test_a_file_in_another_encoding_is_streamed(kind, encoding, tmp_path):
+    rows, text = rows_and_text(kind, random.Random(encoding))
+    (path := tmp_path / f"a.{kind}").write_bytes(text.encode(encoding))
+    assert placed_slices(str(path), stamp_of(str(path)), 7) is None
+    assert [dict(record.fields()) for piece in slices_of(str(path), 7) for record in piece.records()] == rows
 
 
 def test_broken_and_overlong_lines_keep_their_numbers(tmp_path, monkeypatch):

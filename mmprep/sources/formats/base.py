@@ -12,20 +12,12 @@ from mmprep.rows.records import Record
 SLICE_BYTES = 16 << 20  # A slice ends once it is about this large.
 
 
-class Bookmark(Struct, frozen=True, array_like=True):
-    """This says where the reading of a text file can start again."""
-
-    position: str  # as `TextIOWrapper.tell` gives it, which may take more than 64 bits
-    number: int  # of the lines before it, or in a JSON file of the rows
-    skip: int = 0  # the characters between `position` and the bookmark
-    is_in_array: bool = False
-
-
 class Place(Struct, frozen=True, array_like=True):
-    """This says where a slice starts: at its first line, which is at a bookmark or shortly after it."""
+    """Where a row starts in a UTF-8 file, so that another process can read on from there."""
 
-    bookmark: Bookmark
-    line: int
+    offset: int  # in bytes
+    line: int  # its line, or in a JSON file its number
+    is_in_array: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,7 +29,7 @@ class OpenManifest:
     head: bytes  # its first bytes, by which an input recognises it
     container: bytes | None = None  # where workers can open the same bytes to read media in place, if they can
     is_folder: bool = False  # A folder has an empty stream.
-    wants_places: bool = False  # whether its slices are to have a `place`
+    start: Place | None = None  # where to read from, for an input that `gives_places`
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,7 @@ class Slice:
     nbytes: int
     stamp: bytes  # It changes whenever the rows or their lines do. A slice with a known stamp is not read again.
     content: Any  # whatever `Input.read` needs: a range of the file, or the rows' unparsed bytes
-    place: Place | None = None  # from which `Input.slices_from` gives the slice again, so `content` need not travel
+    place: Place | None = None  # Reading from here gives the slice again, so `content` need not travel.
     reader_bytes: int = 0  # the memory that a worker takes to read its rows or their media, where that may be much
 
 
@@ -56,7 +48,7 @@ class Input(ABC):
     suffixes: ClassVar[tuple[str, ...]]  # of the files to take from a folder
     holds_media: ClassVar[bool] = False  # whether it gives addresses within the file, and so needs `container`
     is_remembered: ClassVar[bool] = True  # whether an unchanged file need not be cut again
-    gives_places: ClassVar[bool] = False  # whether it has `slices_from`, so that a worker can cut a plain file
+    gives_places: ClassVar[bool] = False  # whether its slices have a `place`, so that a worker can cut a plain file
 
     @abstractmethod
     def recognises(self, manifest: OpenManifest) -> bool:
@@ -65,10 +57,6 @@ class Input(ABC):
     @abstractmethod
     def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
         """Cut the manifest into slices of up to about `max_rows`. It runs in one process, so it parses little."""
-
-    def slices_from(self, manifest: OpenManifest, place: Place, max_rows: int) -> Iterator[Slice]:
-        """Yield what `slices` does from the slice that has this place on, without reading the rows before it."""
-        raise NotImplementedError
 
     def surroundings(self, location: str) -> bytes:
         """Return a key of all that a file's slices depend on beside the file. While both stay, it is not cut again."""

@@ -4,7 +4,6 @@ import csv
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import dropwhile
 from typing import Any
 
 from mmprep.codes import Reason
@@ -17,11 +16,11 @@ from mmprep.rows import records
 from mmprep.rows.cells import Cells, folded
 from mmprep.rows.records import Record
 from mmprep.rows.settings import ParseSettings
-from mmprep.sources.formats.base import SLICE_BYTES, Bookmark, Input, OpenManifest, Place, Slice
-from mmprep.sources.formats.csv_header import Header, Line, read_header, starts_like_a_table
+from mmprep.sources.formats.base import Input, OpenManifest, Place, Slice
+from mmprep.sources.formats.csv_header import Header, read_header, starts_like_a_table
 from mmprep.sources.formats.csv_rows import CsvRow, CsvRows
 from mmprep.sources.formats.json_text import opening_text, starts_like_json
-from mmprep.sources.formats.marked_text import MARK_CHARACTERS, MarkedText
+from mmprep.sources.formats.marked_text import Line, in_slices, lines_of
 from mmprep.sources.formats.signatures import foreign_format
 from mmprep.sources.readings import TextUse, UndecidedRecord
 
@@ -71,10 +70,24 @@ class Csv(Input):
         return is_named_so or ("\n{" not in start and starts_like_a_table(start.splitlines()))
 
     def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
-        return _slices(manifest, None, max_rows)
-
-    def slices_from(self, manifest: OpenManifest, place: Place, max_rows: int) -> Iterator[Slice]:
-        return _slices(manifest, place, max_rows)
+        csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
+        header, lines = read_header(_lines(manifest, None), manifest.location)
+        if header is None:
+            return
+        if manifest.start is not None:
+            lines = _lines(manifest, manifest.start)
+        has_clips_folder = header.is_common_voice and _has_clips_folder(manifest.location)
+        filled = (
+            row for row in CsvRows(lines, header, manifest.location) if any(cell.strip(_BLANK) for cell in row.cells)
+        )
+        all_rows = (row for row in filled if not _repeats(header, row.cells))
+        for rows, size in in_slices(all_rows, max_rows, lambda row: sum(map(len, row.cells))):
+            written = json_values.dumps([header.names, [row._replace(offset=0) for row in rows]]).encode(
+                errors="surrogatepass"
+            )
+            stamp = key_of(checksum(written), header.is_padded, has_clips_folder)
+            place = Place(rows[0].offset, rows[0].line)
+            yield Slice(len(rows), size, stamp, _Content(header, has_clips_folder, rows), place)
 
     def surroundings(self, location: str) -> bytes:
         try:
@@ -89,44 +102,12 @@ class Csv(Input):
 CSV = Csv()
 
 
-def _slices(manifest: OpenManifest, start: Place | None, max_rows: int) -> Iterator[Slice]:
-    csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
-    text, location = MarkedText(manifest, newline=""), manifest.location
-    header, lines = read_header(_lines(text, location, 0), location)
-    if header is None:
-        return
-    if start is not None:
-        text.go_to(start.bookmark)
-        lines = dropwhile(lambda line: line[0] < start.line, _lines(text, location, start.bookmark.number))
-    has_clips_folder = header.is_common_voice and _has_clips_folder(location)
-    rows: list[CsvRow] = []
-    size = 0
-    for row in CsvRows(lines, header, location):
-        if not any(cell.strip(_BLANK) for cell in row.cells) or _repeats(header, row.cells):
-            continue
-        rows.append(row)
-        size += sum(map(len, row.cells))
-        if len(rows) == max_rows or size > SLICE_BYTES:
-            yield _slice(_Content(header, has_clips_folder, rows), size, text)
-            rows, size = [], 0
-    if rows:
-        yield _slice(_Content(header, has_clips_folder, rows), size, text)
-
-
-def _lines(text: MarkedText, location: str, number: int) -> Iterator[Line]:
-    """Yield the lines from where `text` stands, which is after line `number`."""
-    unmarked = 0
-    text.mark(Bookmark(text.position(), number))
-    while line := text.stream.readline(records.MAX_ROW_CHARACTERS + 1):
-        number += 1
-        unmarked += len(line)
-        if unmarked > MARK_CHARACTERS:
-            text.mark(Bookmark(text.position(), number))
-            unmarked = 0
-        if len(line) > records.MAX_ROW_CHARACTERS:
+def _lines(manifest: OpenManifest, start: Place | None) -> Iterator[Line]:
+    for number, line, offset in lines_of(manifest, start):
+        if line == records.TOO_LONG:
             limit = records.MAX_ROW_CHARACTERS >> 20
-            raise BuildError(f"{location}:{number}: the line is over {limit} MiB. Put its media in files.")
-        yield number, line.lstrip("\ufeff")  # Files that were joined have a BOM in the middle.
+            raise BuildError(f"{manifest.location}:{number}: the line is over {limit} MiB. Put its media in files.")
+        yield number, line.lstrip("\ufeff"), offset  # Files that were joined have a BOM in the middle.
 
 
 def _repeats(header: Header, cells: list[str]) -> bool:
@@ -143,12 +124,6 @@ def _has_clips_folder(location: str) -> bool:
         return os.path.isdir(folder)
     with locations.storage_errors(folder):
         return bool(locations.filesystem(folder).isdir(folder))
-
-
-def _slice(content: _Content, size: int, source: MarkedText) -> Slice:
-    written = json_values.dumps([content.header.names, content.rows]).encode(errors="surrogatepass")
-    stamp = key_of(checksum(written), content.header.is_padded, content.has_clips_folder)
-    return Slice(len(content.rows), size, stamp, content, source.place_of(content.rows[0].line))
 
 
 def _record(row: CsvRow, content: _Content) -> CsvRecord:

@@ -12,8 +12,7 @@ from mmprep.rows import conversation
 from mmprep.rows.cells import folded
 from mmprep.rows.dialects import clips, speech
 from mmprep.rows.media_fields import OTHER_TOOLS_KEYS
-
-Line = tuple[int, str]  # its number, from 1, and its text with its line break
+from mmprep.sources.formats.marked_text import Line
 
 _DELIMITERS = ",\t;|"
 _LINES_TO_LOOK_AT = 100
@@ -81,7 +80,7 @@ def read_header(lines: Iterator[Line], location: str) -> tuple[Header | None, It
     filled = filled[1:] if hint else filled
     if not filled:
         return None, lines
-    number, text = filled[_header_among([text for _, text in filled])]
+    number, text, _ = filled[_header_among([text for _, text, _ in filled])]
     text = _uncommented(text)  # NumPy writes its header as a comment.
     delimiter = hint[1] if hint and hint[1] in _DELIMITERS else _delimiter_of(text)
     written, place = cells_of(text, delimiter), f"{location}:{number}"
@@ -163,12 +162,12 @@ def _delimiter_of(line: str) -> str:
 
 def _refuse_what_is_no_header(text: str, written: list[str], ahead: list[Line], place: str) -> None:
     shown, filled = repr(text.strip()[:60]), [cell.strip() for cell in written if cell.strip()]
-    if any(map(kind_by_suffix, filled)) and not any(is_a_header(line) for _, line in ahead):
+    if any(map(kind_by_suffix, filled)) and not any(is_a_header(line) for _, line, _ in ahead):
         raise UsageError(
             f"{place}: the file has no header: its first row is {shown}. "
             "Put a row above it that names the columns, such as path and text."
         )
-    if not is_a_header(text) and (below := next((number for number, line in ahead if is_a_header(line)), None)):
+    if not is_a_header(text) and (below := next((number for number, line, _ in ahead if is_a_header(line)), None)):
         raise UsageError(
             f"{place}: {shown} may be a part of the table, or a title above its header on line {below}. "
             "Remove the lines above the header, or start each with #."

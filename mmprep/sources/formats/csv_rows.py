@@ -8,7 +8,8 @@ from typing import NamedTuple
 from mmprep.errors import BuildError
 from mmprep.io.suffixes import kind_by_suffix
 from mmprep.rows import records
-from mmprep.sources.formats.csv_header import Header, Line, cells_of
+from mmprep.sources.formats.csv_header import Header, cells_of
+from mmprep.sources.formats.marked_text import Line
 
 _QUOTED_BY_A_WRITER = re.compile(r'"[^"]*(""[^"]*)+"')
 # Prose has a space after a comma, and a number has three digits after it.
@@ -21,6 +22,7 @@ class CsvRow(NamedTuple):
     cells: list[str]
     fault: str = ""  # why it is rejected; its one cell is then its text
     doubt: str = ""  # why it may be several rows
+    offset: int = 0  # of its first line in the file
 
 
 class CsvRows:
@@ -33,13 +35,13 @@ class CsvRows:
 
     def __iter__(self) -> Iterator[CsvRow]:
         while line := self._next_line():
-            number, text = line
+            number, text, offset = line
             if '"' not in text:
-                yield CsvRow(number, self._split(text))
+                yield CsvRow(number, self._split(text), offset=offset)
             elif self._has_quoting or self._goes_on(text):
-                yield self._quoted_row(number, text)
+                yield self._quoted_row(number, text)._replace(offset=offset)
             else:
-                yield CsvRow(number, list(map(_as_common_voice_means_it, self._split(text))))
+                yield CsvRow(number, list(map(_as_common_voice_means_it, self._split(text))), offset=offset)
 
     def _next_line(self) -> Line | None:
         line, self._put_back = self._put_back or next(self._lines, None), None

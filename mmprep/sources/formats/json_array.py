@@ -3,15 +3,16 @@
 import json
 import re
 from collections.abc import Iterator
+from typing import IO
 
 from mmprep.errors import BuildError
 from mmprep.rows.records import MAX_ROW_CHARACTERS
 from mmprep.rows.turns import ROLES
-from mmprep.sources.formats.base import Bookmark, OpenManifest
-from mmprep.sources.formats.json_text import BLOCK_CHARACTERS, JsonText, opening_text
-from mmprep.sources.formats.marked_text import MARK_CHARACTERS, MarkedText
+from mmprep.sources.formats.base import OpenManifest, Place
+from mmprep.sources.formats.json_text import JsonText, RowText, opening_text
+from mmprep.sources.formats.marked_text import BLOCK_CHARACTERS, open_text, utf8_length
 
-_SPACE = re.compile(r"[ \t\r\n]*")
+_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 _INDENTED_OBJECT = re.compile(r"\{\s*\n\s+\"")
 _MOST_KEYS_OF_A_TURN = 4  # A table of single messages has ids and more beside them.
 _OPENS_A_LONG_ROW = re.compile(r'\[\s*("|\{\s*"(role|from|content|value)")')
@@ -27,8 +28,9 @@ class JsonArray(JsonText):
             return False  # The end of its first line is out of sight.
         return _is_array(start) or bool(_INDENTED_OBJECT.match(start))
 
-    def row_texts(self, text: MarkedText, location: str, start: Bookmark | None) -> Iterator[tuple[int, str]]:
-        return _JsonValues(text, location, start.number if start else 0).rows(bool(start and start.is_in_array))
+    def row_texts(self, manifest: OpenManifest) -> Iterator[RowText]:
+        with open_text(manifest, manifest.start) as text:
+            yield from _JsonValues(text, manifest.location, manifest.start or Place(0, 1)).rows()
 
 
 JSON = JsonArray()
@@ -49,15 +51,14 @@ class _JsonValues:
     Python writes, and gives each row's text as it stands.
     """
 
-    def __init__(self, text: MarkedText, path: str, rows_before: int) -> None:
-        self._text, self._path = text, path
-        self._window, self._at, self._lines_before, self._number = "", 0, 0, rows_before
+    def __init__(self, text: IO[str], path: str, start: Place) -> None:
+        self._text, self._path, self._start = text, path, start
+        self._window, self._at, self._lines_before, self._number = "", 0, 0, start.line - 1
         self._scan = json.JSONDecoder().raw_decode
-        self._block_position, self._block_start = "", 0  # of the last block: in the file, and in the window
-        self._next_mark = 0  # in the window
+        self._counted, self._offset = 0, start.offset  # a place in the window, and its offset in the file
 
-    def rows(self, is_in_array: bool) -> Iterator[tuple[int, str]]:
-        if is_in_array:
+    def rows(self) -> Iterator[RowText]:
+        if self._start.is_in_array:
             yield from self._rest_of_array()
         while mark := self._peek():
             if mark == "[" and not self._opens_a_conversation():
@@ -78,7 +79,7 @@ class _JsonValues:
             ("content", "value")
         )
 
-    def _rest_of_array(self) -> Iterator[tuple[int, str]]:
+    def _rest_of_array(self) -> Iterator[RowText]:
         while self._peek() != "]":
             yield self._value(is_in_array=True)
             if self._peek() == ",":
@@ -88,13 +89,17 @@ class _JsonValues:
         self._at += 1
 
     def _more(self) -> bool:
-        position = self._text.position()
-        block = self._text.stream.read(max(BLOCK_CHARACTERS, len(self._window) - self._at))
+        block = self._text.read(max(BLOCK_CHARACTERS, len(self._window) - self._at))
         if block:
-            self._block_position, self._block_start, self._next_mark = position, len(self._window) - self._at, 0
+            self._count_bytes()
             self._lines_before += self._window.count("\n", 0, self._at)
-            self._window, self._at = self._window[self._at :] + block, 0
+            self._window, self._at, self._counted = self._window[self._at :] + block, 0, 0
         return bool(block)
+
+    def _count_bytes(self) -> None:
+        """Bring `_offset` up to where the scan stands."""
+        self._offset += utf8_length(self._window[self._counted : self._at])
+        self._counted = self._at
 
     def _peek(self) -> str:
         while True:
@@ -102,10 +107,8 @@ class _JsonValues:
             if self._at < len(self._window) or not self._more():
                 return self._window[self._at : self._at + 1]
 
-    def _value(self, *, is_in_array: bool) -> tuple[int, str]:
-        if self._at >= self._next_mark:  # A row starts in the last block, since no block is read before it is needed.
-            self._text.mark(Bookmark(self._block_position, self._number, self._at - self._block_start, is_in_array))
-            self._next_mark = self._at + MARK_CHARACTERS
+    def _value(self, *, is_in_array: bool) -> RowText:
+        self._count_bytes()
         while True:
             try:
                 _, end = self._scan(self._window, self._at)
@@ -121,7 +124,7 @@ class _JsonValues:
                 raise self._broken("a row is nested too deeply, or a number is too long", self._at) from error
         row, self._at = self._window[self._at : end], end
         self._number += 1
-        return self._number, row
+        return self._number, row.replace("\r\n", "\n").replace("\r", "\n"), self._offset, is_in_array
 
     def _broken(self, cause: str, position: int) -> BuildError:
         line = self._lines_before + self._window.count("\n", 0, position) + 1

@@ -9,10 +9,9 @@ from typing import Any
 from mmprep.rows.key_words import key_words, words
 from mmprep.rows.media_values import media_in
 from mmprep.rows.turns import is_turns
-from mmprep.sources.formats.base import Bookmark, OpenManifest
+from mmprep.sources.formats.base import OpenManifest
 from mmprep.sources.formats.json_array import JsonArray
-from mmprep.sources.formats.json_text import opening_text
-from mmprep.sources.formats.marked_text import MarkedText
+from mmprep.sources.formats.json_text import RowText, opening_text
 
 _HOLDS_ROWS = words("data dataset annotation annotations instances examples rows samples items records entries train")
 _OPENS_OBJECTS = re.compile(r'"([^"]{1,200})"\s*:\s*(?:\[\s*)?\{')
@@ -33,13 +32,13 @@ class JsonObject(JsonArray):
         keys = _OPENS_OBJECTS.findall(start)
         return any(key_words(key) <= _HOLDS_ROWS for key in keys) or any(map(_is_an_id, keys[:1]))
 
-    def row_texts(self, text: MarkedText, location: str, start: Bookmark | None) -> Iterator[tuple[int, str]]:
-        values = super().row_texts(text, location, start)
+    def row_texts(self, manifest: OpenManifest) -> Iterator[RowText]:
+        values = super().row_texts(manifest)
         first, second = next(values), next(values, None)
         rows = _rows_within(json.loads(first[1])) if second is None else None
         if rows is None:
             return chain([first], [second] if second else [], values)
-        return enumerate((json.dumps(row, ensure_ascii=False) for row in rows), 1)
+        return ((number, json.dumps(row, ensure_ascii=False), 0, False) for number, row in enumerate(rows, 1))
 
 
 JSON_OBJECT = JsonObject()

@@ -4,14 +4,13 @@ import json
 import re
 from abc import abstractmethod
 from collections.abc import Iterator
-from itertools import dropwhile
 
 from mmprep.common.hashing import checksum, key_of
 from mmprep.rows.records import TextRecord
-from mmprep.sources.formats.base import SLICE_BYTES, Bookmark, Input, OpenManifest, Place, Slice
-from mmprep.sources.formats.marked_text import MarkedText
+from mmprep.sources.formats.base import Input, OpenManifest, Place, Slice
+from mmprep.sources.formats.marked_text import in_slices
 
-BLOCK_CHARACTERS = 1 << 20
+RowText = tuple[int, str, int, bool]  # its line, its text, its offset, and whether it stands in an array
 _JSON_START = re.compile(r'[\s\[]*(\{\s*(["\'}]|$)|\[\s*("|\]\s*$|$))')
 
 
@@ -31,38 +30,15 @@ class JsonText(Input):
     gives_places = True
 
     @abstractmethod
-    def row_texts(self, text: MarkedText, location: str, start: Bookmark | None) -> Iterator[tuple[int, str]]:
-        """Yield each row's line and its text. `text` stands at `start`, or else at the start of the file."""
+    def row_texts(self, manifest: OpenManifest) -> Iterator[RowText]:
+        """Yield the rows from the manifest's `start` on."""
 
     def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
-        text = MarkedText(manifest)
-        return _slices(self.row_texts(text, manifest.location, None), text, max_rows)
-
-    def slices_from(self, manifest: OpenManifest, place: Place, max_rows: int) -> Iterator[Slice]:
-        text = MarkedText(manifest)
-        text.go_to(place.bookmark)
-        rows = self.row_texts(text, manifest.location, place.bookmark)
-        return _slices(dropwhile(lambda row: row[0] < place.line, rows), text, max_rows)
+        for rows, size in in_slices(self.row_texts(manifest), max_rows, lambda row: len(row[1])):
+            lines, texts = [row[0] for row in rows], [row[1] for row in rows]
+            stamp = key_of(lines, checksum("\n".join(texts).encode(errors="surrogatepass")))
+            line, _, offset, is_in_array = rows[0]
+            yield Slice(len(rows), size, stamp, (lines, texts), Place(offset, line, is_in_array))
 
     def read(self, content: tuple[list[int], list[str]]) -> Iterator[TextRecord]:
         return map(TextRecord, *content)
-
-
-def _slices(rows: Iterator[tuple[int, str]], source: MarkedText, max_rows: int) -> Iterator[Slice]:
-    lines: list[int] = []
-    texts: list[str] = []
-    size = 0
-    for line, text in rows:
-        lines.append(line)
-        texts.append(text)
-        size += len(text)
-        if len(lines) == max_rows or size > SLICE_BYTES:
-            yield _slice(lines, texts, size, source)
-            lines, texts, size = [], [], 0
-    if lines:
-        yield _slice(lines, texts, size, source)
-
-
-def _slice(lines: list[int], texts: list[str], size: int, source: MarkedText) -> Slice:
-    stamp = key_of(lines, checksum("\n".join(texts).encode(errors="surrogatepass")))
-    return Slice(len(lines), size, stamp, (lines, texts), source.place_of(lines[0]))

@@ -13,7 +13,7 @@ from mmprep.io import locations
 from mmprep.rows import records
 from mmprep.rows.records import BrokenRecord, Record, TextRecord
 from mmprep.sources.formats.base import Input, OpenManifest, Slice
-from mmprep.sources.formats.marked_text import MarkedText
+from mmprep.sources.formats.marked_text import lines_of
 
 
 class TextRows(Input):
@@ -37,10 +37,8 @@ class TextRows(Input):
 
 def filled_lines(manifest: OpenManifest) -> Iterator[tuple[int, str]]:
     """Yield the number and the text of each line that is not blank."""
-    stream, number = MarkedText(manifest).stream, 0
-    while line := stream.readline(records.MAX_ROW_CHARACTERS + 1):
-        number += 1
-        if len(line) > records.MAX_ROW_CHARACTERS:
+    for number, line, _ in lines_of(manifest):
+        if line == records.TOO_LONG:
             raise BuildError(f"{manifest.location}:{number}: the line has no end. Write one row on each line.")
         if text := line.strip(" \r\n\ufeff\x1a"):  # Files that were joined have a BOM in the middle.
             yield number, text
