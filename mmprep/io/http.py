@@ -22,7 +22,7 @@ from urllib.parse import quote, unquote, urljoin
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.io.locations import HTTP, storage_errors
-from mmprep.io.stamps import COARSE_TICK_SECONDS
+from mmprep.io.signatures import COARSE_TICK_SECONDS
 from mmprep.io.types import Download
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from mmprep.io import locations
+from mmprep.io.signatures import Signature
 
 
 def joined(folder: str, path: str) -> str:
@@ -80,12 +81,11 @@ class Tree:
         self._objects = {_below(folder, path): found[path] for path in files}
         self.paths = sorted(path for path in self._objects if path and not is_hidden(path))
 
-    def describe(self, path: str) -> tuple[int, str]:
-        """Return a file's size, and a mark that changes with its content."""
-        if path in self._objects:
-            return self._objects[path]["size"], locations.change_mark(self._objects[path])
-        about = os.stat(joined(self.folder, path))
-        return about.st_size, f"{about.st_mtime_ns} {about.st_ctime_ns} {about.st_ino}"
+    def signature(self, path: str) -> Signature:
+        location = joined(self.folder, path)
+        if (about := self._objects.get(path)) is not None:
+            return Signature(locations.path_bytes(location), about["size"], locations.change_mark(about))
+        return Signature.of_stat(location, os.stat(location))
 
 
 def _walk(root: str, prefix: str, above: frozenset[str]) -> Iterator[str]:

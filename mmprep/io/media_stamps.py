@@ -7,7 +7,7 @@ from mmprep.common.hashing import key_of
 from mmprep.errors import RowError
 from mmprep.io import locations
 from mmprep.io.containers.archives.reading import check_readable
-from mmprep.io.stamps import NotAFileError, Stamp, take_stamp
+from mmprep.io.signatures import NotAFileError, Signature, signature_of
 from mmprep.io.types import ArchiveEntry, MediaFile, SourceKind
 
 
@@ -21,7 +21,7 @@ def changed() -> RowError:
 def stamped(kind: SourceKind, place: str) -> MediaFile:
     """Return the local file or the object as it is now."""
     try:
-        return _file_with(kind, place, take_stamp(place))
+        return _file_with(kind, place, signature_of(place))
     except NotAFileError:
         what = "a folder" if os.path.isdir(place) else "a pipe, a socket or a device"
         raise RowError(Reason.NOT_A_FILE, f"it is {what} ({place}). Name a regular file.") from None
@@ -29,11 +29,11 @@ def stamped(kind: SourceKind, place: str) -> MediaFile:
 
 def stamped_as(kind: SourceKind, place: str, size: int, mark: str) -> MediaFile:
     """Return an object whose size and ETag are known already."""
-    return _file_with(kind, place, Stamp(locations.path_bytes(place), size, mark))
+    return _file_with(kind, place, Signature(locations.path_bytes(place), size, mark))
 
 
-def _file_with(kind: SourceKind, place: str, stamp: Stamp) -> MediaFile:
-    mark = stamp.mark if isinstance(stamp.mark, str) and stamp.is_reliable else ""
+def _file_with(kind: SourceKind, place: str, stamp: Signature) -> MediaFile:
+    mark = stamp.version if isinstance(stamp.version, str) and stamp.is_reliable else ""
     key = key_of(kind, locations.path_bytes(place), stamp)
     return MediaFile(kind, place, stamp.size, stamp=key, mark=mark, tick_seconds=stamp.tick_seconds)
 

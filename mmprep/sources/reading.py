@@ -10,7 +10,7 @@ from typing import Any
 
 from mmprep.errors import MmprepError
 from mmprep.io import listing, locations
-from mmprep.io.stamps import Stamp
+from mmprep.io.signatures import Signature
 from mmprep.rows.records import Record
 from mmprep.sources.formats.base import OpenManifest, Slice
 from mmprep.sources.formats.marked_text import is_utf8
@@ -34,13 +34,13 @@ class ManifestSlice:
     input_name: str
     slice: Slice
     container: bytes | None  # See `OpenManifest`.
-    file: Stamp | None = None  # If it is set, the slice has no content, and is read at its place in this file.
+    file: Signature | None = None  # If it is set, the slice has no content, and is read at its place in this file.
 
     def records(self) -> Iterator[Record]:
         content = self.slice.content if self.file is None else self._content_in(self.file)
         return islice(INPUTS[self.input_name].read(content), self.slice.rows)
 
-    def _content_in(self, file: Stamp) -> Any:
+    def _content_in(self, file: Signature) -> Any:
         """Cut the slice again. Its stamp is a hash of its rows, so no other rows can pass for them."""
         assert self.slice.place is not None
         try:
@@ -73,7 +73,7 @@ def slices_of(location: str, max_rows: int = SLICE_ROWS, *, workers_see_it: bool
                 yield ManifestSlice(location, name, replace(piece, place=None), manifest.container)
 
 
-def placed_slices(location: str, file: Stamp, max_rows: int) -> tuple[str, list[Slice]] | None:
+def placed_slices(location: str, file: Signature, max_rows: int) -> tuple[str, list[Slice]] | None:
     """Return a UTF-8 file's input, and its slices with places and no content. None says that it must be streamed."""
     with reading_errors(location), open_watched(file.location) as (stream, _):
         manifest = OpenManifest(location, stream, stream.peek(_HEAD_BYTES))

@@ -5,33 +5,13 @@ import stat
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
 from mmprep.errors import BuildError
 from mmprep.io import locations
-
-
-class FileState(NamedTuple):
-    """This changes whenever a file's content may have."""
-
-    size: int
-    mark: int | str  # the time of the last write, or an object's ETag
-    ctime_ns: int = 0
-
-    def has_content_of(self, other: "FileState") -> bool:
-        """The ctime does not count here. It moves with a new link, and differs for a copy on another machine."""
-        return (self.size, self.mark) == (other.size, other.mark)
-
-
-def state_of(location: str, stream: IO[bytes]) -> FileState:
-    """Return the state of the file that is open as `stream`."""
-    if not locations.is_local(location):
-        return FileState(*locations.describe_object(location))
-    found = os.fstat(stream.fileno())
-    return FileState(found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+from mmprep.io.signatures import has_changed_while_open, signature_of, signature_of_open
 
 
 @contextmanager
@@ -58,17 +38,15 @@ def manifest_changed(location: str) -> BuildError:
 @contextmanager
 def open_watched(location: str) -> Iterator[tuple[Any, Callable[[], None]]]:
     """Yield the open file, and a function that raises if it has changed since. The block's end checks that too."""
-    described = None if locations.is_local(location) else locations.describe_object(location)
-    with locations.open_location(location, described[0] if described else None) as file, ExitStack() as stack:
-        if described is None:
-            descriptor = os.dup(file.fileno())  # A reader may close the file once it is at the end.
-            stack.callback(os.close, descriptor)
-            has_changed = partial(_file_has_changed, location, descriptor, os.fstat(descriptor))
-        else:
-            has_changed = partial(_object_has_changed, location, described)
+    before = None if locations.is_local(location) else signature_of(location)
+    with locations.open_location(location, before.size if before else None) as file, ExitStack() as stack:
+        watched = file
+        if before is None and stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # A pipe is always being written to.
+            watched = stack.enter_context(open(os.dup(file.fileno()), "rb"))  # A reader may close `file` at its end.
+            before = signature_of_open(location, watched)
 
         def check_unchanged() -> None:
-            if has_changed():
+            if before is not None and has_changed_while_open(before, watched):
                 raise manifest_changed(location)
 
         try:
@@ -77,19 +55,3 @@ def open_watched(location: str) -> Iterator[tuple[Any, Callable[[], None]]]:
             check_unchanged()  # A change explains any fault that the reader has found.
             raise
         check_unchanged()
-
-
-def _object_has_changed(location: str, before: tuple[int, str]) -> bool:
-    return locations.describe_object(location) != before
-
-
-def _file_has_changed(location: str, descriptor: int, before: os.stat_result) -> bool:
-    if not stat.S_ISREG(before.st_mode):
-        return False  # A pipe is always being written to.
-    now = os.fstat(descriptor)
-    if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
-        return True
-    if now.st_ctime_ns == before.st_ctime_ns or now.st_nlink != before.st_nlink:
-        return False
-    # A writer may have put the old time back. But a rename also moves the ctime, and leaves the open file whole.
-    return os.path.exists(location) and os.path.samestat(os.stat(location), now)

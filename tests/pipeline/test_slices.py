@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmprep.errors import BuildError
-from mmprep.io.stamps import Stamp, wait_for_next_tick
+from mmprep.io.signatures import Signature, wait_for_next_tick
 from mmprep.pipeline.stages import read_slices
 from mmprep.pipeline.stages.read_slices import Slicer
 from mmprep.sources import reading
@@ -92,9 +92,9 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_noticed(how, build, tmp_pat
 def test_reading_waits_until_a_write_would_show(nanoseconds, tick, monkeypatch):
     slept, now = [], int(time.time()) * 10**9 + nanoseconds
     monkeypatch.setattr(time, "sleep", slept.append)
-    wait_for_next_tick([Stamp(b"old", 1, 5, 5), Stamp(b"s3://object", 1, "etag")])
+    wait_for_next_tick([Signature(b"old", 1, 5, 5), Signature(b"s3://object", 1, "etag")])
     assert not slept
-    wait_for_next_tick([Stamp(b"new", 1, now, now)])
+    wait_for_next_tick([Signature(b"new", 1, now, now)])
     assert tick <= sum(slept) < 2 * tick
 
 

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from mmprep.io.stamps import Stamp, stamp_of
+from mmprep.io.signatures import Signature, signature_if_file
 from mmprep.sources.reading import ManifestSlice, SliceLost, placed_slices, slices_of
 
 
@@ -32,7 +32,7 @@ def rows_and_text(kind, draw):
 
 
 def at_places(path, max_rows):
-    stamp = stamp_of(str(path))
+    stamp = signature_if_file(str(path))
     name, slices = placed_slices(str(path), stamp, max_rows)
     assert all(piece.content is None for piece in slices)
     return [ManifestSlice(str(path), name, piece, None, stamp) for piece in slices]
@@ -56,7 +56,7 @@ def test_every_slice_is_found_at_its_place(kind, encoding, tmp_path):
 def test_a_file_in_another_encoding_is_streamed(kind, encoding, tmp_path):
     rows, text = rows_and_text(kind, random.Random(encoding))
     (path := tmp_path / f"a.{kind}").write_bytes(text.encode(encoding))
-    assert placed_slices(str(path), stamp_of(str(path)), 7) is None
+    assert placed_slices(str(path), signature_if_file(str(path)), 7) is None
     assert [dict(record.fields()) for piece in slices_of(str(path), 7) for record in piece.records()] == rows
 
 
@@ -81,6 +81,6 @@ def test_other_rows_never_pass_for_a_slice(kind, change, tmp_path):
 
 def test_only_a_mark_that_follows_the_content_is_relied_on():
     etags = ['"9b2cf535f27731c974343645a3985328-3"', "0x8DB3F0A2", "CKih16GjycICEAE=", "1703581200123456"]
-    assert all(Stamp(b"", 1, mark).is_reliable for mark in etags)
+    assert all(Signature(b"", 1, mark).is_reliable for mark in etags)
     times = ["", "1703581200", "1703581200.0", "2023-12-26 09:00:00+00:00"]
-    assert not any(Stamp(b"", 1, mark).is_reliable for mark in times)
+    assert not any(Signature(b"", 1, mark).is_reliable for mark in times)

@@ -35,7 +35,7 @@ from mmprep.io.copies import fetching_together, is_copied
 from mmprep.io.files import Search, ambiguous, content_id, first_object, locate, named_twice, namesakes, restamped
 from mmprep.io.media_stamps import changed
 from mmprep.io.retry import PERMANENT_REASONS, result_or_error
-from mmprep.io.stamps import wait_out
+from mmprep.io.signatures import wait_out
 from mmprep.io.types import Download, MediaFile, MediaSource
 from mmprep.pipeline.stages.archive_roots import ArchiveRoots
 from mmprep.pipeline.work.cache import Cache

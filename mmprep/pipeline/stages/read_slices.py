@@ -14,7 +14,7 @@ from mmprep.dataset.tables import intact_files
 from mmprep.errors import MmprepError
 from mmprep.executors.base import Job
 from mmprep.io.locations import is_local, path_bytes
-from mmprep.io.stamps import Stamp, stamp_of, wait_for_next_tick
+from mmprep.io.signatures import Signature, signature_if_file, wait_for_next_tick
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.sources.formats.base import SLICE_BYTES, Place, Slice
 from mmprep.sources.formats.registry import INPUTS
@@ -126,7 +126,7 @@ class Slicer:
                 self._context.folder.write(name, data)
             self._context.used_files.add(name)
 
-    def _check_unchanged(self, now: dict[str, Stamp]) -> None:
+    def _check_unchanged(self, now: dict[str, Signature]) -> None:
         """The rows that were read are of one state of the file, but a writer may have been only halfway then."""
         for manifest, stamp in now.items():
             if manifest in self._stamps and self._stamps[manifest].was_written_to(stamp):
@@ -143,7 +143,7 @@ class Slicer:
             for there in ((node or {}).get(stamp.location) for node in nodes.values()):
                 if there != stamp:
                     unshared.add(manifest)
-                if there is None or (there.size, there.mark) != (stamp.size, stamp.mark):
+                if there is None or not there.has_content_of(stamp):
                     unseen.add(manifest)
         return unseen, unshared
 
@@ -177,12 +177,16 @@ class Slicer:
             self._streamed_cuts[manifest] = cut
 
 
-def _stamps_of(manifests: list[str]) -> dict[str, Stamp]:
+def _stamps_of(manifests: list[str]) -> dict[str, Signature]:
     with ThreadPoolExecutor(_STAMPS_AT_ONCE) as threads:
-        return {name: stamp for name, stamp in zip(manifests, threads.map(stamp_of, manifests), strict=True) if stamp}
+        return {
+            name: stamp
+            for name, stamp in zip(manifests, threads.map(signature_if_file, manifests), strict=True)
+            if stamp
+        }
 
 
-def _cut(manifest: str, stamp: Stamp, max_rows: int) -> _Cut | None:
+def _cut(manifest: str, stamp: Signature, max_rows: int) -> _Cut | None:
     """This runs in a worker. It leaves any fault to the driver, which may have credentials that a node lacks."""
     try:
         found = placed_slices(manifest, stamp, max_rows)

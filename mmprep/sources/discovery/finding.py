@@ -16,7 +16,7 @@ from mmprep.sources.discovery.found import Found, FoundManifest, some_of
 from mmprep.sources.discovery.held_out import refuse_held_out
 from mmprep.sources.discovery.media_beside import with_media_beside
 from mmprep.sources.formats import kaldi
-from mmprep.sources.formats.signatures import refuse_lfs_pointer
+from mmprep.sources.formats.foreign import refuse_lfs_pointer
 
 __all__ = ["Found", "FoundManifest", "find"]
 

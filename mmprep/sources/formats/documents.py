@@ -10,9 +10,9 @@ from mmprep.rows import records
 from mmprep.rows.records import Record, TextRecord
 from mmprep.sources.formats.base import Input, OpenManifest, Slice
 from mmprep.sources.formats.csv_header import starts_like_a_table
+from mmprep.sources.formats.foreign import foreign_format
 from mmprep.sources.formats.json_text import opening_text, starts_like_json
 from mmprep.sources.formats.sidecar_pairs import DOCUMENT_SUFFIXES
-from mmprep.sources.formats.signatures import foreign_format
 from mmprep.sources.formats.text_rows import broken_record, decoded, row_record
 
 

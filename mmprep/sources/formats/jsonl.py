@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from mmprep.errors import UsageError
 from mmprep.rows import records
 from mmprep.sources.formats.base import OpenManifest, Slice
+from mmprep.sources.formats.foreign import foreign_format
 from mmprep.sources.formats.json_text import JsonText, RowText
 from mmprep.sources.formats.marked_text import lines_of
-from mmprep.sources.formats.signatures import foreign_format
 
 _AROUND_A_ROW = " \t\r\n\ufeff\x1a"  # Files that were joined have a BOM, or DOS's end mark, in the middle.
 

@@ -12,10 +12,12 @@ from mmprep.common import json_values
 from mmprep.common.hashing import key_of
 from mmprep.errors import BuildError, RowError, UsageError
 from mmprep.io import listing, locations
+from mmprep.io.signatures import Signature, wait_for_next_tick
 from mmprep.io.suffixes import kind_by_suffix
 from mmprep.rows import records
 from mmprep.rows.records import BrokenRecord, Record, TextRecord
-from mmprep.sources.formats.base import SLICE_BYTES, Input, OpenManifest, Slice
+from mmprep.sources.formats.base import Input, OpenManifest, Slice
+from mmprep.sources.formats.marked_text import in_slices
 from mmprep.sources.formats.sidecar_pairs import Pair, rows_among
 from mmprep.sources.formats.subtitles import subtitled_record
 from mmprep.sources.formats.text_rows import decoded
@@ -28,8 +30,12 @@ _REQUESTS_AT_ONCE = 16
 class _Row:
     line: int  # its place in the order of the names
     pair: Pair
-    sizes: dict[str, int]  # of its sidecars and subtitles
+    signatures: dict[str, Signature]  # of its sidecars and subtitles
     is_document: bool
+
+    @property
+    def nbytes(self) -> int:
+        return sum(signature.size for signature in self.signatures.values())
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class _Content:
 
 
 class Sidecars(Input):
-    """The driver only lists the folder. A sidecar is read by a worker, and again once its size or its times change."""
+    """The driver only lists the folder. A sidecar is read by a worker, and again once its signature changes."""
 
     suffixes = ()
 
@@ -48,20 +54,25 @@ class Sidecars(Input):
 
     def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
         tree = listing.Tree(locations.absolute(manifest.location))
-        rows: list[_Row] = []
-        marks, nbytes = [], 0
         if (pairing := rows_among(tree.paths)) is None:
             raise UsageError(f"{manifest.location} is a folder, and not a manifest. Name it on its own.")
-        pairs = pairing.pairs
-        for line, pair in enumerate(pairs, 1):
-            described = {path: tree.describe(path) for path in pair.sidecars + pair.subtitles}
-            rows.append(_Row(line, pair, {path: size for path, (size, _) in described.items()}, pairing.are_documents))
-            paths = list(map(locations.path_bytes, [*pair.media, *described]))
-            marks.append((line, paths, list(described.values()), pairing.are_documents))
-            nbytes += sum(rows[-1].sizes.values())
-            if len(rows) == max_rows or nbytes > SLICE_BYTES or line == len(pairs):
-                yield Slice(len(rows), nbytes, key_of(marks), _Content(tree.folder, rows))
-                rows, marks, nbytes = [], [], 0
+        all_rows = (
+            _Row(
+                line,
+                pair,
+                {path: tree.signature(path) for path in pair.sidecars + pair.subtitles},
+                pairing.are_documents,
+            )
+            for line, pair in enumerate(pairing.pairs, 1)
+        )
+        for rows, nbytes in in_slices(all_rows, max_rows, lambda row: row.nbytes):
+            signatures = [signature for row in rows for signature in row.signatures.values()]
+            wait_for_next_tick(signatures)
+            media = [(row.line, list(map(locations.path_bytes, row.pair.media))) for row in rows]
+            salt = b"" if all(signature.is_reliable for signature in signatures) else os.urandom(16)
+            yield Slice(
+                len(rows), nbytes, key_of(media, signatures, pairing.are_documents, salt), _Content(tree.folder, rows)
+            )
 
     def read(self, content: _Content) -> Iterator[Record]:
         read_row = partial(_record, content.folder)
@@ -75,12 +86,12 @@ SIDECARS = Sidecars()
 
 
 def _record(folder: str, row: _Row) -> Record:
-    if sum(row.sizes.values()) > records.MAX_ROW_CHARACTERS:
+    if row.nbytes > records.MAX_ROW_CHARACTERS:
         return TextRecord(row.line, records.TOO_LONG)
     pair = row.pair
     if not pair.subtitles:
         return _with_sidecars(folder, row)
-    tracks = {path: _content(folder, path, row.sizes[path]) for path in pair.subtitles}
+    tracks = {path: _content(folder, path, row.signatures[path].size) for path in pair.subtitles}
     with_sidecars = _with_sidecars(folder, row) if pair.sidecars else None
     return subtitled_record(row.line, pair.name, pair.media, tracks, with_sidecars)
 
@@ -89,7 +100,9 @@ def _with_sidecars(folder: str, row: _Row) -> Record:
     try:
         if row.is_document:
             path = row.pair.name
-            return TextRecord(row.line, json_values.dumps({"id": path, "text": _text(folder, path, row.sizes[path])}))
+            return TextRecord(
+                row.line, json_values.dumps({"id": path, "text": _text(folder, path, row.signatures[path].size)})
+            )
         fields = _fields(folder, row)
     except RowError as error:
         files = [locations.storable(path) for path in row.pair.media + row.pair.sidecars]
@@ -102,7 +115,7 @@ def _fields(folder: str, row: _Row) -> dict[str, Any]:
     media = _only_media(row.pair)
     fields: dict[str, Any] = {}
     for path in row.pair.sidecars:
-        text = _text(folder, path, row.sizes[path])
+        text = _text(folder, path, row.signatures[path].size)
         own = _object(path, text) if path in row.pair.fields else {"text": text.strip()}
         if any(fields.get(key) not in (None, value) for key, value in own.items() if value is not None):
             raise RowError(Reason.BAD_FIELD, f"{' and '.join(row.pair.sidecars)} give different texts. Keep one.")

@@ -15,13 +15,14 @@ import pyarrow as pa
 from mmprep.common.hashing import checksum, key_of
 from mmprep.io import locations
 from mmprep.io.containers.tables import PARQUET_SIGNATURE, Group, Table, open_table
+from mmprep.io.signatures import Signature, signature_of_open
 from mmprep.io.types import Cell
 from mmprep.rows import records
 from mmprep.rows.records import Record, TextRecord
 from mmprep.sources.formats.base import SLICE_BYTES, Input, OpenManifest, Slice
 from mmprep.sources.formats.features import Features
 from mmprep.sources.formats.table_rows import columns_with_bytes, records_of, within_limit
-from mmprep.sources.watching import FileState, manifest_changed, reading_errors, state_of
+from mmprep.sources.watching import manifest_changed, reading_errors
 
 _ARROW_START = re.compile(rb"ARROW1\0\0|\xff\xff\xff\xff...\0", re.DOTALL)
 _Batch = tuple[pa.RecordBatch, Features, Cell]  # with the address of its first row
@@ -38,7 +39,7 @@ class _Range:
     first_line: int
     location: str  # as the user named it
     container: bytes
-    state: FileState
+    signature: Signature
     ranges: tuple[_GroupRows, ...]
     is_last: bool
 
@@ -52,7 +53,7 @@ class _Carried:
 
 @dataclass(frozen=True)
 class _OpenTable:
-    key: tuple[bytes, FileState]
+    key: tuple[bytes, Signature]
     stream: IO[bytes]
     file: Table
     features: Features
@@ -101,12 +102,16 @@ def close_table() -> None:
 
 
 def _ranges(manifest: OpenManifest, container: bytes, groups: list[Group], max_rows: int) -> Iterator[Slice]:
-    state = state_of(manifest.location, manifest.stream)
-    file_stamp, first_line, total = key_of(state, groups), 1, sum(group.rows for group in groups)
+    signature = signature_of_open(manifest.location, manifest.stream)
+    file_key, first_line, total = (
+        key_of(signature.size, signature.version, signature.ctime_ns, groups),
+        1,
+        sum(group.rows for group in groups),
+    )
     reader_bytes = max((group.reader_bytes for group in groups), default=0)
     for ranges, rows, nbytes in _cut(groups, max_rows):
-        content = _Range(first_line, manifest.location, container, state, tuple(ranges), first_line + rows > total)
-        yield Slice(rows, nbytes, key_of(file_stamp, first_line), content, reader_bytes=reader_bytes)
+        content = _Range(first_line, manifest.location, container, signature, tuple(ranges), first_line + rows > total)
+        yield Slice(rows, nbytes, key_of(file_key, first_line), content, reader_bytes=reader_bytes)
         first_line += rows
 
 
@@ -134,7 +139,7 @@ def _checked_batches(content: _Range) -> Iterator[_Batch]:
     They are held back a slice's worth at a time, since a look at an object in storage costs a request.
     """
     global _open
-    if _open is not None and _open.key != (content.container, content.state):
+    if _open is not None and _open.key != (content.container, content.signature):
         close_table()
     table, _open = _open, None
     stream: Any = table.stream if table else _open_stream(content)
@@ -143,7 +148,7 @@ def _checked_batches(content: _Range) -> Iterator[_Batch]:
         if table is None:
             _check_unchanged(content, stream)
             file = open_table(stream, stream.peek(8))
-            table = _OpenTable((content.container, content.state), stream, file, Features.of(file.schema))
+            table = _OpenTable((content.container, content.signature), stream, file, Features.of(file.schema))
         nbytes = 0
         for group, row, stop in content.ranges:
             for rows in table.file.rows(group, row, stop):
@@ -174,7 +179,7 @@ def _open_stream(content: _Range) -> IO[bytes]:
 
 
 def _check_unchanged(content: _Range, stream: IO[bytes]) -> None:
-    if not state_of(content.location, stream).has_content_of(content.state):
+    if not signature_of_open(content.location, stream).has_content_of(content.signature):
         raise manifest_changed(content.location)
 
 

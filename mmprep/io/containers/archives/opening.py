@@ -9,7 +9,7 @@ from mmprep.io import locations
 from mmprep.io.containers.archives.listing import Listed, is_finder_file
 from mmprep.io.containers.archives.tar import is_tar, list_tar
 from mmprep.io.containers.archives.zip import is_zip, list_zip
-from mmprep.io.stamps import agree_across_machines, take_stamp, wait_for_next_tick
+from mmprep.io.signatures import agree_across_machines, signature_of, wait_for_next_tick
 from mmprep.io.types import Archive
 
 _SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
@@ -18,7 +18,7 @@ _COMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\
 
 def archive_at(location: str) -> Archive:
     """Return the archive as it is now."""
-    stamp = take_stamp(location)
+    stamp = signature_of(location)
     return Archive(locations.path_bytes(location), stamp.size, stamp.key)
 
 
@@ -54,7 +54,7 @@ def list_archive(archive: Archive) -> Iterator[Listed]:
     """Yield the archive's members, in its own order. All are of the state that `archive` describes."""
     location = archive.location
     if locations.is_local(location):
-        wait_for_next_tick([take_stamp(location)])
+        wait_for_next_tick([signature_of(location)])
     try:
         with locations.open_location(location, archive.size) as stream:
             _check_head(location, head := stream.read(512))
