@@ -14,10 +14,12 @@ import pyarrow as pa
 
 from mmprep.dataset.locks import flock_fault, held_lock
 from mmprep.errors import UsageError
+from mmprep.io.copies import LocalCopies
 
 CURRENT = "dataset.json"
 MARKER = ".mmprep"
 REJECTS_FILE = "work/rejects.jsonl"  # of a build that published nothing
+_COPIES = "copies"
 _HARMLESS = {"lost+found", ".DS_Store", ".gitignore", ".gitkeep", ".mmprep.lock"}
 _CHECKSUM_IN_NAME = re.compile(r"(?:^|[/-])([0-9a-f]{32})\.(?:arrow|json|bin)$")
 _SCRATCH = re.compile(r"[0-9a-f]{32}\.tmp")
@@ -75,7 +77,8 @@ class Folder:
 
     def map(self, name: str) -> pa.Buffer:
         """Return the file's bytes, memory-mapped. No file stays open, and deleting the file does not disturb them."""
-        return map_file(self.path(name))
+        with pa.memory_map(os.fsencode(self.path(name))) as file:  # Arrow takes a name that is not UTF-8 only as bytes.
+            return file.read_buffer()
 
     @property
     def scratch(self) -> Path:
@@ -83,6 +86,11 @@ class Folder:
         path = Path(self.path("work/tmp"))
         path.mkdir(parents=True, exist_ok=True)
         return path
+
+    @property
+    def build_copies(self) -> LocalCopies:
+        """What a build fetches waits here, on each of its machines, until the build ends."""
+        return LocalCopies(os.fsencode(self.scratch / _COPIES), max_bytes=64 << 30, disk_share=0.2)
 
     @contextmanager
     def temporary(self) -> Iterator[Path]:
@@ -135,7 +143,7 @@ class Folder:
         for path in self.scratch.iterdir():
             if _SCRATCH.fullmatch(path.name) or (path.suffix == ".journal" and not path.with_suffix(".open").exists()):
                 path.unlink(missing_ok=True)
-            elif path.name.startswith("facts-") or path.name == "downloads":
+            elif path.name.startswith("facts-") or path.name == _COPIES:
                 shutil.rmtree(path, ignore_errors=True)
 
     def top_names(self) -> list[str]:
@@ -169,12 +177,6 @@ class Folder:
             raise UsageError(fault)
         with held_lock(Path(self.path(".mmprep.lock")), self.location):
             yield
-
-
-def map_file(path: str | Path) -> pa.Buffer:
-    """Return a local file's bytes, memory-mapped."""
-    with pa.memory_map(os.fsencode(path)) as file:  # Arrow takes a name that is not UTF-8 only as bytes.
-        return file.read_buffer()
 
 
 def stated_checksum(name: str) -> str | None:

@@ -1,13 +1,13 @@
 """A dataset's folder in object storage. An object appears whole by itself, so nothing here needs a rename."""
 
 import errno
+import mmap
 import os
 import shutil
 import socket
 import tempfile
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -16,13 +16,14 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import msgspec
+import pyarrow as pa
 
 from mmprep.common.hashing import file_checksum, key_of
-from mmprep.dataset.folder import CURRENT, MARKER, Entry, Folder, map_file, stated_checksum
+from mmprep.dataset.folder import CURRENT, MARKER, Entry, Folder, stated_checksum
 from mmprep.dataset.locks import flock_fault, held_lock
 from mmprep.errors import FolderBusy, UsageError
 from mmprep.io import locations, objects
-from mmprep.io.range_cache import RangeCache
+from mmprep.io.copies import LocalCopies
 from mmprep.io.spans import Span, joined
 
 T = TypeVar("T")
@@ -48,9 +49,9 @@ class RemoteShard:
         if stop <= len(self._head):  # The first bytes say which shard this is, so they never come from the cache.
             return self._head[wanted]
         span, cache = Span(self._name, start, stop - start), self._folder.cache
-        if (data := cache.get(span)) is None:
+        if (data := cache.read(key_of(*span), span.size)) is None:
             data = self._folder.read_range(*span)
-            cache.put({span: data})
+            cache.keep({key_of(*span): data})
         return data
 
 
@@ -65,7 +66,7 @@ class Download:
     def start(self, spans: Iterable[Span]) -> None:
         missing = []
         for span in set(spans):
-            if (data := self._folder.cache.get(span)) is None:
+            if (data := self._folder.cache.read(key_of(*span), span.size)) is None:
                 missing.append(span)
             else:
                 self._cached[span] = data
@@ -82,7 +83,7 @@ class Download:
                 for span in held:
                     piece = data[span.offset - request.offset : span.end - request.offset]
                     fetched[span] = bytes(piece) if has_gaps else piece
-        self._folder.cache.put(fetched)
+        self._folder.cache.keep({key_of(*span): data for span, data in fetched.items()})
         return self._cached | fetched
 
     def cancel(self) -> None:
@@ -97,7 +98,7 @@ class RemoteFolder(Folder):
     open_shard_seconds = 60  # An open shard lies on its worker's machine, and is lost with it.
     has_cheap_sizes = False
 
-    def __init__(self, location: str, cache: RangeCache) -> None:
+    def __init__(self, location: str, cache: LocalCopies) -> None:
         self.location, self.cache = locations.absolute(location), cache
         self._id = key_of(self.location, os.environ.get("AWS_ENDPOINT_URL")).hex()
         self._seen: str | None = None  # dataset.json's ETag when the lock was taken
@@ -143,27 +144,20 @@ class RemoteFolder(Folder):
                 found.append((seconds, f"{subfolder}/{about['name'].rpartition('/')[2]}", about["size"]))
         return {name: Entry(size, seconds) for seconds, name, size in sorted(found)}
 
-    def _copy_path(self, name: str) -> Path:
-        return Path(self.cache.folder, "tables", self._id, name)
+    def _open_copy(self, name: str) -> IO[bytes]:
+        """Open the copy of a file whose name states its checksum."""
 
-    def _local_copy(self, name: str) -> Path:
-        if not (path := self._copy_path(name)).exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(uuid.uuid4().hex)
-            try:
-                self._call(name, lambda storage, remote: storage.get_file(remote, str(partial)))
-                with open(partial, "rb") as file:
-                    if file_checksum(file) != stated_checksum(name):
-                        raise OSError(errno.EBADMSG, "Its checksum is wrong", self.path(name))
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
-        return path
+        def fetch(target: IO[bytes]) -> None:
+            self._call(name, lambda storage, remote: storage.get_file(remote, target.name))
+            if file_checksum(target) != stated_checksum(name):
+                raise OSError(errno.EBADMSG, "Its checksum is wrong", self.path(name))
+
+        return self.cache.open_or_fetch(key_of(self._id, name), fetch)
 
     def open(self, name: str, *, cached: bool = True) -> IO[bytes]:
         if cached and stated_checksum(name):
             with suppress(OSError):
-                return open(self._local_copy(name), "rb")
+                return self._open_copy(name)
         return self._call(name, lambda _, path: locations.open_location(path))
 
     def read(self, name: str, size: int = -1) -> bytes:
@@ -180,7 +174,8 @@ class RemoteFolder(Folder):
 
     def map(self, name: str) -> Any:
         if not name.endswith(".safetensors"):
-            return map_file(self._local_copy(name))
+            with self._open_copy(name) as file:
+                return pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         head = self._call(name, lambda _, path: objects.fetch(path, _HEAD_BYTES))
         return RemoteShard(self, name, head.size, head.data)
 
@@ -234,7 +229,7 @@ class RemoteFolder(Folder):
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self._call(name, lambda storage, path: storage.rm_file(path))
-        self._copy_path(name).unlink(missing_ok=True)
+        self.cache.remove(key_of(self._id, name))
 
     def top_names(self) -> list[str]:
         return [about["name"].rstrip("/").rpartition("/")[2] for about in self._listing("")]
@@ -264,15 +259,16 @@ class RemoteFolder(Folder):
                         self._write_lease(holder, {})
 
             threading.Thread(target=renew, daemon=True).start()
-            # Work files may have changed since this machine last built here.
-            shutil.rmtree(self._copy_path(""), ignore_errors=True)
+            # A build must find damage in the bucket, which an earlier copy would hide. So it makes its own.
+            lasting_cache, self.cache = self.cache, self.build_copies
             try:
                 yield
             finally:
                 stop.set()
-                shutil.rmtree(self._copy_path("work"), ignore_errors=True)
                 with suppress(OSError):
                     self.delete(_LEASE)
+                shutil.rmtree(self.cache.folder, ignore_errors=True)
+                self.cache = lasting_cache
 
     def _write_lease(self, holder: str, condition: dict[str, Any]) -> None:
         data = msgspec.json.encode({"holder": holder, "until": time.time() + _LEASE_SECONDS})

@@ -11,9 +11,8 @@ from msgspec.structs import replace
 
 from mmprep.errors import RowError
 from mmprep.io import locations
-from mmprep.io.copies import is_copied
-from mmprep.io.files import content_id, restamped
-from mmprep.io.media_stamps import changed
+from mmprep.io.content import content_id, is_copied
+from mmprep.io.media_files import changed, restamped
 from mmprep.io.retry import PERMANENT_REASONS
 from mmprep.io.types import MediaFile
 
@@ -26,15 +25,13 @@ class Watch:
     """This reads from some files, and checks after each read that they have not changed."""
 
     def __init__(self, files: Sequence[MediaFile]) -> None:
-        self._files = [file for file in files if not is_copied(file)]  # A copy is checked as it is fetched.
-        self._unchecked_downloads = [file for file in files if file.download is not None and file.content]
+        self._files = [file for file in files if not is_copied(file)]
 
     def read(self, action: Callable[[], T], *, restart: Callable[[], None] = lambda: None) -> T:
         """Return what `action` gives, or raise what it raises, provided that it has read the files' known content.
 
         If a file was only touched, or written again with the same bytes, `restart` and then `action` are run again.
         """
-        self._check_downloads()
         # An object that is replaced and put back has its old ETag again, so its failure must show twice.
         trusts_failure = not any(map(_is_object, self._files))
         for _ in range(_ATTEMPTS):
@@ -51,17 +48,11 @@ class Watch:
             restart()
         raise changed()
 
-    def _check_downloads(self) -> None:
-        """A download never changes, but the server may have had another file by then than when it was hashed."""
-        if any(content_id(file) != file.content for file in self._unchecked_downloads):
-            raise changed()
-        self._unchecked_downloads = []
-
     def _are_untouched(self) -> bool:
         """Say whether every file has its last stamp, and note the new ones. Raise if a file has other content."""
         are_untouched = True
         for number, file in enumerate(self._files):
-            if file.is_inline or file.download is not None:
+            if file.is_inline:
                 continue
             try:
                 now = restamped(file)
@@ -75,4 +66,4 @@ class Watch:
 
 
 def _is_object(file: MediaFile) -> bool:
-    return not file.is_inline and file.download is None and not locations.is_local(file.location)
+    return not file.is_inline and not locations.is_local(file.location)

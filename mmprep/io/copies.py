@@ -1,94 +1,115 @@
-"""A small object is fetched once for a build, though hashing, probing and decoding each read it.
+"""Local copies of remote bytes lie in a folder of limited size, which any number of processes may share.
 
-What is fetched is checked at once: against the object's hash where that is known, and else against the mark that it
-was located with. So nobody needs to ask afterwards whether it has changed. A copy then waits on this machine's disk,
-while there is room. Whoever finds none fetches the object again.
+A build keeps small objects, downloads and a remote dataset's tables here. The loader keeps ranges of shards and tables.
 """
 
+import fcntl
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from functools import lru_cache
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
-from msgspec.structs import replace
+from msgspec import Struct
 
-from mmprep.io import locations, objects
-from mmprep.io.content_hashes import content_of
-from mmprep.io.media_stamps import changed
-from mmprep.io.types import Copy, MediaFile
-
-SMALL_BYTES = 8 << 20  # No file of this size is large, in the sense of content_hashes.py.
-_MAX_BYTES = 64 << 30  # for all copies on one machine
-_SHARE_OF_FREE_SPACE = 0.1
-_BLOCK_BYTES = 4096
-
-_begun: dict[bytes, Future[bytes]] = {}  # by the object's stamp
+DEFAULT_CACHE_BYTES = 10 << 30
+_FILL_AFTER_EVICTION = 0.8
 
 
-def with_copy(file: MediaFile, folder: bytes, mark: str) -> MediaFile:
-    """Return the object as one that is read from a copy, if it is small and the build has a `folder` for copies."""
-    return replace(file, copy=Copy(folder, mark)) if folder and file.size <= SMALL_BYTES else file
+class LocalCopies(Struct, frozen=True, array_like=True):
+    """A key must stand for one content for ever. The copies that were used longest ago make room for new ones."""
 
+    folder: bytes
+    max_bytes: int
+    disk_share: float = 1.0  # of the space that would be free without them
 
-def is_copied(file: MediaFile) -> bool:
-    return file.copy is not None and not file.frame_count
+    def read(self, key: bytes, size: int) -> bytes | None:
+        """Return a copy, if there is one of this size."""
+        with suppress(OSError), self._open(key) as file:
+            if len(data := file.read()) == size:
+                return data
+        return None
 
-
-@contextmanager
-def fetching_together(files: Iterable[MediaFile]) -> Iterator[None]:
-    """Fetch the small objects among these few files at the same time. Each one's error waits until it is read."""
-    try:
+    def keep(self, copies: Mapping[bytes, bytes | memoryview]) -> None:
+        """Keep as many of these as one eviction makes room for. Without them a run is only slower, so none fails."""
+        kept, room = {}, self.max_bytes * (1 - _FILL_AFTER_EVICTION)
+        for key, data in copies.items():
+            if len(data) <= room:
+                kept[key] = data
+                room -= len(data)
         with suppress(OSError):
-            for file in filter(is_copied, files):
-                _begun[file.stamp] = objects.request_pool(file.location).submit(_copied_or_fetched, file)
-        yield
-    finally:
-        _begun.clear()
+            if kept:
+                self._make_room(sum(map(len, kept.values())))
+            for key, data in kept.items():
+                (partial := self._partial_path(key)).write_bytes(data)
+                partial.replace(self._path(key))
 
+    def open_or_fetch(self, key: bytes, fetch: Callable[[IO[bytes]], None]) -> IO[bytes]:
+        """Open a copy, after `fetch` has written it if there is none. Even one that is over the limit is kept."""
+        with suppress(FileNotFoundError):
+            return self._open(key)
+        partial = self._partial_path(key)
+        try:
+            with open(partial, "w+b") as target:
+                fetch(target)
+                target.flush()
+                with suppress(OSError):
+                    self._make_room(target.tell(), spared=partial)
+                    partial.replace(self._path(key))
+                target.seek(0)
+                return open(os.dup(target.fileno()), "rb")  # It stays readable if it is evicted.
+        finally:
+            partial.unlink(missing_ok=True)
 
-@lru_cache(1)  # A reader may open its file several times.
-def bytes_of(file: MediaFile) -> bytes:
-    """Return the bytes that the object had when it was located, or raise that it has changed."""
-    begun = _begun.pop(file.stamp, None)
-    return _copied_or_fetched(file) if begun is None else begun.result()
+    def remove(self, key: bytes) -> None:
+        self._path(key).unlink(missing_ok=True)
 
+    def _path(self, key: bytes) -> Path:
+        return Path(os.fsdecode(self.folder), key.hex()[:2], key.hex())
 
-def _copied_or_fetched(file: MediaFile) -> bytes:
-    assert file.copy is not None
-    folder, name = Path(locations.path_text(file.copy.folder)), file.stamp.hex()
-    path = folder / name[:2] / name
-    with suppress(OSError):
-        if len(data := path.read_bytes()) == file.size and (not file.content or _has_content(file, data)):
-            return data
-    try:
-        data, size, mark = objects.fetch(file.location, file.size)
-    except FileNotFoundError:
-        raise changed() from None
-    is_same = _has_content(file, data) if file.content else mark == file.copy.mark
-    if not (is_same and len(data) == size == file.size):
-        raise changed()
-    with suppress(OSError):  # Without a copy, the build is only slower.
+    def _partial_path(self, key: bytes) -> Path:
+        path = self._path(key).with_name(uuid.uuid4().hex)
         path.parent.mkdir(parents=True, exist_ok=True)
-        if _reserve(folder, size):
-            (partial := path.with_name(uuid.uuid4().hex)).write_bytes(data)
-            partial.replace(path)
-    return data
+        return path
+
+    def _open(self, key: bytes) -> IO[bytes]:
+        with suppress(OSError):
+            os.utime(self._path(key))
+        return open(self._path(key), "rb")
+
+    def _make_room(self, size: int, spared: Path | None = None) -> None:
+        """Add `size` to the running total, which lies in a file, and evict copies if that passes the limit."""
+        root = Path(os.fsdecode(self.folder))
+        root.mkdir(parents=True, exist_ok=True)
+        with open(root / "bytes", "a+") as total:
+            fcntl.flock(total, fcntl.LOCK_EX)
+            total.seek(0)
+            used = int(text) if (text := total.read()).isdigit() else self.max_bytes
+            limit = min(self.max_bytes, (used + shutil.disk_usage(root).free) * self.disk_share)
+            if used + size > limit:
+                used = _evict(root, min(limit * _FILL_AFTER_EVICTION, limit - size), spared)
+            total.truncate(0)
+            total.write(str(used + size))
 
 
-def _has_content(file: MediaFile, data: bytes) -> bool:
-    return content_of(file.kind, data) == file.content
+def loader_copies(cache_dir: str | os.PathLike[str] | None = None, max_bytes: int = DEFAULT_CACHE_BYTES) -> LocalCopies:
+    """Return the copies that outlast a run: in `cache_dir`, or else in the user's cache."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mmprep")
+    return LocalCopies(os.fsencode(Path(cache_dir or default, "copies").absolute()), max_bytes)
 
 
-def _reserve(folder: Path, size: int) -> bool:
-    """Say whether there is room for a copy. Workers count without a lock: each appends a byte for each block."""
-    with open(folder / "blocks", "ab", buffering=0) as tally:
-        used = os.fstat(tally.fileno()).st_size * _BLOCK_BYTES
-        limit = min(_MAX_BYTES, (used + shutil.disk_usage(folder).free) * _SHARE_OF_FREE_SPACE)
-        if used + size > limit:
-            return False
-        tally.write(bytes(size // _BLOCK_BYTES + 1))
-        return (tally.tell() - 1) * _BLOCK_BYTES <= limit  # Another worker may have come between.
+def _evict(root: Path, target_bytes: float, spared: Path | None) -> int:
+    """Remove the copies that were used longest ago. Return the bytes that remain."""
+    copies = []
+    for path in set(root.glob("??/*")) - {spared}:
+        with suppress(FileNotFoundError):
+            copies.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+    used = sum(size for _, size, _ in copies)
+    for _, size, path in sorted(copies):
+        if used <= target_bytes:
+            break
+        path.unlink(missing_ok=True)
+        used -= size
+    return used

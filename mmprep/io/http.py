@@ -1,4 +1,4 @@
-"""Media over http(s), fetched once into the build's scratch folder. The manifest may be a stranger's.
+"""Media is fetched over http(s) within limits, and never from a link-local address: the manifest may be a stranger's.
 
 The HTTP client is imported on first use: every worker loads this module as it starts, and few builds download.
 """
@@ -12,11 +12,9 @@ import os
 import socket
 import string
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import quote, unquote, urljoin
 
 from mmprep.codes import Reason
@@ -69,23 +67,14 @@ def _is_fresh(modified: str | None, now: str | None) -> bool:
     return age.total_seconds() < COARSE_TICK_SECONDS
 
 
-def fetch(url: str, download: Download) -> str:
-    """Return the path of the downloaded file. The time-out is for all of it, so a trickle cannot hold a worker."""
-    if os.path.exists(download.path):
-        return download.path
+def fetch(url: str, download: Download, target: IO[bytes]) -> None:
+    """Write the file to `target`. The time-out is for all of it, so a trickle cannot hold a worker."""
     deadline = time.monotonic() + download.timeout_seconds
-    partial = Path(f"{download.path}.{uuid.uuid4().hex}")
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with _get(url, deadline=deadline) as response, open(partial, "wb") as file:
-            while file.tell() <= download.max_bytes and (block := response.read1(_BLOCK_BYTES)):
-                file.write(block)
-                _seconds_left(deadline)
-        _check_size(partial.stat().st_size, download)
-        partial.replace(download.path)
-    finally:
-        partial.unlink(missing_ok=True)
-    return download.path
+    with _get(url, deadline=deadline) as response:
+        while target.tell() <= download.max_bytes and (block := response.read1(_BLOCK_BYTES)):
+            target.write(block)
+            _seconds_left(deadline)
+    _check_size(target.tell(), download)
 
 
 def is_link_local(address: str) -> bool:

@@ -1,12 +1,13 @@
 """These types say where the bytes of a media file lie."""
 
-from collections.abc import Callable
 from enum import IntEnum
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from mmprep.io.copies import LocalCopies
 from mmprep.io.locations import path_bytes, path_text, redacted, storable
 
 Kind = Literal["image", "video", "audio"]
@@ -96,18 +97,10 @@ class MediaSource(Struct, frozen=True, omit_defaults=True):
 
 
 class Download(Struct, frozen=True, array_like=True):
-    """How media is fetched over http(s)."""
+    """The limits on fetching one file over http(s)."""
 
-    path: str  # where a file is kept; for a whole build, the folder for them
     max_bytes: int
     timeout_seconds: float
-
-
-class Copy(Struct, frozen=True, array_like=True):
-    """A small object is fetched once, and then read from a copy."""
-
-    folder: bytes  # where a build keeps its copies, as `path_bytes` gives it
-    mark: str  # what the object had when it was located, such as its ETag
 
 
 class MediaFile(Struct, frozen=True, array_like=True):
@@ -123,9 +116,9 @@ class MediaFile(Struct, frozen=True, array_like=True):
     content: bytes = b""  # the hash of its content, once that is known
     entry: ArchiveEntry | None = None  # set if it lies in an archive
     frame_count: int = 0  # set if it is a folder of frames
-    copy: Copy | None = None  # set if it is a small object; for a folder of them, it says where their copies go
-    mark: str = ""  # of an object: its ETag or its checksum, if it has one
-    tick_seconds: float = 0.0  # for so long after it was located, a write may leave its stamp as it is; inf for ever
+    copies: LocalCopies | None = None  # where it is copied to: set for a download, a small object or a folder of them
+    version: str = ""  # of an object: its ETag, or whatever else its store gave when it was located
+    tick_seconds: float = 0.0  # See `Signature.tick_seconds`.
 
     @property
     def is_inline(self) -> bool:
@@ -136,16 +129,13 @@ class MediaFile(Struct, frozen=True, array_like=True):
         return f"the inline {self.kind}" if self.is_inline else storable(redacted(self.location))
 
     def encoded(self) -> bytes:
-        """Return the file as a work file keeps it. Its paths need not be UTF-8, so each byte becomes a character."""
-        return msgspec.msgpack.encode(self._with_paths(lambda path: path_bytes(path).decode("latin-1")))
+        """Return the file as a work file keeps it. Its path need not be UTF-8, so each byte becomes a character."""
+        return msgspec.msgpack.encode(replace(self, location=path_bytes(self.location).decode("latin-1")))
 
     @staticmethod
     def decoded(data: bytes) -> "MediaFile":
-        return _decode_file(data)._with_paths(lambda path: path_text(path.encode("latin-1")))
-
-    def _with_paths(self, change: Callable[[str], str]) -> "MediaFile":
-        download = self.download and msgspec.structs.replace(self.download, path=change(self.download.path))
-        return msgspec.structs.replace(self, location=change(self.location), download=download)
+        file = _decode_file(data)
+        return replace(file, location=path_text(file.location.encode("latin-1")))
 
 
 _decode_file = msgspec.msgpack.Decoder(MediaFile).decode

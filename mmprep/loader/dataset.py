@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from mmprep.common import json_values
 from mmprep.dataset.version import SPLITS
 from mmprep.errors import DatasetError
-from mmprep.io.range_cache import DEFAULT_BYTES, RangeCache
+from mmprep.io.copies import DEFAULT_CACHE_BYTES, loader_copies
 from mmprep.loader.batch import Batch
 from mmprep.loader.chunks import Chunk
 from mmprep.loader.compatibility import media_spelling_differences, processor_differences
@@ -46,16 +46,12 @@ class PackedDataset(Dataset[Batch]):
         dummy_media: bool = False,
         augment: Callable[[np.ndarray], np.ndarray] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
-        cache_bytes: int = DEFAULT_BYTES,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
         for name, value, choices in (("split", split, SPLITS), ("pixels", pixels, ("float32", "uint8"))):
             if value not in choices:
                 raise ValueError(f"{name} is {value!r}; it must be one of {choices}")
-        cache = (
-            RangeCache(max_bytes=cache_bytes)
-            if cache_dir is None
-            else RangeCache(os.path.abspath(cache_dir), cache_bytes)
-        )
+        cache = loader_copies(cache_dir, cache_bytes)
         self._split = StoredSplit(
             os.fspath(path), version, LoadOptions(split, augment, pixels == "float32", dummy_media, cache)
         )

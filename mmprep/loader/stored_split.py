@@ -12,7 +12,7 @@ import torch
 from mmprep.common.arrays import to_numpy
 from mmprep.dataset.folders import open_folder
 from mmprep.dataset.reader import NOTHING_FETCHED, Fetched, IndexTable, Reader, TokenRange
-from mmprep.io.range_cache import RangeCache
+from mmprep.io.copies import LocalCopies
 from mmprep.io.types import Kind
 from mmprep.loader.arrays import TensorAllocator
 from mmprep.loader.batch import Batch, moved, normalized, with_pending
@@ -32,7 +32,7 @@ class LoadOptions:
     augment: Callable[[np.ndarray], np.ndarray] | None
     normalize: bool
     dummy_media: bool
-    cache: RangeCache
+    cache: LocalCopies
 
 
 class StoredSplit:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.io.files import open_media
+from mmprep.io.content import open_media
 from mmprep.io.types import MediaFile
 from mmprep.media.audio_levels import LOSSY_PEAK, Levels, is_cancelled, is_quiet
 from mmprep.media.audio_timing import find_shifts, shifted_blocks

@@ -11,7 +11,7 @@ from PIL import Image
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.io.frame_folders import frames_of
+from mmprep.io.media_files import frames_of
 from mmprep.io.types import MediaFile
 from mmprep.media.audio import decode_audio
 from mmprep.media.container import open_container, video_stream

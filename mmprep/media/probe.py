@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.io.files import open_media
-from mmprep.io.frame_folders import frames_of
+from mmprep.io.content import open_media
+from mmprep.io.media_files import frames_of
 from mmprep.io.types import MediaFile
 from mmprep.media.audio import probe_audio
 from mmprep.media.image import animation_times, probe_image

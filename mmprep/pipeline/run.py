@@ -65,6 +65,7 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
         try:
             _check_shared(folder, executor)
             recover_open_shards(folder)
+            executor.on_every_node(folder.clear_scratch)
             folder.clear_scratch()
             context = Context(
                 folder, settings.recipe, settings.task, settings.family, executor, reporter, options.allow_http

@@ -77,7 +77,7 @@ def test_everything_in_the_bucket(server, bucket, build, tmp_path):
     list(dataset)
     assert all(size <= 1024 for *_, size in server.log) and len(server.log) < 4  # only the heads of shards
     list(mmprep.PackedDataset(f"{build.url}/out", cache_dir=tmp_path / "small", cache_bytes=1_500_000))
-    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("small/ranges/??/*")) <= 1_500_000
+    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("small/copies/??/*")) <= 1_500_000
 
     scene(320, 256, 9).save(tmp_path / "new.png")
     server.storage.put_file(tmp_path / "new.png", f"{build.url}/media/0.png")

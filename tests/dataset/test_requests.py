@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader
 import mmprep
 from mmprep.errors import DatasetError, RowError
 from mmprep.executors.local import LocalExecutor
-from mmprep.io import copies, locations, objects
-from mmprep.io.files import Search, content_id, locate
+from mmprep.io import locations, objects
+from mmprep.io.content import content_id, open_media
+from mmprep.io.copies import LocalCopies
+from mmprep.io.search import Search, locate
 from mmprep.io.types import MediaSource
 from mmprep.loader import read_ahead
 from mmprep.pipeline.stages import probe
@@ -111,7 +113,7 @@ def test_a_replaced_object_never_lends_its_pixels_to_the_old_one(step, server, b
 
     def replace():
         server.storage.pipe_file(url, png(2))
-        for path in build.out.glob("work/tmp/facts-*/copies/??/*"):  # Another machine would have no copy.
+        for path in build.out.glob("work/tmp/copies/??/*"):  # Another machine would have no copy.
             path.unlink()
 
     around(monkeypatch, step, replace)
@@ -120,16 +122,18 @@ def test_a_replaced_object_never_lends_its_pixels_to_the_old_one(step, server, b
     assert np.array_equal(build().media(0)[0].data[0], scene(256, 256, 1))
 
 
-def located(url, folder):
-    return locate(MediaSource("image", url), Search(copies=bytes(folder)))[0]
+def located(url, folder, max_bytes=1 << 30):
+    return locate(MediaSource("image", url), Search(copies=LocalCopies(bytes(folder), max_bytes)))[0]
 
 
-def test_copies_stop_at_their_limit(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(copies, "_MAX_BYTES", 700_000)
-    files = [located(f"s3://data/images/{number}.png", tmp_path) for number in range(6)]
-    assert [copies.bytes_of(file) for file in files * 2] == [png(number) for number in range(6)] * 2
-    sizes = [path.stat().st_size for path in tmp_path.glob("??/*")]
-    assert 0 < sum(sizes) <= 700_000 and drained(server).count("GET") == 12 - len(sizes)
+def test_copies_stop_at_their_limit_and_the_latest_stay(server, tmp_path):
+    limit = 6 * len(png(0))
+    files = [located(f"s3://data/images/{number}.png", tmp_path, limit) for number in range(12)]
+    assert [open_media(file).read() for file in files] == [png(number) for number in range(12)]
+    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("??/*")) <= limit
+    drained(server)
+    assert [open_media(files[number]).read() for number in (10, 11, 0)] == [png(10), png(11), png(0)]
+    assert drained(server) == ["GET"]
 
 
 def test_empty_emptied_and_removed_objects(server, tmp_path):
@@ -137,7 +141,7 @@ def test_empty_emptied_and_removed_objects(server, tmp_path):
     empty, *others = [located(f"s3://data/{name}", tmp_path) for name in ("empty", "emptied", "grown", "removed")]
     server.storage.pipe({"data/emptied": b"", "data/grown": b"ab"})
     server.storage.rm_file("data/removed")
-    assert copies.bytes_of(empty) == b""
+    assert open_media(empty).read() == b""
     for file in others:
         with pytest.raises(RowError, match="changed while"):
             content_id(file)

@@ -17,9 +17,8 @@ from mmprep.io import locations
 from mmprep.io.changes import Watch
 from mmprep.io.containers.archives.index import Index, index_table
 from mmprep.io.containers.archives.opening import archive_at, check_media_root, list_archive
-from mmprep.io.content_hashes import SPLIT_BYTES
-from mmprep.io.files import content_id, open_media
-from mmprep.io.media_stamps import stamped, stamped_entry
+from mmprep.io.content import SPLIT_BYTES, content_id, open_media
+from mmprep.io.media_files import stamped, stamped_entry
 from mmprep.media.decode import decode
 from mmprep.media.probe import probe
 from mmprep.media.types import Plan, View

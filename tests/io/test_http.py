@@ -18,6 +18,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from mmprep.io import http
+from mmprep.io.copies import LocalCopies
 from mmprep.io.retry import is_transient
 from mmprep.io.types import Download
 from tests.support.media import scene, write_video
@@ -117,13 +118,13 @@ def fetch(tmp_path):
     """Return a function from a URL to its bytes, which also checks that no partial download is left."""
 
     def fetched(url, seconds=10):
-        folder = tmp_path / "downloads"
+        copies = LocalCopies(bytes(folder := tmp_path / "downloads"), 1 << 30)
         try:
-            http.fetch(url, Download(str(folder / "file"), 1 << 20, seconds))
-            return (folder / "file").read_bytes()
+            with copies.open_or_fetch(b"key", partial(http.fetch, url, Download(1 << 20, seconds))) as file:
+                return file.read()
         finally:
-            (folder / "file").unlink(missing_ok=True)
-            assert not list(folder.iterdir())
+            copies.remove(b"key")
+            assert not list(folder.glob("??/*"))
 
     return fetched
 

@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 
 from mmprep.io import locations
-from mmprep.io.content_hashes import content_of
-from mmprep.io.files import content_id
-from mmprep.io.media_stamps import stamped
+from mmprep.io.content import content_id, content_of
+from mmprep.io.media_files import stamped
 from mmprep.pipeline.stages.split_points import split_point_of
 from tests.io.test_archives import WRITERS
 from tests.support.media import scene

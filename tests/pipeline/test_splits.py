@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmprep
-from mmprep.io.files import content_id
+from mmprep.io.content import content_id
 from mmprep.io.types import MediaFile
 from mmprep.pipeline.stages.bucket_splits import conflicting_uses
 from mmprep.pipeline.stages.split_points import split_point_of

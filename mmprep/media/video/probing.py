@@ -12,7 +12,7 @@ from av.container import InputContainer
 from mmprep.codes import SampleWarning, WarningCode
 from mmprep.common.limits import check_source_frames
 from mmprep.errors import RowError
-from mmprep.io.files import open_media
+from mmprep.io.content import open_media
 from mmprep.io.types import MediaFile
 from mmprep.media.colours import UNSPECIFIED, Colours
 from mmprep.media.container import damaged, open_container, video_stream

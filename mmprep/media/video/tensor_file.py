@@ -8,7 +8,7 @@ import numpy as np
 from mmprep.codes import Reason
 from mmprep.common.limits import MAX_SAMPLE_BYTES, check_sample_bytes, check_sample_frames
 from mmprep.errors import RowError
-from mmprep.io.files import open_media
+from mmprep.io.content import open_media
 from mmprep.io.retry import is_transient
 from mmprep.io.types import MediaFile
 from mmprep.media.types import VideoProbe

@@ -15,8 +15,7 @@ from mmprep.common.arrays import KEY, KEY_DTYPE, to_numpy, windows
 from mmprep.common.hashing import key_of
 from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import BuildError, RowError
-from mmprep.io.content_hashes import SPLIT_BYTES
-from mmprep.io.files import content_id, stated_checksum
+from mmprep.io.content import SPLIT_BYTES, checksum_in_storage, content_id
 from mmprep.io.retry import result_or_error
 from mmprep.io.types import MediaFile
 from mmprep.media.types import AudioProbe, decode_probe
@@ -53,7 +52,7 @@ def file_identities(context: Context, files: Files) -> np.ndarray:
 
 
 def _is_hashed_whole(file: MediaFile) -> bool:
-    return not file.frame_count and stated_checksum(file) is None
+    return not file.frame_count and checksum_in_storage(file) is None
 
 
 def contents_as_videos(context: Context, files: Files, numbers: np.ndarray) -> list[bytes]:

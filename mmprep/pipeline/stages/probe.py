@@ -31,10 +31,10 @@ from mmprep.dataset.tables import write_table
 from mmprep.errors import RowError
 from mmprep.io import locations, objects
 from mmprep.io.changes import Watch
-from mmprep.io.copies import fetching_together, is_copied
-from mmprep.io.files import Search, ambiguous, content_id, first_object, locate, named_twice, namesakes, restamped
-from mmprep.io.media_stamps import changed
+from mmprep.io.content import content_id, fetching_together, is_copied
+from mmprep.io.media_files import changed, restamped
 from mmprep.io.retry import PERMANENT_REASONS, result_or_error
+from mmprep.io.search import Search, ambiguous, first_object, locate, named_twice, namesakes
 from mmprep.io.signatures import wait_out
 from mmprep.io.types import Download, MediaFile, MediaSource
 from mmprep.pipeline.stages.archive_roots import ArchiveRoots
@@ -96,7 +96,6 @@ def probe(context: Context, rows: Rows, search: Search) -> Iterator[Files]:
     first_mentions, file_of_mention = distinct(rows.mentions.column("key"))
     with tempfile.TemporaryDirectory(dir=context.folder.scratch, prefix="facts-") as path:
         scratch, names = Folder(path), []
-        search = replace(search, copies=locations.path_bytes(os.path.join(path, "copies")))
         with context.reporter.progress("Probing", len(first_mentions), "files") as advance:
             prober = _Prober(context, search, advance)
             for window in windows(len(first_mentions), _WINDOW):
@@ -110,10 +109,10 @@ def media_search(context: Context, media_roots: tuple[str, ...], other_locations
     roots = tuple(locations.absolute(locations.checked_argument(root)) for root in media_roots)
     named_schemes = {scheme for name in (*other_locations, *roots) if (scheme := locations.scheme_of(name))}
     settings = context.recipe.decode
-    download = Download(
-        str(context.folder.scratch / "downloads"), settings.http_max_bytes, settings.http_timeout_seconds
+    download = Download(settings.http_max_bytes, settings.http_timeout_seconds) if context.allow_http else None
+    return Search(
+        roots, os.getcwd(), locations.OBJECT_STORES | named_schemes, download, copies=context.folder.build_copies
     )
-    return Search(roots, os.getcwd(), locations.OBJECT_STORES | named_schemes, download if context.allow_http else None)
 
 
 class _Prober:

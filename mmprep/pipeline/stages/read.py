@@ -23,7 +23,7 @@ from mmprep.dataset.tables import write_bytes, write_table
 from mmprep.errors import BuildError, RowError
 from mmprep.executors.base import Executor, Job, Lost, usable_memory
 from mmprep.executors.supervision import run_bisecting, run_or_stop
-from mmprep.io.content_hashes import content_of
+from mmprep.io.content import content_of
 from mmprep.io.locations import parent_of, path_bytes, path_text, redacted, storable
 from mmprep.io.types import ArchiveEntry, Cell, MediaSource, Member, SourceKind
 from mmprep.pipeline.stages.read_slices import Slicer

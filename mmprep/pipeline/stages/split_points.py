@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from mmprep.common.arrays import offsets_of, windows
 from mmprep.common.hashing import unit_interval
 from mmprep.errors import RowError
-from mmprep.io.content_hashes import SPLIT_BYTES
+from mmprep.io.content import SPLIT_BYTES
 from mmprep.pipeline.stages.bucket_identities import contents_as_videos
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.files import Files

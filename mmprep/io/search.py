@@ -1,15 +1,11 @@
-"""Finding, identifying and opening media files."""
+"""The path that a row gives is looked for under the media roots, in their archives, and beside its manifest."""
 
-import io
 import os
 import posixpath
-import re
-import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
-from typing import IO
 from urllib.parse import unquote
 
 from msgspec.structs import replace
@@ -20,16 +16,10 @@ from mmprep.errors import RowError
 from mmprep.io import http, locations
 from mmprep.io.containers.archives.index import stored_index
 from mmprep.io.containers.archives.listing import normal_name
-from mmprep.io.containers.archives.opening import archive_at
-from mmprep.io.containers.archives.reading import check_crc, open_entry
-from mmprep.io.content_hashes import SPLIT_BYTES, hash_state, is_large, large_content, read_member
-from mmprep.io.copies import bytes_of, is_copied, with_copy
-from mmprep.io.frame_folders import frame_folder, frames_of
-from mmprep.io.media_stamps import stamped, stamped_as, stamped_entry
+from mmprep.io.content import open_media
+from mmprep.io.media_files import frame_folder, stamped, stamped_as, stamped_entry
 from mmprep.io.suffixes import endings_for, kind_by_suffix
-from mmprep.io.types import Archive, ArchiveEntry, Copy, Download, MediaFile, MediaSource, SourceKind, Storage
-
-_DIGEST = re.compile("[0-9a-f]{32}")
+from mmprep.io.types import Archive, ArchiveEntry, Download, MediaFile, MediaSource, SourceKind, Storage
 
 
 @dataclass(frozen=True)
@@ -41,7 +31,7 @@ class Search:
     schemes: frozenset[str] = locations.OBJECT_STORES
     download: Download | None = None  # None refuses http(s)
     archives: Mapping[str, Archive] = field(default_factory=dict)  # those among the roots, by their location
-    copies: bytes = b""  # a folder for copies of small objects, as `path_bytes` gives it
+    copies: LocalCopies | None = None  # for downloads and small objects
     listed: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # objects whose size and mark are known
 
 
@@ -150,18 +140,20 @@ def _found(source: MediaSource, place: str, search: Search) -> list[MediaFile]:
             )
         size, mark, tick_seconds = http.describe(place, search.download)
         stamp = key_of(source.kind, place, size, mark)
-        download = replace(search.download, path=os.path.join(search.download.path, stamp.hex()))
-        size = os.path.getsize(http.fetch(place, download)) if size is None else size
-        return [MediaFile(source.kind, place, size, download=download, stamp=stamp, tick_seconds=tick_seconds)]
+        file = MediaFile(source.kind, place, size or 0, download=search.download, stamp=stamp, copies=search.copies)
+        if size is None:
+            with open_media(file) as stream:
+                size = stream.seek(0, os.SEEK_END)
+        return [replace(file, size=size, tick_seconds=tick_seconds)]
     try:
         if scheme is None:
             return [stamped(source.kind, place)]
         size, mark = search.listed.get(place) or locations.describe_object(place)
-        return [with_copy(stamped_as(source.kind, place, size, mark), search.copies, mark)]
+        return [stamped_as(source.kind, place, size, mark, search.copies)]
     except (FileNotFoundError, RowError):  # An object store has no folders, so there a folder is not found.
         if (folder := _frames_at(source.kind, place.rstrip("/"))) is None:
             raise
-        return [replace(folder, copy=Copy(search.copies, "")) if scheme and search.copies else folder]
+        return [replace(folder, copies=search.copies) if scheme else folder]
 
 
 def _in_archive(kind: SourceKind, archive: Archive, path: str) -> list[MediaFile]:
@@ -184,20 +176,6 @@ def _frames_at(kind: SourceKind, place: str, entry: ArchiveEntry | None = None) 
         return None
     if kind == "audio":
         raise RowError(Reason.NO_AUDIO, "it is a folder of frames, which has no audio. Name an audio file.")
-    return folder
-
-
-def restamped(file: MediaFile) -> MediaFile:
-    """Return a file that was located as it is now. In an archive, that is whatever lies at the same address."""
-    entry = file.entry
-    if entry is not None:
-        if (archive := archive_at(entry.archive.location)).stamp == entry.archive.stamp:
-            return file
-        entry = replace(entry, archive=replace(archive, index=entry.archive.index))
-    if not file.frame_count:
-        return stamped(file.kind, file.location) if entry is None else stamped_entry(file.kind, entry)
-    if (folder := frame_folder(file.location, entry)) is None:
-        raise FileNotFoundError(file.location)
     return folder
 
 
@@ -227,60 +205,3 @@ def _joined(folder: str, path: str) -> str:
         return os.path.join(folder, path)
     scheme, _, rest = folder.partition("://")
     return f"{scheme}://{posixpath.normpath(f'{rest}/{path}')}"  # An object store takes "./" and ".." as names.
-
-
-def open_media(file: MediaFile) -> IO[bytes]:
-    if is_copied(file):
-        return io.BytesIO(bytes_of(file))
-    if file.download is not None:
-        return open(http.fetch(file.location, file.download), "rb")
-    if file.entry is not None:
-        return open_entry(file.entry)
-    if file.member is not None:
-        return io.BytesIO(read_member(file.kind, file.member))
-    if file.span is None:
-        return locations.open_location(file.location, file.size)
-    with locations.open_location(file.location, sum(file.span)) as stream:
-        stream.seek(file.span[0])
-        return io.BytesIO(stream.read(file.span[1]))
-
-
-def stated_checksum(file: MediaFile) -> object | None:
-    """Return what stands in for the bytes of a large file in a bucket. Any other file is read whole, and has none."""
-    if file.is_inline or file.frame_count or file.download is not None:
-        return None
-    if locations.is_local(file.location) or not is_large(file.kind, file.size):
-        return None
-    if (entry := file.entry) is not None:
-        return (entry.archive.stamp, entry.offset) if entry.storage == Storage.TAR else entry.crc
-    if not file.mark:
-        return None
-    # An ETag that is no hash, but a time or a version, tells apart only the states of one object.
-    return file.mark if _DIGEST.search(file.mark) else (locations.path_bytes(file.location), file.mark)
-
-
-def content_id(file: MediaFile) -> bytes:
-    """Return a hash of the file's content that survives a move or a copy."""
-    if file.member is not None:
-        return file.member.content
-    if file.frame_count:
-        return _content_of_frames(frames_of(file))
-    with open_media(file) as stream:
-        if (checksum := stated_checksum(file)) is not None:
-            return large_content(file.kind, file.size, stream, checksum)
-        state, crc = hash_state(file.kind, file.size), 0
-        is_in_zip = file.entry is not None and file.entry.storage != Storage.TAR
-        while block := stream.read(1 << 20):
-            state.update(block)
-            crc = zlib.crc32(block, crc) if is_in_zip else crc
-        if file.entry is not None:
-            check_crc(file.entry, crc)
-        if is_large(file.kind, file.size):
-            return large_content(file.kind, file.size, stream, state.digest())
-        return state.digest()
-
-
-def _content_of_frames(frames: list[MediaFile]) -> bytes:
-    """The hash starts as the first frame's does, so a folder goes to the same split as a list of its frames."""
-    contents = list(map(content_id, frames))
-    return b"".join(contents[:1])[:SPLIT_BYTES] + key_of(contents)[SPLIT_BYTES:]

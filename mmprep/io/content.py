@@ -1,0 +1,179 @@
+"""A media file's bytes are opened here, wherever they lie, and are known by a hash of them all.
+
+The first `SPLIT_BYTES` of that hash decide the split of the rows that use the file. A large object in a bucket is
+not fetched whole only to be hashed: its checksum stands in for its bytes. Its split must still be that of a local
+copy, so the first bytes of any large file's hash follow from a few blocks alone.
+"""
+
+import io
+import math
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from typing import IO
+
+import xxhash
+
+from mmprep.common.hashing import key_of
+from mmprep.io import http, locations, objects
+from mmprep.io.containers.archives.reading import check_crc, open_entry
+from mmprep.io.containers.members import read_cell
+from mmprep.io.media_files import changed, frames_of
+from mmprep.io.types import MediaFile, SourceKind, Storage
+
+SPLIT_BYTES = 8
+
+_LARGE_ABOVE_BYTES = {"video": 8 << 20, "image": 256 << 20, "audio": 256 << 20, "tensor": 256 << 20}
+_SPLIT_BLOCKS = 16
+_BLOCK_BYTES = 1 << 16
+
+
+def _is_large(kind: SourceKind, size: int) -> bool:
+    return size > _LARGE_ABOVE_BYTES[kind]
+
+
+def _hash_state(kind: SourceKind, size: int) -> xxhash.xxh3_128:
+    """Return the state that a file's bytes are fed to."""
+    return xxhash.xxh3_128(f"{kind}:{size}:".encode())
+
+
+def _hash_of_large(kind: SourceKind, size: int, stream: IO[bytes], checksum: object) -> bytes:
+    """Return the hash of a large file, given a checksum of all its bytes. Datasets' splits rest on these blocks."""
+    state = _hash_state(kind, size)
+    for number in range(_SPLIT_BLOCKS):
+        stream.seek((size - _BLOCK_BYTES) * number // (_SPLIT_BLOCKS - 1))
+        state.update(stream.read(_BLOCK_BYTES))
+    return state.digest()[:SPLIT_BYTES] + key_of(state.digest(), checksum)[SPLIT_BYTES:]
+
+
+def content_of(kind: SourceKind, data: bytes) -> bytes:
+    """Return the hash that a file with these bytes has."""
+    state = _hash_state(kind, len(data))
+    state.update(data)
+    if _is_large(kind, len(data)):
+        return _hash_of_large(kind, len(data), io.BytesIO(data), state.digest())
+    return state.digest()
+
+
+_DIGEST = re.compile("[0-9a-f]{32}")
+
+
+def open_media(file: MediaFile) -> IO[bytes]:
+    if file.download is not None:
+        return _open_download(file)
+    if is_copied(file):
+        return io.BytesIO(_small_object(file))
+    if file.entry is not None:
+        return open_entry(file.entry)
+    if (value := file.member) is not None:
+        data = read_cell(value.container, value.address, lambda data: content_of(file.kind, data) == value.content)
+        return io.BytesIO(data)
+    if file.span is None:
+        return locations.open_location(file.location, file.size)
+    with locations.open_location(file.location, sum(file.span)) as stream:
+        stream.seek(file.span[0])
+        return io.BytesIO(stream.read(file.span[1]))
+
+
+def is_copied(file: MediaFile) -> bool:
+    """Say whether the file is read from a local copy. That is checked as it is opened, and never changes afterwards."""
+    return file.copies is not None and not file.frame_count
+
+
+def _open_download(file: MediaFile) -> IO[bytes]:
+    assert file.copies is not None and file.download is not None
+    stream = file.copies.open_or_fetch(file.stamp, partial(http.fetch, file.location, file.download))
+    if (
+        file.content and _hash_of(file, stream) != file.content
+    ):  # The server has another file now than when it was hashed.
+        stream.close()
+        raise changed()
+    stream.seek(0)
+    return stream
+
+
+_requested: dict[bytes, Future[bytes]] = {}  # small objects on their way, by their signature
+
+
+@contextmanager
+def fetching_together(files: Iterable[MediaFile]) -> Iterator[None]:
+    """Fetch the small objects among these few files at the same time. Each one's error waits until it is read."""
+    try:
+        with suppress(OSError):
+            for file in files:
+                if is_copied(file) and file.download is None:
+                    _requested[file.stamp] = objects.request_pool(file.location).submit(_copied_or_fetched, file)
+        yield
+    finally:
+        _requested.clear()
+
+
+@lru_cache(1)  # A reader may open its file several times.
+def _small_object(file: MediaFile) -> bytes:
+    requested = _requested.pop(file.stamp, None)
+    return _copied_or_fetched(file) if requested is None else requested.result()
+
+
+def _copied_or_fetched(file: MediaFile) -> bytes:
+    """Return the bytes that the object had when it was located, or raise that it has changed."""
+    assert file.copies is not None
+    data = file.copies.read(file.stamp, file.size)
+    if data is not None and (not file.content or content_of(file.kind, data) == file.content):
+        return data
+    try:
+        data, size, version = objects.fetch(file.location, file.size)
+    except FileNotFoundError:
+        raise changed() from None
+    is_same = content_of(file.kind, data) == file.content if file.content else version == file.version
+    if not (is_same and len(data) == size == file.size):
+        raise changed()
+    file.copies.keep({file.stamp: data})
+    return data
+
+
+def checksum_in_storage(file: MediaFile) -> object | None:
+    """Return what stands in for the bytes of a large file in a bucket. Any other file is read whole, and has none."""
+    if file.is_inline or file.frame_count or file.download is not None:
+        return None
+    if locations.is_local(file.location) or not _is_large(file.kind, file.size):
+        return None
+    if (entry := file.entry) is not None:
+        return (entry.archive.stamp, entry.offset) if entry.storage == Storage.TAR else entry.crc
+    if math.isinf(file.tick_seconds):  # Its store gives only a time.
+        return None
+    # An ETag that is no hash, but a time or a version, tells apart only the states of one object.
+    return file.version if _DIGEST.search(file.version) else (locations.path_bytes(file.location), file.version)
+
+
+def content_id(file: MediaFile) -> bytes:
+    """Return a hash of the file's content that survives a move or a copy."""
+    if file.member is not None:
+        return file.member.content
+    if file.frame_count:
+        return _content_of_frames(frames_of(file))
+    with open_media(file) as stream:
+        if (checksum := checksum_in_storage(file)) is not None:
+            return _hash_of_large(file.kind, file.size, stream, checksum)
+        return _hash_of(file, stream)
+
+
+def _hash_of(file: MediaFile, stream: IO[bytes]) -> bytes:
+    state, crc = _hash_state(file.kind, file.size), 0
+    is_in_zip = file.entry is not None and file.entry.storage != Storage.TAR
+    while block := stream.read(1 << 20):
+        state.update(block)
+        crc = zlib.crc32(block, crc) if is_in_zip else crc
+    if file.entry is not None:
+        check_crc(file.entry, crc)
+    if _is_large(file.kind, file.size):
+        return _hash_of_large(file.kind, file.size, stream, state.digest())
+    return state.digest()
+
+
+def _content_of_frames(frames: list[MediaFile]) -> bytes:
+    """The hash starts as the first frame's does, so a folder goes to the same split as a list of its frames."""
+    contents = list(map(content_id, frames))
+    return b"".join(contents[:1])[:SPLIT_BYTES] + key_of(contents)[SPLIT_BYTES:]
