@@ -26,17 +26,6 @@ def is_intact(folder: Folder, name: str) -> bool:
         return False
 
 
-def intact_files(folder: Folder, subfolder: str, *, tidy: bool = True) -> list[str]:
-    """Return the work files in `subfolder`, oldest first. A damaged one is deleted, and so gets made again."""
-    names = []
-    for name in folder.entries(subfolder):
-        if stated_checksum(name) and is_intact(folder, name):
-            names.append(name)
-        elif stated_checksum(name) and tidy:
-            folder.delete(name)
-    return names
-
-
 def write_bytes(folder: Folder, prefix: str, data: bytes | bytearray | pa.Buffer, suffix: str) -> str:
     name = f"{prefix}{checksum(data)}{suffix}"
     folder.write(name, data)

@@ -14,9 +14,10 @@ from mmprep.common.arrays import KEY_DTYPE, to_numpy
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.schemas import MEDIA
 from mmprep.dataset.shards import read_header, usable_files
-from mmprep.dataset.tables import FileInfo, intact_files, read_table, write_index
+from mmprep.dataset.tables import FileInfo, read_table, write_index
 from mmprep.dataset.version import Version, all_versions, fingerprint_in, load_version
 from mmprep.errors import DatasetError
+from mmprep.pipeline.work.cache import Namespace, WorkCache
 from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.media_writer import (
     RECORDS,
@@ -36,18 +37,6 @@ _OURS = re.compile(
     rf"(media|packs)/{_HASH}\.safetensors|index/(media|rejects|(samples|packs)-(train|validation))-{_HASH}\.arrow"
     rf"|(tokenizer|versions)/{_HASH}\.json|work/[a-z]+/({_HASH}-)?{_HASH}\.(arrow|json|bin)"
 )
-_REMADE_CHEAPLY = (
-    *("slices", "rows", "inline", "archives", "plans"),
-    *("buckets", "shards", "places", "tokens", "tokenizer"),
-)
-
-
-def prune_work(folder: Folder, used: set[str]) -> None:
-    """Delete the work files that the published build does not rest on. Readers never open them."""
-    for stage in _REMADE_CHEAPLY:
-        for name in folder.entries(f"work/{stage}"):
-            if name not in used and _OURS.fullmatch(name):
-                folder.delete(name)
 
 
 @dataclass
@@ -62,20 +51,21 @@ class Collected:
 
 def collect(folder: Folder, *, keep_days: float, dry_run: bool) -> Collected:
     """The caller holds the folder's lock."""
+    current = load_version(folder)
+    work = WorkCache(folder, read_only=dry_run)
     if not dry_run:
         recover_open_shards(folder)
         folder.clear_scratch()
-    current = load_version(folder)
     kept, removed = _versions(folder, current, keep_days)
     result = Collected(dry_run, [version.fingerprint for version in kept], list(map(fingerprint_in, removed)))
     before = _our_files(folder)
-    records = FragmentedTable(folder, intact_files(folder, "work/media", tidy=False), RECORDS)
+    records = FragmentedTable(folder, work.files(Namespace.MEDIA), RECORDS)
     holders = {name: shards_of(table).keys() for name, table in zip(records.names, records, strict=True)}
 
     # Media decoded since the last publication belongs to a build that is still to be finished.
     pending = {
         shard
-        for name, entry in folder.entries("work/media").items()
+        for name, entry in folder.entries(Namespace.MEDIA).items()
         if entry.modified > current.published_at
         for shard in holders.get(name, ())
     }
@@ -101,7 +91,7 @@ def collect(folder: Folder, *, keep_days: float, dry_run: bool) -> Collected:
 
 
 def _our_files(folder: Folder) -> dict[str, int]:
-    subfolders = ("media", "packs", "index", "tokenizer", "versions", "work/media")
+    subfolders = ("media", "packs", "index", "tokenizer", "versions", Namespace.MEDIA)
     return {
         name: entry.size for sub in subfolders for name, entry in folder.entries(sub).items() if _OURS.fullmatch(name)
     }
@@ -169,9 +159,9 @@ def _compact(folder: Folder, kept: list[Version], current: Version, live: dict[s
                 row["key"], tensor, **{name: row[name] for name in ("encoding", "frame_ends", "backend", "method")}
             )
     writer.seal()
-    cache = open_media_cache(folder)
+    cache = open_media_cache(WorkCache(folder))
     cache.keep_only(
-        np.repeat([not shards_of(t).keys() & live.keys() for t in cache.records], np.diff(cache.records.offsets))
+        np.repeat([not shards_of(t).keys() & live.keys() for t in cache.table], np.diff(cache.table.offsets))
     )
 
     rewritten = []
@@ -183,7 +173,7 @@ def _compact(folder: Folder, kept: list[Version], current: Version, live: dict[s
                 for batch in read_table(folder, version.tables["media"]).to_batches():
                     rows = batch.to_pylist()
                     moving = [row for row in rows if row["shard"] in live]
-                    found = cache.records.take(cache.find(np.array([row["key"] for row in moving], KEY_DTYPE)))
+                    found = cache.table.take(cache.find(np.array([row["key"] for row in moving], KEY_DTYPE)))
                     files.update(shards_of(found))
                     for row, place in zip(moving, found.select(_PLACE).to_pylist(), strict=True):
                         row.update(place)

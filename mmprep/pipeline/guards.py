@@ -14,7 +14,6 @@ from mmprep.errors import BuildError, DatasetError, TooManyRejects, UnknownName,
 from mmprep.pipeline.history import LastBuild
 from mmprep.pipeline.options import BuildOptions
 from mmprep.pipeline.work.context import Context
-from mmprep.pipeline.work.integrity import intact_among
 from mmprep.pipeline.work.ledger import Ledger
 
 _FEW_ROWS = 10
@@ -99,7 +98,7 @@ class KnownRows:
     def of(cls, context: Context, previous: Version | None) -> "KnownRows":
         tables, files = (previous.tables, previous.files) if previous else ({}, {})
         of_rows = {title: name for title, name in tables.items() if title.startswith(("samples", "rejects"))}
-        intact = intact_among(context, {name: files[name].bytes for name in of_rows.values()})
+        intact = context.cache.intact_among({name: files[name].bytes for name in of_rows.values()})
         hashes = {
             title: index_column(context.folder, name, "row_hash") for title, name in of_rows.items() if name in intact
         }

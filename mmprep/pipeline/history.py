@@ -5,10 +5,6 @@ from typing import Any
 import msgspec
 
 from mmprep.config.loading import dotted, known_keys
-from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import intact_files, write_bytes
-
-_SUBFOLDER = "work/last"
 
 
 class LastBuild(msgspec.Struct, frozen=True):
@@ -22,17 +18,6 @@ class LastBuild(msgspec.Struct, frozen=True):
     recipe: dict[str, Any] = {}
     algorithms: dict[str, int] = {}
     hashes: dict[str, str] = {}  # "the manifest", "the tokenizer" and so on
-
-
-def load_last(folder: Folder) -> LastBuild:
-    names = intact_files(folder, _SUBFOLDER, tidy=False)
-    return msgspec.json.decode(folder.read(names[-1]), type=LastBuild) if names else LastBuild()
-
-
-def save_last(folder: Folder, last: LastBuild) -> None:
-    name = write_bytes(folder, f"{_SUBFOLDER}/", msgspec.json.encode(last), ".json")
-    for other in folder.entries(_SUBFOLDER).keys() - {name}:
-        folder.delete(other)
 
 
 def changes(before: LastBuild, now: LastBuild) -> list[str]:

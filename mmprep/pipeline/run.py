@@ -20,7 +20,7 @@ from mmprep.executors.base import Executor
 from mmprep.io.locations import storable
 from mmprep.pipeline import estimate, guards, history
 from mmprep.pipeline.deciding import deciding_settings
-from mmprep.pipeline.gc import collect, prune_work
+from mmprep.pipeline.gc import collect
 from mmprep.pipeline.options import BuildOptions
 from mmprep.pipeline.settings import Settings, resolve_settings
 from mmprep.pipeline.stages.bucket import bucket
@@ -35,6 +35,7 @@ from mmprep.pipeline.stages.read_exclusions import exclude, keep_shares
 from mmprep.pipeline.stages.tokenize import tokenize
 from mmprep.pipeline.summary import Summary, count_rejects, list_rejects, size_advice
 from mmprep.pipeline.tokenizer_export import tokenizer_export
+from mmprep.pipeline.work.cache import Namespace, WorkCache
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.items import Items, source_bytes
@@ -52,7 +53,7 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
     """Build, and stop `executor`. Where there are too many rejects, the summary has an `error`."""
     started = time.monotonic()
     folder = open_folder(options.out)
-    last = history.load_last(folder)
+    last = WorkCache(folder, read_only=True).load(Namespace.LAST, history.LastBuild) or history.LastBuild()
     settings = resolve_settings(options, guards.published_version(folder), last, executor, reporter)
     with ExitStack() as stack:
         if options.dry_run:
@@ -64,11 +65,12 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
         stack.enter_context(folder.locked())
         try:
             _check_shared(folder, executor)
+            cache = WorkCache(folder, executor)
             recover_open_shards(folder)
             executor.on_every_node(folder.clear_scratch)
             folder.clear_scratch()
             context = Context(
-                folder, settings.recipe, settings.task, settings.family, executor, reporter, options.allow_http
+                cache, settings.recipe, settings.task, settings.family, executor, reporter, options.allow_http
             )
             summary = _Run(context, options, settings, last).through_stages()
             executor.on_every_node(folder.clear_scratch)
@@ -198,7 +200,7 @@ class _Run:
             is_limited = self._options.limit is not None
             version = publish_packs(context, settings, token_settings, results, self._previous, is_limited=is_limited)
             self._note_published(version)
-            prune_work(context.folder, context.used_files)
+            context.cache.prune()
 
     def _tokenize(self, ledger: Ledger, token_settings: TokenSettings) -> Tokens:
         self._hashes["the tokenizer"] = key_of(token_settings.tokenizer).hex()
@@ -270,6 +272,5 @@ class _Run:
             hashes=self._last.hashes | self._hashes,
         )
         summary.changes = history.changes(self._last, now)
-        if now != self._last:
-            history.save_last(folder, now)
+        self._context.cache.save(Namespace.LAST, now)
         return summary

@@ -16,7 +16,7 @@ from mmprep.dataset.tables import is_intact, write_bytes
 from mmprep.errors import UsageError
 from mmprep.executors.local import start_module
 from mmprep.pipeline.export_script import WRITE_FAILED
-from mmprep.pipeline.work.cache import Memo
+from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import Context
 from mmprep.text.settings import TokenizerInfo
 
@@ -27,12 +27,12 @@ def tokenizer_export(context: Context, checkpoint: Checkpoint | None) -> Iterato
     if checkpoint is None:
         yield lambda: None
         return
-    folder, memo = context.folder, Memo(context.folder, "tokenizer")
+    folder = context.folder
     key = key_of(checkpoint.tokenizer_key(), version("transformers"), version("tokenizers"))
-    if name := memo.get(key):
+    if name := context.cache.files_by_key(Namespace.TOKENIZER).get(key):
         info = msgspec.json.decode(folder.read(name), type=TokenizerInfo)
         if is_intact(folder, info.file):
-            context.used_files.add(name)
+            context.cache.keep([name])
             yield lambda: info
             return
     with folder.temporary() as result, folder.temporary() as log, open(log, "wb") as stderr:
@@ -40,7 +40,7 @@ def tokenizer_export(context: Context, checkpoint: Checkpoint | None) -> Iterato
             "mmprep.pipeline.export_script", str(checkpoint.folder), str(result), str(os.getpid()), stderr=stderr
         )
         try:
-            yield partial(_finish, context, checkpoint, process, result, log, memo.prefix(key))
+            yield partial(_finish, context, checkpoint, process, result, log, Namespace.TOKENIZER.prefix(key))
         finally:
             process.kill()
             process.wait()
@@ -62,5 +62,5 @@ def _finish(
     exported = msgspec.json.decode(result.read_bytes())
     file = write_bytes(context.folder, "tokenizer/", exported.pop("tokenizer").encode(), ".json")
     info = msgspec.convert(exported | {"file": file}, TokenizerInfo)
-    context.used_files.add(write_bytes(context.folder, prefix, msgspec.json.encode(info), ".json"))
+    context.cache.keep([write_bytes(context.folder, prefix, msgspec.json.encode(info), ".json")])
     return info

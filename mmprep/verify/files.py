@@ -13,14 +13,11 @@ from mmprep.dataset.shards import note_damage
 from mmprep.dataset.version import load_version, read_version_file, version_files
 from mmprep.errors import DatasetError, UnknownName
 from mmprep.executors.base import usable_cores
+from mmprep.pipeline.work.cache import WorkCache
 from mmprep.verify.index_checks import index_faults
 
 _FEWEST_THREADS, _MOST_THREADS = 8, 32  # Reading and hashing leave the interpreter free, and storage is often far.
 _FILES_QUEUED = 4096
-_WORK = (
-    *("slices", "rows", "inline", "files", "probes", "plans", "media"),
-    *("tokenizer", "tokens", "buckets", "shards", "places", "identities", "excluded", "last"),
-)
 
 
 @dataclass
@@ -47,7 +44,7 @@ def verify(folder: Folder, advance: Callable[[int], None]) -> Verified:
     current = versions.get(CURRENT)
     if current is not None and not folder.exists(current.name):
         result.damaged[current.name] = "is missing"
-    work = {name: stated_checksum(name) for stage in _WORK for name in folder.entries(f"work/{stage}")}
+    work = {name: stated_checksum(name) for name in WorkCache(folder, read_only=True).all_files()}
     listed = {name: info.checksum for version in versions.values() for name, info in version.files.items()}
     expected = {name: value for name, value in work.items() if value} | listed
     with _threads() as threads:

@@ -21,8 +21,8 @@ def test_keys_are_counted_over_fragments_and_capped(build, monkeypatch):
 
 def test_the_summary_info_and_the_report_show_them_as_plain_text(build, monkeypatch, capsys):
     counts = {"<b>meta\x1b[2J": 1200, **{f"key{number}": 1 for number in range(30)}}
-    for module in ("run", "publish"):
-        monkeypatch.setattr(f"mmprep.build.{module}.unused_fields", lambda rows: counts)
+    for module in ("run", "stages.publish"):
+        monkeypatch.setattr(f"mmprep.pipeline.{module}.unused_fields", lambda rows: counts)
     assert build.summary([image_row("gone.png")]).unused_fields == counts
     assert build.summary([chat("a", "b")], until="decode").unused_fields == counts
     print_summary(build.summary())

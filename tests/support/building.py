@@ -61,6 +61,9 @@ class Builder:
             **{"max_rejects": 1.0} | options,
         )
         self.last = run_build(options, self.executor, Reporter())
+        if (out / "work/layout").exists():
+            (self._tokenizers / "work").mkdir(parents=True, exist_ok=True)
+            shutil.copy(out / "work/layout", self._tokenizers / "work")
         for name in ("tokenizer", "work/tokenizer"):
             if (out / name).exists():
                 shutil.copytree(out / name, self._tokenizers / name, dirs_exist_ok=True)

@@ -7,14 +7,12 @@ from msgspec.structs import replace
 from mmprep.common.hashing import key_of
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.tables import write_table
-from mmprep.executors.base import Job
-from mmprep.executors.supervision import run_or_stop
 from mmprep.io.containers.archives.index import index_table
 from mmprep.io.containers.archives.opening import archive_at, archive_holding
 from mmprep.io.locations import path_bytes
 from mmprep.io.types import Archive
-from mmprep.pipeline.work.cache import Memo
-from mmprep.pipeline.work.context import ALGORITHMS, Context
+from mmprep.pipeline.work.cache import Namespace
+from mmprep.pipeline.work.context import ALGORITHMS, CachedJob, Context, run_cached
 
 
 class ArchiveRoots:
@@ -31,20 +29,14 @@ class ArchiveRoots:
         new_archives = {found for root in new_roots if (found := archive_holding(root))} - self.by_location.keys()
         if not new_archives:
             return
-        folder, jobs = self._context.folder, []
-        memo = Memo(folder, "archives")
-        for archive in map(archive_at, sorted(new_archives)):
-            key = key_of(ALGORITHMS["probe"], archive.stamp)
-            if name := memo.get(key):
-                self._keep(archive, name)
-            else:
-                jobs.append(Job(_write_index, (folder, memo.prefix(key), archive), label=archive))
-        for job, name in run_or_stop(self._context.executor, jobs):
-            self._keep(job.label, name)
+        archives = [archive_at(location) for location in sorted(new_archives)]
+        names = run_cached(self._context, Namespace.ARCHIVES, map(_listing_job, archives))
+        for archive, name in zip(archives, names, strict=True):
+            self.by_location[archive.location] = replace(archive, index=path_bytes(self._context.folder.path(name)))
 
-    def _keep(self, archive: Archive, name: str) -> None:
-        self._context.used_files.add(name)
-        self.by_location[archive.location] = replace(archive, index=path_bytes(self._context.folder.path(name)))
+
+def _listing_job(archive: Archive) -> CachedJob:
+    return CachedJob(key_of(ALGORITHMS["probe"], archive.stamp), _write_index, lambda: (archive,))
 
 
 # What follows runs in a worker.

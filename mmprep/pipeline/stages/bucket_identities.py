@@ -19,7 +19,7 @@ from mmprep.io.content import SPLIT_BYTES, checksum_in_storage, content_id
 from mmprep.io.retry import result_or_error
 from mmprep.io.types import MediaFile
 from mmprep.media.types import AudioProbe, decode_probe
-from mmprep.pipeline.work.cache import Cache
+from mmprep.pipeline.work.cache import CachedResults, Namespace
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.supervised import run_on_files
@@ -83,11 +83,11 @@ def _traits(files: Files, numbers: np.ndarray) -> np.ndarray:
 
 def _hashes_as_videos(context: Context, files: Files, numbers: np.ndarray) -> np.ndarray:
     """Return the content hash that each of these files would have as a video. Later builds find it in a cache."""
-    cache = Cache(context.folder, "identities", _HASHES)
+    cache = CachedResults(context.cache, Namespace.IDENTITIES, _HASHES)
     contents = files.table.take(numbers, ["content"])["content"]
     records = cache.find(to_numpy(contents))
     hashes = np.zeros(len(numbers), KEY_DTYPE)
-    hashes[records >= 0] = to_numpy(cache.records.take(records[records >= 0], ["as_video"])["as_video"])
+    hashes[records >= 0] = to_numpy(cache.table.take(records[records >= 0], ["as_video"])["as_video"])
 
     missing = np.flatnonzero(records < 0)
     jobs = list(zip(missing.tolist(), _media_files(files, numbers[missing]), strict=True))

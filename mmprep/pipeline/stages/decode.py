@@ -16,7 +16,7 @@ from mmprep.media.types import VideoProbe, decode_probe
 from mmprep.packing.order import inverse
 from mmprep.pipeline.stages.decode_reuse import RawItems, media_cache_with
 from mmprep.pipeline.stages.decode_worker import Failures, Outcome, Pass, Shared, finish, run_passes
-from mmprep.pipeline.work.cache import Cache
+from mmprep.pipeline.work.cache import CachedResults
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.items import Items, expected_media_bytes, raw_keys
@@ -38,7 +38,7 @@ def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | No
     keys = request_keys[request_of_item]
     file_of_item = files.file_of_mention[plans.first_mentions_of(request_of_item)]
 
-    cache = media_cache_with(context.folder, keys, reuse)
+    cache = media_cache_with(context.cache, keys, reuse)
     record_of_item = cache.find(keys)
     reused = int(_is_stored(cache, record_of_item).sum())
     is_missing = record_of_item < 0
@@ -57,7 +57,7 @@ def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | No
         failures, converted = failures | outcome.failures, converted + outcome.converted
         if len(copies := _requests_for_copies(files, plans, failures)):
             _decode_requests(context, files, plans, copies, cache, raw_items)
-        cache = open_media_cache(context.folder)
+        cache = open_media_cache(context.cache)
         record_of_item = cache.find(keys)
         is_missing = (record_of_item < 0) & ~np.isin(keys, np.array(list(failures), KEY_DTYPE))
     if is_missing.any():
@@ -68,7 +68,7 @@ def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | No
     reused = min(reused + converted, int(is_stored.sum()))  # An item that was lost may have been converted twice.
     context.done.media_reused += reused
     context.done.media_decoded += int(is_stored.sum()) - reused
-    items = Items(item_of_request, record_of_item, cache.records)
+    items = Items(item_of_request, record_of_item, cache.table)
     _reject_entries(ledger, items, np.flatnonzero(~is_stored[item_of_request]), failures)
     return items
 
@@ -94,10 +94,10 @@ def _requests_for_copies(files: Files, plans: Plans, failures: Failures) -> np.n
     return copies[distinct(keys[copies])[0]]
 
 
-def _is_stored(cache: Cache, records: np.ndarray) -> np.ndarray:
+def _is_stored(cache: CachedResults, records: np.ndarray) -> np.ndarray:
     """Say of each record, which may be -1 for none, whether it is that of a stored item and not of a failure."""
     is_stored = records >= 0
-    is_stored[is_stored] = ~cache.records.is_set("reason")[records[is_stored]]
+    is_stored[is_stored] = ~cache.table.is_set("reason")[records[is_stored]]
     return is_stored
 
 
@@ -134,7 +134,7 @@ def _check_space(context: Context, *, total: int, needed: int) -> None:
 
 
 def _decode_requests(
-    context: Context, files: Files, plans: Plans, requests: np.ndarray, cache: Cache, raw_items: RawItems
+    context: Context, files: Files, plans: Plans, requests: np.ndarray, cache: CachedResults, raw_items: RawItems
 ) -> Outcome:
     """Have the workers store these requests. Permanent failures go into `cache`, and the others are returned."""
     pass_count, passes = _passes(files, plans, requests, raw_items)

@@ -15,7 +15,7 @@ from mmprep.dataset.shards import DTYPES, rows_by_shard, usable_files
 from mmprep.dataset.tables import is_intact, read_table, write_table
 from mmprep.dataset.version import load_version
 from mmprep.errors import DatasetError, MmprepError
-from mmprep.pipeline.work.cache import Cache
+from mmprep.pipeline.work.cache import CachedResults, Namespace, WorkCache
 from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.media_writer import RECORDS, open_media_cache, shards_of, tensor_name
 
@@ -38,33 +38,35 @@ def _published_records(folder: Folder, keys: np.ndarray) -> Iterator[pa.Table]:
                     yield rows.select(RECORDS.names)
 
 
-def media_cache_with(folder: Folder, keys: np.ndarray, other: Folder | None) -> Cache:
+def media_cache_with(work: WorkCache, keys: np.ndarray, other: Folder | None) -> CachedResults:
     """Open the media cache, after taking the `keys` that it lacks from the published version, and then from `other`."""
-    cache = open_media_cache(folder)
+    cache = open_media_cache(work)
     missing = keys[cache.find(keys) < 0]
-    if len(missing) and _adopt_from_versions(folder, missing):
-        cache = open_media_cache(folder)
+    if len(missing) and _adopt_from_versions(work.folder, missing):
+        cache = open_media_cache(work)
         missing = keys[cache.find(keys) < 0]
     if len(missing) and other is not None:
-        _take_media(folder, other, missing)
-        cache = open_media_cache(folder)
+        _take_media(work.folder, other, missing)
+        cache = open_media_cache(work)
     return cache
 
 
 def _adopt_from_versions(folder: Folder, keys: np.ndarray) -> bool:
     """Record published items again, as after work/ was deleted. Return whether there were any."""
-    return bool([write_table(folder, "work/media/", records) for records in _published_records(folder, keys)])
+    return bool(
+        [write_table(folder, Namespace.MEDIA.prefix(), records) for records in _published_records(folder, keys)]
+    )
 
 
 def _take_media(folder: Folder, other: Folder, keys: np.ndarray) -> None:
     """Link or copy the shards of `other` that hold any of `keys`. Nothing in `other` changes."""
-    cache = open_media_cache(other, tidy=False)
+    cache = open_media_cache(WorkCache(other, read_only=True))
     found = cache.find(keys)
-    fragments = np.unique(cache.records.fragments_of(found[found >= 0]))
-    for group in (map(cache.records.fragment, fragments.tolist()), _published_records(other, keys[found < 0])):
+    fragments = np.unique(cache.table.fragments_of(found[found >= 0]))
+    for group in (map(cache.table.fragment, fragments.tolist()), _published_records(other, keys[found < 0])):
         for records in group:
             for shard in shards_of(records):
-                write_table(folder, "work/media/", records)
+                write_table(folder, Namespace.MEDIA.prefix(), records)
                 folder.copy_from(other, shard)
 
 
@@ -131,9 +133,9 @@ class _Found(NamedTuple):
 
 def _find_recorded(folder: Folder, keys: np.ndarray) -> tuple[FragmentedTable, np.ndarray]:
     """Return the folder's records, and each key's row in them, or -1."""
-    cache = open_media_cache(folder, tidy=False)
-    cache.keep_only(cache.records.is_set("shard"))
-    return cache.records, cache.find(keys)
+    cache = open_media_cache(WorkCache(folder, read_only=True))
+    cache.keep_only(cache.table.is_set("shard"))
+    return cache.table, cache.find(keys)
 
 
 def _find_published(folder: Folder, keys: np.ndarray) -> tuple[pa.Table, np.ndarray]:

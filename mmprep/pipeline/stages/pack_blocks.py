@@ -1,6 +1,6 @@
 """Workers deal the samples of each block to packs, unless the last build has dealt the same block."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,12 +12,10 @@ from mmprep.common.hashing import checksum, key_of
 from mmprep.config.recipe import Recipe
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.tables import read_table, write_table
-from mmprep.executors.base import Job
-from mmprep.executors.supervision import run_or_stop
 from mmprep.packing.blocks import cut_points
 from mmprep.packing.order import grouped, permutation
-from mmprep.pipeline.work.context import ALGORITHMS, Context
-from mmprep.pipeline.work.integrity import open_memo
+from mmprep.pipeline.work.cache import Namespace
+from mmprep.pipeline.work.context import ALGORITHMS, CachedJob, Context, run_cached
 from mmprep.pipeline.work.plans import Plans
 from mmprep.pipeline.work.samples import Deal
 
@@ -48,25 +46,16 @@ def cut_blocks(
 
 
 def deal_blocks(context: Context, dealer: Dealer, blocks: list[np.ndarray], loads: Loads) -> Deal:
-    memo = open_memo(context, "buckets")
     recipe = Recipe(seed=context.recipe.seed, bucket=context.recipe.bucket, pack=context.recipe.pack)
-    names: dict[int, str] = {}
 
-    def jobs() -> Iterator[Job]:
-        for number, samples in enumerate(blocks):
-            # A bucket elsewhere may come or go, so these are counted from the block's first.
-            buckets = loads.buckets[samples]
-            own = Loads(loads.sizes[samples], loads.visual_tokens[samples], buckets - buckets.min())
-            key = key_of(ALGORITHMS["bucket"], ALGORITHMS["pack"], recipe, [checksum(values.data) for values in own])
-            if name := memo.get(key):
-                names[number] = name
-            else:
-                yield Job(_deal_block, (context.folder, memo.prefix(key), dealer, recipe, own), label=number)
+    def job(samples: np.ndarray) -> CachedJob:
+        # A bucket elsewhere may come or go, so these are counted from the block's first.
+        buckets = loads.buckets[samples]
+        own = Loads(loads.sizes[samples], loads.visual_tokens[samples], buckets - buckets.min())
+        key = key_of(ALGORITHMS["bucket"], ALGORITHMS["pack"], recipe, [checksum(values.data) for values in own])
+        return CachedJob(key, _deal_block, lambda: (dealer, recipe, own))
 
-    for job, name in run_or_stop(context.executor, jobs()):
-        names[job.label] = name
-    context.used_files.update(names.values())
-
+    names = run_cached(context, Namespace.BUCKETS, map(job, blocks))
     pack_of_sample, counts = np.empty(len(loads.sizes), np.int64), [0] * len(blocks)
     first_pack = 0
     for number, samples in enumerate(blocks):

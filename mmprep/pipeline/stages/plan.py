@@ -1,6 +1,6 @@
 """The plan stage takes `Rows` and `Files`, and makes `Plans`: which frames of which file each entry wants."""
 
-from collections.abc import Iterator
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,14 +15,12 @@ from mmprep.dataset.codecs.registry import CODECS, encoding_for
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.tables import read_table, write_table
 from mmprep.errors import RowError
-from mmprep.executors.base import Job
-from mmprep.executors.supervision import run_or_stop
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe, as_played, decode_probe
 from mmprep.models.planning import PlanSettings, Probed
 from mmprep.models.registry import family_from_settings
-from mmprep.pipeline.work.context import ALGORITHMS, Context
+from mmprep.pipeline.work.cache import Namespace
+from mmprep.pipeline.work.context import ALGORITHMS, CachedJob, Context, run_cached
 from mmprep.pipeline.work.files import FileFacts, Files
-from mmprep.pipeline.work.integrity import open_memo
 from mmprep.pipeline.work.items import item_key
 from mmprep.pipeline.work.plans import ENTRIES, Plans
 from mmprep.pipeline.work.rows import Rows
@@ -49,34 +47,29 @@ def plan(
 
     `token_settings` are given for a task that divides rows by their tokens.
     """
-    memo, settings = open_memo(context, "plans"), PlanSettings.of(context.recipe, context.family, chat_template)
+    settings = PlanSettings.of(context.recipe, context.family, chat_template)
     limits = PartLimits(context.recipe.pack.capacity, context.recipe.pack.max_visual_tokens)
     division = None if token_settings is None else _Division(msgspec.msgpack.encode(token_settings), limits)
     digests = files.table.column("digest")
-    names: dict[int, str] = {}
 
-    def jobs() -> Iterator[Job]:
-        for number, rows_name in enumerate(rows.table.names):
-            mentioned = files.file_of_mention[rows.mentions.span(number)]
-            files_digest = checksum(digests[mentioned].tobytes())
-            key = key_of(ALGORITHMS["plan"], ALGORITHMS["decode"], settings, rows_name, files_digest)
-            if division is not None:
-                key = key_of(key, ALGORITHMS["tokenize"], division)
-            if name := memo.get(key):
-                names[number] = name
-                continue
-            needed, facts_of_mention = np.unique(mentioned, return_inverse=True)
+    def job(number: int, rows_name: str) -> CachedJob:
+        named_files = files.file_of_mention[rows.mentions.span(number)]
+        files_digest = checksum(digests[named_files].tobytes())
+        key = key_of(ALGORITHMS["plan"], ALGORITHMS["decode"], settings, rows_name, files_digest)
+        if division is not None:
+            key = key_of(key, ALGORITHMS["tokenize"], division)
+
+        def arguments() -> tuple[Any, ...]:
+            needed, facts_of_mention = np.unique(named_files, return_inverse=True)
             facts = files.table.take(needed, FileFacts._fields)
-            arguments = (rows_name, settings, ALGORITHMS["decode"], facts, facts_of_mention, division)
-            yield Job(_plan_fragment, (context.folder, memo.prefix(key), *arguments), label=number)
+            return rows_name, settings, ALGORITHMS["decode"], facts, facts_of_mention, division
+
+        return CachedJob(key, _plan_fragment, arguments)
 
     row_counts = np.diff(rows.table.offsets).tolist()
     with context.reporter.progress("Planning", len(rows), "rows") as advance:
-        for job, name in run_or_stop(context.executor, jobs()):
-            names[job.label] = name
-            advance(row_counts[job.label])
-    context.used_files.update(names.values())
-    return Plans(rows, [names[number] for number in sorted(names)])
+        jobs = starmap(job, enumerate(rows.table.names))
+        return Plans(rows, run_cached(context, Namespace.PLANS, jobs, lambda number: advance(row_counts[number])))
 
 
 # What follows runs in a worker.

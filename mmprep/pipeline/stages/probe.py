@@ -38,7 +38,7 @@ from mmprep.io.search import Search, ambiguous, first_object, locate, named_twic
 from mmprep.io.signatures import wait_out
 from mmprep.io.types import Download, MediaFile, MediaSource
 from mmprep.pipeline.stages.archive_roots import ArchiveRoots
-from mmprep.pipeline.work.cache import Cache
+from mmprep.pipeline.work.cache import CachedResults, Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.files import FILES, Files
 from mmprep.pipeline.work.fragments import FragmentedTable
@@ -120,8 +120,8 @@ class _Prober:
         self._context, self._advance = context, advance
         self._shared = _Shared(context.folder, context.recipe.decode, search, context.executor.is_distributed)
         self._archives = ArchiveRoots(context)
-        self._content_cache = Cache(context.folder, "files", _LOOKUPS)
-        self._probe_cache = Cache(context.folder, "probes", _LOOKUPS)
+        self._content_cache = CachedResults(context.cache, Namespace.FILES, _LOOKUPS)
+        self._probe_cache = CachedResults(context.cache, Namespace.PROBES, _LOOKUPS)
         self._early_probes: dict[bytes, bytes] = {}  # of this window, by the file's stamp
 
     def table(self, sources: list[bytes]) -> pa.Table:
@@ -183,7 +183,7 @@ class _Prober:
 
     def _look_up(
         self,
-        cache: Cache,
+        cache: CachedResults,
         keys: dict[MediaFile, bytes],
         function: Callable[[_Shared, list[MediaFile]], list[Any]],
         cost_seconds: Callable[[MediaFile], float],
@@ -265,10 +265,10 @@ def _agreed_content(files: list[MediaFile], contents: _Outcomes) -> bytes | RowE
     return content
 
 
-def _cached_outcomes(cache: Cache, keys: list[bytes]) -> dict[bytes, bytes | RowError]:
+def _cached_outcomes(cache: CachedResults, keys: list[bytes]) -> dict[bytes, bytes | RowError]:
     records = cache.find(np.array(keys, KEY_DTYPE))
     is_found = records >= 0
-    columns = cache.records.take(records[is_found], ["value", "reason", "message"]).to_pydict().values()
+    columns = cache.table.take(records[is_found], ["value", "reason", "message"]).to_pydict().values()
     found = zip(compress(keys, is_found.tolist()), *columns, strict=True)
     return {key: RowError(reason, message) if reason else value for key, value, reason, message in found}
 

@@ -18,8 +18,8 @@ from mmprep.io.locations import absolute, storable
 from mmprep.pipeline.settings import Settings
 from mmprep.pipeline.stages.pack import pack
 from mmprep.pipeline.stages.publish_index import Results, VersionWriter
+from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
-from mmprep.pipeline.work.integrity import intact_among, intact_work_files
 from mmprep.pipeline.work.ledger import Ledger
 from mmprep.pipeline.work.packs import Packs
 from mmprep.pipeline.work.samples import Samples
@@ -27,8 +27,6 @@ from mmprep.pipeline.work.source_counts import count_by_source, count_left_out
 from mmprep.pipeline.work.tokens import Tokens
 from mmprep.pipeline.work.unused import unused_fields
 from mmprep.text.settings import TokenSettings
-
-_PACKING_WORK = ("buckets", "shards")  # A build that is up to date does not pack, and keeps these for the next.
 
 
 def publish_packs(
@@ -53,7 +51,8 @@ def publish_packs(
         if (previous.model, previous.location) != (model, location):
             previous = replace(previous, model=model, location=location)
             publish(folder, previous)
-        context.used_files.update(name for stage in _PACKING_WORK for name in intact_work_files(context, stage))
+        for namespace in (Namespace.BUCKETS, Namespace.SHARDS):  # This build does not pack, but the next one may.
+            context.cache.keep(context.cache.files(namespace))
         folder.touch(CURRENT)  # Make compares its time with the manifest's.
         return previous
 
@@ -159,5 +158,5 @@ def _is_intact(context: Context, version: Version) -> bool:
     return (
         all(folder.exists(name) and folder.read(name) == version.encode() for name in (CURRENT, version.name))
         and usable_files(folder, version.files) == version.files.keys()
-        and intact_among(context, tables) == tables.keys()
+        and context.cache.intact_among(tables) == tables.keys()
     )

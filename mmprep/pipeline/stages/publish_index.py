@@ -16,6 +16,7 @@ from mmprep.dataset.version import SPLITS
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
 from mmprep.pipeline.stages.publish_shards import TokenShards
+from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.items import Items
 from mmprep.pipeline.work.ledger import Ledger
@@ -138,7 +139,7 @@ class VersionWriter:
                 }
                 yield pa.table(columns)
 
-        return write_index(self._context.folder, "work/places/", PLACES, pieces())[0]
+        return write_index(self._context.folder, Namespace.PLACES.prefix(), PLACES, pieces())[0]
 
     def _media_rows_of(self, samples: np.ndarray) -> pa.Array:
         counts = self._use_offsets[samples + 1] - self._use_offsets[samples]

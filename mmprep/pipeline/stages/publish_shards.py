@@ -15,9 +15,9 @@ from mmprep.dataset.pack_shards import SHARD_TOKENS, narrowed, write_pack_shard
 from mmprep.dataset.shards import usable_files
 from mmprep.dataset.tables import FileInfo, write_bytes
 from mmprep.executors.base import Job
+from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.fragments import FragmentedTable
-from mmprep.pipeline.work.integrity import open_memo
 from mmprep.pipeline.work.packs import Packs
 from mmprep.pipeline.work.samples import Samples
 from mmprep.pipeline.work.tokens import TOKENS, Tokens
@@ -60,16 +60,16 @@ class TokenShards:
 
     def missing(self) -> dict[int, str]:
         """Take up the shards that are there already. Return the others' numbers, each with its receipt's prefix."""
-        folder, memo = self._context.folder, open_memo(self._context, "shards")
+        folder, cached = self._context.folder, self._context.cache.files_by_key(Namespace.SHARDS)
         keys = [_key(self._content(number)) for number in range(len(self.packs))]
-        found = {number: name for number, key in enumerate(keys) if (name := memo.get(key))}
+        found = {number: name for number, key in enumerate(keys) if (name := cached.get(key))}
         receipts = {number: _read_receipt(folder, name) for number, name in found.items()}
         usable = usable_files(folder, {receipt.name: receipt.info for receipt in receipts.values()})
         for number, receipt in receipts.items():
             if receipt.name in usable:
                 self.take_up(number, found[number])
                 self._context.done.packs_reused += len(self.packs[number])
-        return {number: memo.prefix(key) for number, key in enumerate(keys) if not self.names[number]}
+        return {number: Namespace.SHARDS.prefix(key) for number, key in enumerate(keys) if not self.names[number]}
 
     def job(self, number: int, prefix: str) -> Job:
         """Return the job that writes a shard. Its result is for `take_up`."""
@@ -78,7 +78,7 @@ class TokenShards:
     def take_up(self, number: int, receipt_name: str) -> None:
         receipt = _read_receipt(self._context.folder, receipt_name)
         self.names[number], self.files[receipt.name] = receipt.name, receipt.info
-        self._context.used_files.add(receipt_name)
+        self._context.cache.keep([receipt_name])
 
     def _content(self, number: int) -> _Content:
         members = self._packs.samples_of(self.packs[number])

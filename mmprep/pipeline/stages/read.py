@@ -28,10 +28,9 @@ from mmprep.io.locations import parent_of, path_bytes, path_text, redacted, stor
 from mmprep.io.types import ArchiveEntry, Cell, MediaSource, Member, SourceKind
 from mmprep.pipeline.stages.read_slices import Slicer
 from mmprep.pipeline.stages.split_points import text_split_point, video_behind_frames
-from mmprep.pipeline.work.cache import Memo
+from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.fragments import FragmentedTable
-from mmprep.pipeline.work.integrity import intact_work_files, open_memo
 from mmprep.pipeline.work.rows import KEPT_COLUMNS, ROWS, Rows
 from mmprep.rows.parsed import ParsedRow
 from mmprep.rows.records import ArchiveRecord, Record, ValueRecord, row_hash
@@ -67,6 +66,7 @@ def read(context: Context, sources: list[SourceFiles], *, limit: int | None) -> 
     text_use = TextUse.of(context.task.content_type, context.family.audio_window(), context.recipe.audio.sample_rate)
     with context.reporter.progress("Reading", None, "rows") as advance:
         slicer = Slicer(context, manifests, SLICE_ROWS, is_whole=limit is None)
+        slicer.cut()
         while True:
             found = _read_all(context, slicer, _grouped(_slices(slicer, sources, text_use, limit)), advance)
             if not found.lost:
@@ -79,7 +79,7 @@ def read(context: Context, sources: list[SourceFiles], *, limit: int | None) -> 
     if not found.names:
         raise BuildError(f"{', '.join(manifests)}: there are no rows. Nothing was published.")
     for name in found.names.values():
-        context.used_files.update([name, *_inline_files(context.folder, name)])
+        context.cache.keep([name, *_inline_files(context.folder, name)])
     table = FragmentedTable(context.folder, [name for _, name in sorted(found.names.items())], ROWS, kept=KEPT_COLUMNS)
     return Rows(table, list(found.read_from), found.content.hexdigest())
 
@@ -96,8 +96,8 @@ class _Found:
 
 
 def _read_all(context: Context, slicer: Slicer, groups: Iterator[_Slices], advance: Advance) -> _Found:
-    folder, memo, found = context.folder, open_memo(context, "rows"), _Found()
-    intact_inline = set(intact_work_files(context, "inline"))
+    folder, cached, found = context.folder, context.cache.files_by_key(Namespace.ROWS), _Found()
+    intact_inline = set(context.cache.files(Namespace.INLINE))
 
     def add(number: int, name: str, count: int) -> None:
         found.names[number] = name
@@ -114,7 +114,7 @@ def _read_all(context: Context, slicer: Slicer, groups: Iterator[_Slices], advan
             origins = [origin for _, origin in slices]
             found.content.update(key_of(stamps))
             key = key_of(ALGORITHMS["read"], origins, stamps, [piece.container for piece, _ in slices])
-            name, count = memo.get(key), sum(piece.slice.rows for piece, _ in slices)
+            name, count = cached.get(key), sum(piece.slice.rows for piece, _ in slices)
             # A transform may import or read anything, so it always runs. The same rows then get the same file.
             is_transformed = any(origin.source.transform for origin in origins)
             if name and not is_transformed and intact_inline.issuperset(_inline_files(folder, name)):
@@ -125,7 +125,7 @@ def _read_all(context: Context, slicer: Slicer, groups: Iterator[_Slices], advan
                 except SliceLost:
                     found.lost.update(manifests)
                 else:
-                    yield Job(_read_fragment, (folder, memo.prefix(key), readable), label=(number, count))
+                    yield Job(_read_fragment, (folder, Namespace.ROWS.prefix(key), readable), label=(number, count))
 
     for job, name in _fragments(context.executor, jobs()):
         number, count = job.label
@@ -255,9 +255,13 @@ def _read_fragment(folder: Folder, prefix: str, slices: _Slices, killers: dict[i
     except SliceLost:
         return None
     if killers:
-        prefix = Memo(folder, "rows").prefix(key_of(prefix))  # No build looks under this key, so the next tries again.
+        prefix = (
+            Namespace.ROWS.prefix()
+        )  # With no key, the file is not reused, so the next build tries those rows again.
     # The inline media's file is named by its content, so only now can the rows name it.
-    metadata = {"inline": write_bytes(folder, "work/inline/", inline.copies, ".bin")} if inline.copies else {}
+    metadata = (
+        {"inline": write_bytes(folder, Namespace.INLINE.prefix(), inline.copies, ".bin")} if inline.copies else {}
+    )
     for row in rows:
         row["mentions"] = [_mention(source, metadata.get("inline", "")) for source in row["mentions"]]
     return write_table(folder, prefix, table_of(rows, ROWS).replace_schema_metadata(metadata))

@@ -1,7 +1,7 @@
 """Rows are marked as left out: those that `rows.exclude` lists, and those beyond their source's `fraction`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,13 +15,11 @@ from mmprep.dataset.folder import Folder
 from mmprep.dataset.schemas import TEXT
 from mmprep.dataset.tables import read_table, write_table
 from mmprep.errors import UsageError
-from mmprep.executors.base import Job
-from mmprep.executors.supervision import run_or_stop
 from mmprep.io.locations import absolute
 from mmprep.pipeline.stages.read_near_misses import refuse_near_misses
 from mmprep.pipeline.stages.split_points import sides_of
-from mmprep.pipeline.work.cache import Memo
-from mmprep.pipeline.work.context import Context
+from mmprep.pipeline.work.cache import Namespace
+from mmprep.pipeline.work.context import CachedJob, Context, run_cached
 from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.moved_lines import refuse_moved_lines
@@ -42,7 +40,7 @@ def exclude(context: Context, rows: Rows, exclusions: Exclusions) -> tuple[Rows,
     exclusions = exclusions.read_loosely(_literal_lines(rows, exclusions))
     matcher = _Matcher(exclusions, rows.manifests)
     marked = _marked(context, rows, map(matcher.listed, rows.table), LeftOut.EXCLUDED)
-    refuse_moved_lines(context.folder, exclusions, matcher.hashes_by_line(), marked)
+    refuse_moved_lines(context.cache, exclusions, matcher.hashes_by_line(), marked)
     if unmatched := matcher.unmatched():
         refuse_near_misses(exclusions, unmatched, marked)
     return marked, Matches(list(map(exclusions.describe, unmatched)), matcher.several())
@@ -69,21 +67,14 @@ def keep_shares(context: Context, rows: Rows, files: Files) -> Rows:
 
 def _marked(context: Context, rows: Rows, chosen_by_fragment: Iterable[np.ndarray], why: LeftOut) -> Rows:
     """Return the rows with a marked copy in place of each fragment that has some of the chosen ones."""
-    memo, names = Memo(context.folder, "rows"), list(rows.table.names)
+    chosen = {number: is_chosen for number, is_chosen in enumerate(chosen_by_fragment) if is_chosen.any()}
 
-    def jobs() -> Iterator[Job]:
-        for number, is_chosen in enumerate(chosen_by_fragment):
-            if is_chosen.any():
-                key = key_of(names[number], is_chosen.tobytes(), why)
-                if name := memo.get(key):
-                    names[number] = name
-                else:
-                    arguments = (context.folder, memo.prefix(key), names[number], is_chosen, why)
-                    yield Job(_mark_rows, arguments, label=number)
+    def job(number: int) -> CachedJob:
+        name, is_chosen = rows.table.names[number], chosen[number]
+        return CachedJob(key_of(name, is_chosen.tobytes(), why), _mark_rows, lambda: (name, is_chosen, why))
 
-    for job, name in run_or_stop(context.executor, jobs()):
-        names[job.label] = name
-    context.used_files.update(names)
+    marked = dict(zip(chosen, run_cached(context, Namespace.ROWS, map(job, chosen)), strict=True))
+    names = [marked.get(number, name) for number, name in enumerate(rows.table.names)]
     return replace(rows, table=FragmentedTable(context.folder, names, ROWS, kept=KEPT_COLUMNS))
 
 

@@ -9,19 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from mmprep.common.hashing import checksum, key_of
-from mmprep.dataset.tables import intact_files
+from mmprep.common.hashing import key_of
 from mmprep.errors import MmprepError
 from mmprep.executors.base import Job
 from mmprep.io.locations import is_local, path_bytes
 from mmprep.io.signatures import Signature, signature_if_file, wait_for_next_tick
+from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.sources.formats.base import SLICE_BYTES, Place, Slice
 from mmprep.sources.formats.registry import INPUTS
 from mmprep.sources.reading import ManifestSlice, SliceLost, placed_slices, slices_of
 from mmprep.sources.watching import manifest_changed
 
-_SUBFOLDER = "work/slices"
 _STAMPS_AT_ONCE = 16  # Each is a request, in object storage.
 
 
@@ -58,13 +57,19 @@ class Slicer:
     def __init__(self, context: Context, manifests: list[str], max_rows: int, *, is_whole: bool) -> None:
         self._context, self._max_rows, self._is_whole = context, max_rows, is_whole
         self._stamps = _stamps_of([manifest for manifest in manifests if is_whole or is_local(manifest)])
-        self._unseen, self._unshared = self._seen_otherwise_by_nodes()
-        self._files = intact_files(context.folder, _SUBFOLDER)
-        self._cuts = self._recalled() if is_whole else {}
+        self._unseen: set[str] = set()  # the manifests that some node of the cluster lacks
+        self._unshared: set[str] = set()  # those that some node lacks, or has only a copy of
+        self._cuts: dict[str, _Cut] = {}
         self._streamed_cuts: dict[str, _Cut] = {}  # for the next build only
         self._opened: set[str] = set()  # the manifests that this build has read, or tried to
         self._stream: tuple[str, Iterator[ManifestSlice]] | None = None  # See `readable`.
-        if is_whole:
+
+    def cut(self) -> None:
+        """Recall the slices of the unchanged manifests, and have the workers cut the others."""
+        if self._context.executor.is_distributed:
+            self._compare_with_nodes()
+        if self._is_whole:
+            self._cuts = self._recalled()
             changed = [manifest for manifest in self._stamps if manifest not in self._cuts]
             self._opened.update(changed)
             wait_for_next_tick(self._stamps[manifest] for manifest in changed)
@@ -120,11 +125,7 @@ class Slicer:
             if manifest not in self._opened or now.get(manifest) == stamp
         }
         if cuts:
-            data = msgspec.msgpack.encode(cuts)
-            name = f"{_SUBFOLDER}/{checksum(data)}.bin"
-            if name not in self._files:
-                self._context.folder.write(name, data)
-            self._context.used_files.add(name)
+            self._context.cache.save(Namespace.SLICES, cuts)
 
     def _check_unchanged(self, now: dict[str, Signature]) -> None:
         """The rows that were read are of one state of the file, but a writer may have been only halfway then."""
@@ -132,31 +133,23 @@ class Slicer:
             if manifest in self._stamps and self._stamps[manifest].was_written_to(stamp):
                 raise manifest_changed(manifest)
 
-    def _seen_otherwise_by_nodes(self) -> tuple[set[str], set[str]]:
-        """Return the manifests that some node lacks, and those that some node lacks or has only a copy of."""
-        if not self._context.executor.is_distributed:
-            return set(), set()
+    def _compare_with_nodes(self) -> None:
         here = {manifest: stamp for manifest, stamp in self._stamps.items() if is_local(manifest)}
         nodes = self._context.executor.on_every_node(_stamps_of, [stamp.location for stamp in here.values()])
-        unseen, unshared = set(), set()
         for manifest, stamp in here.items():
             for there in ((node or {}).get(stamp.location) for node in nodes.values()):
                 if there != stamp:
-                    unshared.add(manifest)
+                    self._unshared.add(manifest)
                 if there is None or not there.has_content_of(stamp):
-                    unseen.add(manifest)
-        return unseen, unshared
+                    self._unseen.add(manifest)
 
-    def _key(self, manifest: str) -> bytes:
-        sizes, sight = (self._max_rows, SLICE_BYTES), (manifest in self._unseen, manifest in self._unshared)
-        return key_of(ALGORITHMS["read"], sizes, path_bytes(manifest), self._stamps[manifest], sight)
+    def _key(self, manifest: str) -> str:
+        sizes, on_nodes = (self._max_rows, SLICE_BYTES), (manifest in self._unseen, manifest in self._unshared)
+        return key_of(ALGORITHMS["read"], sizes, path_bytes(manifest), self._stamps[manifest], on_nodes).hex()
 
     def _recalled(self) -> dict[str, _Cut]:
-        known: dict[bytes, msgspec.Raw] = {}
-        for name in self._files:
-            known |= msgspec.msgpack.decode(self._context.folder.read(name), type=dict[bytes, msgspec.Raw])
-        stored = {manifest: known[key] for manifest in self._stamps if (key := self._key(manifest)) in known}
-        cuts = {manifest: msgspec.msgpack.decode(data, type=_Cut) for manifest, data in stored.items()}
+        known = self._context.cache.load(Namespace.SLICES, dict[str, _Cut]) or {}
+        cuts = {manifest: known[key] for manifest in self._stamps if (key := self._key(manifest)) in known}
         return {manifest: cut for manifest, cut in cuts.items() if cut.holds_here(manifest)}
 
     def _cut_in_workers(self, manifests: list[str]) -> None:

@@ -19,9 +19,8 @@ from mmprep.executors.base import Job, Lost
 from mmprep.executors.supervision import run_bisecting
 from mmprep.media.types import Plan, decode_plan
 from mmprep.models.base import TOKEN_TYPES
-from mmprep.pipeline.work.cache import Cache
+from mmprep.pipeline.work.cache import CachedResults, Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
-from mmprep.pipeline.work.integrity import intact_work_files
 from mmprep.pipeline.work.ledger import Ledger
 from mmprep.pipeline.work.plans import Plans
 from mmprep.pipeline.work.text_encoders import text_encoder
@@ -42,17 +41,14 @@ def tokenize(context: Context, ledger: Ledger, settings: TokenSettings) -> Token
     """Encode each distinct entry that the cache lacks, and reject those that cannot be encoded."""
     settings_key = np.frombuffer(key_of(ALGORITHMS["tokenize"], settings), KEY_DTYPE)
     keys = mixed_keys(ledger.plans.entries.column("content_key"), settings_key)
-    names = intact_work_files(context, "tokens")
-    tokens = _look_up(context, names, keys)
+    tokens = _look_up(context, keys)
     missing = np.flatnonzero(ledger.is_accepted & (tokens.record_of_entry < 0))
     context.done.samples_tokenized += len(missing)
     if len(missing):
         del tokens
-        written = _encode_missing(context, ledger, settings, keys, missing)
-        tokens = _look_up(context, list(dict.fromkeys(names + written)), keys)
-
+        context.cache.keep(_encode_missing(context, ledger, settings, keys, missing))
+        tokens = _look_up(context, keys)
     accepted = ledger.accepted()
-    context.used_files.update(tokens.records.names_holding(tokens.record_of_entry[accepted]))
     failed = accepted[tokens.records.is_set("reason")[tokens.record_of_entry[accepted]]]
     is_huge = tokens.column("length", failed) > 0
     _reject_huge(context, ledger, failed[is_huge])
@@ -63,14 +59,16 @@ def tokenize(context: Context, ledger: Ledger, settings: TokenSettings) -> Token
     return tokens
 
 
-def _look_up(context: Context, names: list[str], keys: np.ndarray) -> Tokens:
-    """A huge entry's record is a reject with a lower bound for its length, and holds while that is too long."""
-    cache = Cache(context.folder, "tokens", TOKENS, names=names, kept=[*COUNTS, "reason"])
-    is_reject = cache.records.is_set("reason")
+def _look_up(context: Context, keys: np.ndarray) -> Tokens:
+    """Tokenizing stops early on text that is far too long. That reject states the tokens so far, and holds only while
+    they fit no pack.
+    """
+    cache = CachedResults(context.cache, Namespace.TOKENS, TOKENS, kept=[*COUNTS, "reason"])
+    is_reject = cache.table.is_set("reason")
     if is_reject.any():
-        lengths = cache.records.column("length")
+        lengths = cache.table.column("length")
         cache.keep_only(~(is_reject & (lengths > 0) & (lengths <= context.recipe.pack.capacity)))
-    return Tokens(cache.records, cache.find(keys))
+    return Tokens(cache.table, cache.find(keys))
 
 
 def _encode_missing(
@@ -163,7 +161,7 @@ def _tokenize_entries(
             records.append(record)
             waiting_tokens += len(record.get("input_ids", ()))
         if waiting_tokens >= _FILE_TOKENS or batch.stop == len(entries):
-            written.append(write_table(folder, "work/tokens/", table_of(records, TOKENS)))
+            written.append(write_table(folder, Namespace.TOKENS.prefix(), table_of(records, TOKENS)))
             records, waiting_tokens = [], 0
     return written
 

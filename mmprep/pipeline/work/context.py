@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-if TYPE_CHECKING:  # A worker that only finds files imports this module, and needs none of these.
+from mmprep.dataset.folder import Folder
+from mmprep.executors.base import Executor, Job
+from mmprep.executors.supervision import run_or_stop
+from mmprep.pipeline.work.cache import Namespace, WorkCache
+
+if TYPE_CHECKING:
     from mmprep.common.reporter import Reporter
     from mmprep.config.recipe import Recipe
-    from mmprep.dataset.folder import Folder
-    from mmprep.executors.base import Executor
     from mmprep.models.base import Family
     from mmprep.tasks.base import Task
 
-# Raise a number when that stage's results or its work files change, so that the next build redoes it.
+# Raise a number when that stage's results change, so that the next build redoes it.
 # The number of "decode" is part of every stored item's key: raising it decodes every user's media again.
-ALGORITHMS = {"read": 6, "probe": 4, "plan": 6, "decode": 1, "tokenize": 5, "bucket": 2, "pack": 2, "trial": 2}
+ALGORITHMS = {"read": 7, "probe": 4, "plan": 6, "decode": 1, "tokenize": 6, "bucket": 2, "pack": 2, "trial": 2}
 
 
 @dataclass
@@ -33,7 +37,7 @@ class WorkDone:
 
 @dataclass
 class Context:
-    folder: Folder
+    cache: WorkCache
     recipe: Recipe  # with every default filled in
     task: Task
     family: Family
@@ -41,4 +45,35 @@ class Context:
     reporter: Reporter
     allow_http: bool
     done: WorkDone = field(default_factory=WorkDone)
-    used_files: set[str] = field(default_factory=set)  # the work files that this run rests on; the others are pruned
+
+    @property
+    def folder(self) -> Folder:
+        return self.cache.folder
+
+
+class CachedJob(NamedTuple):
+    """A worker runs `function(folder, prefix, *arguments())`, which writes one work file and returns its name."""
+
+    key: bytes  # of everything that the file depends on
+    function: Callable[..., str]
+    arguments: Callable[[], tuple[Any, ...]]  # called only if the cache has no such file
+
+
+def run_cached(
+    context: Context, namespace: Namespace, jobs: Iterable[CachedJob], on_done: Callable[[int], None] = lambda _: None
+) -> list[str]:
+    """Return each job's work file. `on_done` is given the number of each job that had to run."""
+    cached, names = context.cache.files_by_key(namespace), dict[int, str]()
+
+    def missing() -> Iterator[Job]:
+        for number, (key, function, arguments) in enumerate(jobs):
+            if key in cached:
+                names[number] = cached[key]
+            else:
+                yield Job(function, (context.folder, namespace.prefix(key), *arguments()), label=number)
+
+    for job, name in run_or_stop(context.executor, missing()):
+        names[job.label] = name
+        on_done(job.label)
+    context.cache.keep(names.values())
+    return [names[number] for number in sorted(names)]

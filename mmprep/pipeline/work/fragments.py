@@ -117,14 +117,9 @@ class FragmentedTable:
 
     def _pieces(self, name: str) -> Iterator[np.ndarray]:
         """Yield a column's `_small_values`, fragment by fragment."""
-        empty = _small_values(self.schema.empty_table()[name])
-        for number, count in enumerate(np.diff(self.offsets).tolist()):
-            if name in self._kept:
-                yield self._kept[name][number]
-            elif count and name in (fragment := self.fragment(number)).column_names:
-                yield _small_values(fragment[name])
-            else:  # A cache may still hold files from before the column was added, whose keys are never asked for.
-                yield np.zeros(count, empty.dtype)
+        if name in self._kept:
+            return iter(self._kept[name])
+        return (_small_values(fragment[name]) for fragment in self)
 
     def take(self, rows: np.ndarray, columns: Sequence[str] | None = None) -> pa.Table:
         """Return these rows in the order given. Each fragment is opened once."""

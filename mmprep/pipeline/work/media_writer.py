@@ -25,8 +25,8 @@ from mmprep.common.hashing import file_checksum, key_of
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.schemas import MEDIA
 from mmprep.dataset.shards import usable_files
-from mmprep.dataset.tables import FileInfo, intact_files, write_table
-from mmprep.pipeline.work.cache import Cache
+from mmprep.dataset.tables import FileInfo, write_table
+from mmprep.pipeline.work.cache import CachedResults, Namespace, WorkCache
 
 SHARD_BYTES = 512 << 20
 _HEADER_BYTES_PER_TENSOR = 136
@@ -162,7 +162,11 @@ def _seal(folder: Folder, path: Path, *, check: bool) -> None:
             about = {"shard": f"media/{shard}.safetensors", "shard_bytes": size, "shard_checksum": file_checksum(data)}
     if notes:
         # Records first: those of a shard that is not in place are ignored, and sealing again gives the same files.
-        write_table(folder, "work/media/", table_of([msgspec.structs.asdict(note) | about for note in notes], RECORDS))
+        write_table(
+            folder,
+            Namespace.MEDIA.prefix(),
+            table_of([msgspec.structs.asdict(note) | about for note in notes], RECORDS),
+        )
         folder.adopt(path, f"media/{shard}.safetensors")
     path.unlink(missing_ok=True)
     journal.unlink(missing_ok=True)
@@ -177,12 +181,12 @@ def shards_of(records: pa.Table) -> dict[str, FileInfo]:
     return {row["shard"]: FileInfo(row["shard_bytes"], row["shard_checksum"]) for row in rows if row["shard"]}
 
 
-def open_media_cache(folder: Folder, *, tidy: bool = True) -> Cache:
+def open_media_cache(work: WorkCache) -> CachedResults:
     """Return the records of the permanent failures, and of the items whose shards are intact."""
-    cache = Cache(folder, "media", RECORDS, names=intact_files(folder, "work/media", tidy=tidy))
-    by_fragment = [shards_of(table) for table in cache.records]  # Each file holds one shard's records, or failures.
-    usable = usable_files(folder, {name: info for shards in by_fragment for name, info in shards.items()})
+    cache = CachedResults(work, Namespace.MEDIA, RECORDS)
+    by_fragment = [shards_of(table) for table in cache.table]  # Each file holds one shard's records, or failures.
+    usable = usable_files(work.folder, {name: info for shards in by_fragment for name, info in shards.items()})
     cache.keep_only(
-        np.repeat([shards.keys() <= usable for shards in by_fragment], np.diff(cache.records.offsets)).astype(bool)
+        np.repeat([shards.keys() <= usable for shards in by_fragment], np.diff(cache.table.offsets)).astype(bool)
     )
     return cache

@@ -1,25 +1,20 @@
 """An entry FILE:LINE of `rows.exclude` is meant for one row. If that row moves, it would be trained on again."""
 
-import msgspec
 import numpy as np
 
 from mmprep.codes import LeftOut
-from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import intact_files, write_bytes
 from mmprep.errors import UsageError
+from mmprep.pipeline.work.cache import Namespace, WorkCache
 from mmprep.pipeline.work.rows import Rows
 from mmprep.sources.exclusions import Exclusions
 
-_SUBFOLDER = "work/excluded"
 
-
-def refuse_moved_lines(folder: Folder, exclusions: Exclusions, hash_of_entry: dict[str, int], rows: Rows) -> None:
+def refuse_moved_lines(cache: WorkCache, exclusions: Exclusions, hash_of_entry: dict[str, int], rows: Rows) -> None:
     """Raise `UsageError` if the row that an entry named in the last build stands at another line, and is kept.
 
     `hash_of_entry` has the hash of the row that each such entry names now, or 0. It is kept for the next build.
     """
-    names = intact_files(folder, _SUBFOLDER)
-    before = msgspec.json.decode(folder.read(names[-1]), type=dict[str, int]) if names else {}
+    before = cache.load(Namespace.EXCLUDED, dict[str, int]) or {}
     if before == hash_of_entry:
         return
     displaced = {old: entry for entry, old in before.items() if old and hash_of_entry.get(entry, old) != old}
@@ -31,6 +26,4 @@ def refuse_moved_lines(folder: Folder, exclusions: Exclusions, hash_of_entry: di
                     f"{exclusions.describe(displaced[row['row_hash']])} named a row that has moved to line "
                     f"{row['line']}. Write {row['source']}:{row['line']}, or give the rows ids and list those."
                 )
-    name = write_bytes(folder, f"{_SUBFOLDER}/", msgspec.json.encode(hash_of_entry), ".json")
-    for other in set(names) - {name}:
-        folder.delete(other)
+    cache.save(Namespace.EXCLUDED, hash_of_entry)
