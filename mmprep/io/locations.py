@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import IO, Any
+from typing import Any
 
 from mmprep.errors import MmprepError, RowError, UsageError
 
@@ -267,7 +267,7 @@ class _RangeReader(SizedReader):
         return len(piece)
 
 
-def open_location(location: str, size: int | None = None) -> IO[bytes]:
+def open_location(location: str, size: int | None = None) -> io.BufferedReader:
     if is_local(location):
         return open(location, "rb")
     if scheme_of(location) in HTTP:

@@ -17,6 +17,7 @@ from mmprep.io import http, locations
 from mmprep.io.containers.archives.index import stored_index
 from mmprep.io.containers.archives.listing import normal_name
 from mmprep.io.content import open_media
+from mmprep.io.copies import LocalCopies
 from mmprep.io.media_files import frame_folder, stamped, stamped_as, stamped_entry
 from mmprep.io.suffixes import endings_for, kind_by_suffix
 from mmprep.io.types import Archive, ArchiveEntry, Download, MediaFile, MediaSource, SourceKind, Storage

@@ -44,7 +44,7 @@ class ManifestSlice:
         """Cut the slice again. Its stamp is a hash of its rows, so no other rows can pass for them."""
         assert self.slice.place is not None
         try:
-            stream: Any = locations.open_location(file.location, file.size)
+            stream = locations.open_location(file.location, file.size)
             with stream:
                 manifest = OpenManifest(self.manifest, stream, stream.peek(_HEAD_BYTES), start=self.slice.place)
                 found = next(INPUTS[self.input_name].slices(manifest, self.slice.rows), None)

@@ -15,7 +15,7 @@ class _OpenColumn:
     """One column of a table. Cells that are asked for in the file's order cost one pass in all."""
 
     def __init__(self, container: bytes, name: str) -> None:
-        self.stream: Any = locations.open_location(os.fsdecode(container))
+        self.stream = locations.open_location(os.fsdecode(container))
         self._table = open_table(self.stream, self.stream.peek(8), name)
         self._last: tuple[Any, Any] = (None, None)  # A row may hold hundreds of frames, and is converted once.
 

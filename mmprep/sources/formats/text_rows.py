@@ -45,8 +45,7 @@ def filled_lines(manifest: OpenManifest) -> Iterator[tuple[int, str]]:
 
 
 def filled_lines_at(location: str) -> Iterator[tuple[int, str]]:
-    stream: Any = locations.open_location(location)
-    with stream:
+    with locations.open_location(location) as stream:
         yield from filled_lines(OpenManifest(location, stream, stream.peek(4)))
 
 
