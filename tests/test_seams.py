@@ -130,7 +130,7 @@ def test_what_a_reader_does_not_know_is_refused_by_every_command(build):
     build([chat("a", "b")])
     folder = open_folder(build.out)
     version = load_version(folder)
-    assert version.format_version == 1 and b"requires" not in version.encode()
+    assert (version.format_version, version.requires) == (2, ["task:sft", "family:qwen3_vl"])
     publish(folder, msgspec.structs.replace(version, format_version=2, requires=["task:sft", "index:blocks"]))
     for command in (["info", build.out], ["verify", build.out], ["gc", build.out], build.command()):
         assert "needs the index 'blocks', which this mmprep does not know" in run(*command, code=1).stderr

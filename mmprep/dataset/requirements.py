@@ -13,29 +13,13 @@ from mmprep.errors import UnknownName
 from mmprep.models.registry import FAMILIES
 from mmprep.tasks.registry import TASKS
 
-NEWEST_FORMAT = 2
+FORMAT = 2
 _REGISTRIES: dict[str, Registry[Any]] = {registry.noun: registry for registry in (TASKS, FAMILIES, CODECS)}
-
-# This is what the first release reads. It is a fact about that release, and never grows.
-_IN_FORMAT_1 = frozenset(
-    {
-        *("task:sft", "task:prompt", "task:asr", "task:clips"),
-        *("family:qwen2_vl", "family:qwen2_5_vl", "family:qwen3_vl", "family:qwen3_5", "family:smolvlm"),
-        *("family:llava_next", "family:qwen2_audio", "family:whisper", "family:composed", "family:clips"),
-        *("codec:raw", "codec:jpeg"),
-    }
-)
 
 
 def requirements_of(*, task: str, family: str, codecs: Iterable[str] = ()) -> list[str]:
     """Return what a reader must know, each as "kind:name"."""
     return [f"task:{task}", f"family:{family}", *(f"codec:{name}" for name in sorted(codecs))]
-
-
-def format_fields(*, task: str, family: str, codecs: Iterable[str]) -> dict[str, Any]:
-    """Return the `format_version` of a dataset that uses these, and from version 2 on its `requires`."""
-    requires = requirements_of(task=task, family=family, codecs=codecs)
-    return {"format_version": 1} if _IN_FORMAT_1.issuperset(requires) else {"format_version": 2, "requires": requires}
 
 
 def refuse_unknown(path: str, requires: Iterable[str]) -> None:

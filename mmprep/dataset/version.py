@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from mmprep.common.hashing import checksum
 from mmprep.dataset.folder import CURRENT, REJECTS_FILE, Folder
-from mmprep.dataset.requirements import NEWEST_FORMAT, refuse_unknown, requirements_of
+from mmprep.dataset.requirements import FORMAT, refuse_unknown, requirements_of
 from mmprep.dataset.tables import FileInfo
 from mmprep.errors import DatasetError, UnknownName
 
@@ -49,7 +49,7 @@ class Model(Struct, frozen=True):
 class Version(Struct, frozen=True, kw_only=True):
     format: str = "mmprep"
     format_version: int
-    requires: list[str] | UnsetType = UNSET  # from format 2 on; see requirements.py
+    requires: list[str] | UnsetType = UNSET  # what a reader must know; format 1 leaves it out
     checksum: str = _BLANK.decode()  # of this file, with zeros here
     fingerprint: str
     published_at: float  # seconds since 1970
@@ -88,10 +88,10 @@ def read_version_file(folder: Folder, name: str) -> Version:
         stated = msgspec.json.decode(data, type=dict)
         if stated.get("format") != "mmprep":
             raise DatasetError(f"{path} does not describe an mmprep dataset. {fix}")
-        if stated["format_version"] > NEWEST_FORMAT:
+        if stated["format_version"] > FORMAT:
             raise UnknownName(
                 f"{path} has format version {stated['format_version']}, and this mmprep reads up to "
-                f"{NEWEST_FORMAT}. Upgrade mmprep."
+                f"{FORMAT}. Upgrade mmprep."
             )
         if checksum(data.replace(stated["checksum"].encode(), _BLANK, 1)) != stated["checksum"]:
             raise DatasetError(f"{path} is damaged or was edited: its checksum is wrong. {fix}")

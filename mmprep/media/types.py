@@ -122,7 +122,6 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     processed: Processed | None = None
     is_track: bool = False  # whether it is interleaved with the video before it
     padded_samples: int = 0  # the length that silence fills it up to when features are made, if that varies
-    # These are set only for a file that needs them. So any other item keeps the key that it is stored under.
     to_srgb: bool = False  # whether the colours that the file states are converted, which tone-maps HDR
     deinterlace: bool = False
     assume_bt709: bool = False  # whether YUV with no stated matrix is taken for BT.709, and not for BT.601

@@ -33,9 +33,3 @@ def encoding_for(store: str, plan: Plan) -> str:
     if plan.processed is not None:
         return "processed"
     return store if plan.kind in CODECS[store].kinds else "raw"
-
-
-def encoding_key(store: str, plan: Plan) -> str | bool:
-    """Return what stands for the codec in a stored item's key. Released datasets have True there for raw audio."""
-    encoding = encoding_for(store, plan)
-    return True if (plan.kind, encoding) == ("audio", "raw") else encoding

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mmprep.common.hashing import checksum, key_of
 from mmprep.config.loading import as_table
 from mmprep.dataset.folder import CURRENT, stated_checksum
-from mmprep.dataset.requirements import format_fields
+from mmprep.dataset.requirements import FORMAT, requirements_of
 from mmprep.dataset.shards import usable_files
 from mmprep.dataset.tables import FileInfo
 from mmprep.dataset.version import SPLITS, Layout, Model, Version, publish
@@ -76,7 +76,8 @@ def publish_packs(
     counts = count_samples(results.ledger, results.tokens, results.samples, packs)
     fingerprint = written.fingerprint.finish(layout)
     version = Version(
-        **format_fields(task=layout.task, family=layout.family["name"], codecs=written.encodings),
+        format_version=FORMAT,
+        requires=requirements_of(task=layout.task, family=layout.family["name"], codecs=written.encodings),
         fingerprint=fingerprint,
         published_at=time.time(),
         replaces=_replaced(previous, fingerprint),

@@ -189,7 +189,7 @@ def _record(encoded: Encoded) -> dict[str, Any]:
     details, warnings = encoded.details.to_json(), list(map(str, encoded.warnings))
     arrays = encoded.ids.tobytes(), flags.tobytes(), positions.tobytes()
     return {
-        "digest": key_of(*arrays, details, warnings),
+        "digest": key_of(*arrays, details),
         "essence": key_of(*arrays, encoded.details.without_remarks().to_json()),
         "input_ids": encoded.ids,
         "token_flags": flags,

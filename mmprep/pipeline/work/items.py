@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from mmprep.common.arrays import KEY_DTYPE, distinct, offsets_of, ranges, windows
 from mmprep.common.hashing import key_of
-from mmprep.dataset.codecs.registry import CODECS, encoding_for, encoding_key
+from mmprep.dataset.codecs.registry import CODECS, encoding_for
 from mmprep.io.types import SourceKind
 from mmprep.media.types import Plan, Probe, VideoProbe, decode_plan, decode_probe
 from mmprep.pipeline.work.context import ALGORITHMS
@@ -48,9 +48,9 @@ class Items:
 
 
 def item_key(algorithm: int, content_ids: list[bytes], probe: Probe, plan: Plan, plan_json: bytes, store: str) -> bytes:
-    """Stored items are found again by this key, also those of earlier releases, so its form must stay."""
+    """Return the key of everything that decides a stored item."""
     backend = probe.backend if isinstance(probe, VideoProbe) else None
-    return key_of(algorithm, content_ids, plan_json, encoding_key(store, plan), backend)
+    return key_of(algorithm, content_ids, plan_json, encoding_for(store, plan), backend)
 
 
 def raw_keys(files: Files, plans: Plans, requests: np.ndarray) -> np.ndarray:

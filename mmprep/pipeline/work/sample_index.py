@@ -27,7 +27,7 @@ PLACES = pa.schema(
 )
 _OF_ROWS = ["id", "source", "line", "group", "extras", "row_hash", "source_name", "output"]
 _OF_TOKENS = ["digest", "length", "details", "warnings", "trained_tokens", *MEDIA_TOKEN_COUNTS]
-_IN_FINGERPRINT = ["id", "line", "part", "group", "extras", "digest", "warnings", "pack", "media"]
+_IN_FINGERPRINT = ["id", "line", "part", "group", "extras", "digest", "pack", "media"]
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ COUNTS = ("length", "trained_tokens", *MEDIA_TOKEN_COUNTS, "first_media", "media
 TOKENS = pa.schema(
     {
         "key": KEY,
-        "digest": KEY,  # of the result
-        "essence": KEY,  # of the result without its warnings and remarks: duplicates have the same
+        "digest": KEY,  # of the tokens and the details
+        "essence": KEY,  # the same without the provenance in the details, so duplicates share it
         "input_ids": pa.large_list(pa.int32()),
         "token_flags": pa.large_list(pa.uint8()),
         "positions": pa.large_list(pa.int32()),  # [tokens, rows], flattened; empty where they only count up
