@@ -26,7 +26,7 @@ _SCRATCH = re.compile(r"[0-9a-f]{32}\.tmp")
 
 
 @dataclass(frozen=True)
-class Entry:
+class FileStat:
     size: int
     modified: float
 
@@ -53,14 +53,14 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def entries(self, subfolder: str) -> dict[str, Entry]:
+    def files_in(self, subfolder: str) -> dict[str, FileStat]:
         """Return the files in `subfolder` by name, oldest first."""
         found = {}
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.path(subfolder)) as listing:
             for entry in listing:
                 with suppress(FileNotFoundError):
                     if entry.is_file():
-                        found[f"{subfolder}/{entry.name}"] = Entry(entry.stat().st_size, entry.stat().st_mtime)
+                        found[f"{subfolder}/{entry.name}"] = FileStat(entry.stat().st_size, entry.stat().st_mtime)
         return dict(sorted(found.items(), key=lambda item: (item[1].modified, item[0])))
 
     def open(self, name: str, *, cached: bool = True) -> IO[bytes]:

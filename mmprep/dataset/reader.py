@@ -17,14 +17,14 @@ from mmprep.dataset.shards import HEAD_BYTES, TensorInfo, parse_header, shard_fa
 from mmprep.dataset.tables import BATCH_ROWS
 from mmprep.dataset.version import Version, load_version
 from mmprep.errors import DatasetError
-from mmprep.io.spans import Span
+from mmprep.io.ranges import ShardRange
 from mmprep.media.types import Plan, decode_plan
 
 MAPPED_SHARDS = 256
 _REMOTE_SHARDS = 32_768  # Each takes a kilobyte to remember, and a request to check again.
 _MEDIA_COLUMNS = ("plan", "shard", "offset", "nbytes", "encoding", "frame_ends")
 
-Fetched = Mapping[Span, bytes | memoryview]
+Fetched = Mapping[ShardRange, bytes | memoryview]
 NOTHING_FETCHED: Fetched = MappingProxyType({})
 
 
@@ -105,7 +105,7 @@ class Reader:
             raise self._damaged(name, f"is damaged ({error})") from error
 
     def _bytes(self, name: str, offset: int, size: int, fetched: Fetched = NOTHING_FETCHED) -> np.ndarray:
-        if fetched and (data := fetched.get(Span(name, offset, size))) is not None:
+        if fetched and (data := fetched.get(ShardRange(name, offset, size))) is not None:
             return np.frombuffer(data, np.uint8)
         return np.frombuffer(self._shard(name)[offset : offset + size], np.uint8)
 
@@ -115,30 +115,30 @@ class Reader:
         except ValueError as error:
             raise self._damaged(name, "has a damaged header") from error
 
-    def _token_spans(self, shard: str, start: int, stop: int) -> dict[str, Span]:
-        spans = {}
+    def _token_ranges(self, shard: str, start: int, stop: int) -> dict[str, ShardRange]:
+        ranges = {}
         for name, tensor in self._tensors(shard).items():
             if name != "sample_offsets":
                 token_bytes = tensor.numpy_dtype.itemsize * math.prod(tensor.shape[1:])
-                spans[name] = Span(shard, tensor.offset + start * token_bytes, (stop - start) * token_bytes)
-        return spans
+                ranges[name] = ShardRange(shard, tensor.offset + start * token_bytes, (stop - start) * token_bytes)
+        return ranges
 
-    def item_spans(self, items: Sequence[int]) -> list[Span]:
+    def item_ranges(self, items: Sequence[int]) -> list[ShardRange]:
         """Return where these rows of the media table lie."""
-        return [Span(*self.tables["media"].row(number, ("shard", "offset", "nbytes"))) for number in items]
+        return [ShardRange(*self.tables["media"].row(number, ("shard", "offset", "nbytes"))) for number in items]
 
     def fetch(self, tokens: Sequence[TokenRange], items: Sequence[int]) -> Fetched:
         """Fetch together what `tokens` and `media` would fetch one by one. A local dataset needs nothing."""
         if not isinstance(self.folder, RemoteFolder):
             return NOTHING_FETCHED
-        download, item_spans = Download(self.folder), self.item_spans(items)
-        shards = dict.fromkeys(shard for shard, *_ in (*tokens, *item_spans))
+        download, item_ranges = Download(self.folder), self.item_ranges(items)
+        shards = dict.fromkeys(shard for shard, *_ in (*tokens, *item_ranges))
         checks = {name: download.pool.submit(self._shard, name) for name in shards}
         try:
-            download.start(item_spans)
+            download.start(item_ranges)
             for each in tokens:
                 checks[each.shard].result()  # It brings the header, which says where the tokens lie.
-            download.start(span for each in tokens for span in self._token_spans(*each).values())
+            download.start(wanted for each in tokens for wanted in self._token_ranges(*each).values())
             for check in checks.values():
                 check.result()
             return download.finish()
@@ -150,8 +150,8 @@ class Reader:
     def tokens(self, shard: str, start: int, stop: int, fetched: Fetched = NOTHING_FETCHED) -> dict[str, np.ndarray]:
         """Return `input_ids`, `token_flags` and, where the model has them, `positions` [tokens, rows]."""
         tensors, found = self._tensors(shard), {}
-        for name, span in self._token_spans(shard, start, stop).items():
-            data = self._bytes(*span, fetched).view(tensors[name].numpy_dtype)
+        for name, wanted in self._token_ranges(shard, start, stop).items():
+            data = self._bytes(*wanted, fetched).view(tensors[name].numpy_dtype)
             found[name] = data.reshape(-1, *tensors[name].shape[1:])
         return found
 

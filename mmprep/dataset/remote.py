@@ -19,12 +19,12 @@ import msgspec
 import pyarrow as pa
 
 from mmprep.common.hashing import file_checksum, key_of
-from mmprep.dataset.folder import CURRENT, MARKER, Entry, Folder, stated_checksum
+from mmprep.dataset.folder import CURRENT, MARKER, FileStat, Folder, stated_checksum
 from mmprep.dataset.locks import flock_fault, held_lock
 from mmprep.errors import FolderBusy, UsageError
 from mmprep.io import locations, objects
 from mmprep.io.copies import LocalCopies
-from mmprep.io.spans import Span, joined
+from mmprep.io.spans import ShardRange, joined
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ _LEASE = "work/lease.json"
 _LEASE_SECONDS = 120
 _ATTEMPTS = 4
 _HEAD_BYTES = 1024  # They hold a shard's name, and all of a token shard's header.
-_PASSING = (errno.EAGAIN, errno.EBUSY, errno.ECONNRESET, errno.EIO, errno.ETIMEDOUT)
+_TRANSIENT = (errno.EAGAIN, errno.EBUSY, errno.ECONNRESET, errno.EIO, errno.ETIMEDOUT)
 
 
 class RemoteShard:
@@ -48,7 +48,7 @@ class RemoteShard:
         start, stop, _ = wanted.indices(self._size)
         if stop <= len(self._head):  # The first bytes say which shard this is, so they never come from the cache.
             return self._head[wanted]
-        span, cache = Span(self._name, start, stop - start), self._folder.cache
+        span, cache = ShardRange(self._name, start, stop - start), self._folder.cache
         if (data := cache.read(key_of(*span), span.size)) is None:
             data = self._folder.read_range(*span)
             cache.keep({key_of(*span): data})
@@ -60,10 +60,10 @@ class Download:
 
     def __init__(self, folder: "RemoteFolder") -> None:
         self._folder, self.pool = folder, objects.request_pool(folder.location)
-        self._cached: dict[Span, bytes | memoryview] = {}
-        self._requests: list[tuple[Span, list[Span], Future[bytes]]] = []
+        self._cached: dict[ShardRange, bytes | memoryview] = {}
+        self._requests: list[tuple[ShardRange, list[ShardRange], Future[bytes]]] = []
 
-    def start(self, spans: Iterable[Span]) -> None:
+    def start(self, spans: Iterable[ShardRange]) -> None:
         missing = []
         for span in set(spans):
             if (data := self._folder.cache.read(key_of(*span), span.size)) is None:
@@ -73,9 +73,9 @@ class Download:
         for request, held in joined(missing).items():
             self._requests.append((request, held, self.pool.submit(self._folder.read_range, *request)))
 
-    def finish(self) -> dict[Span, bytes | memoryview]:
+    def finish(self) -> dict[ShardRange, bytes | memoryview]:
         """Return the ranges, and cache them. The caller must have checked by now that the shards are the right ones."""
-        fetched: dict[Span, bytes | memoryview] = {}
+        fetched: dict[ShardRange, bytes | memoryview] = {}
         while self._requests:
             request, held, answer = self._requests.pop()
             if len(data := memoryview(answer.result())) == request.size:
@@ -109,7 +109,7 @@ class RemoteFolder(Folder):
                 with locations.storage_errors(self.path(name)):
                     return action(locations.filesystem(self.location), self.path(name))
             except OSError as error:
-                if error.errno not in _PASSING or attempt + 1 == _ATTEMPTS:
+                if error.errno not in _TRANSIENT or attempt + 1 == _ATTEMPTS:
                     raise
             time.sleep(2**attempt)
         raise AssertionError
@@ -133,7 +133,7 @@ class RemoteFolder(Folder):
         except FileNotFoundError:
             return []
 
-    def entries(self, subfolder: str) -> dict[str, Entry]:
+    def files_in(self, subfolder: str) -> dict[str, FileStat]:
         found = []
         for about in self._listing(subfolder):
             if about["type"] == "file":
@@ -142,7 +142,7 @@ class RemoteFolder(Folder):
                 )
                 seconds = when.timestamp() if isinstance(when, datetime) else float(when)
                 found.append((seconds, f"{subfolder}/{about['name'].rpartition('/')[2]}", about["size"]))
-        return {name: Entry(size, seconds) for seconds, name, size in sorted(found)}
+        return {name: FileStat(size, seconds) for seconds, name, size in sorted(found)}
 
     def _open_copy(self, name: str) -> IO[bytes]:
         """Open the copy of a file whose name states its checksum."""

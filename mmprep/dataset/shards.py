@@ -89,20 +89,20 @@ def shard_fault(name: str, *, size: int, head: bytes, expected: FileInfo) -> str
 def usable_files(folder: Folder, files: dict[str, FileInfo]) -> set[str]:
     """Return those of `files` that pass the quick checks, and that `verify` has not found damaged."""
     subfolders = {name.partition("/")[0] for name in files}
-    entries = {name: entry for subfolder in subfolders for name, entry in folder.entries(subfolder).items()}
+    found = {name: about for subfolder in subfolders for name, about in folder.files_in(subfolder).items()}
     damaged = _noted_damage(folder)
     return {
         name
         for name, info in files.items()
-        if name in entries
-        and damaged.get(name) != entries[name].modified
-        and not shard_fault(name, size=entries[name].size, head=folder.read(name, HEAD_BYTES), expected=info)
+        if name in found
+        and damaged.get(name) != found[name].modified
+        and not shard_fault(name, size=found[name].size, head=folder.read(name, HEAD_BYTES), expected=info)
     }
 
 
 def note_damage(folder: Folder, names: list[str]) -> None:
     """Record which shards a build must not trust. A shard that is written anew has another time, and is trusted."""
-    shards = {name: entry for subfolder in ("media", "packs") for name, entry in folder.entries(subfolder).items()}
+    shards = {name: about for subfolder in ("media", "packs") for name, about in folder.files_in(subfolder).items()}
     noted = {name: shards[name].modified for name in names if name in shards}
     if noted != _noted_damage(folder):
         folder.write(_DAMAGED, msgspec.json.encode(noted))

@@ -106,7 +106,7 @@ def read_version_file(folder: Folder, name: str) -> Version:
 
 
 def version_files(folder: Folder) -> list[str]:
-    return [name for name in folder.entries("versions") if re.fullmatch(r"versions/[0-9a-f]{32}\.json", name)]
+    return [name for name in folder.files_in("versions") if re.fullmatch(r"versions/[0-9a-f]{32}\.json", name)]
 
 
 def all_versions(folder: Folder, current: Version) -> tuple[list[Version], list[str]]:

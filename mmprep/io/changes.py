@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from mmprep.errors import RowError
 from mmprep.io import locations
 from mmprep.io.content import content_id, is_copied
-from mmprep.io.media_files import changed, restamped
+from mmprep.io.media_files import changed, described_again
 from mmprep.io.retry import PERMANENT_REASONS
 from mmprep.io.types import MediaFile
 
@@ -49,14 +49,14 @@ class Watch:
         raise changed()
 
     def _are_untouched(self) -> bool:
-        """Say whether every file has its last stamp, and note the new ones. Raise if a file has other content."""
+        """Say whether every file has its last signature, and note the new ones. Raise if a file has other content."""
         are_untouched = True
         for number, file in enumerate(self._files):
             if file.is_inline:
                 continue
             try:
-                now = restamped(file)
-                if now.stamp != file.stamp:
+                now = described_again(file)
+                if now.signature != file.signature:
                     if now.size != file.size or content_id(now) != file.content:
                         raise changed()
                     self._files[number], are_untouched = replace(now, content=file.content), False

@@ -19,7 +19,7 @@ import xxhash
 
 from mmprep.common.hashing import key_of
 from mmprep.io import http, locations, objects
-from mmprep.io.containers.archives.reading import check_crc, open_entry
+from mmprep.io.containers.archives.reading import check_crc, open_member
 from mmprep.io.containers.members import read_cell
 from mmprep.io.media_files import changed, frames_of
 from mmprep.io.types import MediaFile, SourceKind, Storage
@@ -66,10 +66,10 @@ def open_media(file: MediaFile) -> IO[bytes]:
         return _open_download(file)
     if is_copied(file):
         return io.BytesIO(_small_object(file))
-    if file.entry is not None:
-        return open_entry(file.entry)
-    if (value := file.member) is not None:
-        data = read_cell(value.container, value.address, lambda data: content_of(file.kind, data) == value.content)
+    if file.member is not None:
+        return open_member(file.member)
+    if (value := file.table_value) is not None:
+        data = read_cell(value.container, value.cell, lambda data: content_of(file.kind, data) == value.content)
         return io.BytesIO(data)
     if file.span is None:
         return locations.open_location(file.location, file.size)
@@ -85,7 +85,7 @@ def is_copied(file: MediaFile) -> bool:
 
 def _open_download(file: MediaFile) -> IO[bytes]:
     assert file.copies is not None and file.download is not None
-    stream = file.copies.open_or_fetch(file.stamp, partial(http.fetch, file.location, file.download))
+    stream = file.copies.open_or_fetch(file.signature, partial(http.fetch, file.location, file.download))
     if (
         file.content and _hash_of(file, stream) != file.content
     ):  # The server has another file now than when it was hashed.
@@ -105,7 +105,7 @@ def fetching_together(files: Iterable[MediaFile]) -> Iterator[None]:
         with suppress(OSError):
             for file in files:
                 if is_copied(file) and file.download is None:
-                    _requested[file.stamp] = objects.request_pool(file.location).submit(_copied_or_fetched, file)
+                    _requested[file.signature] = objects.request_pool(file.location).submit(_copied_or_fetched, file)
         yield
     finally:
         _requested.clear()
@@ -113,14 +113,14 @@ def fetching_together(files: Iterable[MediaFile]) -> Iterator[None]:
 
 @lru_cache(1)  # A reader may open its file several times.
 def _small_object(file: MediaFile) -> bytes:
-    requested = _requested.pop(file.stamp, None)
+    requested = _requested.pop(file.signature, None)
     return _copied_or_fetched(file) if requested is None else requested.result()
 
 
 def _copied_or_fetched(file: MediaFile) -> bytes:
     """Return the bytes that the object had when it was located, or raise that it has changed."""
     assert file.copies is not None
-    data = file.copies.read(file.stamp, file.size)
+    data = file.copies.read(file.signature, file.size)
     if data is not None and (not file.content or content_of(file.kind, data) == file.content):
         return data
     try:
@@ -130,7 +130,7 @@ def _copied_or_fetched(file: MediaFile) -> bytes:
     is_same = content_of(file.kind, data) == file.content if file.content else version == file.version
     if not (is_same and len(data) == size == file.size):
         raise changed()
-    file.copies.keep({file.stamp: data})
+    file.copies.keep({file.signature: data})
     return data
 
 
@@ -140,8 +140,8 @@ def checksum_in_storage(file: MediaFile) -> object | None:
         return None
     if locations.is_local(file.location) or not _is_large(file.kind, file.size):
         return None
-    if (entry := file.entry) is not None:
-        return (entry.archive.stamp, entry.offset) if entry.storage == Storage.TAR else entry.crc
+    if (member := file.member) is not None:
+        return (member.archive.signature, member.offset) if member.storage == Storage.TAR else member.crc
     if math.isinf(file.tick_seconds):  # Its store gives only a time.
         return None
     # An ETag that is no hash, but a time or a version, tells apart only the states of one object.
@@ -150,8 +150,8 @@ def checksum_in_storage(file: MediaFile) -> object | None:
 
 def content_id(file: MediaFile) -> bytes:
     """Return a hash of the file's content that survives a move or a copy."""
-    if file.member is not None:
-        return file.member.content
+    if file.table_value is not None:
+        return file.table_value.content
     if file.frame_count:
         return _content_of_frames(frames_of(file))
     with open_media(file) as stream:
@@ -162,12 +162,12 @@ def content_id(file: MediaFile) -> bytes:
 
 def _hash_of(file: MediaFile, stream: IO[bytes]) -> bytes:
     state, crc = _hash_state(file.kind, file.size), 0
-    is_in_zip = file.entry is not None and file.entry.storage != Storage.TAR
+    is_in_zip = file.member is not None and file.member.storage != Storage.TAR
     while block := stream.read(1 << 20):
         state.update(block)
         crc = zlib.crc32(block, crc) if is_in_zip else crc
-    if file.entry is not None:
-        check_crc(file.entry, crc)
+    if file.member is not None:
+        check_crc(file.member, crc)
     if _is_large(file.kind, file.size):
         return _hash_of_large(file.kind, file.size, stream, state.digest())
     return state.digest()

@@ -48,12 +48,12 @@ def describe(url: str, download: Download) -> tuple[int | None, str, float]:
     """
     with _get(url, deadline=time.monotonic() + download.timeout_seconds) as response:
         size = response.length_remaining
-        mark = response.headers.get("ETag") or response.headers.get("Last-Modified") or ""
+        version = response.headers.get("ETag") or response.headers.get("Last-Modified") or ""
         is_fresh = _is_fresh(response.headers.get("Last-Modified"), response.headers.get("Date"))
     _check_size(size or 0, download)
-    if not mark or (is_fresh and size is None):  # A file of no stated size is fetched at once, with no wait.
-        return size, mark, math.inf
-    return size, mark, COARSE_TICK_SECONDS if is_fresh else 0.0
+    if not version or (is_fresh and size is None):  # A file of no stated size is fetched at once, with no wait.
+        return size, version, math.inf
+    return size, version, COARSE_TICK_SECONDS if is_fresh else 0.0
 
 
 def _is_fresh(modified: str | None, now: str | None) -> bool:

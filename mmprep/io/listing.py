@@ -84,7 +84,7 @@ class Tree:
     def signature(self, path: str) -> Signature:
         location = joined(self.folder, path)
         if (about := self._objects.get(path)) is not None:
-            return Signature(locations.path_bytes(location), about["size"], locations.change_mark(about))
+            return Signature(locations.path_bytes(location), about["size"], locations.object_version(about))
         return Signature.of_stat(location, os.stat(location))
 
 

@@ -28,7 +28,7 @@ _DROPPED = re.compile(
 )
 _REFUSED = re.compile("Credential|Authentication")
 # Of these details of an object, the first that its client gives counts. The hub gives `blob_id` or `xet_hash`.
-_CHANGE_MARKS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "mtime", "LastModified", "created")
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "mtime", "LastModified", "created")
 _FIRST_READ, _LARGEST_READ = 1 << 16, 1 << 23
 
 
@@ -198,23 +198,23 @@ def describe_object(location: str) -> tuple[int, str]:
         about = filesystem(location).info(location)
         if about["type"] != "file":
             raise FileNotFoundError(location)
-    return about["size"], change_mark(about)
+    return about["size"], object_version(about)
 
 
 def describe_objects_in(folder: str) -> list[tuple[str, int, str]]:
-    """Return the location, the size and the mark of each object right under a prefix."""
+    """Return the location, the size and the version of each object right under a prefix."""
     try:
         with storage_errors(folder):
             listed = filesystem(folder).ls(folder, detail=True)
     except FileNotFoundError:
         return []
     files = [(listed_location(folder, about["name"]), about) for about in listed if about["type"] == "file"]
-    return [(location, about["size"], change_mark(about)) for location, about in files if location != folder]
+    return [(location, about["size"], object_version(about)) for location, about in files if location != folder]
 
 
-def change_mark(about: dict[str, Any]) -> str:
+def object_version(about: dict[str, Any]) -> str:
     """Return whichever of a client's details of an object changes with its content."""
-    return str(next((about[key] for key in _CHANGE_MARKS if about.get(key)), ""))
+    return str(next((about[key] for key in _VERSION_KEYS if about.get(key)), ""))
 
 
 def read_range(location: str, start: int, size: int) -> bytes:

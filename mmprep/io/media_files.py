@@ -22,7 +22,7 @@ from mmprep.io.containers.archives.reading import check_readable
 from mmprep.io.copies import LocalCopies
 from mmprep.io.signatures import NotAFileError, Signature, signature_of
 from mmprep.io.suffixes import FRAME_SUFFIXES
-from mmprep.io.types import ArchiveEntry, MediaFile, SourceKind
+from mmprep.io.types import ArchiveMember, MediaFile, SourceKind
 
 _COPIED_UP_TO_BYTES = 8 << 20  # Hashing, probing and decoding each read such an object, which is fetched once.
 
@@ -34,7 +34,7 @@ def changed() -> RowError:
     )
 
 
-def stamped(kind: SourceKind, place: str) -> MediaFile:
+def file_at(kind: SourceKind, place: str) -> MediaFile:
     """Return the local file or the object as it is now."""
     try:
         return _file_with(kind, place, signature_of(place))
@@ -43,7 +43,7 @@ def stamped(kind: SourceKind, place: str) -> MediaFile:
         raise RowError(Reason.NOT_A_FILE, f"it is {what} ({place}). Name a regular file.") from None
 
 
-def stamped_as(kind: SourceKind, place: str, size: int, version: str, copies: LocalCopies | None) -> MediaFile:
+def object_file(kind: SourceKind, place: str, size: int, version: str, copies: LocalCopies | None) -> MediaFile:
     """Return an object whose size and ETag are known already. A small one is read from a copy."""
     file = _file_with(kind, place, Signature(locations.path_bytes(place), size, version))
     return replace(file, copies=copies) if size <= _COPIED_UP_TO_BYTES else file
@@ -52,26 +52,26 @@ def stamped_as(kind: SourceKind, place: str, size: int, version: str, copies: Lo
 def _file_with(kind: SourceKind, place: str, signature: Signature) -> MediaFile:
     version = signature.version if isinstance(signature.version, str) else ""
     key = key_of(kind, locations.path_bytes(place), signature)
-    return MediaFile(kind, place, signature.size, stamp=key, version=version, tick_seconds=signature.tick_seconds)
+    return MediaFile(kind, place, signature.size, signature=key, version=version, tick_seconds=signature.tick_seconds)
 
 
-def stamped_entry(kind: SourceKind, entry: ArchiveEntry) -> MediaFile:
-    """Return a member of an archive as a file. Its stamp follows the archive's."""
-    check_readable(entry)
-    stamp = key_of(kind, entry.archive.path, entry.archive.stamp, entry.name, entry.offset)
-    return MediaFile(kind, entry.location, entry.size, stamp=stamp, entry=entry)
+def member_file(kind: SourceKind, member: ArchiveMember) -> MediaFile:
+    """Return a member of an archive as a file. Its signature follows the archive's."""
+    check_readable(member)
+    signature = key_of(kind, member.archive.path, member.archive.signature, member.name, member.offset)
+    return MediaFile(kind, member.location, member.size, signature=signature, member=member)
 
 
-def restamped(file: MediaFile) -> MediaFile:
+def described_again(file: MediaFile) -> MediaFile:
     """Return a file that was located as it is now. In an archive, that is whatever lies at the same address."""
-    entry = file.entry
-    if entry is not None:
-        if (archive := archive_at(entry.archive.location)).stamp == entry.archive.stamp:
+    member = file.member
+    if member is not None:
+        if (archive := archive_at(member.archive.location)).signature == member.archive.signature:
             return file
-        entry = replace(entry, archive=replace(archive, index=entry.archive.index))
+        member = replace(member, archive=replace(archive, index=member.archive.index))
     if not file.frame_count:
-        return stamped(file.kind, file.location) if entry is None else stamped_entry(file.kind, entry)
-    if (folder := frame_folder(file.location, entry)) is None:
+        return file_at(file.kind, file.location) if member is None else member_file(file.kind, member)
+    if (folder := frame_folder(file.location, member)) is None:
         raise FileNotFoundError(file.location)
     return folder
 
@@ -79,29 +79,31 @@ def restamped(file: MediaFile) -> MediaFile:
 _NUMBER = re.compile(r"\d+")
 
 
-def frame_folder(place: str, entry: ArchiveEntry | None) -> MediaFile | None:
-    """Return the folder as it is now, or None if there is no folder with pictures. `entry` is set in an archive."""
-    if not (frames := _frames(place, entry)):
+def frame_folder(place: str, member: ArchiveMember | None) -> MediaFile | None:
+    """Return the folder as it is now, or None if there is no folder with pictures. `member` is set in an archive."""
+    if not (frames := _frames(place, member)):
         return None
-    size, stamp = sum(frame.size for frame in frames), key_of([frame.stamp for frame in frames])
+    size, signature = sum(frame.size for frame in frames), key_of([frame.signature for frame in frames])
     tick = max(frame.tick_seconds for frame in frames)
-    return MediaFile("video", place, size, stamp=stamp, entry=entry, frame_count=len(frames), tick_seconds=tick)
+    return MediaFile(
+        "video", place, size, signature=signature, member=member, frame_count=len(frames), tick_seconds=tick
+    )
 
 
 def frames_of(folder: MediaFile) -> list[MediaFile]:
-    return _frames(folder.location, folder.entry, folder.copies)
+    return _frames(folder.location, folder.member, folder.copies)
 
 
-def _frames(place: str, entry: ArchiveEntry | None, copies: LocalCopies | None = None) -> list[MediaFile]:
-    if entry is not None:
-        frames = _frames_in_archive(entry)
+def _frames(place: str, member: ArchiveMember | None, copies: LocalCopies | None = None) -> list[MediaFile]:
+    if member is not None:
+        frames = _frames_in_archive(member)
     elif locations.is_local(place):
         names = os.listdir(place) if os.path.isdir(place) else []
-        frames = [stamped("image", os.path.join(place, name)) for name in names if _is_frame(name)]
+        frames = [file_at("image", os.path.join(place, name)) for name in names if _is_frame(name)]
     else:
         frames = [
-            stamped_as("image", location, size, mark, copies)
-            for location, size, mark in locations.describe_objects_in(place)
+            object_file("image", location, size, version, copies)
+            for location, size, version in locations.describe_objects_in(place)
             if _is_frame(os.path.basename(location))
         ]
     check_source_frames(len(frames))
@@ -112,12 +114,12 @@ def _frames(place: str, entry: ArchiveEntry | None, copies: LocalCopies | None =
     return natsorted(frames, key=_name)
 
 
-def _frames_in_archive(folder: ArchiveEntry) -> list[MediaFile]:
+def _frames_in_archive(folder: ArchiveMember) -> list[MediaFile]:
     index, frames = stored_index(folder.archive.index), []
     for number in index.numbers_under(folder.name):
         name = locations.path_text(index.name(number)[len(folder.name) + 1 :])
         if "/" not in name and _is_frame(name):
-            frames.append(stamped_entry("image", index.entry(folder.archive, number)))
+            frames.append(member_file("image", index.member(folder.archive, number)))
     return frames
 
 

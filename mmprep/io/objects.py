@@ -24,7 +24,7 @@ Description = tuple[int, str]  # as `locations.describe_object` gives it
 class Fetched(NamedTuple):
     data: bytes
     size: int  # of the whole object
-    mark: str
+    version: str
 
 
 def request_pool(location: str) -> ThreadPoolExecutor:
@@ -42,7 +42,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def fetch(location: str, first_bytes: int) -> Fetched:
-    """Return an object's first bytes, with the size and the mark that it had when they were read, or later."""
+    """Return an object's first bytes, with the size and the version that it had when they were read, or later."""
     try:
         with locations.storage_errors(location):
             storage = locations.filesystem(location)
@@ -66,7 +66,7 @@ async def _get_from_s3(storage: Any, location: str, first_bytes: int) -> Fetched
     finally:
         answer["Body"].close()
     size = int(answer["ContentRange"].rpartition("/")[2]) if answer.get("ContentRange") else len(data)
-    return Fetched(data[:first_bytes], size, locations.change_mark(answer))
+    return Fetched(data[:first_bytes], size, locations.object_version(answer))
 
 
 def bucket_and_key(location: str) -> tuple[str, str]:
@@ -105,7 +105,7 @@ def describe_by_listing(group: Sequence[str]) -> dict[str, Description]:
 
 
 def _listed(group: Sequence[str]) -> Iterator[tuple[str, Description]]:
-    """Each page starts at the next key that is wanted. Listing ends once its pages have stopped paying their way."""
+    """Each page starts at the next key that is wanted. Listing ends once it costs more than asking for each object."""
     bucket = bucket_and_key(group[0])[0]
     location_of = {bucket_and_key(location)[1]: location for location in group}
     keys = list(location_of)
@@ -128,7 +128,7 @@ def _listed(group: Sequence[str]) -> Iterator[tuple[str, Description]]:
             last_key = about["Key"]
             if (location := location_of.pop(last_key, None)) is not None:
                 credit += 1
-                yield location, (about["Size"], locations.change_mark(about))
+                yield location, (about["Size"], locations.object_version(about))
         if not page.get("IsTruncated"):
             return
         passed = bisect_right(keys, last_key)

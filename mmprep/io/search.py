@@ -18,9 +18,9 @@ from mmprep.io.containers.archives.index import stored_index
 from mmprep.io.containers.archives.listing import normal_name
 from mmprep.io.content import open_media
 from mmprep.io.copies import LocalCopies
-from mmprep.io.media_files import frame_folder, stamped, stamped_as, stamped_entry
+from mmprep.io.media_files import file_at, frame_folder, member_file, object_file
 from mmprep.io.suffixes import endings_for, kind_by_suffix
-from mmprep.io.types import Archive, ArchiveEntry, Download, MediaFile, MediaSource, SourceKind, Storage
+from mmprep.io.types import Archive, ArchiveMember, Download, MediaFile, MediaSource, SourceKind, Storage
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,26 @@ class Search:
     download: Download | None = None  # None refuses http(s)
     archives: Mapping[str, Archive] = field(default_factory=dict)  # those among the roots, by their location
     copies: LocalCopies | None = None  # for downloads and small objects
-    listed: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # objects whose size and mark are known
+    listed: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # objects whose size and version are known
 
 
 def locate(source: MediaSource, search: Search) -> list[MediaFile]:
-    """Return the file that `source` names, with its stamp, followed by any others of that name in the same archive."""
-    if source.entry is not None:
-        return [stamped_entry(source.kind, source.entry)]
+    """Return the file that `source` names, with its signature, followed by any others of that name in the same archive."""
     if source.member is not None:
-        return [MediaFile(source.kind, "", source.member.size, member=source.member, stamp=source.member.content)]
+        return [member_file(source.kind, source.member)]
+    if source.table_value is not None:
+        return [
+            MediaFile(
+                source.kind,
+                "",
+                source.table_value.size,
+                table_value=source.table_value,
+                signature=source.table_value.content,
+            )
+        ]
     if source.span is not None:
-        stamp = key_of(source.kind, os.path.basename(source.path), source.span)
-        return [MediaFile(source.kind, source.path, source.span[1], source.span, stamp=stamp)]
+        signature = key_of(source.kind, os.path.basename(source.path), source.span)
+        return [MediaFile(source.kind, source.path, source.span[1], source.span, signature=signature)]
     places = _places(source, search)
     for place in places:
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -77,7 +85,7 @@ def _with_a_suffix(source: MediaSource, places: list[str], search: Search) -> li
 
 def first_object(source: MediaSource, search: Search) -> str | None:
     """Return the place that `locate` asks for first, if that is an object of its own."""
-    if source.entry is not None or source.member is not None or source.span is not None:
+    if source.member is not None or source.table_value is not None or source.span is not None:
         return None
     try:
         place = _places(source, search)[0]
@@ -94,9 +102,9 @@ def _hint_about(archive: Archive) -> str:
     return f". That archive has names such as {locations.path_text(index.name(len(index) // 2))}" if index else ""
 
 
-def namesakes(source: MediaSource, search: Search, first: MediaFile) -> list[MediaFile]:
+def files_of_same_name(source: MediaSource, search: Search, first: MediaFile) -> list[MediaFile]:
     """Return the other files that a relative path names, under later media roots than the one where `first` is."""
-    if len(search.roots) < 2 or first.is_inline or source.entry is not None or not locations.is_local(source.path):
+    if len(search.roots) < 2 or first.is_inline or source.member is not None or not locations.is_local(source.path):
         return []
     found: list[MediaFile] = []
     for root in search.roots:
@@ -139,18 +147,20 @@ def _found(source: MediaSource, place: str, search: Search) -> list[MediaFile]:
                 Reason.PROTOCOL_REFUSED,
                 f"{scheme}:// is fetched only with --allow-http. Give that, if you trust the manifest.",
             )
-        size, mark, tick_seconds = http.describe(place, search.download)
-        stamp = key_of(source.kind, place, size, mark)
-        file = MediaFile(source.kind, place, size or 0, download=search.download, stamp=stamp, copies=search.copies)
+        size, version, tick_seconds = http.describe(place, search.download)
+        signature = key_of(source.kind, place, size, version)
+        file = MediaFile(
+            source.kind, place, size or 0, download=search.download, signature=signature, copies=search.copies
+        )
         if size is None:
             with open_media(file) as stream:
                 size = stream.seek(0, os.SEEK_END)
         return [replace(file, size=size, tick_seconds=tick_seconds)]
     try:
         if scheme is None:
-            return [stamped(source.kind, place)]
-        size, mark = search.listed.get(place) or locations.describe_object(place)
-        return [stamped_as(source.kind, place, size, mark, search.copies)]
+            return [file_at(source.kind, place)]
+        size, version = search.listed.get(place) or locations.describe_object(place)
+        return [object_file(source.kind, place, size, version, search.copies)]
     except (FileNotFoundError, RowError):  # An object store has no folders, so there a folder is not found.
         if (folder := _frames_at(source.kind, place.rstrip("/"))) is None:
             raise
@@ -162,18 +172,18 @@ def _in_archive(kind: SourceKind, archive: Archive, path: str) -> list[MediaFile
     index = stored_index(archive.index)
     for name in index.readings(normal_name(locations.path_bytes(path))):
         if numbers := index.numbers_of(name):
-            return [stamped_entry(kind, index.entry(archive, number)) for number in numbers]
+            return [member_file(kind, index.member(archive, number)) for number in numbers]
         if index.numbers_under(name):
-            folder = ArchiveEntry(archive, name, Storage.FOLDER)
+            folder = ArchiveMember(archive, name, Storage.FOLDER)
             if frames := _frames_at(kind, folder.location, folder):
                 return [frames]
             raise RowError(Reason.NOT_A_FILE, f"it is a folder ({folder.location}). Name a regular file.")
     raise FileNotFoundError(path)
 
 
-def _frames_at(kind: SourceKind, place: str, entry: ArchiveEntry | None = None) -> MediaFile | None:
+def _frames_at(kind: SourceKind, place: str, member: ArchiveMember | None = None) -> MediaFile | None:
     """Return the folder of frames at a place, if there is one and a video is wanted."""
-    if kind not in ("video", "audio") or (folder := frame_folder(place, entry)) is None:
+    if kind not in ("video", "audio") or (folder := frame_folder(place, member)) is None:
         return None
     if kind == "audio":
         raise RowError(Reason.NO_AUDIO, "it is a folder of frames, which has no audio. Name an audio file.")

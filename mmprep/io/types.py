@@ -30,11 +30,14 @@ class Cell(Struct, frozen=True, array_like=True):
     path: ValuePath
 
 
-class Member(Struct, frozen=True, array_like=True):
-    """A member is media within a manifest. Its hash is taken when its row is read, and checked at each later read."""
+class TableValue(Struct, frozen=True, array_like=True):
+    """Media within a Parquet or Arrow manifest.
+
+    Its hash is taken when its row is read, and checked at each later read.
+    """
 
     container: bytes  # the manifest's full location, as the file system spells it
-    address: Cell
+    cell: Cell
     size: int
     content: bytes
 
@@ -44,7 +47,7 @@ class Archive(Struct, frozen=True, array_like=True):
 
     path: bytes  # as `path_bytes` gives it
     size: int
-    stamp: bytes
+    signature: bytes
     index: bytes = b""  # where a media root's index lies, likewise
 
     @property
@@ -66,8 +69,8 @@ class Storage(IntEnum):
     FOLDER = 8
 
 
-class ArchiveEntry(Struct, frozen=True, array_like=True):
-    """This is the address of a file in an archive. Unlike a `Member`, it is hashed and watched as a loose file is."""
+class ArchiveMember(Struct, frozen=True, array_like=True):
+    """The address of a file in a zip or a tar. It is hashed and watched as a loose file is."""
 
     archive: Archive
     name: bytes
@@ -90,10 +93,10 @@ class MediaSource(Struct, frozen=True, omit_defaults=True):
     path: str = ""
     manifest_folder: bytes = b""  # as `path_bytes` gives it
     roots: tuple[bytes, ...] = ()  # its source's own media roots, likewise, which take the place of --media-root
-    data: bytes | None = None  # Inline media. The read stage moves it to a file, or replaces it with `member`.
+    data: bytes | None = None  # Inline media. The read stage moves it to a file, or replaces it with `table_value`.
     span: tuple[int, int] | None = None  # offset and size in the work file at `path`
-    member: Member | None = None
-    entry: ArchiveEntry | None = None  # set if `path` names a file in the row's own tar
+    table_value: TableValue | None = None
+    member: ArchiveMember | None = None  # set if `path` names a file in the row's own tar
 
 
 class Download(Struct, frozen=True, array_like=True):
@@ -111,10 +114,10 @@ class MediaFile(Struct, frozen=True, array_like=True):
     size: int
     span: tuple[int, int] | None = None
     download: Download | None = None
-    member: Member | None = None
-    stamp: bytes = b""  # It changes whenever the file may have.
+    table_value: TableValue | None = None
+    signature: bytes = b""  # the key of its `Signature`, which changes whenever the file may have
     content: bytes = b""  # the hash of its content, once that is known
-    entry: ArchiveEntry | None = None  # set if it lies in an archive
+    member: ArchiveMember | None = None  # set if it lies in an archive
     frame_count: int = 0  # set if it is a folder of frames
     copies: LocalCopies | None = None  # where it is copied to: set for a download, a small object or a folder of them
     version: str = ""  # of an object: its ETag, or whatever else its store gave when it was located
@@ -122,7 +125,7 @@ class MediaFile(Struct, frozen=True, array_like=True):
 
     @property
     def is_inline(self) -> bool:
-        return self.span is not None or self.member is not None
+        return self.span is not None or self.table_value is not None
 
     @property
     def name(self) -> str:

@@ -94,7 +94,7 @@ class StoredSplit:
     def _read_ahead(self) -> ReadAhead:
         def stored_bytes(pack: int) -> int:
             media = self._contents(self.row("pack", pack, "samples")[0])[2]
-            return sum(span.size for numbers in media for span in self.reader.item_spans(numbers))
+            return sum(span.size for numbers in media for span in self.reader.item_ranges(numbers))
 
         return ReadAhead(lambda pack: self.fetch(self.row("pack", pack, "samples")), stored_bytes)
 

@@ -100,7 +100,8 @@ class Processed(Struct, frozen=True, omit_defaults=True):
     tokens: int
     nbytes: int  # as expected
     shapes: str  # a hash of its tensors' names and shapes
-    in_company: bool = False  # whether it is made as one of a sample's several, which some processors treat otherwise
+    # Whether it is processed as one of a sample's several items, for a processor whose output depends on batching.
+    is_batched: bool = msgspec.field(default=False, name="in_company")
 
 
 class Plan(Struct, frozen=True, omit_defaults=True):

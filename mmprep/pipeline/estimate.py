@@ -35,15 +35,15 @@ def warnings(ledger: Ledger, tokens: Tokens, samples: Samples) -> tuple[dict[str
     """Return the number of samples with each warning, most common first, and the first of each."""
     counts: Counter[str] = Counter()
     examples: dict[str, str] = {}
-    entries = np.sort(samples.entries)
-    for _, held in ledger.plans.entries.by_fragment(entries):
-        own = entries[held]
-        stages = (table.take(own, ["warnings"])["warnings"].to_pylist() for table in (ledger.plans.entries, tokens))
-        for entry, of_plan, of_tokens in zip(own.tolist(), *stages, strict=True):
+    candidates = np.sort(samples.candidates)
+    for _, held in ledger.plans.candidates.by_fragment(candidates):
+        own = candidates[held]
+        stages = (table.take(own, ["warnings"])["warnings"].to_pylist() for table in (ledger.plans.candidates, tokens))
+        for candidate, of_plan, of_tokens in zip(own.tolist(), *stages, strict=True):
             first_of_code = {code_of(warning): warning for warning in reversed(of_plan + of_tokens)}
             counts.update(first_of_code.keys())
             for code in first_of_code.keys() - examples.keys():
-                examples[code] = ledger.place(entry) + first_of_code[code].removeprefix(code)
+                examples[code] = ledger.place(candidate) + first_of_code[code].removeprefix(code)
     return dict(counts.most_common()), examples
 
 
@@ -54,7 +54,7 @@ class Sizes(NamedTuple):
 
 def sizes(context: Context, files: Files, plans: Plans, tokens: Tokens, samples: Samples) -> Sizes:
     """Return the size of the files that a version would list."""
-    requests = tokens.kept_requests(plans, samples.entries)
+    requests = tokens.kept_requests(plans, samples.candidates)
     requests = requests[np.unique(plans.requests.column("key")[requests], return_index=True)[1]]
     names = stores() if has_choice_of_store(plans) else [context.recipe.decode.store]
     media = {store: int(expected_media_bytes(files, plans, requests, store).sum()) for store in names}
@@ -68,7 +68,7 @@ def has_choice_of_store(plans: Plans) -> bool:
 
 
 def _bytes_beside_media(context: Context, plans: Plans, samples: Samples, item_count: int) -> int:
-    tokenizer = sum(entry.size for entry in context.folder.entries("tokenizer").values())
+    tokenizer = sum(about.size for about in context.folder.files_in("tokenizer").values())
     id_bytes = 2 if tokenizer < 5 << 20 else 4  # A vocabulary of over 65,536 tokens takes a larger file.
     token_bytes = id_bytes + 1 + 2 * context.family.position_rows  # an id, its flags and its positions
 

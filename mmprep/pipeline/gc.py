@@ -20,7 +20,7 @@ from mmprep.errors import DatasetError
 from mmprep.pipeline.work.cache import Namespace, WorkCache
 from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.media_writer import (
-    RECORDS,
+    MEDIA_RESULTS,
     MediaWriter,
     open_media_cache,
     recover_open_shards,
@@ -59,14 +59,14 @@ def collect(folder: Folder, *, keep_days: float, dry_run: bool) -> Collected:
     kept, removed = _versions(folder, current, keep_days)
     result = Collected(dry_run, [version.fingerprint for version in kept], list(map(fingerprint_in, removed)))
     before = _our_files(folder)
-    records = FragmentedTable(folder, work.files(Namespace.MEDIA), RECORDS)
-    holders = {name: shards_of(table).keys() for name, table in zip(records.names, records, strict=True)}
+    results = FragmentedTable(folder, work.files(Namespace.MEDIA), MEDIA_RESULTS)
+    holders = {name: shards_of(table).keys() for name, table in zip(results.names, results, strict=True)}
 
     # Media decoded since the last publication belongs to a build that is still to be finished.
     pending = {
         shard
-        for name, entry in folder.entries(Namespace.MEDIA).items()
-        if entry.modified > current.published_at
+        for name, about in folder.files_in(Namespace.MEDIA).items()
+        if about.modified > current.published_at
         for shard in holders.get(name, ())
     }
     live = _mostly_dead(folder, kept)
@@ -93,7 +93,7 @@ def collect(folder: Folder, *, keep_days: float, dry_run: bool) -> Collected:
 def _our_files(folder: Folder) -> dict[str, int]:
     subfolders = ("media", "packs", "index", "tokenizer", "versions", Namespace.MEDIA)
     return {
-        name: entry.size for sub in subfolders for name, entry in folder.entries(sub).items() if _OURS.fullmatch(name)
+        name: about.size for sub in subfolders for name, about in folder.files_in(sub).items() if _OURS.fullmatch(name)
     }
 
 

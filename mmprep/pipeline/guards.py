@@ -111,28 +111,28 @@ class KnownRows:
 
     def excluded_samples(self, ledger: Ledger) -> int:
         """Return how many samples the published version has of the rows that are excluded now."""
-        if (entries := ledger.left_out().get(LeftOut.EXCLUDED)) is None:
+        if (candidates := ledger.left_out().get(LeftOut.EXCLUDED)) is None:
             return 0
-        excluded = np.unique(_row_hashes(ledger, entries))
+        excluded = np.unique(_row_hashes(ledger, candidates))
         return int(is_among(self.rows, excluded).sum() - is_among(self.rejected, excluded).sum())
 
 
-def _row_hashes(ledger: Ledger, entries: np.ndarray) -> np.ndarray:
-    return to_numpy(ledger.rows.table.take(ledger.plans.row_of_entry[entries], ["row_hash"])["row_hash"])
+def _row_hashes(ledger: Ledger, candidates: np.ndarray) -> np.ndarray:
+    return to_numpy(ledger.rows.table.take(ledger.plans.row_of_candidate[candidates], ["row_hash"])["row_hash"])
 
 
 def check_rejects(ledger: Ledger, known: KnownRows, allowed_share: float | None) -> None:
     """Raise `TooManyRejects` if they are.
 
-    A row counts as rejected when none of its entries is kept. One that is left out on purpose does not count at all.
+    A row counts as rejected when none of its candidates is kept. One that is left out on purpose does not count at all.
     """
     if ledger.is_accepted.all() and len(ledger.is_accepted):
         return
     is_rejected, is_counted = np.ones(len(ledger.rows), bool), np.ones(len(ledger.rows), bool)
-    is_rejected[ledger.plans.row_of_entry[ledger.is_accepted]] = False
-    for why, entries in ledger.left_out().items():
+    is_rejected[ledger.plans.row_of_candidate[ledger.is_accepted]] = False
+    for why, candidates in ledger.left_out().items():
         if why != LeftOut.BEYOND_WINDOWS:  # Those are parts of a row, whose other parts are kept or rejected.
-            is_counted[ledger.plans.row_of_entry[entries]] = False
+            is_counted[ledger.plans.row_of_candidate[candidates]] = False
     is_rejected = is_rejected[is_counted]
     if not ledger.is_accepted.any():
         fate = "rejected" if is_counted.all() else "rejected or left out" if is_counted.any() else "left out"

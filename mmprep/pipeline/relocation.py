@@ -56,9 +56,9 @@ def find_move(previous: Version | None, last: LastBuild, location: str) -> Move 
 def _move_from(origin: Path, location: Path, inputs: set[Path]) -> Move | None:
     moves = [Move(old, new) for old, new in zip(origin.parents, location.parents, strict=False) if old != new]
     for move in reversed(moves):
-        # An input tells only of the smallest folder that holds both it and the dataset.
-        telling = (path for path in inputs - {move.old} if Path(os.path.commonpath([path, origin])) == move.old)
-        if any(os.path.exists(move.of(str(path))) for path in telling):
+        # An input is evidence only for the smallest folder that holds both it and the dataset.
+        evidence = (path for path in inputs - {move.old} if Path(os.path.commonpath([path, origin])) == move.old)
+        if any(os.path.exists(move.of(str(path))) for path in evidence):
             return move
     return None
 

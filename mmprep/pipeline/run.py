@@ -29,7 +29,7 @@ from mmprep.pipeline.stages.pack import pack
 from mmprep.pipeline.stages.plan import plan
 from mmprep.pipeline.stages.probe import media_search, probe
 from mmprep.pipeline.stages.publish import count_samples, publish_packs
-from mmprep.pipeline.stages.publish_index import Results
+from mmprep.pipeline.stages.publish_index import StageOutputs
 from mmprep.pipeline.stages.read import read
 from mmprep.pipeline.stages.read_exclusions import exclude, keep_shares
 from mmprep.pipeline.stages.tokenize import tokenize
@@ -196,9 +196,9 @@ class _Run:
         elif until == "pack":
             excluded = self._known.excluded_samples(ledger)
             guards.refuse_loss(self._options, self._previous, len(samples), count_left_out(ledger), excluded)
-            results = Results(ledger, items, tokens, samples)
+            outputs = StageOutputs(ledger, items, tokens, samples)
             is_limited = self._options.limit is not None
-            version = publish_packs(context, settings, token_settings, results, self._previous, is_limited=is_limited)
+            version = publish_packs(context, settings, token_settings, outputs, self._previous, is_limited=is_limited)
             self._note_published(version)
             context.cache.prune()
 
@@ -265,7 +265,7 @@ class _Run:
             checkpoint_folders=self._settings.checkpoint_folders,
             commits=self._settings.commits,
             trials=self._settings.trials,
-            sources={files.source.name: files.record() for files in self._settings.sources},
+            sources={files.source.name: files.as_stored() for files in self._settings.sources},
             transform=self._settings.transform.name if self._settings.transform else None,
             recipe=as_table(self._context.recipe),
             algorithms=ALGORITHMS,

@@ -10,7 +10,7 @@ import xxhash
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
-from mmprep.io.types import ArchiveEntry, Cell
+from mmprep.io.types import ArchiveMember, Cell
 from mmprep.rows.media_columns import MediaColumns
 from mmprep.rows.values import MAX_NESTING, is_too_deep, kind_of
 
@@ -45,7 +45,7 @@ class TextRecord:
 class ArchiveRecord(TextRecord):
     """A row of a tar names its media, which is not read with it."""
 
-    entries: dict[str, ArchiveEntry] = field(default_factory=dict)  # the members, by the paths that stand for them
+    members: dict[str, ArchiveMember] = field(default_factory=dict)  # the members, by the paths that stand for them
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class ManifestSlice:
         return islice(INPUTS[self.input_name].read(content), self.slice.rows)
 
     def _content_in(self, file: Signature) -> Any:
-        """Cut the slice again. Its stamp is a hash of its rows, so no other rows can pass for them."""
+        """Cut the slice again. Its digest is a hash of its rows, so no other rows can pass for them."""
         assert self.slice.place is not None
         try:
             stream = locations.open_location(file.location, file.size)
@@ -50,7 +50,7 @@ class ManifestSlice:
                 found = next(INPUTS[self.input_name].slices(manifest, self.slice.rows), None)
         except (OSError, UnicodeError, MmprepError) as error:
             raise SliceLost from error
-        if found is None or found.stamp != self.slice.stamp:
+        if found is None or found.digest != self.slice.digest:
             raise SliceLost
         return found.content
 

@@ -90,7 +90,7 @@ class SourceFiles:
         """Return these files for another task: a model may change the default one after they were found."""
         return replace(self, source=structs.replace(self.source, parse=structs.replace(self.source.parse, task=task)))
 
-    def record(self) -> dict[str, Any]:
+    def as_stored(self) -> dict[str, Any]:
         """Return what dataset.json keeps: the commit to read again, and what `verify` needs to parse a row."""
         source = self.source
         known = {"revision": self.revision, "fields": source.parse.fields, "role_tags": source.role_tags}
@@ -98,7 +98,7 @@ class SourceFiles:
 
 
 def source_as_stored(name: str, stored: Mapping[str, Any], recipe: Recipe, transform: Transform | None) -> Source:
-    """Return a source that parses rows as a build did, from what `SourceFiles.record` gave."""
+    """Return a source that parses rows as a build did, from what `SourceFiles.as_stored` gave."""
     fields = {
         ours: theirs if isinstance(theirs, str) else tuple(theirs)
         for ours, theirs in stored.get("fields", recipe.fields).items()

@@ -43,8 +43,8 @@ def cut_like(ours: torch.Tensor, whole: Expected, kept: Expected, *, side: str, 
     return replace(whole, inputs=kept.inputs | tokens, trained=None if whole.trained is None else whole.trained[places])
 
 
-def check_inputs(ours: dict[str, Any], expected: Expected, family: Family, *, min_decibels: float | None) -> Evidence:
-    """Raise `MismatchError` at the first difference. Pixels are left out if `min_decibels` is None."""
+def check_inputs(ours: dict[str, Any], expected: Expected, family: Family, *, min_psnr: float | None) -> Evidence:
+    """Raise `MismatchError` at the first difference. Pixels are left out if `min_psnr` is None."""
     evidence = Evidence([], list(expected.unchecked), list(expected.purposes))
     for key in sorted(expected.inputs, key=lambda key: (key != "input_ids", key in family.pixel_keys)):
         theirs = expected.inputs[key]
@@ -53,9 +53,9 @@ def check_inputs(ours: dict[str, Any], expected: Expected, family: Family, *, mi
             raise MismatchError(f"{key} has the shape {shape}, and theirs {list(theirs.shape)}")
         if key not in family.pixel_keys:
             _check_equal(key, ours[key], theirs)
-        elif min_decibels is not None:
+        elif min_psnr is not None:
             score = psnr(ours[key], theirs, 255 * max(family.normalization_of(key).scale))
-            if score < min_decibels:
+            if score < min_psnr:
                 raise PixelMismatchError(f"{key} are {score:.0f} dB from theirs")
     evidence.checked.append("ids")
     if "labels" in expected.inputs:

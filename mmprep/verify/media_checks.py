@@ -38,7 +38,7 @@ class MediaCheck:
 
     reference: Reference
     warnings: Collection[str]  # the sample's codes
-    min_decibels: float
+    min_psnr: float
     evidence: Evidence
     files: ExitStack  # keeps local copies for as long as the reference needs them
     has_true_pictures: bool = field(default=True, init=False)  # whether the reference's pixels can be compared
@@ -135,7 +135,7 @@ class MediaCheck:
         for place, (picture, ours) in enumerate(zip(pictures, np.split(item.stored, len(pictures)), strict=True)):
             theirs = render_views(picture, item.plan)
             theirs = theirs if item.plan.processed is None else preview_of(theirs, item.plan.kind)
-            if (score := plain_decode.psnr(ours, theirs)) < self.min_decibels:
+            if (score := plain_decode.psnr(ours, theirs)) < self.min_psnr:
                 what = "image" if item.ref.kind == "image" else f"frame {place + 1} of {len(pictures)}"
                 raise MismatchError(f"its {what} is {score:.0f} dB from that of a start-to-end decode of {path}")
         self.evidence.checked.append("pixels" if item.ref.kind == "image" else "frames")

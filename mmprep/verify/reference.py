@@ -84,7 +84,7 @@ class Comparison:
             self._splits["validation"] = PackedDataset(location, version=train.fingerprint, split="validation")
         self._recipe = msgspec.convert(self._version.recipe, Recipe)
         self._template = self._recipe.prompt.chat_template if recipe_template else None
-        self._min_decibels = CODECS[self._recipe.decode.store].min_decibels
+        self._min_decibels = CODECS[self._recipe.decode.store].min_psnr
         name = model or self._version.model.name
         # An adapter's joined folder lasts only as long as its checkpoint is held.
         self._checkpoint = find_checkpoint(name, pinned=self._version.model.commits) if name else None
@@ -192,14 +192,14 @@ class Comparison:
             evidence.unchecked.append("the scaling of boxes in the text, which is done as the build does it")
         content = with_boxes_written(content, source, plans, self._family)
         case = Case(content, kinds, plans, source.is_prompt, self._template, adds_end_tokens, bool(source.side))
-        min_decibels = self._min_decibels if check.has_true_pictures else None
+        min_psnr = self._min_decibels if check.has_true_pictures else None
         try:
-            inputs = self._compare_inputs(sample, case, media, kept, min_decibels, evidence)
+            inputs = self._compare_inputs(sample, case, media, kept, min_psnr, evidence)
         except (PixelMismatchError, TheirDecoderError):
             if all(item.path is None for item in media):
                 raise
             media = [replace(item, path=None) for item in media]  # These frames were found to be the right ones.
-            inputs = self._compare_inputs(sample, case, media, kept, min_decibels, evidence)
+            inputs = self._compare_inputs(sample, case, media, kept, min_psnr, evidence)
             evidence.purposes.append("their decoder gives other frames than a start-to-end decode")
         if inputs:  # The text was that of the parsed row, and only the ids tie it to what is stored.
             evidence.add(text)
@@ -260,7 +260,7 @@ class Comparison:
         case: Case,
         media: list[SourceMedia],
         kept: range,
-        min_decibels: float | None,
+        min_psnr: float | None,
         evidence: Evidence,
     ) -> dict[str, Any] | None:
         """Return the reference's arguments for the model once ours are found equal, or None if it makes none."""
@@ -276,7 +276,7 @@ class Comparison:
             raise MismatchError(f"the reference pipeline fails: {str(error)[:200]}") from error
         if expected is None:
             return None
-        evidence.add(check_inputs(ours, expected, self._family, min_decibels=min_decibels))
+        evidence.add(check_inputs(ours, expected, self._family, min_psnr=min_psnr))
         return expected.inputs
 
     def _cut(

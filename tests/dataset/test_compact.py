@@ -119,13 +119,13 @@ def test_a_batch_holds_the_stored_frames(model, build, tmp_path):
 
 @pytest.fixture
 def coarse_encoder(monkeypatch):
-    """Not even noise falls short at the usual quantiser."""
-    monkeypatch.setattr(h264, "_FIRST_QUANTISER", 26)
+    """Not even noise falls short at the usual qp."""
+    monkeypatch.setattr(h264, "_FIRST_QP", 26)
 
 
 def test_frames_that_fall_short_are_stored_better(coarse_encoder):
     data = noise(4, 64, 64, 3, spread=64)
-    first_try = h264._encode(data, h264._FIRST_QUANTISER)
+    first_try = h264._encode(data, h264._FIRST_QP)
     assert psnr(CODECS["h264"].decode(first_try, data.shape), data) < 40
     stored, loaded = stored_and_loaded(data, Plan("video"))
     assert stored.encoding == "h264" and psnr(loaded, data) >= 40
@@ -291,7 +291,7 @@ def test_a_dataset_of_the_release_is_converted_with_no_decoding(case, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("change", ["_FIRST_QUANTISER = 9", "_MAX_SIDE = 0"])
+@pytest.mark.parametrize("change", ["_FIRST_QP = 9", "_MAX_SIDE = 0"])
 def test_another_encoder_gives_the_same_fingerprint(change, build, tmp_path):
     """The second change makes the item raw."""
     write_video(tmp_path / "a.mp4")

@@ -5,12 +5,12 @@ import pytest
 import torch
 from torchvision.transforms.v2.functional import normalize
 
-from mmprep.dataset.codecs.processed import Levels, ProcessedItem, Tensor
+from mmprep.dataset.codecs.processed import ProcessedItem, Quantisation, Tensor
 from mmprep.models.pixels import CLIP_MEAN, CLIP_STD, Normalization
 from mmprep.models.processor.joining import Join, Rule, joined
 
 TERMS = Normalization.from_settings({}, mean=CLIP_MEAN, std=CLIP_STD)
-WAYS = [Levels(TERMS.scale, TERMS.shift, run) for run in (1, 250 * 300)]
+WAYS = [Quantisation(TERMS.scale, TERMS.shift, run) for run in (1, 250 * 300)]
 
 
 def normalised(seed=0):

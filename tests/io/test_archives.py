@@ -18,7 +18,7 @@ from mmprep.io.changes import Watch
 from mmprep.io.containers.archives.index import Index, index_table
 from mmprep.io.containers.archives.opening import archive_at, check_media_root, list_archive
 from mmprep.io.content import SPLIT_BYTES, content_id, open_media
-from mmprep.io.media_files import stamped, stamped_entry
+from mmprep.io.media_files import member_file, stamped
 from mmprep.media.decode import decode
 from mmprep.media.probe import probe
 from mmprep.media.types import Plan, View
@@ -37,7 +37,7 @@ WRITERS = {
 def member(path, name, kind="image"):
     archive = archive_at(str(path))
     index = Index(index_table(archive))
-    return stamped_entry(kind, index.entry(archive, index.numbers_of(name.encode())[0]))
+    return member_file(kind, index.entry(archive, index.numbers_of(name.encode())[0]))
 
 
 def bytes_of(path, name):

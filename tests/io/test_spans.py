@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmprep.io.spans import Span, joined
+from mmprep.io.spans import ShardRange, joined
 
 KIB = 1 << 10
 gaps_and_sizes = st.tuples(st.sampled_from("ab"), st.integers(0, 600 * KIB), st.integers(1, 5000 * KIB))
@@ -11,7 +11,7 @@ gaps_and_sizes = st.tuples(st.sampled_from("ab"), st.integers(0, 600 * KIB), st.
 def test_each_span_lies_in_one_request_of_its_shard(drawn):
     wanted, ends = [], {"a": 0, "b": 0}
     for shard, gap, size in drawn:
-        wanted.append(Span(shard, ends[shard] + gap, size))
+        wanted.append(ShardRange(shard, ends[shard] + gap, size))
         ends[shard] = wanted[-1].end
     requests = joined(wanted)
     assert sorted(span for held in requests.values() for span in held) == sorted(set(wanted))
@@ -22,5 +22,5 @@ def test_each_span_lies_in_one_request_of_its_shard(drawn):
 
 
 def test_near_spans_are_joined_and_far_ones_are_not():
-    wanted = [Span("a", 900 * KIB, 5), Span("a", 10, 10), Span("b", 20, 1), Span("a", 100, 20)]
-    assert list(joined(wanted)) == [Span("a", 10, 110), Span("a", 900 * KIB, 5), Span("b", 20, 1)]
+    wanted = [ShardRange("a", 900 * KIB, 5), ShardRange("a", 10, 10), ShardRange("b", 20, 1), ShardRange("a", 100, 20)]
+    assert list(joined(wanted)) == [ShardRange("a", 10, 110), ShardRange("a", 900 * KIB, 5), ShardRange("b", 20, 1)]

@@ -90,9 +90,9 @@ def test_a_changed_sidecar_changes_its_slice_alone(tmp_path):
     put(tmp_path, {"a.png": "", "a.txt": "A", "b.png": "", "b.txt": "B"})
     (tmp_path / "loop").symlink_to(tmp_path)
     os.utime(tmp_path / "b.txt", (0, 0))
-    before = [piece.slice.stamp for piece in slices_of(str(tmp_path), 1)]
+    before = [piece.slice.digest for piece in slices_of(str(tmp_path), 1)]
     put(tmp_path, {"b.txt": "C"})
-    after = [piece.slice.stamp for piece in slices_of(str(tmp_path), 1)]
+    after = [piece.slice.digest for piece in slices_of(str(tmp_path), 1)]
     assert [one == other for one, other in zip(before, after, strict=True)] == [True, False]
 
 

@@ -32,10 +32,10 @@ def rows_and_text(kind, draw):
 
 
 def at_places(path, max_rows):
-    stamp = signature_if_file(str(path))
-    name, slices = placed_slices(str(path), stamp, max_rows)
+    signature = signature_if_file(str(path))
+    name, slices = placed_slices(str(path), signature, max_rows)
     assert all(piece.content is None for piece in slices)
-    return [ManifestSlice(str(path), name, piece, None, stamp) for piece in slices]
+    return [ManifestSlice(str(path), name, piece, None, signature) for piece in slices]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -48,7 +48,7 @@ def test_every_slice_is_found_at_its_place(kind, encoding, tmp_path):
         records = [record for piece in placed for record in piece.records()]
         assert [dict(record.fields()) for record in records] == rows
         assert records == [record for piece in streamed for record in piece.records()]
-        assert [piece.slice.stamp for piece in placed] == [piece.slice.stamp for piece in streamed]
+        assert [piece.slice.digest for piece in placed] == [piece.slice.digest for piece in streamed]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])

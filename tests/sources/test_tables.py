@@ -152,10 +152,10 @@ def test_a_change_gives_new_stamps_and_stops_old_slices(name, tmp_path):
     path, write = tmp_path / "table", WRITERS[name]
     write(pa.table({"image": [b"a" * 5000]}), path)
     (old,), before = slices_of(str(path)), path.stat()
-    assert next(slices_of(str(path))).slice.stamp == old.slice.stamp
+    assert next(slices_of(str(path))).slice.digest == old.slice.digest
     write(pa.table({"image": [b"b" * 5000]}), path)
     os.utime(path, ns=(0, before.st_mtime_ns + 1))
-    assert next(slices_of(str(path))).slice.stamp != old.slice.stamp
+    assert next(slices_of(str(path))).slice.digest != old.slice.digest
     with pytest.raises(BuildError, match="changed while it was read"):
         list(old.records())
 

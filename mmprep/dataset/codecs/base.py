@@ -24,7 +24,7 @@ class Codec(ABC):
 
     kinds: ClassVar[tuple[Kind, ...]]  # Media of another kind is stored raw.
     size_share: ClassVar[float]  # the expected size, as a share of the raw one
-    min_decibels: ClassVar[float] = 40  # how near `verify --reference` expects its pixels to be to the reference's
+    min_psnr: ClassVar[float] = 40  # how near `verify --reference` expects its pixels to be to the reference's
     lossy_kinds: ClassVar[tuple[Kind, ...]] = ()  # These do not come back exactly.
     keeps_files: ClassVar[bool] = False  # whether it may store an image as its file, where that is smaller
     has_stable_bytes: ClassVar[bool] = True  # If not, a fingerprint takes an item's key in place of its bytes.

@@ -19,7 +19,7 @@ class Compact(Raw):
     """No item has this codec's name for its encoding: each has that of the codec which was chosen."""
 
     lossy_kinds = ("video",)
-    min_decibels = 35  # It keeps 40 dB from the raw frames, which themselves differ a little from the reference's.
+    min_psnr = 35  # It keeps 40 dB from the raw frames, which themselves differ a little from the reference's.
     keeps_files = True
     has_stable_bytes = False
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-MIN_DECIBELS = 40
+MIN_PSNR = 40
 
 
 def mean_squared_error(ours: np.ndarray, theirs: np.ndarray) -> float:
@@ -15,6 +15,6 @@ def mean_squared_error(ours: np.ndarray, theirs: np.ndarray) -> float:
     return float(np.einsum("i,i->", values, values)) / len(values)  # `dot` would start BLAS's threads.
 
 
-def decibels(squared_error: float) -> float:
+def psnr(squared_error: float) -> float:
     """Return the peak signal-to-noise ratio of a mean squared error."""
     return 10 * math.log10(255**2 / squared_error) if squared_error else math.inf

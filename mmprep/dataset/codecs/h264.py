@@ -15,7 +15,7 @@ import numpy as np
 
 from mmprep.dataset.codecs.base import Codec, StoredItem
 from mmprep.dataset.codecs.colours import RgbConverter
-from mmprep.dataset.codecs.fidelity import MIN_DECIBELS, decibels, mean_squared_error
+from mmprep.dataset.codecs.fidelity import MIN_PSNR, mean_squared_error, psnr
 from mmprep.errors import DatasetError, UsageError
 from mmprep.media.types import Plan
 
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 _FORMAT = "yuvj444p"  # Halved chroma would cost 7 dB.
 # Sampled frames lie far apart in time, so a finer search for motion, or a look ahead, would make them no smaller.
 _OPTIONS = {"preset": "superfast", "tune": "psnr,fastdecode", "x264-params": "subme=0:b-adapt=0:scenecut=0"}
-_FIRST_QUANTISER = 15
-_DECIBELS_PER_STEP = 0.7  # A step of the quantiser gains about this much.
-_MIN_FRAME_DECIBELS = 37  # One poor frame must not hide in the mean of many good ones.
+_FIRST_QP = 15
+_PSNR_PER_QP = 0.7  # Lowering the QP by one gains about this many dB.
+_MIN_FRAME_PSNR = 37  # One poor frame must not hide in the mean of many good ones.
 _MAX_SIDE = 16_384  # x264's limit
 _KEY_FRAME_SHARE = 0.15  # The first frame has no other to draw on.
 
@@ -40,13 +40,13 @@ class H264Codec(Codec):
 
     def encode(self, data: np.ndarray) -> StoredItem:
         """Return a stream that was decoded and found near enough to `data`, or else `data` as it is."""
-        quantiser = _FIRST_QUANTISER if max(data.shape[1:3]) <= _MAX_SIDE else 0
-        while quantiser > 0:
-            stored = _encode(data, quantiser)
-            shortfall = _shortfall_decibels(stored, data)
+        qp = _FIRST_QP if max(data.shape[1:3]) <= _MAX_SIDE else 0
+        while qp > 0:
+            stored = _encode(data, qp)
+            shortfall = _psnr_shortfall(stored, data)
             if shortfall <= 0:
                 return stored
-            quantiser -= math.ceil(shortfall / _DECIBELS_PER_STEP + 0.5)
+            qp -= math.ceil(shortfall / _PSNR_PER_QP + 0.5)
         return StoredItem(np.ascontiguousarray(data), encoding="raw")
 
     def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
@@ -71,7 +71,7 @@ class H264Codec(Codec):
         return round(plan.nbytes * (self.size_share + _KEY_FRAME_SHARE / plan.shape[0]))
 
 
-def _encode(data: np.ndarray, quantiser: int) -> StoredItem:
+def _encode(data: np.ndarray, qp: int) -> StoredItem:
     import av
     from av.video.reformatter import VideoReformatter
 
@@ -86,7 +86,7 @@ def _encode(data: np.ndarray, quantiser: int) -> StoredItem:
         ) from None
     encoder.height, encoder.width = data.shape[1:3]
     encoder.pix_fmt, encoder.time_base, encoder.thread_count = _FORMAT, Fraction(1, 25), 1
-    encoder.options = _OPTIONS | {"qp": str(quantiser)}
+    encoder.options = _OPTIONS | {"qp": str(qp)}
     convert = partial(VideoReformatter().reformat, format=_FORMAT)
     convert = partial(convert, threads=1) if SCALES_EXACTLY else convert  # An older PyAV starts no thread.
     packets: list[bytes] = []
@@ -121,14 +121,14 @@ def _packet(data: np.ndarray) -> "Packet":
     return packet
 
 
-def _shortfall_decibels(stored: StoredItem, data: np.ndarray) -> float:
+def _psnr_shortfall(stored: StoredItem, data: np.ndarray) -> float:
     """Return how far the stream, decoded as the loader does it, is below what is asked of it."""
     height, width = data.shape[1:3]
     planes, converter, errors = np.empty((3, height, width), np.uint8), RgbConverter(height, width), []
     for yuv, pixels in zip(_frames(stored, height, width), data, strict=True):
         converter.write(yuv, planes)
         errors.append(mean_squared_error(planes, np.ascontiguousarray(pixels.transpose(2, 0, 1))))
-    return max(MIN_DECIBELS - decibels(sum(errors) / len(errors)), _MIN_FRAME_DECIBELS - decibels(max(errors)))
+    return max(MIN_PSNR - psnr(sum(errors) / len(errors)), _MIN_FRAME_PSNR - psnr(max(errors)))
 
 
 H264 = H264Codec()

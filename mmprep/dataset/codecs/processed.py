@@ -13,13 +13,16 @@ from msgspec import Struct
 
 from mmprep.dataset.codecs.base import Codec, StoredItem
 
-_LEVEL_TOLERANCE = 2e-3  # of one of a pixel's 256 levels; float32's rounding stays far below it
+_ROUNDING_TOLERANCE = 2e-3  # of one step of a uint8; float32's rounding stays far below it
 _CHUNK = 1 << 17  # So many values are converted at a time, while they are in the processor's cache.
 _PREVIEW_SIDES = {"image": 256, "video": 128}
 
 
-class Levels(Struct, frozen=True, array_like=True):
-    """A value is its level × scale + shift. The channel changes after every `run` values, and comes round again."""
+class Quantisation(Struct, frozen=True, array_like=True):
+    """A float is its uint8 × scale + shift, with a scale and a shift for each channel.
+
+    In the flattened tensor, the channel changes after every `run` values.
+    """
 
     scale: tuple[float, ...]
     shift: tuple[float, ...]
@@ -30,33 +33,33 @@ class Tensor(Struct, frozen=True, array_like=True):
     dtype: str  # as the processor gave it
     shape: tuple[int, ...]
     data: memoryview
-    levels: Levels | None = None  # If set, `data` is uint8.
+    quantisation: Quantisation | None = None  # If set, `data` is uint8.
     zeros: memoryview | None = None  # a bit for each value, set where the processor padded with 0 after normalising
 
     @classmethod
-    def of(cls, array: np.ndarray, ways: Sequence[Levels] = ()) -> "Tensor":
-        """Return the array as uint8 in the first of these ways that gives it back, or else as it is."""
+    def of(cls, array: np.ndarray, quantisations: Sequence[Quantisation] = ()) -> "Tensor":
+        """Return the array as uint8 by the first of these quantisations that gives it back, or else as it is."""
         flat = np.ascontiguousarray(array).reshape(-1)
-        for levels in ways if array.dtype == np.float32 and array.size else ():
-            if found := _as_levels(flat, levels):
+        for quantisation in quantisations if array.dtype == np.float32 and array.size else ():
+            if found := _quantised(flat, quantisation):
                 pixels, is_zero = found
                 zeros = None if is_zero is None else np.packbits(is_zero).data
-                return cls(array.dtype.name, array.shape, pixels.data, levels, zeros)
+                return cls(array.dtype.name, array.shape, pixels.data, quantisation, zeros)
         return cls(array.dtype.name, array.shape, flat.view(np.uint8).data)
 
     def array(self) -> np.ndarray:
-        if self.levels is None:
+        if self.quantisation is None:
             return np.frombuffer(self.data, self.dtype).reshape(self.shape)
         self.write_to(target := np.empty(self.shape, np.float32))
         return target
 
     def write_to(self, target: np.ndarray) -> None:
         """Fill an array of this shape with the processor's values."""
-        if self.levels is None or not target.flags.c_contiguous:
+        if self.quantisation is None or not target.flags.c_contiguous:
             target[...] = self.array()
             return
         pixels, flat = np.frombuffer(self.data, np.uint8), target.reshape(-1)
-        scale, shift = _terms(self.levels)
+        scale, shift = _terms(self.quantisation)
         for start in range(0, len(flat), len(scale)):
             piece = flat[start : start + len(scale)]
             piece[...] = pixels[start : start + len(scale)]
@@ -94,22 +97,27 @@ def preview_of(data: np.ndarray, kind: str) -> np.ndarray:
     return np.stack([np.asarray(picture) for picture in pictures])
 
 
-def _terms(levels: Levels) -> tuple[np.ndarray, np.ndarray]:
+def _terms(quantisation: Quantisation) -> tuple[np.ndarray, np.ndarray]:
     """Return the scale and the shift of each value of a chunk, which ends where the channels come round."""
-    rounds = max(_CHUNK // (levels.run * len(levels.scale)), 1)
-    scale, shift = (np.tile(np.repeat(np.float32(term), levels.run), rounds) for term in (levels.scale, levels.shift))  # type: ignore[arg-type]
+    rounds = max(_CHUNK // (quantisation.run * len(quantisation.scale)), 1)
+    scale, shift = (
+        np.tile(np.repeat(np.float32(term), quantisation.run), rounds)
+        for term in (quantisation.scale, quantisation.shift)
+    )  # type: ignore[arg-type]
     return scale, shift
 
 
-def _as_levels(flat: np.ndarray, levels: Levels) -> tuple[np.ndarray, np.ndarray | None] | None:
-    """Return the values' levels, and which values are a 0 that no level gives. Return None if any other has none."""
-    scale, shift = _terms(levels)
+def _quantised(flat: np.ndarray, quantisation: Quantisation) -> tuple[np.ndarray, np.ndarray | None] | None:
+    """Return the values as uint8, and which of them are a padding 0 that no uint8 gives. Return None if that would lose
+    any.
+    """
+    scale, shift = _terms(quantisation)
     pixels, is_zero = np.empty(len(flat), np.uint8), None
     for start in range(0, len(flat), len(scale)):
         values = flat[start : start + len(scale)]
         exact = (values - shift[: len(values)]) / scale[: len(values)]
         nearest = np.rint(exact).clip(0, 255)
-        is_off = ~(np.abs(exact - nearest) <= _LEVEL_TOLERANCE)
+        is_off = ~(np.abs(exact - nearest) <= _ROUNDING_TOLERANCE)
         if is_off.any():
             if values[is_off].any():
                 return None

@@ -14,19 +14,19 @@ from msgspec import Struct
 
 from mmprep.common.hashing import checksum
 from mmprep.dataset.codecs.base import Codec, StoredItem
-from mmprep.dataset.codecs.fidelity import MIN_DECIBELS, decibels, mean_squared_error
+from mmprep.dataset.codecs.fidelity import MIN_PSNR, mean_squared_error, psnr
 from mmprep.errors import DatasetError
 from mmprep.media.types import Plan
 
-_SPOTS = 256
+_SAMPLED_VALUES = 256
 _GOLDEN_RATIO = 1.618033988749895  # Its multiples spread evenly, and fall in step with no row, tile or channel.
-_OVERHEAD_BYTES = _SPOTS + 170
+_OVERHEAD_BYTES = _SAMPLED_VALUES + 170
 
 
 class _SourceItem(Struct, frozen=True, array_like=True):
     plan: Plan
     pixels_checksum: str
-    spots: bytes
+    sampled_pixels: bytes
     libraries: str  # those of the build
     file: memoryview
 
@@ -48,7 +48,7 @@ class Source(Codec):
         if file is None:
             return self.encode(data)
         data = np.ascontiguousarray(data)
-        item = _SourceItem(plan, checksum(data), _spots_of(data).tobytes(), _libraries(), memoryview(file))
+        item = _SourceItem(plan, checksum(data), _sampled_pixels(data).tobytes(), _libraries(), memoryview(file))
         return StoredItem(np.frombuffer(msgspec.msgpack.encode(item), np.uint8))
 
     def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
@@ -64,8 +64,8 @@ class Source(Codec):
         except IMAGE_FAULTS as error:
             raise _refusal(f"cannot be decoded ({error})", item) from error
         if data.shape != shape or checksum(data) != item.pixels_checksum:
-            error_at_spots = mean_squared_error(_spots_of(data), np.frombuffer(item.spots, np.uint8))
-            if data.shape != shape or decibels(error_at_spots) < MIN_DECIBELS:
+            sampled_error = mean_squared_error(_sampled_pixels(data), np.frombuffer(item.sampled_pixels, np.uint8))
+            if data.shape != shape or psnr(sampled_error) < MIN_PSNR:
                 raise _refusal("gives other pixels than it did in the build", item)
             _warn_of_slight_difference(item.libraries)
         return data
@@ -74,8 +74,8 @@ class Source(Codec):
         return plan.nbytes if file_bytes is None else file_bytes + _OVERHEAD_BYTES
 
 
-def _spots_of(data: np.ndarray) -> np.ndarray:
-    shares = np.arange(1, _SPOTS + 1) * _GOLDEN_RATIO % 1
+def _sampled_pixels(data: np.ndarray) -> np.ndarray:
+    shares = np.arange(1, _SAMPLED_VALUES + 1) * _GOLDEN_RATIO % 1
     return data.reshape(-1)[(shares * data.size).astype(np.int64)]
 
 

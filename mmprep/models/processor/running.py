@@ -14,7 +14,7 @@ import transformers
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from mmprep.dataset.codecs.processed import Levels
+from mmprep.dataset.codecs.processed import Quantisation
 from mmprep.errors import UsageError
 from mmprep.io.retry import is_out_of_memory
 from mmprep.io.types import Kind
@@ -156,18 +156,18 @@ class Runner:
         except Exception as error:
             raise ProcessorError(first_line(error)) from error
 
-    def ways_to_levels(self, kind: Kind, shape: Sequence[int]) -> list[Levels]:
+    def ways_to_levels(self, kind: Kind, shape: Sequence[int]) -> list[Quantisation]:
         """Return the ways in which a tensor of this shape may hold the part's normalised pixels."""
         if kind == "audio" or len(shape) < 2:
             return []
         settings = _normalising(self.part(kind))
         terms = Normalization.from_settings(settings, mean=(0, 0, 0), std=(1, 1, 1))
         if len(set(terms.scale)) == len(set(terms.shift)) == 1:
-            return [Levels(terms.scale[:1], terms.shift[:1], 1)]
+            return [Quantisation(terms.scale[:1], terms.shift[:1], 1)]
         # The channels may have an axis of their own, or lie within the last one, which then holds a whole patch.
         runs = [math.prod(shape[axis + 1 :]) for axis, side in enumerate(shape) if side == 3]
         runs += [shape[-1] // 3, 1, shape[-1] // 6] if shape[-1] % 3 == 0 else []
-        return [Levels(terms.scale, terms.shift, run) for run in dict.fromkeys(runs) if run]
+        return [Quantisation(terms.scale, terms.shift, run) for run in dict.fromkeys(runs) if run]
 
 
 def _normalising(part: Any) -> dict[str, Any]:

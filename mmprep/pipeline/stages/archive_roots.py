@@ -36,7 +36,7 @@ class ArchiveRoots:
 
 
 def _listing_job(archive: Archive) -> CachedJob:
-    return CachedJob(key_of(ALGORITHMS["probe"], archive.stamp), _write_index, lambda: (archive,))
+    return CachedJob(key_of(ALGORITHMS["probe"], archive.signature), _write_index, lambda: (archive,))
 
 
 # What follows runs in a worker.

@@ -15,13 +15,13 @@ from mmprep.packing.batches import fill_batches, round_up
 from mmprep.packing.order import by_length, inverse, members, permutation
 from mmprep.pipeline.stages.bucket_duplicates import find_duplicates
 from mmprep.pipeline.stages.bucket_splits import keep_files_apart
-from mmprep.pipeline.stages.pack_blocks import Loads, cut_blocks, deal_blocks
+from mmprep.pipeline.stages.pack_blocks import Loads, assign_blocks, cut_blocks
 from mmprep.pipeline.stages.split_points import Sides, sides_of
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.ledger import Ledger
 from mmprep.pipeline.work.rows import Rows
-from mmprep.pipeline.work.samples import Deal, Samples
+from mmprep.pipeline.work.samples import Assignment, Samples
 from mmprep.pipeline.work.tokens import Tokens
 from mmprep.tasks.base import Task
 
@@ -30,10 +30,10 @@ _WINDOW = 50_000
 
 
 @dataclass(frozen=True)
-class _Candidates:
-    """These entries are still in the running. Each array has a value for each of them."""
+class _Sizes:
+    """What bucketing needs of the candidates that are still accepted. Each array has a value for each of them."""
 
-    entries: np.ndarray
+    candidates: np.ndarray
     lengths: np.ndarray
     visual_tokens: np.ndarray
     sizes: np.ndarray  # in the unit of `bucket.by`: tokens or seconds
@@ -48,25 +48,28 @@ class _Candidates:
 
 
 def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Samples | None:
-    """Reject the entries that fit no pack or no split, and put the others in buckets. Return None if none is left."""
+    """Reject the candidates that fit no pack or no split, and put the others in buckets.
+
+    Return None if none is left.
+    """
     settings = context.recipe.bucket
     group_names, group_of_row = _groups(ledger.rows)
     sides = sides_of(context, ledger.rows, files)
-    kept = _candidates(context, ledger, tokens, group_of_row, sides)
+    kept = _sizes_of(context, ledger, tokens, group_of_row, sides)
     _reject_misfits(context, ledger, kept)
     shared_file = keep_files_apart(context, files, ledger, sides)
-    kept = kept.where(ledger.is_accepted[kept.entries])
-    if not len(kept.entries):
+    kept = kept.where(ledger.is_accepted[kept.candidates])
+    if not len(kept.candidates):
         return None
     drop = context.recipe.rows.duplicates == "drop"
-    duplicates = find_duplicates(ledger, tokens, kept.entries, kept.splits == 1, drop=drop)
+    duplicates = find_duplicates(ledger, tokens, kept.candidates, kept.splits == 1, drop=drop)
     duplicates = replace(duplicates, validation_example=shared_file or duplicates.validation_example)
-    kept = kept.where(ledger.is_accepted[kept.entries])
+    kept = kept.where(ledger.is_accepted[kept.candidates])
 
     edges = length_buckets.bucket_edges(
         kept.sizes, count=settings.count, low=settings.min, high=settings.max, spacing=settings.spacing
     )
-    shapes = ledger.plans.entries.column("shape")[kept.entries]
+    shapes = ledger.plans.candidates.column("shape")[kept.candidates]
     buckets = _combinations(kept.splits, kept.groups, shapes, length_buckets.bucket_numbers(kept.sizes, edges))
     del shapes
 
@@ -74,7 +77,7 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
     if context.recipe.pack.layout == "padded":
         batches = _batches(context, ledger, kept, buckets)
         is_batched = batches.pack_of_sample >= 0
-        dropped = kept.entries[~is_batched]
+        dropped = kept.candidates[~is_batched]
         message = "its batch is incomplete, and bucket.drop_last is set. Unset it to keep every sample."
         ledger.reject(dropped, [Reason.INCOMPLETE_BATCH] * len(dropped), [message] * len(dropped))
         if not is_batched.any():
@@ -84,12 +87,14 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
         padded_sizes = length_buckets.padded_sizes(kept.aligned_sizes, batches.pack_of_sample)
         padding = float(1 - kept.sizes.sum() / padded_sizes.sum())
         if len(context.task.sequence_names) > 1:
-            room = kept.aligned_sizes if settings.by != "duration" else _padded_rows(context.task, tokens, kept.entries)
+            room = (
+                kept.aligned_sizes if settings.by != "duration" else _padded_rows(context.task, tokens, kept.candidates)
+            )
 
     if settings.count == 1:  # One bucket would make a histogram of one bar.
         edges = np.linspace(kept.sizes.min(), kept.sizes.max(), 1 + min(_HISTOGRAM_BINS, len(np.unique(kept.sizes))))
     return Samples(
-        entries=kept.entries,
+        candidates=kept.candidates,
         lengths=kept.lengths,
         visual_tokens=kept.visual_tokens,
         splits=kept.splits,
@@ -112,22 +117,20 @@ def _groups(rows: Rows) -> tuple[list[str], np.ndarray]:
     return [names[number] for number in order], inverse(np.array(order, np.int32))[number_of_row]
 
 
-def _candidates(
-    context: Context, ledger: Ledger, tokens: Tokens, group_of_row: np.ndarray, sides: Sides
-) -> _Candidates:
-    recipe, entries, planned = context.recipe, ledger.accepted(), ledger.plans.entries
-    lengths = tokens.column("length", entries)
+def _sizes_of(context: Context, ledger: Ledger, tokens: Tokens, group_of_row: np.ndarray, sides: Sides) -> _Sizes:
+    recipe, candidates, planned = context.recipe, ledger.accepted(), ledger.plans.candidates
+    lengths = tokens.column("length", candidates)
     if recipe.bucket.by == "duration":
-        sizes = aligned_sizes = planned.column("seconds")[entries]
+        sizes = aligned_sizes = planned.column("seconds")[candidates]
     else:
         sizes, aligned_sizes = lengths, round_up(lengths, recipe.pack.multiple)
         if recipe.pack.layout == "padded" and len(context.task.sequence_names) > 1:
-            aligned_sizes = _padded_rows(context.task, tokens, entries)
-    rows = ledger.plans.row_of_entry[entries]
-    return _Candidates(
-        entries=entries,
+            aligned_sizes = _padded_rows(context.task, tokens, candidates)
+    rows = ledger.plans.row_of_candidate[candidates]
+    return _Sizes(
+        candidates=candidates,
         lengths=lengths,
-        visual_tokens=tokens.column("image_tokens", entries) + tokens.column("video_tokens", entries),
+        visual_tokens=tokens.column("image_tokens", candidates) + tokens.column("video_tokens", candidates),
         sizes=sizes,
         aligned_sizes=aligned_sizes,
         splits=sides.is_held_out[rows].astype(np.int8),
@@ -135,23 +138,23 @@ def _candidates(
     )
 
 
-def _padded_rows(task: Task[Any], tokens: Tokens, entries: np.ndarray) -> np.ndarray:
+def _padded_rows(task: Task[Any], tokens: Tokens, candidates: np.ndarray) -> np.ndarray:
     """Return the room that each sample takes when each of its sequences has a row as long as their longest."""
     sizes = []
-    for window in windows(len(entries), _WINDOW):
-        for row in tokens.take(entries[window], ["details", "length"]).to_pylist():
+    for window in windows(len(candidates), _WINDOW):
+        for row in tokens.take(candidates[window], ["details", "length"]).to_pylist():
             spans = task.sequences(task.details_type.from_json(row["details"]), row["length"], 0)
             sizes.append(len(spans) * max(span.tokens.stop - span.tokens.start for span in spans))
     return np.array(sizes, np.int64)
 
 
-def _reject_misfits(context: Context, ledger: Ledger, found: _Candidates) -> None:
+def _reject_misfits(context: Context, ledger: Ledger, found: _Sizes) -> None:
     pack, settings = context.recipe.pack, context.recipe.bucket
 
     def reject(reason: Reason, is_misfit: np.ndarray, values: np.ndarray, message: Callable[[Any], str]) -> None:
-        chosen = is_misfit & ledger.is_accepted[found.entries]
+        chosen = is_misfit & ledger.is_accepted[found.candidates]
         messages = [message(value) for value in values[chosen].tolist()]
-        ledger.reject(found.entries[chosen], [reason] * len(messages), messages)
+        ledger.reject(found.candidates[chosen], [reason] * len(messages), messages)
 
     def too_long(length: int) -> str:
         return f"{length:,} tokens, and the limit is {pack.capacity:,}. {context.task.overlong_fix}."
@@ -160,7 +163,7 @@ def _reject_misfits(context: Context, ledger: Ledger, found: _Candidates) -> Non
     if pack.overlong == "error" and is_overlong.any():
         first = is_overlong.argmax()
         raise BuildError(
-            f"{ledger.place(found.entries[first])}: {too_long(found.lengths[first])} "
+            f"{ledger.place(found.candidates[first])}: {too_long(found.lengths[first])} "
             f'(pack.overlong is "error"; {is_overlong.sum():,} in all.)'
         )
     reject(Reason.OVERLONG, is_overlong, found.lengths, too_long)
@@ -204,13 +207,13 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     return np.searchsorted(np.unique(values), values).astype(np.int32)
 
 
-def _batches(context: Context, ledger: Ledger, kept: _Candidates, buckets: np.ndarray) -> Deal:
+def _batches(context: Context, ledger: Ledger, kept: _Sizes, buckets: np.ndarray) -> Assignment:
     settings, loads = context.recipe.bucket, Loads(kept.aligned_sizes, kept.visual_tokens, buckets)
     if settings.drop_last or settings.order == "random":  # Each block would drop a batch, or mix only neighbours.
         blocks = [np.arange(len(buckets))]
     else:
-        blocks = cut_blocks(ledger.plans, kept.entries, loads, settings.budget or context.recipe.pack.seq_len)
-    return deal_blocks(context, make_batches, blocks, loads)
+        blocks = cut_blocks(ledger.plans, kept.candidates, loads, settings.budget or context.recipe.pack.seq_len)
+    return assign_blocks(context, make_batches, blocks, loads)
 
 
 def make_batches(recipe: Recipe, sizes: np.ndarray, visual_tokens: np.ndarray, buckets: np.ndarray) -> np.ndarray:

@@ -85,11 +85,11 @@ def _hashes_as_videos(context: Context, files: Files, numbers: np.ndarray) -> np
     """Return the content hash that each of these files would have as a video. Later builds find it in a cache."""
     cache = CachedResults(context.cache, Namespace.IDENTITIES, _HASHES)
     contents = files.table.take(numbers, ["content"])["content"]
-    records = cache.find(to_numpy(contents))
+    results = cache.find(to_numpy(contents))
     hashes = np.zeros(len(numbers), KEY_DTYPE)
-    hashes[records >= 0] = to_numpy(cache.table.take(records[records >= 0], ["as_video"])["as_video"])
+    hashes[results >= 0] = to_numpy(cache.table.take(results[results >= 0], ["as_video"])["as_video"])
 
-    missing = np.flatnonzero(records < 0)
+    missing = np.flatnonzero(results < 0)
     jobs = list(zip(missing.tolist(), _media_files(files, numbers[missing]), strict=True))
     for (place, file), result in run_on_files(context, _hash_as_videos, context.recipe.decode, jobs, _hash_seconds):
         if isinstance(result, RowError):

@@ -13,7 +13,7 @@ from mmprep.pipeline.work.ledger import Ledger
 
 
 class _Uses(NamedTuple):
-    """A use is a row's mention of a file that could be read. Each array has a value for each use."""
+    """A use is a row's file_ref of a file that could be read. Each array has a value for each use."""
 
     rows: np.ndarray
     files: np.ndarray
@@ -29,9 +29,9 @@ def keep_files_apart(context: Context, files: Files, ledger: Ledger, sides: Side
 
     Return a sentence about one training row that was left out for a file of a validation source, if any was.
     """
-    rows = np.repeat(np.arange(len(ledger.rows)), ledger.rows.table.column("mentions"))
-    is_use = ~files.table.is_set("reason")[files.file_of_mention]
-    rows, used = rows[is_use], files.file_of_mention[is_use]
+    rows = np.repeat(np.arange(len(ledger.rows)), ledger.rows.table.column("file_refs"))
+    is_use = ~files.table.is_set("reason")[files.file_of_ref]
+    rows, used = rows[is_use], files.file_of_ref[is_use]
     if sides.is_held_out[rows].all() or not sides.is_held_out[rows].any():
         return None
     identities = file_identities(context, files)
@@ -47,7 +47,7 @@ def keep_files_apart(context: Context, files: Files, ledger: Ledger, sides: Side
 
 def _has_samples(ledger: Ledger) -> np.ndarray:
     has_samples = np.zeros(len(ledger.rows), bool)
-    has_samples[ledger.plans.row_of_entry[ledger.is_accepted]] = True
+    has_samples[ledger.plans.row_of_candidate[ledger.is_accepted]] = True
     return has_samples
 
 
@@ -58,8 +58,8 @@ def _leave_out_training_rows(files: Files, ledger: Ledger, sides: Sides, uses: _
     leaks = uses.where(is_trained & _any_with(uses.identities, is_of_source))
     if not len(leaks.rows):
         return None
-    entries = ledger.accepted()
-    ledger.leave_out(entries[np.isin(ledger.plans.row_of_entry[entries], leaks.rows)], LeftOut.IN_VALIDATION)
+    candidates = ledger.accepted()
+    ledger.leave_out(candidates[np.isin(ledger.plans.row_of_candidate[candidates], leaks.rows)], LeftOut.IN_VALIDATION)
     held_out_row = uses.rows[is_of_source & (uses.identities == leaks.identities[0])][0]
     name = files.table.take(leaks.files[:1], ["name"])["name"][0].as_py()
     trained, held_out = ledger.rows.place(leaks.rows[0]), ledger.rows.place(held_out_row)
@@ -76,10 +76,10 @@ def _reject_conflicts(files: Files, ledger: Ledger, sides: Sides, uses: _Uses) -
     rows, first_conflicts = np.unique(conflicts.rows, return_index=True)
     names = files.table.take(conflicts.files[first_conflicts], ["name"])["name"].to_pylist()
     messages = [_message(name, is_held_out=sides.is_held_out[row]) for name, row in zip(names, rows, strict=True)]
-    entries = ledger.accepted()
-    entries = entries[np.isin(ledger.plans.row_of_entry[entries], rows)]
-    places = np.searchsorted(rows, ledger.plans.row_of_entry[entries]).tolist()
-    ledger.reject(entries, [Reason.SPLIT_CONFLICT] * len(places), [messages[place] for place in places])
+    candidates = ledger.accepted()
+    candidates = candidates[np.isin(ledger.plans.row_of_candidate[candidates], rows)]
+    places = np.searchsorted(rows, ledger.plans.row_of_candidate[candidates]).tolist()
+    ledger.reject(candidates, [Reason.SPLIT_CONFLICT] * len(places), [messages[place] for place in places])
 
 
 def conflicting_uses(

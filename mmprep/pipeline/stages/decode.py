@@ -31,17 +31,17 @@ _SORTED_FROM_SECONDS = 0.1  # Cheaper files stay in manifest order, which is kin
 
 
 def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | None) -> Items:
-    """Store the media, and reject the entries whose media cannot be decoded. `reuse` is a dataset to take from."""
+    """Store the media, and reject the candidates whose media cannot be decoded. `reuse` is a dataset to take from."""
     plans = ledger.plans
     request_keys = plans.requests.column("key")
     request_of_item, item_of_request = distinct(request_keys)
     keys = request_keys[request_of_item]
-    file_of_item = files.file_of_mention[plans.first_mentions_of(request_of_item)]
+    file_of_item = files.file_of_ref[plans.first_refs_of(request_of_item)]
 
     cache = media_cache_with(context.cache, keys, reuse)
-    record_of_item = cache.find(keys)
-    reused = int(_is_stored(cache, record_of_item).sum())
-    is_missing = record_of_item < 0
+    result_of_item = cache.find(keys)
+    reused = int(_is_stored(cache, result_of_item).sum())
+    is_missing = result_of_item < 0
     raw_items = _raw_items(context, files, plans, request_of_item[is_missing], reuse)
     if is_missing.any():
         _check_pyav(files, file_of_item[is_missing][~raw_items.has(request_of_item[is_missing])])
@@ -58,25 +58,25 @@ def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | No
         if len(copies := _requests_for_copies(files, plans, failures)):
             _decode_requests(context, files, plans, copies, cache, raw_items)
         cache = open_media_cache(context.cache)
-        record_of_item = cache.find(keys)
-        is_missing = (record_of_item < 0) & ~np.isin(keys, np.array(list(failures), KEY_DTYPE))
+        result_of_item = cache.find(keys)
+        is_missing = (result_of_item < 0) & ~np.isin(keys, np.array(list(failures), KEY_DTYPE))
     if is_missing.any():
         location = context.folder.location
         raise BuildError(f"Decoded media keeps vanishing from {location}. Check the disk and the workers.")
 
-    is_stored = _is_stored(cache, record_of_item)
+    is_stored = _is_stored(cache, result_of_item)
     reused = min(reused + converted, int(is_stored.sum()))  # An item that was lost may have been converted twice.
     context.done.media_reused += reused
     context.done.media_decoded += int(is_stored.sum()) - reused
-    items = Items(item_of_request, record_of_item, cache.table)
-    _reject_entries(ledger, items, np.flatnonzero(~is_stored[item_of_request]), failures)
+    items = Items(item_of_request, result_of_item, cache.table)
+    _reject_candidates(ledger, items, np.flatnonzero(~is_stored[item_of_request]), failures)
     return items
 
 
 def _raw_items(context: Context, files: Files, plans: Plans, requests: np.ndarray, reuse: Folder | None) -> RawItems:
     """Find those of the requests that this dataset or `reuse` holds raw, if another store is asked for."""
     folders = [context.folder] if reuse is None else [context.folder, reuse]
-    if context.recipe.decode.store == "raw" or not len(requests) or not any(each.entries("media") for each in folders):
+    if context.recipe.decode.store == "raw" or not len(requests) or not any(each.files_in("media") for each in folders):
         return RawItems([], requests[:0], np.empty(0, KEY_DTYPE))
     return RawItems(folders, requests, raw_keys(files, plans, requests))
 
@@ -88,16 +88,16 @@ def _requests_for_copies(files: Files, plans: Plans, failures: Failures) -> np.n
         return np.empty(0, np.int64)
     keys = plans.requests.column("key")
     requests = np.flatnonzero(np.isin(keys, np.array(changed, KEY_DTYPE)))
-    file_of_request = files.file_of_mention[plans.first_mentions_of(requests)]
+    file_of_request = files.file_of_ref[plans.first_refs_of(requests)]
     first_requests, item_of_request = distinct(keys[requests])
     copies = requests[file_of_request != file_of_request[first_requests][item_of_request]]
     return copies[distinct(keys[copies])[0]]
 
 
-def _is_stored(cache: CachedResults, records: np.ndarray) -> np.ndarray:
-    """Say of each record, which may be -1 for none, whether it is that of a stored item and not of a failure."""
-    is_stored = records >= 0
-    is_stored[is_stored] = ~cache.table.is_set("reason")[records[is_stored]]
+def _is_stored(cache: CachedResults, results: np.ndarray) -> np.ndarray:
+    """Say of each result, which may be -1 for none, whether it is that of a stored item and not of a failure."""
+    is_stored = results >= 0
+    is_stored[is_stored] = ~cache.table.is_set("reason")[results[is_stored]]
     return is_stored
 
 
@@ -166,17 +166,18 @@ def _decode_requests(
 
 def _passes(files: Files, plans: Plans, requests: np.ndarray, raw_items: RawItems) -> tuple[int, Iterator[Pass]]:
     """Group the requests by file. Return the number of passes, and the passes, costliest first."""
-    first_mentions = plans.first_mentions_of(requests)
-    file_counts = plans.requests.column("mention_count")[requests]
+    first_refs = plans.first_refs_of(requests)
+    file_of_request = files.file_of_ref[first_refs]
+    file_counts = plans.requests.column("ref_count")[requests]
     # A list of frame files is a pass of its own, even if its first frame is also an image. So it gets a negative label.
-    labels = np.where(file_counts > 1, -1 - np.arange(len(requests)), files.file_of_mention[first_mentions])
+    labels = np.where(file_counts > 1, -1 - np.arange(len(requests)), file_of_request)
     first_requests, pass_of_request = distinct(labels)
 
     # A pass's turn is its place in the running order. The requests are sorted by their pass's turn.
     costs = np.bincount(pass_of_request, plans.requests.column("cost_seconds")[requests])
-    # A manifest's members keep their order too, since going back in it means reading a row group again.
-    is_member = files.table.is_set("container")[files.file_of_mention[first_mentions[first_requests]]]
-    running_order = np.argsort(np.where((costs < _SORTED_FROM_SECONDS) | is_member, 0, -costs), kind="stable")
+    # Media within a table keeps its order too, since going back means reading a row group again.
+    is_in_table = files.table.is_set("container")[file_of_request[first_requests]]
+    running_order = np.argsort(np.where((costs < _SORTED_FROM_SECONDS) | is_in_table, 0, -costs), kind="stable")
     turn_of_request = inverse(running_order)[pass_of_request]
     costs = costs[running_order]
     by_pass = np.argsort(turn_of_request, kind="stable")
@@ -188,8 +189,8 @@ def _passes(files: Files, plans: Plans, requests: np.ndarray, raw_items: RawItem
             in_window = requests[by_pass[bounds[0] : bounds[-1]]]
             wanted, raw = plans.requests.take(in_window, ["key", "plan"]).to_pydict(), raw_items.of(in_window)
             leaders = by_pass[bounds[:-1]]  # A pass's first request names its files.
-            mentions = ranges(first_mentions[leaders], file_counts[leaders])
-            found = files.table.take(files.file_of_mention[mentions], ["file", "probe"]).to_pydict()
+            file_refs = ranges(first_refs[leaders], file_counts[leaders])
+            found = files.table.take(files.file_of_ref[file_refs], ["file", "probe"]).to_pydict()
             file_bounds, request_bounds = offsets_of(file_counts[leaders]).tolist(), (bounds - bounds[0]).tolist()
             for number, cost in enumerate(costs[window].tolist()):
                 first_file, own_requests = file_bounds[number], slice(*request_bounds[number : number + 2])
@@ -205,21 +206,21 @@ def _passes(files: Files, plans: Plans, requests: np.ndarray, raw_items: RawItem
     return len(costs), passes()
 
 
-def _reject_entries(ledger: Ledger, items: Items, failed_requests: np.ndarray, failures: Failures) -> None:
-    """Reject each entry that made one of these requests, with the cause of its first."""
-    entries, firsts = np.unique(ledger.plans.entries_of(failed_requests), return_index=True)
-    for window in windows(len(entries), _WINDOW):
+def _reject_candidates(ledger: Ledger, items: Items, failed_requests: np.ndarray, failures: Failures) -> None:
+    """Reject each candidate that made one of these requests, with the cause of its first."""
+    candidates, firsts = np.unique(ledger.plans.candidates_of(failed_requests), return_index=True)
+    for window in windows(len(candidates), _WINDOW):
         requests = failed_requests[firsts[window]]
-        records = items.record_of_item[items.item_of_request[requests]]
-        recorded = iter(items.records.take(records[records >= 0], ["reason", "message"]).to_pylist())
+        results = items.result_of_item[items.item_of_request[requests]]
+        cached = iter(items.results.take(results[results >= 0], ["reason", "message"]).to_pylist())
         reasons, messages = [], []
-        for request, record in zip(
-            ledger.plans.requests.take(requests, ["key", "path"]).to_pylist(), records, strict=True
+        for request, result in zip(
+            ledger.plans.requests.take(requests, ["key", "path"]).to_pylist(), results, strict=True
         ):
-            if record >= 0:
-                reason, message = next(recorded).values()
+            if result >= 0:
+                reason, message = next(cached).values()
             else:
                 reason, message = failures[request["key"]].reason, failures[request["key"]].message
             reasons.append(reason)
             messages.append(f"{request['path']}: {message}")
-        ledger.reject(entries[window], reasons, messages)
+        ledger.reject(candidates[window], reasons, messages)

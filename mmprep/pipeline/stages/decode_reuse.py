@@ -1,4 +1,4 @@
-"""Finding stored media outside a folder's own records: in its published versions, in another dataset, or raw."""
+"""Stored media is found outside the work cache too: in the published version, in another dataset, or in the raw store."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,11 +17,11 @@ from mmprep.dataset.version import load_version
 from mmprep.errors import DatasetError, MmprepError
 from mmprep.pipeline.work.cache import CachedResults, Namespace, WorkCache
 from mmprep.pipeline.work.fragments import FragmentedTable
-from mmprep.pipeline.work.media_writer import RECORDS, open_media_cache, shards_of, tensor_name
+from mmprep.pipeline.work.media_writer import MEDIA_RESULTS, open_media_cache, shards_of, tensor_name
 
 
-def _published_records(folder: Folder, keys: np.ndarray) -> Iterator[pa.Table]:
-    """Yield, shard by shard, records for those of `keys` that the current version holds."""
+def _published_results(folder: Folder, keys: np.ndarray) -> Iterator[pa.Table]:
+    """Yield, shard by shard, results for those of `keys` that the current version holds."""
     with suppress(DatasetError):
         version = load_version(folder)
         if is_intact(folder, name := version.tables["media"]):
@@ -33,9 +33,9 @@ def _published_records(folder: Folder, keys: np.ndarray) -> Iterator[pa.Table]:
                     more = {"shard_bytes": info.bytes, "shard_checksum": info.checksum, "reason": None, "message": None}
                     for column, value in more.items():
                         rows = rows.append_column(
-                            column, pa.repeat(pa.scalar(value, RECORDS.field(column).type), len(rows))
+                            column, pa.repeat(pa.scalar(value, MEDIA_RESULTS.field(column).type), len(rows))
                         )
-                    yield rows.select(RECORDS.names)
+                    yield rows.select(MEDIA_RESULTS.names)
 
 
 def media_cache_with(work: WorkCache, keys: np.ndarray, other: Folder | None) -> CachedResults:
@@ -52,9 +52,9 @@ def media_cache_with(work: WorkCache, keys: np.ndarray, other: Folder | None) ->
 
 
 def _adopt_from_versions(folder: Folder, keys: np.ndarray) -> bool:
-    """Record published items again, as after work/ was deleted. Return whether there were any."""
+    """Cache the published items again, as after work/ was deleted. Return whether there were any."""
     return bool(
-        [write_table(folder, Namespace.MEDIA.prefix(), records) for records in _published_records(folder, keys)]
+        [write_table(folder, Namespace.MEDIA.prefix(), results) for results in _published_results(folder, keys)]
     )
 
 
@@ -63,10 +63,10 @@ def _take_media(folder: Folder, other: Folder, keys: np.ndarray) -> None:
     cache = open_media_cache(WorkCache(other, read_only=True))
     found = cache.find(keys)
     fragments = np.unique(cache.table.fragments_of(found[found >= 0]))
-    for group in (map(cache.table.fragment, fragments.tolist()), _published_records(other, keys[found < 0])):
-        for records in group:
-            for shard in shards_of(records):
-                write_table(folder, Namespace.MEDIA.prefix(), records)
+    for group in (map(cache.table.fragment, fragments.tolist()), _published_results(other, keys[found < 0])):
+        for results in group:
+            for shard in shards_of(results):
+                write_table(folder, Namespace.MEDIA.prefix(), results)
                 folder.copy_from(other, shard)
 
 
@@ -104,9 +104,9 @@ class RawItems:
         for folder, is_published in product(folders, (False, True)):
             if not len(keys):
                 break
-            records, rows = (_find_published if is_published else _find_recorded)(folder, keys)
+            results, rows = (_find_published if is_published else _find_cached)(folder, keys)
             if (is_found := rows >= 0).any():
-                self._found.append(_Found(folder, records, numbers[is_found], rows[is_found]))
+                self._found.append(_Found(folder, results, numbers[is_found], rows[is_found]))
             numbers, keys = numbers[~is_found], keys[~is_found]
 
     def has(self, numbers: np.ndarray) -> np.ndarray:
@@ -118,31 +118,31 @@ class RawItems:
         for found in self._found:
             rows = _look_up(found.numbers, found.rows, numbers)
             places = np.flatnonzero(rows >= 0)
-            records = found.records.take(rows[places]).select([each.name for each in fields(RawItem)[1:]])
-            for place, record in zip(places.tolist(), records.to_pylist(), strict=True):
-                items[place] = RawItem(found.folder, **record)
+            results = found.results.take(rows[places]).select([each.name for each in fields(RawItem)[1:]])
+            for place, result in zip(places.tolist(), results.to_pylist(), strict=True):
+                items[place] = RawItem(found.folder, **result)
         return items
 
 
 class _Found(NamedTuple):
     folder: Folder
-    records: FragmentedTable | pa.Table
+    results: FragmentedTable | pa.Table
     numbers: np.ndarray  # sorted
-    rows: np.ndarray  # for each number, its row of `records`
+    rows: np.ndarray  # for each number, its row of `results`
 
 
-def _find_recorded(folder: Folder, keys: np.ndarray) -> tuple[FragmentedTable, np.ndarray]:
-    """Return the folder's records, and each key's row in them, or -1."""
+def _find_cached(folder: Folder, keys: np.ndarray) -> tuple[FragmentedTable, np.ndarray]:
+    """Return the folder's results, and each key's row in them, or -1."""
     cache = open_media_cache(WorkCache(folder, read_only=True))
     cache.keep_only(cache.table.is_set("shard"))
     return cache.table, cache.find(keys)
 
 
 def _find_published(folder: Folder, keys: np.ndarray) -> tuple[pa.Table, np.ndarray]:
-    """Return records from the current version, and each key's row in them, or -1."""
-    records = pa.concat_tables(list(_published_records(folder, keys)) or [RECORDS.empty_table()])
-    order = np.argsort(held := to_numpy(records["key"]))
-    return records, _look_up(held[order], order, keys)
+    """Return results from the current version, and each key's row in them, or -1."""
+    results = pa.concat_tables(list(_published_results(folder, keys)) or [MEDIA_RESULTS.empty_table()])
+    order = np.argsort(held := to_numpy(results["key"]))
+    return results, _look_up(held[order], order, keys)
 
 
 def _look_up(sorted_keys: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> np.ndarray:

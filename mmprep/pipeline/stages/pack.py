@@ -7,11 +7,11 @@ from mmprep.config.recipe import Recipe
 from mmprep.packing.batches import round_up
 from mmprep.packing.bins import next_fit, subset_sum, within_caps
 from mmprep.packing.order import grouped, inverse, members, permutation
-from mmprep.pipeline.stages.pack_blocks import Loads, cut_blocks, deal_blocks
+from mmprep.pipeline.stages.pack_blocks import Loads, assign_blocks, cut_blocks
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.packs import Packs
 from mmprep.pipeline.work.plans import Plans
-from mmprep.pipeline.work.samples import Deal, Samples
+from mmprep.pipeline.work.samples import Assignment, Samples
 
 _MOST_LOSS = 0.005  # the share of packs that blocks of neighbouring rows may cost
 
@@ -20,17 +20,20 @@ def pack(context: Context, plans: Plans, samples: Samples) -> Packs:
     """Fill the packs of each bucket. In the padded layout, each of the bucket stage's batches is a pack."""
     recipe = context.recipe
     sizes = round_up(samples.lengths, recipe.pack.multiple)
-    deal = _deal(context, plans, samples, sizes) if samples.batches is None else samples.batches
+    assignment = _assign(context, plans, samples, sizes) if samples.batches is None else samples.batches
 
     # The packs are numbered again in the order that they are stored: by split, and then shuffled or as in the manifest.
-    first_samples = np.full(len(deal), len(samples))
-    np.minimum.at(first_samples, deal.pack_of_sample, np.arange(len(samples)))
-    ranks = first_samples if recipe.pack.order == "manifest" else permutation(len(deal), recipe.seed, "packs")
+    first_samples = np.full(len(assignment), len(samples))
+    np.minimum.at(first_samples, assignment.pack_of_sample, np.arange(len(samples)))
+    ranks = first_samples if recipe.pack.order == "manifest" else permutation(len(assignment), recipe.seed, "packs")
     stored_number = inverse(np.lexsort((ranks, samples.splits[first_samples])))
-    pack_of_sample, blocks = stored_number[deal.pack_of_sample], np.split(stored_number, deal.block_offsets[1:-1])
-    if len(blocks) == 1:  # Any change deals this block again, so its packs may as well lie in their stored order.
-        blocks = [np.arange(len(deal))]
-    del deal
+    pack_of_sample, blocks = (
+        stored_number[assignment.pack_of_sample],
+        np.split(stored_number, assignment.block_offsets[1:-1]),
+    )
+    if len(blocks) == 1:  # Any change packs this block again, so its packs may as well lie in their stored order.
+        blocks = [np.arange(len(assignment))]
+    del assignment
 
     by_pack, sample_counts = grouped(pack_of_sample), np.bincount(pack_of_sample)
     offsets = offsets_of(sample_counts)
@@ -43,21 +46,23 @@ def pack(context: Context, plans: Plans, samples: Samples) -> Packs:
     return Packs(pack_of_sample, by_pack, offsets, blocks, slots)
 
 
-def _deal(context: Context, plans: Plans, samples: Samples, sizes: np.ndarray) -> Deal:
-    """Deal blocks of neighbouring rows, which a change to the manifest mostly leaves alone.
+def _assign(context: Context, plans: Plans, samples: Samples, sizes: np.ndarray) -> Assignment:
+    """Pack blocks of neighbouring rows, which a change to the manifest mostly leaves alone.
 
     Where long samples stand apart from the short ones that would fill their packs, blocks of rows from all over the
     manifest fill better, and are taken instead.
     """
     settings, loads = context.recipe.pack, Loads(sizes, samples.visual_tokens, samples.buckets)
-    deal = deal_blocks(context, fill_packs, cut_blocks(plans, samples.entries, loads, settings.seq_len), loads)
+    assignment = assign_blocks(
+        context, fill_packs, cut_blocks(plans, samples.candidates, loads, settings.seq_len), loads
+    )
     fewest_packs = np.ceil(np.bincount(samples.buckets, sizes) / settings.capacity).sum()
-    is_one_block = len(deal.block_offsets) == 2
-    if is_one_block or settings.order == "manifest" or len(deal) <= (1 + _MOST_LOSS) * fewest_packs:
-        return deal
-    blocks = cut_blocks(plans, samples.entries, loads, settings.seq_len, shuffle_seed=context.recipe.seed)
-    mixed = deal_blocks(context, fill_packs, blocks, loads)
-    return deal if len(deal) <= (1 + _MOST_LOSS) * len(mixed) else mixed
+    is_one_block = len(assignment.block_offsets) == 2
+    if is_one_block or settings.order == "manifest" or len(assignment) <= (1 + _MOST_LOSS) * fewest_packs:
+        return assignment
+    blocks = cut_blocks(plans, samples.candidates, loads, settings.seq_len, shuffle_seed=context.recipe.seed)
+    mixed = assign_blocks(context, fill_packs, blocks, loads)
+    return assignment if len(assignment) <= (1 + _MOST_LOSS) * len(mixed) else mixed
 
 
 # What follows runs in a worker.

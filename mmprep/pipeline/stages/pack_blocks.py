@@ -1,4 +1,4 @@
-"""Workers deal the samples of each block to packs, unless the last build has dealt the same block."""
+"""Workers assign the samples of each block to packs, unless the last build has packed the same block."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -17,14 +17,14 @@ from mmprep.packing.order import grouped, permutation
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, CachedJob, Context, run_cached
 from mmprep.pipeline.work.plans import Plans
-from mmprep.pipeline.work.samples import Deal
+from mmprep.pipeline.work.samples import Assignment
 
 # This takes the recipe and one block's `Loads`. It returns each sample's pack, or -1 for one that it drops.
-Dealer = Callable[[Recipe, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+Packer = Callable[[Recipe, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
 class Loads(NamedTuple):
-    """This is all that dealing knows of the samples. Each array has a value for each of them."""
+    """All that packing knows of the samples. Each array has a value for each of them."""
 
     sizes: np.ndarray
     visual_tokens: np.ndarray
@@ -32,20 +32,20 @@ class Loads(NamedTuple):
 
 
 def cut_blocks(
-    plans: Plans, entries: np.ndarray, loads: Loads, pack_size: float, *, shuffle_seed: int | None = None
+    plans: Plans, candidates: np.ndarray, loads: Loads, pack_size: float, *, shuffle_seed: int | None = None
 ) -> list[np.ndarray]:
     """Return the samples of each block. They are taken bucket by bucket, in manifest order or else shuffled."""
     if shuffle_seed is None:
         order = grouped(loads.buckets)
     else:
-        shuffled = permutation(len(entries), shuffle_seed, "blocks")
+        shuffled = permutation(len(candidates), shuffle_seed, "blocks")
         order = shuffled[grouped(loads.buckets[shuffled])]
-    hashes = np.concatenate([first_words(to_numpy(fragment["content_key"])) for fragment in plans.entries])
-    cuts = cut_points(loads.sizes[order], hashes[entries][order], pack_size)
+    hashes = np.concatenate([first_words(to_numpy(fragment["content_key"])) for fragment in plans.candidates])
+    cuts = cut_points(loads.sizes[order], hashes[candidates][order], pack_size)
     return [np.sort(order[start:stop]) for start, stop in pairwise(cuts)]
 
 
-def deal_blocks(context: Context, dealer: Dealer, blocks: list[np.ndarray], loads: Loads) -> Deal:
+def assign_blocks(context: Context, packer: Packer, blocks: list[np.ndarray], loads: Loads) -> Assignment:
     recipe = Recipe(seed=context.recipe.seed, bucket=context.recipe.bucket, pack=context.recipe.pack)
 
     def job(samples: np.ndarray) -> CachedJob:
@@ -53,7 +53,7 @@ def deal_blocks(context: Context, dealer: Dealer, blocks: list[np.ndarray], load
         buckets = loads.buckets[samples]
         own = Loads(loads.sizes[samples], loads.visual_tokens[samples], buckets - buckets.min())
         key = key_of(ALGORITHMS["bucket"], ALGORITHMS["pack"], recipe, [checksum(values.data) for values in own])
-        return CachedJob(key, _deal_block, lambda: (dealer, recipe, own))
+        return CachedJob(key, _assign_block, lambda: (packer, recipe, own))
 
     names = run_cached(context, Namespace.BUCKETS, map(job, blocks))
     pack_of_sample, counts = np.empty(len(loads.sizes), np.int64), [0] * len(blocks)
@@ -63,14 +63,14 @@ def deal_blocks(context: Context, dealer: Dealer, blocks: list[np.ndarray], load
         pack_of_sample[samples] = np.where(packs < 0, -1, packs + np.int64(first_pack))
         counts[number] = int(packs.max()) + 1
         first_pack += counts[number]
-    return Deal(pack_of_sample, offsets_of(counts))
+    return Assignment(pack_of_sample, offsets_of(counts))
 
 
 # What follows runs in a worker.
 
 
-def _deal_block(folder: Folder, prefix: str, dealer: Dealer, recipe: Recipe, loads: Loads) -> str:
-    packs = dealer(recipe, *loads)
+def _assign_block(folder: Folder, prefix: str, packer: Packer, recipe: Recipe, loads: Loads) -> str:
+    packs = packer(recipe, *loads)
     is_kept = packs >= 0
     packs[is_kept] = np.unique(packs[is_kept], return_inverse=True)[1]  # A dropped batch leaves no gap.
     return write_table(folder, prefix, pa.table({"pack": packs.astype(np.int32)}))

@@ -1,4 +1,4 @@
-"""The plan stage takes `Rows` and `Files`, and makes `Plans`: which frames of which file each entry wants."""
+"""The plan stage takes `Rows` and `Files`, and makes `Plans`: which frames of which file each candidate wants."""
 
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, CachedJob, Context, run_cached
 from mmprep.pipeline.work.files import FileFacts, Files
 from mmprep.pipeline.work.items import item_key
-from mmprep.pipeline.work.plans import ENTRIES, Plans
+from mmprep.pipeline.work.plans import CANDIDATES, Plans
 from mmprep.pipeline.work.rows import Rows
 from mmprep.pipeline.work.text_encoders import text_encoder
 from mmprep.rows.parsed import MediaRef, ParsedRow
@@ -53,16 +53,16 @@ def plan(
     digests = files.table.column("digest")
 
     def job(number: int, rows_name: str) -> CachedJob:
-        named_files = files.file_of_mention[rows.mentions.span(number)]
+        named_files = files.file_of_ref[rows.file_refs.span(number)]
         files_digest = checksum(digests[named_files].tobytes())
         key = key_of(ALGORITHMS["plan"], ALGORITHMS["decode"], settings, rows_name, files_digest)
         if division is not None:
             key = key_of(key, ALGORITHMS["tokenize"], division)
 
         def arguments() -> tuple[Any, ...]:
-            needed, facts_of_mention = np.unique(named_files, return_inverse=True)
+            needed, facts_of_ref = np.unique(named_files, return_inverse=True)
             facts = files.table.take(needed, FileFacts._fields)
-            return rows_name, settings, ALGORITHMS["decode"], facts, facts_of_mention, division
+            return rows_name, settings, ALGORITHMS["decode"], facts, facts_of_ref, division
 
         return CachedJob(key, _plan_fragment, arguments)
 
@@ -82,22 +82,22 @@ def _plan_fragment(
     settings: PlanSettings,
     decode_algorithm: int,
     facts: pa.Table,
-    facts_of_mention: np.ndarray,
+    facts_of_ref: np.ndarray,
     division: _Division | None,
 ) -> str:
     distinct_facts = list(map(FileFacts, *facts.to_pydict().values()))
-    mentioned = [distinct_facts[place] for place in facts_of_mention.tolist()]
-    planner = _Planner(folder, settings, decode_algorithm, mentioned, division)
+    named_files = [distinct_facts[place] for place in facts_of_ref.tolist()]
+    planner = _Planner(folder, settings, decode_algorithm, named_files, division)
     rows = read_table(folder, rows_name)
-    first_mentions = list_offsets(rows["mentions"]).tolist()
-    entries = []
+    first_refs = list_offsets(rows["file_refs"]).tolist()
+    candidates = []
     for number, row in enumerate(rows.select(["parsed", "reason", "message"]).to_pylist()):
         if row["reason"]:
             by_part = {0: {"requests": [], "warnings": [], "reason": row["reason"], "message": row["message"]}}
         else:
-            by_part = planner.entries(row["parsed"], first_mentions[number])
-        entries += [{"row": number, "part": part, **columns} for part, columns in by_part.items()]
-    return write_table(folder, prefix, table_of(entries, ENTRIES))
+            by_part = planner.candidates(row["parsed"], first_refs[number])
+        candidates += [{"row": number, "part": part, **columns} for part, columns in by_part.items()]
+    return write_table(folder, prefix, table_of(candidates, CANDIDATES))
 
 
 def _no_sample(why: RowError | LeftOut) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def _joint_probe(files: list[FileFacts]) -> Probe:
 
 
 class _Planner:
-    """This gives the task a sample's probed media, and turns the task's answer into rows of `ENTRIES`."""
+    """This gives the task a sample's probed media, and turns the task's answer into rows of `CANDIDATES`."""
 
     def __init__(
         self,
@@ -128,15 +128,15 @@ class _Planner:
         self._folder, self._division = folder, division
         self._settings, self._decode_algorithm = settings, decode_algorithm
         self._task, self._family = TASKS[settings.task], family_from_settings(settings.family)
-        self._facts = facts  # for each mention of the fragment
+        self._facts = facts  # for each file_ref of the fragment
 
-    def entries(self, encoded_parsed: bytes, first_mention: int) -> dict[int, dict[str, Any]]:
-        """Return the columns of a row's entries, by part."""
+    def candidates(self, encoded_parsed: bytes, first_ref: int) -> dict[int, dict[str, Any]]:
+        """Return the columns of a row's candidates, by part."""
         parsed = self._task.decode_parsed(encoded_parsed)
         warnings = list(parsed.warnings)
         try:
             self._check_kinds(parsed.media)
-            media = self._probed_media(parsed.media, first_mention, warnings)
+            media = self._probed_media(parsed.media, first_ref, warnings)
             by_part = self._task.plan(parsed.content, media, self._family, self._settings)
             if self._division is not None and isinstance(whole := by_part[0], Planned):
                 text = text_encoder(self._folder.location, self._division.token_settings)
@@ -144,7 +144,7 @@ class _Planner:
         except RowError as error:
             return {0: _no_sample(error)}
         return {
-            part: self._entry(parsed, planned, warnings) if isinstance(planned, Planned) else _no_sample(planned)
+            part: self._candidate(parsed, planned, warnings) if isinstance(planned, Planned) else _no_sample(planned)
             for part, planned in by_part.items()
         }
 
@@ -158,13 +158,13 @@ class _Planner:
                 raise RowError(Reason.UNSUPPORTED_MEDIA, refusal)
             raise RowError(Reason.UNSUPPORTED_MEDIA, f"{cause}. Use {fix} for this row.")
 
-    def _probed_media(self, refs: list[MediaRef], first_mention: int, warnings: list[SampleWarning]) -> list[Probed]:
+    def _probed_media(self, refs: list[MediaRef], first_ref: int, warnings: list[SampleWarning]) -> list[Probed]:
         """Return the media with its probes. The audio track of a silent video is left out, with a warning."""
         media = []
         for number, ref in enumerate(refs):
-            mentions = range(first_mention, first_mention + len(ref.sources))
-            first_mention = mentions.stop
-            first_fault = self._facts[mentions[0]].reason
+            file_refs = range(first_ref, first_ref + len(ref.sources))
+            first_ref = file_refs.stop
+            first_fault = self._facts[file_refs[0]].reason
             if ref.is_audio_track and first_fault == Reason.NO_AUDIO:
                 message = "video.with_audio is set, and a video is silent"
                 warnings.append(SampleWarning(WarningCode.NO_SOUND_TRACK, message))
@@ -175,16 +175,16 @@ class _Planner:
                     warnings.append(SampleWarning(WarningCode.PREPROCESSED_UNUSABLE, message))
                 saved_frames, video = slice(1), slice(1, None)
                 chosen = video if first_fault else saved_frames
-                ref, mentions = replace(ref, sources=ref.sources[chosen]), mentions[chosen]
-            files = self._facts[mentions.start : mentions.stop]
+                ref, file_refs = replace(ref, sources=ref.sources[chosen]), file_refs[chosen]
+            files = self._facts[file_refs.start : file_refs.stop]
             for file in files:
                 if file.reason:
                     raise RowError(file.reason, f"{file.name}: {file.message}")
             contents = [file.content for file in files]
-            media.append(Probed(ref, number, _joint_probe(files), files[0].name, contents, mentions[0]))
+            media.append(Probed(ref, number, _joint_probe(files), files[0].name, contents, file_refs[0]))
         return media
 
-    def _entry(self, parsed: ParsedRow[Any], planned: Planned, warnings: list[SampleWarning]) -> dict[str, Any]:
+    def _candidate(self, parsed: ParsedRow[Any], planned: Planned, warnings: list[SampleWarning]) -> dict[str, Any]:
         requests = [self._request(item, plan) for item, plan in zip(planned.media, planned.plans, strict=True)]
         audio_seconds = sum(plan.duration_seconds for plan in planned.plans if plan.kind == "audio")
         return {
@@ -209,8 +209,8 @@ class _Planner:
             "kind": plan.kind,
             "path": item.name,
             "plan": plan_json,
-            "first_mention": item.first_mention,
-            "mention_count": len(item.content_ids),
+            "first_ref": item.first_ref,
+            "ref_count": len(item.content_ids),
             "nbytes": round(plan.stored_nbytes * CODECS[encoding_for(store, plan)].size_share),
             "cost_seconds": _cost_seconds(plan, item.probe) + (2e-8 * plan.processed.nbytes if plan.processed else 0),
         }

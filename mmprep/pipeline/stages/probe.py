@@ -1,10 +1,10 @@
 """The probe stage takes `Rows`, and makes `Files`: each distinct media file, found, identified and measured.
 
-A file goes through three steps. Locating gives its place and its stamp. Identifying gives a hash
-of all its bytes, and is cached by the stamp. Probing gives its size and its frames, and is cached by the content.
-Neither is cached unless the file still has its stamp afterwards.
+A file goes through three steps. Locating gives its place and its signature. Identifying gives a hash of all its bytes,
+and is cached by the signature. Probing gives its size and its frames, and is cached by the content. Neither is cached
+unless the file still has its signature afterwards.
 
-In object storage, listings locate what they can, and `io/copies.py` spares the later steps their requests.
+In object storage, listings locate what they can, and local copies spare the later steps their requests.
 """
 
 import math
@@ -32,9 +32,9 @@ from mmprep.errors import RowError
 from mmprep.io import locations, objects
 from mmprep.io.changes import Watch
 from mmprep.io.content import content_id, fetching_together, is_copied
-from mmprep.io.media_files import changed, restamped
+from mmprep.io.media_files import changed, described_again
 from mmprep.io.retry import PERMANENT_REASONS, result_or_error
-from mmprep.io.search import Search, ambiguous, first_object, locate, named_twice, namesakes
+from mmprep.io.search import Search, ambiguous, files_of_same_name, first_object, locate, named_twice
 from mmprep.io.signatures import wait_out
 from mmprep.io.types import Download, MediaFile, MediaSource
 from mmprep.pipeline.stages.archive_roots import ArchiveRoots
@@ -62,7 +62,7 @@ class _Roots(msgspec.Struct):
 _decode_roots = msgspec.msgpack.Decoder(_Roots).decode
 
 
-class _Sought(NamedTuple):
+class _Lookup(NamedTuple):
     source: bytes  # an encoded `MediaSource`
     listed: tuple[str, objects.Description] | None  # the place where it is looked for first, if a listing has shown it
 
@@ -74,8 +74,8 @@ class _Probed(NamedTuple):
     probe: bytes
 
 
-class _SeenOtherwise(NamedTuple):
-    """The node that hashed this file gives it another stamp than the one that found it, so the hash is not cached."""
+class _UncachedHash(NamedTuple):
+    """The node that hashed this file gives it another signature than the one that found it, so the hash is not cached."""
 
     content: bytes
 
@@ -93,15 +93,15 @@ class _Shared:
 @contextmanager
 def probe(context: Context, rows: Rows, search: Search) -> Iterator[Files]:
     """Yield the files. Their table is made anew by every build, and lies in scratch files until the block ends."""
-    first_mentions, file_of_mention = distinct(rows.mentions.column("key"))
+    first_refs, file_of_ref = distinct(rows.file_refs.column("key"))
     with tempfile.TemporaryDirectory(dir=context.folder.scratch, prefix="facts-") as path:
         scratch, names = Folder(path), []
-        with context.reporter.progress("Probing", len(first_mentions), "files") as advance:
+        with context.reporter.progress("Probing", len(first_refs), "files") as advance:
             prober = _Prober(context, search, advance)
-            for window in windows(len(first_mentions), _WINDOW):
-                sources = rows.mentions.take(first_mentions[window], ["source"])["source"].to_pylist()
+            for window in windows(len(first_refs), _WINDOW):
+                sources = rows.file_refs.take(first_refs[window], ["source"])["source"].to_pylist()
                 names.append(write_table(scratch, "", prober.table(sources)))
-        yield Files(FragmentedTable(scratch, names, FILES), file_of_mention)
+        yield Files(FragmentedTable(scratch, names, FILES), file_of_ref)
 
 
 def media_search(context: Context, media_roots: tuple[str, ...], other_locations: list[str]) -> Search:
@@ -122,15 +122,15 @@ class _Prober:
         self._archives = ArchiveRoots(context)
         self._content_cache = CachedResults(context.cache, Namespace.FILES, _LOOKUPS)
         self._probe_cache = CachedResults(context.cache, Namespace.PROBES, _LOOKUPS)
-        self._early_probes: dict[bytes, bytes] = {}  # of this window, by the file's stamp
+        self._early_probes: dict[bytes, bytes] = {}  # of this window, by the file's signature
 
     def table(self, sources: list[bytes]) -> pa.Table:
         """Return a row of `FILES` for each encoded `MediaSource`."""
         self._early_probes.clear()
         located = self._locate(sources)
         found = [files for source in sources if not isinstance(files := located[source], RowError)]
-        stamps = {file: file.stamp for files in found for file in files}
-        contents, _ = self._look_up(self._content_cache, stamps, _identify_files, _identify_seconds, None)
+        signatures = {file: file.signature for files in found for file in files}
+        contents, _ = self._look_up(self._content_cache, signatures, _identify_files, _identify_seconds, None)
         identified = {
             file: msgspec.structs.replace(file, content=content)
             for file, *_ in found
@@ -154,7 +154,7 @@ class _Prober:
             else:
                 file = identified.get(result[0], result[0])
                 about = {"file": file.encoded()}
-                about |= {"container": file.member.container} if file.member else {}
+                about |= {"container": file.table_value.container} if file.table_value else {}
                 rows.append(_file_row(file.name, _agreed_content(result, contents), probes.get(file)) | about)
         return table_of(rows, FILES)
 
@@ -167,11 +167,11 @@ class _Prober:
             source: _first_object(source, shared.search) for source in sources if may_be_objects or b"://" in source
         }
         listed = self._list({place for place in places.values() if place is not None})
-        sought = []
+        lookups = []
         for source in sources:
             place = places.get(source)
-            sought.append(_Sought(source, (place, listed[place]) if place in listed else None))
-        located = run_on_files(self._context, _locate_files, shared, sought, partial(_locate_seconds, shared.search))
+            lookups.append(_Lookup(source, (place, listed[place]) if place in listed else None))
+        located = run_on_files(self._context, _locate_files, shared, lookups, partial(_locate_seconds, shared.search))
         return {each.source: result for each, result in located}
 
     def _list(self, places: set[str]) -> dict[str, objects.Description]:
@@ -204,7 +204,7 @@ class _Prober:
                     replaced[file] = outcome
                     continue
                 is_reusable = bool(file.content) or math.isfinite(file.tick_seconds)
-                if isinstance(outcome, _SeenOtherwise):
+                if isinstance(outcome, _UncachedHash):
                     outcome, is_reusable = outcome.content, False
                 outcomes[keys[file]] = outcome
                 if is_reusable and not isinstance(outcome, RowError):
@@ -224,17 +224,17 @@ class _Prober:
         function: Callable[[_Shared, list[MediaFile]], list[Any]],
         files: list[MediaFile],
         cost_seconds: Callable[[MediaFile], float],
-    ) -> Iterator[tuple[MediaFile, bytes | _SeenOtherwise | RowError]]:
+    ) -> Iterator[tuple[MediaFile, bytes | _UncachedHash | RowError]]:
         """Yield each file's outcome. A probe that came with a hash is kept until the next step asks for it."""
         left = []
         for file in files:
-            if file.content and file.stamp in self._early_probes:
-                yield file, self._early_probes[file.stamp]
+            if file.content and file.signature in self._early_probes:
+                yield file, self._early_probes[file.signature]
             else:
                 left.append(file)
         for file, outcome in run_on_files(self._context, function, self._shared, left, cost_seconds):
             if isinstance(outcome, _Probed):
-                outcome, self._early_probes[file.stamp] = outcome
+                outcome, self._early_probes[file.signature] = outcome
             yield file, outcome
 
 
@@ -266,9 +266,9 @@ def _agreed_content(files: list[MediaFile], contents: _Outcomes) -> bytes | RowE
 
 
 def _cached_outcomes(cache: CachedResults, keys: list[bytes]) -> dict[bytes, bytes | RowError]:
-    records = cache.find(np.array(keys, KEY_DTYPE))
-    is_found = records >= 0
-    columns = cache.table.take(records[is_found], ["value", "reason", "message"]).to_pydict().values()
+    results = cache.find(np.array(keys, KEY_DTYPE))
+    is_found = results >= 0
+    columns = cache.table.take(results[is_found], ["value", "reason", "message"]).to_pydict().values()
     found = zip(compress(keys, is_found.tolist()), *columns, strict=True)
     return {key: RowError(reason, message) if reason else value for key, value, reason, message in found}
 
@@ -289,11 +289,11 @@ def _list_seconds(group: list[str]) -> float:
     return len(group) * _REQUEST_SECONDS
 
 
-def _locate_seconds(search: Search, sought: _Sought) -> float:
-    if sought.listed is None:
-        return _REQUEST_SECONDS if b"://" in sought.source else 2e-4
+def _locate_seconds(search: Search, lookup: _Lookup) -> float:
+    if lookup.listed is None:
+        return _REQUEST_SECONDS if b"://" in lookup.source else 2e-4
     # Under several media roots, each of the others is still asked for a file of the same name.
-    return _REQUEST_SECONDS if len(_decode_roots(sought.source).roots or search.roots) > 1 else 2e-4
+    return _REQUEST_SECONDS if len(_decode_roots(lookup.source).roots or search.roots) > 1 else 2e-4
 
 
 def _identify_seconds(file: MediaFile) -> float:
@@ -317,9 +317,9 @@ def _list_objects(_: None, groups: list[list[str]]) -> list[dict[str, objects.De
     return list(map(objects.describe_by_listing, groups))
 
 
-def _locate_files(shared: _Shared, sought: list[_Sought]) -> list[list[MediaFile] | RowError]:
+def _locate_files(shared: _Shared, lookups: list[_Lookup]) -> list[list[MediaFile] | RowError]:
     """Return each source's file, followed by those that the same path names under other media roots."""
-    with_listed = replace(shared.search, listed=dict(each.listed for each in sought if each.listed))
+    with_listed = replace(shared.search, listed=dict(each.listed for each in lookups if each.listed))
 
     def located(encoded: bytes) -> list[MediaFile]:
         source = msgspec.msgpack.decode(encoded, type=MediaSource)
@@ -327,23 +327,23 @@ def _locate_files(shared: _Shared, sought: list[_Sought]) -> list[list[MediaFile
             source = msgspec.structs.replace(source, path=shared.folder.path(source.path))
         search = _with_own_roots(with_listed, source)
         files = locate(source, search)
-        return files + namesakes(source, search, files[0])
+        return files + files_of_same_name(source, search, files[0])
 
-    return [result_or_error(partial(located, each.source), shared.settings) for each in sought]
+    return [result_or_error(partial(located, each.source), shared.settings) for each in lookups]
 
 
-def _identify_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | _Probed | _SeenOtherwise | RowError]:
-    def identified(file: MediaFile) -> bytes | _Probed | _SeenOtherwise:
+def _identify_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | _Probed | _UncachedHash | RowError]:
+    def identified(file: MediaFile) -> bytes | _Probed | _UncachedHash:
         # Some mounts give a file another inode on each machine.
         is_mounted = shared.is_distributed and not file.is_inline and locations.is_local(file.location)
-        if is_mounted and (here := restamped(file)).stamp != file.stamp:
+        if is_mounted and (here := described_again(file)).signature != file.signature:
             if here.size != file.size:
                 raise changed()
-            return _SeenOtherwise(Watch([here]).read(partial(content_id, here)))
+            return _UncachedHash(Watch([here]).read(partial(content_id, here)))
         content = Watch([file]).read(partial(content_id, file))
         if file.kind == "image" and is_copied(file):
             probed = result_or_error(partial(_encoded_probe, shared, file), shared.settings)
-            if not isinstance(probed, RowError):  # A failure is left for the next step to record.
+            if not isinstance(probed, RowError):  # A failure is left for the next step to cache.
                 return _Probed(content, probed)
         return content
 

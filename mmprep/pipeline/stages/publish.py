@@ -17,7 +17,7 @@ from mmprep.dataset.version import SPLITS, Layout, Model, Version, publish
 from mmprep.io.locations import absolute, storable
 from mmprep.pipeline.settings import Settings
 from mmprep.pipeline.stages.pack import pack
-from mmprep.pipeline.stages.publish_index import Results, VersionWriter
+from mmprep.pipeline.stages.publish_index import StageOutputs, VersionWriter
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.ledger import Ledger
@@ -33,17 +33,17 @@ def publish_packs(
     context: Context,
     settings: Settings,
     token_settings: TokenSettings,
-    results: Results,
+    outputs: StageOutputs,
     previous: Version | None,
     *,
     is_limited: bool,
 ) -> Version:
     """Run the pack stage, write the files, and commit. Return the version that is then current."""
     folder, recipe, tokenizer = context.folder, context.recipe, token_settings.tokenizer
-    unused = unused_fields(results.ledger.rows)
-    sources = {files.source.name: files.record() for files in settings.sources}
+    unused = unused_fields(outputs.ledger.rows)
+    sources = {files.source.name: files.as_stored() for files in settings.sources}
     inputs = key_of(
-        ALGORITHMS, settings.given, recipe, token_settings, is_limited, _results_key(results), unused, sources
+        ALGORITHMS, settings.given, recipe, token_settings, is_limited, _outputs_key(outputs), unused, sources
     ).hex()
     model, location = _model(settings, token_settings), storable(folder.location)
     if previous is not None and previous.inputs == inputs and _is_intact(context, previous):
@@ -57,8 +57,8 @@ def publish_packs(
         return previous
 
     with context.reporter.progress("Packing", None, ""):
-        packs = pack(context, results.ledger.plans, results.samples)
-    written = VersionWriter(context, results, packs).write()
+        packs = pack(context, outputs.ledger.plans, outputs.samples)
+    written = VersionWriter(context, outputs, packs).write()
     context.done.packs_written += len(packs)
     if tokenizer is not None:
         definition = folder.read(tokenizer.file)
@@ -73,7 +73,7 @@ def publish_packs(
         family=context.family.stored_settings(),
         focus_pool=recipe.chunks.focus_pool if recipe.chunks.is_set else None,
     )
-    counts = count_samples(results.ledger, results.tokens, results.samples, packs)
+    counts = count_samples(outputs.ledger, outputs.tokens, outputs.samples, packs)
     fingerprint = written.fingerprint.finish(layout)
     version = Version(
         format_version=FORMAT,
@@ -84,7 +84,7 @@ def publish_packs(
         inputs=inputs,
         model=model,
         location=location,
-        manifests={storable(name): storable(absolute(name)) for name in results.ledger.rows.manifests},
+        manifests={storable(name): storable(absolute(name)) for name in outputs.ledger.rows.manifests},
         sources=sources,
         transform=settings.transform.name if settings.transform else UNSET,
         recipe=as_table(recipe),
@@ -118,7 +118,7 @@ def count_samples(ledger: Ledger, tokens: Tokens, samples: Samples, packs: Packs
     """Return the figures that dataset.json keeps under `counts`."""
     total = int(samples.lengths.sum())
     by_kind = {
-        kind: int(tokens.column(f"{kind}_tokens", samples.entries).sum())
+        kind: int(tokens.column(f"{kind}_tokens", samples.candidates).sum())
         for kind in ("trained", "image", "video", "audio")
     }
     text = total - by_kind["image"] - by_kind["video"] - by_kind["audio"]
@@ -144,13 +144,13 @@ def _replaced(previous: Version | None, fingerprint: str) -> str | UnsetType:
     return previous.replaces if previous.fingerprint == fingerprint else previous.fingerprint
 
 
-def _results_key(results: Results) -> bytes:
-    """Return a hash of the stages' results. A work file's name is its checksum, so the names stand for the content."""
-    ledger = results.ledger
+def _outputs_key(outputs: StageOutputs) -> bytes:
+    """Return a hash of the stages' outputs. A work file's name is its checksum, so the names stand for the content."""
+    ledger = outputs.ledger
     rejects = xxhash.xxh3_128(ledger.is_accepted.tobytes())
     for table in ledger.rejects():
         rejects.update(key_of(table["message"].to_pylist()))
-    return key_of(ledger.rows.table.names, ledger.plans.entries.names, results.items.record_files, rejects.digest())
+    return key_of(ledger.rows.table.names, ledger.plans.candidates.names, outputs.items.result_files, rejects.digest())
 
 
 def _is_intact(context: Context, version: Version) -> bool:

@@ -30,7 +30,7 @@ _WINDOW = 1 << 15
 
 
 @dataclass(frozen=True)
-class Results:
+class StageOutputs:
     """This is what the stages before packing have made."""
 
     ledger: Ledger
@@ -51,18 +51,18 @@ class Written:
 
 
 class VersionWriter:
-    def __init__(self, context: Context, results: Results, packs: Packs) -> None:
+    def __init__(self, context: Context, outputs: StageOutputs, packs: Packs) -> None:
         self._context, self._packs = context, packs
-        self._ledger, self._plans = results.ledger, results.ledger.plans
-        self._items, self._tokens, self._samples = results.items, results.tokens, results.samples
+        self._ledger, self._plans = outputs.ledger, outputs.ledger.plans
+        self._items, self._tokens, self._samples = outputs.items, outputs.tokens, outputs.samples
         self._written = Written()
-        self._shards = TokenShards(context, results.tokens, results.samples, packs)
+        self._shards = TokenShards(context, outputs.tokens, outputs.samples, packs)
 
         # The media table has a row for each item that a sample uses, in order of first use.
-        uses = self._tokens.kept_requests(self._plans, self._samples.entries)
+        uses = self._tokens.kept_requests(self._plans, self._samples.candidates)
         first_uses, self._media_row_of_use = distinct(self._items.item_of_request[uses])
         self._request_of_media_row = uses[first_uses]
-        self._use_offsets = offsets_of(self._tokens.column("media_count", self._samples.entries))
+        self._use_offsets = offsets_of(self._tokens.column("media_count", self._samples.candidates))
 
     def write(self) -> Written:
         self._write_in_workers()
@@ -77,7 +77,7 @@ class VersionWriter:
         """Write the tables of samples, which take longest, and beside them the token shards that are missing."""
         context, shards, written = self._context, self._shards, self._written
         missing = shards.missing()
-        tables = WorkTables(self._plans.rows.table, self._plans.entries, self._tokens.records)
+        tables = WorkTables(self._plans.rows.table, self._plans.candidates, self._tokens.results)
         index_jobs = [
             Job(write_sample_index, (tables, split, self._write_places(number)), label=split)
             for number, split in enumerate(SPLITS)
@@ -106,10 +106,10 @@ class VersionWriter:
     def _media_pieces(self) -> Iterator[pa.Table]:
         for window in windows(len(self._request_of_media_row), _WINDOW):
             requests = self._request_of_media_row[window]
-            records = self._items.records_of(requests)
-            self._written.files |= shards_of(records)
-            self._written.encodings.update(records["encoding"].to_pylist())
-            table = side_by_side(records, self._plans.requests.take(requests, ["kind", "path", "plan"]))
+            results = self._items.results_of(requests)
+            self._written.files |= shards_of(results)
+            self._written.encodings.update(results["encoding"].to_pylist())
+            table = side_by_side(results, self._plans.requests.take(requests, ["kind", "path", "plan"]))
             self._written.fingerprint.add_media(table, self._context.recipe.decode.store)
             yield table
 
@@ -129,10 +129,10 @@ class VersionWriter:
         def pieces() -> Iterator[pa.Table]:
             for window in windows(len(of_split), _WINDOW):
                 samples = of_split[window]
-                entries = self._samples.entries[samples]
+                candidates = self._samples.candidates[samples]
                 columns = {
-                    "entry": entries,
-                    "record": self._tokens.record_of_entry[entries],
+                    "candidate": candidates,
+                    "result": self._tokens.result_of_candidate[candidates],
                     "pack": self._packs.pack_of_sample[samples] - first_pack,
                     "token_start": self._shards.token_starts[samples],
                     "media": self._media_rows_of(samples),
@@ -151,7 +151,7 @@ class VersionWriter:
         if not of_split:
             return
         table_row_of_sample = np.cumsum(samples.splits == split) - 1
-        sums = {name: packs.sums(self._tokens.column(name, samples.entries)) for name in MEDIA_TOKEN_COUNTS}
+        sums = {name: packs.sums(self._tokens.column(name, samples.candidates)) for name in MEDIA_TOKEN_COUNTS}
         sums["tokens"] = packs.sums(samples.lengths)
         group_names, shards = pa.array(samples.group_names, schemas.TEXT), pa.array(self._shards.names, schemas.TEXT)
         first_samples = packs.first_samples

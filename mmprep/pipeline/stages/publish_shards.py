@@ -34,10 +34,10 @@ class _Receipt(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class _Content:
-    """A shard's samples are these records of these files of the token cache."""
+    """A shard's samples are these results of these files of the token cache."""
 
     files: list[str]
-    records: np.ndarray
+    results: np.ndarray
     lengths: np.ndarray
     position_rows: int
 
@@ -82,8 +82,10 @@ class TokenShards:
 
     def _content(self, number: int) -> _Content:
         members = self._packs.samples_of(self.packs[number])
-        files, records = self._tokens.records.local_rows(self._tokens.record_of_entry[self._samples.entries[members]])
-        return _Content(files, records, self._samples.lengths[members], self._context.family.position_rows)
+        files, results = self._tokens.results.local_rows(
+            self._tokens.result_of_candidate[self._samples.candidates[members]]
+        )
+        return _Content(files, results, self._samples.lengths[members], self._context.family.position_rows)
 
 
 def _runs(pack_tokens: np.ndarray) -> Iterator[slice]:
@@ -97,7 +99,7 @@ def _runs(pack_tokens: np.ndarray) -> Iterator[slice]:
 
 def _key(content: _Content) -> bytes:
     """A work file's name is its checksum, so the names stand for the tokens."""
-    return key_of(ALGORITHMS["pack"], content.files, checksum(content.records.data), content.position_rows)
+    return key_of(ALGORITHMS["pack"], content.files, checksum(content.results.data), content.position_rows)
 
 
 def _read_receipt(folder: Folder, name: str) -> _Receipt:
@@ -115,9 +117,9 @@ def _write_shard(folder: Folder, prefix: str, content: _Content) -> str:
 
     # Tokens are gathered from the cache a window at a time, so that no second copy of the shard is held.
     window_starts = np.searchsorted(offsets, np.arange(0, total, _WINDOW_TOKENS))
-    for first, stop in pairwise(np.unique([*window_starts, len(content.records)])):
+    for first, stop in pairwise(np.unique([*window_starts, len(content.results)])):
         span = slice(offsets[first], offsets[stop])
-        table = cache.take(content.records[first:stop], ["input_ids", "token_flags", "positions"])
+        table = cache.take(content.results[first:stop], ["input_ids", "token_flags", "positions"])
         ids[span], flags[span] = _flat(table["input_ids"]), _flat(table["token_flags"])
         if content.position_rows:
             _fill_positions(positions[span], table["positions"], content.lengths[first:stop])

@@ -25,7 +25,7 @@ from mmprep.executors.base import Executor, Job, Lost, usable_memory
 from mmprep.executors.supervision import run_bisecting, run_or_stop
 from mmprep.io.content import content_of
 from mmprep.io.locations import parent_of, path_bytes, path_text, redacted, storable
-from mmprep.io.types import ArchiveEntry, Cell, MediaSource, Member, SourceKind
+from mmprep.io.types import ArchiveMember, Cell, MediaSource, SourceKind, TableValue
 from mmprep.pipeline.stages.read_slices import Slicer
 from mmprep.pipeline.stages.split_points import text_split_point, video_behind_frames
 from mmprep.pipeline.work.cache import Namespace
@@ -110,10 +110,10 @@ def _read_all(context: Context, slicer: Slicer, groups: Iterator[_Slices], advan
             found.read_from |= manifests
             for piece, _ in slices:
                 _make_room(context.executor, piece)
-            stamps = [(piece.input_name, piece.slice.stamp, piece.slice.rows) for piece, _ in slices]
+            digests = [(piece.input_name, piece.slice.digest, piece.slice.rows) for piece, _ in slices]
             origins = [origin for _, origin in slices]
-            found.content.update(key_of(stamps))
-            key = key_of(ALGORITHMS["read"], origins, stamps, [piece.container for piece, _ in slices])
+            found.content.update(key_of(digests))
+            key = key_of(ALGORITHMS["read"], origins, digests, [piece.container for piece, _ in slices])
             name, count = cached.get(key), sum(piece.slice.rows for piece, _ in slices)
             # A transform may import or read anything, so it always runs. The same rows then get the same file.
             is_transformed = any(origin.source.transform for origin in origins)
@@ -161,8 +161,8 @@ def _fragments(executor: Executor, jobs: Iterable[Job]) -> Iterator[tuple[Job, s
         folder, prefix, slices = job.arguments
         trial = Job(_try_rows, (slices, range(job.label[1])))
         outcomes = run_bisecting(executor, [trial], _halves)
-        killers = {done.arguments[1][0]: result.detail for done, result in outcomes if isinstance(result, Lost)}
-        yield from run_or_stop(executor, [replace(job, arguments=(folder, prefix, slices, killers))])
+        poison_rows = {done.arguments[1][0]: result.detail for done, result in outcomes if isinstance(result, Lost)}
+        yield from run_or_stop(executor, [replace(job, arguments=(folder, prefix, slices, poison_rows))])
 
 
 def _halves(trial: Job) -> list[Job]:
@@ -219,12 +219,14 @@ class _Inline:
     """This says where a fragment's inline media is found again: at its address, or else in a copy."""
 
     addresses: dict[int, tuple[bytes, Cell]] = field(default_factory=dict)  # of the row that is being read
-    entries: dict[str, ArchiveEntry] = field(default_factory=dict)  # likewise, if that row is in a tar
+    members: dict[str, ArchiveMember] = field(default_factory=dict)  # likewise, if that row is in a tar
     copies: bytearray = field(default_factory=bytearray)
 
     def source(self, kind: SourceKind, data: bytes) -> MediaSource:
         if id(data) in self.addresses:
-            return MediaSource(kind, member=Member(*self.addresses[id(data)], len(data), content_of(kind, data)))
+            return MediaSource(
+                kind, table_value=TableValue(*self.addresses[id(data)], len(data), content_of(kind, data))
+            )
         self.copies += data
         return MediaSource(kind, span=(len(self.copies) - len(data), len(data)))
 
@@ -240,21 +242,23 @@ def _try_rows(slices: _Slices, rows: range) -> None:
             _read_record(record, origin, _Inline())
 
 
-def _read_fragment(folder: Folder, prefix: str, slices: _Slices, killers: dict[int, str] | None = None) -> str | None:
+def _read_fragment(
+    folder: Folder, prefix: str, slices: _Slices, poison_rows: dict[int, str] | None = None
+) -> str | None:
     """Write the rows and return their file's name, or None if a slice is lost.
 
-    `killers` says how some rows, by number, have ended a worker.
+    `poison_rows` says how some rows, by number, have ended a worker.
     """
     rows, inline = [], _Inline()
     try:
         for number, (record, origin) in enumerate(_records(slices)):
-            if killers and number in killers:
-                rows.append(_unread_row(record, origin, killers[number]))
+            if poison_rows and number in poison_rows:
+                rows.append(_unread_row(record, origin, poison_rows[number]))
             else:
                 rows += _read_record(record, origin, inline)
     except SliceLost:
         return None
-    if killers:
+    if poison_rows:
         prefix = (
             Namespace.ROWS.prefix()
         )  # With no key, the file is not reused, so the next build tries those rows again.
@@ -263,7 +267,7 @@ def _read_fragment(folder: Folder, prefix: str, slices: _Slices, killers: dict[i
         {"inline": write_bytes(folder, Namespace.INLINE.prefix(), inline.copies, ".bin")} if inline.copies else {}
     )
     for row in rows:
-        row["mentions"] = [_mention(source, metadata.get("inline", "")) for source in row["mentions"]]
+        row["file_refs"] = [_file_ref(source, metadata.get("inline", "")) for source in row["file_refs"]]
     return write_table(folder, prefix, table_of(rows, ROWS).replace_schema_metadata(metadata))
 
 
@@ -277,7 +281,7 @@ def _identity(record: Record, origin: _Origin) -> dict[str, Any]:
         "is_validation": int(origin.is_validation),
         "group": "",
         "unused_fields": [],
-        "mentions": [],
+        "file_refs": [],
     }
 
 
@@ -290,9 +294,9 @@ def _unread_row(record: Record, origin: _Origin, ending: str) -> dict[str, Any]:
 
 
 def _read_record(record: Record, origin: _Origin, inline: _Inline) -> list[dict[str, Any]]:
-    """Return a record's rows of the table `ROWS`, whose mentions are still sources. A transform may make several."""
+    """Return a record's rows of the table `ROWS`, whose file_refs are still sources. A transform may make several."""
     inline.addresses = record.addresses if isinstance(record, ValueRecord) else {}
-    inline.entries = record.entries if isinstance(record, ArchiveRecord) else {}
+    inline.members = record.members if isinstance(record, ArchiveRecord) else {}
     columns = _identity(record, origin) | {"row_hash": row_hash(record.text)}
     if not origin.source.is_in_share(record):
         if not origin.source.may_hold_out(record, is_in_validation_file=origin.is_validation):
@@ -322,12 +326,12 @@ def _parsed_columns(written: Record, record: Record, origin: _Origin, inline: _I
         columns["reason"], columns["message"] = account.error.reason, account.error.message
     elif account.parsed is not None:
         columns["group"], columns["extras"] = group or account.group, json_values.dumps(account.extras)
-        columns["mentions"] = _take_sources(account.parsed, origin, inline)
+        columns["file_refs"] = _take_sources(account.parsed, origin, inline)
         if origin.source.is_split and not account.parsed.media:
             columns["split_point"] = text_split_point(written, record, settings.fields, account.parsed)
         elif origin.source.is_split and (with_video := video_behind_frames(record, settings, account.parsed)):
-            columns["split_mention"] = len(columns["mentions"])
-            columns["mentions"] += _take_sources(with_video, origin, inline)
+            columns["split_ref"] = len(columns["file_refs"])
+            columns["file_refs"] += _take_sources(with_video, origin, inline)
         columns["assumed"], account.parsed.assumed = account.parsed.assumed, []
         columns["parsed"] = msgspec.msgpack.encode(account.parsed)
     return columns
@@ -348,8 +352,8 @@ def _take_sources(parsed: ParsedRow[Any], origin: _Origin, inline: _Inline) -> l
     sources = []
     for number, ref in enumerate(parsed.media):
         for source in ref.sources:
-            if source.path in inline.entries:
-                sources.append(MediaSource(source.kind, source.path, entry=inline.entries[source.path]))
+            if source.path in inline.members:
+                sources.append(MediaSource(source.kind, source.path, member=inline.members[source.path]))
             elif source.data is None:
                 path = path_beside(path_text(origin.media_folder), source.path) if origin.media_folder else source.path
                 roots = origin.source.media_roots
@@ -361,6 +365,6 @@ def _take_sources(parsed: ParsedRow[Any], origin: _Origin, inline: _Inline) -> l
     return sources
 
 
-def _mention(source: MediaSource, inline_file: str) -> dict[str, bytes]:
+def _file_ref(source: MediaSource, inline_file: str) -> dict[str, bytes]:
     encoded = msgspec.msgpack.encode(msgspec.structs.replace(source, path=inline_file) if source.span else source)
     return {"key": xxhash.xxh3_128_digest(encoded), "source": encoded}

@@ -1,7 +1,8 @@
 """Manifests are cut into slices by workers where that can be done, and not at all while they stay unchanged.
 
-A worker cuts a plain text file, and gives the driver only each slice's place and stamp. The driver streams any other
-manifest, and its slices carry their content. Either way the slices' stamps are remembered under the manifest's own.
+A worker cuts a plain UTF-8 file, and gives the driver only each slice's place and digest. The driver streams any
+other manifest, and its slices carry their content. Either way the slices are remembered under the manifest's
+signature.
 """
 
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from mmprep.sources.formats.registry import INPUTS
 from mmprep.sources.reading import ManifestSlice, SliceLost, placed_slices, slices_of
 from mmprep.sources.watching import manifest_changed
 
-_STAMPS_AT_ONCE = 16  # Each is a request, in object storage.
+_SIGNATURES_AT_ONCE = 16  # Each is a request, in object storage.
 
 
 class _Outline(msgspec.Struct, frozen=True, array_like=True):
@@ -29,13 +30,13 @@ class _Outline(msgspec.Struct, frozen=True, array_like=True):
 
     rows: int
     nbytes: int
-    stamp: bytes
+    digest: bytes
     place: Place | None
     reader_bytes: int
 
     @classmethod
     def of(cls, piece: Slice) -> "_Outline":
-        return cls(piece.rows, piece.nbytes, piece.stamp, piece.place, piece.reader_bytes)
+        return cls(piece.rows, piece.nbytes, piece.digest, piece.place, piece.reader_bytes)
 
 
 class _Cut(msgspec.Struct, frozen=True, array_like=True):
@@ -56,7 +57,7 @@ class Slicer:
 
     def __init__(self, context: Context, manifests: list[str], max_rows: int, *, is_whole: bool) -> None:
         self._context, self._max_rows, self._is_whole = context, max_rows, is_whole
-        self._stamps = _stamps_of([manifest for manifest in manifests if is_whole or is_local(manifest)])
+        self._signatures = _signatures_of([manifest for manifest in manifests if is_whole or is_local(manifest)])
         self._unseen: set[str] = set()  # the manifests that some node of the cluster lacks
         self._unshared: set[str] = set()  # those that some node lacks, or has only a copy of
         self._cuts: dict[str, _Cut] = {}
@@ -70,9 +71,9 @@ class Slicer:
             self._compare_with_nodes()
         if self._is_whole:
             self._cuts = self._recalled()
-            changed = [manifest for manifest in self._stamps if manifest not in self._cuts]
+            changed = [manifest for manifest in self._signatures if manifest not in self._cuts]
             self._opened.update(changed)
-            wait_for_next_tick(self._stamps[manifest] for manifest in changed)
+            wait_for_next_tick(self._signatures[manifest] for manifest in changed)
             self._cut_in_workers([manifest for manifest in changed if manifest not in self._unshared])
 
     def slices(self, manifest: str, max_rows: int) -> Iterator[ManifestSlice]:
@@ -82,8 +83,8 @@ class Slicer:
             yield from self._streamed(manifest, max_rows)
             return
         for each in cut.slices:
-            piece = Slice(each.rows, each.nbytes, each.stamp, None, each.place, each.reader_bytes)
-            file = self._stamps[manifest] if each.place else None
+            piece = Slice(each.rows, each.nbytes, each.digest, None, each.place, each.reader_bytes)
+            file = self._signatures[manifest] if each.place else None
             yield ManifestSlice(manifest, cut.input_name, piece, cut.container, file)
 
     def readable(self, piece: ManifestSlice) -> ManifestSlice:
@@ -100,60 +101,62 @@ class Slicer:
         if self._stream is None or self._stream[0] != manifest:
             self._stream = manifest, slices_of(manifest, self._max_rows, workers_see_it=manifest not in self._unseen)
         for found in self._stream[1]:
-            if (found.slice.stamp, found.container) == (piece.slice.stamp, piece.container):
+            if (found.slice.digest, found.container) == (piece.slice.digest, piece.container):
                 return found
         raise SliceLost
 
     def stream_instead(self, manifests: set[str]) -> None:
         """Stream these from now on. The driver holds such a file open, so a rename over it does no harm."""
-        self._check_unchanged(_stamps_of(sorted(manifests)))
-        self._opened |= manifests & self._stamps.keys()
+        self._check_unchanged(_signatures_of(sorted(manifests)))
+        self._opened |= manifests & self._signatures.keys()
         self._stream = None
         for manifest in manifests:
             self._cuts.pop(manifest, None)
 
     def finish(self) -> None:
-        """Raise if a manifest was written to. Remember the slices of each whose stamp has stayed the same."""
+        """Raise if a manifest was written to. Remember the slices of each whose signature has stayed the same."""
         self._stream = None
-        now = _stamps_of(sorted(self._opened))
+        now = _signatures_of(sorted(self._opened))
         self._check_unchanged(now)
         found = self._cuts | self._streamed_cuts
         cuts = {
             self._key(manifest): found[manifest]
-            for manifest, stamp in self._stamps.items()
-            if manifest in found and stamp.is_reliable
-            if manifest not in self._opened or now.get(manifest) == stamp
+            for manifest, signature in self._signatures.items()
+            if manifest in found and signature.is_reliable
+            if manifest not in self._opened or now.get(manifest) == signature
         }
         if cuts:
             self._context.cache.save(Namespace.SLICES, cuts)
 
     def _check_unchanged(self, now: dict[str, Signature]) -> None:
         """The rows that were read are of one state of the file, but a writer may have been only halfway then."""
-        for manifest, stamp in now.items():
-            if manifest in self._stamps and self._stamps[manifest].was_written_to(stamp):
+        for manifest, signature in now.items():
+            if manifest in self._signatures and self._signatures[manifest].was_written_to(signature):
                 raise manifest_changed(manifest)
 
     def _compare_with_nodes(self) -> None:
-        here = {manifest: stamp for manifest, stamp in self._stamps.items() if is_local(manifest)}
-        nodes = self._context.executor.on_every_node(_stamps_of, [stamp.location for stamp in here.values()])
-        for manifest, stamp in here.items():
-            for there in ((node or {}).get(stamp.location) for node in nodes.values()):
-                if there != stamp:
+        here = {manifest: signature for manifest, signature in self._signatures.items() if is_local(manifest)}
+        nodes = self._context.executor.on_every_node(
+            _signatures_of, [signature.location for signature in here.values()]
+        )
+        for manifest, signature in here.items():
+            for there in ((node or {}).get(signature.location) for node in nodes.values()):
+                if there != signature:
                     self._unshared.add(manifest)
-                if there is None or not there.has_content_of(stamp):
+                if there is None or not there.has_content_of(signature):
                     self._unseen.add(manifest)
 
     def _key(self, manifest: str) -> str:
         sizes, on_nodes = (self._max_rows, SLICE_BYTES), (manifest in self._unseen, manifest in self._unshared)
-        return key_of(ALGORITHMS["read"], sizes, path_bytes(manifest), self._stamps[manifest], on_nodes).hex()
+        return key_of(ALGORITHMS["read"], sizes, path_bytes(manifest), self._signatures[manifest], on_nodes).hex()
 
     def _recalled(self) -> dict[str, _Cut]:
         known = self._context.cache.load(Namespace.SLICES, dict[str, _Cut]) or {}
-        cuts = {manifest: known[key] for manifest in self._stamps if (key := self._key(manifest)) in known}
+        cuts = {manifest: known[key] for manifest in self._signatures if (key := self._key(manifest)) in known}
         return {manifest: cut for manifest, cut in cuts.items() if cut.holds_here(manifest)}
 
     def _cut_in_workers(self, manifests: list[str]) -> None:
-        jobs = (Job(_cut, (name, self._stamps[name], self._max_rows), label=name) for name in manifests)
+        jobs = (Job(_cut, (name, self._signatures[name], self._max_rows), label=name) for name in manifests)
         for job, cut in self._context.executor.run(jobs):
             if isinstance(cut, _Cut) and cut.holds_here(job.label):
                 self._cuts[job.label] = cut
@@ -161,7 +164,7 @@ class Slicer:
     def _streamed(self, manifest: str, max_rows: int) -> Iterator[ManifestSlice]:
         cut = None
         for piece in slices_of(manifest, max_rows, workers_see_it=manifest not in self._unseen):
-            if self._is_whole and manifest in self._stamps and INPUTS[piece.input_name].is_remembered:
+            if self._is_whole and manifest in self._signatures and INPUTS[piece.input_name].is_remembered:
                 name = piece.input_name
                 cut = cut or _Cut(name, piece.container, INPUTS[name].surroundings(manifest), [])
                 cut.slices.append(_Outline.of(piece.slice))
@@ -170,19 +173,19 @@ class Slicer:
             self._streamed_cuts[manifest] = cut
 
 
-def _stamps_of(manifests: list[str]) -> dict[str, Signature]:
-    with ThreadPoolExecutor(_STAMPS_AT_ONCE) as threads:
+def _signatures_of(manifests: list[str]) -> dict[str, Signature]:
+    with ThreadPoolExecutor(_SIGNATURES_AT_ONCE) as threads:
         return {
-            name: stamp
-            for name, stamp in zip(manifests, threads.map(signature_if_file, manifests), strict=True)
-            if stamp
+            name: signature
+            for name, signature in zip(manifests, threads.map(signature_if_file, manifests), strict=True)
+            if signature
         }
 
 
-def _cut(manifest: str, stamp: Signature, max_rows: int) -> _Cut | None:
+def _cut(manifest: str, signature: Signature, max_rows: int) -> _Cut | None:
     """This runs in a worker. It leaves any fault to the driver, which may have credentials that a node lacks."""
     try:
-        found = placed_slices(manifest, stamp, max_rows)
+        found = placed_slices(manifest, signature, max_rows)
     except MmprepError:
         return None
     if found is None:

@@ -43,12 +43,12 @@ def sides_of(context: Context, rows: Rows, files: Files) -> Sides:
     first_file = np.full(len(rows), -1)
     if not (share := context.recipe.split.validation):
         return Sides(rows.is_validation, first_file)
-    mention_counts, is_unusable = rows.table.column("mentions"), files.table.is_set("reason")
-    with_media = np.flatnonzero(mention_counts)
-    first_mentions = offsets_of(mention_counts)[with_media]
+    ref_counts, is_unusable = rows.table.column("file_refs"), files.table.is_set("reason")
+    with_media = np.flatnonzero(ref_counts)
+    first_refs = offsets_of(ref_counts)[with_media]
     # Saved frames go where the video goes that they were taken from, if that is at hand.
-    videos = files.file_of_mention[first_mentions + rows.table.column("split_mention")[with_media]]
-    found = np.where(is_unusable[videos], files.file_of_mention[first_mentions], videos)
+    videos = files.file_of_ref[first_refs + rows.table.column("split_ref")[with_media]]
+    found = np.where(is_unusable[videos], files.file_of_ref[first_refs], videos)
     first_file[with_media] = np.where(is_unusable[found], -1, found)
 
     points = np.where(rows.table.is_set("split_point"), rows.table.column("split_point"), np.inf)

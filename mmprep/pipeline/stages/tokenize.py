@@ -38,18 +38,18 @@ _WINDOW = 50_000
 
 
 def tokenize(context: Context, ledger: Ledger, settings: TokenSettings) -> Tokens:
-    """Encode each distinct entry that the cache lacks, and reject those that cannot be encoded."""
+    """Encode each distinct candidate that the cache lacks, and reject those that cannot be encoded."""
     settings_key = np.frombuffer(key_of(ALGORITHMS["tokenize"], settings), KEY_DTYPE)
-    keys = mixed_keys(ledger.plans.entries.column("content_key"), settings_key)
+    keys = mixed_keys(ledger.plans.candidates.column("content_key"), settings_key)
     tokens = _look_up(context, keys)
-    missing = np.flatnonzero(ledger.is_accepted & (tokens.record_of_entry < 0))
+    missing = np.flatnonzero(ledger.is_accepted & (tokens.result_of_candidate < 0))
     context.done.samples_tokenized += len(missing)
     if len(missing):
         del tokens
         context.cache.keep(_encode_missing(context, ledger, settings, keys, missing))
         tokens = _look_up(context, keys)
     accepted = ledger.accepted()
-    failed = accepted[tokens.records.is_set("reason")[tokens.record_of_entry[accepted]]]
+    failed = accepted[tokens.results.is_set("reason")[tokens.result_of_candidate[accepted]]]
     is_huge = tokens.column("length", failed) > 0
     _reject_huge(context, ledger, failed[is_huge])
     failed = failed[~is_huge]
@@ -74,7 +74,7 @@ def _look_up(context: Context, keys: np.ndarray) -> Tokens:
 def _encode_missing(
     context: Context, ledger: Ledger, settings: TokenSettings, keys: np.ndarray, missing: np.ndarray
 ) -> list[str]:
-    """Add the `missing` entries to the cache, and return its new files. One that kills its worker is rejected."""
+    """Add the `missing` candidates to the cache, and return its new files. One that kills its worker is rejected."""
     one_of_each, written = missing[first_of_each(keys[missing]) == np.arange(len(missing))], []
     jobs = _jobs(context, ledger.plans, settings, keys, one_of_each)
     with context.reporter.progress("Tokenizing", len(one_of_each), "samples") as advance:
@@ -92,29 +92,29 @@ def _encode_missing(
     return written
 
 
-def _reject_huge(context: Context, ledger: Ledger, entries: np.ndarray) -> None:
-    if not len(entries):
+def _reject_huge(context: Context, ledger: Ledger, candidates: np.ndarray) -> None:
+    if not len(candidates):
         return
     pack = context.recipe.pack
     message = f"its text alone has more tokens than the limit of {pack.capacity:,}. {context.task.overlong_fix}."
     if pack.overlong == "error":
-        raise BuildError(f'{ledger.place(entries[0])}: {message} (pack.overlong is "error".)')
-    ledger.reject(entries, [Reason.OVERLONG] * len(entries), [message] * len(entries))
+        raise BuildError(f'{ledger.place(candidates[0])}: {message} (pack.overlong is "error".)')
+    ledger.reject(candidates, [Reason.OVERLONG] * len(candidates), [message] * len(candidates))
 
 
 def _jobs(
-    context: Context, plans: Plans, settings: TokenSettings, keys: np.ndarray, entries: np.ndarray
+    context: Context, plans: Plans, settings: TokenSettings, keys: np.ndarray, candidates: np.ndarray
 ) -> Iterator[Job]:
     """Yield a job for each fragment; or several, where there would otherwise be fewer jobs than workers."""
     encoded_settings = msgspec.msgpack.encode(settings)
-    job_size = max(_BATCH, -(-len(entries) // context.executor.workers))
-    for fragment, held in plans.entries.by_fragment(entries):
-        names = plans.rows.table.names[fragment], plans.entries.names[fragment]
-        for window in windows(len(entries[held]), job_size):
-            chosen = entries[held][window]
-            places = chosen - plans.entries.offsets[fragment]
+    job_size = max(_BATCH, -(-len(candidates) // context.executor.workers))
+    for fragment, held in plans.candidates.by_fragment(candidates):
+        names = plans.rows.table.names[fragment], plans.candidates.names[fragment]
+        for window in windows(len(candidates[held]), job_size):
+            chosen = candidates[held][window]
+            places = chosen - plans.candidates.offsets[fragment]
             shared = (context.folder, encoded_settings, context.recipe.pack.capacity, *names)
-            yield Job(_tokenize_entries, (*shared, places, keys[chosen].tobytes()), label=chosen)
+            yield Job(_tokenize_candidates, (*shared, places, keys[chosen].tobytes()), label=chosen)
 
 
 def _halves(job: Job) -> list[Job]:
@@ -131,49 +131,49 @@ def _halves(job: Job) -> list[Job]:
 # What follows runs in a worker.
 
 
-def _tokenize_entries(
+def _tokenize_candidates(
     folder: Folder,
     encoded_settings: bytes,
     max_tokens: int,
     rows_name: str,
-    entries_name: str,
+    candidates_name: str,
     places: np.ndarray,
     keys: bytes,
 ) -> list[str]:
-    """Add the entries at `places` of one fragment to the cache; return the files. `keys` has 16 bytes for each."""
+    """Add the candidates at `places` of one fragment to the cache; return the files. `keys` has 16 bytes for each."""
     text = text_encoder(folder.location, encoded_settings)
     if text.settings.tokenizer is not None:
         text.tokenizer.max_tokens = max_tokens
     task = TASKS[text.settings.task]
-    entries = read_table(folder, entries_name).select(["row", "requests", "content"]).take(places)
-    # A row may be huge and have thousands of entries, so it is copied only for those with no content of their own.
-    rows = pc.if_else(entries["content"].is_null(), entries["row"], None)
-    entries = entries.append_column("parsed", read_table(folder, rows_name)["parsed"].take(rows))
-    records: list[dict[str, Any]] = []
+    candidates = read_table(folder, candidates_name).select(["row", "requests", "content"]).take(places)
+    # A row may be huge and have thousands of candidates, so it is copied only for those with no content of their own.
+    rows = pc.if_else(candidates["content"].is_null(), candidates["row"], None)
+    candidates = candidates.append_column("parsed", read_table(folder, rows_name)["parsed"].take(rows))
+    results: list[dict[str, Any]] = []
     waiting_tokens, written = 0, []
-    for batch in windows(len(entries), _BATCH):
+    for batch in windows(len(candidates), _BATCH):
         # Each step takes the whole batch before the next begins, which keeps its code in the processor's caches.
-        inputs = [_inputs(task, entry) for entry in entries[batch].to_pylist()]
-        results = [_encode(task, content, plans, text) for content, plans in inputs]
-        for number, result in enumerate(results, batch.start):
-            record = _record(result) if isinstance(result, Encoded) else result
-            record["key"] = keys[16 * number : 16 * (number + 1)]
-            records.append(record)
-            waiting_tokens += len(record.get("input_ids", ()))
-        if waiting_tokens >= _FILE_TOKENS or batch.stop == len(entries):
-            written.append(write_table(folder, Namespace.TOKENS.prefix(), table_of(records, TOKENS)))
-            records, waiting_tokens = [], 0
+        inputs = [_inputs(task, candidate) for candidate in candidates[batch].to_pylist()]
+        outcomes = [_encode(task, content, plans, text) for content, plans in inputs]
+        for number, outcome in enumerate(outcomes, batch.start):
+            result = _result(outcome) if isinstance(outcome, Encoded) else outcome
+            result["key"] = keys[16 * number : 16 * (number + 1)]
+            results.append(result)
+            waiting_tokens += len(result.get("input_ids", ()))
+        if waiting_tokens >= _FILE_TOKENS or batch.stop == len(candidates):
+            written.append(write_table(folder, Namespace.TOKENS.prefix(), table_of(results, TOKENS)))
+            results, waiting_tokens = [], 0
     return written
 
 
-def _inputs(task: Task[Any], entry: dict[str, Any]) -> tuple[Any, list[Plan]]:
-    own_content = entry["content"]
-    content = task.decode_planned(own_content) if own_content else task.decode_parsed(entry["parsed"]).content
-    return content, [decode_plan(each["plan"]) for each in entry["requests"]]
+def _inputs(task: Task[Any], candidate: dict[str, Any]) -> tuple[Any, list[Plan]]:
+    own_content = candidate["content"]
+    content = task.decode_planned(own_content) if own_content else task.decode_parsed(candidate["parsed"]).content
+    return content, [decode_plan(each["plan"]) for each in candidate["requests"]]
 
 
 def _encode(task: Task[Any], content: Any, plans: list[Plan], text: TextEncoder) -> Encoded | dict[str, Any]:
-    """Return an entry's tokens, or the record of its reject."""
+    """Return a candidate's tokens, or the result of its reject."""
     try:
         return task.encode(content, plans, text)
     except RowError as error:
@@ -182,7 +182,7 @@ def _encode(task: Task[Any], content: Any, plans: list[Plan], text: TextEncoder)
         return {"reason": Reason.OVERLONG, "length": error.count}
 
 
-def _record(encoded: Encoded) -> dict[str, Any]:
+def _result(encoded: Encoded) -> dict[str, Any]:
     flags = encoded.types << schemas.TYPE_SHIFT | encoded.trained
     positions = np.empty(0, np.int32) if encoded.positions is None else encoded.positions.T.ravel()
     counts_by_type = np.bincount(encoded.types, minlength=4).tolist()
@@ -190,7 +190,7 @@ def _record(encoded: Encoded) -> dict[str, Any]:
     arrays = encoded.ids.tobytes(), flags.tobytes(), positions.tobytes()
     return {
         "digest": key_of(*arrays, details),
-        "essence": key_of(*arrays, encoded.details.without_remarks().to_json()),
+        "dedup_key": key_of(*arrays, encoded.details.without_remarks().to_json()),
         "input_ids": encoded.ids,
         "token_flags": flags,
         "positions": positions,

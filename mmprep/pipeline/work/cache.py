@@ -91,7 +91,7 @@ class WorkCache:
         return [name for namespace in Namespace for name in self._sizes(namespace)]
 
     def _sizes(self, namespace: Namespace) -> dict[str, int]:
-        return {name: about.size for name, about in self.folder.entries(namespace).items() if stated_checksum(name)}
+        return {name: about.size for name, about in self.folder.files_in(namespace).items() if stated_checksum(name)}
 
     def files(self, namespace: Namespace) -> list[str]:
         """Return the intact files, oldest first. A damaged one is deleted, and so gets made again."""

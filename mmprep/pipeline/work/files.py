@@ -38,7 +38,7 @@ class FileFacts(NamedTuple):
 @dataclass(frozen=True)
 class Files:
     table: FragmentedTable
-    file_of_mention: np.ndarray
+    file_of_ref: np.ndarray
 
     @property
     def content_hash(self) -> str:

@@ -23,28 +23,28 @@ _WINDOW = 20_000
 
 @dataclass(frozen=True)
 class Items:
-    """Equal requests share one item. A record of the media cache gives its shard, or why it cannot be decoded."""
+    """Equal requests share one item. A result of the media cache gives its shard, or why it cannot be decoded."""
 
     item_of_request: np.ndarray
-    record_of_item: np.ndarray  # -1 after a transient failure, of which no record is kept
-    records: FragmentedTable
+    result_of_item: np.ndarray  # -1 after a transient failure, of which no result is kept
+    results: FragmentedTable
 
-    def records_of(self, requests: np.ndarray) -> pa.Table:
-        """Return the records of requests that were decoded."""
-        return self.records.take(self.record_of_item[self.item_of_request[requests]])
-
-    @property
-    def _used_records(self) -> np.ndarray:
-        return self.record_of_item[self.record_of_item >= 0]
+    def results_of(self, requests: np.ndarray) -> pa.Table:
+        """Return the results of requests that were decoded."""
+        return self.results.take(self.result_of_item[self.item_of_request[requests]])
 
     @property
-    def record_files(self) -> list[str]:
-        """These work files hold the records in use, and so tell which shards the items lie in."""
-        return sorted(self.records.names_holding(self._used_records))
+    def _used_results(self) -> np.ndarray:
+        return self.result_of_item[self.result_of_item >= 0]
+
+    @property
+    def result_files(self) -> list[str]:
+        """These work files hold the results in use, and so tell which shards the items lie in."""
+        return sorted(self.results.names_holding(self._used_results))
 
     @property
     def stored_bytes(self) -> int:
-        return int(self.records.column("nbytes")[self._used_records].sum())
+        return int(self.results.column("nbytes")[self._used_results].sum())
 
 
 def item_key(algorithm: int, content_ids: list[bytes], probe: Probe, plan: Plan, plan_json: bytes, store: str) -> bytes:
@@ -56,10 +56,10 @@ def item_key(algorithm: int, content_ids: list[bytes], probe: Probe, plan: Plan,
 def raw_keys(files: Files, plans: Plans, requests: np.ndarray) -> np.ndarray:
     """Return the keys that these requests would have in the raw store."""
     keys = np.empty(len(requests), KEY_DTYPE)
-    first_mentions, counts = plans.first_mentions_of(requests), plans.requests.column("mention_count")[requests]
+    first_refs, counts = plans.first_refs_of(requests), plans.requests.column("ref_count")[requests]
     for window in windows(len(requests), _WINDOW):
-        mentioned = files.file_of_mention[ranges(first_mentions[window], counts[window])]
-        contents, probes = files.table.take(mentioned, ["content", "probe"]).to_pydict().values()
+        named_files = files.file_of_ref[ranges(first_refs[window], counts[window])]
+        contents, probes = files.table.take(named_files, ["content", "probe"]).to_pydict().values()
         texts = plans.requests.take(requests[window], ["plan"])["plan"].to_pylist()
         made = []
         for text, (start, end) in zip(texts, pairwise(offsets_of(counts[window]).tolist()), strict=True):
@@ -87,7 +87,7 @@ def _file_heads(files: Files, numbers: np.ndarray) -> list[_FileHead]:
 def expected_media_bytes(files: Files, plans: Plans, requests: np.ndarray, store: str) -> np.ndarray:
     """Return the size that each request is expected to take under `store`, which need not be the build's."""
     sizes = np.empty(len(requests), np.int64)
-    first_files = files.file_of_mention[plans.first_mentions_of(requests)]
+    first_files = files.file_of_ref[plans.first_refs_of(requests)]
     for window in windows(len(requests), _WINDOW):
         image_sizes: list[int | None] = [None] * len(first_files[window])
         if CODECS[store].keeps_files:

@@ -1,4 +1,4 @@
-"""The ledger accounts for every entry: each ends as a sample, as a reject, or left out on purpose."""
+"""The ledger accounts for every candidate: each ends as a sample, as a reject, or left out on purpose."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,60 +10,62 @@ from mmprep.common.arrays import one_array, to_numpy
 from mmprep.dataset.schemas import REJECTS, TEXT
 from mmprep.pipeline.work.plans import Plans, with_row_columns
 
-_CAUSES = pa.schema({"entry": pa.int64(), "reason": pa.string(), "message": TEXT})
+_CAUSES = pa.schema({"candidate": pa.int64(), "reason": pa.string(), "message": TEXT})
 
 
 class Ledger:
-    """The rejects of reading, probing and planning stand in the table of entries. Later stages add theirs here."""
+    """The rejects of reading, probing and planning stand in the table of candidates. Later stages add theirs here."""
 
     def __init__(self, plans: Plans) -> None:
         self.rows, self.plans = plans.rows, plans
-        self.is_accepted = ~plans.entries.is_set("reason")  # for each entry, so far
-        # For each entry: 0, or else one more than the place in `LeftOut` of why it is left out.
-        self._left_out = np.zeros(len(plans.entries), np.int8)
-        for fragment, _ in plans.entries.by_fragment(np.flatnonzero(~self.is_accepted)):
-            self._left_out[plans.entries.span(fragment)] = _left_out_numbers(plans.entries.fragment(fragment)["reason"])
+        self.is_accepted = ~plans.candidates.is_set("reason")  # for each candidate, so far
+        # For each candidate: 0, or else one more than the place in `LeftOut` of why it is left out.
+        self._left_out = np.zeros(len(plans.candidates), np.int8)
+        for fragment, _ in plans.candidates.by_fragment(np.flatnonzero(~self.is_accepted)):
+            self._left_out[plans.candidates.span(fragment)] = _left_out_numbers(
+                plans.candidates.fragment(fragment)["reason"]
+            )
         self._later_causes = [_CAUSES.empty_table()]
 
     def accepted(self) -> np.ndarray:
-        """Return the entries that no stage has rejected so far."""
+        """Return the candidates that no stage has rejected so far."""
         return np.flatnonzero(self.is_accepted)
 
     def rejected(self) -> np.ndarray:
         return np.flatnonzero(~self.is_accepted & (self._left_out == 0))
 
     def left_out(self) -> dict[str, np.ndarray]:
-        """Return the entries that are left out on purpose, by their reason."""
-        entries = {str(code): np.flatnonzero(self._left_out == number) for number, code in enumerate(LeftOut, 1)}
-        return {code: found for code, found in entries.items() if len(found)}
+        """Return the candidates that are left out on purpose, by their reason."""
+        candidates = {str(code): np.flatnonzero(self._left_out == number) for number, code in enumerate(LeftOut, 1)}
+        return {code: found for code, found in candidates.items() if len(found)}
 
-    def reject(self, entries: np.ndarray, reasons: Sequence[Reason], messages: Sequence[str]) -> None:
-        """Reject distinct entries that were accepted so far."""
-        self.is_accepted[entries] = False
-        self._later_causes.append(pa.table([entries, reasons, messages], schema=_CAUSES))
+    def reject(self, candidates: np.ndarray, reasons: Sequence[Reason], messages: Sequence[str]) -> None:
+        """Reject distinct candidates that were accepted so far."""
+        self.is_accepted[candidates] = False
+        self._later_causes.append(pa.table([candidates, reasons, messages], schema=_CAUSES))
 
-    def leave_out(self, entries: np.ndarray, why: LeftOut) -> None:
-        """Leave out entries that were accepted so far."""
-        self.is_accepted[entries] = False
-        self._left_out[entries] = 1 + list(LeftOut).index(why)
+    def leave_out(self, candidates: np.ndarray, why: LeftOut) -> None:
+        """Leave out candidates that were accepted so far."""
+        self.is_accepted[candidates] = False
+        self._left_out[candidates] = 1 + list(LeftOut).index(why)
 
-    def place(self, entry: int) -> str:
-        """Return the file and the line of an entry's row."""
-        return self.rows.place(int(self.plans.row_of_entry[entry]))
+    def place(self, candidate: int) -> str:
+        """Return the file and the line of a candidate's row."""
+        return self.rows.place(int(self.plans.row_of_candidate[candidate]))
 
     def rejects(self) -> Iterator[pa.Table]:
         """Yield the rejects table in pieces, in manifest order."""
-        later = pa.concat_tables(self._later_causes).sort_by("entry")
-        later_entries, rejected = to_numpy(later["entry"]), self.rejected()
-        for fragment, held in self.plans.entries.by_fragment(rejected):
-            entries = rejected[held]
-            causes = self.plans.entries.take(entries, ["reason", "message"]).to_pydict()
-            first, stop = np.searchsorted(later_entries, [entries[0], entries[-1] + 1])
+        later = pa.concat_tables(self._later_causes).sort_by("candidate")
+        later_candidates, rejected = to_numpy(later["candidate"]), self.rejected()
+        for fragment, held in self.plans.candidates.by_fragment(rejected):
+            candidates = rejected[held]
+            causes = self.plans.candidates.take(candidates, ["reason", "message"]).to_pydict()
+            first, stop = np.searchsorted(later_candidates, [candidates[0], candidates[-1] + 1])
             for cause in later[first:stop].to_pylist():
-                place = int(np.searchsorted(entries, cause["entry"]))
+                place = int(np.searchsorted(candidates, cause["candidate"]))
                 causes["reason"][place], causes["message"][place] = cause["reason"], cause["message"]
             columns = ["id", "source", "line", "row", "row_hash"]
-            table = with_row_columns(self.rows.table, self.plans.entries, fragment, entries, columns)
+            table = with_row_columns(self.rows.table, self.plans.candidates, fragment, candidates, columns)
             for name, values in causes.items():
                 table = table.append_column(name, pa.array(values, REJECTS.field(name).type))
             yield table

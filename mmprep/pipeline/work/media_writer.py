@@ -34,8 +34,8 @@ _MAX_TENSORS = 16_384
 _SYNC_SECONDS = 30
 _DTYPES = {"uint8": "U8", "int16": "I16"}
 
-# One record for each stored item, or for each that cannot be decoded.
-RECORDS = pa.schema(
+# One result for each stored item, or for each that cannot be decoded.
+MEDIA_RESULTS = pa.schema(
     [
         *(field for field in MEDIA if field.name not in ("kind", "path", "plan")),
         *pa.schema({"shard_bytes": pa.int64(), "shard_checksum": pa.string()}),
@@ -165,16 +165,16 @@ def _seal(folder: Folder, path: Path, *, check: bool) -> None:
         write_table(
             folder,
             Namespace.MEDIA.prefix(),
-            table_of([msgspec.structs.asdict(note) | about for note in notes], RECORDS),
+            table_of([msgspec.structs.asdict(note) | about for note in notes], MEDIA_RESULTS),
         )
         folder.adopt(path, f"media/{shard}.safetensors")
     path.unlink(missing_ok=True)
     journal.unlink(missing_ok=True)
 
 
-def shards_of(records: pa.Table) -> dict[str, FileInfo]:
-    """Return the shards that `records` point to."""
-    columns = records.select(["shard", "shard_bytes", "shard_checksum"])
+def shards_of(results: pa.Table) -> dict[str, FileInfo]:
+    """Return the shards that `results` point to."""
+    columns = results.select(["shard", "shard_bytes", "shard_checksum"])
     numbers = columns["shard"].combine_chunks().dictionary_encode().indices.fill_null(-1)
     firsts = np.unique(numbers, return_index=True)[1]
     rows = columns.take(firsts).to_pylist() if len(firsts) else []
@@ -182,9 +182,9 @@ def shards_of(records: pa.Table) -> dict[str, FileInfo]:
 
 
 def open_media_cache(work: WorkCache) -> CachedResults:
-    """Return the records of the permanent failures, and of the items whose shards are intact."""
-    cache = CachedResults(work, Namespace.MEDIA, RECORDS)
-    by_fragment = [shards_of(table) for table in cache.table]  # Each file holds one shard's records, or failures.
+    """Return the results of the permanent failures, and of the items whose shards are intact."""
+    cache = CachedResults(work, Namespace.MEDIA, MEDIA_RESULTS)
+    by_fragment = [shards_of(table) for table in cache.table]  # Each file holds one shard's results, or failures.
     usable = usable_files(work.folder, {name: info for shards in by_fragment for name, info in shards.items()})
     cache.keep_only(
         np.repeat([shards.keys() <= usable for shards in by_fragment], np.diff(cache.table.offsets)).astype(bool)

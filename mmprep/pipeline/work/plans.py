@@ -1,4 +1,7 @@
-"""The plan stage makes the table of entries. Each is a sample to be, with the media that it requests, or a reject."""
+"""The plan stage makes the table of candidates.
+
+Each is a sample to be, with the media that it requests, or a reject.
+"""
 
 from functools import cached_property
 
@@ -16,64 +19,66 @@ _REQUEST = pa.struct(
         "kind": pa.string(),
         "path": TEXT,
         "plan": TEXT,
-        "first_mention": pa.int32(),  # counted within this fragment
-        "mention_count": pa.int32(),  # more than one for a list of frame files
+        "first_ref": pa.int32(),  # counted within this fragment
+        "ref_count": pa.int32(),  # more than one for a list of frame files
         "nbytes": pa.int64(),  # as it is expected to be stored
         "cost_seconds": pa.float32(),
     }
 )
-ENTRIES = pa.schema(
+CANDIDATES = pa.schema(
     {
         "row": pa.int32(),  # counted within this fragment
-        "part": pa.int32(),  # which of its row's entries it is
-        "content_key": KEY,  # of the content and the plans, which is all of an entry that its tokens depend on
+        "part": pa.int32(),  # which of its row's candidates it is
+        "content_key": KEY,  # of the content and the plans, which is all of a candidate that its tokens depend on
         "media_key": KEY,  # of its files' content and their plans, whatever their names and the codec
         "content": pa.large_binary(),  # set only where it is not that of the parsed row
         "seconds": pa.float64(),  # of its audio, or if it has none, of its video
         "shape": pa.uint64(),  # Samples of different shapes never share a batch.
         "requests": pa.list_(_REQUEST),
         "warnings": WARNINGS,
-        "reason": pa.string(),  # set if the entry is rejected
+        "reason": pa.string(),  # set if the candidate is rejected
         "message": TEXT,
     }
 )
 
 
 class Plans:
-    """Fragment n of the entries was made from fragment n of the rows."""
+    """Fragment n of the candidates was made from fragment n of the rows."""
 
     def __init__(self, rows: Rows, names: list[str]) -> None:
         self.rows = rows
-        self.entries = FragmentedTable(rows.table.folder, names, ENTRIES, kept=("row", "shape", "requests", "reason"))
-        self.requests = self.entries.elements("requests")
+        self.candidates = FragmentedTable(
+            rows.table.folder, names, CANDIDATES, kept=("row", "shape", "requests", "reason")
+        )
+        self.requests = self.candidates.elements("requests")
 
     @cached_property
-    def row_of_entry(self) -> np.ndarray:
-        first_rows = np.repeat(self.rows.table.offsets[:-1], np.diff(self.entries.offsets))
-        return first_rows + self.entries.column("row")
+    def row_of_candidate(self) -> np.ndarray:
+        first_rows = np.repeat(self.rows.table.offsets[:-1], np.diff(self.candidates.offsets))
+        return first_rows + self.candidates.column("row")
 
     @cached_property
     def _request_offsets(self) -> np.ndarray:
-        return offsets_of(self.entries.column("requests"))
+        return offsets_of(self.candidates.column("requests"))
 
-    def first_requests_of(self, entries: np.ndarray) -> np.ndarray:
-        """Return each entry's first request. Its others follow that one."""
-        return self._request_offsets[entries] if len(entries) else entries
+    def first_requests_of(self, candidates: np.ndarray) -> np.ndarray:
+        """Return each candidate's first request. Its others follow that one."""
+        return self._request_offsets[candidates] if len(candidates) else candidates
 
-    def entries_of(self, requests: np.ndarray) -> np.ndarray:
-        """Return the entry that made each request."""
+    def candidates_of(self, requests: np.ndarray) -> np.ndarray:
+        """Return the candidate that made each request."""
         return np.searchsorted(self._request_offsets, requests, "right") - 1 if len(requests) else requests
 
-    def first_mentions_of(self, requests: np.ndarray) -> np.ndarray:
-        """Return the mention of each request's first file. Those of a list of frame files follow that one."""
-        fragment_starts = self.rows.mentions.offsets[self.requests.fragments_of(requests)]
-        return fragment_starts + self.requests.column("first_mention")[requests]
+    def first_refs_of(self, requests: np.ndarray) -> np.ndarray:
+        """Return the file_ref of each request's first file. Those of a list of frame files follow that one."""
+        fragment_starts = self.rows.file_refs.offsets[self.requests.fragments_of(requests)]
+        return fragment_starts + self.requests.column("first_ref")[requests]
 
 
 def with_row_columns(
-    rows: FragmentedTable, entries: FragmentedTable, fragment: int, chosen: np.ndarray, columns: list[str]
+    rows: FragmentedTable, candidates: FragmentedTable, fragment: int, chosen: np.ndarray, columns: list[str]
 ) -> pa.Table:
-    """Return the `part` of the `chosen` entries of one fragment, beside these columns of their rows."""
-    of_entries = entries.fragment(fragment).select(["row", "part"]).take(chosen - entries.offsets[fragment])
-    of_rows = rows.fragment(fragment).select(columns).take(of_entries["row"])
-    return of_rows.append_column("part", of_entries["part"])
+    """Return the `part` of the `chosen` candidates of one fragment, beside these columns of their rows."""
+    of_candidates = candidates.fragment(fragment).select(["row", "part"]).take(chosen - candidates.offsets[fragment])
+    of_rows = rows.fragment(fragment).select(columns).take(of_candidates["row"])
+    return of_rows.append_column("part", of_candidates["part"])

@@ -12,7 +12,7 @@ from mmprep.common.arrays import KEY, one_array
 from mmprep.dataset.schemas import TEXT
 from mmprep.pipeline.work.fragments import FragmentedTable
 
-_MENTION = pa.struct({"key": KEY, "source": pa.binary()})  # a `MediaSource`, and the hash of it
+_FILE_REF = pa.struct({"key": KEY, "source": pa.binary()})  # a `MediaSource`, and the hash of it
 ROWS = pa.schema(
     {
         "id": TEXT,
@@ -23,7 +23,7 @@ ROWS = pa.schema(
         "is_validation": pa.int8(),  # 1 if its source holds it out
         "is_outside_share": pa.int8(),  # 1 if its source's `fraction` leaves it out, unless it is held out
         "split_point": pa.float64(),  # of a row without media, if `split.validation` is set; see sides.py
-        "split_mention": pa.int32(),  # of a row with media: which of its mentions decides its side
+        "split_ref": pa.int32(),  # of a row with media: which of its file_refs decides its side
         "row_hash": pa.uint64(),
         "row": TEXT,  # kept for the rejects table
         "group": TEXT,
@@ -31,13 +31,13 @@ ROWS = pa.schema(
         "unused_fields": pa.list_(pa.string()),
         "assumed": pa.list_(pa.string()),
         "parsed": pa.large_binary(),
-        "mentions": pa.list_(_MENTION),
+        "file_refs": pa.list_(_FILE_REF),
         "reason": pa.string(),  # set if the row is rejected, or left out
         "message": TEXT,
     }
 )
 
-KEPT_COLUMNS = ("output", "is_validation", "is_outside_share", "mentions")
+KEPT_COLUMNS = ("output", "is_validation", "is_outside_share", "file_refs")
 
 
 class Coded(NamedTuple):
@@ -65,9 +65,9 @@ class Rows:
         return len(self.table)
 
     @cached_property
-    def mentions(self) -> FragmentedTable:
+    def file_refs(self) -> FragmentedTable:
         """These are the media files that the rows name, one row after another, with repeats."""
-        return self.table.elements("mentions")
+        return self.table.elements("file_refs")
 
     @cached_property
     def manifest_rows(self) -> int:

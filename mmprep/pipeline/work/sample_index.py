@@ -18,8 +18,8 @@ from mmprep.pipeline.work.tokens import MEDIA_TOKEN_COUNTS
 # The driver hands over what it has worked out for each sample in a table of this form, which is too large to send.
 PLACES = pa.schema(
     {
-        "entry": pa.int64(),
-        "record": pa.int64(),
+        "candidate": pa.int64(),
+        "result": pa.int64(),
         "pack": pa.int64(),
         "token_start": pa.int64(),
         "media": pa.large_list(pa.int64()),
@@ -33,7 +33,7 @@ _IN_FINGERPRINT = ["id", "line", "part", "group", "extras", "digest", "pack", "m
 @dataclass(frozen=True)
 class WorkTables:
     rows: FragmentedTable
-    entries: FragmentedTable
+    candidates: FragmentedTable
     tokens: FragmentedTable
 
 
@@ -51,7 +51,7 @@ def write_sample_index(tables: WorkTables, split: str, places_name: str) -> Samp
     def pieces() -> Iterator[pa.Table]:
         for batch in index_batches(folder, places_name):
             places = pa.Table.from_batches([batch])
-            for fragment, held in tables.entries.by_fragment(to_numpy(places["entry"])):
+            for fragment, held in tables.candidates.by_fragment(to_numpy(places["candidate"])):
                 table = _joined(tables, fragment, places[held], warnings)
                 fingerprint.add(split, table, _IN_FINGERPRINT)
                 yield table
@@ -61,10 +61,12 @@ def write_sample_index(tables: WorkTables, split: str, places_name: str) -> Samp
 
 
 def _joined(tables: WorkTables, fragment: int, places: pa.Table, counts: Counter[str]) -> pa.Table:
-    entries = to_numpy(places["entry"])
-    of_rows = with_row_columns(tables.rows, tables.entries, fragment, entries, _OF_ROWS)
-    of_tokens = tables.tokens.take(to_numpy(places["record"]), _OF_TOKENS)
-    warnings = _all_warnings(tables.entries.take(entries, ["warnings"])["warnings"], of_tokens["warnings"], counts)
+    candidates = to_numpy(places["candidate"])
+    of_rows = with_row_columns(tables.rows, tables.candidates, fragment, candidates, _OF_ROWS)
+    of_tokens = tables.tokens.take(to_numpy(places["result"]), _OF_TOKENS)
+    warnings = _all_warnings(
+        tables.candidates.take(candidates, ["warnings"])["warnings"], of_tokens["warnings"], counts
+    )
     return side_by_side(of_rows, of_tokens, places, pa.table({"warnings": warnings}))
 
 

@@ -1,4 +1,4 @@
-"""The bucket stage makes the samples: the entries that are left, and which of them may share a pack."""
+"""The bucket stage makes the samples: the candidates that are left, and which of them may share a pack."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Deal:
+class Assignment:
     """This says which samples share a pack. Packs are numbered block by block."""
 
     pack_of_sample: np.ndarray  # -1 for one that is dropped
@@ -45,14 +45,14 @@ class Duplicates:
 class Samples:
     """Each array has a value for each sample, in manifest order."""
 
-    entries: np.ndarray
+    candidates: np.ndarray
     lengths: np.ndarray
     visual_tokens: np.ndarray
     splits: np.ndarray  # 0 for train, 1 for validation
     groups: np.ndarray  # a place in `group_names`
     group_names: list[str]
     buckets: np.ndarray  # Samples of different buckets never share a pack.
-    batches: Deal | None  # set for the padded layout
+    batches: Assignment | None  # set for the padded layout
     histogram: list[dict[str, Any]]
     padding: float | None  # its share of the batches, in the unit of `bucket.by`
     duplicates: Duplicates
@@ -60,4 +60,4 @@ class Samples:
     is_split: bool = False  # whether anything was to be held out
 
     def __len__(self) -> int:
-        return len(self.entries)
+        return len(self.candidates)

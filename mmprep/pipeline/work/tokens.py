@@ -1,4 +1,4 @@
-"""The tokenize stage says where each entry's tokens are."""
+"""The tokenize stage says where each candidate's tokens are."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ TOKENS = pa.schema(
     {
         "key": KEY,
         "digest": KEY,  # of the tokens and the details
-        "essence": KEY,  # the same without the provenance in the details, so duplicates share it
+        "dedup_key": KEY,  # the same without the provenance in the details, so duplicates share it
         "input_ids": pa.large_list(pa.int32()),
         "token_flags": pa.large_list(pa.uint8()),
         "positions": pa.large_list(pa.int32()),  # [tokens, rows], flattened; empty where they only count up
@@ -25,7 +25,7 @@ TOKENS = pa.schema(
         "media_count": pa.int32(),
         "details": schemas.TEXT,
         "warnings": schemas.WARNINGS,
-        "reason": pa.string(),  # set if the entry cannot be tokenized
+        "reason": pa.string(),  # set if the candidate cannot be tokenized
         "message": schemas.TEXT,
     }
 )
@@ -33,23 +33,23 @@ TOKENS = pa.schema(
 
 @dataclass(frozen=True)
 class Tokens:
-    """Entries with equal content and equal plans share one record of the token cache."""
+    """Entries with equal content and equal plans share one result of the token cache."""
 
-    records: FragmentedTable
-    record_of_entry: np.ndarray  # -1 for an entry that was rejected earlier
+    results: FragmentedTable
+    result_of_candidate: np.ndarray  # -1 for a candidate that was rejected earlier
 
-    def column(self, name: str, entries: np.ndarray) -> np.ndarray:
-        """Return one of the counts for each of `entries`."""
-        values = self.records.column(name)
+    def column(self, name: str, candidates: np.ndarray) -> np.ndarray:
+        """Return one of the counts for each of `candidates`."""
+        values = self.results.column(name)
         if not values.any():  # Untouched zeros take neither time nor memory.
-            return np.zeros(len(entries), np.int64)
-        return values[self.record_of_entry[entries]].astype(np.int64)
+            return np.zeros(len(candidates), np.int64)
+        return values[self.result_of_candidate[candidates]].astype(np.int64)
 
-    def take(self, entries: np.ndarray, columns: list[str]) -> pa.Table:
-        return self.records.take(self.record_of_entry[entries], columns)
+    def take(self, candidates: np.ndarray, columns: list[str]) -> pa.Table:
+        return self.results.take(self.result_of_candidate[candidates], columns)
 
-    def kept_requests(self, plans: Plans, entries: np.ndarray) -> np.ndarray:
-        """Return the requests of `entries`, one entry after another, without those that a cut has dropped."""
-        counts = self.column("media_count", entries)
-        entries, counts = entries[counts > 0], counts[counts > 0]
-        return ranges(plans.first_requests_of(entries) + self.column("first_media", entries), counts)
+    def kept_requests(self, plans: Plans, candidates: np.ndarray) -> np.ndarray:
+        """Return the requests of `candidates`, one candidate after another, without those that a cut has dropped."""
+        counts = self.column("media_count", candidates)
+        candidates, counts = candidates[counts > 0], counts[counts > 0]
+        return ranges(plans.first_requests_of(candidates) + self.column("first_media", candidates), counts)

@@ -47,7 +47,7 @@ class _Stated(Struct):
 
 
 @dataclass(frozen=True)
-class Entry:
+class InfoEntry:
     settings: SourceSettings  # with the path, the media root and the fields that the entry states
     role_tags: dict[str, str]  # the spellings of roles that we would not read so → ours
 
@@ -60,7 +60,7 @@ def refuse_as_manifest(name: str) -> None:
         )
 
 
-def entry_of(settings: SourceSettings, *, takes_pairs: bool) -> Entry | None:
+def entry_of(settings: SourceSettings, *, takes_pairs: bool) -> InfoEntry | None:
     """Return the entry that a source's `name` chooses, or None if its path is no dataset_info.json."""
     if os.path.basename(settings.path) != _FILE_NAME:
         return None
@@ -81,7 +81,7 @@ def entry_of(settings: SourceSettings, *, takes_pairs: bool) -> Entry | None:
         media_root=settings.media_root or folder,
         fields=fields | settings.fields,
     )
-    return Entry(own, {spelling: role for spelling, role in roles.items() if not _is_read_as(spelling, role)})
+    return InfoEntry(own, {spelling: role for spelling, role in roles.items() if not _is_read_as(spelling, role)})
 
 
 def with_our_roles(values: dict[str, Any], fields: Mapping[str, Any], role_tags: Mapping[str, str]) -> dict[str, Any]:

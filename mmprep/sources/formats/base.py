@@ -38,7 +38,7 @@ class Slice:
 
     rows: int
     nbytes: int
-    stamp: bytes  # It changes whenever the rows or their lines do. A slice with a known stamp is not read again.
+    digest: bytes  # It changes whenever the rows or their lines do. A slice with a known digest is not read again.
     content: Any  # whatever `Input.read` needs: a range of the file, or the rows' unparsed bytes
     place: Place | None = None  # Reading from here gives the slice again, so `content` need not travel.
     reader_bytes: int = 0  # the memory that a worker takes to read its rows or their media, where that may be much

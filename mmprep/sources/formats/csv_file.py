@@ -85,9 +85,9 @@ class Csv(Input):
             written = json_values.dumps([header.names, [row._replace(offset=0) for row in rows]]).encode(
                 errors="surrogatepass"
             )
-            stamp = key_of(checksum(written), header.is_padded, has_clips_folder)
+            digest = key_of(checksum(written), header.is_padded, has_clips_folder)
             place = Place(rows[0].offset, rows[0].line)
-            yield Slice(len(rows), size, stamp, _Content(header, has_clips_folder, rows), place)
+            yield Slice(len(rows), size, digest, _Content(header, has_clips_folder, rows), place)
 
     def surroundings(self, location: str) -> bytes:
         try:

@@ -36,9 +36,9 @@ class JsonText(Input):
     def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
         for rows, size in in_slices(self.row_texts(manifest), max_rows, lambda row: len(row[1])):
             lines, texts = [row[0] for row in rows], [row[1] for row in rows]
-            stamp = key_of(lines, checksum("\n".join(texts).encode(errors="surrogatepass")))
+            digest = key_of(lines, checksum("\n".join(texts).encode(errors="surrogatepass")))
             line, _, offset, is_in_array = rows[0]
-            yield Slice(len(rows), size, stamp, (lines, texts), Place(offset, line, is_in_array))
+            yield Slice(len(rows), size, digest, (lines, texts), Place(offset, line, is_in_array))
 
     def read(self, content: tuple[list[int], list[str]]) -> Iterator[TextRecord]:
         return map(TextRecord, *content)

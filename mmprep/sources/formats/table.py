@@ -194,8 +194,8 @@ def _carried(batches: Iterable[pa.RecordBatch], features: Features, max_rows: in
                 for rows in joined:
                     writer.write_batch(rows)
             stream = sink.getvalue().to_pybytes()
-            stamp = key_of(first_line, checksum(stream), features.media_columns, features.labelled)
-            piece = Slice(sum(map(len, joined)), len(stream), stamp, _Carried(first_line, features, stream))
+            digest = key_of(first_line, checksum(stream), features.media_columns, features.labelled)
+            piece = Slice(sum(map(len, joined)), len(stream), digest, _Carried(first_line, features, stream))
         first_line += piece.rows
         yield piece
 

@@ -16,7 +16,7 @@ from mmprep.io.containers.archives.index import Index, index_table
 from mmprep.io.containers.archives.opening import archive_at, check_unchanged
 from mmprep.io.containers.archives.reading import check_readable
 from mmprep.io.containers.archives.tar import is_tar
-from mmprep.io.types import Archive, ArchiveEntry, Storage
+from mmprep.io.types import Archive, ArchiveMember, Storage
 from mmprep.rows import records
 from mmprep.rows.records import ArchiveRecord, BrokenRecord, Record
 from mmprep.sources.formats.base import SLICE_BYTES, Input, OpenManifest, Slice
@@ -36,12 +36,12 @@ class _Content:
 
     archive: Archive
     first_line: int
-    rows: list[tuple[bytes, list[ArchiveEntry]]] = field(default_factory=list)  # each with its name
+    rows: list[tuple[bytes, list[ArchiveMember]]] = field(default_factory=list)  # each with its name
     text_bytes: int = 0
 
     def as_slice(self) -> Slice:
-        stamp = key_of(self.archive.stamp, self.first_line, len(self.rows))
-        return Slice(len(self.rows), self.text_bytes, stamp, self)
+        digest = key_of(self.archive.signature, self.first_line, len(self.rows))
+        return Slice(len(self.rows), self.text_bytes, digest, self)
 
 
 class WebDataset(Input):
@@ -62,9 +62,9 @@ class WebDataset(Input):
         index, content = Index(index_table(archive)), _Content(archive, 1)
         names = RowNames(lambda: map(index.name, range(index.lost.stop, len(index))))
         for numbers in _members_by_row(index, names):
-            entries = [index.entry(archive, number) for number in numbers]
-            content.rows.append((names.of(entries[0].name), entries))
-            content.text_bytes += sum(entry.size for entry in entries if is_text(entry.name))
+            members = [index.member(archive, number) for number in numbers]
+            content.rows.append((names.of(members[0].name), members))
+            content.text_bytes += sum(member.size for member in members if is_text(member.name))
             if len(content.rows) == max_rows or content.text_bytes > SLICE_BYTES:
                 yield content.as_slice()
                 content = _Content(archive, content.first_line + len(content.rows))
@@ -105,43 +105,43 @@ def _members_by_row(index: Index, names: RowNames) -> Iterator[list[int]]:
         yield members[start : start + count].tolist() + ([lost_of_row[row]] if row in lost_of_row else [])
 
 
-def _record(line: int, row_name: bytes, entries: list[ArchiveEntry], stream: IO[bytes]) -> Record:
+def _record(line: int, row_name: bytes, members: list[ArchiveMember], stream: IO[bytes]) -> Record:
     try:
-        _check_members(row_name, entries)
-        texts = {entry.name: _text(entry, stream) for entry in entries if is_text(entry.name)}
-        values, by_name = row_of(row_name, entries, texts)
+        _check_members(row_name, members)
+        texts = {member.name: _text(member, stream) for member in members if is_text(member.name)}
+        values, by_name = row_of(row_name, members, texts)
         keys = keys_with_lines(values, [text.strip() for name, text in texts.items() if not name.endswith(b".json")])
-        return _ShardRecord(line, dumps(values), keys=keys, entries=by_name)
+        return _ShardRecord(line, dumps(values), keys=keys, members=by_name)
     except RowError as error:
-        names = [locations.path_text(entry.name) for entry in entries[:100] if entry.name]
+        names = [locations.path_text(member.name) for member in members[:100] if member.name]
         return BrokenRecord(line, dumps({"members": names}), error)
 
 
-def _check_members(row_name: bytes, entries: list[ArchiveEntry]) -> None:
-    name = locations.path_text(entries[0].name)
-    if entries[-1].storage == Storage.LOST:
+def _check_members(row_name: bytes, members: list[ArchiveMember]) -> None:
+    name = locations.path_text(members[0].name)
+    if members[-1].storage == Storage.LOST:
         raise RowError(
             Reason.MEDIA_DAMAGED,
-            f"the header at byte {entries[-1].offset:,} of the tar is damaged, and its member may belong with {name}. "
+            f"the header at byte {members[-1].offset:,} of the tar is damaged, and its member may belong with {name}. "
             "Copy the shard again.",
         )
-    if len({ending_of(entry.name, row_name) for entry in entries}) < len(entries):
+    if len({ending_of(member.name, row_name) for member in members}) < len(members):
         raise RowError(
             Reason.MEDIA_AMBIGUOUS,
             f"the tar holds {name}, or another member of its row, twice. Give each row of a shard a name of its own.",
         )
-    if sum(entry.size for entry in entries if is_text(entry.name)) > records.MAX_ROW_CHARACTERS:
+    if sum(member.size for member in members if is_text(member.name)) > records.MAX_ROW_CHARACTERS:
         raise RowError(
             Reason.ROW_TOO_LARGE, f"the text with {name} is over {records.MAX_ROW_CHARACTERS >> 20} MiB. Shorten it."
         )
 
 
-def _text(entry: ArchiveEntry, stream: IO[bytes]) -> str:
-    name = locations.path_text(entry.name)
+def _text(member: ArchiveMember, stream: IO[bytes]) -> str:
+    name = locations.path_text(member.name)
     try:
-        check_readable(entry)
-        stream.seek(entry.offset)
-        return stream.read(entry.size).decode("utf-8-sig")
+        check_readable(member)
+        stream.seek(member.offset)
+        return stream.read(member.size).decode("utf-8-sig")
     except RowError as error:
         raise error.within(name) from None
     except UnicodeError:

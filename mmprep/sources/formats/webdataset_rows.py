@@ -11,7 +11,7 @@ from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.io.locations import path_text
 from mmprep.io.suffixes import kind_by_suffix
-from mmprep.io.types import ArchiveEntry, Kind
+from mmprep.io.types import ArchiveMember, Kind
 from mmprep.rows.media_entries import KINDS
 from mmprep.rows.values import MAX_NESTING, is_too_deep
 
@@ -30,20 +30,20 @@ def is_text(name: bytes) -> bool:
 
 
 def row_of(
-    row_name: bytes, entries: list[ArchiveEntry], texts: dict[bytes, str]
-) -> tuple[dict[str, Any], dict[str, ArchiveEntry]]:
+    row_name: bytes, members: list[ArchiveMember], texts: dict[bytes, str]
+) -> tuple[dict[str, Any], dict[str, ArchiveMember]]:
     """Return the row's fields, and its other members by each name that the fields may call them."""
     fields: dict[str, Any] = {}  # by ending, and then by the field that the member turns out to be
-    by_name: dict[str, ArchiveEntry] = {}
+    by_name: dict[str, ArchiveMember] = {}
     media: dict[Kind, list[str]] = {}  # the endings
-    for entry in entries:
-        name, ending = path_text(entry.name), path_text(ending_of(entry.name, row_name)) or "member"
-        if entry.name in texts:
-            text = texts[entry.name]
+    for member in members:
+        name, ending = path_text(member.name), path_text(ending_of(member.name, row_name)) or "member"
+        if member.name in texts:
+            text = texts[member.name]
             fields[ending] = _parsed(name, text) if ending.rpartition(".")[2] == "json" else text.strip()
             continue
         fields[ending] = name
-        by_name |= dict.fromkeys((name, name.rpartition("/")[2], ending), entry)
+        by_name |= dict.fromkeys((name, name.rpartition("/")[2], ending), member)
         if kind := kind_by_suffix(f"member.{ending}"):
             media.setdefault(kind, []).append(ending)
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from mmprep.io import locations
 from mmprep.io.containers.archives.opening import list_archive
-from mmprep.io.types import Archive, ArchiveEntry, Storage
+from mmprep.io.types import Archive, ArchiveMember, Storage
 
 _SCHEMA = pa.schema(
     {
@@ -65,7 +65,7 @@ class Index:
         """Return where the member itself lies, also if it is a link."""
         return self._numbers[1][number]
 
-    def entry(self, archive: Archive, number: int) -> ArchiveEntry:
+    def member(self, archive: Archive, number: int) -> ArchiveMember:
         """Return a member. A link has its own name and its target's bytes, if exactly one member is its target."""
         name = self.name(number)
         for _ in range(_MOST_LINKS):
@@ -75,7 +75,7 @@ class Index:
                 break
             number = targets[0]
         storage, *numbers = (column[number] for column in self._numbers)
-        return ArchiveEntry(archive, name, Storage(storage), *numbers)
+        return ArchiveMember(archive, name, Storage(storage), *numbers)
 
     def numbers_of(self, name: bytes) -> range:
         """Return the members of this name. An archive may have it more than once."""

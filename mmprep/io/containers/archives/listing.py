@@ -7,7 +7,7 @@ from mmprep.io.types import Storage
 
 
 class Listed(NamedTuple):
-    """This is one member, as its archive describes it. The numbers are those of `ArchiveEntry`."""
+    """This is one member, as its archive describes it. The numbers are those of `ArchiveMember`."""
 
     name: bytes
     storage: Storage

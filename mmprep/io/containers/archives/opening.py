@@ -18,8 +18,8 @@ _COMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\
 
 def archive_at(location: str) -> Archive:
     """Return the archive as it is now."""
-    stamp = signature_of(location)
-    return Archive(locations.path_bytes(location), stamp.size, stamp.key)
+    signature = signature_of(location)
+    return Archive(locations.path_bytes(location), signature.size, signature.key)
 
 
 def archive_holding(location: str) -> str | None:
@@ -69,7 +69,7 @@ def list_archive(archive: Archive) -> Iterator[Listed]:
 
 def check_unchanged(archive: Archive) -> None:
     with suppress(FileNotFoundError):
-        if agree_across_machines(archive_at(archive.location).stamp, archive.stamp):
+        if agree_across_machines(archive_at(archive.location).signature, archive.signature):
             return
     raise BuildError(
         f"{locations.storable(archive.location)} changed while it was read. Nothing was published. "

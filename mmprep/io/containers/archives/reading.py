@@ -10,7 +10,7 @@ from mmprep.common.limits import MAX_INFLATED_BYTES
 from mmprep.errors import RowError
 from mmprep.io import locations
 from mmprep.io.containers.archives.zip import LOCAL_HEADER_BYTES, header_length
-from mmprep.io.types import ArchiveEntry, Storage
+from mmprep.io.types import ArchiveMember, Storage
 
 _WHOLE_BYTES = 1 << 20  # An uncompressed member up to this size is read at once.
 _USUAL_EXTRA_BYTES = 128  # With this much to spare, one read nearly always gives a zip member's header and its data.
@@ -31,35 +31,35 @@ _REFUSALS = {
     ),
 }
 
-_inflated: tuple[ArchiveEntry, bytes] | None = None  # Probing opens one member several times.
+_inflated: tuple[ArchiveMember, bytes] | None = None  # Probing opens one member several times.
 
 
-def check_readable(entry: ArchiveEntry) -> None:
+def check_readable(member: ArchiveMember) -> None:
     """Raise `RowError` if the archive's listing already shows that this member cannot be used."""
-    if entry.storage in _REFUSALS:
-        raise RowError(*_REFUSALS[entry.storage])
-    if entry.storage == Storage.ZIP_DEFLATED and entry.size > MAX_INFLATED_BYTES:
+    if member.storage in _REFUSALS:
+        raise RowError(*_REFUSALS[member.storage])
+    if member.storage == Storage.ZIP_DEFLATED and member.size > MAX_INFLATED_BYTES:
         raise RowError(
             Reason.MEDIA_TOO_LARGE,
-            f"it expands to {entry.size >> 20:,} MiB, and the limit for a compressed member is "
+            f"it expands to {member.size >> 20:,} MiB, and the limit for a compressed member is "
             f"{MAX_INFLATED_BYTES >> 20} MiB. Write the zip again without compression (`zip -0`), or as a tar.",
         )
-    is_stored_wrong = entry.storage == Storage.ZIP_STORED and entry.size != entry.stored_size
-    is_outside = entry.offset + entry.stored_size > entry.archive.size
-    if is_stored_wrong or is_outside or min(entry.offset, entry.size, entry.stored_size) < 0:
+    is_stored_wrong = member.storage == Storage.ZIP_STORED and member.size != member.stored_size
+    is_outside = member.offset + member.stored_size > member.archive.size
+    if is_stored_wrong or is_outside or min(member.offset, member.size, member.stored_size) < 0:
         raise _damaged("its stated size or place cannot be right")
 
 
-def open_entry(entry: ArchiveEntry) -> IO[bytes]:
+def open_member(member: ArchiveMember) -> IO[bytes]:
     global _inflated
-    if entry.storage == Storage.ZIP_DEFLATED:
-        if _inflated is None or _inflated[0] != entry:
+    if member.storage == Storage.ZIP_DEFLATED:
+        if _inflated is None or _inflated[0] != member:
             forget_inflated()
-            _inflated = entry, _checked(entry, _inflate(entry))
+            _inflated = member, _checked(member, _inflate(member))
         return io.BytesIO(_inflated[1])
-    if entry.size <= _WHOLE_BYTES:
-        return io.BytesIO(_checked(entry, _stored_bytes(entry)))
-    return _open_stored(entry)
+    if member.size <= _WHOLE_BYTES:
+        return io.BytesIO(_checked(member, _stored_bytes(member)))
+    return _open_stored(member)
 
 
 def forget_inflated() -> None:
@@ -67,17 +67,17 @@ def forget_inflated() -> None:
     _inflated = None
 
 
-def check_crc(entry: ArchiveEntry, crc: int) -> None:
+def check_crc(member: ArchiveMember, crc: int) -> None:
     """Compare the CRC of all of a member's bytes with that in its zip. A tar has none."""
-    if entry.storage != Storage.TAR and crc != entry.crc:
+    if member.storage != Storage.TAR and crc != member.crc:
         raise _damaged("its CRC is wrong")
 
 
-def _checked(entry: ArchiveEntry, data: bytes) -> bytes:
-    if len(data) != entry.size:
+def _checked(member: ArchiveMember, data: bytes) -> bytes:
+    if len(data) != member.size:
         raise _damaged("it has another size than its archive states")
-    if entry.storage != Storage.TAR:
-        check_crc(entry, zlib.crc32(data))
+    if member.storage != Storage.TAR:
+        check_crc(member, zlib.crc32(data))
     return data
 
 
@@ -85,10 +85,10 @@ def _damaged(cause: str) -> RowError:
     return RowError(Reason.MEDIA_DAMAGED, f"it is damaged within its archive ({cause}). Copy the archive again.")
 
 
-def _read(entry: ArchiveEntry, start: int, size: int) -> bytes:
-    location = entry.archive.location
+def _read(member: ArchiveMember, start: int, size: int) -> bytes:
+    location = member.archive.location
     if not locations.is_local(location):
-        return locations.read_range(location, start, max(min(size, entry.archive.size - start), 0))
+        return locations.read_range(location, start, max(min(size, member.archive.size - start), 0))
     with open(location, "rb", buffering=0) as file:
         return os.pread(file.fileno(), size, start)
 
@@ -99,32 +99,32 @@ def _header_length(head: bytes) -> int:
     return length
 
 
-def _stored_bytes(entry: ArchiveEntry) -> bytes:
+def _stored_bytes(member: ArchiveMember) -> bytes:
     """Return a small member as it is stored."""
-    if entry.storage == Storage.TAR:
-        return _read(entry, entry.offset, entry.stored_size)
-    data = _read(entry, entry.offset, LOCAL_HEADER_BYTES + len(entry.name) + _USUAL_EXTRA_BYTES + entry.stored_size)
+    if member.storage == Storage.TAR:
+        return _read(member, member.offset, member.stored_size)
+    data = _read(member, member.offset, LOCAL_HEADER_BYTES + len(member.name) + _USUAL_EXTRA_BYTES + member.stored_size)
     start = _header_length(data)
-    if start + entry.stored_size > len(data):
-        return _read(entry, entry.offset + start, entry.stored_size)
-    return data[start : start + entry.stored_size]
+    if start + member.stored_size > len(data):
+        return _read(member, member.offset + start, member.stored_size)
+    return data[start : start + member.stored_size]
 
 
-def _open_stored(entry: ArchiveEntry) -> IO[bytes]:
+def _open_stored(member: ArchiveMember) -> IO[bytes]:
     """Open a large member as it is stored."""
-    start = entry.offset
-    if entry.storage != Storage.TAR:
-        start += _header_length(_read(entry, entry.offset, LOCAL_HEADER_BYTES))
+    start = member.offset
+    if member.storage != Storage.TAR:
+        start += _header_length(_read(member, member.offset, LOCAL_HEADER_BYTES))
     # A remote file is taken to end with the member, so that nothing beyond it is fetched ahead.
-    stream = locations.open_location(entry.archive.location, start + entry.stored_size)
-    return io.BufferedReader(_Window(stream, start, entry.stored_size))
+    stream = locations.open_location(member.archive.location, start + member.stored_size)
+    return io.BufferedReader(_Window(stream, start, member.stored_size))
 
 
-def _inflate(entry: ArchiveEntry) -> bytes:
+def _inflate(member: ArchiveMember) -> bytes:
     """Return the member's bytes. One that holds more than it states is given up within a block of that size."""
     inflater, output = zlib.decompressobj(-zlib.MAX_WBITS), io.BytesIO()
-    with io.BytesIO(_stored_bytes(entry)) if entry.stored_size <= _WHOLE_BYTES else _open_stored(entry) as stream:
-        while not inflater.eof and output.tell() <= entry.size:
+    with io.BytesIO(_stored_bytes(member)) if member.stored_size <= _WHOLE_BYTES else _open_stored(member) as stream:
+        while not inflater.eof and output.tell() <= member.size:
             block = inflater.unconsumed_tail or stream.read(_BLOCK_BYTES)
             try:
                 written = output.write(inflater.decompress(block, _BLOCK_BYTES))
