@@ -10,9 +10,8 @@ from transformers import AutoProcessor
 import mmprep
 from benchmarks.common import SETTINGS, VIDEO, qwen_vl_utils, show, timed
 from mmprep.dataset.folders import open_folder
+from mmprep.dataset.index import PACKS, write_index
 from mmprep.dataset.reader import IndexTable
-from mmprep.dataset.schemas import PACKS
-from mmprep.dataset.tables import write_index
 from tests.support.reference import qwen_inputs
 from tests.support.rows import video_row
 

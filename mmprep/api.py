@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mmprep.common.reporter import Reporter
 from mmprep.errors import StorageError, TooManyRejects, UsageError
-from mmprep.executors.base import Executor, usable_cores
-from mmprep.executors.descriptors import fill_standard_descriptors
+from mmprep.executors.base import Executor, fill_standard_descriptors, usable_cores
 from mmprep.executors.local import LocalExecutor
 from mmprep.pipeline.options import BuildOptions
 from mmprep.terminal.progress import TerminalReporter

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from mmprep.executors.descriptors import fill_standard_descriptors
+from mmprep.executors.base import fill_standard_descriptors
 
 
 def open_closed_streams() -> None:

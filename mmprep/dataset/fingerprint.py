@@ -6,7 +6,7 @@ import xxhash
 
 from mmprep.common.arrays import list_offsets, one_array, to_numpy
 from mmprep.common.hashing import key_of
-from mmprep.dataset import schemas
+from mmprep.dataset import index
 from mmprep.dataset.codecs.registry import CODECS
 
 
@@ -36,7 +36,7 @@ class Fingerprint:
             state.update(np.diff(list_offsets(array)).tobytes())
             self._add(f"{name}/items", array.flatten())
         elif pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
-            wide = array.cast(schemas.TEXT)
+            wide = array.cast(index.TEXT)
             _, offsets, data = wide.buffers()
             ends = np.frombuffer(offsets or bytes(8), np.int64, len(wide) + 1, wide.offset * 8)
             state.update(np.diff(ends).tobytes())

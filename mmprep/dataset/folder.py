@@ -1,8 +1,11 @@
 """A dataset's folder: immutable files that appear whole or not at all."""
 
+import errno
+import fcntl
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,8 +15,7 @@ from typing import IO
 
 import pyarrow as pa
 
-from mmprep.dataset.locks import flock_fault, held_lock
-from mmprep.errors import UsageError
+from mmprep.errors import FolderBusy, UsageError
 from mmprep.io.copies import LocalCopies
 
 CURRENT = "dataset.json"
@@ -191,3 +193,31 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
+
+
+def flock_fault(directory: str | Path) -> str | None:
+    """Return why the file system of `directory` cannot lock a file, or None if it can."""
+    with tempfile.TemporaryFile(dir=directory) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+            return f"{directory} is on a file system without file locks (flock: {error.strerror})"
+    return None
+
+
+@contextmanager
+def held_lock(path: Path, location: str) -> Iterator[None]:
+    """Hold the lock file `path`, or raise `FolderBusy` for the dataset at `location`."""
+    from filelock import FileLock, Timeout
+
+    try:
+        held = FileLock(path).acquire(blocking=False)
+    except Timeout:
+        raise FolderBusy(f"Another build holds {location}. Wait for it to end, then run this again.") from None
+    with held:
+        yield

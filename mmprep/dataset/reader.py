@@ -12,9 +12,9 @@ import pyarrow as pa
 from mmprep.dataset.codecs.base import StoredItem
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.folder import Folder
+from mmprep.dataset.index import BATCH_ROWS
 from mmprep.dataset.remote import Download, RemoteFolder
 from mmprep.dataset.shards import HEAD_BYTES, TensorInfo, parse_header, shard_fault, size_fault
-from mmprep.dataset.tables import BATCH_ROWS
 from mmprep.dataset.version import Version, load_version
 from mmprep.errors import DatasetError
 from mmprep.io.ranges import ShardRange

@@ -19,12 +19,11 @@ import msgspec
 import pyarrow as pa
 
 from mmprep.common.hashing import file_checksum, key_of
-from mmprep.dataset.folder import CURRENT, MARKER, FileStat, Folder, stated_checksum
-from mmprep.dataset.locks import flock_fault, held_lock
+from mmprep.dataset.folder import CURRENT, MARKER, FileStat, Folder, flock_fault, held_lock, stated_checksum
 from mmprep.errors import FolderBusy, UsageError
 from mmprep.io import locations, objects
 from mmprep.io.copies import LocalCopies
-from mmprep.io.spans import ShardRange, joined
+from mmprep.io.objects import ShardRange, joined
 
 T = TypeVar("T")
 

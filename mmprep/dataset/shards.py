@@ -1,4 +1,6 @@
-"""What media shards and pack shards share: a name that is also in their header, and how they are checked."""
+"""A shard is a safetensors file of media or of tokens, whose name is also in its header. It is checked by that name and
+its size.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,10 +9,12 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 import pyarrow as pa
+from safetensors.numpy import save
 
 from mmprep.common.arrays import one_array, to_numpy
+from mmprep.common.hashing import checksum, key_of
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import FileInfo
+from mmprep.dataset.index import FileInfo
 
 HEAD_BYTES = 96
 DTYPES = {"U8": np.uint8, "I16": np.int16, "U16": np.uint16, "I32": np.int32, "I64": np.int64}
@@ -113,3 +117,17 @@ def _noted_damage(folder: Folder) -> dict[str, float]:
         return msgspec.json.decode(folder.read(_DAMAGED), type=dict[str, float])
     except (FileNotFoundError, msgspec.DecodeError):
         return {}
+
+
+SHARD_TOKENS = 1 << 24
+
+
+def narrowed(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.uint16) if values.size and values.min() >= 0 and values.max() < 1 << 16 else values
+
+
+def write_pack_shard(folder: Folder, tensors: dict[str, np.ndarray]) -> tuple[str, FileInfo]:
+    shard = key_of([(name, str(data.dtype), data.shape, checksum(data.data)) for name, data in tensors.items()]).hex()
+    data = save(tensors, metadata={"shard": shard})
+    folder.write(name := f"packs/{shard}.safetensors", data)
+    return name, FileInfo(len(data), checksum(data))

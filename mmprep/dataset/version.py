@@ -1,16 +1,42 @@
-"""dataset.json and versions/*.json."""
+"""A version is described by versions/FINGERPRINT.json, and the current one also by dataset.json.
+
+It lists the task, the family and the codecs that its reader must know, and a reader refuses what it does not know.
+"""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from mmprep.common.hashing import checksum
+from mmprep.common.registry import Registry
+from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.folder import CURRENT, REJECTS_FILE, Folder
-from mmprep.dataset.requirements import FORMAT, refuse_unknown, requirements_of
-from mmprep.dataset.tables import FileInfo
+from mmprep.dataset.index import FileInfo
 from mmprep.errors import DatasetError, UnknownName
+from mmprep.models.registry import FAMILIES
+from mmprep.tasks.registry import TASKS
+
+FORMAT = 2
+_REGISTRIES: dict[str, Registry[Any]] = {registry.noun: registry for registry in (TASKS, FAMILIES, CODECS)}
+
+
+def requirements_of(*, task: str, family: str, codecs: Iterable[str] = ()) -> list[str]:
+    """Return what a reader must know, each as "kind:name"."""
+    return [f"task:{task}", f"family:{family}", *(f"codec:{name}" for name in sorted(codecs))]
+
+
+def refuse_unknown(path: str, requires: Iterable[str]) -> None:
+    """Raise `UnknownName` unless this mmprep knows all that the version file at `path` requires."""
+    for requirement in requires:
+        kind, _, name = requirement.partition(":")
+        registry = _REGISTRIES.get(kind)
+        if registry is None or name not in registry:
+            fix = "Upgrade mmprep." if registry is None else registry.fix
+            raise UnknownName(f"{path} needs the {kind} {name!r}, which this mmprep does not know. {fix}")
+
 
 SPLITS = ("train", "validation")
 _FINGERPRINT = re.compile(r"[0-9a-f]{4,32}")

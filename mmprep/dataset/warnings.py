@@ -3,7 +3,7 @@
 import pyarrow.compute as compute
 
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import index_batches
+from mmprep.dataset.index import index_batches
 from mmprep.dataset.version import SPLITS, Version
 
 

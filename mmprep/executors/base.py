@@ -193,3 +193,14 @@ def usable_memory() -> int:
 def import_modules(modules: Iterable[str]) -> None:
     for module in modules:
         import_module(module)
+
+
+def fill_standard_descriptors() -> None:
+    """Open /dev/null on each of the descriptors 0 to 2 that is closed, as some daemons and schedulers leave them.
+
+    A new file or pipe gets the lowest free descriptor. On one of these, a library's messages would be written into
+    it, and a worker would lose it to its own standard streams.
+    """
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

@@ -12,8 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from mmprep.errors import MmprepError
-from mmprep.executors.base import import_modules
-from mmprep.executors.descriptors import fill_standard_descriptors
+from mmprep.executors.base import fill_standard_descriptors, import_modules
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

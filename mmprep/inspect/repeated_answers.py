@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from mmprep.dataset.schemas import TRAINED
+from mmprep.dataset.index import TRAINED
 from mmprep.inspect.sample_view import SampleViewer
 from mmprep.inspect.stored_tokens import SampleTokens, ShardTokens, span_hashes
 from mmprep.packing.order import permutation

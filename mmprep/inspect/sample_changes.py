@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mmprep.common.arrays import list_offsets, one_array, to_numpy
+from mmprep.dataset.index import TEXT
 from mmprep.dataset.reader import Reader
-from mmprep.dataset.schemas import TEXT
 from mmprep.dataset.version import SPLITS
 from mmprep.inspect.matching import Matching, mixed, shared_numbers
 from mmprep.inspect.stored_tokens import SampleTokens, span_hashes

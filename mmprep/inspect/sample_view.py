@@ -11,8 +11,8 @@ import pyarrow.compute as compute
 import tokenizers
 from PIL import Image, ImageDraw
 
+from mmprep.dataset.index import TRAINED, TYPE_SHIFT
 from mmprep.dataset.reader import Reader
-from mmprep.dataset.schemas import TRAINED, TYPE_SHIFT
 from mmprep.errors import UsageError
 from mmprep.inspect.frames import detailed_frames
 from mmprep.inspect.outlines import draw_outlines

@@ -9,19 +9,22 @@ import io
 import math
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
-from typing import IO
+from typing import IO, TypeVar
 
 import xxhash
+from msgspec.structs import replace
 
 from mmprep.common.hashing import key_of
+from mmprep.errors import RowError
 from mmprep.io import http, locations, objects
-from mmprep.io.containers.archives.reading import check_crc, open_member
-from mmprep.io.containers.members import read_cell
-from mmprep.io.media_files import changed, frames_of
+from mmprep.io.containers.archive_members import check_crc, open_member
+from mmprep.io.containers.table_cells import read_cell
+from mmprep.io.media_files import changed, described_again, frames_of
+from mmprep.io.retry import PERMANENT_REASONS
 from mmprep.io.types import MediaFile, SourceKind, Storage
 
 SPLIT_BYTES = 8
@@ -177,3 +180,60 @@ def _content_of_frames(frames: list[MediaFile]) -> bytes:
     """The hash starts as the first frame's does, so a folder goes to the same split as a list of its frames."""
     contents = list(map(content_id, frames))
     return b"".join(contents[:1])[:SPLIT_BYTES] + key_of(contents)[SPLIT_BYTES:]
+
+
+T = TypeVar("T")
+
+_ATTEMPTS = 3
+
+
+class Watch:
+    """This reads from some files, and checks after each read that they are still the ones that were hashed.
+
+    Results are cached by a file's hash. Without this check, a file that is replaced during a build would leave its
+    new pixels, or its failure, under the hash of its old content.
+    """
+
+    def __init__(self, files: Sequence[MediaFile]) -> None:
+        self._files = [file for file in files if not is_copied(file)]
+
+    def read(self, action: Callable[[], T], *, restart: Callable[[], None] = lambda: None) -> T:
+        """Return what `action` gives, or raise what it raises, provided that it has read the files' known content.
+
+        If a file was only touched, or written again with the same bytes, `restart` and then `action` are run again.
+        """
+        # An object that is replaced and put back has its old ETag again, so its failure must show twice.
+        trusts_failure = not any(map(_is_object, self._files))
+        for _ in range(_ATTEMPTS):
+            try:
+                result = action()
+            except Exception as error:
+                is_permanent = isinstance(error, RowError) and error.reason in PERMANENT_REASONS
+                if self._are_untouched() and (trusts_failure or not is_permanent):
+                    raise
+                trusts_failure = True
+            else:
+                if self._are_untouched():
+                    return result
+            restart()
+        raise changed()
+
+    def _are_untouched(self) -> bool:
+        """Say whether every file has its last signature, and note the new ones. Raise if a file has other content."""
+        are_untouched = True
+        for number, file in enumerate(self._files):
+            if file.is_inline:
+                continue
+            try:
+                now = described_again(file)
+                if now.signature != file.signature:
+                    if now.size != file.size or content_id(now) != file.content:
+                        raise changed()
+                    self._files[number], are_untouched = replace(now, content=file.content), False
+            except (FileNotFoundError, NotADirectoryError, RowError):
+                raise changed() from None
+        return are_untouched
+
+
+def _is_object(file: MediaFile) -> bool:
+    return not file.is_inline and not locations.is_local(file.location)

@@ -14,8 +14,8 @@ from mmprep.codes import Reason
 from mmprep.common.hashing import key_of
 from mmprep.errors import RowError
 from mmprep.io import http, locations
-from mmprep.io.containers.archives.index import stored_index
-from mmprep.io.containers.archives.listing import normal_name
+from mmprep.io.containers.archive_index import stored_index
+from mmprep.io.containers.archives import normal_name
 from mmprep.io.content import open_media
 from mmprep.io.copies import LocalCopies
 from mmprep.io.media_files import file_at, frame_folder, member_file, object_file

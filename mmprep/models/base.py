@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from mmprep.codes import SampleWarning
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
-from mmprep.dataset.schemas import TYPE_SHIFT
+from mmprep.dataset.index import TYPE_SHIFT
 from mmprep.errors import UsageError
 from mmprep.io.types import Kind
 from mmprep.media.types import Plan, Size

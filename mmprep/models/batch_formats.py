@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from mmprep.common.arrays import offsets_of, ranges
-from mmprep.dataset.schemas import TRAINED, TYPE_SHIFT
+from mmprep.dataset.index import TRAINED, TYPE_SHIFT
 from mmprep.packing.batches import round_up
 
 IGNORE = -100

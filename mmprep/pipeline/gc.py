@@ -12,9 +12,8 @@ from msgspec.structs import replace
 
 from mmprep.common.arrays import KEY_DTYPE, to_numpy
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.schemas import MEDIA
+from mmprep.dataset.index import MEDIA, FileInfo, read_table, write_index
 from mmprep.dataset.shards import read_header, usable_files
-from mmprep.dataset.tables import FileInfo, read_table, write_index
 from mmprep.dataset.version import Version, all_versions, fingerprint_in, load_version
 from mmprep.errors import DatasetError
 from mmprep.pipeline.work.cache import Namespace, WorkCache

@@ -8,7 +8,7 @@ from mmprep.codes import LeftOut
 from mmprep.common.arrays import is_among, to_numpy
 from mmprep.common.reporter import Reporter
 from mmprep.dataset.folder import CURRENT, Folder
-from mmprep.dataset.tables import index_column
+from mmprep.dataset.index import index_column
 from mmprep.dataset.version import Version, read_version_file, version_files
 from mmprep.errors import BuildError, DatasetError, TooManyRejects, UnknownName, UsageError
 from mmprep.pipeline.history import LastBuild

@@ -19,7 +19,6 @@ from mmprep.errors import Terminated, TooManyRejects, UsageError
 from mmprep.executors.base import Executor
 from mmprep.io.locations import storable
 from mmprep.pipeline import estimate, guards, history
-from mmprep.pipeline.deciding import deciding_settings
 from mmprep.pipeline.gc import collect
 from mmprep.pipeline.options import BuildOptions
 from mmprep.pipeline.settings import Settings, resolve_settings
@@ -33,19 +32,17 @@ from mmprep.pipeline.stages.publish_index import StageOutputs
 from mmprep.pipeline.stages.read import read
 from mmprep.pipeline.stages.read_exclusions import exclude, keep_shares
 from mmprep.pipeline.stages.tokenize import tokenize
-from mmprep.pipeline.summary import Summary, count_rejects, list_rejects, size_advice
+from mmprep.pipeline.summary import Summary, count_rejects, deciding_settings, list_rejects, size_advice
 from mmprep.pipeline.tokenizer_export import tokenizer_export
 from mmprep.pipeline.work.cache import Namespace, WorkCache
 from mmprep.pipeline.work.context import ALGORITHMS, Context
-from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.items import Items, source_bytes
-from mmprep.pipeline.work.ledger import Ledger
+from mmprep.pipeline.work.ledger import Ledger, count_by_source, count_left_out
 from mmprep.pipeline.work.media_writer import recover_open_shards
-from mmprep.pipeline.work.rows import Rows
+from mmprep.pipeline.work.plans import Files
+from mmprep.pipeline.work.rows import Rows, assumptions, unused_fields
 from mmprep.pipeline.work.samples import Samples
-from mmprep.pipeline.work.source_counts import count_by_source, count_left_out
 from mmprep.pipeline.work.tokens import Tokens
-from mmprep.pipeline.work.unused import assumptions, unused_fields
 from mmprep.text.settings import TokenSettings
 
 

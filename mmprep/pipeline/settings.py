@@ -19,15 +19,14 @@ from mmprep.dataset.folders import open_folder
 from mmprep.dataset.version import Version
 from mmprep.errors import UsageError
 from mmprep.executors.base import Executor
-from mmprep.io.containers.archives.opening import check_media_root
+from mmprep.io.containers.archives import check_media_root
 from mmprep.io.locations import checked_argument, storable
 from mmprep.models.base import Family
 from mmprep.models.choosing import checkpoints_named, choose_family
 from mmprep.models.no_model import NoModel
 from mmprep.pipeline.guards import refuse_lost_transform, refuse_replacement
-from mmprep.pipeline.history import LastBuild
+from mmprep.pipeline.history import LastBuild, find_move
 from mmprep.pipeline.options import BuildOptions
-from mmprep.pipeline.relocation import find_move
 from mmprep.pipeline.trials import tried
 from mmprep.rows.settings import check_parse_settings
 from mmprep.sources.exclusions import Exclusions, read_exclusions

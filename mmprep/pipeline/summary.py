@@ -1,4 +1,4 @@
-"""A build ends with a summary."""
+"""A build ends with a summary: its figures, its rejects, and the settings that would build those."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,7 +9,10 @@ import pyarrow as pa
 
 from mmprep.common import json_values
 from mmprep.common.arrays import one_array
+from mmprep.common.deciding import grows, merged, settings_in, settings_text
 from mmprep.common.units import size_text
+from mmprep.config.loading import as_table, dotted
+from mmprep.config.recipe import Recipe
 from mmprep.dataset.folder import REJECTS_FILE, Folder
 from mmprep.pipeline.gc import Collected
 
@@ -101,3 +104,31 @@ def count_rejects(pieces: Iterable[pa.Table]) -> tuple[dict[str, int], dict[str,
             first = table.select(["source", "line", "message"]).slice(reasons.index(reason), 1).to_pylist()[0]
             examples[reason] = f"{first['source']}:{first['line']}: {first['message']}"
     return dict(counts.most_common()), examples
+
+
+_MEDIA_FIELDS = {"fields.images", "fields.videos", "fields.audios"}  # Each may name several keys.
+
+
+def deciding_settings(rejects: Iterable[pa.Table], recipe: Recipe, *, has_samples: bool) -> dict[str, Any]:
+    """Return the settings that would build rejected rows. Where two rows want other values, the commoner wins.
+
+    Another task is no fix while this one makes samples of other rows.
+    """
+    texts: Counter[str] = Counter()
+    for table in rejects:
+        texts.update(filter(None, map(settings_text, table["message"].to_pylist())))
+    found: dict[str, Any] = {}
+    for text, _ in texts.most_common():
+        settings = settings_in(text)
+        for key in _MEDIA_FIELDS & settings.keys() & found.keys():
+            names = list(dict.fromkeys([*_as_list(found[key]), *_as_list(settings[key])]))
+            found[key] = settings[key] = names if len(names) > 1 else names[0]
+        is_at_odds = any(found.get(key, value) != value for key, value in settings.items() if not grows(key, value))
+        if not is_at_odds and not (has_samples and "task" in settings):
+            found = merged(found, settings)
+    given = dict(dotted(as_table(recipe)))
+    return merged({key: given[key] for key, value in found.items() if grows(key, value)}, found)
+
+
+def _as_list(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value

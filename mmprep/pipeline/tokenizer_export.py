@@ -4,7 +4,7 @@ import os
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,13 +12,16 @@ import msgspec
 
 from mmprep.common.hashing import key_of
 from mmprep.config.checkpoint import Checkpoint
-from mmprep.dataset.tables import is_intact, write_bytes
+from mmprep.dataset.folders import open_folder
+from mmprep.dataset.index import is_intact, write_bytes
 from mmprep.errors import UsageError
 from mmprep.executors.local import start_module
 from mmprep.pipeline.export_script import WRITE_FAILED
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import Context
-from mmprep.text.settings import TokenizerInfo
+from mmprep.text.encoder import TextEncoder
+from mmprep.text.settings import TokenizerInfo, TokenSettings
+from mmprep.text.tokenizer import Tokenizer
 
 
 @contextmanager
@@ -64,3 +67,12 @@ def _finish(
     info = msgspec.convert(exported | {"file": file}, TokenizerInfo)
     context.cache.keep([write_bytes(context.folder, prefix, msgspec.json.encode(info), ".json")])
     return info
+
+
+@lru_cache(1)
+def text_encoder(location: str, encoded_settings: bytes) -> TextEncoder:
+    """Loading a tokenizer takes longer than most jobs, so a worker keeps it."""
+    settings = msgspec.msgpack.decode(encoded_settings, type=TokenSettings)
+    info = settings.tokenizer
+    tokenizer = None if info is None else Tokenizer(open_folder(location).read(info.file).decode(), info)
+    return TextEncoder(settings, tokenizer)

@@ -3,19 +3,20 @@
 import gzip
 import io
 import os
-from collections.abc import Iterator
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 from mmprep.errors import MmprepError
 from mmprep.io import listing, locations
-from mmprep.io.signatures import Signature
+from mmprep.io.signatures import Signature, has_changed_while_open, signature_of, signature_of_open
 from mmprep.rows.records import Record
-from mmprep.sources.formats.base import OpenManifest, Slice
-from mmprep.sources.formats.marked_text import is_utf8
+from mmprep.sources.formats.base import OpenManifest, Slice, manifest_changed, reading_errors
 from mmprep.sources.formats.registry import INPUTS
-from mmprep.sources.watching import open_watched, reading_errors
+from mmprep.sources.formats.text import is_utf8
 
 SLICE_ROWS = 4096
 _GZIP_SIGNATURE = b"\x1f\x8b"
@@ -106,3 +107,25 @@ def read_records(location: str) -> Iterator[Record]:
     """Yield every row of a manifest, in this process."""
     for piece in slices_of(location):
         yield from piece.records()
+
+
+@contextmanager
+def open_watched(location: str) -> Iterator[tuple[Any, Callable[[], None]]]:
+    """Yield the open file, and a function that raises if it has changed since. The block's end checks that too."""
+    before = None if locations.is_local(location) else signature_of(location)
+    with locations.open_location(location, before.size if before else None) as file, ExitStack() as stack:
+        watched = file
+        if before is None and stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # A pipe is always being written to.
+            watched = stack.enter_context(open(os.dup(file.fileno()), "rb"))  # A reader may close `file` at its end.
+            before = signature_of_open(location, watched)
+
+        def check_unchanged() -> None:
+            if before is not None and has_changed_while_open(before, watched):
+                raise manifest_changed(location)
+
+        try:
+            yield file, check_unchanged
+        except Exception:
+            check_unchanged()  # A change explains any fault that the reader has found.
+            raise
+        check_unchanged()

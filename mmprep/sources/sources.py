@@ -16,7 +16,8 @@ from mmprep.rows.dialects.lhotse_cuts import supervised_rows
 from mmprep.rows.records import Record, record_like
 from mmprep.rows.settings import ParseSettings
 from mmprep.sources.discovery import dataset_info
-from mmprep.sources.discovery.finding import Found, FoundManifest, find
+from mmprep.sources.discovery.finding import find
+from mmprep.sources.discovery.found import Found, FoundManifest
 from mmprep.sources.transform import Transform, transformed
 
 SOURCE_NAME = "source_name"  # the column of the index, and the value of `bucket.group_by` that groups by it

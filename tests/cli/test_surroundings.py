@@ -14,7 +14,7 @@ import pytest
 
 import mmprep
 from mmprep.errors import UsageError
-from mmprep.executors import ray_session
+from mmprep.executors import cluster
 from tests.support.building import COMMAND, run, run_json
 from tests.support.media import scene
 from tests.support.rows import chat, image_row, reasons, write_rows
@@ -82,10 +82,10 @@ def test_a_file_system_without_flock_is_named_at_the_start(number, build, monkey
 
 def test_a_local_cluster_needs_a_ray_with_tokens(monkeypatch):
     least = lower_bound(PROJECT["optional-dependencies"]["ray"], "ray")
-    assert least == ".".join(map(str, ray_session._FIRST_WITH_TOKENS))
-    monkeypatch.setattr(ray_session, "find_spec", lambda name: True)
+    assert least == ".".join(map(str, cluster._FIRST_WITH_TOKENS))
+    monkeypatch.setattr(cluster, "find_spec", lambda name: True)
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__="2.51.2", is_initialized=lambda: False))
-    with pytest.raises(UsageError, match=f"ray>={least}"), ray_session.ray_session("local", 1):
+    with pytest.raises(UsageError, match=f"ray>={least}"), cluster.ray_session("local", 1):
         pass
 
 

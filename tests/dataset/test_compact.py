@@ -21,7 +21,7 @@ from PIL import ExifTags, Image
 import mmprep
 from mmprep.dataset.codecs import h264
 from mmprep.dataset.codecs.base import StoredItem
-from mmprep.dataset.codecs.colours import RgbConverter
+from mmprep.dataset.codecs.h264 import RgbConverter
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.folders import open_folder
 from mmprep.dataset.reader import Reader

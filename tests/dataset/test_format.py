@@ -8,8 +8,8 @@ import pytest
 
 import mmprep
 from mmprep.dataset.folders import open_folder
+from mmprep.dataset.index import write_index, write_table
 from mmprep.dataset.reader import IndexTable
-from mmprep.dataset.tables import write_index, write_table
 from mmprep.pipeline.work.fragments import FragmentedTable
 from tests.support.building import run
 from tests.support.media import scene

@@ -14,10 +14,9 @@ from msgspec.structs import replace
 
 from mmprep.errors import BuildError, RowError, UsageError
 from mmprep.io import locations
-from mmprep.io.changes import Watch
-from mmprep.io.containers.archives.index import Index, index_table
-from mmprep.io.containers.archives.opening import archive_at, check_media_root, list_archive
-from mmprep.io.content import SPLIT_BYTES, content_id, open_media
+from mmprep.io.containers.archive_index import Index, index_table
+from mmprep.io.containers.archives import archive_at, check_media_root, list_archive
+from mmprep.io.content import SPLIT_BYTES, Watch, content_id, open_media
 from mmprep.io.media_files import member_file, stamped
 from mmprep.media.decode import decode
 from mmprep.media.probe import probe

@@ -11,7 +11,7 @@ import pytest
 
 from mmprep.errors import BuildError, RowError
 from mmprep.io import locations
-from mmprep.io.changes import Watch
+from mmprep.io.content import Watch
 from mmprep.io.media_files import stamped
 from mmprep.media.container import damaged
 from mmprep.pipeline.stages import decode, probe

@@ -7,17 +7,17 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from mmprep.dataset import schemas
+from mmprep.dataset import index
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.pack_shards import write_pack_shard
-from mmprep.dataset.tables import write_index
+from mmprep.dataset.index import write_index
+from mmprep.dataset.shards import write_pack_shard
 from mmprep.verify.index_checks import index_faults
 
 
 @pytest.fixture
 def dealt(tmp_path, monkeypatch):
     """Return the rows of 60 packs of three samples in five shards, and a function that gives their faults."""
-    monkeypatch.setattr("mmprep.dataset.tables.BATCH_ROWS", 7)
+    monkeypatch.setattr("mmprep.dataset.index.BATCH_ROWS", 7)
     folder, draw, files = Folder(str(tmp_path)), np.random.default_rng(0), {}
     packs = [{"samples": own} for own in draw.permutation(180).reshape(60, 3).tolist()]
     samples = [{"length": length, "media": []} for length in draw.integers(1, 10_000, 180).tolist()]
@@ -32,9 +32,9 @@ def dealt(tmp_path, monkeypatch):
             packs[pack]["shard"] = shard
 
     def faults():
-        contents = {"media": ([], schemas.MEDIA)}
-        contents |= {"samples/train": (samples, schemas.SAMPLES), "packs/train": (packs, schemas.PACKS)}
-        contents |= {"samples/validation": ([], schemas.SAMPLES), "packs/validation": ([], schemas.PACKS)}
+        contents = {"media": ([], index.MEDIA)}
+        contents |= {"samples/train": (samples, index.SAMPLES), "packs/train": (packs, index.PACKS)}
+        contents |= {"samples/validation": ([], index.SAMPLES), "packs/validation": ([], index.PACKS)}
         tables = {
             title: write_index(folder, "index/", schema, [pa.Table.from_pylist(rows, schema)])[0]
             for title, (rows, schema) in contents.items()

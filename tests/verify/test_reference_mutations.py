@@ -6,8 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
+from mmprep.dataset.index import TRAINED
 from mmprep.dataset.reader import Reader
-from mmprep.dataset.schemas import TRAINED
 from mmprep.models.batch_formats import TransformersFormat
 from mmprep.verify import reference
 from mmprep.verify.reference import Comparison

@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
+from mmprep.dataset.index import TRAINED
 from mmprep.dataset.reader import Reader
-from mmprep.dataset.schemas import TRAINED
 from mmprep.inspect import page
 from mmprep.inspect.info import describe
 from mmprep.inspect.sample_view import SampleViewer

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from mmprep.dataset.folders import open_folder
-from mmprep.dataset.tables import write_index
+from mmprep.dataset.index import write_index
 from mmprep.dataset.version import load_version, publish
 from mmprep.verify.files import verify
 from mmprep.verify.reference import Comparison

@@ -1,5 +1,6 @@
-"""This is the interface of a codec."""
+"""The interface of a codec, and the measure of what a lossy one loses."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -56,3 +57,19 @@ class Codec(ABC):
     def tensor_shape(self, shape: tuple[int, ...], nbytes: int) -> tuple[int, ...]:
         """Return the shape that a shard's header states for an item of `shape`: by default, a flat run of bytes."""
         return (nbytes,)
+
+
+MIN_PSNR = 40
+
+
+def mean_squared_error(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """Compare two uint8 arrays of one shape."""
+    distances = np.maximum(ours, theirs)
+    distances -= np.minimum(ours, theirs)
+    values = distances.reshape(-1).astype(np.float32)
+    return float(np.einsum("i,i->", values, values)) / len(values)  # `dot` would start BLAS's threads.
+
+
+def psnr(squared_error: float) -> float:
+    """Return the peak signal-to-noise ratio of a mean squared error."""
+    return 10 * math.log10(255**2 / squared_error) if squared_error else math.inf

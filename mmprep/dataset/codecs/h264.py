@@ -5,7 +5,7 @@ imported only by a call.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import partial
 from itertools import accumulate, chain, pairwise
@@ -13,9 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmprep.dataset.codecs.base import Codec, StoredItem
-from mmprep.dataset.codecs.colours import RgbConverter
-from mmprep.dataset.codecs.fidelity import MIN_PSNR, mean_squared_error, psnr
+from mmprep.dataset.codecs.base import MIN_PSNR, Codec, StoredItem, mean_squared_error, psnr
 from mmprep.errors import DatasetError, UsageError
 from mmprep.media.types import Plan
 
@@ -132,3 +130,35 @@ def _psnr_shortfall(stored: StoredItem, data: np.ndarray) -> float:
 
 
 H264 = H264Codec()
+
+
+_BAND_VALUES = 1 << 16  # So many of a plane are converted at a time, while they are in the processor's cache.
+_SHIFT = 7  # The weights are in 128ths, which keeps every sum within int16.
+_HALF = 1 << _SHIFT - 1
+_V_IN_RED, _U_IN_GREEN, _V_IN_GREEN, _U_IN_BLUE = 179, -44, -91, 227
+
+
+class RgbConverter:
+    """This converts frames of one size. Unlike swscale, it leaves the channels apart, as a model's inputs want them."""
+
+    def __init__(self, height: int, width: int) -> None:
+        self._rows = min(max(_BAND_VALUES // width, 1), height)
+        self._scratch = np.empty((7, self._rows, width), np.int16)
+        self._scratch[5], self._scratch[6] = 0, 255  # NumPy compares with an array much faster than with a number.
+
+    def write(self, yuv: Sequence[np.ndarray], target: np.ndarray) -> None:
+        """Fill uint8 [3, H, W] from three planes of uint8 [H, W]."""
+        for top in range(0, target.shape[1], self._rows):
+            red, green, blue = target[:, top : top + self._rows]
+            y, u, v, total, term, black, white = self._scratch[:, : len(red)]
+            y[...], u[...], v[...] = (plane[top : top + self._rows] for plane in yuv)
+            u -= 128
+            v -= 128
+            for channel, chroma, weight in ((red, v, _V_IN_RED), (green, u, _U_IN_GREEN), (blue, u, _U_IN_BLUE)):
+                np.multiply(chroma, weight, out=total)
+                if channel is green:
+                    total += np.multiply(v, _V_IN_GREEN, out=term)
+                total += _HALF
+                total >>= _SHIFT
+                total += y
+                channel[...] = np.minimum(np.maximum(total, black, out=total), white, out=total)

@@ -13,8 +13,7 @@ import numpy as np
 from msgspec import Struct
 
 from mmprep.common.hashing import checksum
-from mmprep.dataset.codecs.base import Codec, StoredItem
-from mmprep.dataset.codecs.fidelity import MIN_PSNR, mean_squared_error, psnr
+from mmprep.dataset.codecs.base import MIN_PSNR, Codec, StoredItem, mean_squared_error, psnr
 from mmprep.errors import DatasetError
 from mmprep.media.types import Plan
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from mmprep.dataset.schemas import TYPE_SHIFT
+from mmprep.dataset.index import TYPE_SHIFT
 from mmprep.io.types import Kind
 from mmprep.models.base import TOKEN_TYPES
 from mmprep.models.batch_formats import Arrangement, StoredTokens, TransformersFormat

@@ -21,7 +21,7 @@ from mmprep.common.limits import check_sample_frames
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import DecodeSettings, ImageSettings, Recipe, VideoSettings
 from mmprep.dataset.codecs.processed import ProcessedItem
-from mmprep.dataset.schemas import TYPE_SHIFT
+from mmprep.dataset.index import TYPE_SHIFT
 from mmprep.errors import DatasetError, RowError, UsageError
 from mmprep.io.types import Kind
 from mmprep.media.types import Plan, Size, View

@@ -18,8 +18,8 @@ from mmprep.pipeline.stages.bucket_splits import keep_files_apart
 from mmprep.pipeline.stages.pack_blocks import Loads, assign_blocks, cut_blocks
 from mmprep.pipeline.stages.split_points import Sides, sides_of
 from mmprep.pipeline.work.context import Context
-from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.ledger import Ledger
+from mmprep.pipeline.work.plans import Files
 from mmprep.pipeline.work.rows import Rows
 from mmprep.pipeline.work.samples import Assignment, Samples
 from mmprep.pipeline.work.tokens import Tokens

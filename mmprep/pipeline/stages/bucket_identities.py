@@ -20,9 +20,8 @@ from mmprep.io.retry import result_or_error
 from mmprep.io.types import MediaFile
 from mmprep.media.types import AudioProbe, decode_probe
 from mmprep.pipeline.work.cache import CachedResults, Namespace
-from mmprep.pipeline.work.context import Context
-from mmprep.pipeline.work.files import Files
-from mmprep.pipeline.work.supervised import run_on_files
+from mmprep.pipeline.work.context import Context, run_on_files
+from mmprep.pipeline.work.plans import Files
 
 _WINDOW = 50_000
 _HASHES = pa.schema({"key": KEY, "as_video": KEY})  # by the file's own content hash

@@ -8,8 +8,8 @@ from mmprep.codes import LeftOut, Reason
 from mmprep.pipeline.stages.bucket_identities import file_identities
 from mmprep.pipeline.stages.split_points import Sides
 from mmprep.pipeline.work.context import Context
-from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.ledger import Ledger
+from mmprep.pipeline.work.plans import Files
 
 
 class _Uses(NamedTuple):

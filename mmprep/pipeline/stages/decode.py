@@ -17,13 +17,11 @@ from mmprep.packing.order import inverse
 from mmprep.pipeline.stages.decode_reuse import RawItems, media_cache_with
 from mmprep.pipeline.stages.decode_worker import Failures, Outcome, Pass, Shared, finish, run_passes
 from mmprep.pipeline.work.cache import CachedResults
-from mmprep.pipeline.work.context import Context
-from mmprep.pipeline.work.files import Files
+from mmprep.pipeline.work.context import Context, run_on_files
 from mmprep.pipeline.work.items import Items, expected_media_bytes, raw_keys
 from mmprep.pipeline.work.ledger import Ledger
 from mmprep.pipeline.work.media_writer import SHARD_BYTES, open_media_cache, recover_open_shards
-from mmprep.pipeline.work.plans import Plans
-from mmprep.pipeline.work.supervised import run_on_files
+from mmprep.pipeline.work.plans import Files, Plans
 
 _WINDOW = 20_000
 _ROUNDS = 4  # A lost machine takes its open shards with it, and their items are then decoded again.

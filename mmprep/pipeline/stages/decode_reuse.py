@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from mmprep.common.arrays import to_numpy
 from mmprep.dataset.folder import Folder
+from mmprep.dataset.index import is_intact, read_table, write_table
 from mmprep.dataset.shards import DTYPES, rows_by_shard, usable_files
-from mmprep.dataset.tables import is_intact, read_table, write_table
 from mmprep.dataset.version import load_version
 from mmprep.errors import DatasetError, MmprepError
 from mmprep.pipeline.work.cache import CachedResults, Namespace, WorkCache

@@ -11,10 +11,9 @@ from mmprep.config.recipe import DecodeSettings
 from mmprep.dataset.codecs.registry import CODECS, encoding_for
 from mmprep.dataset.folder import Folder
 from mmprep.errors import RowError
-from mmprep.io.changes import Watch
-from mmprep.io.containers.archives.reading import forget_inflated
-from mmprep.io.containers.members import close_container
-from mmprep.io.content import open_media
+from mmprep.io.containers.archive_members import forget_inflated
+from mmprep.io.containers.table_cells import close_container
+from mmprep.io.content import Watch, open_media
 from mmprep.io.retry import is_out_of_memory, out_of_memory, result_or_error
 from mmprep.io.types import MediaFile
 from mmprep.media.passes import PASS_BYTES

@@ -9,9 +9,8 @@ from mmprep.packing.bins import next_fit, subset_sum, within_caps
 from mmprep.packing.order import grouped, inverse, members, permutation
 from mmprep.pipeline.stages.pack_blocks import Loads, assign_blocks, cut_blocks
 from mmprep.pipeline.work.context import Context
-from mmprep.pipeline.work.packs import Packs
 from mmprep.pipeline.work.plans import Plans
-from mmprep.pipeline.work.samples import Assignment, Samples
+from mmprep.pipeline.work.samples import Assignment, Packs, Samples
 
 _MOST_LOSS = 0.005  # the share of packs that blocks of neighbouring rows may cost
 

@@ -11,7 +11,7 @@ from mmprep.common.arrays import first_words, offsets_of, to_numpy
 from mmprep.common.hashing import checksum, key_of
 from mmprep.config.recipe import Recipe
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import read_table, write_table
+from mmprep.dataset.index import read_table, write_table
 from mmprep.packing.blocks import cut_points
 from mmprep.packing.order import grouped, permutation
 from mmprep.pipeline.work.cache import Namespace

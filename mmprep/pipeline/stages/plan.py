@@ -13,18 +13,17 @@ from mmprep.common.arrays import list_offsets, table_of
 from mmprep.common.hashing import checksum, key_of
 from mmprep.dataset.codecs.registry import CODECS, encoding_for
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import read_table, write_table
+from mmprep.dataset.index import read_table, write_table
 from mmprep.errors import RowError
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe, as_played, decode_probe
 from mmprep.models.planning import PlanSettings, Probed
 from mmprep.models.registry import family_from_settings
+from mmprep.pipeline.tokenizer_export import text_encoder
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, CachedJob, Context, run_cached
-from mmprep.pipeline.work.files import FileFacts, Files
 from mmprep.pipeline.work.items import item_key
-from mmprep.pipeline.work.plans import CANDIDATES, Plans
+from mmprep.pipeline.work.plans import CANDIDATES, FileFacts, Files, Plans
 from mmprep.pipeline.work.rows import Rows
-from mmprep.pipeline.work.text_encoders import text_encoder
 from mmprep.rows.parsed import MediaRef, ParsedRow
 from mmprep.tasks.base import PartLimits, Planned
 from mmprep.tasks.registry import TASKS

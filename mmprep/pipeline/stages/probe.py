@@ -10,7 +10,7 @@ In object storage, listings locate what they can, and local copies spare the lat
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from mmprep.codes import Reason
 from mmprep.common.arrays import KEY, KEY_DTYPE, distinct, table_of, windows
@@ -27,23 +28,23 @@ from mmprep.common.hashing import key_of
 from mmprep.common.reporter import Advance
 from mmprep.config.recipe import DecodeSettings
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import write_table
+from mmprep.dataset.index import write_table
 from mmprep.errors import RowError
 from mmprep.io import locations, objects
-from mmprep.io.changes import Watch
-from mmprep.io.content import content_id, fetching_together, is_copied
+from mmprep.io.containers.archive_index import index_table
+from mmprep.io.containers.archives import archive_at, archive_holding
+from mmprep.io.content import Watch, content_id, fetching_together, is_copied
+from mmprep.io.locations import path_bytes
 from mmprep.io.media_files import changed, described_again
 from mmprep.io.retry import PERMANENT_REASONS, result_or_error
 from mmprep.io.search import Search, ambiguous, files_of_same_name, first_object, locate, named_twice
 from mmprep.io.signatures import wait_out
-from mmprep.io.types import Download, MediaFile, MediaSource
-from mmprep.pipeline.stages.archive_roots import ArchiveRoots
+from mmprep.io.types import Archive, Download, MediaFile, MediaSource
 from mmprep.pipeline.work.cache import CachedResults, Namespace
-from mmprep.pipeline.work.context import ALGORITHMS, Context
-from mmprep.pipeline.work.files import FILES, Files
+from mmprep.pipeline.work.context import ALGORITHMS, CachedJob, Context, run_cached, run_on_files
 from mmprep.pipeline.work.fragments import FragmentedTable
+from mmprep.pipeline.work.plans import FILES, Files
 from mmprep.pipeline.work.rows import Rows
-from mmprep.pipeline.work.supervised import run_on_files
 
 _REQUEST_SECONDS = 0.01
 _WINDOW = 50_000
@@ -113,6 +114,30 @@ def media_search(context: Context, media_roots: tuple[str, ...], other_locations
     return Search(
         roots, os.getcwd(), locations.OBJECT_STORES | named_schemes, download, copies=context.folder.build_copies
     )
+
+
+class ArchiveRoots:
+    """Each media root that is a zip or a tar is listed once, and its index is kept for later builds."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._roots: set[str] = set()
+        self.by_location: dict[str, Archive] = {}
+
+    def add(self, roots: Iterable[str]) -> None:
+        new_roots = set(roots) - self._roots
+        self._roots |= new_roots
+        new_archives = {found for root in new_roots if (found := archive_holding(root))} - self.by_location.keys()
+        if not new_archives:
+            return
+        archives = [archive_at(location) for location in sorted(new_archives)]
+        names = run_cached(self._context, Namespace.ARCHIVES, map(_listing_job, archives))
+        for archive, name in zip(archives, names, strict=True):
+            self.by_location[archive.location] = replace(archive, index=path_bytes(self._context.folder.path(name)))
+
+
+def _listing_job(archive: Archive) -> CachedJob:
+    return CachedJob(key_of(ALGORITHMS["probe"], archive.signature), _write_index, lambda: (archive,))
 
 
 class _Prober:
@@ -359,3 +384,7 @@ def _encoded_probe(shared: _Shared, file: MediaFile) -> bytes:
     from mmprep.media.probe import probe as probe_file  # The driver starts without the decoders.
 
     return msgspec.msgpack.encode(Watch([file]).read(partial(probe_file, file, shared.settings.backend)))
+
+
+def _write_index(folder: Folder, prefix: str, archive: Archive) -> str:
+    return write_table(folder, prefix, index_table(archive))

@@ -10,22 +10,19 @@ from msgspec.structs import replace
 from mmprep.common.hashing import checksum, key_of
 from mmprep.config.loading import as_table
 from mmprep.dataset.folder import CURRENT, stated_checksum
-from mmprep.dataset.requirements import FORMAT, requirements_of
+from mmprep.dataset.index import FileInfo
 from mmprep.dataset.shards import usable_files
-from mmprep.dataset.tables import FileInfo
-from mmprep.dataset.version import SPLITS, Layout, Model, Version, publish
+from mmprep.dataset.version import FORMAT, SPLITS, Layout, Model, Version, publish, requirements_of
 from mmprep.io.locations import absolute, storable
 from mmprep.pipeline.settings import Settings
 from mmprep.pipeline.stages.pack import pack
 from mmprep.pipeline.stages.publish_index import StageOutputs, VersionWriter
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
-from mmprep.pipeline.work.ledger import Ledger
-from mmprep.pipeline.work.packs import Packs
-from mmprep.pipeline.work.samples import Samples
-from mmprep.pipeline.work.source_counts import count_by_source, count_left_out
+from mmprep.pipeline.work.ledger import Ledger, count_by_source, count_left_out
+from mmprep.pipeline.work.rows import unused_fields
+from mmprep.pipeline.work.samples import Packs, Samples
 from mmprep.pipeline.work.tokens import Tokens
-from mmprep.pipeline.work.unused import unused_fields
 from mmprep.text.settings import TokenSettings
 
 

@@ -8,22 +8,23 @@ from itertools import chain, starmap
 import numpy as np
 import pyarrow as pa
 
-from mmprep.common.arrays import distinct, offsets_of, ranges, side_by_side, windows
-from mmprep.dataset import schemas
+from mmprep.codes import code_of
+from mmprep.common.arrays import distinct, list_offsets, offsets_of, one_array, ranges, side_by_side, to_numpy, windows
+from mmprep.dataset import index
 from mmprep.dataset.fingerprint import Fingerprint
-from mmprep.dataset.tables import FileInfo, write_index
+from mmprep.dataset.index import FileInfo, index_batches, write_index
 from mmprep.dataset.version import SPLITS
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
 from mmprep.pipeline.stages.publish_shards import TokenShards
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import Context
+from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.items import Items
 from mmprep.pipeline.work.ledger import Ledger
 from mmprep.pipeline.work.media_writer import shards_of
-from mmprep.pipeline.work.packs import Packs
-from mmprep.pipeline.work.sample_index import PLACES, SampleIndex, WorkTables, write_sample_index
-from mmprep.pipeline.work.samples import Samples
+from mmprep.pipeline.work.plans import with_row_columns
+from mmprep.pipeline.work.samples import Packs, Samples
 from mmprep.pipeline.work.tokens import MEDIA_TOKEN_COUNTS, Tokens
 
 _WINDOW = 1 << 15
@@ -66,10 +67,10 @@ class VersionWriter:
 
     def write(self) -> Written:
         self._write_in_workers()
-        self._write_table("media", schemas.MEDIA, self._media_pieces())
-        self._write_table("rejects", schemas.REJECTS, self._reject_pieces())
+        self._write_table("media", index.MEDIA, self._media_pieces())
+        self._write_table("rejects", index.REJECTS, self._reject_pieces())
         for number, split in enumerate(SPLITS):
-            self._write_table(f"packs/{split}", schemas.PACKS, self._pack_pieces(number))
+            self._write_table(f"packs/{split}", index.PACKS, self._pack_pieces(number))
         self._written.tables = dict(sorted(self._written.tables.items()))
         return self._written
 
@@ -153,7 +154,7 @@ class VersionWriter:
         table_row_of_sample = np.cumsum(samples.splits == split) - 1
         sums = {name: packs.sums(self._tokens.column(name, samples.candidates)) for name in MEDIA_TOKEN_COUNTS}
         sums["tokens"] = packs.sums(samples.lengths)
-        group_names, shards = pa.array(samples.group_names, schemas.TEXT), pa.array(self._shards.names, schemas.TEXT)
+        group_names, shards = pa.array(samples.group_names, index.TEXT), pa.array(self._shards.names, index.TEXT)
         first_samples = packs.first_samples
         for start in of_split[::_WINDOW]:
             window = slice(start, min(start + _WINDOW, of_split.stop))
@@ -166,3 +167,68 @@ class VersionWriter:
                 "bucket": samples.buckets[first_samples[window]],
             }
             yield pa.table(columns | {name: values[window] for name, values in sums.items()})
+
+
+# The driver hands over what it has worked out for each sample in a table of this form, which is too large to send.
+PLACES = pa.schema(
+    {
+        "candidate": pa.int64(),
+        "result": pa.int64(),
+        "pack": pa.int64(),
+        "token_start": pa.int64(),
+        "media": pa.large_list(pa.int64()),
+    }
+)
+_OF_ROWS = ["id", "source", "line", "group", "extras", "row_hash", "source_name", "output"]
+_OF_TOKENS = ["digest", "length", "details", "warnings", "trained_tokens", *MEDIA_TOKEN_COUNTS]
+_IN_FINGERPRINT = ["id", "line", "part", "group", "extras", "digest", "pack", "media"]
+
+
+@dataclass(frozen=True)
+class WorkTables:
+    rows: FragmentedTable
+    candidates: FragmentedTable
+    tokens: FragmentedTable
+
+
+@dataclass
+class SampleIndex:
+    name: str
+    info: FileInfo
+    digests: dict[str, bytes]  # its part of the fingerprint
+    warnings: Counter[str]  # the number of samples with each code
+
+
+def write_sample_index(tables: WorkTables, split: str, places_name: str) -> SampleIndex:
+    folder, fingerprint, warnings = tables.rows.folder, Fingerprint(), Counter[str]()
+
+    def pieces() -> Iterator[pa.Table]:
+        for batch in index_batches(folder, places_name):
+            places = pa.Table.from_batches([batch])
+            for fragment, held in tables.candidates.by_fragment(to_numpy(places["candidate"])):
+                table = _joined(tables, fragment, places[held], warnings)
+                fingerprint.add(split, table, _IN_FINGERPRINT)
+                yield table
+
+    name, info = write_index(folder, f"index/samples-{split}-", index.SAMPLES, pieces())
+    return SampleIndex(name, info, fingerprint.digests(), warnings)
+
+
+def _joined(tables: WorkTables, fragment: int, places: pa.Table, counts: Counter[str]) -> pa.Table:
+    candidates = to_numpy(places["candidate"])
+    of_rows = with_row_columns(tables.rows, tables.candidates, fragment, candidates, _OF_ROWS)
+    of_tokens = tables.tokens.take(to_numpy(places["result"]), _OF_TOKENS)
+    warnings = _all_warnings(
+        tables.candidates.take(candidates, ["warnings"])["warnings"], of_tokens["warnings"], counts
+    )
+    return side_by_side(of_rows, of_tokens, places, pa.table({"warnings": warnings}))
+
+
+def _all_warnings(of_plans: pa.ChunkedArray, of_tokens: pa.ChunkedArray, counts: Counter[str]) -> pa.Array:
+    """Join each sample's warnings from the two stages that give them, and count the codes."""
+    if not list_offsets(of_plans)[-1] and not list_offsets(of_tokens)[-1]:
+        return one_array(of_plans)
+    joined = [first + second for first, second in zip(of_plans.to_pylist(), of_tokens.to_pylist(), strict=True)]
+    for warnings in joined:
+        counts.update(sorted(set(map(code_of, warnings))))
+    return pa.array(joined, index.WARNINGS)

@@ -11,15 +11,13 @@ import pyarrow as pa
 from mmprep.common.arrays import list_offsets, offsets_of, one_array, ranges
 from mmprep.common.hashing import checksum, key_of
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.pack_shards import SHARD_TOKENS, narrowed, write_pack_shard
-from mmprep.dataset.shards import usable_files
-from mmprep.dataset.tables import FileInfo, write_bytes
+from mmprep.dataset.index import FileInfo, write_bytes
+from mmprep.dataset.shards import SHARD_TOKENS, narrowed, usable_files, write_pack_shard
 from mmprep.executors.base import Job
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.fragments import FragmentedTable
-from mmprep.pipeline.work.packs import Packs
-from mmprep.pipeline.work.samples import Samples
+from mmprep.pipeline.work.samples import Packs, Samples
 from mmprep.pipeline.work.tokens import TOKENS, Tokens
 
 _WINDOW_TOKENS = 1 << 22

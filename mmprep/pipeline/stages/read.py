@@ -19,7 +19,7 @@ from mmprep.common.hashing import key_of
 from mmprep.common.reporter import Advance
 from mmprep.common.units import size_text
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import write_bytes, write_table
+from mmprep.dataset.index import write_bytes, write_table
 from mmprep.errors import BuildError, RowError
 from mmprep.executors.base import Executor, Job, Lost, usable_memory
 from mmprep.executors.supervision import run_bisecting, run_or_stop

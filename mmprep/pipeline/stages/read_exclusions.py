@@ -12,17 +12,15 @@ from mmprep.codes import LeftOut
 from mmprep.common.arrays import to_numpy
 from mmprep.common.hashing import key_of
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.schemas import TEXT
-from mmprep.dataset.tables import read_table, write_table
+from mmprep.dataset.index import TEXT, read_table, write_table
 from mmprep.errors import UsageError
 from mmprep.io.locations import absolute
 from mmprep.pipeline.stages.read_near_misses import refuse_near_misses
 from mmprep.pipeline.stages.split_points import sides_of
-from mmprep.pipeline.work.cache import Namespace
+from mmprep.pipeline.work.cache import Namespace, WorkCache
 from mmprep.pipeline.work.context import CachedJob, Context, run_cached
-from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.fragments import FragmentedTable
-from mmprep.pipeline.work.moved_lines import refuse_moved_lines
+from mmprep.pipeline.work.plans import Files
 from mmprep.pipeline.work.rows import KEPT_COLUMNS, ROWS, Rows
 from mmprep.sources.exclusions import Exclusions
 
@@ -141,3 +139,23 @@ def _mark_rows(folder: Folder, prefix: str, name: str, is_chosen: np.ndarray, wh
         values = [mark if marked else own for marked, own in zip(is_marked, table[column].to_pylist(), strict=True)]
         table = table.set_column(ROWS.get_field_index(column), column, pa.array(values, ROWS.field(column).type))
     return write_table(folder, prefix, table)
+
+
+def refuse_moved_lines(cache: WorkCache, exclusions: Exclusions, hash_of_entry: dict[str, int], rows: Rows) -> None:
+    """Raise `UsageError` if the row that an entry named in the last build stands at another line, and is kept.
+
+    `hash_of_entry` has the hash of the row that each such entry names now, or 0. It is kept for the next build.
+    """
+    before = cache.load(Namespace.EXCLUDED, dict[str, int]) or {}
+    if before == hash_of_entry:
+        return
+    displaced = {old: entry for entry, old in before.items() if old and hash_of_entry.get(entry, old) != old}
+    if displaced:
+        found = np.flatnonzero(np.isin(rows.table.column("row_hash"), np.array(list(displaced), np.uint64)))
+        for row in rows.table.take(found, ["row_hash", "reason", "source", "line"]).to_pylist():
+            if row["reason"] != LeftOut.EXCLUDED:
+                raise UsageError(
+                    f"{exclusions.describe(displaced[row['row_hash']])} named a row that has moved to line "
+                    f"{row['line']}. Write {row['source']}:{row['line']}, or give the rows ids and list those."
+                )
+    cache.save(Namespace.EXCLUDED, hash_of_entry)

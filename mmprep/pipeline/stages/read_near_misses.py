@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mmprep.codes import LeftOut
-from mmprep.dataset.schemas import TEXT
+from mmprep.dataset.index import TEXT
 from mmprep.errors import UsageError
 from mmprep.pipeline.work.rows import Rows
 from mmprep.sources.exclusions import Exclusions, file_named_by

@@ -17,10 +17,9 @@ from mmprep.io.locations import is_local, path_bytes
 from mmprep.io.signatures import Signature, signature_if_file, wait_for_next_tick
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
-from mmprep.sources.formats.base import SLICE_BYTES, Place, Slice
+from mmprep.sources.formats.base import SLICE_BYTES, Place, Slice, manifest_changed
 from mmprep.sources.formats.registry import INPUTS
 from mmprep.sources.reading import ManifestSlice, SliceLost, placed_slices, slices_of
-from mmprep.sources.watching import manifest_changed
 
 _SIGNATURES_AT_ONCE = 16  # Each is a request, in object storage.
 

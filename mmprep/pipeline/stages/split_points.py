@@ -17,7 +17,7 @@ from mmprep.errors import RowError
 from mmprep.io.content import SPLIT_BYTES
 from mmprep.pipeline.stages.bucket_identities import contents_as_videos
 from mmprep.pipeline.work.context import Context
-from mmprep.pipeline.work.files import Files
+from mmprep.pipeline.work.plans import Files
 from mmprep.pipeline.work.rows import Rows
 from mmprep.rows.dialects import pairs
 from mmprep.rows.dialects.registry import DIALECTS, read_turns

@@ -17,7 +17,7 @@ import pyarrow as pa
 from mmprep.common.arrays import first_words, key_order, table_of, windows
 from mmprep.common.hashing import checksum
 from mmprep.dataset.folder import Folder, stated_checksum
-from mmprep.dataset.tables import is_intact, write_table
+from mmprep.dataset.index import is_intact, write_table
 from mmprep.executors.base import Executor, Job
 from mmprep.executors.supervision import run_or_stop
 from mmprep.pipeline.work.fragments import FragmentedTable

@@ -15,7 +15,7 @@ from mmprep.common.arrays import (
     to_numpy,
 )
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.tables import read_table
+from mmprep.dataset.index import read_table
 
 
 def _is_set(column: pa.ChunkedArray) -> np.ndarray:

@@ -14,9 +14,8 @@ from mmprep.dataset.codecs.registry import CODECS, encoding_for
 from mmprep.io.types import SourceKind
 from mmprep.media.types import Plan, Probe, VideoProbe, decode_plan, decode_probe
 from mmprep.pipeline.work.context import ALGORITHMS
-from mmprep.pipeline.work.files import Files
 from mmprep.pipeline.work.fragments import FragmentedTable
-from mmprep.pipeline.work.plans import Plans
+from mmprep.pipeline.work.plans import Files, Plans
 
 _WINDOW = 20_000
 

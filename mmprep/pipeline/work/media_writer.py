@@ -23,9 +23,8 @@ from msgspec import Struct
 from mmprep.common.arrays import table_of
 from mmprep.common.hashing import file_checksum, key_of
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.schemas import MEDIA
+from mmprep.dataset.index import MEDIA, FileInfo, write_table
 from mmprep.dataset.shards import usable_files
-from mmprep.dataset.tables import FileInfo, write_table
 from mmprep.pipeline.work.cache import CachedResults, Namespace, WorkCache
 
 SHARD_BYTES = 512 << 20

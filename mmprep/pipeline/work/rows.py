@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.common.arrays import KEY, one_array
-from mmprep.dataset.schemas import TEXT
+from mmprep.dataset.index import TEXT
 from mmprep.pipeline.work.fragments import FragmentedTable
 
 _FILE_REF = pa.struct({"key": KEY, "source": pa.binary()})  # a `MediaSource`, and the hash of it
@@ -108,3 +108,21 @@ class Rows:
         """Return a row's file and line, as messages give them."""
         (found,) = self.table.take(np.array([row]), ["source", "line"]).to_pylist()
         return f"{found['source']}:{found['line']}"
+
+
+_MOST_KEYS = 200  # Rows may have keys of their own, such as ids, and dataset.json must stay small.
+
+
+def unused_fields(rows: Rows) -> dict[str, int]:
+    """Return the most common unused keys, dotted, each with its number of rows. A row lists each key once."""
+    return _tally(rows, "unused_fields")
+
+
+def assumptions(rows: Rows) -> dict[str, int]:
+    """Return what was supplied or taken for granted as rows were parsed, each with its number of rows."""
+    return _tally(rows, "assumed")
+
+
+def _tally(rows: Rows, column: str) -> dict[str, int]:
+    by_count_then_name = sorted(rows.tally(column).items(), key=lambda item: (-item[1], item[0]))
+    return dict(by_count_then_name[:_MOST_KEYS])

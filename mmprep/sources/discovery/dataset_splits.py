@@ -11,9 +11,14 @@ from mmprep.errors import UsageError
 from mmprep.io import listing
 from mmprep.io.suffixes import kind_by_suffix
 from mmprep.sources.discovery.dataset_card import Config
-from mmprep.sources.discovery.file_names import chosen_among, is_in_special_folder, manifests_among
+from mmprep.sources.discovery.file_names import (
+    chosen_among,
+    held_out_among,
+    is_in_special_folder,
+    manifests_among,
+    split_word,
+)
 from mmprep.sources.discovery.found import Found, FoundManifest, some_of
-from mmprep.sources.discovery.held_out import held_out_among, split_word
 from mmprep.sources.formats.sidecar_pairs import documents_among
 
 Splits = dict[str, list[str]]  # the dataset's own name for a split → its files, relative to the dataset's folder

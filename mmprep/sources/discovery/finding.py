@@ -1,24 +1,25 @@
 """The names that a user gives, which may be folders, globs, ranges and datasets, become a list of manifests."""
 
 import glob
+import math
 import os
+import re
 from contextlib import suppress
 from dataclasses import replace
 
+from braceexpand import braceexpand
+
 from mmprep.errors import UsageError
 from mmprep.io import listing, locations
-from mmprep.sources.discovery import braces, hub
+from mmprep.sources.discovery import finding, hub
 from mmprep.sources.discovery.dataset_card import Config, choice_among, read_configs
 from mmprep.sources.discovery.dataset_splits import refuse_partial_copy
-from mmprep.sources.discovery.file_names import manifests_among
+from mmprep.sources.discovery.file_names import manifests_among, refuse_held_out
 from mmprep.sources.discovery.folders import DataFolder
 from mmprep.sources.discovery.found import Found, FoundManifest, some_of
-from mmprep.sources.discovery.held_out import refuse_held_out
 from mmprep.sources.discovery.media_beside import with_media_beside
 from mmprep.sources.formats import kaldi
-from mmprep.sources.formats.foreign import refuse_lfs_pointer
-
-__all__ = ["Found", "FoundManifest", "find"]
+from mmprep.sources.formats.text import refuse_lfs_pointer
 
 
 def find(name: str, *, pinned_revision: str | None = None) -> Found:
@@ -40,7 +41,7 @@ def _at(name: str) -> Found:
     kind = listing.kind_at(name)
     if kind == "file":
         return Found([FoundManifest(kaldi.manifest_for(name))])
-    if kind is None and (names := braces.expanded(name)) != [name]:
+    if kind is None and (names := finding.expanded(name)) != [name]:
         return _in_range(name, names)
     if kind is None and (paths := listing.matches(name)):
         refuse_held_out(name, paths)
@@ -116,3 +117,26 @@ def _on_the_hub(name: str, pinned_revision: str | None) -> Found:
         found = _at(location)
     notes = [f"{name} stays at commit {resolved.commit[:12]}, as in the last build. {newest} names the newest."]
     return replace(found, notes=found.notes + (notes if resolved.is_pinned else []), revision=resolved.commit)
+
+
+MAX_NAMES = 1_000_000
+_GROUP = re.compile(r"\{([^{}]*)\}")
+_RANGE = re.compile(r"(-?\d{1,30})\.\.(-?\d{1,30})(?:\.\.-?\d+)?")
+
+
+def expand_braces(name: str) -> list[str]:
+    """Return the names that `name` spells, in their order. Without a range or a list, that is only itself."""
+    if "{" not in name:
+        return [name]
+    if math.prod(map(_choices, _GROUP.findall(name))) > MAX_NAMES:
+        raise UsageError(f"{name} stands for over {MAX_NAMES:,} files. Check its range.")
+    try:
+        return list(dict.fromkeys(braceexpand(name, escape=False)))
+    except ValueError:  # Its braces do not pair up.
+        return [name]
+
+
+def _choices(group: str) -> int:
+    if ends := _RANGE.fullmatch(group):
+        return abs(int(ends[2]) - int(ends[1])) + 1
+    return MAX_NAMES + 1 if re.search(r"\d{31}", group) and ".." in group else group.count(",") + 1

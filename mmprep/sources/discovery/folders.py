@@ -23,16 +23,19 @@ from mmprep.sources.discovery.dataset_splits import (
 )
 from mmprep.sources.discovery.file_names import (
     chosen_among,
+    held_out_among,
     is_first_choice,
     is_in_special_folder,
     is_metadata,
     manifests_among,
+    refuse_held_out,
+    refuse_held_out_documents,
+    split_word,
     suffixes,
 )
 from mmprep.sources.discovery.found import Found, FoundManifest, some_of
-from mmprep.sources.discovery.held_out import held_out_among, refuse_held_out, refuse_held_out_documents, split_word
-from mmprep.sources.discovery.speech_folders import speech_lists_among
 from mmprep.sources.formats.sidecar_pairs import Pairing, pair_up, rows_among
+from mmprep.sources.formats.speech_lists import speech_lists_among
 
 _HEAD_BYTES = 1 << 16
 _SECOND_OBJECT = re.compile(rb"\}[ \t\r]*\n\s*\{")  # Within one object, a comma would stand between them.

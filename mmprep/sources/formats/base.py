@@ -1,12 +1,19 @@
-"""This is the interface of an input."""
+"""The interface of an input, and the errors of reading a manifest.
 
+A manifest that is written to while it is read would give a mix of two states, so that stops the build.
+"""
+
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any, ClassVar
 
+import pyarrow as pa
 from msgspec import Struct
 
+from mmprep.errors import BuildError
 from mmprep.rows.records import Record
 
 SLICE_BYTES = 16 << 20  # A slice ends once it is about this large.
@@ -65,3 +72,24 @@ class Input(ABC):
     @abstractmethod
     def read(self, content: Any) -> Iterator[Record]:
         """Yield the rows of the slice that has this content. This runs in a worker."""
+
+
+@contextmanager
+def reading_errors(location: str) -> Iterator[None]:
+    """Turn a fault in reading a manifest into an error that names it."""
+    try:
+        yield
+    except MemoryError as error:
+        raise BuildError(
+            f"{location}: memory ran out while it was read. Give the build more, or write the file in smaller pieces "
+            "(for Parquet, with a smaller row_group_size)."
+        ) from error
+    except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
+        raise BuildError(f"{location} cannot be read to its end: {error}. Write or copy the manifest again.") from error
+
+
+def manifest_changed(location: str) -> BuildError:
+    return BuildError(
+        f"{location} changed while it was read. Nothing was published. Run the command again once the file is "
+        "complete; to replace a manifest safely, write a new file and rename it."
+    )

@@ -19,9 +19,7 @@ from mmprep.rows.settings import ParseSettings
 from mmprep.sources.formats.base import Input, OpenManifest, Place, Slice
 from mmprep.sources.formats.csv_header import Header, read_header, starts_like_a_table
 from mmprep.sources.formats.csv_rows import CsvRow, CsvRows
-from mmprep.sources.formats.foreign import foreign_format
-from mmprep.sources.formats.json_text import opening_text, starts_like_json
-from mmprep.sources.formats.marked_text import Line, in_slices, lines_of
+from mmprep.sources.formats.text import Line, foreign_format, in_slices, lines_of, opening_text, starts_like_json
 from mmprep.sources.readings import TextUse, UndecidedRecord
 
 _CLIPS = "clips"  # Common Voice keeps its audio in this folder, and its rows give the bare names.

@@ -12,7 +12,7 @@ from mmprep.rows import conversation
 from mmprep.rows.cells import folded
 from mmprep.rows.dialects import clips, speech
 from mmprep.rows.media_fields import OTHER_TOOLS_KEYS
-from mmprep.sources.formats.marked_text import Line
+from mmprep.sources.formats.text import Line
 
 _DELIMITERS = ",\t;|"
 _LINES_TO_LOOK_AT = 100

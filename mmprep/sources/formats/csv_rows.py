@@ -9,7 +9,7 @@ from mmprep.errors import BuildError
 from mmprep.io.suffixes import kind_by_suffix
 from mmprep.rows import records
 from mmprep.sources.formats.csv_header import Header, cells_of
-from mmprep.sources.formats.marked_text import Line
+from mmprep.sources.formats.text import Line
 
 _QUOTED_BY_A_WRITER = re.compile(r'"[^"]*(""[^"]*)+"')
 # Prose has a space after a comma, and a number has three digits after it.

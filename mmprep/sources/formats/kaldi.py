@@ -11,7 +11,7 @@ from mmprep.errors import RowError, UsageError
 from mmprep.io import listing, locations
 from mmprep.rows.records import Record
 from mmprep.sources.formats.base import OpenManifest
-from mmprep.sources.formats.text_rows import TextRows, broken_record, filled_lines, filled_lines_at, row_record
+from mmprep.sources.formats.text import TextRows, broken_record, filled_lines, filled_lines_at, row_record
 
 _RECORDINGS, _SEGMENTS, _TRANSCRIPTS = "wav.scp", "segments", "text"
 _FIELD_OF_FILE = {"utt2spk": "speaker", "utt2lang": "language"}

@@ -13,9 +13,9 @@ INPUTS: Registry[Input] = Registry(
         "subtitles": "mmprep.sources.formats.subtitles:SUBTITLES",
         "kaldi": "mmprep.sources.formats.kaldi:KALDI",
         "speech_list": "mmprep.sources.formats.speech_lists:SPEECH_LISTS",
-        "documents": "mmprep.sources.formats.documents:DOCUMENTS",
+        "documents": "mmprep.sources.formats.sidecars:DOCUMENTS",
         "csv": "mmprep.sources.formats.csv_file:CSV",
-        "json_object": "mmprep.sources.formats.json_object:JSON_OBJECT",
+        "json_object": "mmprep.sources.formats.json_array:JSON_OBJECT",
         "json": "mmprep.sources.formats.json_array:JSON",
         "jsonl": "mmprep.sources.formats.jsonl:JSONL",  # It recognises everything, so it stays last.
     },

@@ -1,6 +1,7 @@
 """In a folder of media, each file and its sidecars are one row, as a.mp4 and a.txt are. So is each document."""
 
 import os
+import posixpath
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.common import json_values
-from mmprep.common.hashing import key_of
+from mmprep.common.hashing import checksum, key_of
 from mmprep.errors import BuildError, RowError, UsageError
 from mmprep.io import listing, locations
 from mmprep.io.signatures import Signature, wait_for_next_tick
@@ -17,10 +18,18 @@ from mmprep.io.suffixes import kind_by_suffix
 from mmprep.rows import records
 from mmprep.rows.records import BrokenRecord, Record, TextRecord
 from mmprep.sources.formats.base import Input, OpenManifest, Slice
-from mmprep.sources.formats.marked_text import in_slices
-from mmprep.sources.formats.sidecar_pairs import Pair, rows_among
+from mmprep.sources.formats.csv_header import starts_like_a_table
+from mmprep.sources.formats.sidecar_pairs import DOCUMENT_SUFFIXES, Pair, rows_among
 from mmprep.sources.formats.subtitles import subtitled_record
-from mmprep.sources.formats.text_rows import decoded
+from mmprep.sources.formats.text import (
+    broken_record,
+    decoded,
+    foreign_format,
+    in_slices,
+    opening_text,
+    row_record,
+    starts_like_json,
+)
 from mmprep.sources.readings import TextFileRecord, keys_with_lines
 
 _REQUESTS_AT_ONCE = 16
@@ -174,3 +183,35 @@ def _object(path: str, text: str) -> dict[str, Any]:
         return TextRecord(0, text or " ").fields()
     except RowError as error:
         raise error.within(path) from None
+
+
+class Documents(Input):
+    """A text or Markdown file that is named itself is one document."""
+
+    suffixes = ()  # A README.txt beside a folder's manifests is none of them.
+
+    def recognises(self, manifest: OpenManifest) -> bool:
+        name = manifest.location.lower().removesuffix(".gz")
+        if not name.endswith(DOCUMENT_SUFFIXES) or foreign_format(manifest):
+            return False
+        start = opening_text(manifest)
+        lines = start.splitlines()
+        is_jsonl = 2 * sum(line.startswith('{"') for line in lines) >= max(len(lines), 1)
+        return not name.endswith(".txt") or not (starts_like_json(start) or is_jsonl or starts_like_a_table(lines))
+
+    def slices(self, manifest: OpenManifest, max_rows: int) -> Iterator[Slice]:
+        data = manifest.stream.read(records.MAX_ROW_CHARACTERS + 1)
+        yield Slice(1, len(data), key_of(checksum(data)), (posixpath.basename(manifest.location), data))
+
+    def read(self, content: tuple[str, bytes]) -> Iterator[Record]:
+        name, data = content
+        if len(data) > records.MAX_ROW_CHARACTERS:
+            yield TextRecord(1, records.TOO_LONG)
+            return
+        try:
+            yield row_record(1, {"id": name, "text": decoded(data)})
+        except UnicodeError:
+            yield broken_record(1, name, RowError(Reason.BAD_ENCODING, f"{name} is not UTF-8. Save it as UTF-8."))
+
+
+DOCUMENTS = Documents()

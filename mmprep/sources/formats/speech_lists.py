@@ -19,11 +19,18 @@ from mmprep.io import listing, locations
 from mmprep.io.suffixes import kind_by_suffix
 from mmprep.rows.records import Record
 from mmprep.rows.settings import ParseSettings
+from mmprep.sources.formats import kaldi
 from mmprep.sources.formats.base import OpenManifest
 from mmprep.sources.formats.csv_header import is_a_header
-from mmprep.sources.formats.json_text import opening_text, starts_like_json
 from mmprep.sources.formats.speech_columns import Columns, columns_of
-from mmprep.sources.formats.text_rows import TextRows, broken_record, filled_lines, row_record
+from mmprep.sources.formats.text import (
+    TextRows,
+    broken_record,
+    filled_lines,
+    opening_text,
+    row_record,
+    starts_like_json,
+)
 from mmprep.sources.readings import TextUse, UndecidedRecord
 
 _AUDIO_FOLDERS = ("wavs", "wav", "audio", "audios", "clips", "flac", "mp3")
@@ -167,3 +174,25 @@ def _record(line: int, cells: list[str], columns: Columns, recordings: _Recordin
     if columns.likelier_text:
         return _RowOfSeveralTexts(line, json_values.dumps(fields), columns.likelier_text)
     return row_record(line, fields)
+
+
+_OF_A_CHAPTER = (".trans.txt", ".trans.tsv")  # as LibriSpeech and LibriTTS have them
+_LIST_SUFFIXES = (".txt", ".list", ".lst", ".csv", ".tsv")
+_FILES_TRIED = 20  # A folder of documents may have a million text files.
+_LIST_HEAD_BYTES = 4096
+
+
+def speech_lists_among(folder: str, paths: list[str]) -> list[str]:
+    """Return those of a folder's files that list recordings with their transcripts."""
+    if by_name := kaldi.transcripts_among(paths) or [path for path in paths if path.endswith(_OF_A_CHAPTER)]:
+        return by_name
+    candidates = [path for path in paths if path.lower().endswith(_LIST_SUFFIXES)]
+    outermost = sorted(candidates, key=lambda path: path.count("/"))[:_FILES_TRIED]
+    if not any(_is_speech_list(listing.joined(folder, path)) for path in outermost):
+        return []
+    return [path for path in candidates if _is_speech_list(listing.joined(folder, path))]
+
+
+def _is_speech_list(location: str) -> bool:
+    with locations.open_location(location) as stream:
+        return SPEECH_LISTS.recognises(OpenManifest(location, stream, stream.read(_LIST_HEAD_BYTES)))

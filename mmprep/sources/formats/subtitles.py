@@ -17,7 +17,7 @@ from mmprep.rows.settings import ParseSettings
 from mmprep.sources.formats.base import OpenManifest
 from mmprep.sources.formats.cues import Cue, cues_of, windows_of
 from mmprep.sources.formats.sidecar_pairs import SUBTITLE_SUFFIXES, stems_of
-from mmprep.sources.formats.text_rows import TextRows, decoded, row_record
+from mmprep.sources.formats.text import TextRows, decoded, row_record
 from mmprep.sources.readings import TextUse, UndecidedRecord, readings_of
 
 _RECORDING_SUFFIXES = ("wav", "flac", "mp3", "m4a", "opus", "ogg", "aac", "mp4", "mkv", "webm", "mov", "avi", "m4v")

@@ -19,10 +19,8 @@ from mmprep.io.signatures import Signature, signature_of_open
 from mmprep.io.types import Cell
 from mmprep.rows import records
 from mmprep.rows.records import Record, TextRecord
-from mmprep.sources.formats.base import SLICE_BYTES, Input, OpenManifest, Slice
-from mmprep.sources.formats.features import Features
-from mmprep.sources.formats.table_rows import columns_with_bytes, records_of, within_limit
-from mmprep.sources.watching import manifest_changed, reading_errors
+from mmprep.sources.formats.base import SLICE_BYTES, Input, OpenManifest, Slice, manifest_changed, reading_errors
+from mmprep.sources.formats.table_rows import Features, columns_with_bytes, records_of, within_limit
 
 _ARROW_START = re.compile(rb"ARROW1\0\0|\xff\xff\xff\xff...\0", re.DOTALL)
 _Batch = tuple[pa.RecordBatch, Features, Cell]  # with the address of its first row

@@ -12,16 +12,14 @@ from mmprep.common.hashing import key_of
 from mmprep.common.json_values import dumps
 from mmprep.errors import RowError, UsageError
 from mmprep.io import locations
-from mmprep.io.containers.archives.index import Index, index_table
-from mmprep.io.containers.archives.opening import archive_at, check_unchanged
-from mmprep.io.containers.archives.reading import check_readable
-from mmprep.io.containers.archives.tar import is_tar
+from mmprep.io.containers.archive_index import Index, index_table
+from mmprep.io.containers.archive_members import check_readable
+from mmprep.io.containers.archives import archive_at, check_unchanged, is_tar
 from mmprep.io.types import Archive, ArchiveMember, Storage
 from mmprep.rows import records
 from mmprep.rows.records import ArchiveRecord, BrokenRecord, Record
 from mmprep.sources.formats.base import SLICE_BYTES, Input, OpenManifest, Slice
-from mmprep.sources.formats.webdataset_names import RowNames
-from mmprep.sources.formats.webdataset_rows import ending_of, is_text, row_of
+from mmprep.sources.formats.webdataset_rows import RowNames, ending_of, is_text, row_of
 from mmprep.sources.readings import TextFileRecord, keys_with_lines
 
 

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import IO, Any
 
 from mmprep.io import locations
-from mmprep.io.containers.archives.opening import archive_at, archive_holding
+from mmprep.io.containers.archives import archive_at, archive_holding
 from mmprep.io.suffixes import FRAME_SUFFIXES
 from mmprep.io.types import Archive
 

@@ -12,7 +12,7 @@ from PIL import Image
 from transformers import AutoTokenizer
 
 from mmprep.config.recipe import PackSettings, Recipe
-from mmprep.dataset.schemas import TYPE_SHIFT
+from mmprep.dataset.index import TYPE_SHIFT
 from mmprep.errors import UsageError
 from mmprep.media.types import Plan, video_metadata
 from mmprep.models.base import Item

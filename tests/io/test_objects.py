@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmprep.io.spans import ShardRange, joined
+from mmprep.io.objects import ShardRange, joined
 
 KIB = 1 << 10
 gaps_and_sizes = st.tuples(st.sampled_from("ab"), st.integers(0, 600 * KIB), st.integers(1, 5000 * KIB))

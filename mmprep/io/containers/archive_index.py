@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from mmprep.io import locations
-from mmprep.io.containers.archives.opening import list_archive
+from mmprep.io.containers.archives import list_archive
 from mmprep.io.types import Archive, ArchiveMember, Storage
 
 _SCHEMA = pa.schema(

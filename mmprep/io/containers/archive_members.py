@@ -9,7 +9,7 @@ from mmprep.codes import Reason
 from mmprep.common.limits import MAX_INFLATED_BYTES
 from mmprep.errors import RowError
 from mmprep.io import locations
-from mmprep.io.containers.archives.zip import LOCAL_HEADER_BYTES, header_length
+from mmprep.io.containers.archives import LOCAL_HEADER_BYTES, header_length
 from mmprep.io.types import ArchiveMember, Storage
 
 _WHOLE_BYTES = 1 << 20  # An uncompressed member up to this size is read at once.
