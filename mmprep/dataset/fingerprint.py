@@ -6,8 +6,8 @@ import xxhash
 
 from mmprep.common.arrays import list_offsets, one_array, to_numpy
 from mmprep.common.hashing import key_of
-from mmprep.dataset import index
 from mmprep.dataset.codecs.registry import CODECS
+from mmprep.dataset.index import TEXT
 
 
 class Fingerprint:
@@ -36,7 +36,7 @@ class Fingerprint:
             state.update(np.diff(list_offsets(array)).tobytes())
             self._add(f"{name}/items", array.flatten())
         elif pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
-            wide = array.cast(index.TEXT)
+            wide = array.cast(TEXT)
             _, offsets, data = wide.buffers()
             ends = np.frombuffer(offsets or bytes(8), np.int64, len(wide) + 1, wide.offset * 8)
             state.update(np.diff(ends).tobytes())

@@ -17,7 +17,7 @@ from mmprep.dataset.remote import Download, RemoteFolder
 from mmprep.dataset.shards import HEAD_BYTES, TensorInfo, parse_header, shard_fault, size_fault
 from mmprep.dataset.version import Version, load_version
 from mmprep.errors import DatasetError
-from mmprep.io.ranges import ShardRange
+from mmprep.io.objects import ShardRange
 from mmprep.media.types import Plan, decode_plan
 
 MAPPED_SHARDS = 256
@@ -151,7 +151,7 @@ class Reader:
         """Return `input_ids`, `token_flags` and, where the model has them, `positions` [tokens, rows]."""
         tensors, found = self._tensors(shard), {}
         for name, wanted in self._token_ranges(shard, start, stop).items():
-            data = self._bytes(*wanted, fetched).view(tensors[name].numpy_dtype)
+            data = self._bytes(shard, wanted.offset, wanted.size, fetched).view(tensors[name].numpy_dtype)
             found[name] = data.reshape(-1, *tensors[name].shape[1:])
         return found
 

@@ -88,10 +88,8 @@ def _exclude_entries(viewers: list[SampleViewer], picks: list[Pick]) -> tuple[st
     columns = ["id", "source", "line"]
     rows = pa.concat_tables(viewer.samples.table.select(columns).slice(sample, 1) for viewer, sample in picks)
     tables = (viewer.samples.table.select(columns) for viewer in viewers)
-    files_of_same_name = pa.concat_tables(
-        table.filter(pc.is_in(table["id"], one_array(rows["id"]))) for table in tables
-    )
-    rows_of_id = Counter(files_of_same_name.group_by(columns).aggregate([])["id"].to_pylist())
+    rows_of_same_id = pa.concat_tables(table.filter(pc.is_in(table["id"], one_array(rows["id"]))) for table in tables)
+    rows_of_id = Counter(rows_of_same_id.group_by(columns).aggregate([])["id"].to_pylist())
     entries = []
     for row, is_own in zip(rows.to_pylist(), has_own_id(rows), strict=True):
         is_named = is_own and rows_of_id[row["id"]] == 1 and is_entry(row["id"])

@@ -37,7 +37,7 @@ class Search:
 
 
 def locate(source: MediaSource, search: Search) -> list[MediaFile]:
-    """Return the file that `source` names, with its signature, followed by any others of that name in the same archive."""
+    """Return the file that `source` names, with its signature, and then any others of that name in its archive."""
     if source.member is not None:
         return [member_file(source.kind, source.member)]
     if source.table_value is not None:

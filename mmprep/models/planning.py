@@ -73,7 +73,7 @@ class Probed:
     probe: Probe  # of the first file
     name: str  # of the first file
     content_ids: list[bytes]  # of each file
-    first_mention: int  # by which the decode stage finds the files
+    first_ref: int  # by which the decode stage finds the files
 
 
 def plan_media(

@@ -17,7 +17,7 @@ from mmprep.io import locations
 from mmprep.io.containers.archive_index import Index, index_table
 from mmprep.io.containers.archives import archive_at, check_media_root, list_archive
 from mmprep.io.content import SPLIT_BYTES, Watch, content_id, open_media
-from mmprep.io.media_files import member_file, stamped
+from mmprep.io.media_files import file_at, member_file
 from mmprep.media.decode import decode
 from mmprep.media.probe import probe
 from mmprep.media.types import Plan, View
@@ -83,7 +83,7 @@ def test_a_member_has_the_bytes_and_the_hash_of_a_loose_file(tmp_path, name, siz
     data = random.Random(size).randbytes(size // 50) * 50
     members = [("first", b"x"), ("./top/a.mp4", data), ("last", b"y")]
     file = member(WRITERS[name](tmp_path / name, members), "top/a.mp4", "video")
-    assert content_id(file) == content_id(stamped("video", str(write_loose(tmp_path, members) / "top/a.mp4")))
+    assert content_id(file) == content_id(file_at("video", str(write_loose(tmp_path, members) / "top/a.mp4")))
     with open_media(file) as stream:
         for place in (size // 2, 3, len(data) - 5):
             stream.seek(place)
@@ -99,7 +99,7 @@ def test_a_large_member_in_object_storage_is_read_by_range(tmp_path, monkeypatch
         content = content_id(member(f"memory://{name}", "a.mp4", "video"))
     finally:
         fsspec.filesystem("memory").rm(name)
-    loose = content_id(stamped("video", str(write_loose(tmp_path, [("a.mp4", data)]) / "a.mp4")))
+    loose = content_id(file_at("video", str(write_loose(tmp_path, [("a.mp4", data)]) / "a.mp4")))
     assert content[:SPLIT_BYTES] == loose[:SPLIT_BYTES]  # In the rest, a checksum stands in for the object's bytes.
     assert sum(fetched) < 2 << 20
 

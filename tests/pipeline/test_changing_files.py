@@ -12,7 +12,7 @@ import pytest
 from mmprep.errors import BuildError, RowError
 from mmprep.io import locations
 from mmprep.io.content import Watch
-from mmprep.io.media_files import stamped
+from mmprep.io.media_files import file_at
 from mmprep.media.container import damaged
 from mmprep.pipeline.stages import decode, probe
 from mmprep.sources.reading import read_records, slices_of
@@ -100,7 +100,7 @@ def store(monkeypatch):
 def test_a_replaced_object_is_noticed(store):
     store.pipe("memory://a", b"old")
     with pytest.raises(RowError, match="changed while"):
-        Watch([stamped("image", "memory://a")]).read(lambda: store.pipe("memory://a", b"new"))
+        Watch([file_at("image", "memory://a")]).read(lambda: store.pipe("memory://a", b"new"))
 
 
 def test_an_object_that_is_put_back_keeps_no_failure(store):
@@ -112,7 +112,7 @@ def test_an_object_that_is_put_back_keeps_no_failure(store):
             raise faults.pop()
         return "pixels"
 
-    assert Watch([stamped("image", "memory://a")]).read(read) == "pixels"
+    assert Watch([file_at("image", "memory://a")]).read(read) == "pixels"
 
 
 @pytest.mark.parametrize("mode", ["r+", "w", "a"])

@@ -13,7 +13,7 @@ import pytest
 
 from mmprep.io import locations
 from mmprep.io.content import content_id, content_of
-from mmprep.io.media_files import stamped
+from mmprep.io.media_files import file_at
 from mmprep.pipeline.stages.split_points import split_point_of
 from tests.io.test_archives import WRITERS
 from tests.support.media import scene
@@ -61,7 +61,7 @@ def test_large_members_that_are_nearly_alike_keep_their_own_frames(archive, buil
 
 def test_a_large_video_has_its_released_side_wherever_it_lies(tmp_path, monkeypatch):
     (path := tmp_path / "a.mp4").write_bytes(LARGE)
-    local = content_id(stamped("video", str(path)))
+    local = content_id(file_at("video", str(path)))
     assert split_point_of(local) == POINT
     assert content_of("video", LARGE) == local != content_of("video", EDITED)
 
@@ -72,7 +72,7 @@ def test_a_large_video_has_its_released_side_wherever_it_lies(tmp_path, monkeypa
         storage.pipe(name, data)
         monkeypatch.setattr(locations, "describe_object", lambda _: (len(data), etag))
         fetched.clear()
-        content = content_id(stamped("video", f"memory://{name}"))
+        content = content_id(file_at("video", f"memory://{name}"))
         storage.rm(name)
         assert split_point_of(content) == POINT
         return content

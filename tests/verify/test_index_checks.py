@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from mmprep.dataset import index
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.index import write_index
+from mmprep.dataset.index import MEDIA, PACKS, SAMPLES, write_index
 from mmprep.dataset.shards import write_pack_shard
 from mmprep.verify.index_checks import index_faults
 
@@ -32,9 +31,9 @@ def dealt(tmp_path, monkeypatch):
             packs[pack]["shard"] = shard
 
     def faults():
-        contents = {"media": ([], index.MEDIA)}
-        contents |= {"samples/train": (samples, index.SAMPLES), "packs/train": (packs, index.PACKS)}
-        contents |= {"samples/validation": ([], index.SAMPLES), "packs/validation": ([], index.PACKS)}
+        contents = {"media": ([], MEDIA)}
+        contents |= {"samples/train": (samples, SAMPLES), "packs/train": (packs, PACKS)}
+        contents |= {"samples/validation": ([], SAMPLES), "packs/validation": ([], PACKS)}
         tables = {
             title: write_index(folder, "index/", schema, [pa.Table.from_pylist(rows, schema)])[0]
             for title, (rows, schema) in contents.items()

@@ -98,19 +98,15 @@ def preview_of(data: np.ndarray, kind: str) -> np.ndarray:
 
 
 def _terms(quantisation: Quantisation) -> tuple[np.ndarray, np.ndarray]:
-    """Return the scale and the shift of each value of a chunk, which ends where the channels come round."""
+    """Return the scale and the shift for each value of a chunk. A chunk holds all channels equally often."""
     rounds = max(_CHUNK // (quantisation.run * len(quantisation.scale)), 1)
-    scale, shift = (
-        np.tile(np.repeat(np.float32(term), quantisation.run), rounds)
-        for term in (quantisation.scale, quantisation.shift)
-    )  # type: ignore[arg-type]
+    terms = np.array([quantisation.scale, quantisation.shift], np.float32)
+    scale, shift = np.tile(np.repeat(terms, quantisation.run, axis=1), rounds)
     return scale, shift
 
 
 def _quantised(flat: np.ndarray, quantisation: Quantisation) -> tuple[np.ndarray, np.ndarray | None] | None:
-    """Return the values as uint8, and which of them are a padding 0 that no uint8 gives. Return None if that would lose
-    any.
-    """
+    """Return the values as uint8, and a mask of those that are padding zeros. Return None if that would lose any."""
     scale, shift = _terms(quantisation)
     pixels, is_zero = np.empty(len(flat), np.uint8), None
     for start in range(0, len(flat), len(scale)):

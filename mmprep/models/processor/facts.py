@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 
 from mmprep.dataset.index import TYPE_SHIFT
 from mmprep.io.types import Kind
@@ -21,7 +21,8 @@ class KindFacts(Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_shape_enough: bool = False  # whether the processor runs on tensors that have a shape and no values
     samples_frames: bool = False  # whether the processor chooses a video's frames by itself
     takes_several: bool = True  # in one sample
-    minds_company: bool = False  # whether an item's tensors differ when its sample has several
+    # Whether an item's tensors differ when its sample has several items.
+    depends_on_batching: bool = field(default=False, name="minds_company")
     joins_any_shapes: bool = True  # If not, only samples whose tensors have the same shapes share a batch.
     dummy: bytes = b""  # a blank sample, compressed
 

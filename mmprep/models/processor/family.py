@@ -186,7 +186,7 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
         if len(counts) > 1 and not self.mixes_kinds:
             raise _not_in_one_sample(" and ".join(counts))
         finished = [
-            items.measured(self, plan, in_company=counts[plan.kind] > 1 and self.media[plan.kind].minds_company)
+            items.measured(self, plan, is_batched=counts[plan.kind] > 1 and self.media[plan.kind].depends_on_batching)
             for plan in plans
         ]
         for kind in (kind for kind, count in counts.items() if count > 1):

@@ -38,9 +38,9 @@ def on_blanks(family: "ProcessorFamily", plans: Sequence[Plan]) -> Output:
         raise _refused(error) from error
 
 
-def measured(family: "ProcessorFamily", plan: Plan, *, in_company: bool) -> Plan:
+def measured(family: "ProcessorFamily", plan: Plan, *, is_batched: bool) -> Plan:
     """Return the plan with what the processor will make of it."""
-    output = _own_share(on_blanks(family, [plan] * (1 + in_company)))
+    output = _first_item(on_blanks(family, [plan] * (1 + is_batched)))
     is_audio = plan.kind == "audio"
     sizes = [
         each.numel() * (1 if each.is_floating_point() and not is_audio else each.element_size())
@@ -48,7 +48,7 @@ def measured(family: "ProcessorFamily", plan: Plan, *, in_company: bool) -> Plan
     ]
     nbytes = sum(sizes) + (plan.nbytes if is_audio else min(plan.nbytes, plan.shape[0] * _PREVIEW_BYTES))
     tokens = output.texts[0].count(family.media[plan.kind].pad)
-    return replace(plan, processed=Processed(family.behaviour, tokens, nbytes, _shapes(output), in_company))
+    return replace(plan, processed=Processed(family.behaviour, tokens, nbytes, _shapes(output), is_batched))
 
 
 def expansions(family: "ProcessorFamily", plans: Sequence[Plan]) -> list[list[Expansion]]:
@@ -72,7 +72,7 @@ def processed(family: "ProcessorFamily", plan: Plan, decoded: np.ndarray) -> Pro
     """Return the item to store. Its tokens were counted on blanks, so it must have come out as those did."""
     assert plan.processed is not None
     output, runner = _on_media(family, plan, decoded), runner_for(family.folder)
-    blank = _own_share(on_blanks(family, [plan] * (1 + plan.processed.in_company)))
+    blank = _first_item(on_blanks(family, [plan] * (1 + plan.processed.is_batched)))
     if output.texts != blank.texts or _shapes(output) != plan.processed.shapes:
         cause = (
             "the model's processor gives it a number of tokens that depends on its content, and not only on its size"
@@ -81,17 +81,17 @@ def processed(family: "ProcessorFamily", plan: Plan, decoded: np.ndarray) -> Pro
     if plan.kind == "audio" and plan.duration_seconds > _CHECKED_FROM_SECONDS:
         _refuse_unheard_end(family, plan, decoded, output)
     tensors = {
-        key: Tensor.of(as_array(each), runner.ways_to_levels(plan.kind, each.shape))
+        key: Tensor.of(as_array(each), runner.quantisations(plan.kind, each.shape))
         for key, each in output.tensors.items()
     }
     return ProcessedItem(tensors, Tensor.of(preview_of(decoded, plan.kind)))
 
 
 def _on_media(family: "ProcessorFamily", plan: Plan, decoded: np.ndarray) -> Output:
-    count = 2 if plan.processed and plan.processed.in_company else 1
+    count = 2 if plan.processed and plan.processed.is_batched else 1
     markers, media = [family.media[plan.kind].marker] * count, [as_input(decoded)] * count
     try:
-        return _own_share(
+        return _first_item(
             runner_for(family.folder).run([plan] * count, markers, media, frozenset(family.token_arguments))
         )
     except ProcessorError as error:
@@ -107,8 +107,11 @@ def _refuse_unheard_end(family: "ProcessorFamily", plan: Plan, decoded: np.ndarr
         raise RowError(Reason.AUDIO_TOO_LONG, f"{cause}. Split it with offset and duration.")
 
 
-def _own_share(output: Output) -> Output:
-    """Return what belongs to the first item. One that is made in company was processed beside a copy of itself."""
+def _first_item(output: Output) -> Output:
+    """Return the output of the first item alone.
+
+    A processor that pads to its batch's largest item gets each item twice, and the second result is dropped.
+    """
     if len(output.texts) == 1:
         return output
     return Output(output.texts[:1], {key: _half(each) for key, each in output.tensors.items()})

@@ -156,7 +156,7 @@ class Runner:
         except Exception as error:
             raise ProcessorError(first_line(error)) from error
 
-    def ways_to_levels(self, kind: Kind, shape: Sequence[int]) -> list[Quantisation]:
+    def quantisations(self, kind: Kind, shape: Sequence[int]) -> list[Quantisation]:
         """Return the ways in which a tensor of this shape may hold the part's normalised pixels."""
         if kind == "audio" or len(shape) < 2:
             return []

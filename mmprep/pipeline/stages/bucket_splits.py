@@ -13,7 +13,7 @@ from mmprep.pipeline.work.plans import Files
 
 
 class _Uses(NamedTuple):
-    """A use is a row's file_ref of a file that could be read. Each array has a value for each use."""
+    """A use is a row's file reference of a file that could be read. Each array has a value for each use."""
 
     rows: np.ndarray
     files: np.ndarray

@@ -1,4 +1,4 @@
-"""Stored media is found outside the work cache too: in the published version, in another dataset, or in the raw store."""
+"""Stored media is also found outside the work cache: in the published version, another dataset or the raw store."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -127,7 +127,7 @@ class _Planner:
         self._folder, self._division = folder, division
         self._settings, self._decode_algorithm = settings, decode_algorithm
         self._task, self._family = TASKS[settings.task], family_from_settings(settings.family)
-        self._facts = facts  # for each file_ref of the fragment
+        self._facts = facts  # for each file reference of the fragment
 
     def candidates(self, encoded_parsed: bytes, first_ref: int) -> dict[int, dict[str, Any]]:
         """Return the columns of a row's candidates, by part."""

@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 import pyarrow as pa
-from msgspec.structs import replace
 
 from mmprep.codes import Reason
 from mmprep.common.arrays import KEY, KEY_DTYPE, distinct, table_of, windows
@@ -76,7 +75,7 @@ class _Probed(NamedTuple):
 
 
 class _UncachedHash(NamedTuple):
-    """The node that hashed this file gives it another signature than the one that found it, so the hash is not cached."""
+    """The node that hashed this file and the node that found it disagree on its signature. It is not cached."""
 
     content: bytes
 
@@ -133,7 +132,9 @@ class ArchiveRoots:
         archives = [archive_at(location) for location in sorted(new_archives)]
         names = run_cached(self._context, Namespace.ARCHIVES, map(_listing_job, archives))
         for archive, name in zip(archives, names, strict=True):
-            self.by_location[archive.location] = replace(archive, index=path_bytes(self._context.folder.path(name)))
+            self.by_location[archive.location] = msgspec.structs.replace(
+                archive, index=path_bytes(self._context.folder.path(name))
+            )
 
 
 def _listing_job(archive: Archive) -> CachedJob:

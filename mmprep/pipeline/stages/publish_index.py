@@ -10,9 +10,8 @@ import pyarrow as pa
 
 from mmprep.codes import code_of
 from mmprep.common.arrays import distinct, list_offsets, offsets_of, one_array, ranges, side_by_side, to_numpy, windows
-from mmprep.dataset import index
 from mmprep.dataset.fingerprint import Fingerprint
-from mmprep.dataset.index import FileInfo, index_batches, write_index
+from mmprep.dataset.index import MEDIA, PACKS, REJECTS, SAMPLES, TEXT, WARNINGS, FileInfo, index_batches, write_index
 from mmprep.dataset.version import SPLITS
 from mmprep.executors.base import Job
 from mmprep.executors.supervision import run_or_stop
@@ -67,10 +66,10 @@ class VersionWriter:
 
     def write(self) -> Written:
         self._write_in_workers()
-        self._write_table("media", index.MEDIA, self._media_pieces())
-        self._write_table("rejects", index.REJECTS, self._reject_pieces())
+        self._write_table("media", MEDIA, self._media_pieces())
+        self._write_table("rejects", REJECTS, self._reject_pieces())
         for number, split in enumerate(SPLITS):
-            self._write_table(f"packs/{split}", index.PACKS, self._pack_pieces(number))
+            self._write_table(f"packs/{split}", PACKS, self._pack_pieces(number))
         self._written.tables = dict(sorted(self._written.tables.items()))
         return self._written
 
@@ -154,7 +153,7 @@ class VersionWriter:
         table_row_of_sample = np.cumsum(samples.splits == split) - 1
         sums = {name: packs.sums(self._tokens.column(name, samples.candidates)) for name in MEDIA_TOKEN_COUNTS}
         sums["tokens"] = packs.sums(samples.lengths)
-        group_names, shards = pa.array(samples.group_names, index.TEXT), pa.array(self._shards.names, index.TEXT)
+        group_names, shards = pa.array(samples.group_names, TEXT), pa.array(self._shards.names, TEXT)
         first_samples = packs.first_samples
         for start in of_split[::_WINDOW]:
             window = slice(start, min(start + _WINDOW, of_split.stop))
@@ -210,7 +209,7 @@ def write_sample_index(tables: WorkTables, split: str, places_name: str) -> Samp
                 fingerprint.add(split, table, _IN_FINGERPRINT)
                 yield table
 
-    name, info = write_index(folder, f"index/samples-{split}-", index.SAMPLES, pieces())
+    name, info = write_index(folder, f"index/samples-{split}-", SAMPLES, pieces())
     return SampleIndex(name, info, fingerprint.digests(), warnings)
 
 
@@ -231,4 +230,4 @@ def _all_warnings(of_plans: pa.ChunkedArray, of_tokens: pa.ChunkedArray, counts:
     joined = [first + second for first, second in zip(of_plans.to_pylist(), of_tokens.to_pylist(), strict=True)]
     for warnings in joined:
         counts.update(sorted(set(map(code_of, warnings))))
-    return pa.array(joined, index.WARNINGS)
+    return pa.array(joined, WARNINGS)

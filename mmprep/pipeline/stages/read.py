@@ -294,7 +294,10 @@ def _unread_row(record: Record, origin: _Origin, ending: str) -> dict[str, Any]:
 
 
 def _read_record(record: Record, origin: _Origin, inline: _Inline) -> list[dict[str, Any]]:
-    """Return a record's rows of the table `ROWS`, whose file_refs are still sources. A transform may make several."""
+    """Return a record's rows of the table `ROWS`, whose file references are still sources.
+
+    A transform may make several.
+    """
     inline.addresses = record.addresses if isinstance(record, ValueRecord) else {}
     inline.members = record.members if isinstance(record, ArchiveRecord) else {}
     columns = _identity(record, origin) | {"row_hash": row_hash(record.text)}

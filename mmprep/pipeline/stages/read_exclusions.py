@@ -133,7 +133,7 @@ def _mark_rows(folder: Folder, prefix: str, name: str, is_chosen: np.ndarray, wh
     kept_reasons = [str(code) for code in LeftOut if (code, why) != (LeftOut.FILTERED, LeftOut.NOT_IN_SHARE)]
     is_marked = is_chosen & ~to_numpy(pc.is_in(table["reason"], pa.array(kept_reasons)))
     marks: dict[str, object] = {"reason": str(why), "message": None, "unused_fields": [], "assumed": []}
-    if why == LeftOut.EXCLUDED:  # The others' files have been found by then, and are numbered by their file_refs.
+    if why == LeftOut.EXCLUDED:  # The others' files have been found by then, and are numbered by their file references.
         marks["file_refs"] = []
     for column, mark in marks.items():
         values = [mark if marked else own for marked, own in zip(is_marked, table[column].to_pylist(), strict=True)]

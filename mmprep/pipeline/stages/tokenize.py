@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 from mmprep.codes import Reason
 from mmprep.common.arrays import KEY_DTYPE, first_of_each, mixed_keys, table_of, windows
 from mmprep.common.hashing import key_of
-from mmprep.dataset import index
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.index import read_table, write_table
+from mmprep.dataset.index import TYPE_SHIFT, read_table, write_table
 from mmprep.errors import BuildError, RowError
 from mmprep.executors.base import Job, Lost
 from mmprep.executors.supervision import run_bisecting
@@ -183,7 +182,7 @@ def _encode(task: Task[Any], content: Any, plans: list[Plan], text: TextEncoder)
 
 
 def _result(encoded: Encoded) -> dict[str, Any]:
-    flags = encoded.types << index.TYPE_SHIFT | encoded.trained
+    flags = encoded.types << TYPE_SHIFT | encoded.trained
     positions = np.empty(0, np.int32) if encoded.positions is None else encoded.positions.T.ravel()
     counts_by_type = np.bincount(encoded.types, minlength=4).tolist()
     details, warnings = encoded.details.to_json(), list(map(str, encoded.warnings))

@@ -109,7 +109,7 @@ class Plans:
         return np.searchsorted(self._request_offsets, requests, "right") - 1 if len(requests) else requests
 
     def first_refs_of(self, requests: np.ndarray) -> np.ndarray:
-        """Return the file_ref of each request's first file. Those of a list of frame files follow that one."""
+        """Return the file reference of each request's first file. Those of a list of frame files follow that one."""
         fragment_starts = self.rows.file_refs.offsets[self.requests.fragments_of(requests)]
         return fragment_starts + self.requests.column("first_ref")[requests]
 

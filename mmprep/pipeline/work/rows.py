@@ -23,7 +23,7 @@ ROWS = pa.schema(
         "is_validation": pa.int8(),  # 1 if its source holds it out
         "is_outside_share": pa.int8(),  # 1 if its source's `fraction` leaves it out, unless it is held out
         "split_point": pa.float64(),  # of a row without media, if `split.validation` is set; see sides.py
-        "split_ref": pa.int32(),  # of a row with media: which of its file_refs decides its side
+        "split_ref": pa.int32(),  # of a row with media: which of its file references decides its side
         "row_hash": pa.uint64(),
         "row": TEXT,  # kept for the rejects table
         "group": TEXT,

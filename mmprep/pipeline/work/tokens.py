@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.common.arrays import KEY, ranges
-from mmprep.dataset import index
+from mmprep.dataset.index import TEXT, WARNINGS
 from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.plans import Plans
 
@@ -23,10 +23,10 @@ TOKENS = pa.schema(
         **dict.fromkeys(("length", "trained_tokens", *MEDIA_TOKEN_COUNTS), pa.int32()),
         "first_media": pa.int32(),  # A cut may drop media at either end of a sample.
         "media_count": pa.int32(),
-        "details": index.TEXT,
-        "warnings": index.WARNINGS,
+        "details": TEXT,
+        "warnings": WARNINGS,
         "reason": pa.string(),  # set if the candidate cannot be tokenized
-        "message": index.TEXT,
+        "message": TEXT,
     }
 )
 

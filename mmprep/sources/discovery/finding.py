@@ -11,7 +11,7 @@ from braceexpand import braceexpand
 
 from mmprep.errors import UsageError
 from mmprep.io import listing, locations
-from mmprep.sources.discovery import finding, hub
+from mmprep.sources.discovery import hub
 from mmprep.sources.discovery.dataset_card import Config, choice_among, read_configs
 from mmprep.sources.discovery.dataset_splits import refuse_partial_copy
 from mmprep.sources.discovery.file_names import manifests_among, refuse_held_out
@@ -41,7 +41,7 @@ def _at(name: str) -> Found:
     kind = listing.kind_at(name)
     if kind == "file":
         return Found([FoundManifest(kaldi.manifest_for(name))])
-    if kind is None and (names := finding.expanded(name)) != [name]:
+    if kind is None and (names := expand_braces(name)) != [name]:
         return _in_range(name, names)
     if kind is None and (paths := listing.matches(name)):
         refuse_held_out(name, paths)

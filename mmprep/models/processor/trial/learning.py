@@ -175,10 +175,10 @@ def _with_joins(bench: Bench, family: ProcessorFamily, media: TrialMedia) -> Pro
     else:
         family = replace(family, shares_batches=False)
     other = media.unlike if family.media[kind].joins_any_shapes else media.alike
-    for minds_company in (False, True):
+    for depends_on_batching in (False, True):
         with suppress(*FAILURES):
             candidate = _with_rules(
-                bench, with_facts(family, kind, minds_company=minds_company), ((first, other),), "within"
+                bench, with_facts(family, kind, depends_on_batching=depends_on_batching), ((first, other),), "within"
             )
             if (
                 family.shares_batches
@@ -232,8 +232,8 @@ def _with_stored_facts(bench: Bench, family: ProcessorFamily, media: TrialMedia)
     stored = [data for item in (media.first, media.unlike) for _, data in bench.items(family, (item,))]
     scales = {}
     for key, tensor in ProcessedItem.from_array(stored[0]).tensors.items():
-        if tensor.levels is not None:
-            scales[key] = max(tensor.levels.scale)
+        if tensor.quantisation is not None:
+            scales[key] = max(tensor.quantisation.scale)
         elif kind != "audio" and tensor.dtype.startswith("float") and "pixel" in key:
             scales[key] = float(np.ptp(tensor.array())) / 255
     settings = part.to_dict()
