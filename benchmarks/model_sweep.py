@@ -31,9 +31,10 @@ from mmprep.common.reporter import Reporter
 from mmprep.errors import MmprepError
 from mmprep.executors.base import Executor, Job, Worker
 from mmprep.executors.worker import outcome
-from mmprep.pipeline import export_script, tokenizer_export
+from mmprep.pipeline import tokenizer_export
 from mmprep.pipeline.options import BuildOptions
 from mmprep.pipeline.run import run_build
+from mmprep.text import export_script
 from mmprep.verify.reference import Comparison
 from tests.support import default_checkpoints, media, processor_checkpoints
 from tests.support.rows import chat, write_rows

@@ -17,7 +17,7 @@ def run(bench):
     model = processor_checkpoints.make("internvl", bench.scratch / "internvl", None)
     processor, rows = AutoProcessor.from_pretrained(model), [video_row(path) for path in bench.videos]
     settings = {"video.fps": FPS, "video.max_frames": 128, "pack.seq_len": 65_536}
-    preload = ("mmprep.models.processor.trial.trial", type(processor).__module__)
+    preload = ("mmprep.oracles.trial.trial", type(processor).__module__)
     counts = []
 
     def build():

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from mmprep.codes import Reason
 from mmprep.common.hashing import key_of
-from mmprep.common.limits import check_source_frames
 from mmprep.errors import RowError
 from mmprep.io import locations
 from mmprep.io.containers.archive_index import stored_index
 from mmprep.io.containers.archive_members import check_readable
 from mmprep.io.containers.archives import archive_at
 from mmprep.io.copies import LocalCopies
+from mmprep.io.limits import check_source_frames
 from mmprep.io.signatures import NotAFileError, Signature, signature_of
 from mmprep.io.suffixes import FRAME_SUFFIXES
 from mmprep.io.types import ArchiveMember, MediaFile, SourceKind

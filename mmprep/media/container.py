@@ -8,9 +8,9 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from mmprep.codes import Reason
-from mmprep.common.limits import MAX_VIDEO_PIXELS, check_frame_size
 from mmprep.errors import RowError
 from mmprep.io.content import open_media
+from mmprep.io.limits import MAX_VIDEO_PIXELS, check_frame_size
 from mmprep.io.retry import describe, is_transient
 from mmprep.io.types import MediaFile
 from mmprep.media.pyav_version import ANY_TAGS

@@ -25,8 +25,8 @@ from mmprep.rows.parsed import Transcript
 from mmprep.serving.base import Serving
 
 if TYPE_CHECKING:
+    from mmprep.oracles.base import Reference
     from mmprep.text.tokenizer import Tokenizer
-    from mmprep.verify.oracles.base import Reference
 
 Spell = Callable[[int], str]  # token id → its text
 Item = tuple[Plan, np.ndarray]  # stored media, as the loader has read it
@@ -290,6 +290,6 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
 
     def reference(self, recipe: Recipe, model: str | None) -> "Reference":
         """Return the model's own pipeline, for `verify --reference`. Import it in here, since it needs transformers."""
-        from mmprep.verify.oracles.base import ChatReference
+        from mmprep.oracles.base import ChatReference
 
         return ChatReference(self, recipe, model)

@@ -20,7 +20,7 @@ from mmprep.models.llava_next import frames_as_images, tiled_views
 from mmprep.models.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
 
 if TYPE_CHECKING:
-    from mmprep.verify.oracles.base import Reference
+    from mmprep.oracles.base import Reference
 
 _WAVLM_LAYERS = ((10, 5), *[(3, 2)] * 4, *[(2, 2)] * 2)  # kernel, stride
 _AST_WINDOW_SECONDS, _AST_STRIDE_SECONDS = 0.025, 0.01
@@ -139,7 +139,7 @@ class Composed(Family, frozen=True, kw_only=True, tag="composed"):
         }
 
     def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.verify.oracles.composed import ComposedReference
+        from mmprep.oracles.composed import ComposedReference
 
         return ComposedReference(self, recipe, model)
 

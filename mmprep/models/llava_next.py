@@ -18,7 +18,7 @@ from mmprep.models.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput
 from mmprep.serving.base import Caveat, Serving, frame_arguments
 
 if TYPE_CHECKING:
-    from mmprep.verify.oracles.base import Reference
+    from mmprep.oracles.base import Reference
 
 _FRAMES = 3  # A frame takes some 2,000 tokens, so more would not fit the default length.
 
@@ -128,6 +128,6 @@ class LlavaNext(Family, frozen=True, kw_only=True, tag="llava_next"):
         return {"image_processor.patch_size": self.patch_size, "image_processor.image_grid_pinpoints": self.canvases}
 
     def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.verify.oracles.llava_next import LlavaNextReference
+        from mmprep.oracles.llava_next import LlavaNextReference
 
         return LlavaNextReference(self, recipe, model)

@@ -7,7 +7,7 @@ from mmprep.models.base import Family
 from mmprep.models.batch_formats import BatchFormat
 
 if TYPE_CHECKING:
-    from mmprep.verify.oracles.base import Reference
+    from mmprep.oracles.base import Reference
 
 
 class NoModel(Family, frozen=True, kw_only=True, tag="clips"):  # Format 1 stores it under this name.
@@ -20,6 +20,6 @@ class NoModel(Family, frozen=True, kw_only=True, tag="clips"):  # Format 1 store
     pixel_keys = ()
 
     def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.verify.oracles.base import Reference
+        from mmprep.oracles.base import Reference
 
         return Reference(self, recipe, None)

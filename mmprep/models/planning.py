@@ -9,7 +9,6 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from mmprep.codes import Reason, SampleWarning, WarningCode
-from mmprep.common import limits
 from mmprep.config.recipe import (
     AudioSettings,
     ClipSettings,
@@ -20,6 +19,7 @@ from mmprep.config.recipe import (
     VideoSettings,
 )
 from mmprep.errors import RowError
+from mmprep.io import limits
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe
 from mmprep.models import time_ranges
 from mmprep.models.base import Family

@@ -9,9 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from mmprep.codes import SampleWarning
-from mmprep.common.limits import check_sample_frames
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import ImageSettings, Recipe, VideoSettings
+from mmprep.io.limits import check_sample_frames
 from mmprep.media.types import Plan, Size, View, video_metadata
 from mmprep.media.video.timeline import Timeline
 from mmprep.models import sampling
@@ -20,7 +20,7 @@ from mmprep.models.pixels import Normalization, PixelOutput, channels_first
 from mmprep.serving.base import Caveat, Serving
 
 if TYPE_CHECKING:
-    from mmprep.verify.oracles.base import Reference
+    from mmprep.oracles.base import Reference
 
 _MAX_EDGE = 4096
 _EVERY_FRAME_FPS = 1000  # The processor has no fixed number of frames. At this rate it always takes its most.
@@ -203,6 +203,6 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
         return {"size": {"longest_edge": max(plan.views[0].sizes[0])}, "do_image_splitting": len(plan.views) > 1}
 
     def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.verify.oracles.smolvlm import SmolVLMReference
+        from mmprep.oracles.smolvlm import SmolVLMReference
 
         return SmolVLMReference(self, recipe, model)

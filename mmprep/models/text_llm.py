@@ -14,7 +14,7 @@ from mmprep.models.transformers_versions import Release, TransformersSupport
 from mmprep.serving.base import Serving
 
 if TYPE_CHECKING:
-    from mmprep.verify.oracles.base import Reference
+    from mmprep.oracles.base import Reference
 
 # A type is listed only if tests/models/test_text_models.py shows that its packs equal their samples alone.
 _TYPES = (
@@ -71,6 +71,6 @@ class TextLLM(Family, frozen=True, kw_only=True, tag="text_llm"):
         )
 
     def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.verify.oracles.text_llm import TextReference
+        from mmprep.oracles.text_llm import TextReference
 
         return TextReference(self, recipe, model)

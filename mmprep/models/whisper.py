@@ -21,8 +21,8 @@ from mmprep.rows.parsed import Transcript
 from mmprep.serving.base import Caveat, Serving
 
 if TYPE_CHECKING:
+    from mmprep.oracles.base import Reference
     from mmprep.text.tokenizer import Tokenizer
-    from mmprep.verify.oracles.base import Reference
 
 _TIMESTAMP = re.compile(r"<\|(\d{1,9}\.\d{1,9})\|>")
 _CONTROL_TOKEN = re.compile(r"<\|[^<>|\s]{1,40}\|>")
@@ -123,7 +123,7 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
         return Serving(parts={"feature_extractor": {}}, caveats=caveats)
 
     def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.verify.oracles.whisper import WhisperReference
+        from mmprep.oracles.whisper import WhisperReference
 
         return WhisperReference(self, recipe, model)
 

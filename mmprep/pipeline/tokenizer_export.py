@@ -16,10 +16,10 @@ from mmprep.dataset.folders import open_folder
 from mmprep.dataset.index import is_intact, write_bytes
 from mmprep.errors import UsageError
 from mmprep.executors.local import start_module
-from mmprep.pipeline.export_script import WRITE_FAILED
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import Context
 from mmprep.text.encoder import TextEncoder
+from mmprep.text.export_script import WRITE_FAILED
 from mmprep.text.settings import TokenizerInfo, TokenSettings
 from mmprep.text.tokenizer import Tokenizer
 
@@ -40,7 +40,7 @@ def tokenizer_export(context: Context, checkpoint: Checkpoint | None) -> Iterato
             return
     with folder.temporary() as result, folder.temporary() as log, open(log, "wb") as stderr:
         process = start_module(
-            "mmprep.pipeline.export_script", str(checkpoint.folder), str(result), str(os.getpid()), stderr=stderr
+            "mmprep.text.export_script", str(checkpoint.folder), str(result), str(os.getpid()), stderr=stderr
         )
         try:
             yield partial(_finish, context, checkpoint, process, result, log, Namespace.TOKENIZER.prefix(key))

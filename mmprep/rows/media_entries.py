@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from mmprep.codes import Reason
-from mmprep.common.limits import MAX_SOURCE_FRAMES
 from mmprep.errors import RowError
+from mmprep.io.limits import MAX_SOURCE_FRAMES
 from mmprep.io.locations import has_password
 from mmprep.io.suffixes import FRAME_SUFFIXES
 from mmprep.io.types import Kind, MediaSource, SourceKind

@@ -7,10 +7,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from mmprep.codes import LeftOut, Reason, SampleWarning, WarningCode
-from mmprep.common import limits
 from mmprep.common.hashing import unit_interval
 from mmprep.config.recipe import ClipSettings
 from mmprep.errors import RowError
+from mmprep.io import limits
 from mmprep.media.types import ImageProbe, Plan, VideoProbe, View
 from mmprep.media.video.timeline import Timeline
 from mmprep.models import time_ranges

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from mmprep.codes import LeftOut
 from mmprep.common.hashing import key_of
-from mmprep.common.limits import MAX_SAMPLE_FRAMES
 from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
+from mmprep.io.limits import MAX_SAMPLE_FRAMES
 from mmprep.media.types import Plan
 from mmprep.models.base import Arrays, Family
 from mmprep.models.batch_formats import Arrangement

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow.compute as pc
 
 from mmprep.loader.dataset import PackedDataset
+from mmprep.oracles.base import ChatReference, Reference, TheirDecoderError
 from mmprep.rows.parsed import Document, MediaRef, ParsedRow
 from mmprep.sources.sources import SOURCE_NAME
 from mmprep.tasks.text_boxes import document_with_text_boxes
 from mmprep.verify.findings import Evidence, MismatchError
 from mmprep.verify.input_checks import check_inputs
 from mmprep.verify.media_checks import MediaCheck
-from mmprep.verify.oracles.base import ChatReference, Reference, TheirDecoderError
 from mmprep.verify.whole_document import WholeDocument
 
 _MOST_CHARACTERS = 2_000_000  # The reference takes some 200 bytes of memory for each.

@@ -8,10 +8,10 @@ import torch
 
 from mmprep.models.base import Family
 from mmprep.models.batch_formats import IGNORE
+from mmprep.oracles.answers import TRAINED, UNTRAINED
+from mmprep.oracles.base import Expected
 from mmprep.verify.findings import Evidence, MismatchError
-from mmprep.verify.oracles.answers import TRAINED, UNTRAINED
-from mmprep.verify.oracles.base import Expected
-from mmprep.verify.oracles.plain_decode import psnr
+from mmprep.verify.plain_decode import psnr
 
 _FEATURE_TOLERANCE = 0.01
 _KEYS_BY_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")

@@ -13,11 +13,11 @@ from mmprep.dataset.codecs.processed import preview_of
 from mmprep.io.types import MediaSource
 from mmprep.media.types import Plan
 from mmprep.media.views import render_views
+from mmprep.oracles.base import Reference, SourceMedia
 from mmprep.rows.parsed import MediaRef
+from mmprep.verify import plain_decode
 from mmprep.verify.findings import Evidence, MismatchError
-from mmprep.verify.oracles import plain_decode
-from mmprep.verify.oracles.base import Reference, SourceMedia
-from mmprep.verify.oracles.plain_places import plain_frame_paths
+from mmprep.verify.plain_places import plain_frame_paths
 
 _AUDIO_DECIBELS = 25  # Resamplers differ in what they keep near the highest frequency.
 _CANCELLED_SHARE = 0.1  # Channels cancel if their sum has less than this share of their energy.

@@ -10,10 +10,10 @@ import torch
 
 from mmprep.loader.dataset import PackedDataset
 from mmprep.models.batch_formats import IGNORE
-from mmprep.models.processor.trial.flash import flash_attention, has_flash_attention
-from mmprep.models.processor.trial.tiny_model import shrunken_model
+from mmprep.models.processor.tiny_model import shrunken_model
+from mmprep.oracles.base import Reference
+from mmprep.oracles.flash import flash_attention, has_flash_attention
 from mmprep.verify.findings import Evidence, MismatchError
-from mmprep.verify.oracles.base import Reference
 from mmprep.verify.sequences import StoredSequence, stored_sequences
 
 PACKS_TO_RUN = 8  # of each split. A leak comes of the model and the layout, so a few packs show it, and each is slow.

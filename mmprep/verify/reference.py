@@ -21,6 +21,7 @@ from mmprep.config.recipe import Recipe
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.errors import MmprepError, RowError, UsageError
 from mmprep.loader.dataset import PackedDataset
+from mmprep.oracles.base import Case, Expected, SourceMedia, TheirDecoderError
 from mmprep.packing.order import permutation
 from mmprep.rows.parsed import Conversation, Document, MediaRef, ParsedRow
 from mmprep.rows.records import Record, row_hash
@@ -37,7 +38,6 @@ from mmprep.verify.documents import check_document
 from mmprep.verify.findings import Evidence, Finding, MismatchError
 from mmprep.verify.input_checks import PixelMismatchError, check_inputs, cut_like, unshifted
 from mmprep.verify.media_checks import MediaCheck, blank_media
-from mmprep.verify.oracles.base import Case, Expected, SourceMedia, TheirDecoderError
 from mmprep.verify.pack_checks import PackCheck, ShrunkenModel
 from mmprep.verify.sequences import StoredSequence, check_pair_cut, parsed_sequences, stored_sequences
 from mmprep.verify.source_boxes import with_boxes_written

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from mmprep.media.types import Plan
 from mmprep.models.base import Family
+from mmprep.oracles.control_tokens import broken_up
 from mmprep.rows.parsed import Box, Conversation, Turn
 from mmprep.verify import source_turns as source
 from mmprep.verify.findings import MismatchError
-from mmprep.verify.oracles.control_tokens import broken_up
 from mmprep.verify.text_checks import SourceRow
 
 _TAG = re.compile("<ref-object>|<bbox>")

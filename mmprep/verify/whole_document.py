@@ -8,11 +8,11 @@ import torch
 from jinja2 import TemplateError
 
 from mmprep.models.base import Expansion
+from mmprep.oracles.answers import EITHER, TRAINED, UNTRAINED
+from mmprep.oracles.base import CONTROL_TOKENS, Case, ChatReference, Expected, SourceMedia
+from mmprep.oracles.control_tokens import any_of, broken_up
 from mmprep.rows.parsed import Conversation, Document, Turn
 from mmprep.text.document_marks import end_of_document, wrapped
-from mmprep.verify.oracles.answers import EITHER, TRAINED, UNTRAINED
-from mmprep.verify.oracles.base import CONTROL_TOKENS, Case, ChatReference, Expected, SourceMedia
-from mmprep.verify.oracles.control_tokens import any_of, broken_up
 
 _KEYS_BY_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
 

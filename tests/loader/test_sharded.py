@@ -8,7 +8,7 @@ import torch.distributed.tensor
 from transformers import AutoModelForImageTextToText
 
 import mmprep
-from mmprep.models.processor.trial.tiny_model import shrunken_config
+from mmprep.models.processor.tiny_model import shrunken_config
 from tests.integrations.environments import ROOT, deepspeed_environment, run_in
 from tests.support import default_checkpoints
 from tests.support.cluster import free_port

@@ -4,7 +4,7 @@ import numpy as np
 from mmprep.io.types import MediaFile
 from mmprep.media.probe import probe
 from mmprep.media.types import Plan
-from mmprep.verify.oracles import plain_decode
+from mmprep.verify import plain_decode
 from tests.support.media import chirp, write_sound
 
 

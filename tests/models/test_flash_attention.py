@@ -8,8 +8,8 @@ import torch
 import mmprep
 from mmprep.errors import UsageError
 from mmprep.models.batch_formats import FLASH_ATTENTION_KEYS
-from mmprep.models.processor.trial.flash import flash_attention
-from mmprep.models.processor.trial.tiny_model import shrunken_model
+from mmprep.models.processor.tiny_model import shrunken_model
+from mmprep.oracles.flash import flash_attention
 from tests.support import default_checkpoints, reference
 from tests.support.media import chirp, write_sound
 from tests.support.rows import chat

@@ -15,7 +15,7 @@ from mmprep.integrations.transformers import PackTrainer
 from mmprep.media.types import Plan, View
 from mmprep.models.batch_formats import Arrangement, StoredTokens
 from mmprep.models.choosing import detect_family
-from mmprep.models.processor.trial.flash import flash_attention
+from mmprep.oracles.flash import flash_attention
 from mmprep.serving.processor import save_processor
 from mmprep.verify.reference import Comparison
 from tests.integrations.expected import plain_loss

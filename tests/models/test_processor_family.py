@@ -12,7 +12,7 @@ from PIL import Image
 
 import mmprep
 from mmprep.errors import UsageError
-from mmprep.models.processor.trial.tiny_model import shrunken_model
+from mmprep.models.processor.tiny_model import shrunken_model
 from mmprep.verify.reference import Comparison
 from tests.support import default_checkpoints, processor_checkpoints, reference
 from tests.support.building import run

@@ -6,7 +6,7 @@ import torch
 import transformers
 from PIL import Image
 
-from mmprep.models.processor.trial.tiny_model import shrunken_model
+from mmprep.models.processor.tiny_model import shrunken_model
 from tests.support import processor_checkpoints
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from mmprep.oracles import answers
 from mmprep.rows.parsed import Turn
-from mmprep.verify.oracles import answers
 
 CALL = json.dumps([{"function": {"name": "add"}}])
 

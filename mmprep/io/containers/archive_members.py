@@ -6,10 +6,10 @@ import zlib
 from typing import IO, Any
 
 from mmprep.codes import Reason
-from mmprep.common.limits import MAX_INFLATED_BYTES
 from mmprep.errors import RowError
 from mmprep.io import locations
 from mmprep.io.containers.archives import LOCAL_HEADER_BYTES, header_length
+from mmprep.io.limits import MAX_INFLATED_BYTES
 from mmprep.io.types import ArchiveMember, Storage
 
 _WHOLE_BYTES = 1 << 20  # An uncompressed member up to this size is read at once.

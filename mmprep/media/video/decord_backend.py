@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 from mmprep.codes import Reason
-from mmprep.common.limits import MAX_VIDEO_PIXELS, check_frame_size, check_source_frames
 from mmprep.errors import RowError
 from mmprep.io.content import open_media
+from mmprep.io.limits import MAX_VIDEO_PIXELS, check_frame_size, check_source_frames
 from mmprep.io.retry import describe, is_transient
 from mmprep.io.types import MediaFile
 from mmprep.media.types import VideoProbe

@@ -10,9 +10,9 @@ import numpy as np
 from av.container import InputContainer
 
 from mmprep.codes import SampleWarning, WarningCode
-from mmprep.common.limits import check_source_frames
 from mmprep.errors import RowError
 from mmprep.io.content import open_media
+from mmprep.io.limits import check_source_frames
 from mmprep.io.types import MediaFile
 from mmprep.media.colours import UNSPECIFIED, Colours
 from mmprep.media.container import damaged, open_container, video_stream

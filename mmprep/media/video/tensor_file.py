@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from mmprep.codes import Reason
-from mmprep.common.limits import MAX_SAMPLE_BYTES, check_sample_bytes, check_sample_frames
 from mmprep.errors import RowError
 from mmprep.io.content import open_media
+from mmprep.io.limits import MAX_SAMPLE_BYTES, check_sample_bytes, check_sample_frames
 from mmprep.io.retry import is_transient
 from mmprep.io.types import MediaFile
 from mmprep.media.types import VideoProbe

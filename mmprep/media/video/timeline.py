@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from mmprep.codes import Reason
-from mmprep.common.limits import check_sample_frames
 from mmprep.errors import RowError
+from mmprep.io.limits import check_sample_frames
 from mmprep.media.types import Size, VideoProbe, unpack_integers
 
 

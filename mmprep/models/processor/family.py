@@ -17,12 +17,12 @@ from msgspec.structs import replace
 
 from mmprep.codes import Reason, SampleWarning
 from mmprep.common.hashing import key_of
-from mmprep.common.limits import check_sample_frames
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import DecodeSettings, ImageSettings, Recipe, VideoSettings
 from mmprep.dataset.codecs.processed import ProcessedItem
 from mmprep.dataset.index import TYPE_SHIFT
 from mmprep.errors import DatasetError, RowError, UsageError
+from mmprep.io.limits import check_sample_frames
 from mmprep.io.types import Kind
 from mmprep.media.types import Plan, Size, View
 from mmprep.media.video.timeline import Timeline, spread_indices
@@ -35,7 +35,7 @@ from mmprep.models.processor.joining import Rule, joined
 from mmprep.models.transformers_versions import TransformersSupport, Unwanted
 
 if TYPE_CHECKING:
-    from mmprep.verify.oracles.base import Reference
+    from mmprep.oracles.base import Reference
 
 DEFAULT_FRAMES = 16  # for a processor that would take every frame of a video
 _LEAST_SIDE = 56
@@ -46,7 +46,7 @@ _DUMMY = tuple[list[int], list[int], Plan, bytes]  # ids, token types, and the i
 
 class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
     model_types = ()
-    trial = "mmprep.models.processor.trial.trial:run"
+    trial = "mmprep.oracles.trial.trial:run"
 
     model_type: str
     folder: str = ""  # of the checkpoint. It is not stored, since the loader needs none.
@@ -287,7 +287,7 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
         return self.settings
 
     def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.verify.oracles.processor import ProcessorReference
+        from mmprep.oracles.processor import ProcessorReference
 
         return ProcessorReference(self, recipe, model)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmprep.models.processor.trial.tiny_model import shrunken_model
+from mmprep.models.processor.tiny_model import shrunken_model
 
 
 @lru_cache(1)

@@ -36,7 +36,7 @@ from mmprep.serving.base import Caveat, Serving
 from mmprep.serving.qwen import qwen_serving
 
 if TYPE_CHECKING:
-    from mmprep.verify.oracles.base import Reference
+    from mmprep.oracles.base import Reference
 
 _MAX_LAG_SECONDS = 0.25
 _TIMING = Caveat(
@@ -231,7 +231,7 @@ class QwenOmni(Qwen2VL, frozen=True, kw_only=True):
         return super().processor_settings() | self.features.processor_settings() | timing
 
     def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.verify.oracles.qwen_omni import OmniReference
+        from mmprep.oracles.qwen_omni import OmniReference
 
         return OmniReference(self, recipe, model)
 

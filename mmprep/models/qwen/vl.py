@@ -24,7 +24,7 @@ from mmprep.serving.base import Serving
 from mmprep.serving.qwen import qwen_serving
 
 if TYPE_CHECKING:
-    from mmprep.verify.oracles.base import Reference
+    from mmprep.oracles.base import Reference
 
 _IMAGE_TOKENS = 1024
 _VIDEO_TOKENS = 4096
@@ -267,7 +267,7 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
         }
 
     def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.verify.oracles.qwen import QwenReference
+        from mmprep.oracles.qwen import QwenReference
 
         return QwenReference(self, recipe, model)
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from mmprep.models.processor.trial import tiny_config
+from mmprep.models.processor import tiny_config
 
 MAX_PARAMETERS = 200_000_000
 _OUTPUTS = 16  # Logits for a whole vocabulary would take gigabytes, and a leak shows in any few of them.

@@ -20,15 +20,15 @@ from mmprep.models.batch_formats import Arrangement, StoredTokens
 from mmprep.models.pixels import PixelOutput
 from mmprep.models.processor.family import ProcessorFamily
 from mmprep.models.processor.running import first_line, runner_for
-from mmprep.models.processor.trial.media import Sample, TrialItem
-from mmprep.pipeline.export_script import describe
+from mmprep.oracles.base import Case
+from mmprep.oracles.processor import ProcessorReference
+from mmprep.oracles.trial.media import Sample, TrialItem
 from mmprep.rows.parsed import Conversation, Turn
 from mmprep.text.chat import ChatEncoder
 from mmprep.text.encoded import Encoded
+from mmprep.text.export_script import describe
 from mmprep.text.settings import TokenizerInfo, TokenSettings
 from mmprep.text.tokenizer import Tokenizer
-from mmprep.verify.oracles.base import Case
-from mmprep.verify.oracles.processor import ProcessorReference
 
 # The same resize may round a few pixels the other way when it is given a picture, and not a tensor.
 _LEAST_DECIBELS = 45

@@ -11,8 +11,8 @@ from transformers.video_utils import VideoMetadata
 from mmprep.config.recipe import Recipe
 from mmprep.media.types import video_metadata
 from mmprep.models.base import Family
+from mmprep.oracles.base import Case, ChatReference, SourceMedia
 from mmprep.rows.parsed import MediaRef, Turn
-from mmprep.verify.oracles.base import Case, ChatReference, SourceMedia
 
 _MARK = "mmprepMark"
 

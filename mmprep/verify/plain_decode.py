@@ -26,7 +26,7 @@ from mmprep.media.colours import BT709, BT2020, UNSPECIFIED, Colours
 from mmprep.media.picture_colours import stated_colours
 from mmprep.media.pyav_version import ANY_TAGS
 from mmprep.media.types import Plan
-from mmprep.verify.oracles.plain_places import open_plainly
+from mmprep.verify.plain_places import open_plainly
 
 TO_SRGB = "colours are converted to sRGB"
 

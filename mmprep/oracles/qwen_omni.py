@@ -9,9 +9,9 @@ import msgspec
 from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
 from mmprep.models.base import Family
+from mmprep.oracles.base import Case, ChatReference, SourceMedia
+from mmprep.oracles.qwen import QwenReference
 from mmprep.rows.parsed import Turn
-from mmprep.verify.oracles.base import Case, ChatReference, SourceMedia
-from mmprep.verify.oracles.qwen import QwenReference
 
 
 class OmniReference(QwenReference):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import transformers
 
+from mmprep.oracles.base import Case, ChatReference, Expected, SourceMedia
 from mmprep.rows.parsed import Turn
-from mmprep.verify.oracles.base import Case, ChatReference, Expected, SourceMedia
 
 _MEDIA = "<|verify:media|>"
 

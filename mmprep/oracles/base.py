@@ -27,9 +27,9 @@ from mmprep.errors import UsageError
 from mmprep.io.types import Kind
 from mmprep.media.types import Plan, video_metadata
 from mmprep.models.base import Family
+from mmprep.oracles import answers
+from mmprep.oracles.control_tokens import any_of, broken_up, keep_broken, teach_breaks
 from mmprep.rows.parsed import Conversation, MediaRef, Turn
-from mmprep.verify.oracles import answers
-from mmprep.verify.oracles.control_tokens import any_of, broken_up, keep_broken, teach_breaks
 
 CONTROL_TOKENS = "control tokens in the text stay text"
 

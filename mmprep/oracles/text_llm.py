@@ -2,7 +2,7 @@
 
 import transformers
 
-from mmprep.verify.oracles.base import ChatReference
+from mmprep.oracles.base import ChatReference
 
 
 class TextReference(ChatReference):

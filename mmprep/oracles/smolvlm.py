@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers.video_utils import VideoMetadata
 
+from mmprep.oracles.base import Case, ChatReference, SourceMedia
 from mmprep.rows.parsed import MediaOptions, MediaRef, Turn
-from mmprep.verify.oracles.base import Case, ChatReference, SourceMedia
 
 
 class SmolVLMReference(ChatReference):

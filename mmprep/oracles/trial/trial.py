@@ -13,10 +13,10 @@ from mmprep.models.base import TOKEN_TYPES
 from mmprep.models.processor.facts import TokenArgument
 from mmprep.models.processor.family import ProcessorFamily
 from mmprep.models.processor.running import first_line
-from mmprep.models.processor.trial.calibration import Bench, conversation
-from mmprep.models.processor.trial.learning import FAILURES, passes, with_facts, with_kind, with_token_arguments
-from mmprep.models.processor.trial.media import Sample, TrialMedia
-from mmprep.models.processor.trial.proof import ModelError, Proof
+from mmprep.oracles.trial.calibration import Bench, conversation
+from mmprep.oracles.trial.learning import FAILURES, passes, with_facts, with_kind, with_token_arguments
+from mmprep.oracles.trial.media import Sample, TrialMedia
+from mmprep.oracles.trial.proof import ModelError, Proof
 from mmprep.rows.parsed import Conversation, Turn
 
 _TEXT: Sample = ()

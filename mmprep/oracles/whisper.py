@@ -7,9 +7,9 @@ from langcodes import closest_supported_match
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from mmprep.models.whisper import Whisper
+from mmprep.oracles.base import Case, Expected, Reference, SourceMedia
 from mmprep.rows.dialects.speech import NO_SPEECH_TOKENS, is_no_speech
 from mmprep.rows.languages import codes_of
-from mmprep.verify.oracles.base import Case, Expected, Reference, SourceMedia
 
 _TIMESTAMP = re.compile(r"<\|\d+\.\d\d\|>")
 _SAME_LANGUAGE = 0  # a distance, as langcodes measures it

@@ -11,8 +11,8 @@ from PIL import Image
 
 from mmprep.media.types import video_metadata
 from mmprep.models.transformers_versions import installed_release
+from mmprep.oracles.base import ChatReference, SourceMedia, TheirDecoderError
 from mmprep.rows.parsed import MediaOptions, MediaRef
-from mmprep.verify.oracles.base import ChatReference, SourceMedia, TheirDecoderError
 
 
 class QwenReference(ChatReference):

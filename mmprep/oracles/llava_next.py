@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from mmprep.oracles.base import Case, ChatReference, SourceMedia
 from mmprep.rows.parsed import Turn
-from mmprep.verify.oracles.base import Case, ChatReference, SourceMedia
 
 
 class LlavaNextReference(ChatReference):

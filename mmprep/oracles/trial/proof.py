@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from mmprep.models.processor import rope
 from mmprep.models.processor.family import ProcessorFamily
 from mmprep.models.processor.running import first_line
-from mmprep.models.processor.trial.calibration import Bench
-from mmprep.models.processor.trial.flash import flash_attention, has_flash_attention
-from mmprep.models.processor.trial.learning import FAILURES
-from mmprep.models.processor.trial.media import Sample
-from mmprep.models.processor.trial.tiny_model import shrunken_decoder, shrunken_model
+from mmprep.models.processor.tiny_model import shrunken_decoder, shrunken_model
 from mmprep.models.transformers_versions import installed_release
+from mmprep.oracles.flash import flash_attention, has_flash_attention
+from mmprep.oracles.trial.calibration import Bench
+from mmprep.oracles.trial.learning import FAILURES
+from mmprep.oracles.trial.media import Sample
 
 _Layout = Literal["packed", "padded"]
 _TOLERANCE = 1e-3  # of the largest logit

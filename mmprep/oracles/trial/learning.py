@@ -18,9 +18,9 @@ from mmprep.models.processor import items
 from mmprep.models.processor.facts import KindFacts, TokenArgument
 from mmprep.models.processor.family import ProcessorFamily, dummy_bytes
 from mmprep.models.processor.joining import Join, Joined, Rule
-from mmprep.models.processor.trial.calibration import Bench, DifferenceError, require_equal
-from mmprep.models.processor.trial.media import Sample, TrialItem, TrialMedia, sampled_by_processor, trial_media
-from mmprep.verify.oracles.control_tokens import any_of
+from mmprep.oracles.control_tokens import any_of
+from mmprep.oracles.trial.calibration import Bench, DifferenceError, require_equal
+from mmprep.oracles.trial.media import Sample, TrialItem, TrialMedia, sampled_by_processor, trial_media
 
 FAILURES = (DifferenceError, RowError, DatasetError)
 _FILLS = (0, -1, 1)
