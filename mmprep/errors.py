@@ -1,13 +1,13 @@
 """These are faults in the input or the surroundings. Any other exception is a bug, and stops with a traceback."""
 
 import errno
-from typing import TYPE_CHECKING, Any, Self
+import json
+import shlex
+import tomllib
+from collections.abc import Mapping
+from typing import Any, Self
 
 from mmprep.codes import Reason
-from mmprep.common.deciding import with_settings
-
-if TYPE_CHECKING:
-    from mmprep.pipeline.summary import Summary
 
 
 class MmprepError(Exception):
@@ -41,7 +41,7 @@ class TooManyRejects(MmprepError):
 
     exit_code = 3
 
-    def __init__(self, message: str, summary: "Summary | None" = None) -> None:
+    def __init__(self, message: str, summary: Any = None) -> None:
         super().__init__(message)
         self.summary = summary
 
@@ -83,3 +83,47 @@ class RowError(Exception):
 
 class Terminated(BaseException):
     """SIGTERM arrived."""
+
+
+# A reject that a setting would decide ends with that setting, as flags. The summary collects them again.
+_LEAD = " This builds it: "
+
+
+def with_settings(cause: str, settings: Mapping[str, Any]) -> str:
+    """Return a reject's message. `settings` has dotted keys of the recipe."""
+    cause = cause.replace(_LEAD, _LEAD.lower())  # The cause may quote a row, whose text must not pass for settings.
+    return f"{cause}{_LEAD}{as_flags(settings)}" if settings else cause
+
+
+def as_flags(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"--set {_assignment(key, value)}" for key, value in settings.items())
+
+
+def settings_text(message: str) -> str:
+    """Return the end of a reject's message that gives its settings, which many rejects have in common."""
+    return "".join(message.partition(_LEAD)[1:])
+
+
+def settings_in(message: str) -> dict[str, Any]:
+    """Return the settings that a reject's message ends with."""
+    assignments = [word.partition("=") for word in shlex.split(message.partition(_LEAD)[2])[1::2]]
+    return {key: flag_value(value) for key, _, value in assignments}
+
+
+def flag_value(text: str) -> Any:
+    """Return what `--set KEY=text` assigns: a value of TOML if the text is one, else the text."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def toml_value(value: Any) -> str:
+    """Write text, a number, a flag or a list of them as TOML does, which is as JSON does."""
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
+
+
+def _assignment(key: str, value: Any) -> str:
+    is_bare = isinstance(value, str) and value.replace(".", "_").isidentifier() and flag_value(value) == value
+    return shlex.quote(f"{key}={value if is_bare else toml_value(value)}")

@@ -4,15 +4,19 @@ import difflib
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from mmprep.common.deciding import flag_value
 from mmprep.config.recipe import Recipe, SourceSettings
-from mmprep.errors import UsageError
+from mmprep.errors import (
+    UsageError,
+    flag_value,
+    toml_value,
+)
 from mmprep.io.locations import checked_argument, is_local, redacted, storable
 
 _TEMPLATE_KEYS = ("prompt.template", "prompt.chat_template")
@@ -221,3 +225,29 @@ def choices_of(key: str) -> list[str]:
 def _choices(key: str) -> str | None:
     words = choices_of(key)
     return f"Choose one of: {', '.join(words)}" if words else None
+
+
+def grows(key: str, value: Any) -> bool:
+    """Say whether a setting is a list of names, to which a reject only adds."""
+    return isinstance(value, list) and not key.startswith("fields.")
+
+
+def merged(settings: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `settings` and `more`. A value that is set already stays, unless it grows."""
+    result = dict(settings)
+    for key, value in more.items():
+        if grows(key, value):
+            result[key] = list(dict.fromkeys([*result.get(key, ()), *value]))
+        else:
+            result.setdefault(key, value)
+    return result
+
+
+def as_toml(settings: dict[str, Any]) -> str:
+    """Return dotted keys and their values as the text of a recipe."""
+    entries = sorted((*key.rpartition(".")[::2], toml_value(value)) for key, value in settings.items())
+    sections = []
+    for section, own in groupby(entries, key=lambda entry: entry[0]):
+        header = [f"[{section}]"] if section else []
+        sections.append("\n".join([*header, *(f"{name} = {value}" for _, name, value in own)]))
+    return "\n\n".join(sections)

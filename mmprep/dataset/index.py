@@ -80,10 +80,6 @@ REJECTS = pa.schema(
     }
 )
 
-# A token's flags: bit 0 says that it is trained on, and the bits above hold its type.
-TRAINED = 1
-TYPE_SHIFT = 1
-
 
 BATCH_ROWS = 8192
 

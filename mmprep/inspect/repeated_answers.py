@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from mmprep.dataset.index import TRAINED
 from mmprep.inspect.sample_view import SampleViewer
 from mmprep.inspect.stored_tokens import SampleTokens, ShardTokens, span_hashes
+from mmprep.models.batch_formats import TRAINED
 from mmprep.packing.order import permutation
 
 _MOST_TOKENS = 1 << 29

@@ -11,13 +11,13 @@ import pyarrow.compute as compute
 import tokenizers
 from PIL import Image, ImageDraw
 
-from mmprep.dataset.index import TRAINED, TYPE_SHIFT
 from mmprep.dataset.reader import Reader
 from mmprep.errors import UsageError
 from mmprep.inspect.frames import detailed_frames
 from mmprep.inspect.outlines import draw_outlines
 from mmprep.media.types import Plan, decode_plan
 from mmprep.models.base import TOKEN_TYPES, Item
+from mmprep.models.batch_formats import TRAINED, TYPE_SHIFT
 from mmprep.models.registry import family_from_settings
 from mmprep.rows.parsed import Outline
 from mmprep.tasks.registry import TASKS

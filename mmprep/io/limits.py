@@ -2,7 +2,6 @@
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.media.types import Size
 
 MAX_IMAGE_PIXELS = 2**28  # 16,384 × 16,384
 MAX_VIDEO_PIXELS = 2**26  # twice 8K
@@ -12,7 +11,7 @@ MAX_SAMPLE_BYTES = 4 << 30
 MAX_INFLATED_BYTES = 512 << 20  # of a compressed member of a zip, which is held in memory
 
 
-def check_frame_size(size: Size, limit: int) -> None:
+def check_frame_size(size: tuple[int, int], limit: int) -> None:
     height, width = size
     if height * width > limit:
         raise RowError(

@@ -3,10 +3,9 @@
 import errno
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from mmprep.codes import Reason
-from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import MmprepError, RowError
 
 T = TypeVar("T")
@@ -37,6 +36,14 @@ _TRANSIENT_PHRASES = (
 _MEMORY_PHRASES = ("out of memory", "allocate memory", "bad_alloc", "memory allocation")
 # These depend on the file's content alone, so a later build need not try again.
 PERMANENT_REASONS = frozenset({Reason.MEDIA_UNREADABLE, Reason.MEDIA_DAMAGED, Reason.MEDIA_TOO_LARGE, Reason.NO_AUDIO})
+
+
+class RetrySettings(Protocol):
+    @property
+    def retries(self) -> int: ...
+
+    @property
+    def retry_delay_seconds(self) -> float: ...
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -72,7 +79,7 @@ def describe(error: BaseException) -> str:
     return text.splitlines()[-1].rstrip(".")[:200]
 
 
-def with_retries(action: Callable[[], T], settings: DecodeSettings) -> T:
+def with_retries(action: Callable[[], T], settings: RetrySettings) -> T:
     """Run `action`, again after a doubling delay while it fails for a transient reason."""
     attempts = 0
     while True:
@@ -96,7 +103,7 @@ def with_retries(action: Callable[[], T], settings: DecodeSettings) -> T:
         time.sleep(min(settings.retry_delay_seconds * 2 ** (attempts - 1), 3600))
 
 
-def result_or_error(action: Callable[[], T], settings: DecodeSettings) -> T | RowError:
+def result_or_error(action: Callable[[], T], settings: RetrySettings) -> T | RowError:
     """Run `action` with retries. The file's fault is returned, and any other exception stops the build."""
     try:
         return with_retries(action, settings)
@@ -104,6 +111,6 @@ def result_or_error(action: Callable[[], T], settings: DecodeSettings) -> T | Ro
         return RowError(*error.args)  # Its traceback would keep the decoder's arrays alive.
 
 
-def retry_wait_seconds(settings: DecodeSettings) -> float:
+def retry_wait_seconds(settings: RetrySettings) -> float:
     """Return how long `with_retries` sleeps at most."""
     return sum(min(settings.retry_delay_seconds * 2**attempt, 3600) for attempt in range(settings.retries))

@@ -12,12 +12,11 @@ from msgspec.structs import replace
 from mmprep.codes import SampleWarning
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
-from mmprep.dataset.index import TYPE_SHIFT
 from mmprep.errors import UsageError
 from mmprep.io.types import Kind
 from mmprep.media.types import Plan, Size
 from mmprep.media.video.timeline import Timeline
-from mmprep.models.batch_formats import BatchFormat, StoredTokens, TransformersFormat
+from mmprep.models.batch_formats import TYPE_SHIFT, BatchFormat, StoredTokens, TransformersFormat
 from mmprep.models.pixels import Normalization, PixelOutput
 from mmprep.models.sampling import thinned
 from mmprep.models.transformers_versions import TransformersSupport

@@ -8,11 +8,17 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from mmprep.common.arrays import offsets_of, ranges
-from mmprep.dataset.index import TRAINED, TYPE_SHIFT
 from mmprep.packing.batches import round_up
 
 IGNORE = -100
 FLASH_ATTENTION_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+# A token's flags: bit 0 says that it is trained on, and the bits above hold its type.
+TRAINED = 1
+
+
+TYPE_SHIFT = 1
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from mmprep.common import json_values
 from mmprep.common.arrays import one_array
-from mmprep.common.deciding import grows, merged, settings_in, settings_text
 from mmprep.common.units import size_text
-from mmprep.config.loading import as_table, dotted
+from mmprep.config.loading import as_table, dotted, grows, merged
 from mmprep.config.recipe import Recipe
 from mmprep.dataset.folder import REJECTS_FILE, Folder
+from mmprep.errors import settings_in, settings_text
 from mmprep.pipeline.gc import Collected
 
 _GROWTH_LIMIT = 10

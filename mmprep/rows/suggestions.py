@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from mmprep.codes import Reason
-from mmprep.common.deciding import merged
+from mmprep.config.loading import merged
 from mmprep.errors import RowError
 from mmprep.io.types import Kind
 from mmprep.rows.captions import CAPTION_KEYS, has_media_tag

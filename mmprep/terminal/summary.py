@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
-from mmprep.common.deciding import as_flags, as_toml
 from mmprep.common.units import counted, size_text
+from mmprep.config.loading import as_toml
+from mmprep.errors import as_flags
 from mmprep.terminal.charts import histogram_lines
 from mmprep.terminal.text import (
     console,

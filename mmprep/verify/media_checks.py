@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from mmprep.codes import WarningCode
-from mmprep.dataset.codecs.processed import preview_of
 from mmprep.io.types import MediaSource
+from mmprep.media.processed import preview_of
 from mmprep.media.types import Plan
 from mmprep.media.views import render_views
 from mmprep.oracles.base import Reference, SourceMedia

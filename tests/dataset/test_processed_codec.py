@@ -5,7 +5,7 @@ import pytest
 import torch
 from torchvision.transforms.v2.functional import normalize
 
-from mmprep.dataset.codecs.processed import ProcessedItem, Quantisation, Tensor
+from mmprep.media.processed import ProcessedItem, Quantisation, Tensor
 from mmprep.models.pixels import CLIP_MEAN, CLIP_STD, Normalization
 from mmprep.models.processor.joining import Join, Rule, joined
 

@@ -2,7 +2,7 @@ import av
 import numpy as np
 import pytest
 
-from mmprep.common.deciding import settings_in
+from mmprep.errors import settings_in
 from mmprep.io.types import MediaFile
 from mmprep.media import audio
 from mmprep.media.types import Plan

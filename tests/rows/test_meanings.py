@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from mmprep.common.deciding import settings_in, toml_value
+from mmprep.errors import settings_in, toml_value
 from tests.rows.test_dialects import ids, spellings
 from tests.rows.test_fields import CLIP, SPEECH, VIDEO, Q, account
 from tests.support import reference

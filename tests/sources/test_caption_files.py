@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from mmprep.common.deciding import settings_in
 from mmprep.config.loading import load_recipe
-from mmprep.errors import RowError
+from mmprep.errors import RowError, settings_in
 from mmprep.rows.settings import ParseSettings
 from mmprep.sources.reading import read_records
 from mmprep.sources.readings import TextUse, readings_of

@@ -9,9 +9,8 @@ import random
 import fsspec
 import pytest
 
-from mmprep.common.deciding import settings_in
 from mmprep.config.loading import load_recipe
-from mmprep.errors import MmprepError, RowError
+from mmprep.errors import MmprepError, RowError, settings_in
 from mmprep.rows.settings import ParseSettings
 from mmprep.sources.reading import read_records, slices_of
 from mmprep.sources.readings import TextUse, readings_of

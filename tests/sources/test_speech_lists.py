@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from mmprep.common.deciding import settings_in
 from mmprep.config.loading import load_recipe
-from mmprep.errors import RowError, UsageError
+from mmprep.errors import RowError, UsageError, settings_in
 from mmprep.rows.settings import ParseSettings
 from mmprep.sources.discovery.finding import find
 from mmprep.sources.reading import read_records

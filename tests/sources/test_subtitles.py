@@ -7,8 +7,7 @@ import pysubs2
 import pytest
 import soundfile
 
-from mmprep.common.deciding import settings_in
-from mmprep.errors import RowError
+from mmprep.errors import RowError, settings_in
 from mmprep.sources.reading import read_records
 from mmprep.sources.readings import TextUse, readings_of
 from mmprep.verify.reference import Comparison

@@ -7,8 +7,7 @@ import shutil
 import pytest
 from huggingface_hub import snapshot_download
 
-from mmprep.common.deciding import settings_in
-from mmprep.errors import UsageError
+from mmprep.errors import UsageError, settings_in
 from tests.support.checkpoints import WHISPER
 from tests.support.media import chirp, write_sound
 from tests.support.rows import reasons

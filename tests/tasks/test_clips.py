@@ -6,9 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
-from mmprep.common.deciding import settings_in
 from mmprep.config.recipe import ClipSettings
-from mmprep.errors import UsageError
+from mmprep.errors import UsageError, settings_in
 from mmprep.media import decode
 from mmprep.tasks.clip_sizes import clip_view
 from tests.support.evaluate import InThisProcess

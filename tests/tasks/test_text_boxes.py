@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mmprep.common.deciding import settings_in
+from mmprep.errors import settings_in
 from mmprep.verify.reference import Comparison
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, reasons, video_row

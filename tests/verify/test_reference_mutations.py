@@ -6,9 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
-from mmprep.dataset.index import TRAINED
 from mmprep.dataset.reader import Reader
-from mmprep.models.batch_formats import TransformersFormat
+from mmprep.models.batch_formats import TRAINED, TransformersFormat
 from mmprep.verify import reference
 from mmprep.verify.reference import Comparison
 from tests.support.media import scene, write_video

@@ -3,11 +3,11 @@
 import msgspec
 import pytest
 
-from mmprep.dataset.index import TRAINED
 from mmprep.dataset.reader import Reader
 from mmprep.inspect import page
 from mmprep.inspect.info import describe
 from mmprep.inspect.sample_view import SampleViewer
+from mmprep.models.batch_formats import TRAINED
 from mmprep.tasks import preference
 from mmprep.verify import reference
 from mmprep.verify.reference import Comparison

@@ -1,8 +1,9 @@
-"""The raw codec stores an item as it is, so that the loader can map it with no copy."""
+"""These codecs store an item as it is, so that the loader can map it with no copy."""
 
 import numpy as np
 
 from mmprep.dataset.codecs.base import Codec, StoredItem
+from mmprep.media.processed import ProcessedItem
 
 
 class Raw(Codec):
@@ -21,3 +22,22 @@ class Raw(Codec):
 
 
 RAW = Raw()
+
+
+class ProcessedCodec(Codec):
+    """The family has made the bytes already. No recipe chooses this codec: the plan does."""
+
+    kinds = ()
+    size_share = 1.0
+
+    def encode(self, data: np.ndarray) -> StoredItem:
+        return StoredItem(data)
+
+    def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
+        return ProcessedItem.from_array(stored.tensor).preview.array()
+
+    def decode_for_model(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
+        return stored.tensor
+
+
+PROCESSED = ProcessedCodec()

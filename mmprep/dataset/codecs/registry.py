@@ -13,7 +13,7 @@ CODECS: Registry[Codec] = Registry(
         "h264": "mmprep.dataset.codecs.h264:H264",
         "flac": "mmprep.dataset.codecs.flac:FLAC",
         "source": "mmprep.dataset.codecs.source:SOURCE",
-        "processed": "mmprep.dataset.codecs.processed:PROCESSED",
+        "processed": "mmprep.dataset.codecs.raw:PROCESSED",
     },
 )
 

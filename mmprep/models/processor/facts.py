@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, field
 
-from mmprep.dataset.index import TYPE_SHIFT
 from mmprep.io.types import Kind
 from mmprep.models.base import TOKEN_TYPES
-from mmprep.models.batch_formats import Arrangement, StoredTokens, TransformersFormat
+from mmprep.models.batch_formats import TYPE_SHIFT, Arrangement, StoredTokens, TransformersFormat
 
 
 class KindFacts(Struct, frozen=True, kw_only=True, omit_defaults=True):

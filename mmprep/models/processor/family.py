@@ -19,16 +19,15 @@ from mmprep.codes import Reason, SampleWarning
 from mmprep.common.hashing import key_of
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import DecodeSettings, ImageSettings, Recipe, VideoSettings
-from mmprep.dataset.codecs.processed import ProcessedItem
-from mmprep.dataset.index import TYPE_SHIFT
 from mmprep.errors import DatasetError, RowError, UsageError
 from mmprep.io.limits import check_sample_frames
 from mmprep.io.types import Kind
+from mmprep.media.processed import ProcessedItem
 from mmprep.media.types import Plan, Size, View
 from mmprep.media.video.timeline import Timeline, spread_indices
 from mmprep.models import sampling
 from mmprep.models.base import TOKEN_TYPES, Arrays, Expansion, Family, Item, Spell
-from mmprep.models.batch_formats import FLASH_ATTENTION_KEYS, StoredTokens
+from mmprep.models.batch_formats import FLASH_ATTENTION_KEYS, TYPE_SHIFT, StoredTokens
 from mmprep.models.pixels import Normalization, PixelOutput
 from mmprep.models.processor.facts import KindFacts, ProcessorFormat, TokenArgument
 from mmprep.models.processor.joining import Rule, joined

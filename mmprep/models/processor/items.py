@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from mmprep.codes import Reason
 from mmprep.common.hashing import key_of
-from mmprep.dataset.codecs.processed import ProcessedItem, Tensor, preview_of
 from mmprep.errors import RowError
+from mmprep.media.processed import ProcessedItem, Tensor, preview_of
 from mmprep.media.types import Plan, Processed
 from mmprep.models.base import Expansion
 from mmprep.models.processor.running import Output, ProcessorError, as_array, as_input, runner_for

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from mmprep.dataset.codecs.processed import Tensor
+from mmprep.media.processed import Tensor
 
 
 class Join(Struct, frozen=True, omit_defaults=True):

@@ -14,10 +14,10 @@ import transformers
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from mmprep.dataset.codecs.processed import Quantisation
 from mmprep.errors import UsageError
 from mmprep.io.retry import is_out_of_memory
 from mmprep.io.types import Kind
+from mmprep.media.processed import Quantisation
 from mmprep.media.types import Plan, video_metadata
 from mmprep.models.pixels import Normalization
 

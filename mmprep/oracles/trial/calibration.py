@@ -12,11 +12,10 @@ from PIL import Image
 from transformers import AutoTokenizer
 
 from mmprep.config.recipe import PackSettings, Recipe
-from mmprep.dataset.index import TYPE_SHIFT
 from mmprep.errors import UsageError
 from mmprep.media.types import Plan, video_metadata
 from mmprep.models.base import Item
-from mmprep.models.batch_formats import Arrangement, StoredTokens
+from mmprep.models.batch_formats import TYPE_SHIFT, Arrangement, StoredTokens
 from mmprep.models.pixels import PixelOutput
 from mmprep.models.processor.family import ProcessorFamily
 from mmprep.models.processor.running import first_line, runner_for

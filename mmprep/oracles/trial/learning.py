@@ -11,9 +11,9 @@ import torch
 from msgspec.structs import replace
 
 from mmprep.common.hashing import checksum, key_of
-from mmprep.dataset.codecs.processed import ProcessedItem, Tensor
 from mmprep.errors import DatasetError, RowError
 from mmprep.io.types import Kind
+from mmprep.media.processed import ProcessedItem, Tensor
 from mmprep.models.processor import items
 from mmprep.models.processor.facts import KindFacts, TokenArgument
 from mmprep.models.processor.family import ProcessorFamily, dummy_bytes

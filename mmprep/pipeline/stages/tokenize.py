@@ -12,12 +12,13 @@ from mmprep.codes import Reason
 from mmprep.common.arrays import KEY_DTYPE, first_of_each, mixed_keys, table_of, windows
 from mmprep.common.hashing import key_of
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.index import TYPE_SHIFT, read_table, write_table
+from mmprep.dataset.index import read_table, write_table
 from mmprep.errors import BuildError, RowError
 from mmprep.executors.base import Job, Lost
 from mmprep.executors.supervision import run_bisecting
 from mmprep.media.types import Plan, decode_plan
 from mmprep.models.base import TOKEN_TYPES
+from mmprep.models.batch_formats import TYPE_SHIFT
 from mmprep.pipeline.tokenizer_export import text_encoder
 from mmprep.pipeline.work.cache import CachedResults, Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context

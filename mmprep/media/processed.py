@@ -1,4 +1,4 @@
-"""The processed codec stores the tensors that a checkpoint's own processor made of one media item.
+"""These are the tensors that a checkpoint's own processor made of one media item, in the form in which they are stored.
 
 Normalised pixels are turned back into uint8 wherever that loses nothing. Beside the tensors lies a small preview of
 the frames, or the waveform, for `show`, the report and `verify`.
@@ -10,8 +10,6 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 from msgspec import Struct
-
-from mmprep.dataset.codecs.base import Codec, StoredItem
 
 _ROUNDING_TOLERANCE = 2e-3  # of one step of a uint8; float32's rounding stays far below it
 _CHUNK = 1 << 17  # So many values are converted at a time, while they are in the processor's cache.
@@ -121,22 +119,3 @@ def _quantised(flat: np.ndarray, quantisation: Quantisation) -> tuple[np.ndarray
             is_zero[start : start + len(values)] = is_off
         pixels[start : start + len(values)] = nearest
     return pixels, is_zero
-
-
-class ProcessedCodec(Codec):
-    """The family has made the bytes already. No recipe chooses this codec: the plan does."""
-
-    kinds = ()
-    size_share = 1.0
-
-    def encode(self, data: np.ndarray) -> StoredItem:
-        return StoredItem(data)
-
-    def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
-        return ProcessedItem.from_array(stored.tensor).preview.array()
-
-    def decode_for_model(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
-        return stored.tensor
-
-
-PROCESSED = ProcessedCodec()
