@@ -118,7 +118,7 @@ class Mixture:
         mixture = cls(items, sizes, counts, [stored.is_ordered for stored in splits], identity)
         family = splits[0].family
         # Those releases took the images and the video of a checkpoint's own processor for one encoder's.
-        if family.trial and "image" in family.kinds:
+        if family.needs_trial and "image" in family.kinds:
             encoders = encoders & ~_VIDEO_BIT | (encoders & _VIDEO_BIT > 0) * _IMAGE_BIT
         return mixture._with_first_plan(encoders)
 

@@ -1,9 +1,9 @@
 """This is the interface of a model family. An instance holds a checkpoint's facts, and is stored in dataset.json."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 from msgspec import Struct, to_builtins
@@ -21,11 +21,6 @@ from mmprep.models.pixels import Normalization, PixelOutput
 from mmprep.models.sampling import thinned
 from mmprep.models.transformers_versions import TransformersSupport
 from mmprep.rows.parsed import Transcript
-from mmprep.serving.base import Serving
-
-if TYPE_CHECKING:
-    from mmprep.oracles.base import Reference
-    from mmprep.text.tokenizer import Tokenizer
 
 Spell = Callable[[int], str]  # token id → its text
 Item = tuple[Plan, np.ndarray]  # stored media, as the loader has read it
@@ -49,6 +44,17 @@ class Expansion:
     owners: tuple[int, ...] = ()
 
 
+class Tokenizer(Protocol):
+    """This is what a speech recogniser's family needs of the build's tokenizer."""
+
+    @property
+    def languages(self) -> Mapping[str, str]: ...
+
+    def id_of(self, text: str) -> int | None: ...
+
+    def encode(self, text: str) -> Any: ...
+
+
 class BlockShape(NamedTuple):
     merge_size: int  # the side of a token, in patches
     focus_size: int  # the side of a block, in tokens
@@ -61,23 +67,48 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
     Its `tag` is its name in the registry. Datasets store its fields, so one that is added later needs a default.
     """
 
-    title: ClassVar[str]  # as messages name it
     model_types: ClassVar[tuple[str, ...]]  # the values of `model_type` in config.json that it is chosen for
-    kinds: ClassVar[tuple[Kind, ...]] = ("image", "video")
-    batch_format: ClassVar[BatchFormat] = TransformersFormat()
-    transformers_support: ClassVar[TransformersSupport] = TransformersSupport()
-    default_layout: ClassVar[str] = "packed"
-    pixel_keys: ClassVar[tuple[str, ...]] = ("pixel_values",)  # the model's arguments that hold pixels
-    position_rows: ClassVar[int] = 0  # rows of positions that are stored, beside the text position
     min_audio_tokens: ClassVar[int] = 1
     fallback_template: ClassVar[str | None] = None  # for a checkpoint that has no chat template
     spare_tokens: ClassVar[tuple[str, ...]] = ()  # Its processor adds them to a tokenizer that lacks them.
     boxes_in_pixels: ClassVar[bool] = False  # of the stored image; otherwise they count from 0 to 1,000
     box_tokens: ClassVar[tuple[str, str, str, str] | None] = None  # that open and close a name, and then a box
-    # "module:function" of a trial, which a worker runs before the build, and which returns the family as it is proved.
-    trial: ClassVar[str | None] = None
+    needs_trial: ClassVar[bool] = False  # whether a worker must try the checkpoint's processor before a build
 
     normalization: Normalization | None = None
+
+    # Most families replace these properties with constants. For some, they depend on the checkpoint.
+
+    @property
+    def title(self) -> str:
+        """The family's name in messages."""
+        raise NotImplementedError
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return ("image", "video")
+
+    @property
+    def batch_format(self) -> BatchFormat:
+        return TransformersFormat()
+
+    @property
+    def transformers_support(self) -> TransformersSupport:
+        return TransformersSupport()
+
+    @property
+    def default_layout(self) -> str:
+        return "packed"
+
+    @property
+    def pixel_keys(self) -> tuple[str, ...]:
+        """The model's arguments that hold pixels."""
+        return ("pixel_values",)
+
+    @property
+    def position_rows(self) -> int:
+        """How many rows of positions are stored beside the text position."""
+        return 0
 
     @classmethod
     def takes(cls, checkpoint: Checkpoint) -> bool:
@@ -193,7 +224,7 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
         """Return `expand` of each of a sample's items. A family overrides this where they depend on each other."""
         return [self.expand(plan, spell) for plan in plans]
 
-    def transcript_ids(self, transcript: Transcript, tokenizer: "Tokenizer", guard: Callable[[str], str]) -> list[int]:
+    def transcript_ids(self, transcript: Transcript, tokenizer: Tokenizer, guard: Callable[[str], str]) -> list[int]:
         """Return all of a decoder's tokens for a transcript. A speech recogniser needs this in place of `expand`."""
         raise NotImplementedError
 
@@ -264,20 +295,7 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
         """Return what an engine's processor must be told about a sample's media, which the media does not say."""
         return {}
 
-    # Serving
-
-    def serving(self, recipe: Recipe) -> Serving:
-        """Return how to set the model's processor so that it treats media as `recipe` does."""
-        raise UsageError(
-            f"There is no processor to save for {self.title}: mmprep knows none that repeats what it does to media. "
-            "`mmprep info --json` gives the recipe, for your own preprocessing."
-        )
-
-    # Checks
-
-    def can_try_spelling(self) -> bool:
-        """Say whether `expand` works in the loader, so that a processor's spelling of media can be held to it."""
-        return True
+    # Comparing a processor with the family
 
     def processor_settings(self) -> dict[str, Any]:
         """Return the values that a processor must have to suit this family, by their dotted names on it."""
@@ -286,9 +304,3 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
     def processor_arguments(self, plan: Plan) -> dict[str, Any]:
         """Return what makes a processor cut an item as the plan does, whatever its own size limits."""
         return {}
-
-    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        """Return the model's own pipeline, for `verify --reference`. Import it in here, since it needs transformers."""
-        from mmprep.oracles.base import ChatReference
-
-        return ChatReference(self, recipe, model)

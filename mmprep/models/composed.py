@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -18,9 +18,6 @@ from mmprep.models.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.models.batch_formats import MegatronFormat
 from mmprep.models.llava_next import frames_as_images, tiled_views
 from mmprep.models.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
-
-if TYPE_CHECKING:
-    from mmprep.oracles.base import Reference
 
 _WAVLM_LAYERS = ((10, 5), *[(3, 2)] * 4, *[(2, 2)] * 2)  # kernel, stride
 _AST_WINDOW_SECONDS, _AST_STRIDE_SECONDS = 0.025, 0.01
@@ -137,11 +134,6 @@ class Composed(Family, frozen=True, kw_only=True, tag="composed"):
             "audios": audios,
             "audio_lengths": np.array([len(waveform) for waveform in waveforms], np.int64),
         }
-
-    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.oracles.composed import ComposedReference
-
-        return ComposedReference(self, recipe, model)
 
 
 def _with_processor(settings: ComposedSettings, image: dict[str, Any], name: str) -> ComposedSettings:

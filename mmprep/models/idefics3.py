@@ -10,7 +10,6 @@ from mmprep.errors import UsageError
 from mmprep.models.base import Spell
 from mmprep.models.pixels import Normalization
 from mmprep.models.smolvlm import SmolVLM
-from mmprep.serving.base import Serving
 
 
 class Idefics3(SmolVLM, frozen=True, kw_only=True, tag="idefics3"):
@@ -38,11 +37,6 @@ class Idefics3(SmolVLM, frozen=True, kw_only=True, tag="idefics3"):
 
     def control_texts(self, spell: Spell) -> list[str]:
         return [*super().control_texts(spell), *self.spare_tokens]
-
-    def serving(self, recipe: Recipe) -> Serving:
-        image = {"size": {"longest_edge": self._image_edge(recipe.image, 1.0)}}
-        flags = {"--mm-processor-kwargs": image}
-        return Serving(parts={"image_processor": image}, replaced_fields=("longest_edge",), vllm=flags)
 
 
 def _has_zero_colour(terms: Normalization) -> bool:

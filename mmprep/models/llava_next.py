@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,10 +15,6 @@ from mmprep.media.video.timeline import Timeline, spread_indices
 from mmprep.models import sampling
 from mmprep.models.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.models.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
-from mmprep.serving.base import Caveat, Serving, frame_arguments
-
-if TYPE_CHECKING:
-    from mmprep.oracles.base import Reference
 
 _FRAMES = 3  # A frame takes some 2,000 tokens, so more would not fit the default length.
 
@@ -113,21 +109,5 @@ class LlavaNext(Family, frozen=True, kw_only=True, tag="llava_next"):
             pixels[np.arange(counts.max()) < counts[:, None]] = flat
         return {"pixel_values": pixels, "image_sizes": np.array([plan.source_size for plan, _ in images], np.int64)}
 
-    def serving(self, recipe: Recipe) -> Serving:
-        message = (
-            "The processor takes no videos. Give each frame as an image: as many as video_frames says, evenly spaced "
-            "from the first frame to the last."
-        )
-        return Serving(
-            parts={"image_processor": {}},
-            video_frames=frame_arguments(recipe.video),
-            video_caveats=(Caveat("frames_as_images", message),),
-        )
-
     def processor_settings(self) -> dict[str, Any]:
         return {"image_processor.patch_size": self.patch_size, "image_processor.image_grid_pinpoints": self.canvases}
-
-    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.oracles.llava_next import LlavaNextReference
-
-        return LlavaNextReference(self, recipe, model)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,13 +17,8 @@ from mmprep.media.video.timeline import Timeline
 from mmprep.models import sampling
 from mmprep.models.base import Arrays, Expansion, Family, Item, Spell
 from mmprep.models.pixels import Normalization, PixelOutput, channels_first
-from mmprep.serving.base import Caveat, Serving
-
-if TYPE_CHECKING:
-    from mmprep.oracles.base import Reference
 
 _MAX_EDGE = 4096
-_EVERY_FRAME_FPS = 1000  # The processor has no fixed number of frames. At this rate it always takes its most.
 _AROUND, _OVERVIEW, _VIDEO = "<fake_token_around_image>", "<global-img>", "<video>"
 
 
@@ -84,7 +79,7 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
         image = replace(recipe.image, max_pixels=recipe.image.max_pixels or self.longest_edge**2)
         return replace(recipe, image=image)
 
-    def _image_edge(self, settings: ImageSettings, scale: float) -> int:
+    def image_edge(self, settings: ImageSettings, scale: float) -> int:
         """Return the checkpoint's longest edge, or the whole tiles that a limit on pixels leaves."""
         pixels = (settings.max_pixels or self.longest_edge**2) * scale
         if pixels == self.longest_edge**2:
@@ -92,7 +87,7 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
         return min(max(1, int(math.sqrt(pixels)) // self.tile) * self.tile, _MAX_EDGE)
 
     def plan_image(self, size: Size, settings: ImageSettings, scale: float) -> Plan:
-        tile, first = self.tile, _with_longest_edge(size, self._image_edge(settings, scale))
+        tile, first = self.tile, _with_longest_edge(size, self.image_edge(settings, scale))
         if not self.splits_images:
             return Plan("image", size, (View((first, (tile, tile))),), self.filter)
         ratio, longer = first[1] / first[0], math.ceil(max(first) / tile) * tile
@@ -173,27 +168,6 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
     def engine_takes(self, plan: Plan) -> bool:
         return False  # Even a frame of a video is stored as a tile, stretched to a square.
 
-    def serving(self, recipe: Recipe) -> Serving:
-        video = recipe.video
-        image = {"size": {"longest_edge": self._image_edge(recipe.image, 1.0)}}
-        fps, most = video.fps or _EVERY_FRAME_FPS, video.num_frames or video.max_frames
-        size = {"longest_edge": self.video_longest_edge}
-        frames: dict[str, Any] = {"size": size, "fps": fps, "num_frames": most, "do_sample_frames": True}
-        frames["video_sampling"] = {"fps": fps, "max_frames": most, "video_size": size}
-        caveats = [Caveat("vllm_video", "The arguments for vLLM cover only images. Serve videos with transformers.")]
-        if recipe.prompt.chat_template:
-            message = f"For a video part the processor uses a template of its own. Write {_VIDEO} as text in its place."
-            caveats.append(Caveat("video_template", message))
-        if video.fps and (video.min_frames or 1) > 1:
-            message = f"The processor has no video.min_frames. Raise fps where it gives under {video.min_frames}."
-            caveats.append(Caveat("min_frames", message))
-        return Serving(
-            parts={"image_processor": image, "video_processor": frames},
-            replaced_fields=("longest_edge", "video_longest_edge", "fps", "max_frames"),
-            vllm={"--mm-processor-kwargs": image},
-            video_caveats=tuple(caveats),
-        )
-
     def processor_settings(self) -> dict[str, Any]:
         return {"image_seq_len": self.tokens_per_tile}
 
@@ -201,8 +175,3 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
         if plan.kind != "image":
             return {}
         return {"size": {"longest_edge": max(plan.views[0].sizes[0])}, "do_image_splitting": len(plan.views) > 1}
-
-    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.oracles.smolvlm import SmolVLMReference
-
-        return SmolVLMReference(self, recipe, model)

@@ -1,20 +1,14 @@
 """A text-only causal LLM of plain attention needs only its tokenizer and its chat template."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from mmprep.config.checkpoint import Checkpoint
-from mmprep.config.recipe import Recipe
-from mmprep.errors import UsageError
 from mmprep.io.types import Kind
 from mmprep.models.base import Arrays, Family, Item
 from mmprep.models.own_code import own_code_of
 from mmprep.models.pixels import PixelOutput
 from mmprep.models.transformers_versions import Release, TransformersSupport
-from mmprep.serving.base import Serving
-
-if TYPE_CHECKING:
-    from mmprep.oracles.base import Reference
 
 # A type is listed only if tests/models/test_text_models.py shows that its packs equal their samples alone.
 _TYPES = (
@@ -48,11 +42,11 @@ class TextLLM(Family, frozen=True, kw_only=True, tag="text_llm"):
         return cls(model_type=checkpoint.config["model_type"])
 
     @property
-    def title(self) -> str:  # type: ignore[override]
+    def title(self) -> str:
         return f"the model type {self.model_type}"
 
     @property
-    def transformers_support(self) -> TransformersSupport:  # type: ignore[override]
+    def transformers_support(self) -> TransformersSupport:
         return TransformersSupport(packs_since=PACKS_SINCE.get(self.model_type, (0, 0)))
 
     def adds_special_tokens(self) -> bool:
@@ -63,14 +57,3 @@ class TextLLM(Family, frozen=True, kw_only=True, tag="text_llm"):
 
     def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         return {}
-
-    def serving(self, recipe: Recipe) -> Serving:
-        raise UsageError(
-            "A text-only model has no processor to save. Serve it with its own tokenizer, and with the recipe's "
-            "prompt.chat_template if that was set."
-        )
-
-    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.oracles.text_llm import TextReference
-
-        return TextReference(self, recipe, model)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -11,18 +11,13 @@ from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
 from mmprep.media.types import Plan
-from mmprep.models.base import Arrays, Item, Spell
+from mmprep.models.base import Arrays, Item, Spell, Tokenizer
 from mmprep.models.batch_formats import Seq2SeqFormat
 from mmprep.models.log_mel import LogMel, LogMelFamily
 from mmprep.models.pixels import PixelOutput
 from mmprep.rows.dialects.speech import NO_SPEECH_TOKENS, is_no_speech
 from mmprep.rows.languages import codes_of, is_english
 from mmprep.rows.parsed import Transcript
-from mmprep.serving.base import Caveat, Serving
-
-if TYPE_CHECKING:
-    from mmprep.oracles.base import Reference
-    from mmprep.text.tokenizer import Tokenizer
 
 _TIMESTAMP = re.compile(r"<\|(\d{1,9}\.\d{1,9})\|>")
 _CONTROL_TOKEN = re.compile(r"<\|[^<>|\s]{1,40}\|>")
@@ -62,7 +57,7 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
     def control_texts(self, spell: Spell) -> list[str]:
         return ["<|"]  # Every one of Whisper's control tokens starts so.
 
-    def transcript_ids(self, transcript: Transcript, tokenizer: "Tokenizer", guard: Callable[[str], str]) -> list[int]:
+    def transcript_ids(self, transcript: Transcript, tokenizer: Tokenizer, guard: Callable[[str], str]) -> list[int]:
         if is_no_speech(transcript.text):
             return self._no_speech_ids(tokenizer)
         pieces = _TIMESTAMP.split(transcript.text)  # text, seconds, text, and so on
@@ -82,17 +77,17 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
             )
         return ids + tokenizer.encode("<|endoftext|>").ids
 
-    def _no_speech_ids(self, tokenizer: "Tokenizer") -> list[int]:
+    def _no_speech_ids(self, tokenizer: Tokenizer) -> list[int]:
         """Whisper says that there is no speech in the place of the language."""
         token = next((token for token in NO_SPEECH_TOKENS if tokenizer.id_of(token) is not None), None)
         if token is None:
             raise RowError(Reason.BAD_TRANSCRIPT, "this model has no token for no speech. Give an empty text.")
         return tokenizer.encode(f"<|startoftranscript|>{token}<|endoftext|>").ids
 
-    def _opening(self, transcript: Transcript, tokenizer: "Tokenizer") -> str:
+    def _opening(self, transcript: Transcript, tokenizer: Tokenizer) -> str:
         if not self.multilingual and is_english(transcript.language):
             return "<|startoftranscript|>"
-        code = _own_code(transcript.language, tokenizer.info.languages)
+        code = _own_code(transcript.language, tokenizer.languages)
         if not self.multilingual or code is None or tokenizer.id_of(f"<|{code}|>") is None:
             cause = f"this model does not know the language {transcript.language[:40]!r}"
             fix = "Use a model that does, or give the code of the language whose token is to be trained for it"
@@ -115,17 +110,6 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
     def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:
         features, mask = self.features([data for _, data in items])
         return {"input_features": features} | ({} if alone else {"attention_mask": mask})
-
-    def serving(self, recipe: Recipe) -> Serving:
-        default = f", {recipe.audio.language!r} unless its row named another" if recipe.audio.language else ""
-        message = f"Each transcript began with its language{default}. Give generate() the language and the task."
-        caveats = (Caveat("language", message),) if self.multilingual else ()
-        return Serving(parts={"feature_extractor": {}}, caveats=caveats)
-
-    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.oracles.whisper import WhisperReference
-
-        return WhisperReference(self, recipe, model)
 
 
 def _own_code(language: str, code_of_name: dict[str, str]) -> str | None:

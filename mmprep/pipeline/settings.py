@@ -121,7 +121,7 @@ def resolve_settings(
     date = given.prompt.date or _default_date(template, previous, last)
     dated = replace(given, prompt=replace(given.prompt, date=date))
     family, trials = tried(family, dated, checkpoints[model], template, last, executor, reporter)
-    if not TASKS[given.task].uses_chat_template and not (family.trial and family.kinds):
+    if not TASKS[given.task].uses_chat_template and not (family.needs_trial and family.kinds):
         template = ""
     for note in family.notes():
         reporter.note(note)
@@ -153,7 +153,7 @@ def _chat_template(recipe: Recipe, family: Family, checkpoint: Checkpoint, model
         if template is None:
             raise UsageError(f"{model} has no chat template. {fix}, or pack documents with --set task=pretrain.")
         return template
-    if family.trial is None:
+    if not family.needs_trial:
         if recipe.prompt.chat_template:
             raise UsageError(f'The task "{recipe.task}" uses no chat template. Remove prompt.chat_template.')
         return ""

@@ -1,7 +1,6 @@
 """A family that knows nothing of its checkpoint proves itself in a worker, before the build starts."""
 
 from importlib.metadata import version
-from pkgutil import resolve_name
 from typing import Any
 
 from mmprep.common.hashing import key_of
@@ -11,6 +10,7 @@ from mmprep.config.recipe import Recipe
 from mmprep.errors import BuildError, UsageError
 from mmprep.executors.base import Executor, Job, Lost
 from mmprep.models.base import Family
+from mmprep.models.processor.family import ProcessorFamily
 from mmprep.models.registry import family_from_settings
 from mmprep.pipeline.history import LastBuild
 from mmprep.pipeline.work.context import ALGORITHMS
@@ -28,7 +28,7 @@ def tried(
     reporter: Reporter,
 ) -> tuple[Family, dict[str, dict[str, Any]]]:
     """Return the family as its trial proves it, and what spares the next build that trial."""
-    if family.trial is None:
+    if not family.needs_trial:
         return family, {}
     releases = [version(package) for package in ("transformers", "torch")]
     key = key_of(
@@ -46,7 +46,10 @@ def tried(
 
 
 def _run_trial(family: Family, recipe: Recipe, name: str, template: str) -> dict[str, Any]:
+    from mmprep.oracles.trial import trial  # It imports torch, which a build's driver does without.
+
+    assert isinstance(family, ProcessorFamily)
     try:
-        return resolve_name(str(family.trial))(family, recipe, template).stored_settings()
+        return trial.run(family, recipe, template).stored_settings()
     except UsageError as error:
         raise UsageError(f"{name} is refused: {error}") from None

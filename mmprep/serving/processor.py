@@ -26,6 +26,7 @@ from mmprep.models.choosing import detect_family
 from mmprep.models.registry import family_from_settings
 from mmprep.serving.base import Arguments, Caveat, Serving
 from mmprep.serving.caveats import UNSERVED_SIZES, find_caveats
+from mmprep.serving.families import serving_for
 
 _TEMPLATE_FILE = "chat_template.jinja"
 _OLD_TEMPLATE_FILE = "chat_template.json"
@@ -52,7 +53,7 @@ def save_processor(reader: Reader, out: str, *, model: str | None) -> SavedProce
     version = reader.version
     recipe = msgspec.convert(version.recipe, Recipe)
     family = family_from_settings(version.layout.family)
-    serving = family.serving(recipe)
+    serving = serving_for(family, recipe)
     target = _target(out, built_for=str(version.model.name))
     source = find_checkpoint(model or str(version.model.name), pinned=version.model.commits)
     _check_family(source, family, serving)

@@ -1,14 +1,11 @@
 """The Qwen-VL models are served with qwen-vl-utils, whose rules for frames and sizes the build follows."""
 
 import math
-from typing import TYPE_CHECKING
 
 from mmprep.config.recipe import Recipe, VideoSettings
 from mmprep.models.qwen.geometry import frame_pixel_limits
+from mmprep.models.qwen.vl import Qwen2VL
 from mmprep.serving.base import Arguments, Caveat, Serving, frame_arguments
-
-if TYPE_CHECKING:
-    from mmprep.models.qwen.vl import Qwen2VL
 
 _OWN_SAMPLING = Caveat(
     "video_files",
@@ -21,7 +18,7 @@ _SHARE_OF_BUDGET = 0.9  # Qwen2-VL's video processor spends this much of its `ma
 
 
 def qwen_serving(
-    family: "Qwen2VL", recipe: Recipe, *, sizes_whole_videos: bool = False, video_caveats: tuple[Caveat, ...] = ()
+    family: Qwen2VL, recipe: Recipe, *, sizes_whole_videos: bool = False, video_caveats: tuple[Caveat, ...] = ()
 ) -> Serving:
     """`sizes_whole_videos` is for a video processor whose limits on pixels count all frames together."""
     video = recipe.video
@@ -77,7 +74,7 @@ def _size(least: int | None, most: int | None) -> Arguments:
     return {"shortest_edge": least, "longest_edge": most}
 
 
-def _video_sizing(family: "Qwen2VL", video: VideoSettings, count: int | None, sizes_whole_videos: bool) -> Arguments:
+def _video_sizing(family: Qwen2VL, video: VideoSettings, count: int | None, sizes_whole_videos: bool) -> Arguments:
     """Return the video processor's settings that size frames as the recipe does. `count` is a fixed number of them."""
     step, cell = family.temporal_patch_size, family.unit**2
     # With the fewest frames, each may have the most pixels that any frame gets.
@@ -97,7 +94,7 @@ def _video_sizing(family: "Qwen2VL", video: VideoSettings, count: int | None, si
     return {"size": size, "cap_pixels_per_frame": True, "max_video_tokens": tokens}
 
 
-def _chunk_caveats(family: "Qwen2VL") -> tuple[Caveat, ...]:
+def _chunk_caveats(family: Qwen2VL) -> tuple[Caveat, ...]:
     if family.focus_size == 1:
         return ()
     side, frames = family.unit * family.focus_size, family.temporal_patch_size * family.focus_steps

@@ -37,7 +37,7 @@ class Tokenizer:
     max_tokens: int | None = None
 
     def __init__(self, definition: str, info: TokenizerInfo) -> None:
-        self.info = info
+        self.info, self.languages = info, info.languages
         self._definition = definition
         self._plain = tokenizers.Tokenizer.from_str(definition)
         self._plain.post_processor = None  # It would trim offsets. `info` holds the tokens that it adds.

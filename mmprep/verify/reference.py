@@ -22,6 +22,7 @@ from mmprep.dataset.codecs.registry import CODECS
 from mmprep.errors import MmprepError, RowError, UsageError
 from mmprep.loader.dataset import PackedDataset
 from mmprep.oracles.base import Case, Expected, SourceMedia, TheirDecoderError
+from mmprep.oracles.families import reference_for
 from mmprep.packing.order import permutation
 from mmprep.rows.parsed import Conversation, Document, MediaRef, ParsedRow
 from mmprep.rows.records import Record, row_hash
@@ -89,7 +90,7 @@ class Comparison:
         # An adapter's joined folder lasts only as long as its checkpoint is held.
         self._checkpoint = find_checkpoint(name, pinned=self._version.model.commits) if name else None
         folder = str(self._checkpoint.folder) if self._checkpoint else None
-        self._reference = self._family.reference(self._recipe, folder)
+        self._reference = reference_for(self._family, self._recipe, folder)
 
     def check(self, count: int) -> Iterator[Finding]:
         """Check `count` seeded samples, which the splits share by their sizes."""

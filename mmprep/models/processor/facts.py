@@ -7,8 +7,9 @@ import numpy as np
 from msgspec import Struct, field
 
 from mmprep.io.types import Kind
-from mmprep.models.base import TOKEN_TYPES
+from mmprep.models.base import TOKEN_TYPES, Family
 from mmprep.models.batch_formats import TYPE_SHIFT, Arrangement, StoredTokens, TransformersFormat
+from mmprep.models.processor.joining import Rule
 
 
 class KindFacts(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -55,3 +56,30 @@ class ProcessorFormat(TransformersFormat):
             inputs.pop("position_ids", None)
         types = self.laid_out(tokens.token_flags >> TYPE_SHIFT, tokens, arrangement)
         return inputs | {key: each.values(inputs["input_ids"], types) for key, each in self.token_arguments.items()}
+
+
+class ProcessorFacts(Family, frozen=True, kw_only=True):
+    """These are the stored fields of the processor family."""
+
+    model_type: str
+    folder: str = ""  # of the checkpoint. It is not stored, since the loader needs none.
+    has_processor: bool = True  # If not, its pipeline is a bare tokenizer.
+    # The trial fills in the rest.
+    behaviour: str = ""  # a hash of the processor's settings, and of what it made of the trial's media
+    media: dict[Kind, KindFacts] = field(default_factory=dict)
+    refused: dict[Kind, str] = field(default_factory=dict)  # each kind that failed the trial → how
+    control_tokens: tuple[str, ...] = ()
+    sample_rate: int | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # the processor's plain settings, by their dotted names
+    rules: dict[str, Rule] = field(default_factory=dict)
+    token_arguments: dict[str, TokenArgument] = field(default_factory=dict)
+    # For each argument that holds pixels: how much one step of the uint8 is in it.
+    pixel_scales: dict[str, float] = field(default_factory=dict)
+    mixes_kinds: bool = True  # in a sample
+    mixes_samples: bool = True  # with different kinds of media, or none, in a batch
+    text_joins: Kind | None = None  # If they do not mix: the kind with which samples without media may share a batch.
+    shares_batches: bool = True  # If not, each sample is a batch of its own.
+    rope_rows: int = 0
+    packs_on: tuple[int, int] | None = None  # the release of transformers on which packing was proved
+    why_padded: str = ""
+    takes_boundaries: bool | None = None  # whether a pack has flash attention's arguments; None if that was not tried

@@ -8,11 +8,10 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
-from msgspec import field
 from msgspec.structs import replace
 
 from mmprep.codes import Reason, SampleWarning
@@ -26,15 +25,12 @@ from mmprep.media.processed import ProcessedItem
 from mmprep.media.types import Plan, Size, View
 from mmprep.media.video.timeline import Timeline, spread_indices
 from mmprep.models import sampling
-from mmprep.models.base import TOKEN_TYPES, Arrays, Expansion, Family, Item, Spell
+from mmprep.models.base import TOKEN_TYPES, Arrays, Expansion, Item, Spell
 from mmprep.models.batch_formats import FLASH_ATTENTION_KEYS, TYPE_SHIFT, StoredTokens
 from mmprep.models.pixels import Normalization, PixelOutput
-from mmprep.models.processor.facts import KindFacts, ProcessorFormat, TokenArgument
-from mmprep.models.processor.joining import Rule, joined
+from mmprep.models.processor.facts import ProcessorFacts, ProcessorFormat
+from mmprep.models.processor.joining import joined
 from mmprep.models.transformers_versions import TransformersSupport, Unwanted
-
-if TYPE_CHECKING:
-    from mmprep.oracles.base import Reference
 
 DEFAULT_FRAMES = 16  # for a processor that would take every frame of a video
 _LEAST_SIDE = 56
@@ -43,33 +39,9 @@ _HARMED_BY_BOUNDARIES = ("kimi_k25", "llava", "minimax_m3_vl")
 _DUMMY = tuple[list[int], list[int], Plan, bytes]  # ids, token types, and the item
 
 
-class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
+class ProcessorFamily(ProcessorFacts, frozen=True, kw_only=True, tag="processor"):
     model_types = ()
-    trial = "mmprep.oracles.trial.trial:run"
-
-    model_type: str
-    folder: str = ""  # of the checkpoint. It is not stored, since the loader needs none.
-    has_processor: bool = True  # If not, its pipeline is a bare tokenizer.
-    # The trial fills in the rest.
-    behaviour: str = ""  # a hash of the processor's settings, and of what it made of the trial's media
-    media: dict[Kind, KindFacts] = field(default_factory=dict)
-    refused: dict[Kind, str] = field(default_factory=dict)  # each kind that failed the trial → how
-    control_tokens: tuple[str, ...] = ()
-    sample_rate: int | None = None
-    settings: dict[str, Any] = field(default_factory=dict)  # the processor's plain settings, by their dotted names
-    rules: dict[str, Rule] = field(default_factory=dict)
-    token_arguments: dict[str, TokenArgument] = field(default_factory=dict)
-    pixel_scales: dict[str, float] = field(
-        default_factory=dict
-    )  # each argument that holds pixels → how much one of their levels is
-    mixes_kinds: bool = True  # in a sample
-    mixes_samples: bool = True  # with different kinds of media, or none, in a batch
-    text_joins: Kind | None = None  # If they do not mix: the kind with which samples without media may share a batch.
-    shares_batches: bool = True  # If not, each sample is a batch of its own.
-    rope_rows: int = 0
-    packs_on: tuple[int, int] | None = None  # the release of transformers on which packing was proved
-    why_padded: str = ""
-    takes_boundaries: bool | None = None  # whether a pack has flash attention's arguments; None if that was not tried
+    needs_trial = True
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
@@ -79,19 +51,19 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
     # What other families state for their whole class depends here on the checkpoint.
 
     @property
-    def title(self) -> str:  # type: ignore[override]
+    def title(self) -> str:
         return f"the model type {self.model_type}"
 
     @property
-    def kinds(self) -> tuple[Kind, ...]:  # type: ignore[override]
+    def kinds(self) -> tuple[Kind, ...]:
         return tuple(self.media)
 
     @property
-    def batch_format(self) -> ProcessorFormat:  # type: ignore[override]
+    def batch_format(self) -> ProcessorFormat:
         return ProcessorFormat(token_arguments=self.token_arguments)
 
     @property
-    def transformers_support(self) -> TransformersSupport:  # type: ignore[override]
+    def transformers_support(self) -> TransformersSupport:
         is_harmed = (
             self.model_type in _HARMED_BY_BOUNDARIES if self.takes_boundaries is None else not self.takes_boundaries
         )
@@ -99,15 +71,15 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
         return TransformersSupport(packs_since=self.packs_on or (0, 0), unwanted=unwanted)
 
     @property
-    def default_layout(self) -> str:  # type: ignore[override]
+    def default_layout(self) -> str:
         return "packed" if self.packs_on else "padded"
 
     @property
-    def pixel_keys(self) -> tuple[str, ...]:  # type: ignore[override]
+    def pixel_keys(self) -> tuple[str, ...]:
         return tuple(self.pixel_scales)
 
     @property
-    def position_rows(self) -> int:  # type: ignore[override]
+    def position_rows(self) -> int:
         return self.rope_rows
 
     def stored_settings(self) -> dict[str, Any]:
@@ -279,16 +251,8 @@ class ProcessorFamily(Family, frozen=True, kw_only=True, tag="processor"):
 
     # Checks
 
-    def can_try_spelling(self) -> bool:
-        return False
-
     def processor_settings(self) -> dict[str, Any]:
         return self.settings
-
-    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.oracles.processor import ProcessorReference
-
-        return ProcessorReference(self, recipe, model)
 
 
 def dummy_bytes(ids: np.ndarray, types: np.ndarray, item: Item) -> bytes:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,16 +13,14 @@ from mmprep.errors import RowError
 from mmprep.media.processed import ProcessedItem, Tensor, preview_of
 from mmprep.media.types import Plan, Processed
 from mmprep.models.base import Expansion
+from mmprep.models.processor.facts import ProcessorFacts
 from mmprep.models.processor.running import Output, ProcessorError, as_array, as_input, runner_for
-
-if TYPE_CHECKING:
-    from mmprep.models.processor.family import ProcessorFamily
 
 _CHECKED_FROM_SECONDS = 10  # Longer audio may be cut by the processor, which says nothing of that.
 _PREVIEW_BYTES = 30_000  # for a frame, about
 
 
-def on_blanks(family: "ProcessorFamily", plans: Sequence[Plan]) -> Output:
+def on_blanks(family: ProcessorFacts, plans: Sequence[Plan]) -> Output:
     """Return the processor's output for blank media of a sample's sizes and times."""
     facts = [family.media[plan.kind] for plan in plans]
     bare = tuple(replace(plan, processed=None, first_sample=0, channel=None) for plan in plans)
@@ -38,7 +35,7 @@ def on_blanks(family: "ProcessorFamily", plans: Sequence[Plan]) -> Output:
         raise _refused(error) from error
 
 
-def measured(family: "ProcessorFamily", plan: Plan, *, is_batched: bool) -> Plan:
+def measured(family: ProcessorFacts, plan: Plan, *, is_batched: bool) -> Plan:
     """Return the plan with what the processor will make of it."""
     output = _first_item(on_blanks(family, [plan] * (1 + is_batched)))
     is_audio = plan.kind == "audio"
@@ -51,7 +48,7 @@ def measured(family: "ProcessorFamily", plan: Plan, *, is_batched: bool) -> Plan
     return replace(plan, processed=Processed(family.behaviour, tokens, nbytes, _shapes(output), is_batched))
 
 
-def expansions(family: "ProcessorFamily", plans: Sequence[Plan]) -> list[list[Expansion]]:
+def expansions(family: ProcessorFacts, plans: Sequence[Plan]) -> list[list[Expansion]]:
     """Return what takes the place of each of a sample's placeholders, with each run of its pad token folded to one."""
     result = []
     for plan, text in zip(plans, on_blanks(family, plans).texts, strict=True):
@@ -63,12 +60,12 @@ def expansions(family: "ProcessorFamily", plans: Sequence[Plan]) -> list[list[Ex
                 Reason.UNSUPPORTED_MEDIA,
                 "the model's processor treats this media otherwise beside the row's other media. Split the row.",
             )
-        folded = run.sub(lambda _, pad=facts.pad: pad, text)  # type: ignore[misc]
+        folded = facts.pad.join(run.split(text))
         result.append([Expansion({"type": plan.kind, plan.kind: ""}, (facts.marker,), folded, lengths)])
     return result
 
 
-def processed(family: "ProcessorFamily", plan: Plan, decoded: np.ndarray) -> ProcessedItem:
+def processed(family: ProcessorFacts, plan: Plan, decoded: np.ndarray) -> ProcessedItem:
     """Return the item to store. Its tokens were counted on blanks, so it must have come out as those did."""
     assert plan.processed is not None
     output, runner = _on_media(family, plan, decoded), runner_for(family.folder)
@@ -87,7 +84,7 @@ def processed(family: "ProcessorFamily", plan: Plan, decoded: np.ndarray) -> Pro
     return ProcessedItem(tensors, Tensor.of(preview_of(decoded, plan.kind)))
 
 
-def _on_media(family: "ProcessorFamily", plan: Plan, decoded: np.ndarray) -> Output:
+def _on_media(family: ProcessorFacts, plan: Plan, decoded: np.ndarray) -> Output:
     count = 2 if plan.processed and plan.processed.is_batched else 1
     markers, media = [family.media[plan.kind].marker] * count, [as_input(decoded)] * count
     try:
@@ -98,7 +95,7 @@ def _on_media(family: "ProcessorFamily", plan: Plan, decoded: np.ndarray) -> Out
         raise _refused(error) from error
 
 
-def _refuse_unheard_end(family: "ProcessorFamily", plan: Plan, decoded: np.ndarray, output: Output) -> None:
+def _refuse_unheard_end(family: ProcessorFacts, plan: Plan, decoded: np.ndarray, output: Output) -> None:
     changed, count = decoded.copy(), plan.sample_rate // 10
     changed[-count:] = np.random.default_rng(0).integers(-10_000, 10_000, count)
     other = _on_media(family, plan, changed)

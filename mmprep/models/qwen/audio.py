@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from typing import Self
 
 from mmprep.config.checkpoint import Checkpoint
-from mmprep.config.recipe import Recipe
 from mmprep.media.types import Plan
 from mmprep.models.base import Arrays, Expansion, Item, Spell
 from mmprep.models.batch_formats import FLASH_ATTENTION_KEYS
 from mmprep.models.log_mel import LogMel, LogMelFamily
 from mmprep.models.pixels import PixelOutput
 from mmprep.models.transformers_versions import TransformersSupport, Unwanted
-from mmprep.serving.base import Serving
 
 _BEGIN, _END = "<|audio_bos|>", "<|audio_eos|>"
 # What the processor renders with where the checkpoint gives it no template.
@@ -51,9 +49,6 @@ class Qwen2Audio(LogMelFamily, frozen=True, kw_only=True, tag="qwen2_audio"):
 
     def chat_template(self, checkpoint: Checkpoint) -> str | None:
         return checkpoint.chat_template(of_tokenizer=False) or self.fallback_template
-
-    def serving(self, recipe: Recipe) -> Serving:
-        return Serving(parts={"feature_extractor": {}})
 
     def media_tokens(self, plan: Plan) -> int:
         return (self.features.frames(plan.samples) + 1) // 4

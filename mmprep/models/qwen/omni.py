@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -32,19 +32,8 @@ from mmprep.models.qwen.omni_time import (
 )
 from mmprep.models.qwen.vl import Qwen2VL
 from mmprep.models.transformers_versions import TransformersSupport
-from mmprep.serving.base import Caveat, Serving
-from mmprep.serving.qwen import qwen_serving
-
-if TYPE_CHECKING:
-    from mmprep.oracles.base import Reference
 
 _MAX_LAG_SECONDS = 0.25
-_TIMING = Caveat(
-    "omni_timing",
-    "The processor takes a video's time from its argument fps, and not from the video. Pass the rate of the frames "
-    "that were taken. With video.with_audio, also pass load_audio_from_video=True to the processor, and "
-    "use_audio_in_video=True to the model. vLLM then needs as many audio items as videos.",
-)
 
 
 def _with_tracks(plans: Sequence[Plan]) -> Iterator[tuple[Plan, Plan | None]]:
@@ -222,18 +211,9 @@ class QwenOmni(Qwen2VL, frozen=True, kw_only=True):
 
     # Serving and checks
 
-    def serving(self, recipe: Recipe) -> Serving:
-        visual = qwen_serving(self, recipe, video_caveats=(_TIMING,))
-        return dataclasses.replace(visual, parts={"feature_extractor": {}} | visual.parts)
-
     def processor_settings(self) -> dict[str, Any]:
         timing = {"position_id_per_seconds": self.positions_per_second}
         return super().processor_settings() | self.features.processor_settings() | timing
-
-    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.oracles.qwen_omni import OmniReference
-
-        return OmniReference(self, recipe, model)
 
 
 class Qwen25Omni(QwenOmni, frozen=True, kw_only=True, tag="qwen2_5_omni"):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -20,11 +20,6 @@ from mmprep.models.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput
 from mmprep.models.qwen import geometry
 from mmprep.models.qwen.geometry import fit_to_grid
 from mmprep.models.transformers_versions import TransformersSupport, Unwanted
-from mmprep.serving.base import Serving
-from mmprep.serving.qwen import qwen_serving
-
-if TYPE_CHECKING:
-    from mmprep.oracles.base import Reference
 
 _IMAGE_TOKENS = 1024
 _VIDEO_TOKENS = 4096
@@ -256,20 +251,12 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
             for row in lines:
                 writer.write(np.ascontiguousarray(row).view(np.uint8).reshape(columns * merge**2, 3, -1))
 
-    def serving(self, recipe: Recipe) -> Serving:
-        return qwen_serving(self, recipe)
-
     def processor_settings(self) -> dict[str, Any]:
         return {
             "image_processor.patch_size": self.patch_size,
             "image_processor.merge_size": self.merge_size,
             "video_processor.temporal_patch_size": self.temporal_patch_size,
         }
-
-    def reference(self, recipe: Recipe, model: str | None) -> "Reference":
-        from mmprep.oracles.qwen import QwenReference
-
-        return QwenReference(self, recipe, model)
 
 
 class Qwen25VL(Qwen2VL, frozen=True, kw_only=True, tag="qwen2_5_vl"):
@@ -316,9 +303,6 @@ class Qwen3VL(Qwen2VL, frozen=True, kw_only=True, tag="qwen3_vl"):
 
     def _run_times(self, plan: Plan) -> np.ndarray:
         return np.zeros(1, np.int64)
-
-    def serving(self, recipe: Recipe) -> Serving:
-        return qwen_serving(self, recipe, sizes_whole_videos=True)
 
 
 class Qwen35(Qwen3VL, frozen=True, kw_only=True, tag="qwen3_5"):
