@@ -133,11 +133,11 @@ def _try_type(model_type: str, manifest: Path, folder: Path, real: str | None) -
 def _judged(out: str) -> Result:
     """Return how a finished build compares with the processor. One with only text left counts as refused."""
     dataset = mmprep.PackedDataset(out)
-    family = dataset._split.family
+    family = dataset.stored.family
     findings = list(Comparison(out, model=None, recipe_template=False).check(len(_ROWS)))
     lines = sorted(dataset.samples["line"].to_pylist())
     result = {
-        "outcome": "packed" if dataset._split.layout.kind == "packed" else "padded",
+        "outcome": "packed" if dataset.stored.layout.kind == "packed" else "padded",
         "why": getattr(family, "why_padded", None) or "",
         "family": type(family).__name__,
         "media": list(dict.fromkeys(_ROWS[line - 1][0] for line in lines)),

@@ -45,7 +45,7 @@ def with_packs(bench, count):
     columns["video_tokens"] = np.where(kinds > 1, visual - images, 0)
     folder, dataset = open_folder(bench.scratch / "packs"), mmprep.PackedDataset(bench.out)
     name, _ = write_index(folder, "index/", PACKS, [pa.table(columns)])
-    dataset._split.reader.tables["packs/train"] = IndexTable(folder.map(name))
+    dataset.stored.reader._tables["packs/train"] = IndexTable(folder.map(name))
     return dataset, images + columns["video_tokens"]
 
 

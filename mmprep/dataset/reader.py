@@ -6,9 +6,11 @@ from functools import cached_property, lru_cache, partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
+from mmprep.config.recipe import Recipe
 from mmprep.dataset.codecs.base import StoredItem
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.folder import Folder
@@ -19,6 +21,10 @@ from mmprep.dataset.version import Version, load_version
 from mmprep.errors import DatasetError
 from mmprep.io.objects import ShardRange
 from mmprep.media.types import Plan, decode_plan
+from mmprep.models.base import Family
+from mmprep.models.registry import family_from_settings
+from mmprep.tasks.base import Task
+from mmprep.tasks.registry import TASKS
 
 MAPPED_SHARDS = 256
 _REMOTE_SHARDS = 32_768  # Each takes a kilobyte to remember, and a request to check again.
@@ -54,13 +60,48 @@ class IndexTable:
 
 
 class Reader:
+    """An opened version of a dataset. It stays on that version, whatever is published later."""
+
     def __init__(self, folder: Folder, fingerprint: str | None = None) -> None:
         self.folder, self.is_remote = folder, isinstance(folder, RemoteFolder)
+        self.location = folder.location
         self._open(load_version(folder, fingerprint))
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return msgspec.convert(self.version.recipe, Recipe)
+
+    @cached_property
+    def family(self) -> Family:
+        return family_from_settings(self.version.layout.family)
+
+    @property
+    def task(self) -> Task:
+        return TASKS[self.version.layout.task]
+
+    @property
+    def items(self) -> IndexTable:
+        """The table of stored media."""
+        return self._tables["media"]
+
+    @property
+    def rejects(self) -> IndexTable:
+        return self._tables["rejects"]
+
+    def samples(self, split: str) -> IndexTable:
+        return self._tables[f"samples/{split}"]
+
+    def packs(self, split: str) -> IndexTable:
+        return self._tables[f"packs/{split}"]
+
+    def tokenizer_json(self) -> bytes | None:
+        """Return the tokenizer that made the ids, or None if the task has no tokens."""
+        name = self.version.model.tokenizer
+        return None if name is None else self.folder.read(name)
 
     def _open(self, version: Version) -> None:
         self.version = version
-        self.tables = {title: self._table(name) for title, name in version.tables.items()}
+        self._tables = {title: self._table(name) for title, name in version.tables.items()}
         self._shard = lru_cache(_REMOTE_SHARDS if self.is_remote else MAPPED_SHARDS)(self._checked)
         self._tensors = lru_cache(MAPPED_SHARDS)(self._pack_header)
 
@@ -125,7 +166,7 @@ class Reader:
 
     def item_ranges(self, items: Sequence[int]) -> list[ShardRange]:
         """Return where these rows of the media table lie."""
-        return [ShardRange(*self.tables["media"].row(number, ("shard", "offset", "nbytes"))) for number in items]
+        return [ShardRange(*self.items.row(number, ("shard", "offset", "nbytes"))) for number in items]
 
     def fetch(self, tokens: Sequence[TokenRange], items: Sequence[int]) -> Fetched:
         """Fetch together what `tokens` and `media` would fetch one by one. A local dataset needs nothing."""
@@ -162,7 +203,7 @@ class Reader:
 
         Of an item that a processor has made, that is a preview, unless it is asked for `for_model`.
         """
-        plan_json, shard, offset, nbytes, encoding, frame_ends = self.tables["media"].row(number, _MEDIA_COLUMNS)
+        plan_json, shard, offset, nbytes, encoding, frame_ends = self.items.row(number, _MEDIA_COLUMNS)
         try:
             stored = self._bytes(shard, offset, nbytes, fetched)
         except (DatasetError, FileNotFoundError):

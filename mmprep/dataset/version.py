@@ -98,6 +98,16 @@ class Version(Struct, frozen=True, kw_only=True):
         return f"versions/{self.fingerprint}.json"
 
     @property
+    def media_file(self) -> str:
+        return self.tables["media"]
+
+    def samples_file(self, split: str) -> str:
+        return self.tables[f"samples/{split}"]
+
+    def packs_file(self, split: str) -> str:
+        return self.tables[f"packs/{split}"]
+
+    @property
     def size(self) -> int:
         return sum(info.bytes for info in self.files.values())
 

@@ -12,7 +12,7 @@ def warning_examples(folder: Folder, version: Version) -> dict[str, str]:
     left = list(version.counts["warnings"])
     examples: dict[str, str] = {}
     for split in SPLITS if left else ():
-        for batch in index_batches(folder, version.tables[f"samples/{split}"]):
+        for batch in index_batches(folder, version.samples_file(split)):
             if not left:
                 return examples
             notes = batch["warnings"].flatten()

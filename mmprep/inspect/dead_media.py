@@ -30,7 +30,7 @@ class DeadMedia:
 
 def find_dead_media(reader: Reader) -> DeadMedia:
     """Look at every item, or in a very large dataset at a seeded choice of them."""
-    table, chosen, room = reader.tables["media"], [], _MOST_DECODED_BYTES
+    table, chosen, room = reader.items, [], _MOST_DECODED_BYTES
     for number in permutation(table.rows, "dead media")[:_MOST_ITEMS].tolist():
         plan, encoding, nbytes = table.row(number, ["plan", "encoding", "nbytes"])
         if encoding != "raw" or reader.is_remote:

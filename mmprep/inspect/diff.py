@@ -64,7 +64,7 @@ def _side_by_side(old: dict[str, Any], new: dict[str, Any], absent: Any) -> dict
 
 def _changed_rejects(old_reader: Reader, new_reader: Reader) -> tuple[pa.Table, pa.Table]:
     """Return the rejects that only the old version has, and those that only the new one has."""
-    old, new = (reader.tables["rejects"].table for reader in (old_reader, new_reader))
+    old, new = (reader.rejects.table for reader in (old_reader, new_reader))
     matching, parts = Matching(len(old), len(new)), (to_numpy(old["part"]), to_numpy(new["part"]))
     matching.pair_rest(mixed(to_numpy(old["row_hash"]), parts[0]), mixed(to_numpy(new["row_hash"]), parts[1]))
     pair_by_id(matching, old, new)

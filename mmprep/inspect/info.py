@@ -27,9 +27,9 @@ def describe(reader: Reader) -> dict[str, Any]:
     sizes: Counter[str] = Counter()
     for name, info in version.files.items():
         sizes[name.partition("/")[0]] += info.bytes
-    groups = count_values(*(reader.tables[f"samples/{split}"].table["group"] for split in SPLITS))
+    groups = count_values(*(reader.samples(split).table["group"] for split in SPLITS))
     return {
-        "path": reader.folder.location,
+        "path": reader.location,
         "fingerprint": version.fingerprint,
         "format_version": version.format_version,
         "published_at": version.published_at,
@@ -53,12 +53,12 @@ def describe(reader: Reader) -> dict[str, Any]:
         "sources": {name: version.sources[name] | counts for name, counts in version.counts.get("sources", {}).items()},
         "unused_fields": version.counts.get("unused_fields", {}),  # The first release did not count them.
         "warning_examples": warning_examples(reader.folder, version),
-        "media": count_values(reader.tables["media"].table["kind"]),
+        "media": count_values(reader.items.table["kind"]),
         "boxes": _count_boxes(reader),
         "bytes": version.size,
         "sizes": dict(sizes.most_common()),
         "groups": {name: count for name, count in groups.items() if name},
-        "rejects": count_values(reader.tables["rejects"].table["reason"]),
+        "rejects": count_values(reader.rejects.table["reason"]),
     }
 
 
@@ -66,7 +66,7 @@ def _count_boxes(reader: Reader) -> int:
     """Return how many boxes and points were written from the rows' `objects`."""
     count = 0
     for split in SPLITS:
-        details = reader.tables[f"samples/{split}"].table["details"]
+        details = reader.samples(split).table["details"]
         for chunk in details.filter(compute.match_substring(details, '"boxes"')).chunks:
             count += sum(len(json_values.loads(text).get("boxes", ())) for text in chunk.to_pylist())
     return count

@@ -110,7 +110,7 @@ def _padded_size(viewer: SampleViewer, sample: int) -> int:
 
 
 def _rejects(reader: Reader, counts: dict[str, int]) -> list[dict[str, Any]]:
-    table = reader.tables["rejects"].table.select(["reason", "source", "line", "message"])
+    table = reader.rejects.table.select(["reason", "source", "line", "message"])
     return [
         table.slice(table["reason"].index(reason).as_py(), 1).to_pylist()[0] | {"count": n}
         for reason, n in counts.items()

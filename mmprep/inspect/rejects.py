@@ -11,13 +11,13 @@ from mmprep.sources.reading import read_records
 
 
 def each_reject(reader: Reader) -> Iterator[dict[str, Any]]:
-    for batch in reader.tables["rejects"].table.drop_columns("row_hash").to_batches():
+    for batch in reader.rejects.table.drop_columns("row_hash").to_batches():
         yield from batch.to_pylist()
 
 
 def write_rejected_rows(reader: Reader, path: str) -> tuple[int, int]:
     """Write each rejected row once, as it stood. Return how many were written, and how many were too large to keep."""
-    rejects = reader.tables["rejects"].table.select(["source", "line", "row", "row_hash"]).to_pylist()
+    rejects = reader.rejects.table.select(["source", "line", "row", "row_hash"]).to_pylist()
     rows = {(reject["source"], reject["line"], reject["row_hash"]): reject["row"] for reject in rejects}
     # A stored row lacks its URLs' queries, and a large one is not stored. Those are taken from their manifests.
     altered = {place for place, row in rows.items() if row is None or row_hash(row) != place[2]}

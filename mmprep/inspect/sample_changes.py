@@ -21,8 +21,8 @@ class Side:
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
-        self.table = pa.concat_tables([reader.tables[f"samples/{split}"].table for split in SPLITS])
-        self.splits = np.repeat([0, 1], [reader.tables[f"samples/{split}"].rows for split in SPLITS])
+        self.table = pa.concat_tables([reader.samples(split).table for split in SPLITS])
+        self.splits = np.repeat([0, 1], [reader.samples(split).rows for split in SPLITS])
         self._tokens = [SampleTokens(reader, split) for split in SPLITS]
 
     def numbers(self, column: str) -> np.ndarray:
@@ -135,6 +135,6 @@ def _match(old: Side, new: Side, media: list[np.ndarray]) -> Matching:
 
 def _media_hashes(old: Side, new: Side, columns: list[str]) -> list[np.ndarray]:
     """Return for each side a hash of each sample's media, by these columns of the media table."""
-    tables = [side.reader.tables["media"].table for side in (old, new)]
+    tables = [side.reader.items.table for side in (old, new)]
     numbers = zip(*(shared_numbers(tables[0][column], tables[1][column]) for column in columns), strict=True)
     return [side.media_hashes(mixed(*own)) for side, own in zip((old, new), numbers, strict=True)]

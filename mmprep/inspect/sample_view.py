@@ -18,9 +18,7 @@ from mmprep.inspect.outlines import draw_outlines
 from mmprep.media.types import Plan, decode_plan
 from mmprep.models.base import TOKEN_TYPES, Item
 from mmprep.models.batch_formats import TRAINED, TYPE_SHIFT
-from mmprep.models.registry import family_from_settings
 from mmprep.rows.parsed import Outline
-from mmprep.tasks.registry import TASKS
 
 Piece = tuple[Literal["text", "trained", "media", "heading"], str]
 _LARGER_WITH_BOXES = 3  # At the usual size, a small box would be hidden by its own name.
@@ -47,10 +45,10 @@ def media_label(plan: Plan, tokens: int | None) -> str:
 
 class SampleViewer:
     def __init__(self, reader: Reader, split: str = "train") -> None:
-        self.reader, self.split, self._family = reader, split, family_from_settings(reader.version.layout.family)
+        self.reader, self.split, self._family = reader, split, reader.family
         self.shifts_labels = self._family.batch_format.shifts_labels
-        self.task = TASKS[reader.version.layout.task]
-        self.samples, self.packs = reader.tables[f"samples/{split}"], reader.tables[f"packs/{split}"]
+        self.task = reader.task
+        self.samples, self.packs = reader.samples(split), reader.packs(split)
 
     @cached_property
     def _tokenizer(self) -> tokenizers.Tokenizer:
@@ -62,7 +60,7 @@ class SampleViewer:
             return [int(name)]
         found = compute.indices_nonzero(compute.equal(self.samples.table["id"], name)).to_pylist()
         if not found:
-            rejects = self.reader.tables["rejects"].table
+            rejects = self.reader.rejects.table
             for row in rejects.filter(compute.equal(rejects["id"], name)).slice(0, 1).to_pylist():
                 raise UsageError(f"That row was rejected. {row['source']}:{row['line']}: {row['message']}")
             raise UsageError(
@@ -78,7 +76,7 @@ class SampleViewer:
     def view(self, number: int) -> SampleView:
         row = dict(zip(self.samples.columns, self.samples.row(number, self.samples.columns), strict=True))
         details = self.task.details_type.from_json(row["details"])
-        plans = [decode_plan(self.reader.tables["media"].row(item, ["plan"])[0]) for item in row["media"]]
+        plans = [decode_plan(self.reader.items.row(item, ["plan"])[0]) for item in row["media"]]
         among_tokens = plans if self._family.batch_format.has_media_tokens else []
         pieces: list[Piece] = [] if among_tokens else [("media", media_label(plan, None)) for plan in plans]
         if self.task.needs_model:

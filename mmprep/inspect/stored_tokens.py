@@ -26,8 +26,8 @@ class SampleTokens:
     """This knows where the tokens of one split's samples lie."""
 
     def __init__(self, reader: Reader, split: str) -> None:
-        self._reader, samples = reader, reader.tables[f"samples/{split}"].table
-        coded = one_array(reader.tables[f"packs/{split}"].table["shard"]).dictionary_encode()
+        self._reader, samples = reader, reader.samples(split).table
+        coded = one_array(reader.packs(split).table["shard"]).dictionary_encode()
         self.shards: list[str] = coded.dictionary.to_pylist()
         self.shard_of_sample = to_numpy(coded.indices)[to_numpy(samples["pack"])]
         self.starts, self.lengths = to_numpy(samples["token_start"]), to_numpy(samples["length"])

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from mmprep.errors import DatasetError, UsageError
 from mmprep.integrations._arguments import ARGUMENTS, Fixed, Limited, Shards
-from mmprep.integrations._loading import Packs, parts_of
+from mmprep.integrations._loading import Packs
 from mmprep.loader.dataset import PackedDataset
 from mmprep.loader.mixing import splits_of
 from mmprep.loader.stored_split import StoredSplit
@@ -36,7 +36,7 @@ def judge_arguments(trainer: str, given: Mapping[str, Any], packs: Packs | None)
         is_packed=any(stored.layout.kind == "packed" for stored in splits),
         is_ordered=all(stored.is_ordered for stored in splits),
         trained_on=frozenset(map(_trained_on, splits)),
-        most_samples=max((stored.table("sample").rows for stored in splits), default=0),
+        most_samples=max((stored.samples.rows for stored in splits), default=0),
     )
     for name, value in given.items():
         if isinstance(rule := rules.get(name), Limited) and not rule.allows(value, shards):
@@ -80,9 +80,8 @@ def check_packs(packs: Any, name: str, model: Any, processor: Any, *, pairs: boo
         raise TypeError(f"{name} is a {type(packs).__name__}; it must be an mmprep.PackedDataset or MixedDataset")
     if hasattr(model, "thinker"):
         raise UsageError("This is a whole Omni model, which can only generate. Give the trainer model.thinker.")
-    for part in parts_of(packs):
-        stored = part._split
-        where = stored.reader.folder.location
+    for stored in splits_of(packs):
+        where = stored.reader.location
         if stored.holds_pairs and not pairs:
             raise DatasetError(
                 f"{where} holds preference pairs, and this trainer would fine-tune on their rejected answers too. "
@@ -100,7 +99,7 @@ def check_packs(packs: Any, name: str, model: Any, processor: Any, *, pairs: boo
             raise DatasetError(f"{where} holds batches for Megatron. Build it with a model of transformers.")
         if stored.layout.kind == "packed" and (fault := _unfit_for_packs(model)):
             raise UsageError(f"{fault} Or build {where} again with --set pack.layout=padded, which decodes nothing.")
-        if difference := _other_model(part, model) or _other_token(part, processor):
+        if difference := _other_model(stored, model) or _other_token(stored, processor):
             raise DatasetError(
                 f"{where} was built for {stored.reader.version.model.name}, and {difference}. "
                 "Build it again with --model."
@@ -119,9 +118,9 @@ def _unfit_for_packs(model: Any) -> str | None:
     return None
 
 
-def _other_model(dataset: PackedDataset, model: Any) -> str | None:
+def _other_model(stored: StoredSplit, model: Any) -> str | None:
     model_type = getattr(getattr(model, "config", None), "model_type", None)
-    if model_type in dataset._split.family.model_types:
+    if model_type in stored.family.model_types:
         return None
     # A type that no family claims may be a user's variant of the right model.
     others = [FAMILIES[name].title for name in FAMILIES if model_type in FAMILIES[name].model_types]
@@ -130,7 +129,7 @@ def _other_model(dataset: PackedDataset, model: Any) -> str | None:
 
 def _other_token(dataset: PackedDataset, processor: Any) -> str | None:
     """Trainers add tokens and change templates. That does no harm while every stored id keeps its meaning."""
-    tokenizer, reader = getattr(processor, "tokenizer", processor), dataset._split.reader
+    tokenizer, reader = getattr(processor, "tokenizer", processor), dataset.stored.reader
     if not hasattr(tokenizer, "get_vocab") or reader.version.model.tokenizer is None:
         return None
     stored = Tokenizer.from_buffer(reader.folder.read(reader.version.model.tokenizer))

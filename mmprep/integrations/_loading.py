@@ -1,6 +1,5 @@
 """These data loaders give each rank its own packs, so accelerate neither deals them out nor wraps them."""
 
-import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ from mmprep.errors import DatasetError
 from mmprep.loader.batch import Batch
 from mmprep.loader.dataset import PackedDataset
 from mmprep.loader.mixing import MixedDataset, Mixture
-from mmprep.loader.read_ahead import renumbered
 from mmprep.loader.sampler import PackSampler
 from mmprep.loader.schedule import plan_steps
 from mmprep.models.batch_formats import IGNORE
@@ -27,10 +25,6 @@ class Draw(NamedTuple):
     is_counted: bool = True  # False for a pack that only fills a step of an evaluation
 
 
-def parts_of(packs: Packs) -> list[PackedDataset]:
-    return list(packs.datasets) if isinstance(packs, MixedDataset) else [packs]  # type: ignore[arg-type]
-
-
 class CountedPacks(Dataset[Batch]):
     """Packs with their counts, which leave out padding and dummy media. Each of `fields` lists its rows' values."""
 
@@ -41,21 +35,16 @@ class CountedPacks(Dataset[Batch]):
         return len(self.packs)
 
     def __getitem__(self, draw: Draw) -> Batch:
-        dataset, pack = self._find(draw.pack)
+        dataset, pack = (
+            self.packs.locate(draw.pack) if isinstance(self.packs, MixedDataset) else (self.packs, draw.pack)
+        )
         batch, samples = dataset[pack], dataset.pack_samples(pack)
-        tokens = sum(dataset._split.row("sample", sample, "length")[0] for sample in samples)
+        tokens = sum(dataset.stored.row("sample", sample, "length")[0] for sample in samples)
         counts = (len(samples), tokens, int((batch["labels"] != IGNORE).sum()))
         batch[COUNTS] = {name: count * draw.is_counted for name, count in zip(COUNTED, counts, strict=True)}
         for name in self._fields:
             batch[name] = [dataset.extras(sample).get(name) for sample in samples]
         return batch
-
-    def _find(self, pack: int) -> tuple[PackedDataset, int]:
-        if isinstance(self.packs, PackedDataset):
-            return self.packs, pack
-        starts = [0, *self.packs.cumulative_sizes]
-        part = bisect.bisect_right(starts, pack) - 1
-        return parts_of(self.packs)[part], renumbered(pack, starts[part], starts[part + 1])
 
 
 class TrainingDraws:

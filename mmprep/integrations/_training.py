@@ -20,10 +20,10 @@ from mmprep.integrations._loading import (
     TrainingDraws,
     all_draws,
     loader_of,
-    parts_of,
     shared_draws,
 )
 from mmprep.loader.batch import Batch
+from mmprep.loader.mixing import splits_of
 
 _WEIGHT = "mmprep_weight"  # a batch's share of its step's loss, from `get_batch_samples` to `training_step`
 _SAVED_AS = "mmprep"  # in a checkpoint's trainer_state.json, among the callbacks' states
@@ -171,7 +171,7 @@ class PackTraining(_Trainer):
         return loader_of(packs, self._progress.draws, self.args, self._row_fields())
 
     def num_examples(self, dataloader: Any) -> int:
-        return sum(part._split.table("sample").rows for part in parts_of(dataloader.dataset.packs))
+        return sum(stored.samples.rows for stored in splits_of(dataloader.dataset.packs))
 
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, *_: Any) -> tuple[list[Batch], None]:
         batches = list(islice(epoch_iterator, num_batches))

@@ -88,8 +88,8 @@ def _open(location: str) -> PackedDataset:
 
 def _name(dataset: PackedDataset, sample: int | None = None) -> str:
     """Return how a message names a dataset, or one of its samples."""
-    folder = dataset._split.reader.folder.location
-    return folder if sample is None else f"{folder}, sample {dataset._split.row('sample', sample, 'id')[0]}"
+    folder = dataset.stored.reader.location
+    return folder if sample is None else f"{folder}, sample {dataset.stored.row('sample', sample, 'id')[0]}"
 
 
 def _first_with_media(dataset: PackedDataset) -> dict[str, int]:
@@ -109,7 +109,7 @@ class _Samples(Dataset[dict[str, Any]]):
         for dataset in self._datasets:
             self._check_model(dataset, tokenizer, processor)
             is_shuffled = self._always_shuffles or config.get("shuffle", True)
-            if dataset._split.is_ordered and dataset._split.options.split == "train" and is_shuffled:
+            if dataset.stored.is_ordered and dataset.stored.options.split == "train" and is_shuffled:
                 raise UsageError(
                     f'verl would shuffle {_name(dataset)}, which was built with pack.order = "manifest". '
                     "Build it without that; or for RL, set data.shuffle=False."
@@ -137,7 +137,7 @@ class _Samples(Dataset[dict[str, Any]]):
         return self._datasets[number], sample
 
     def _check_model(self, dataset: PackedDataset, tokenizer: Any, processor: Any) -> None:
-        stored, name = dataset._split, _name(dataset)
+        stored, name = dataset.stored, _name(dataset)
         if stored.layout.task != self._task:
             raise DatasetError(
                 f'{name} has the task "{stored.layout.task}", and {type(self).__name__} takes "{self._task}". '
@@ -197,7 +197,7 @@ class SFTDataset(_Samples):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         dataset, sample = self._place(index)
-        stored = dataset._split
+        stored = dataset.stored
         tokens, items = stored.read([sample])
         width = self._pad_to or int(tokens.lengths[0])
         batch = stored.batch([sample], tokens, items, stored.arrangement("padded", pad_to=width))
@@ -259,7 +259,7 @@ class PromptDataset(_Samples):
             if key not in ("do_resize", "do_sample_frames") or value:
                 _report(f"data.mm_processor_kwargs.{key}={value}", "image.* or video.*")
         for key, value in (config.get("apply_chat_template_kwargs") or {}).items():
-            if any(each._split.reader.version.recipe["prompt"].get(key) != value for each in self._datasets):
+            if any(each.stored.reader.version.recipe["prompt"].get(key) != value for each in self._datasets):
                 _report(f"data.apply_chat_template_kwargs.{key}={value}", "prompt.*")
 
     def _drop_or_refuse_overlong(self, config: Any) -> None:
@@ -287,9 +287,9 @@ class PromptDataset(_Samples):
     def __getitem__(self, index: int) -> dict[str, Any]:
         dataset, sample = self._place(index)
         fields = dataset.extras(sample)
-        source, name = dataset._split.row("sample", sample, "source", "id")
+        source, name = dataset.stored.row("sample", sample, "source", "id")
         nested = {key: fields.pop(key) for key in ("reward_model", "extra_info") if isinstance(fields.get(key), dict)}
-        truth = {"ground_truth": dataset._split.details(sample).ground_truth}
+        truth = {"ground_truth": dataset.stored.details(sample).ground_truth}
         routing = {key: fields.pop(key, os.path.basename(source)) for key in {"data_source", self._reward_key}}
         agent, engine_ids = fields.pop("agent_name", None) or self._agent, self._engine_prompt(dataset, sample)
         if engine_ids is not None:
@@ -314,7 +314,7 @@ class PromptDataset(_Samples):
 
     def _engine_prompt(self, dataset: PackedDataset, sample: int) -> list[int] | None:
         """Return the ids for vLLM, if those that verl would send have another number of placeholders."""
-        stored = dataset._split
+        stored = dataset.stored
         if not self._uses_vllm or not stored.row("sample", sample, "video_tokens")[0]:
             return None
         folded, pad = stored.details(sample).raw_prompt_ids, stored.family.media_token_ids()["video"]
@@ -336,7 +336,7 @@ class PromptDataset(_Samples):
 
     def _messages(self, dataset: PackedDataset, sample: int) -> _Messages:
         """Return the turns of a stored prompt. Shards keep no messages, so they are read back from its tokens."""
-        stored = dataset._split
+        stored = dataset.stored
         ids = stored.details(sample).raw_prompt_ids
         text = self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
         if self._tokenizer.encode(text, add_special_tokens=False) != ids:
@@ -379,7 +379,7 @@ class PromptDataset(_Samples):
         if ids != (stored_ids := ours["input_ids"][0].tolist()):
             same = len(os.path.commonprefix([ids, stored_ids]))
             made, wanted = (self._tokenizer.decode(each[max(same - 3, 0) : same + 8]) for each in (ids, stored_ids))
-            fix = _fix_for(dataset._split.reader.version.recipe["prompt"])
+            fix = _fix_for(dataset.stored.reader.version.recipe["prompt"])
             raise DatasetError(f"{_name(dataset, sample)}: verl would write {made!r} for {wanted!r}. {fix}")
         return messages
 
@@ -428,7 +428,7 @@ def _token_builder(tokenizer: Any, processor: Any, config: Any) -> Any:
 
 @lru_cache(maxsize=64)
 def _reader(folder: str, version: str) -> Reader:
-    return PackedDataset(folder, version=version)._split.reader
+    return PackedDataset(folder, version=version).stored.reader
 
 
 def _stored_media(messages: _Messages) -> tuple[list[Any] | None, list[Any] | None]:

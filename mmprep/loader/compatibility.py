@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from mmprep.common.arrays import to_numpy
 from mmprep.config.recipe import ImageSettings
 from mmprep.dataset.reader import Reader
+from mmprep.dataset.version import SPLITS
 from mmprep.io.types import Kind
 from mmprep.media.types import Plan, video_metadata
 from mmprep.models.base import Family
@@ -66,8 +67,7 @@ def media_spelling_differences(reader: Reader, family: Family, processor: Any) -
 
 
 def _holds(reader: Reader, kind: Kind) -> bool:
-    packs = (table.table for name, table in reader.tables.items() if name.startswith("packs/"))
-    return any(to_numpy(table[f"{kind}_tokens"]).any() for table in packs)
+    return any(to_numpy(reader.packs(split).table[f"{kind}_tokens"]).any() for split in SPLITS)
 
 
 def processor_differences(reader: Reader, family: Family, processor: Any) -> list[str]:

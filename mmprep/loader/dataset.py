@@ -52,41 +52,41 @@ class PackedDataset(Dataset[Batch]):
             if value not in choices:
                 raise ValueError(f"{name} is {value!r}; it must be one of {choices}")
         cache = loader_copies(cache_dir, cache_bytes)
-        self._split = StoredSplit(
+        self.stored = StoredSplit(
             os.fspath(path), version, LoadOptions(split, augment, pixels == "float32", dummy_media, cache)
         )
-        if self._split.reader.folder.has_cheap_sizes:  # A copy that is unpickled in a worker does not check again.
-            self._split.reader.check_shard_sizes()
-        if augment is not None and "audio" not in self._split.reader.tables["media"].table["kind"].unique().to_pylist():
+        if self.stored.reader.folder.has_cheap_sizes:  # A copy that is unpickled in a worker does not check again.
+            self.stored.reader.check_shard_sizes()
+        if augment is not None and "audio" not in self.stored.reader.items.table["kind"].unique().to_pylist():
             raise DatasetError(f"augment changes waveforms, and {os.fspath(path)} has no audio. Remove it.")
-        self._arrangement = self._split.arrangement(self._split.layout.kind, pad_to=self._split.padded_length(pad_to))
+        self._arrangement = self.stored.arrangement(self.stored.layout.kind, pad_to=self.stored.padded_length(pad_to))
 
     def __repr__(self) -> str:
-        stored = self._split
+        stored = self.stored
         return (
-            f"PackedDataset({stored.reader.folder.location!r}, version={self.fingerprint[:12]!r}, "
+            f"PackedDataset({stored.reader.location!r}, version={self.fingerprint[:12]!r}, "
             f"split={stored.options.split!r}): {len(self):,} packs of {stored.table('sample').rows:,} samples"
         )
 
     @property
     def fingerprint(self) -> str:
         """Names this version: it is a hash of the content."""
-        return self._split.reader.version.fingerprint
+        return self.stored.reader.version.fingerprint
 
     @property
     def samples(self) -> pa.Table:
         """This split's samples, in manifest order. The methods that take a sample take its row here."""
-        return self._split.table("sample").table
+        return self.stored.samples.table
 
     @property
     def rejects(self) -> pa.Table:
-        return self._split.reader.tables["rejects"].table
+        return self.stored.reader.rejects.table
 
     def __len__(self) -> int:
-        return self._split.table("pack").rows
+        return self.stored.packs.rows
 
     def __getitem__(self, pack: int) -> Batch:
-        stored, samples = self._split, self.pack_samples(pack)
+        stored, samples = self.stored, self.pack_samples(pack)
         if stored.layout.kind == "packed":
             stored.family.transformers_support.require_packs(stored.family.title)
         tokens, items = stored.read(samples, stored.fetch_pack(pack))
@@ -96,46 +96,46 @@ class PackedDataset(Dataset[Batch]):
 
     def pack_samples(self, pack: int) -> list[int]:
         """Return the rows of `samples` in a pack, in order."""
-        return self._split.row("pack", pack, "samples")[0]
+        return self.stored.row("pack", pack, "samples")[0]
 
     def sample(self, sample: int) -> Batch:
         """Return one sample as the model's own processor would, with its labels. A pair is two padded rows."""
-        return self._split.batch([sample], *self._split.read([sample]), self._split.arrangement("alone"))
+        return self.stored.batch([sample], *self.stored.read([sample]), self.stored.arrangement("alone"))
 
     def pair(self, sample: int) -> tuple[Batch, Batch]:
         """Return the chosen and the rejected side of a preference pair, each as `sample` gives a conversation."""
-        if not self._split.holds_pairs:
-            task = self._split.layout.task
+        if not self.stored.holds_pairs:
+            task = self.stored.layout.task
             raise DatasetError(f'This dataset\'s task is "{task}". Build it with --set task=preference.')
-        chosen, rejected = self._split.sequences(sample)
+        chosen, rejected = self.stored.sequences(sample)
         return chosen, rejected
 
     def media(self, sample: int) -> list[MediaItem]:
         """Return a sample's stored media, in prompt order."""
-        return [MediaItem.of(*item) for item in self._split.media(sample)]
+        return [MediaItem.of(*item) for item in self.stored.media(sample)]
 
     def extras(self, sample: int) -> dict[str, Any]:
         """Return the fields of a sample's row that mmprep did not use."""
-        return json_values.loads(self._split.row("sample", sample, "extras")[0])
+        return json_values.loads(self.stored.row("sample", sample, "extras")[0])
 
     def prompt(self, sample: int) -> Prompt:
         """Return what a rollout engine needs. The dataset's task must be "prompt"."""
-        details = self._split.details(sample)
+        details = self.stored.details(sample)
         if not isinstance(details, PromptDetails):
-            raise DatasetError(f'This dataset\'s task is "{self._split.layout.task}". Build it with --set task=prompt.')
-        family = self._split.family
-        items = self._split.media(sample)
+            raise DatasetError(f'This dataset\'s task is "{self.stored.layout.task}". Build it with --set task=prompt.')
+        family = self.stored.family
+        items = self.stored.media(sample)
         tiled_for = None if all(family.engine_takes(plan) for plan, _ in items) else family.title
         media, arguments = [MediaItem.of(*item) for item in items], family.engine_arguments([plan for plan, _ in items])
         return Prompt(details.ground_truth, details.raw_prompt_ids, media, tiled_for, arguments)
 
     def chunks(self, sample: int) -> list[Chunk]:
         """Return a sample's chunks. The recipe must have had a [chunks] section."""
-        pool = self._split.layout.focus_pool
+        pool = self.stored.layout.focus_pool
         if pool is None:
             raise DatasetError("This dataset has no chunks. Build it with --set chunks.max_tokens=N.")
-        shape = self._split.family.block_shape()
-        return [Chunk.of(plan, shape, pool) for plan in self._split.details(sample).chunks]
+        shape = self.stored.family.block_shape()
+        return [Chunk.of(plan, shape, pool) for plan in self.stored.details(sample).chunks]
 
     def pack_chunks(self, pack: int) -> list[list[Chunk]]:
         """Return the chunks of each sample of a pack. Shorter lists end in empty chunks, so all are as long."""
@@ -151,20 +151,20 @@ class PackedDataset(Dataset[Batch]):
         non_blocking: bool = True,
     ) -> Batch:
         """Move a batch to `device`, and there turn its pixels into normalised `dtype`."""
-        return self._split.to_device(batch, device, dtype, non_blocking=non_blocking)
+        return self.stored.to_device(batch, device, dtype, non_blocking=non_blocking)
 
     def check_processor(self, processor: Any) -> None:
         """Raise `DatasetError` unless this dataset was built for `processor`, or for this bare tokenizer."""
         if not hasattr(getattr(processor, "tokenizer", processor), "backend_tokenizer"):
             raise TypeError("processor must be a processor or a tokenizer, as AutoProcessor.from_pretrained returns")
-        if differences := processor_differences(self._split.reader, self._split.family, processor):
+        if differences := processor_differences(self.stored.reader, self.stored.family, processor):
             raise DatasetError(
-                f"{self._split.reader.folder.location} was built for {self._split.reader.version.model.name}, "
+                f"{self.stored.reader.location} was built for {self.stored.reader.version.model.name}, "
                 f"and this processor has another {', '.join(differences)}. Build the dataset again with --model."
             )
-        if differences := media_spelling_differences(self._split.reader, self._split.family, processor):
+        if differences := media_spelling_differences(self.stored.reader, self.stored.family, processor):
             raise DatasetError(
-                f"This processor has another {', '.join(differences)} than {self._split.reader.folder.location}, so a "
+                f"This processor has another {', '.join(differences)} than {self.stored.reader.location}, so a "
                 "model would be served other tokens than it was trained on. That depends on the version of "
                 'transformers: where the processor runs, `pip install "transformers>=5.27"`.'
             )

@@ -44,19 +44,20 @@ class MixedDataset(ConcatDataset[Batch]):
         if not all(isinstance(dataset, PackedDataset) for dataset in datasets):
             raise TypeError("datasets must be PackedDatasets: open each folder with mmprep.PackedDataset(path)")
         super().__init__(datasets)
-        self._splits = [dataset._split for dataset in datasets]
-        first = self._splits[0]
-        for stored in self._splits[1:]:
+        self._parts = list(datasets)
+        self.splits = [dataset.stored for dataset in datasets]
+        first = self.splits[0]
+        for stored in self.splits[1:]:
             same_model = type(stored.family) is type(first.family)
             if not same_model or not same_tokenizer(first.reader, stored.reader):
                 raise DatasetError(
-                    f"{first.reader.folder.location} and {stored.reader.folder.location} were built for different "
+                    f"{first.reader.location} and {stored.reader.location} were built for different "
                     f"{'' if same_model else 'model families and '}tokenizers. Build both with the same --model."
                 )
             if stored.holds_pairs != first.holds_pairs:
                 raise DatasetError(
-                    f'{first.reader.folder.location} has the task "{first.layout.task}", and '
-                    f'{stored.reader.folder.location} "{stored.layout.task}". Pairs need a loss of their own, so mix '
+                    f'{first.reader.location} has the task "{first.layout.task}", and '
+                    f'{stored.reader.location} "{stored.layout.task}". Pairs need a loss of their own, so mix '
                     "them only with pairs."
                 )
         shares = np.array([len(dataset) for dataset in datasets] if weights is None else weights, float)
@@ -73,8 +74,13 @@ class MixedDataset(ConcatDataset[Batch]):
     def __getitem__(self, pack: int) -> Batch:
         if not isinstance(pack, PackNumber):
             return super().__getitem__(pack)
+        dataset, own_number = self.locate(pack)
+        return dataset[own_number]
+
+    def locate(self, pack: int) -> tuple[PackedDataset, int]:
+        """Return the dataset that holds a pack, and the pack's number there."""
         bounds, part = [0, *self.cumulative_sizes], bisect_right(self.cumulative_sizes, pack)
-        return self.datasets[part][renumbered(pack, bounds[part], bounds[part + 1])]
+        return self._parts[part], renumbered(pack, bounds[part], bounds[part + 1])
 
     def to_device(
         self,
@@ -85,13 +91,13 @@ class MixedDataset(ConcatDataset[Batch]):
         non_blocking: bool = True,
     ) -> Batch:
         """Move a batch to `device`, and there turn its pixels into normalised `dtype`."""
-        if any(stored.family.normalization != self._splits[0].family.normalization for stored in self._splits):
+        if any(stored.family.normalization != self.splits[0].family.normalization for stored in self.splits):
             raise DatasetError("These datasets normalise pixels differently. Build them with the same --model.")
-        return self._splits[0].to_device(batch, device, dtype, non_blocking=non_blocking)
+        return self.splits[0].to_device(batch, device, dtype, non_blocking=non_blocking)
 
 
 def splits_of(dataset: PackedDataset | MixedDataset) -> list[StoredSplit]:
-    return dataset._splits if isinstance(dataset, MixedDataset) else [dataset._split]
+    return dataset.splits if isinstance(dataset, MixedDataset) else [dataset.stored]
 
 
 @dataclass(frozen=True)
@@ -107,10 +113,10 @@ class Mixture:
     @classmethod
     def of_packs(cls, dataset: PackedDataset | MixedDataset) -> "Mixture":
         splits = splits_of(dataset)
-        sizes = [stored.table("pack").rows for stored in splits]
+        sizes = [stored.packs.rows for stored in splits]
         counts = dataset._counts if isinstance(dataset, MixedDataset) else sizes
         encoders, weights = map(np.concatenate, zip(*map(_loads, splits), strict=True))
-        groups = _group_numbers([stored.table("pack").table["group"] for stored in splits])
+        groups = _group_numbers([stored.packs.table["group"] for stored in splits])
         identity = _identity(splits, "packs", counts) | {
             "dummy_media": [stored.options.dummy_media for stored in splits]
         }
@@ -130,7 +136,7 @@ class Mixture:
 
     @classmethod
     def of_samples(cls, stored: StoredSplit) -> "Mixture":
-        table, count = stored.table("sample").table, stored.table("sample").rows
+        table, count = stored.samples.table, stored.samples.rows
         if stored.task.has_varied_shapes:
             raise DatasetError(
                 "Samples of different shapes cannot share a batch. Use PackSampler, with bucket.max_samples."
@@ -176,7 +182,7 @@ def _identity(splits: list[StoredSplit], unit: str, counts: list[int]) -> dict[s
 def _loads(stored: StoredSplit) -> tuple[np.ndarray, np.ndarray]:
     """Return each pack's encoders, as bits, and its visual tokens."""
     tokens = {kind: stored.pack_column(f"{kind}_tokens") for kind in TOKEN_TYPES}
-    encoders = np.zeros(stored.table("pack").rows, np.uint8)
+    encoders = np.zeros(stored.packs.rows, np.uint8)
     for kind, counts in {} if stored.options.dummy_media else tokens.items():
         encoders |= (counts > 0).view(np.uint8) << (TOKEN_TYPES[stored.family.encoder_of(kind)] - 1)
     return encoders, tokens["image"] + tokens["video"]

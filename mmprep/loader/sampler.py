@@ -206,7 +206,7 @@ class SampleSampler(_StepSampler[list[int]]):
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}; it must be at least 1")
-        super().__init__(Mixture.of_samples(dataset._split), batch_size, rank, world_size, seed, drop_last, groups)
+        super().__init__(Mixture.of_samples(dataset.stored), batch_size, rank, world_size, seed, drop_last, groups)
         self.batch_size = batch_size
 
     def __len__(self) -> int:

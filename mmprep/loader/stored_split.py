@@ -21,9 +21,7 @@ from mmprep.loader.read_ahead import ReadAhead
 from mmprep.models.base import TOKEN_TYPES, Arrays, Item
 from mmprep.models.batch_formats import Arrangement, StoredTokens
 from mmprep.models.pixels import PixelOutput
-from mmprep.models.registry import family_from_settings
 from mmprep.tasks.base import StoredSamples, Task
-from mmprep.tasks.registry import TASKS
 
 
 @dataclass(frozen=True)
@@ -36,15 +34,16 @@ class LoadOptions:
 
 
 class StoredSplit:
+    """One split of an opened version, read as arrays and laid out as batches."""
+
     def __init__(self, location: str, fingerprint: str | None, options: LoadOptions) -> None:
         self.reader, self.options = Reader(open_folder(location, options.cache), fingerprint), options
         self.layout = self.reader.version.layout
-        self.family = family_from_settings(self.layout.family)
-        self.task = TASKS[self.layout.task]
+        self.family, self.task = self.reader.family, self.reader.task
         self._buffers = Buffers()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoredSplit, (self.reader.folder.location, self.reader.version.fingerprint, self.options)
+        return StoredSplit, (self.reader.location, self.reader.version.fingerprint, self.options)
 
     @property
     def holds_pairs(self) -> bool:
@@ -55,11 +54,16 @@ class StoredSplit:
         """Say whether the packs are a curriculum, to be trained on in their order."""
         return self.reader.version.recipe["pack"]["order"] == "manifest"
 
-    def table(self, noun: Literal["sample", "pack"]) -> IndexTable:
-        return self.reader.tables[f"{noun}s/{self.options.split}"]
+    @property
+    def samples(self) -> IndexTable:
+        return self.reader.samples(self.options.split)
+
+    @property
+    def packs(self) -> IndexTable:
+        return self.reader.packs(self.options.split)
 
     def row(self, noun: Literal["sample", "pack"], number: int, *columns: str) -> list[Any]:
-        table = self.table(noun)
+        table = self.samples if noun == "sample" else self.packs
         if not -table.rows <= (number := operator.index(number)) < table.rows:
             raise IndexError(f"there is no {noun} {number:,}: this split has {table.rows:,}")
         return table.row(number % table.rows, columns)
@@ -175,7 +179,7 @@ class StoredSplit:
         return with_pending(arguments, {key: self.family.normalization_of(key) for key in raw_keys})
 
     def pack_column(self, name: str) -> np.ndarray:
-        return to_numpy(self.table("pack").table[name])
+        return to_numpy(self.packs.table[name])
 
     @cached_property
     def _encoders(self) -> list[Kind]:

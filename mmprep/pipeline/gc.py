@@ -121,7 +121,7 @@ def _replacement_times(newest_first: list[Version]) -> dict[str, float]:
 
 def _mostly_dead(folder: Folder, kept: list[Version]) -> dict[str, pa.Table]:
     """Return the media shards that are worth compacting, with their rows that are in use."""
-    names = dict.fromkeys(version.tables["media"] for version in kept)
+    names = dict.fromkeys(version.media_file for version in kept)
     media = FragmentedTable(folder, list(names), MEDIA)
     shards = {name: info for version in kept for name, info in version.files.items() if name.startswith("media/")}
     numbers = {name: number for number, name in enumerate(shards)}
@@ -166,10 +166,10 @@ def _compact(folder: Folder, kept: list[Version], current: Version, live: dict[s
     rewritten = []
     for version in kept:
         if version.files.keys() & live.keys():
-            files = {name: info for name, info in version.files.items() if name not in (*live, version.tables["media"])}
+            files = {name: info for name, info in version.files.items() if name not in (*live, version.media_file)}
 
             def pieces(version: Version = version, files: dict = files) -> Iterator[pa.Table]:
-                for batch in read_table(folder, version.tables["media"]).to_batches():
+                for batch in read_table(folder, version.media_file).to_batches():
                     rows = batch.to_pylist()
                     moving = [row for row in rows if row["shard"] in live]
                     found = cache.table.take(cache.find(np.array([row["key"] for row in moving], KEY_DTYPE)))

@@ -62,7 +62,7 @@ def find_caveats(reader: Reader, recipe: Recipe, family: Family, serving: Servin
         if count := reader.version.counts["warnings"].get(code):
             caveats.append(Caveat(str(code), f"In {counted(count, 'sample')}, {message}"))
     caveats += _of_treatments(reader)
-    if "video" in count_values(reader.tables["media"].table["kind"]):
+    if "video" in count_values(reader.items.table["kind"]):
         caveats += [*serving.video_caveats, *_of_video_settings(recipe), *_of_video_spelling(family, processor)]
         caveats += _of_served_sizes(reader, recipe, family, serving, processor)
     return caveats
@@ -83,7 +83,7 @@ def _of_prompts(recipe: Recipe, chat_template: str | None) -> Iterator[Caveat]:
 
 def _of_treatments(reader: Reader) -> Iterator[Caveat]:
     """Look at every plan, since a few files among many may have needed one. A plan names only the fields it sets."""
-    plans = reader.tables["media"].table["plan"]
+    plans = reader.items.table["plan"]
     for code, (name, message) in _AFTER_TREATMENT.items():
         if count := pc.sum(pc.match_substring(plans, f'"{name}":')).as_py():
             yield Caveat(code, f"In {counted(count, 'media item')}, {message}")
@@ -128,7 +128,7 @@ def _of_media(reader: Reader, recipe: Recipe, family: Family) -> Iterator[Caveat
 
 
 def _some_items(reader: Reader) -> list[tuple[Plan, str]]:
-    table = reader.tables["media"]
+    table = reader.items
     numbers = np.linspace(0, table.rows - 1, min(table.rows, _CHECKED_ITEMS), dtype=int).tolist()
     return [(decode_plan(plan), path) for plan, path in (table.row(number, ["plan", "path"]) for number in numbers)]
 

@@ -16,14 +16,12 @@ import msgspec
 import tokenizers
 
 from mmprep.config.checkpoint import PROCESSOR_PARTS, TOKENIZER_FILES, Checkpoint, find_checkpoint
-from mmprep.config.recipe import Recipe
 from mmprep.dataset.folder import MARKER
 from mmprep.dataset.reader import Reader
 from mmprep.errors import UsageError
 from mmprep.io.locations import is_local
 from mmprep.models.base import Family
 from mmprep.models.choosing import detect_family
-from mmprep.models.registry import family_from_settings
 from mmprep.serving.base import Arguments, Caveat, Serving
 from mmprep.serving.caveats import UNSERVED_SIZES, find_caveats
 from mmprep.serving.families import serving_for
@@ -51,8 +49,7 @@ class SavedProcessor:
 def save_processor(reader: Reader, out: str, *, model: str | None) -> SavedProcessor:
     """Save the processor of `model`, or of the dataset's own model, in `out`. A refusal leaves `out` as it was."""
     version = reader.version
-    recipe = msgspec.convert(version.recipe, Recipe)
-    family = family_from_settings(version.layout.family)
+    recipe, family = reader.recipe, reader.family
     serving = serving_for(family, recipe)
     target = _target(out, built_for=str(version.model.name))
     source = find_checkpoint(model or str(version.model.name), pinned=version.model.commits)

@@ -33,12 +33,12 @@ def check_document(
     if sum(len(part) for part in parsed.content.parts if isinstance(part, str)) > _MOST_CHARACTERS:
         evidence.unchecked.append(f"the ids, since its document has over {_MOST_CHARACTERS:,} characters")
         return None
-    parts, reader = _parts_beside(dataset, number), dataset._split.reader
-    if sum(part["length"] for part in parts.values()) < dataset._split.details(number).document_tokens:
+    parts, reader = _parts_beside(dataset, number), dataset.stored.reader
+    if sum(part["length"] for part in parts.values()) < dataset.stored.details(number).document_tokens:
         evidence.unchecked.append("the ids, since another part of its document was rejected")
         return None
     stored = [item for part in parts.values() for item in part["media"]]
-    found = [reader.tables["media"].row(item, ["kind", "path", "backend"]) for item in stored]
+    found = [reader.items.row(item, ["kind", "path", "backend"]) for item in stored]
     document, refs = _without_silent_tracks(parsed, [(kind, path) for kind, path, _ in found])
     if len(refs) != len(stored):
         raise MismatchError(f"its document's parts have {len(stored)} media item(s), and its row has {len(refs)}")

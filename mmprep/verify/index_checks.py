@@ -25,13 +25,13 @@ Fault = tuple[str, str]  # a file, and what is wrong with it
 def index_faults(folder: Folder, version: Version, threads: Executor) -> Iterator[Fault]:
     """Yield each table that disagrees with another, or with a shard. All the files must be intact."""
     yield from _media_faults(folder, version, threads)
-    media_items = _row_count(folder, version.tables["media"])
+    media_items = _row_count(folder, version.media_file)
     for split in SPLITS:
         yield from _sample_faults(folder, version, split, media_items, threads)
 
 
 def _media_faults(folder: Folder, version: Version, threads: Executor) -> Iterator[Fault]:
-    name, shards = version.tables["media"], _ShardNumbers()
+    name, shards = version.media_file, _ShardNumbers()
     count = _row_count(folder, name)
     shard_of_item, claims = np.empty(count, np.int32), np.empty(count, np.uint64)
     for rows, batch in _batches(folder, name):
@@ -69,7 +69,7 @@ def _digest(tensor: str, shape: tuple[int, ...], offset: int, nbytes: int) -> in
 def _sample_faults(
     folder: Folder, version: Version, split: str, media_items: int, threads: Executor
 ) -> Iterator[Fault]:
-    name, packs_name = version.tables[f"samples/{split}"], version.tables[f"packs/{split}"]
+    name, packs_name = version.samples_file(split), version.packs_file(split)
     count, shards = _row_count(folder, name), _ShardNumbers()
     not_once = packs_name, "does not hold each sample exactly once"
 

@@ -128,9 +128,9 @@ class PackCheck:
 
     def _spans(self, batch: Mapping[str, Any], lengths: list[int]) -> list[Span]:
         """Work out from the sequences' lengths where they lie, and hold the batch's own boundaries to that."""
-        layout = self._dataset._split.layout
+        layout = self._dataset.stored.layout
         if layout.kind != "packed":
-            is_left_padded = self._dataset._split.task.ends_with_generation_prompt
+            is_left_padded = self._dataset.stored.task.ends_with_generation_prompt
             spans = [(row, slice(-n, None) if is_left_padded else slice(n)) for row, n in enumerate(lengths)]
             if "input_ids" in batch:
                 mask = torch.zeros_like(batch["input_ids"])
@@ -152,7 +152,7 @@ class PackCheck:
             boundaries = {f"cu_seqlens_{side}": unpadded for side in ("q", "kv")}
             boundaries |= {f"cu_seqlens_{side}_padded": starts for side in ("q", "kv")}
         stated = batch.get("packed_seq_params", batch)
-        left_out = self._dataset._split.family.transformers_support.unwanted_keys()
+        left_out = self._dataset.stored.family.transformers_support.unwanted_keys()
         for key, value in boundaries.items():
             if key in left_out:
                 continue
@@ -169,7 +169,7 @@ class PackCheck:
             return
         self._runs += 1
         is_checked = self._compare_logits(batch, spans, evidence, "pack logits")
-        if is_checked and self._dataset._split.layout.kind == "packed" and has_flash_attention(self._model.network):
+        if is_checked and self._dataset.stored.layout.kind == "packed" and has_flash_attention(self._model.network):
             with flash_attention(self._model.network):
                 try:
                     self._compare_logits(batch, spans, evidence, "pack logits under flash attention")

@@ -17,7 +17,6 @@ from PIL import UnidentifiedImageError
 
 from mmprep.codes import WarningCode, code_of
 from mmprep.config.checkpoint import find_checkpoint
-from mmprep.config.recipe import Recipe
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.errors import MmprepError, RowError, UsageError
 from mmprep.loader.dataset import PackedDataset
@@ -72,7 +71,7 @@ class Comparison:
         self, location: str, *, model: str | None, recipe_template: bool, transform: str | None = None
     ) -> None:
         train = PackedDataset(location)
-        self._reader, self._task, self._family = train._split.reader, train._split.task, train._split.family
+        self._reader, self._task, self._family = train.stored.reader, train.stored.task, train.stored.family
         self._version = self._reader.version
         if self._version.transform and transform is None:
             raise UsageError(
@@ -80,10 +79,9 @@ class Comparison:
                 "Name it here too."
             )
         self._transform = read_transform(transform) if transform and self._version.transform else None
-        self._splits = {"train": train}
-        if "samples/validation" in self._version.tables:
-            self._splits["validation"] = PackedDataset(location, version=train.fingerprint, split="validation")
-        self._recipe = msgspec.convert(self._version.recipe, Recipe)
+        validation = PackedDataset(location, version=train.fingerprint, split="validation")
+        self._splits = {"train": train, "validation": validation}
+        self._recipe = self._reader.recipe
         self._template = self._recipe.prompt.chat_template if recipe_template else None
         self._min_decibels = CODECS[self._recipe.decode.store].min_psnr
         name = model or self._version.model.name
@@ -154,7 +152,7 @@ class Comparison:
         source = SourceRow(record.fields(), extras, sample.warnings, recipe, is_prompt, has_inferences=has_inferences)
         if record is not written and self._transform is None and not settings.fields:
             check_supervision(written.fields(), sample.row.get("output", 0), parsed)
-        if caption := self._task.caption(sample.dataset._split.details(sample.number)):
+        if caption := self._task.caption(sample.dataset.stored.details(sample.number)):
             evidence.add(check_caption(source, caption))
         sequences = stored_sequences(sample.dataset, sample.number)
         for sequence, own in zip(sequences, parsed_sequences(parsed), strict=True):
@@ -181,7 +179,7 @@ class Comparison:
         parsed, kept = self._stored_part(sample, self._own_turns(sample, parsed) if is_divided else parsed)
         media = [self._stand_in(ref) for ref in parsed.media[: kept.start]]
         for ref, number in zip(parsed.media[kept.start : kept.stop], sample.sequence.media, strict=True):
-            location, backend = self._reader.tables["media"].row(number, ["path", "backend"])
+            location, backend = self._reader.items.row(number, ["path", "backend"])
             media.append(check.check(ref, *self._reader.media(number), location=location, backend=backend))
         media += [self._stand_in(ref) for ref in parsed.media[kept.stop :]]
 
@@ -227,7 +225,7 @@ class Comparison:
 
     def _stored_part(self, sample: _Sample, parsed: ParsedRow[Any]) -> tuple[ParsedRow[Any], range]:
         """Return the row without the audio tracks that its videos lack, and which of its media a cut has left."""
-        stored = [self._reader.tables["media"].row(number, ["kind", "path"]) for number in sample.sequence.media]
+        stored = [self._reader.items.row(number, ["kind", "path"]) for number in sample.sequence.media]
         if not isinstance(parsed.content, Conversation):
             # A clip and its context frame are both taken from the row's one video.
             media = parsed.media * len(stored) if len(parsed.media) == 1 else parsed.media
@@ -267,7 +265,7 @@ class Comparison:
         """Return the reference's arguments for the model once ours are found equal, or None if it makes none."""
         ours: dict[str, Any] = sample.sequence.alone(sample.dataset)
         if "tokens" in ours:
-            ours = unshifted(ours, sample.dataset._split.details(sample.number).last_token)
+            ours = unshifted(ours, sample.dataset.stored.details(sample.number).last_token)
         try:
             self._check_template(case)
             expected = self._reference.expected(case, media)

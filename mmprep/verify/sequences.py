@@ -25,11 +25,11 @@ class StoredSequence:
         """Return the model's arguments for this sequence, as a user gets them."""
         if not self.side:
             return dataset.sample(self.sample)
-        return dataset.pair(self.sample)[dataset._split.task.sequence_names.index(self.side)]
+        return dataset.pair(self.sample)[dataset.stored.task.sequence_names.index(self.side)]
 
 
 def stored_sequences(dataset: PackedDataset, sample: int) -> list[StoredSequence]:
-    stored = dataset._split
+    stored = dataset.stored
     length, media = stored.row("sample", sample, "length", "media")
     spans = stored.task.sequences(stored.details(sample), length, len(media))
     return [

@@ -60,7 +60,7 @@ def noise(*shape, spread=256):
 
 def items_of(out):
     reader = Reader(open_folder(out))
-    return [reader.media(number) for number in range(reader.tables["media"].rows)]
+    return [reader.media(number) for number in range(reader.items.rows)]
 
 
 def assert_faithful(out, raw_out):

@@ -193,7 +193,7 @@ def assert_same(ours, theirs):
 
 
 def finish_reading_ahead(dataset):
-    wait(dataset._split._read_ahead._begun.values())
+    wait(dataset.stored._read_ahead._begun.values())
 
 
 @pytest.mark.slow
@@ -211,7 +211,7 @@ def test_a_cold_pack_takes_few_requests_at_the_same_time(build, server, tmp_path
     server.fault = meet
     server.log.clear()
     assert_same(remote[0], local[0])
-    shards = len(set(remote._split.reader.tables["media"].table["shard"].to_pylist()))
+    shards = len(set(remote.stored.reader.items.table["shard"].to_pylist()))
     assert len(drained(server, "/media/")) <= 4 * shards < IMAGES == len(local.pack_samples(0))
     assert_same(remote[0], local[0])
     assert not server.log
@@ -235,7 +235,7 @@ def test_the_next_packs_are_fetched_ahead(mixed, stored, server, tmp_path, monke
     monkeypatch.setattr(read_ahead, "_MAX_BYTES", 1000)
     assert_same(dataset[order[4]], local[order[4] - offset])
     dataset[order[0]]
-    assert not remote._split._read_ahead._begun
+    assert not remote.stored._read_ahead._begun
 
 
 @pytest.mark.slow

@@ -170,7 +170,7 @@ def test_resuming_at_the_end_of_an_epoch_goes_on_with_the_next(workers, datasets
 
 
 def test_a_mixture_normalises_on_the_device(datasets):
-    paths = [dataset._split.reader.folder.location for dataset in datasets]
+    paths = [dataset.stored.reader.location for dataset in datasets]
     mixed = mmprep.MixedDataset([mmprep.PackedDataset(path, pixels="uint8") for path in paths])
     pack = next(pack for pack in range(len(datasets[1])) if about(datasets[1], pack)[1])
     moved = mixed.to_device(mixed[len(datasets[0]) + pack], "cpu")

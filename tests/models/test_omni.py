@@ -196,7 +196,7 @@ def test_show_names_a_video_and_its_track(built):
 
 def test_the_saved_processor_suits_the_dataset(built, folder, tmp_path):
     dataset = mmprep.PackedDataset(built.out)
-    saved = save_processor(dataset._split.reader, str(tmp_path / "served"), model=None)
+    saved = save_processor(dataset.stored.reader, str(tmp_path / "served"), model=None)
     assert "omni_timing" in {caveat.code for caveat in saved.caveats}
     served = transformers.AutoProcessor.from_pretrained(saved.out)
     assert served.image_processor.size["longest_edge"] == 1024 * (2 * served.image_processor.patch_size) ** 2

@@ -53,7 +53,7 @@ def build(make_builder, tmp_path):
 
 
 def views(dataset):
-    viewer = SampleViewer(dataset._split.reader)
+    viewer = SampleViewer(dataset.stored.reader)
     found = map(viewer.view, range(dataset.samples.num_rows))
     return viewer, {view.row["line"]: view for view in found}
 
@@ -102,8 +102,8 @@ def test_boxes_are_written_trained_on_drawn_and_verified(build, model, processor
         for red, white in ((is_red[100], is_white[100]), (is_red[:, 250], is_white[:, 250])):
             assert np.abs(np.flatnonzero(red)[[0, -1]] - np.flatnonzero(white)[[0, -1]]).max() <= 1
     assert contact_sheet(viewer.media(by_line[5])).height > 196 + 112
-    assert "box_start" in render_report(dataset._split.reader)
-    assert describe(dataset._split.reader)["boxes"] == 8
+    assert "box_start" in render_report(dataset.stored.reader)
+    assert describe(dataset.stored.reader)["boxes"] == 8
     assert [count for what, count in build.last.assumed.items() if "upright" in what] == [7]
     assert_verified(build, len(rows))
 

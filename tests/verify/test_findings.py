@@ -46,7 +46,7 @@ def reader_of(build):
 
 def faults(build):
     reader = reader_of(build)
-    paths = reader.tables["media"].table["path"].to_pylist()
+    paths = reader.items.table["path"].to_pylist()
     found = find_dead_media(reader).items
     return {paths[item].rpartition("/")[2]: fault for fault, items in found.items() for item in items}
 

@@ -108,7 +108,7 @@ def test_a_think_block_that_the_template_adds(name, build):
 def test_the_figures_of_padded_pairs_are_those_of_their_batch(build):
     rows = [chat("Q", "Yes.", rejected_response=WORDS), chat("Why?", WORDS, rejected_response="No.")]
     dataset = build(rows, task="preference", pack__layout="padded")
-    (batch,), reader = dataset, dataset._split.reader
+    (batch,), reader = dataset, dataset.stored.reader
     info, slots, used = describe(reader), batch["attention_mask"].numel(), int(batch["attention_mask"].sum())
     trained = int((batch["labels"] >= 0).sum())
     assert [info["tokens"][key] for key in ("total", "padding", "trained")] == [used, slots - used, trained]

@@ -24,7 +24,7 @@ def _published_results(folder: Folder, keys: np.ndarray) -> Iterator[pa.Table]:
     """Yield, shard by shard, results for those of `keys` that the current version holds."""
     with suppress(DatasetError):
         version = load_version(folder)
-        if is_intact(folder, name := version.tables["media"]):
+        if is_intact(folder, name := version.media_file):
             table = read_table(folder, name).drop_columns(["kind", "path", "plan"])
             table = table.filter(np.isin(to_numpy(table["key"]), keys))
             for shard, numbers in rows_by_shard(table):
