@@ -4,15 +4,12 @@ import json
 import logging
 import os
 from collections.abc import Mapping
-from operator import itemgetter
 from typing import Any
-
-from tokenizers import Tokenizer
 
 from mmprep.errors import DatasetError, UsageError
 from mmprep.integrations._arguments import ARGUMENTS, Fixed, Limited, Shards
 from mmprep.integrations._loading import Packs
-from mmprep.loader.dataset import PackedDataset
+from mmprep.loader.compatibility import vocabulary_difference
 from mmprep.loader.mixing import splits_of
 from mmprep.loader.stored_split import StoredSplit
 from mmprep.models.batch_formats import MegatronFormat
@@ -127,14 +124,10 @@ def _other_model(stored: StoredSplit, model: Any) -> str | None:
     return f"this model is {others[0]}" if others else None
 
 
-def _other_token(dataset: PackedDataset, processor: Any) -> str | None:
+def _other_token(stored: StoredSplit, processor: Any) -> str | None:
     """Trainers add tokens and change templates. That does no harm while every stored id keeps its meaning."""
-    tokenizer, reader = getattr(processor, "tokenizer", processor), dataset.stored.reader
-    if not hasattr(tokenizer, "get_vocab") or reader.version.model.tokenizer is None:
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if not hasattr(tokenizer, "get_vocab"):
         return None
-    stored = Tokenizer.from_buffer(reader.folder.read(reader.version.model.tokenizer))
-    theirs = tokenizer.get_vocab()
-    for token, number in sorted(stored.get_vocab().items(), key=itemgetter(1)):
-        if theirs.get(token) != number:
-            return f"this tokenizer does not have {token!r} as id {number}"
-    return None
+    difference = vocabulary_difference(stored.reader, tokenizer.get_vocab(), may_grow=True)
+    return difference and f"this tokenizer {difference}"

@@ -2,8 +2,10 @@
 
 import json
 import warnings
+from collections.abc import Mapping
 from functools import reduce
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,29 +24,37 @@ from mmprep.models.pixels import Normalization
 _TRIAL_TEXT = "It's 12345.6 o'clock, I'LL say:\n\n\tCafe\u0301 or café?!  ﬁne_x=(1+20) 你好，世界 नमस्ते ที่นี่ 🙂\r\n  end "
 
 
-class _Essentials(NamedTuple):
-    """This is what decides a tokenizer's ids."""
+def _stored_tokenizer(reader: Reader) -> Any:
+    from tokenizers import Tokenizer  # Reading batches needs no tokenizer.
 
-    vocabulary: list[Any]
-    splitting: list[Any]  # Versions of transformers write the same rules in different ways.
-
-
-def _essentials(definition: str | bytes, spare: tuple[str, ...] = ()) -> _Essentials:
-    parsed = json.loads(definition)
-    added = [(token["id"], token["content"]) for token in parsed["added_tokens"] if token["content"] not in spare]
-    vocabulary = [added, parsed["model"].get("vocab"), parsed["model"].get("merges")]
-    return _Essentials(vocabulary, [parsed["normalizer"], parsed["pre_tokenizer"]])
+    return Tokenizer.from_buffer(reader.tokenizer_json())
 
 
-def _tokenizes_alike(definition: bytes, backend: Any, spare: tuple[str, ...]) -> bool:
-    """Say whether a stored tokenizer gives the ids of `backend`. Rules that are written differently are tried out."""
-    their_definition = backend.to_str()
-    ours, theirs = _essentials(definition, spare), _essentials(their_definition, spare)
-    if ours.vocabulary != theirs.vocabulary or ours.splitting == theirs.splitting:
-        return ours == theirs
-    stored, copy = (type(backend).from_str(each) for each in (definition.decode(), their_definition))
-    copy.no_padding()
-    copy.no_truncation()
+def vocabulary_difference(reader: Reader, vocabulary: Mapping[str, int], *, may_grow: bool = False) -> str | None:
+    """Return how a tokenizer's vocabulary differs from the dataset's, or None if every id has the same meaning.
+
+    `may_grow` allows further tokens, which trainers add.
+    """
+    stored, spare = _stored_tokenizer(reader).get_vocab(), reader.family.spare_tokens
+    for token, number in sorted(stored.items(), key=itemgetter(1)):
+        if vocabulary.get(token) != number and (token in vocabulary or token not in spare):
+            return f"does not have {token!r} as id {number}"
+    further = vocabulary.keys() - stored.keys() - set(spare)
+    return f"has the further token {min(further)!r}" if further and not may_grow else None
+
+
+def _tokenizes_alike(reader: Reader, tokenizer: Any) -> bool:
+    """Say whether a tokenizer of the `tokenizers` library gives the dataset's ids."""
+    if vocabulary_difference(reader, tokenizer.get_vocab()):
+        return False
+    stored = _stored_tokenizer(reader)
+    ours, theirs = json.loads(stored.to_str()), json.loads(tokenizer.to_str())
+    if any(ours["model"].get(key) != theirs["model"].get(key) for key in ("vocab", "merges")):
+        return False
+    if all(ours[key] == theirs[key] for key in ("normalizer", "pre_tokenizer")):
+        return True
+    # Versions of transformers write the same rules in different ways, so these are tried out.
+    copy = type(stored).from_str(json.dumps(theirs | {"padding": None, "truncation": None}))
     our_ids, their_ids = (each.encode(_TRIAL_TEXT, add_special_tokens=False).ids for each in (stored, copy))
     return our_ids == their_ids
 
@@ -53,32 +63,33 @@ def same_tokenizer(one: Reader, other: Reader) -> bool:
     ours, theirs = one.version.model.tokenizer, other.version.model.tokenizer
     if ours == theirs or ours is None or theirs is None:
         return ours == theirs
-    return _essentials(one.folder.read(ours)) == _essentials(other.folder.read(theirs))
+    return _tokenizes_alike(one, _stored_tokenizer(other))
 
 
-def media_spelling_differences(reader: Reader, family: Family, processor: Any) -> list[str]:
-    """Return, for example, ["spelling of video"]: the dataset's kinds of media that the processor writes otherwise."""
+def kinds_written_otherwise(reader: Reader, processor: Any) -> list[Kind]:
+    """Return the dataset's kinds of media around which the processor writes other tokens."""
+    family = reader.family
     if not isinstance(family.batch_format, TransformersFormat) or not hasattr(processor, "tokenizer"):
         return []
-    if family.needs_trial:  # Its tokens are those of a processor, which the loader does not run.
+    if family.needs_trial:  # Its tokens come from a processor, which the loader does not run.
         return []
-    kinds = [kind for kind in family.kinds if _holds(reader, kind)]
-    return [f"spelling of {kind}" for kind in kinds if spells_differently(family, kind, processor)]
+    return [kind for kind in family.kinds if _holds(reader, kind) and writes_other_tokens(family, kind, processor)]
 
 
 def _holds(reader: Reader, kind: Kind) -> bool:
     return any(to_numpy(reader.packs(split).table[f"{kind}_tokens"]).any() for split in SPLITS)
 
 
-def processor_differences(reader: Reader, family: Family, processor: Any) -> list[str]:
-    """Return which of the processor's settings are not the dataset's. The spelling of media is not among them."""
-    model, differences = reader.version.model, []
+def processor_differences(reader: Reader, processor: Any) -> list[str]:
+    """Return which of the processor's settings are not the dataset's."""
+    model, family, differences = reader.version.model, reader.family, []
     if model.tokenizer is None:
         return ["task"]
     backend = getattr(processor, "tokenizer", processor).backend_tokenizer
-    if not _tokenizes_alike(reader.folder.read(model.tokenizer), backend, family.spare_tokens):
+    if not _tokenizes_alike(reader, backend):
         differences.append("tokenizer")
-    # A template that the recipe supplied differs on purpose, and a family's stand-in for a missing one in spelling.
+    # A template that the recipe supplied differs on purpose, and a family's stand-in for a missing one is worded
+    # otherwise.
     is_checkpoints = not reader.version.recipe["prompt"]["chat_template"] and model.chat_template
     if (
         is_checkpoints
@@ -129,17 +140,17 @@ def _without_repeats(ids: list[int], media_ids: set[int]) -> list[int]:
     return [token for at, token in enumerate(ids) if token not in media_ids or at == 0 or ids[at - 1] != token]
 
 
-def spells_differently(family: Family, kind: Kind, processor: Any) -> bool:
+def writes_other_tokens(family: Family, kind: Kind, processor: Any) -> bool:
     """Say whether the processor expands this kind's placeholder to other tokens than the family does."""
     tokenizer, plan = processor.tokenizer, _trial_plan(family, kind)
     expansion, *further = family.expand(plan, tokenizer.convert_ids_to_tokens)
     if further:  # The processor knows no video, and is given each frame as an image.
-        return kind != "image" and spells_differently(family, "image", processor)
+        return kind != "image" and writes_other_tokens(family, "image", processor)
     placeholder, arguments = expansion.markers[0], _blank_media(plan) | family.processor_arguments(plan)
     try:
         theirs = processor(text=[placeholder], add_special_tokens=False, return_tensors="pt", **arguments)["input_ids"]
     except Exception as error:  # A processor may raise anything, and that shows no difference.
-        warnings.warn(f"How this processor spells {kind} was not checked: it failed with {error!r}.", stacklevel=2)
+        warnings.warn(f"This processor's tokens for {kind} were not checked: it failed with {error!r}.", stacklevel=2)
         return False
     ours = tokenizer(expansion.text or placeholder, add_special_tokens=False)["input_ids"]
     media_ids = set(family.media_token_ids().values())

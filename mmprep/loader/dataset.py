@@ -15,7 +15,7 @@ from mmprep.errors import DatasetError
 from mmprep.io.copies import DEFAULT_CACHE_BYTES, loader_copies
 from mmprep.loader.batch import Batch
 from mmprep.loader.chunks import Chunk
-from mmprep.loader.compatibility import media_spelling_differences, processor_differences
+from mmprep.loader.compatibility import kinds_written_otherwise, processor_differences
 from mmprep.loader.items import MediaItem, Prompt
 from mmprep.loader.stored_split import LoadOptions, StoredSplit
 from mmprep.tasks.prompt import PromptDetails
@@ -157,14 +157,14 @@ class PackedDataset(Dataset[Batch]):
         """Raise `DatasetError` unless this dataset was built for `processor`, or for this bare tokenizer."""
         if not hasattr(getattr(processor, "tokenizer", processor), "backend_tokenizer"):
             raise TypeError("processor must be a processor or a tokenizer, as AutoProcessor.from_pretrained returns")
-        if differences := processor_differences(self.stored.reader, self.stored.family, processor):
+        if differences := processor_differences(self.stored.reader, processor):
             raise DatasetError(
                 f"{self.stored.reader.location} was built for {self.stored.reader.version.model.name}, "
                 f"and this processor has another {', '.join(differences)}. Build the dataset again with --model."
             )
-        if differences := media_spelling_differences(self.stored.reader, self.stored.family, processor):
+        if kinds := kinds_written_otherwise(self.stored.reader, processor):
             raise DatasetError(
-                f"This processor has another {', '.join(differences)} than {self.stored.reader.location}, so a "
-                "model would be served other tokens than it was trained on. That depends on the version of "
+                f"This processor writes other tokens around {', '.join(kinds)} than {self.stored.reader.location} has, "
+                "so a model would be served other tokens than it was trained on. That depends on the version of "
                 'transformers: where the processor runs, `pip install "transformers>=5.27"`.'
             )

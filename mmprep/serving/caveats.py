@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from functools import cache
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,8 @@ from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.reader import Reader
 from mmprep.errors import RowError
 from mmprep.inspect.info import count_values
-from mmprep.media.types import Plan, Size, VideoProbe, decode_plan, video_metadata
+from mmprep.loader.compatibility import writes_other_tokens
+from mmprep.media.types import Plan, Size, VideoProbe, decode_plan
 from mmprep.media.video.timeline import Timeline
 from mmprep.models.base import Family
 from mmprep.serving.base import Caveat, Serving
@@ -63,7 +63,7 @@ def find_caveats(reader: Reader, recipe: Recipe, family: Family, serving: Servin
             caveats.append(Caveat(str(code), f"In {counted(count, 'sample')}, {message}"))
     caveats += _of_treatments(reader)
     if "video" in count_values(reader.items.table["kind"]):
-        caveats += [*serving.video_caveats, *_of_video_settings(recipe), *_of_video_spelling(family, processor)]
+        caveats += [*serving.video_caveats, *_of_video_settings(recipe), *_of_video_tokens(family, processor)]
         caveats += _of_served_sizes(reader, recipe, family, serving, processor)
     return caveats
 
@@ -191,37 +191,12 @@ def _may_need_fixing(path: str) -> bool:
         return True
 
 
-def _of_video_spelling(family: Family, processor: Any) -> Iterator[Caveat]:
-    """Give the processor a blank video, and compare the tokens that it writes around the frames with the dataset's."""
+def _of_video_tokens(family: Family, processor: Any) -> Iterator[Caveat]:
     import transformers
 
-    plan = replace(
-        family.dummy_plan("video"),
-        frame_indices=(0, 1, 2, 3),
-        timestamps_seconds=(0.0, 1.0, 2.0, 3.0),
-        source_frames=4,
-        duration_seconds=4.0,
-    )
-    expansion = family.expand(plan, processor.tokenizer.convert_ids_to_tokens)[0]
-    if expansion.text is None:
-        return
-    theirs = processor(
-        text=expansion.markers[0],
-        videos=[np.zeros(plan.shape, np.uint8)],
-        video_metadata=[video_metadata(plan)],
-        do_sample_frames=False,
-        add_special_tokens=False,
-    )["input_ids"][0]
-    ours = processor.tokenizer(expansion.text, add_special_tokens=False)["input_ids"]
-    pad = family.media_token_ids()["video"]
-    if _folded(theirs, pad) != _folded(ours, pad):
+    if writes_other_tokens(family, "video", processor):
         message = (
             f"The processor of transformers {transformers.__version__} writes other tokens around a video than the "
             "dataset has, and vLLM follows the installed version. Serve with one on which this caveat is not printed."
         )
         yield Caveat("video_spelling", message)
-
-
-def _folded(ids: Any, pad: int) -> list[int]:
-    """Return the ids with one token for each run of `pad`."""
-    return [each for token, run in groupby(map(int, ids)) for each in ([token] if token == pad else run)]

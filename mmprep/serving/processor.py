@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import tokenizers
 
 from mmprep.config.checkpoint import PROCESSOR_PARTS, TOKENIZER_FILES, Checkpoint, find_checkpoint
 from mmprep.dataset.folder import MARKER
 from mmprep.dataset.reader import Reader
 from mmprep.errors import UsageError
 from mmprep.io.locations import is_local
+from mmprep.loader.compatibility import vocabulary_difference
 from mmprep.models.base import Family
 from mmprep.models.choosing import detect_family
 from mmprep.serving.base import Arguments, Caveat, Serving
@@ -65,7 +65,7 @@ def save_processor(reader: Reader, out: str, *, model: str | None) -> SavedProce
         settings = _settings_files(source, serving, version.model.chat_template, target)
         _write(settings, staged)
         processor = _load(staged, source.name)
-        _check_vocabulary(reader, family, processor, tokenizer_source.name)
+        _check_vocabulary(reader, processor, tokenizer_source.name)
         settings["processor_config.json"]["processor_class"] = type(processor).__name__
         _write(settings, staged)
         caveats = find_caveats(reader, recipe, family, serving, processor)
@@ -164,13 +164,11 @@ def _load(folder: Path, name: str) -> Any:
         raise UsageError(f"The processor of {name} cannot be loaded ({cause}). {fix}") from error
 
 
-def _check_vocabulary(reader: Reader, family: Family, processor: Any, name: str) -> None:
-    stored = tokenizers.Tokenizer.from_str(reader.folder.read(str(reader.version.model.tokenizer)).decode())
-    stored.add_special_tokens(list(family.spare_tokens))
-    if stored.get_vocab() != getattr(processor, "tokenizer", processor).get_vocab():
+def _check_vocabulary(reader: Reader, processor: Any, name: str) -> None:
+    if difference := vocabulary_difference(reader, getattr(processor, "tokenizer", processor).get_vocab()):
         raise UsageError(
-            f"The tokenizer in {name} has another vocabulary than the dataset. Give --model the model that the "
-            "dataset was built for, and --out a folder that has its tokenizer or none."
+            f"The tokenizer in {name} has another vocabulary than the dataset: it {difference}. Give --model the model "
+            "that the dataset was built for, and --out a folder that has its tokenizer or none."
         )
 
 

@@ -64,7 +64,7 @@ def test_no_pack_leaks_or_crashes_and_another_spelling_is_noticed(name, spelled_
             assert name == "llamafactory" or result["packed"]["flash"] < 1e-4, family
             assert result["packed"]["with a mask"] > 0.1, family  # A mask lets the samples see each other.
         if family in spelled_otherwise:
-            assert "another spelling of video than" in result["processor"], family
+            assert "other tokens around video than" in result["processor"], family
         elif name == "lowest" and family != "smolvlm":  # There, a stand-in keeps its vocabulary's own pre-tokenizer.
             assert "another tokenizer" in result["processor"], family
         else:

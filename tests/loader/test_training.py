@@ -74,7 +74,7 @@ def test_a_processor_that_spells_or_splits_otherwise_is_noticed(build, mixed_row
     dataset.check_processor(changed)
 
     changed.vision_end_token = "<|box_start|>"  # It writes this after each time step of a video.
-    with pytest.raises(mmprep.DatasetError, match="another spelling of video than"):
+    with pytest.raises(mmprep.DatasetError, match="other tokens around video than"):
         dataset.check_processor(changed)
     without_video = build(mixed_rows[:2])
     without_video.check_processor(changed)
