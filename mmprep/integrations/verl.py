@@ -7,7 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache
 from importlib import import_module, metadata
 from itertools import groupby
 from typing import Any, ClassVar
@@ -21,6 +21,7 @@ from mmprep.codes import WarningCode
 from mmprep.common.arrays import to_numpy
 from mmprep.dataset.reader import Reader
 from mmprep.errors import DatasetError, UsageError
+from mmprep.integrations._hooks import Host
 from mmprep.loader.compatibility import processor_differences
 from mmprep.loader.dataset import PackedDataset
 from mmprep.loader.items import MediaItem
@@ -50,16 +51,7 @@ if "verl.experimental.agent_loop.agent_loop" in sys.modules:
     import_module("mmprep.integrations._verl_agent")
 
 
-def _hook(module: str, name: str) -> Any:
-    """Return a part of verl that these datasets rely on, or say that this version has moved it."""
-    verl = import_module("verl")
-    try:
-        return reduce(getattr, name.split("."), import_module(f"verl.{module}"))
-    except (ImportError, AttributeError) as error:
-        raise UsageError(
-            f"verl {verl.__version__} has no usable verl.{module}.{name} ({error}). "
-            "Install verl==0.9.1, which mmprep is tested with."
-        ) from error
+_HOST = Host("verl", "0.9.1")
 
 
 def _run_setting(config: Any, key: str) -> Any:
@@ -182,8 +174,8 @@ class SFTDataset(_Samples):
     def __init__(
         self, parquet_files: Any, tokenizer: Any, config: Any, processor: Any = None, max_samples: int = -1
     ) -> None:
-        _hook("utils.dataset.dataset_utils", "SFTTensorCollator.collate_variable_batch")
-        _hook("utils.model", "extract_multi_modal_inputs")
+        _HOST.find("verl.utils.dataset.dataset_utils", "SFTTensorCollator.collate_variable_batch")
+        _HOST.find("verl.utils.model", "extract_multi_modal_inputs")
         super().__init__(parquet_files, tokenizer, processor, config, max_samples)
         pad_mode, max_length = config.get("pad_mode", "right"), config.get("max_length", 1024)
         has_media = any(map(_first_with_media, self._datasets))
@@ -224,8 +216,8 @@ class PromptDataset(_Samples):
     def __init__(
         self, data_files: Any, tokenizer: Any, config: Any, processor: Any = None, max_samples: int = -1
     ) -> None:
-        _hook("experimental.agent_loop.agent_loop", "AgentLoopBase.process_multi_modal_info")
-        _hook("experimental.agent_loop.agent_loop", "AgentLoopBase.ct_build_initial_tokens")
+        _HOST.find("verl.experimental.agent_loop.agent_loop", "AgentLoopBase.process_multi_modal_info")
+        _HOST.find("verl.experimental.agent_loop.agent_loop", "AgentLoopBase.ct_build_initial_tokens")
         super().__init__(data_files, tokenizer, processor, config, max_samples)
         self._check_settings(config)
         self._drop_or_refuse_overlong(config)
@@ -411,7 +403,8 @@ def _vllm_follows_transformers() -> bool:
 
 def _token_builder(tokenizer: Any, processor: Any, config: Any) -> Any:
     """Return what turns messages into tokens, set up as in verl's agent loop."""
-    create = _hook("utils.tokenizer.continuous_token_wiring", "create_continuous_token_builder")
+    wiring = _HOST.find("verl.utils.tokenizer.continuous_token_wiring", "create_continuous_token_builder")
+    create = wiring.create_continuous_token_builder
     template = _run_setting(config, "model.custom_chat_template")
     template_options = {"chat_template": template} if template else {}
     if (processor := copy.copy(processor)) is not None:
