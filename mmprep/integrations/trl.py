@@ -18,7 +18,7 @@ try:
 
     from mmprep.integrations._pair_rows import PairRows, WeightedMeans
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f"{error}. Install TRL with: pip install 'mmprep[trl]'", name=error.name) from error
+    raise ModuleNotFoundError(f'{error}. In mmprep\'s folder: pip install ".[trl]"', name=error.name) from error
 
 __all__ = ["PackDPOTrainer", "PackSFTTrainer"]
 
