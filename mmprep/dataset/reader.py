@@ -94,10 +94,10 @@ class Reader:
     def packs(self, split: str) -> IndexTable:
         return self._tables[f"packs/{split}"]
 
-    def tokenizer_json(self) -> bytes | None:
-        """Return the tokenizer that made the ids, or None if the task has no tokens."""
-        name = self.version.model.tokenizer
-        return None if name is None else self.folder.read(name)
+    def tokenizer_json(self) -> bytes:
+        """Return the tokenizer that made the ids. The task must be one that has tokens."""
+        assert self.version.model.tokenizer is not None
+        return self.folder.read(self.version.model.tokenizer)
 
     def _open(self, version: Version) -> None:
         self.version = version

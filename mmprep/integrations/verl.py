@@ -145,7 +145,7 @@ class _Samples(Dataset[dict[str, Any]]):
             )
         if stored.family.engine_arguments(plans):
             raise DatasetError(f"{name} holds videos whose timing verl cannot pass to the model. Use another trainer.")
-        differences = processor_differences(stored.reader, stored.family, processor or tokenizer)
+        differences = processor_differences(stored.reader, processor or tokenizer)
         if "chat template" in differences and not stored.task.ends_with_generation_prompt:
             _report("the model's own chat template", "prompt.chat_template")
         # How the processor would write a conversation does not matter for SFT, and each prompt is checked for it.

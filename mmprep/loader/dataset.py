@@ -65,7 +65,7 @@ class PackedDataset(Dataset[Batch]):
         stored = self.stored
         return (
             f"PackedDataset({stored.reader.location!r}, version={self.fingerprint[:12]!r}, "
-            f"split={stored.options.split!r}): {len(self):,} packs of {stored.table('sample').rows:,} samples"
+            f"split={stored.options.split!r}): {len(self):,} packs of {stored.samples.rows:,} samples"
         )
 
     @property

@@ -24,19 +24,19 @@ class SampleDataset(Dataset[dict[str, Any]]):
     """
 
     def __init__(self, dataset: PackedDataset, *, pad_to: int | Literal["seq_len"] | None = None) -> None:
-        self._dataset, self._stored = dataset, dataset.stored
-        self._arrangement = self._stored.arrangement(
-            "padded", pad_to=self._stored.padded_length(pad_to), for_generation=True
+        self._dataset, self.stored = dataset, dataset.stored
+        self._arrangement = self.stored.arrangement(
+            "padded", pad_to=self.stored.padded_length(pad_to), for_generation=True
         )
 
     def __len__(self) -> int:
-        return self._stored.samples.rows
+        return self.stored.samples.rows
 
     def __getitem__(self, sample: int) -> dict[str, Any]:
-        name, group = self._stored.row("sample", sample, "id", "group")
+        name, group = self.stored.row("sample", sample, "id", "group")
         item = {(f"row_{key}" if key in _OURS else key): value for key, value in self._dataset.extras(sample).items()}
         item |= {"index": int(sample), "id": name, "group": group}
-        if self._stored.task.ends_with_generation_prompt:
+        if self.stored.task.ends_with_generation_prompt:
             prompt = self._dataset.prompt(sample)
             item |= {"ground_truth": prompt.ground_truth, "raw_prompt_ids": prompt.raw_prompt_ids}
             item["multi_modal_data"] = TiledMedia(prompt.tiled_for) if prompt.tiled_for else prompt.multi_modal_data
@@ -48,11 +48,11 @@ class SampleDataset(Dataset[dict[str, Any]]):
         `batch.for_generate()` gives those of them that `model.generate` takes.
         """
         samples = [item["index"] for item in items]
-        fetched = self._stored.fetch([[sample] for sample in samples])
-        stored = [self._stored.read([sample], fetched) for sample in samples]
+        fetched = self.stored.fetch([[sample] for sample in samples])
+        stored = [self.stored.read([sample], fetched) for sample in samples]
         tokens, media = StoredTokens.joined([each for each, _ in stored]), [own for _, (own,) in stored]
-        batch = ready_for_model(self._stored.batch(samples, tokens, media, self._arrangement))
-        if self._stored.task.ends_with_generation_prompt or isinstance(self._stored.family.batch_format, Seq2SeqFormat):
+        batch = ready_for_model(self.stored.batch(samples, tokens, media, self._arrangement))
+        if self.stored.task.ends_with_generation_prompt or isinstance(self.stored.family.batch_format, Seq2SeqFormat):
             unwanted = {"labels"} if generate_takes_positions() else {"labels", "position_ids"}
             batch._generation_keys = tuple(key for key in batch if key not in unwanted)
         for key in dict.fromkeys(key for item in items for key in item):

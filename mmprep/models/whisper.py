@@ -1,7 +1,7 @@
 """Whisper takes audio in its encoder, and a transcript between control tokens in its decoder."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 from msgspec.structs import replace
@@ -112,7 +112,7 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
         return {"input_features": features} | ({} if alone else {"attention_mask": mask})
 
 
-def _own_code(language: str, code_of_name: dict[str, str]) -> str | None:
+def _own_code(language: str, code_of_name: Mapping[str, str]) -> str | None:
     """Return Whisper's code for a language, or else for its macrolanguage. Some, as "jw" and "tl", are not standard."""
     own_codes = {codes[0]: own for own in code_of_name.values() if (codes := codes_of(own))}
     by_name = code_of_name.get(language.strip().lower())
