@@ -6,23 +6,23 @@ from typing import Any
 
 from tokenizers import AddedToken, normalizers
 
-_BREAK = "\ufdd1\ufdd2"  # These noncharacters keep a token from matching, and are dropped before the text is split.
+from mmprep.text.guard import GUARD
 
 
 def teach_breaks(tokenizer: Any) -> None:
     """Make a tokenizer drop what `broken_up` puts in."""
     backend = tokenizer.backend_tokenizer
-    steps = [normalizers.Replace(_BREAK, ""), *([] if backend.normalizer is None else [backend.normalizer])]
+    steps = [normalizers.Replace(GUARD, ""), *([] if backend.normalizer is None else [backend.normalizer])]
     backend.normalizer = normalizers.Sequence(steps)
 
 
 def keep_broken(tokenizer: Any, text: str) -> None:
     """A normalised token is matched after its break is dropped. Have those that `text` breaks up matched before."""
-    if _BREAK not in text:
+    if GUARD not in text:
         return
     backend = tokenizer.backend_tokenizer
     for token in backend.get_added_tokens_decoder().values():
-        if token.normalized and token.content[0] + _BREAK + token.content[1:] in text:
+        if token.normalized and token.content[0] + GUARD + token.content[1:] in text:
             same = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
             backend.add_tokens([AddedToken(token.content, normalized=False, **same)])
 
@@ -38,4 +38,4 @@ def broken_up(value: Any, pattern: str) -> Any:
         return {broken_up(key, pattern): broken_up(item, pattern) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [broken_up(item, pattern) for item in value]
-    return re.sub(f"(?={pattern})(.)", rf"\1{_BREAK}", value) if isinstance(value, str) else value
+    return re.sub(f"(?={pattern})(.)", rf"\1{GUARD}", value) if isinstance(value, str) else value

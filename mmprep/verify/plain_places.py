@@ -10,11 +10,9 @@ from functools import lru_cache
 from typing import IO, Any
 
 from mmprep.io import locations
-from mmprep.io.containers.archives import archive_at, archive_holding
+from mmprep.io.containers.archives import archive_at, archive_holding, zip_name
 from mmprep.io.suffixes import FRAME_SUFFIXES
 from mmprep.io.types import Archive
-
-_UTF8_FLAG = 0x800
 
 
 def open_plainly(location: str) -> IO[bytes]:
@@ -61,13 +59,7 @@ def _opened(archive: Archive) -> tuple[dict[str, Any], Callable[[Any], Any]]:
         zipped = zipfile.ZipFile(stream)
     except (tarfile.TarError, zipfile.BadZipFile) as error:
         raise FileNotFoundError(f"{archive.location} is no intact archive any more") from error
-    return {_normal(_zip_name(member)): member for member in zipped.infolist() if not member.is_dir()}, zipped.open
-
-
-def _zip_name(member: zipfile.ZipInfo) -> str:
-    """zipfile takes a name without the UTF-8 flag for code page 437, and a build takes its bytes as they are."""
-    name = member.filename if member.flag_bits & _UTF8_FLAG else locations.path_text(member.filename.encode("cp437"))
-    return name.replace("\\", "/")
+    return {_normal(zip_name(member)): member for member in zipped.infolist() if not member.is_dir()}, zipped.open
 
 
 def _normal(name: str) -> str:

@@ -20,6 +20,7 @@ from mmprep.config.checkpoint import find_checkpoint
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.errors import MmprepError, RowError, UsageError
 from mmprep.loader.dataset import PackedDataset
+from mmprep.media.types import Plan
 from mmprep.oracles.base import Case, Expected, SourceMedia, TheirDecoderError
 from mmprep.oracles.families import reference_for
 from mmprep.packing.order import permutation
@@ -31,7 +32,8 @@ from mmprep.sources.readings import TextUse, readings_of
 from mmprep.sources.sources import SOURCE_NAME, source_as_stored
 from mmprep.sources.transform import read_transform
 from mmprep.tasks.chat import media_count
-from mmprep.tasks.parsing import account_for, parse_record
+from mmprep.tasks.grounding import fill_objects, has_objects
+from mmprep.tasks.parsing import parse_record
 from mmprep.tasks.text_boxes import with_text_boxes
 from mmprep.text.reasoning import divide_by_reasoning
 from mmprep.verify.documents import check_document
@@ -40,9 +42,7 @@ from mmprep.verify.input_checks import PixelMismatchError, check_inputs, cut_lik
 from mmprep.verify.media_checks import MediaCheck, blank_media
 from mmprep.verify.pack_checks import PackCheck, ShrunkenModel
 from mmprep.verify.sequences import StoredSequence, check_pair_cut, parsed_sequences, stored_sequences
-from mmprep.verify.source_boxes import with_boxes_written
-from mmprep.verify.source_cuts import check_supervision
-from mmprep.verify.text_checks import SourceRow, check_caption, check_text
+from mmprep.verify.text_checks import SourceRow, check_caption, check_words
 
 _PIPELINE_ERRORS = (ValueError, RuntimeError, AssertionError, ZeroDivisionError, AttributeError, TemplateError)
 
@@ -83,7 +83,7 @@ class Comparison:
         self._splits = {"train": train, "validation": validation}
         self._recipe = self._reader.recipe
         self._template = self._recipe.prompt.chat_template if recipe_template else None
-        self._min_decibels = CODECS[self._recipe.decode.store].min_psnr
+        self._min_psnr = CODECS[self._recipe.decode.store].min_psnr
         name = model or self._version.model.name
         # An adapter's joined folder lasts only as long as its checkpoint is held.
         self._checkpoint = find_checkpoint(name, pinned=self._version.model.commits) if name else None
@@ -144,14 +144,11 @@ class Comparison:
         return evidence.finding(sample.place, "on purpose" if purposes else "same", purposes)
 
     def _compare(self, sample: _Sample, record: Record, evidence: Evidence, files: ExitStack) -> None:
-        written, (record, settings) = record, self._as_parsed(sample, record)
+        record, settings = self._as_parsed(sample, record)
         parsed, is_prompt = parse_record(record, settings), self._task.ends_with_generation_prompt
         recipe = msgspec.structs.replace(self._recipe, fields=settings.fields)
         extras = sample.dataset.extras(sample.number)
-        has_inferences = bool(account_for(record, settings).inferences)
-        source = SourceRow(record.fields(), extras, sample.warnings, recipe, is_prompt, has_inferences=has_inferences)
-        if record is not written and self._transform is None and not settings.fields:
-            check_supervision(written.fields(), sample.row.get("output", 0), parsed)
+        source = SourceRow(record.fields(), extras, sample.warnings, recipe, is_prompt)
         if caption := self._task.caption(sample.dataset.stored.details(sample.number)):
             evidence.add(check_caption(source, caption))
         sequences = stored_sequences(sample.dataset, sample.number)
@@ -168,10 +165,10 @@ class Comparison:
     def _compare_sequence(
         self, sample: _Sample, source: SourceRow, parsed: ParsedRow[Any], evidence: Evidence, files: ExitStack
     ) -> None:
-        text = check_text(source, parsed)
-        check = MediaCheck(self._reference, sample.warnings, self._min_decibels, evidence, files)
+        text = self._check_text(source, parsed)
+        check = MediaCheck(self._reference, sample.warnings, self._min_psnr, evidence, files)
         if isinstance(parsed.content, Document):
-            arguments = (parsed, self._reference, check, self._min_decibels, evidence)
+            arguments = (parsed, self._reference, check, self._min_psnr, evidence)
             inputs = check_document(sample.dataset, sample.number, *arguments)
             sample.packs.check(sample.row["pack"], sample.sequence, inputs, evidence)
             return
@@ -189,9 +186,9 @@ class Comparison:
         if meaning == "source" and isinstance(content, Conversation):
             content = with_text_boxes(content, plans, self._family, meaning)
             evidence.unchecked.append("the scaling of boxes in the text, which is done as the build does it")
-        content = with_boxes_written(content, source, plans, self._family)
+        content = self._with_objects(content, source, plans, evidence)
         case = Case(content, kinds, plans, source.is_prompt, self._template, adds_end_tokens, bool(source.side))
-        min_psnr = self._min_decibels if check.has_true_pictures else None
+        min_psnr = self._min_psnr if check.has_true_pictures else None
         try:
             inputs = self._compare_inputs(sample, case, media, kept, min_psnr, evidence)
         except (PixelMismatchError, TheirDecoderError):
@@ -203,6 +200,16 @@ class Comparison:
         if inputs:  # The text was that of the parsed row, and only the ids tie it to what is stored.
             evidence.add(text)
         sample.packs.check(sample.row["pack"], sample.sequence, inputs, evidence)
+
+    def _check_text(self, source: SourceRow, parsed: ParsedRow[Any]) -> Evidence:
+        return check_words(source, parsed)
+
+    def _with_objects(self, content: Any, source: SourceRow, plans: list[Plan], evidence: Evidence) -> Any:
+        """Return the content with the row's names and boxes in the place of their tags."""
+        if not isinstance(content, Conversation) or not has_objects(content):
+            return content
+        evidence.unchecked.append("the numbers of its boxes, which are worked out as the build does it")
+        return fill_objects(content, plans, self._family)
 
     def _as_parsed(self, sample: _Sample, record: Record) -> tuple[Record, ParseSettings]:
         """Return the row that the sample's source makes of its record, and the settings that it was parsed with."""

@@ -15,10 +15,10 @@ from mmprep.dataset.folders import open_folder
 from mmprep.dataset.reader import Reader
 from mmprep.errors import UsageError
 from mmprep.serving.processor import save_processor
-from mmprep.verify.reference import Comparison
 from tests.support.building import run, run_json
 from tests.support.checkpoints import SMOLVLM, TEMPLATES
 from tests.support.rows import chat, write_rows
+from tests.support.strict_text import StrictComparison
 
 FIRST, SECOND, THIRD = "a" * 40, "b" * 40, "c" * 40
 ROWS = [chat("What is 2 + 2?", "4")]
@@ -96,7 +96,7 @@ def test_verify_and_processor_use_the_pinned_commit(build, hub, checkpoint, tmp_
     hub.push("org/model", SECOND, checkpoint("qwen3_vl"), template=OTHER_TEMPLATE)
     hub.push("org/copy", SECOND, checkpoint("qwen3_vl"), template=OTHER_TEMPLATE)
     for model, verdict in ((None, "same"), ("org/copy", "differs")):
-        (finding,) = Comparison(str(build.out), model=model, recipe_template=False).check(1)
+        (finding,) = StrictComparison(str(build.out), model=model, recipe_template=False).check(1)
         assert finding.verdict == verdict
     assert save_processor(Reader(open_folder(str(build.out))), str(tmp_path / "saved"), model=None).revision == FIRST
 
@@ -160,7 +160,7 @@ def test_what_was_saved_with_an_adapter_is_used(build, checkpoint, tmp_path, mix
     text = tokenizer.apply_chat_template(messages, tokenize=False)
     assert text.startswith("Be brief.") and dataset.sample(0)["input_ids"][0].tolist() == tokenizer(text).input_ids
     assert dataset.samples["image_tokens"][1].as_py() <= 8 < plain
-    findings = Comparison(str(build.out), model=None, recipe_template=False).check(2)
+    findings = StrictComparison(str(build.out), model=None, recipe_template=False).check(2)
     assert [finding.verdict for finding in findings] == ["same", "same"]
 
 

@@ -21,10 +21,10 @@ from mmprep.io.media_files import file_at, member_file
 from mmprep.media.decode import decode
 from mmprep.media.probe import probe
 from mmprep.media.types import Plan, View
-from mmprep.verify.reference import Comparison
 from tests.support.archives import picture, samples_of, write_loose, write_tar, write_zip
 from tests.support.media import number_in, write_video
 from tests.support.rows import chat, image_row, reasons, video_row, write_rows
+from tests.support.strict_text import StrictComparison
 
 WRITERS = {
     "deflated.zip": write_zip,
@@ -227,7 +227,7 @@ def indexes_and_hashes(build):
 
 
 def assert_verified(build):
-    findings = list(Comparison(str(build.out), model=None, recipe_template=False).check(20))
+    findings = list(StrictComparison(str(build.out), model=None, recipe_template=False).check(20))
     assert findings and all({"pixels", "frames"} & set(finding.checked) for finding in findings), findings
     assert {finding.verdict for finding in findings} <= {"same", "on purpose"}, findings
 

@@ -17,13 +17,13 @@ from mmprep.models.batch_formats import Arrangement, StoredTokens
 from mmprep.models.choosing import detect_family
 from mmprep.oracles.flash import flash_attention
 from mmprep.serving.processor import save_processor
-from mmprep.verify.reference import Comparison
 from tests.integrations.expected import plain_loss
 from tests.support import real_checkpoints, reference
 from tests.support.building import run
 from tests.support.media import chirp, plain_sound, scene, write_sound, write_video
 from tests.support.omni_checkpoints import OMNI, make_omni
 from tests.support.rows import chat, reasons
+from tests.support.strict_text import StrictComparison
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:__array__ implementation")]
 
@@ -128,7 +128,7 @@ def assert_rows_equal_the_processors(dataset, rows, processor):
 
 
 def assert_verified(out, count):
-    found = list(Comparison(str(out), model=None, recipe_template=False).check(99))
+    found = list(StrictComparison(str(out), model=None, recipe_template=False).check(99))
     assert len(found) == count
     for finding in found:
         assert finding.verdict in ("same", "on purpose"), finding

@@ -13,11 +13,11 @@ from PIL import Image
 import mmprep
 from mmprep.errors import UsageError
 from mmprep.models.processor.tiny_model import shrunken_model
-from mmprep.verify.reference import Comparison
 from tests.support import default_checkpoints, processor_checkpoints, reference
 from tests.support.building import run
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, reasons
+from tests.support.strict_text import StrictComparison
 
 pytestmark = pytest.mark.slow
 
@@ -115,7 +115,7 @@ def test_the_rest_of_mmprep_works_as_elsewhere(rows, build, tmp_path):
     assert build.last.media_decoded == 0 and "attention_mask" in padded[0]
     assert first.media(4)[0].data.shape == (3, 48, 80, 3)
     assert "<video 3×96×160: 768 tokens>" in run("show", build.out, 4, "--frames", tmp_path / "frames.png").stdout
-    findings = Comparison(str(build.out), model=None, recipe_template=False).check(5)
+    findings = StrictComparison(str(build.out), model=None, recipe_template=False).check(5)
     assert [(finding.verdict, "pack logits" in finding.checked) for finding in findings] == [("same", True)] * 5
 
     build(None, folder, video__num_frames=3, pack__max_samples=1)

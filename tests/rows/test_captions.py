@@ -6,12 +6,12 @@ import pytest
 
 from mmprep.config.loading import load_recipe
 from mmprep.verify.findings import MismatchError
-from mmprep.verify.reference import Comparison
-from mmprep.verify.text_checks import SourceRow, check_text
+from mmprep.verify.text_checks import SourceRow
 from tests.rows.test_fields import account, outcome, suggested
 from tests.support.building import run, run_json
 from tests.support.media import scene
 from tests.support.rows import chat, write_rows
+from tests.support.strict_text import StrictComparison, check_text
 
 FOX = "A fox runs."
 ASK = "prompt.caption_question=Say it."
@@ -164,5 +164,5 @@ def test_the_summary_states_the_default_question(build):
     assert "Describe this image." in statement and rows == 1
     assert summary["samples"] == 2 and summary["warnings"] == {}
     assert "Describe this image." in " ".join(run(*build.command()).stderr.split())
-    findings = Comparison(str(build.out), model=None, recipe_template=False, transform=None).check(8)
+    findings = StrictComparison(str(build.out), model=None, recipe_template=False, transform=None).check(8)
     assert {finding.verdict for finding in findings} == {"same"}

@@ -11,10 +11,10 @@ from mmprep.errors import RowError
 from mmprep.rows.dialects.lhotse_cuts import supervised_rows
 from mmprep.rows.records import TextRecord
 from mmprep.verify.findings import MismatchError
-from mmprep.verify.reference import Comparison
-from mmprep.verify.source_cuts import check_supervision
 from tests.rows.test_fields import account, outcome
 from tests.support.checkpoints import WHISPER
+from tests.support.source_cuts import check_supervision
+from tests.support.strict_text import StrictComparison
 
 RATE = 16000
 RECORDING = {"id": "r", "sources": [{"type": "file", "channels": [0, 1], "source": "a.wav"}]}
@@ -118,7 +118,7 @@ def test_the_audio_is_what_lhotse_loads(build, processor):
     lhotse.CutSet.from_cuts(cuts).to_file(build.folder / "cuts.jsonl.gz")
     dataset = build(None, WHISPER, manifests=[build.folder / "cuts.jsonl.gz"], audio__language="en")
     assert_same_as_lhotse(dataset, cuts, processor(WHISPER).tokenizer)
-    findings = Comparison(str(build.out), model=None, recipe_template=False, transform=None).check(8)
+    findings = StrictComparison(str(build.out), model=None, recipe_template=False, transform=None).check(8)
     assert {finding.verdict for finding in findings} == {"same"}
 
 

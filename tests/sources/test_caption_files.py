@@ -10,9 +10,9 @@ from mmprep.rows.settings import ParseSettings
 from mmprep.sources.reading import read_records
 from mmprep.sources.readings import TextUse, readings_of
 from mmprep.tasks.registry import TASKS
-from mmprep.verify.reference import Comparison
 from tests.support.archives import write_loose, write_tar
 from tests.support.media import write_video
+from tests.support.strict_text import StrictComparison
 
 LINES = ["A fox runs.", "A red animal on grass.", "Something moves."]
 
@@ -67,4 +67,6 @@ def test_clips_have_the_captions_that_the_setting_asks_for(saved, build, tmp_pat
     for choice, captions in {"one_text": ["\n".join(LINES)], "alternatives": LINES}.items():
         dataset = build(None, None, rows__caption_lines=choice, clips__num_frames=5, **options)
         assert sorted(caption for batch in dataset for caption in batch["captions"]) == sorted(captions)
-    assert {each.verdict for each in Comparison(str(build.out), model=None, recipe_template=False).check(3)} == {"same"}
+    assert {each.verdict for each in StrictComparison(str(build.out), model=None, recipe_template=False).check(3)} == {
+        "same"
+    }

@@ -15,10 +15,10 @@ from mmprep.rows.settings import ParseSettings
 from mmprep.sources.reading import read_records, slices_of
 from mmprep.sources.readings import TextUse, readings_of
 from mmprep.tasks.parsing import account_for
-from mmprep.verify.reference import Comparison
 from tests.rows.test_fields import account
 from tests.support.media import scene
 from tests.support.rows import chat, reasons
+from tests.support.strict_text import StrictComparison
 
 ROWS = [
     {"id": "007", "file_name": "a b.png", "text": 'A "red" fox;\tit runs,\nand then\n\nrests.'},
@@ -241,5 +241,5 @@ def test_a_csv_file_builds_and_verifies(build, saved):
     for number in range(3):
         assert dataset.sample(number)["input_ids"].tolist() == expected.sample(number)["input_ids"].tolist()
     assert reasons(dataset) == {8: "bad_csv"}
-    findings = Comparison(str(build.out), model=None, recipe_template=False, transform=None).check(8)
+    findings = StrictComparison(str(build.out), model=None, recipe_template=False, transform=None).check(8)
     assert {finding.verdict for finding in findings} == {"same"}

@@ -11,10 +11,10 @@ from mmprep.sources.discovery.finding import find
 from mmprep.sources.reading import read_records
 from mmprep.sources.readings import TextUse, readings_of
 from mmprep.tasks.parsing import account_for
-from mmprep.verify.reference import Comparison
 from tests.sources.test_folders import folder, put  # noqa: F401
 from tests.support.checkpoints import WHISPER
 from tests.support.rows import reasons
+from tests.support.strict_text import StrictComparison
 
 SAID = ['"It rained," she said.', '"Open the door', "We left in 1984, at noon."]
 SPELLED = [*SAID[:2], "We left in nineteen eighty-four, at noon."]
@@ -156,7 +156,9 @@ def test_a_kaldi_folder_gives_what_lhotse_reads_and_a_rerun_sees_each_file_chang
         for number, each in enumerate(supervisions):
             expected = recordings["r"].load_audio(offset=each.start, duration=each.duration)[0]
             np.testing.assert_allclose(dataset.media(number)[0].data, expected, atol=1e-4)
-    assert {each.verdict for each in Comparison(str(build.out), model=None, recipe_template=False).check(2)} == {"same"}
+    assert {each.verdict for each in StrictComparison(str(build.out), model=None, recipe_template=False).check(2)} == {
+        "same"
+    }
 
 
 @pytest.mark.slow

@@ -10,10 +10,10 @@ import soundfile
 from mmprep.errors import RowError, settings_in
 from mmprep.sources.reading import read_records
 from mmprep.sources.readings import TextUse, readings_of
-from mmprep.verify.reference import Comparison
 from tests.sources.test_folders import folder, put  # noqa: F401
 from tests.sources.test_speech_lists import parse_settings, rows, transcripts
 from tests.support.checkpoints import WHISPER
+from tests.support.strict_text import StrictComparison
 
 
 def written(cues, kind="srt"):
@@ -147,7 +147,9 @@ def test_a_talk_builds_and_a_rerun_sees_its_subtitles_change(build, processor, t
     assert "<|de|>" in tokenizer.decode(dataset.sample(0)["labels"].flatten().tolist())
     for number, (first, last) in enumerate([(16_000, 496_000), (512_000, 648_000)]):
         np.testing.assert_allclose(dataset.media(number)[0].data, noise[first:last], atol=1e-4)
-    assert {each.verdict for each in Comparison(str(build.out), model=None, recipe_template=False).check(2)} == {"same"}
+    assert {each.verdict for each in StrictComparison(str(build.out), model=None, recipe_template=False).check(2)} == {
+        "same"
+    }
     assert build.summary(None, WHISPER, manifests=[talks]).rows_read == 0
 
     hindi = [(n * 3000, n * 3000 + 2900, "आज सुबह बहुत तेज़ बारिश हुई और हम घर पर ही रहे।") for n in range(10)]

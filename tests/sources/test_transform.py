@@ -12,9 +12,9 @@ from mmprep.errors import RowError, UsageError
 from mmprep.executors.local import LocalExecutor
 from mmprep.rows.records import TextRecord
 from mmprep.sources.transform import read_transform, transformed
-from mmprep.verify.reference import Comparison
 from tests.support.building import run_json
 from tests.support.rows import chat
+from tests.support.strict_text import StrictComparison
 
 CONVERT = """
 def to_chat(row):
@@ -103,7 +103,7 @@ def test_bare_lists_of_turns_are_conversations(build, tmp_path):
     bare = build()
     assert all(bare.sample(number)["labels"].equal(plain.sample(number)["labels"]) for number in (0, 1))
     assert "--transform" in build.last.examples["unknown_shape"]
-    findings = Comparison(str(build.out), model=None, recipe_template=False).check(2)
+    findings = StrictComparison(str(build.out), model=None, recipe_template=False).check(2)
     assert [finding.verdict for finding in findings] == ["same", "same"]
 
 

@@ -9,10 +9,10 @@ import webdataset
 
 from mmprep.errors import BuildError, RowError, UsageError
 from mmprep.sources.reading import read_records
-from mmprep.verify.reference import Comparison
 from tests.support.archives import picture, samples_of, write_loose, write_tar
 from tests.support.media import chirp, write_sound, write_video
 from tests.support.rows import chat, reasons
+from tests.support.strict_text import StrictComparison
 
 
 def rows_of(path):
@@ -160,7 +160,7 @@ def test_a_shard_gives_the_samples_of_loose_files(build, tmp_path):
     assert reasons(dataset) == {4: "media_unreadable", 5: "unused_media"}
     assert "pickle" in json.dumps(dataset.samples["extras"].to_pylist())
     assert not list(build.out.glob("work/inline/*"))
-    findings = list(Comparison(str(build.out), model=None, recipe_template=False).check(3))
+    findings = list(StrictComparison(str(build.out), model=None, recipe_template=False).check(3))
     assert all({"pixels", "frames"} & set(finding.checked) for finding in findings), findings
 
     done = build.summary(manifests=manifests)

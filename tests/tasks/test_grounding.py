@@ -10,8 +10,8 @@ from PIL import ExifTags, Image
 from mmprep.inspect.info import describe
 from mmprep.inspect.page import render_report
 from mmprep.inspect.sample_view import SampleViewer, contact_sheet, pictures
-from mmprep.verify.reference import Comparison
 from tests.support.rows import chat, reasons
+from tests.support.strict_text import StrictComparison
 
 pytestmark = pytest.mark.slow
 TOKENS = ["<|object_ref_start|>", "<|object_ref_end|>", "<|box_start|>", "<|box_end|>"]
@@ -63,7 +63,7 @@ def text_of(view, *kinds):
 
 
 def assert_verified(build, count):
-    findings = list(Comparison(str(build.out), model=None, recipe_template=False).check(99))
+    findings = list(StrictComparison(str(build.out), model=None, recipe_template=False).check(99))
     assert len(findings) == count
     assert all(each.verdict in ("same", "on purpose") and "ids" in each.checked for each in findings), findings
 

@@ -14,12 +14,12 @@ from tokenizers.processors import TemplateProcessing
 
 import mmprep
 from mmprep.errors import UsageError
-from mmprep.verify.reference import Comparison
 from tests.support import processor_checkpoints, reference
 from tests.support.building import run
 from tests.support.checkpoints import VOCABULARY
 from tests.support.media import scene
 from tests.support.rows import reasons, write_rows
+from tests.support.strict_text import StrictComparison
 from tests.support.text_models import tiny_config
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ def joined(parts, key="input_ids"):
 
 
 def assert_verified(build):
-    findings = list(Comparison(str(build.out), model=None, recipe_template=False).check(12))
+    findings = list(StrictComparison(str(build.out), model=None, recipe_template=False).check(12))
     assert all(each.verdict in ("same", "on purpose") and "labels" in each.checked for each in findings), findings
 
 
@@ -124,7 +124,7 @@ def test_interleaved_documents(build, mixed_rows, pictures, model, checkpoint, m
     assert_verified(build)
     assert "starts at token" in run("show", build.out, 1).stdout
     monkeypatch.setattr("mmprep.verify.whole_document.end_of_document", lambda *_: "<|im_end|>")
-    findings = Comparison(str(build.out), model=None, recipe_template=False).check(2)
+    findings = StrictComparison(str(build.out), model=None, recipe_template=False).check(2)
     assert {each.verdict for each in findings} == {"differs"}
 
     dry = build.summary(rows, base, task="pretrain", seq_len=160, prompt__plain_tags=[IMAGE], dry_run=True)

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from mmprep.errors import settings_in
-from mmprep.verify.reference import Comparison
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, reasons, video_row
+from tests.support.strict_text import StrictComparison
 
 MODEL, SMALL = "qwen2_5_vl", {"image__max_pixels": 28 * 28 * 50}
 # The box from a quarter to a half of the width, and from a half to all of the height
@@ -64,7 +64,7 @@ def test_pixels_of_a_resized_image_are_rejected_until_the_recipe_says_which(buil
     dataset = build(None, MODEL, **SMALL, **json.loads(settings))
     scaled = [spelling.format(**seen(dataset)) for spelling in SPELLINGS]
     assert texts(dataset, tokenizer) == [*scaled, *NO_PLACES, unscaled] and scaled != answers
-    findings = Comparison(str(build.out), model=None, recipe_template=False).check(3)
+    findings = StrictComparison(str(build.out), model=None, recipe_template=False).check(3)
     assert {each.verdict for each in findings} <= {"same", "on purpose"}
     dataset = build(None, MODEL, **SMALL, prompt__text_boxes="as_written")
     assert texts(dataset, tokenizer) == [*answers, *NO_PLACES, unscaled]

@@ -2,10 +2,10 @@
 
 import pytest
 
-from mmprep.verify.reference import Comparison
 from tests.support.encoding import trl_templates
 from tests.support.media import scene
 from tests.support.rows import chat, reasons
+from tests.support.strict_text import StrictComparison
 
 MODEL = "qwen3_5"  # Its template keeps only the reasoning after the last question.
 
@@ -47,7 +47,7 @@ def test_an_answer_whose_reasoning_is_dropped_gets_its_own_sample(build, process
     for part, turns in enumerate((2, 6, 8)):
         assert samples[1, part][0] == processor(MODEL).apply_chat_template(three["messages"][:turns], tokenize=False)
     assert [samples[3, part][0].count("<|vision_start|>") for part in range(2)] == [1, 2]
-    findings = list(Comparison(str(build.out), model=None, recipe_template=False).check(99))
+    findings = list(StrictComparison(str(build.out), model=None, recipe_template=False).check(99))
     assert [(each.verdict, "labels" in each.checked) for each in findings] == [("same", True)] * len(samples), findings
     assert len(build([three], MODEL, prompt__train_on="last").samples) == 1
 

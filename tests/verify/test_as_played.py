@@ -8,17 +8,17 @@ import pytest
 from mmprep.dataset.folders import open_folder
 from mmprep.dataset.reader import Reader
 from mmprep.serving.processor import save_processor
-from mmprep.verify.reference import Comparison
 from tests.support import colours
 from tests.support.checkpoints import WHISPER
 from tests.support.media import chirp, scene, write_floats, write_interlaced, write_packets, write_sound, write_video
 from tests.support.rows import image_row, video_row
+from tests.support.strict_text import StrictComparison
 
 pytestmark = pytest.mark.slow
 
 
 def assert_on_purpose(build, purposes):
-    findings = list(Comparison(str(build.out), model=None, recipe_template=False).check(99))
+    findings = list(StrictComparison(str(build.out), model=None, recipe_template=False).check(99))
     assert len(findings) == len(purposes)
     assert not [finding for finding in findings if finding.verdict not in ("same", "on purpose")]
     details = [finding.detail for finding in sorted(findings, key=lambda finding: finding.place)]

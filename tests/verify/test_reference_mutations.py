@@ -9,9 +9,9 @@ from PIL import Image
 from mmprep.dataset.reader import Reader
 from mmprep.models.batch_formats import TRAINED, TransformersFormat
 from mmprep.verify import reference
-from mmprep.verify.reference import Comparison
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, image_row, video_row
+from tests.support.strict_text import StrictComparison
 
 PURPOSES = ["transparency", "EXIF", "variable frame rate", "control tokens", "is cut", "is shrunk"]
 
@@ -39,7 +39,7 @@ def comparison(make_builder):
     ]
     limits = {"pack__seq_len": 300, "pack__overlong": "right", "media__max_tokens_per_sample": 100}
     build(rows, image__min_pixels=4096, **limits)
-    return Comparison(str(build.out), model=None, recipe_template=False)
+    return StrictComparison(str(build.out), model=None, recipe_template=False)
 
 
 def test_unchanged_rows_differ_on_purpose_and_everything_is_compared(comparison):
@@ -161,7 +161,7 @@ def test_a_fault_of_the_parser_is_found_from_the_row_and_not_from_the_stored_ids
     row["messages"] += chat("And 3 + 3?", "6")["messages"]
     row["messages"][1]["weight"] = 0
     build([row])
-    comparison = Comparison(str(build.out), model=None, recipe_template=False)
+    comparison = StrictComparison(str(build.out), model=None, recipe_template=False)
     assert [finding.verdict for finding in comparison.check(1)] == ["same"]
     for fault in (drop_a_turn, swap_answers, alter_a_question, train_on_everything, move_an_image):
 

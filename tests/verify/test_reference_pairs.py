@@ -10,10 +10,10 @@ from mmprep.inspect.sample_view import SampleViewer
 from mmprep.models.batch_formats import TRAINED
 from mmprep.tasks import preference
 from mmprep.verify import reference
-from mmprep.verify.reference import Comparison
 from tests.support.encoding import trl_templates
 from tests.support.media import scene, write_video
 from tests.support.rows import chat
+from tests.support.strict_text import StrictComparison
 from tests.verify.test_reference_mutations import assert_all_differ, changing
 
 pytestmark = pytest.mark.slow
@@ -25,7 +25,7 @@ def turns(*texts):
 
 
 def comparison_of(build):
-    return Comparison(str(build.out), model=None, recipe_template=False)
+    return StrictComparison(str(build.out), model=None, recipe_template=False)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,7 @@ def test_cuts(side, build):
 def test_a_think_block_that_the_template_adds(name, build):
     rows = [{"prompt": "Q", "chosen": "<think>\nHm.\n</think>\n\nYes.", "rejected": "No."}]
     build(rows, task="preference", prompt__chat_template=(trl_templates() / f"{name}.jinja").read_text())
-    (finding,) = Comparison(str(build.out), model=None, recipe_template=True).check(1)
+    (finding,) = StrictComparison(str(build.out), model=None, recipe_template=True).check(1)
     assert finding.verdict == "same" and "labels" in finding.checked, finding
 
 

@@ -3,17 +3,17 @@
 import pytest
 from PIL import Image
 
-from mmprep.verify.reference import Comparison
 from tests.support.building import run, run_json
 from tests.support.checkpoints import WHISPER
 from tests.support.media import chirp, scene, write_sound, write_video
 from tests.support.rows import chat, image_row, video_row
+from tests.support.strict_text import StrictComparison
 
 TOKENS = {"text", "ids", "labels", "positions", "pack boundaries"}
 
 
 def findings(build, **options):
-    found = list(Comparison(str(build.out), **{"model": None, "recipe_template": False} | options).check(99))
+    found = list(StrictComparison(str(build.out), **{"model": None, "recipe_template": False} | options).check(99))
     assert not build.last.rejects and found
     return found
 
@@ -41,7 +41,7 @@ def test_every_dialect_with_tools_and_reasoning(build):
 
 def test_the_validation_split_is_sampled_and_the_command_tallies_what_was_checked(build):
     build([chat(f"{n} + 1?", str(n + 1)) for n in range(30)], split__validation=0.2)
-    found = list(Comparison(str(build.out), model=None, recipe_template=False).check(3))
+    found = list(StrictComparison(str(build.out), model=None, recipe_template=False).check(3))
     assert [finding.place.startswith("validation") for finding in found] == [False, False, True]
     assert_right(found, TOKENS)
 

@@ -7,8 +7,9 @@ from mmprep.rows.records import ValueRecord
 from mmprep.rows.settings import ParseSettings
 from mmprep.tasks.parsing import parse_record
 from mmprep.verify.findings import MismatchError
-from mmprep.verify.text_checks import SourceRow, check_text
+from mmprep.verify.text_checks import SourceRow
 from tests.support.rows import chat
+from tests.support.strict_text import check_text
 
 CALL = {"type": "tool_call", "value": {"name": "add", "arguments": {"a": 1}}}
 STANDARD = {"question": "Why not?", "answer": "It is so."}
@@ -24,7 +25,7 @@ def checked(fields, *, parsed_as=None, **settings):
 def test_only_a_standard_shape_is_said_to_have_its_text_checked():
     assert checked(STANDARD).checked == ["text"]
     evidence = checked(UNUSUAL)
-    assert evidence.checked == ["words"] and "no standard shape" in evidence.unchecked[0]
+    assert evidence.checked == ["words"] and "roles" in evidence.unchecked[0]
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,11 @@ from mmprep.dataset.folders import open_folder
 from mmprep.dataset.index import write_index
 from mmprep.dataset.version import load_version, publish
 from mmprep.verify.files import verify
-from mmprep.verify.reference import Comparison
 from tests.support.building import run
 from tests.support.checkpoints import WHISPER
 from tests.support.media import chirp, scene, write_sound, write_video
 from tests.support.rows import chat, image_row, video_row
+from tests.support.strict_text import StrictComparison
 
 
 def damaged(out):
@@ -29,7 +29,7 @@ def flip(path, draw):
 
 
 def findings(build, **options):
-    found = Comparison(str(build.out), **{"model": None, "recipe_template": False} | options).check(99)
+    found = StrictComparison(str(build.out), **{"model": None, "recipe_template": False} | options).check(99)
     return [(finding.verdict, finding.detail) for finding in found]
 
 

@@ -17,12 +17,12 @@ from mmprep.rows.turns import DraftTurn, turn_of
 _KEYS = (*captions.CAPTION_KEYS, "sentence", "transcription", "transcript")
 _ANY_KEY = frozenset((*_KEYS, captions.PROMPT_KEY))
 # The text of audio may be its transcript or its description, and the question suits both.
-_DEFAULT_QUESTIONS: dict[tuple[Kind, ...], str] = {
+DEFAULT_QUESTIONS: dict[tuple[Kind, ...], str] = {
     ("image",): "Describe this image.",
     ("video",): "Describe this video.",
     ("audio",): "Write down what you hear.",
+    (): "Describe these.",  # for several items
 }
-_DEFAULT_FOR_SEVERAL = "Describe these."
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def read(row: Row, settings: ParseSettings, *, is_prompt: bool) -> Captioned | N
         cause = "its text is a translation, and the default question asks for what is heard"
         raise RowError(Reason.BAD_LANGUAGE, f"{cause}. Ask for the translation with prompt.caption_question.")
     else:
-        question = _DEFAULT_QUESTIONS.get(kinds, _DEFAULT_FOR_SEVERAL)
+        question = DEFAULT_QUESTIONS.get(kinds, DEFAULT_QUESTIONS[()])
         assumed.append(f'the caption answers "{question}", the default of prompt.caption_question')
     turns = [DraftTurn("user", [question], "prompt.caption_question"), turn_of("assistant", caption, row, key)]
     return Captioned(turns, listed, assumed)

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from mmprep.verify import source_turns as source
-from mmprep.verify.source_turns import SourceTurn, UnknownShapeError
+from tests.support import source_turns as source
+from tests.support.source_turns import SourceTurn, UnknownShapeError
 
 SIDES = ("chosen", "rejected")
 _CONTEXT_KEYS = ("messages", "conversations", "instruction", "query", "prompt", "problem", "question")

@@ -10,9 +10,9 @@ from mmprep.media.types import Plan
 from mmprep.models.base import Family
 from mmprep.oracles.control_tokens import broken_up
 from mmprep.rows.parsed import Box, Conversation, Turn
-from mmprep.verify import source_turns as source
 from mmprep.verify.findings import MismatchError
 from mmprep.verify.text_checks import SourceRow
+from tests.support import source_turns as source
 
 _TAG = re.compile("<ref-object>|<bbox>")
 
