@@ -91,7 +91,7 @@ def _holds_next_turn(rest: str, later: Sequence[Turn]) -> bool:
     """Some templates write a tool's reply, or a second answer, within the turn before it."""
     if not later or later[0].role not in ("tool", "assistant"):
         return True
-    words = re.findall(r"[A-Za-z0-9]+", "".join(part for part in later[0].parts if isinstance(part, str)))
+    words = re.findall(r"[A-Za-z0-9]+", later[0].text)
     return all(word in rest for word in words[:8])
 
 
@@ -144,7 +144,7 @@ def _character_states(text: str, answers: list[Answer]) -> np.ndarray:
 def _mark_pieces(states: np.ndarray, text: str, answer: Answer) -> None:
     """Mark the pieces of a partly trained answer. What the template writes between them may be trained on or not."""
     turn, at = answer.turn, answer.opening
-    own = "".join(part for part in turn.parts if isinstance(part, str))
+    own = turn.text
     own_states = np.full(len(own), TRAINED)
     for first, stop in turn.untrained_text:
         own_states[first:stop] = UNTRAINED

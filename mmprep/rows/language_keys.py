@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
+from mmprep.rows.key_words import words
 from mmprep.rows.languages import are_alike, is_english, standard_tag
 from mmprep.rows.media_values import key_words
 from mmprep.rows.row import Row
@@ -28,25 +29,21 @@ class Claim(NamedTuple):
     subject: Subject
 
 
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 _LANGUAGE_WORD = re.compile(r"lang(?:uage)?s?|locales?|lng", re.IGNORECASE)
-_FORM_WORDS = _words("code codes id name tag token label key iso bcp ietf alpha full short str meta metadata info of")
-_SPEECH_WORDS = _words(
+_FORM_WORDS = words("code codes id name tag token label key iso bcp ietf alpha full short str meta metadata info of")
+_SPEECH_WORDS = words(
     "source src from input in audio wav speech spoken voice utterance utt recording rec clip segment seg sample asr "
     "stt whisper data dataset corpus content file main"
 )
-_TEXT_WORDS = _words("text txt transcript transcription sentence caption subtitle subtitles written")
-_TRANSLATION_WORDS = _words("target tgt trg to dest destination output out translation translated")
+_TEXT_WORDS = words("text txt transcript transcription sentence caption subtitle subtitles written")
+_TRANSLATION_WORDS = words("target tgt trg to dest destination output out translation translated")
 # A key with one of these words is about a person, another text or languages at large, and not about this speech.
-_OTHER_WORDS = _words(
+_OTHER_WORDS = words(
     "native mother first second l home heritage birth speaker speakers spk talker reader user client annotator "
     "author accent other known fluent preferred ui interface browser keyboard device system prompt instruction "
     "question title description translations family group branch model level proficiency skill programming"
 )
-_NO_LANGUAGE = _words("auto unknown unk und none null nan n/a - ?")
+_NO_LANGUAGE = words("auto unknown unk und none null nan n/a - ?")
 _STANDARD_KEYS = ("language", "lang", "source_lang")  # Only these are kept out of the extras.
 
 
@@ -61,15 +58,15 @@ def _subject_of(path: str) -> Subject | None:
     matches = {word: pattern.fullmatch(word) for word in key_words(key) if not word.isdigit()}
     if not any(matches.values()):
         return None
-    words = {part for word, match in matches.items() for part in (match.groups() if match else [word]) if part}
-    all_words = words | key_words(holder)
+    own_words = {part for word, match in matches.items() for part in (match.groups() if match else [word]) if part}
+    all_words = own_words | key_words(holder)
     if all_words & _OTHER_WORDS:
         return None
-    if not words <= _FORM_WORDS | _SPEECH_WORDS | _TEXT_WORDS | _TRANSLATION_WORDS:
+    if not own_words <= _FORM_WORDS | _SPEECH_WORDS | _TEXT_WORDS | _TRANSLATION_WORDS:
         return Subject.UNKNOWN
     if all_words & _TRANSLATION_WORDS:
         return Subject.TRANSLATION
-    return Subject.TEXT if all_words & _TEXT_WORDS and not words & _SPEECH_WORDS else Subject.SPEECH
+    return Subject.TEXT if all_words & _TEXT_WORDS and not own_words & _SPEECH_WORDS else Subject.SPEECH
 
 
 def claims_in(row: Row) -> list[Claim]:

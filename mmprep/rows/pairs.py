@@ -46,16 +46,12 @@ def _check_side(name: str, draft: Draft) -> None:
         raise RowError(Reason.BAD_PAIR, f"its {name} side ends in no answer. End it with an assistant turn.")
     if not last.is_trained:
         raise RowError(Reason.NOTHING_TO_TRAIN, f"its {name} answer is marked as not trained on. Remove that mark.")
-    if name == "chosen" and not (pairs.text_of(last).strip() or last.tool_calls or last.reasoning):
+    if name == "chosen" and not (last.text.strip() or last.tool_calls or last.reasoning):
         raise RowError(Reason.NOTHING_TO_TRAIN, "its chosen answer is empty. Add one, or leave the row out.")
 
 
 def _words(turn: Turn) -> tuple[str, str, str]:
-    return (
-        "".join(part for part in turn.parts if isinstance(part, str)).strip(),
-        turn.reasoning.strip(),
-        turn.tool_calls,
-    )
+    return turn.text.strip(), turn.reasoning.strip(), turn.tool_calls
 
 
 def _is_same(one: Turn, other: Turn) -> bool:

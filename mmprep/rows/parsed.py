@@ -1,8 +1,10 @@
 """A parsed row has its media, and content of a kind that depends on the task."""
 
+from collections.abc import Iterable
 from typing import Generic, Literal, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mmprep.codes import SampleWarning
 from mmprep.io.types import Kind, MediaSource
@@ -78,6 +80,10 @@ class Turn(Struct, omit_defaults=True):
     untrained_calls: list[int] = []  # places in `tool_calls`
     objects: list[str | Box] = []  # for each <ref-object> and <bbox> tag in its text, until they are filled
 
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
 
 class Conversation(Struct, omit_defaults=True):
     """This is the content of a chat sample."""
@@ -138,3 +144,17 @@ class ParsedRow(Struct, Generic[Content], omit_defaults=True):
     media: list[MediaRef] = []  # in prompt order
     warnings: list[SampleWarning] = []
     assumed: list[str] = []  # what was supplied or taken for granted, which the summary states once for all rows
+
+
+def with_only_media(content: Content, numbers: Iterable[int]) -> Content:
+    """Return a conversation or a document with only these of its media, numbered from 0 again."""
+    new_numbers = {old: new for new, old in enumerate(numbers)}
+
+    def kept(parts: list[str | int]) -> list[str | int]:
+        own = [part for part in parts if isinstance(part, str) or part in new_numbers]
+        return [part if isinstance(part, str) else new_numbers[part] for part in own]
+
+    if isinstance(content, Document):
+        return replace(content, parts=kept(content.parts))
+    assert isinstance(content, Conversation)
+    return replace(content, turns=[replace(turn, parts=kept(turn.parts)) for turn in content.turns])

@@ -54,6 +54,10 @@ class DraftTurn:
     untrained_calls: list[int] = field(default_factory=list)
 
     @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+    @property
     def is_trained(self) -> bool:
         return any(self.weights) or not self.weights
 
@@ -83,7 +87,7 @@ class DraftTurn:
 
     def add_text(self, text: str, weight: float) -> None:
         if text and not weight:
-            start = sum(len(part) for part in self.parts if isinstance(part, str))
+            start = len(self.text)
             self.untrained_text.append((start, start + len(text)))
         self.weights.append(weight if text.strip() else 0.0)
         self.parts.append(text)

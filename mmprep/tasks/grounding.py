@@ -16,7 +16,7 @@ from mmprep.rows.parsed import Box, Conversation, Outline, Turn
 from mmprep.text.encoded import Encoded
 from mmprep.text.encoder import TextEncoder
 from mmprep.text.guard import Guard
-from mmprep.text.spans import edited, moved
+from mmprep.text.spans import edited_turn
 
 _TOKEN_LIKE = re.compile(r"<[^<>\s]+>")
 SLACK_PIXELS = 0.5  # A corner that was worked out as x + width often lies a hair outside.
@@ -96,15 +96,8 @@ class _Writer:
 
     def fill_turn(self, turn: Turn) -> Turn:
         texts = (self._text(each, is_tokenized=True) for each in turn.objects)
-        parts, all_edits, offset = [], [], 0
-        for part in turn.parts:
-            if isinstance(part, str):
-                edits = [(tag.start(), tag.end(), next(texts)) for tag in TAG.finditer(part)]
-                all_edits += [(offset + start, offset + end, text) for start, end, text in edits]
-                offset += len(part)
-                part = edited(part, edits)
-            parts.append(part)
-        return replace(turn, parts=parts, objects=[], untrained_text=moved(turn.untrained_text, all_edits))
+        filled = edited_turn(turn, lambda part: [(*tag.span(), next(texts)) for tag in TAG.finditer(part)])
+        return replace(filled, objects=[])
 
     def fill_json(self, encoded: str, objects: list[str | Box]) -> str:
         """A tag can only stand within a JSON string, so its text is escaped as one."""

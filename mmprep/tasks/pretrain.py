@@ -17,14 +17,14 @@ from mmprep.models.base import TOKEN_TYPES, Family
 from mmprep.models.batch_formats import TransformersFormat
 from mmprep.models.planning import PlanSettings, Probed, plan_media, source_warnings
 from mmprep.rows import documents
-from mmprep.rows.parsed import Document, ParsedRow
+from mmprep.rows.parsed import Document, ParsedRow, with_only_media
 from mmprep.rows.row import Row
 from mmprep.rows.settings import ParseSettings
 from mmprep.tasks.base import PartLimits, Planned, Task
 from mmprep.tasks.chat import ChatTask
 from mmprep.tasks.text_boxes import document_with_text_boxes
-from mmprep.text.document import Run, part_edges
-from mmprep.text.encoded import Details, Encoded
+from mmprep.text.document import part_edges
+from mmprep.text.encoded import Details, Encoded, Run
 from mmprep.text.encoder import TextEncoder
 
 _CHAT_KEYS = ("template", "response_prefix", "caption_question")
@@ -79,9 +79,7 @@ class Pretrain(Task[Document]):
     ) -> dict[int, Planned | RowError]:
         """Plan the whole document, without media that was left out, such as the audio track of a silent video."""
         plans, warnings = plan_media(family, settings, media)
-        numbers = {item.number: number for number, item in enumerate(media)}
-        kept = [part for part in content.parts if isinstance(part, str) or part in numbers]
-        document = Document([part if isinstance(part, str) else numbers[part] for part in kept])
+        document = with_only_media(content, [item.number for item in media])
         document = document_with_text_boxes(document, plans, family, settings.prompt.text_boxes)
         return {0: Planned(document, media, plans, warnings + source_warnings(media))}
 

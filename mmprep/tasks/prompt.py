@@ -40,7 +40,7 @@ class Prompts(ChatTask):
         draft = read_caption_draft(row, settings, is_prompt=True) or read_draft(row)
         ground_truth, removed_text = stated_answer(row, draft), ""
         while draft.turns and draft.turns[-1].role == "assistant":
-            answer = "".join(part for part in draft.turns.pop().parts if isinstance(part, str))
+            answer = draft.turns.pop().text
             removed_text = answer + removed_text
             ground_truth = answer if ground_truth is None else ground_truth
         ground_truth = row.read("solution", "answers") if ground_truth is None else ground_truth

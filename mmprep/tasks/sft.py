@@ -70,7 +70,7 @@ def _checked(planned: Planned) -> Planned:
         if any(warning.code == WarningCode.AUDIO_CUT for warning in planned.warnings):
             cause = "cut to the encoder's window, its audio would not match its transcript"
             raise RowError(Reason.AUDIO_TOO_LONG, f"{cause}. Split it with offset and duration.")
-        transcript = "".join(part for part in planned.content.turns[-1].parts if isinstance(part, str))
+        transcript = planned.content.turns[-1].text
         try:
             check_speaking_time(transcript, planned.plans[0].duration_seconds)
         except RowError as error:

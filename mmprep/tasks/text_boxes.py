@@ -12,7 +12,7 @@ from mmprep.models.base import Family
 from mmprep.rows.parsed import Conversation, Document, Turn
 from mmprep.tasks.grounding import SLACK_PIXELS, box_range
 from mmprep.tasks.written_boxes import Topic, WrittenPlace, places_in
-from mmprep.text.spans import Edit, edited, moved
+from mmprep.text.spans import Edit, edited, edited_turn
 
 
 def with_text_boxes(content: Conversation, plans: Sequence[Plan], family: Family, meaning: str | None) -> Conversation:
@@ -68,17 +68,8 @@ class _Scaler:
     pictures: list[Plan]  # those that the text may speak of
 
     def turn(self, turn: Turn) -> Turn:
-        parts, all_edits, offset = [], [], 0
-        for part in turn.parts:
-            if isinstance(part, str):
-                edits = self._edits(part)
-                all_edits += [(offset + start, offset + end, text) for start, end, text in edits]
-                offset += len(part)
-                part = edited(part, edits)
-            parts.append(part)
-        reasoning, calls = self.text(turn.reasoning), self.text(turn.tool_calls)
-        untrained = moved(turn.untrained_text, all_edits)
-        return replace(turn, parts=parts, reasoning=reasoning, tool_calls=calls, untrained_text=untrained)
+        scaled = edited_turn(turn, self._edits)
+        return replace(scaled, reasoning=self.text(turn.reasoning), tool_calls=self.text(turn.tool_calls))
 
     def text(self, text: str) -> str:
         return edited(text, self._edits(text))

@@ -7,7 +7,7 @@ repeated, which is far cheaper than tokenizing thousands.
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from mmprep.packing.chunks import ChunkPlan, Step, split_into_chunks
 from mmprep.rows.parsed import Conversation
 from mmprep.text.cut import abridge, dropped_range
 from mmprep.text.delimiters import Delimiters
-from mmprep.text.encoded import Encoded
+from mmprep.text.encoded import Encoded, Run
 from mmprep.text.guard import Guard
 from mmprep.text.render import Rendered, Renderer
 from mmprep.text.settings import Chunking, Cut, TokenSettings
@@ -30,20 +30,12 @@ if TYPE_CHECKING:
     from mmprep.text.tokenizer import Tokenizer
 
 
-class _Run(NamedTuple):
-    """A run of media tokens belongs to the media item with this number."""
-
-    start: int
-    length: int
-    number: int
-
-
 @dataclass
 class _Unfolded:
     """These are a render's tokens, with every run of media tokens at its full length."""
 
     encoded: Encoded
-    runs: list[_Run]
+    runs: list[Run]
     token_span: Callable[[Span], Span]  # from characters of the render to tokens, before any cut
 
 
@@ -90,7 +82,7 @@ class ChatEncoder:
             if not was_cut:
                 cause = "the chat template writes nothing of an answer that is marked as trained on"
                 raise RowError(Reason.NOTHING_TO_TRAIN, f"{cause}. Add such an answer.")
-            cause = f"cut from {_spelled(full_length, rendered)} to {len(encoded.ids):,} tokens, no answer is left"
+            cause = f"cut from {_length_text(full_length, rendered)} to {len(encoded.ids):,} tokens, no answer is left"
             raise RowError(Reason.NOTHING_TO_TRAIN, f"{cause}. Raise --seq-len.")
         self._add_positions_and_chunks(tokens, plans)
         return encoded.shifted() if self._family.batch_format.shifts_labels else encoded
@@ -138,7 +130,7 @@ class ChatEncoder:
 
         encoded = Encoded.plain(ids, media_count=len(plans))
         encoded.warnings = rendered.warnings
-        runs = [_Run(starts[place], *run) for place, run in zip(pads, rendered.runs, strict=True)]
+        runs = [Run(starts[place], *run) for place, run in zip(pads, rendered.runs, strict=True)]
         for start, length, number in runs:
             encoded.types[start : start + length] = TOKEN_TYPES[plans[number].kind]
             encoded.ids[start : start + length] = self._media_ids[plans[number].kind]
@@ -160,7 +152,7 @@ class ChatEncoder:
             return None
         media = list(map(tokens.token_span, rendered.media))
         closing = length if rendered.closing is None else tokens.token_span((rendered.closing, rendered.closing))[0]
-        dropped = _drop_tokens(tokens.encoded, cut, media, _spelled(length, rendered), keep_end=length - closing)
+        dropped = _drop_tokens(tokens.encoded, cut, media, _length_text(length, rendered), keep_end=length - closing)
         tokens.runs = [
             run if run.start < dropped.start else run._replace(start=run.start - len(dropped))
             for run in tokens.runs
@@ -177,7 +169,7 @@ class ChatEncoder:
         if self._settings.chunking is not None:
             tokens.encoded.details.chunks = self._chunks(length, tokens.runs, plans, self._settings.chunking)
 
-    def _chunks(self, length: int, runs: list[_Run], plans: Sequence[Plan], chunking: Chunking) -> list[ChunkPlan]:
+    def _chunks(self, length: int, runs: list[Run], plans: Sequence[Plan], chunking: Chunking) -> list[ChunkPlan]:
         steps = []
         for run in runs:
             plan = plans[run.number]
@@ -195,7 +187,7 @@ class ChatEncoder:
         return [token for piece in pieces[: dropped.start] + pieces[dropped.stop :] for token in piece]
 
 
-def _spelled(length: int, rendered: Rendered) -> str:
+def _length_text(length: int, rendered: Rendered) -> str:
     return f"over {length:,}" if rendered.is_abridged else f"{length:,}"
 
 

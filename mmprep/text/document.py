@@ -12,6 +12,7 @@ from mmprep.media.types import Plan
 from mmprep.models.base import Expansion, Family
 from mmprep.rows.parsed import Document
 from mmprep.text.document_marks import end_of_document, wrapped
+from mmprep.text.encoded import Run
 from mmprep.text.guard import Guard
 from mmprep.text.long_text import WINDOW_CHARACTERS, tokens_with_spans
 from mmprep.text.render import Rendered, expand_media
@@ -20,14 +21,6 @@ from mmprep.text.template import ChatTemplate
 
 if TYPE_CHECKING:
     from mmprep.text.tokenizer import Tokenizer
-
-
-class Run(NamedTuple):
-    """A run of media tokens belongs to the media item with this number."""
-
-    start: int
-    length: int
-    number: int
 
 
 class DocumentTokens(NamedTuple):

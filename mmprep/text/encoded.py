@@ -1,7 +1,7 @@
 """A task encodes each sample into this."""
 
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -11,6 +11,9 @@ from mmprep.codes import SampleWarning
 from mmprep.common import json_values
 from mmprep.packing.chunks import ChunkPlan
 from mmprep.rows.parsed import Outline
+
+if TYPE_CHECKING:
+    pass
 
 
 class Details(Struct, kw_only=True):
@@ -60,3 +63,11 @@ class Encoded:
         """Drop the last token, which is only ever a label. `trained` then marks the tokens whose next is trained on."""
         details = msgspec.structs.replace(self.details, last_token=int(self.ids[-1]))
         return replace(self, ids=self.ids[:-1], types=self.types[:-1], trained=self.trained[1:], details=details)
+
+
+class Run(NamedTuple):
+    """A run of media tokens belongs to the media item with this number."""
+
+    start: int
+    length: int
+    number: int

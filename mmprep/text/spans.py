@@ -1,7 +1,11 @@
 """A span is a range of characters in a text. It has to move when the text is edited."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+from msgspec.structs import replace
+
+from mmprep.rows.parsed import Turn
 
 Span = tuple[int, int]
 Edit = tuple[int, int, str]  # a span, and what takes its place
@@ -32,3 +36,16 @@ def moved(spans: Sequence[Span], edits: Sequence[Edit]) -> list[Span]:
         return position + growths[passed]
 
     return [(place(start), place(end)) for start, end in spans]
+
+
+def edited_turn(turn: Turn, edits_of: Callable[[str], list[Edit]]) -> Turn:
+    """Return the turn with each of its texts edited, and with its untrained spans moved to match."""
+    parts, all_edits, offset = [], [], 0
+    for part in turn.parts:
+        if isinstance(part, str):
+            edits = edits_of(part)
+            all_edits += [(offset + start, offset + end, text) for start, end, text in edits]
+            offset += len(part)
+            part = edited(part, edits)
+        parts.append(part)
+    return replace(turn, parts=parts, untrained_text=moved(turn.untrained_text, all_edits))

@@ -1,5 +1,6 @@
 """A sample of a document is checked with all its other parts: joined, they must be the whole document's tokens."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import pyarrow.compute as pc
 
 from mmprep.loader.dataset import PackedDataset
 from mmprep.oracles.base import ChatReference, Reference, TheirDecoderError
-from mmprep.rows.parsed import Document, MediaRef, ParsedRow
+from mmprep.rows.parsed import Document, ParsedRow, with_only_media
 from mmprep.sources.sources import SOURCE_NAME
 from mmprep.tasks.text_boxes import document_with_text_boxes
 from mmprep.verify.findings import Evidence, MismatchError
@@ -39,7 +40,8 @@ def check_document(
         return None
     stored = [item for part in parts.values() for item in part["media"]]
     found = [reader.items.row(item, ["kind", "path", "backend"]) for item in stored]
-    document, refs = _without_silent_tracks(parsed, [(kind, path) for kind, path, _ in found])
+    parsed = without_silent_tracks(parsed, [(kind, path) for kind, path, _ in found])
+    document, refs = parsed.content, parsed.media
     if len(refs) != len(stored):
         raise MismatchError(f"its document's parts have {len(stored)} media item(s), and its row has {len(refs)}")
     media = [
@@ -82,15 +84,12 @@ def _parts_beside(dataset: PackedDataset, number: int) -> dict[int, dict[str, An
     return dict(by_part[part] for part in sorted(by_part))
 
 
-def _without_silent_tracks(
-    parsed: ParsedRow[Document], stored: list[tuple[str, str]]
-) -> tuple[Document, list[MediaRef]]:
+def without_silent_tracks(parsed: ParsedRow[Any], stored: Sequence[Sequence[str]]) -> ParsedRow[Any]:
     """Return the row without the audio tracks that its videos lack. `stored` has each item's kind and path."""
-    numbers: dict[int, int] = {}
+    present: list[int] = []
     for number, ref in enumerate(parsed.media):
-        at = len(numbers)
-        if not ref.is_audio_track or (at < len(stored) and stored[at] == ("audio", stored[at - 1][1])):
-            numbers[number] = at
-    kept = [part for part in parsed.content.parts if isinstance(part, str) or part in numbers]
-    document = Document([part if isinstance(part, str) else numbers[part] for part in kept])
-    return document, [parsed.media[number] for number in numbers]
+        at = len(present)
+        follows_its_video = 0 < at < len(stored) and tuple(stored[at]) == ("audio", stored[at - 1][1])
+        if follows_its_video or not ref.is_audio_track:
+            present.append(number)
+    return ParsedRow(with_only_media(parsed.content, present), [parsed.media[number] for number in present])

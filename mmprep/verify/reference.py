@@ -4,7 +4,7 @@ Each sample goes through `text_checks`, `media_checks`, `input_checks` and `pack
 purpose excuses nothing: the reference is given the corrected input, and must then agree.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,7 +24,7 @@ from mmprep.media.types import Plan
 from mmprep.oracles.base import Case, Expected, SourceMedia, TheirDecoderError
 from mmprep.oracles.families import reference_for
 from mmprep.packing.order import permutation
-from mmprep.rows.parsed import Conversation, Document, MediaRef, ParsedRow
+from mmprep.rows.parsed import Conversation, Document, MediaRef, ParsedRow, with_only_media
 from mmprep.rows.records import Record, row_hash
 from mmprep.rows.settings import ParseSettings
 from mmprep.sources.reading import read_records
@@ -36,7 +36,7 @@ from mmprep.tasks.grounding import fill_objects, has_objects
 from mmprep.tasks.parsing import parse_record
 from mmprep.tasks.text_boxes import with_text_boxes
 from mmprep.text.reasoning import divide_by_reasoning
-from mmprep.verify.documents import check_document
+from mmprep.verify.documents import check_document, without_silent_tracks
 from mmprep.verify.findings import Evidence, Finding, MismatchError
 from mmprep.verify.input_checks import PixelMismatchError, check_inputs, cut_like, unshifted
 from mmprep.verify.media_checks import MediaCheck, blank_media
@@ -238,13 +238,7 @@ class Comparison:
             media = parsed.media * len(stored) if len(parsed.media) == 1 else parsed.media
             parsed = msgspec.structs.replace(parsed, media=media)
         elif WarningCode.NO_SOUND_TRACK in sample.warnings:
-            present: list[int] = []
-            for number, ref in enumerate(parsed.media):
-                pair = stored[max(len(present) - 1, 0) : len(present) + 1]  # a video, and perhaps its audio
-                has_track = len(pair) == 2 and pair[1][0] == "audio" and pair[0][1] == pair[1][1]
-                if has_track or not ref.is_audio_track:
-                    present.append(number)
-            parsed = ParsedRow(_with_media(parsed.content, present), [parsed.media[number] for number in present])
+            parsed = without_silent_tracks(parsed, stored)
         lost = len(parsed.media) - len(stored)
         if lost < 0 or (lost and WarningCode.TRUNCATED not in sample.warnings):
             raise MismatchError(f"it has {len(stored)} media item(s), and its row has {len(parsed.media)}")
@@ -292,7 +286,7 @@ class Comparison:
         if len(kept) < len(media):
             part = slice(kept.start, kept.stop)
             case = replace(
-                case, content=_with_media(case.content, kept), kinds=case.kinds[part], plans=case.plans[part]
+                case, content=with_only_media(case.content, kept), kinds=case.kinds[part], plans=case.plans[part]
             )
             left = self._reference.expected(case, media[part])
         elif sample.row["length"] + len(self._task.sequence_names) <= self._recipe.pack.capacity:  # a token for each
@@ -317,14 +311,3 @@ class Comparison:
             has_own = self._recipe.prompt.chat_template
             hint = " Its recipe supplies one; --recipe-template compares with that." if has_own else ""
             raise MismatchError(f"it was built with another chat template than the model's.{hint}")
-
-
-def _with_media(conversation: Conversation, numbers: Collection[int]) -> Conversation:
-    """Return the conversation with only these of its media, numbered anew."""
-    new_numbers = {old: new for new, old in enumerate(numbers)}
-    turns = []
-    for turn in conversation.turns:
-        kept = [part for part in turn.parts if isinstance(part, str) or part in new_numbers]
-        parts = [part if isinstance(part, str) else new_numbers[part] for part in kept]
-        turns.append(msgspec.structs.replace(turn, parts=parts))
-    return msgspec.structs.replace(conversation, turns=turns)

@@ -30,13 +30,9 @@ def read(row: Row) -> tuple[Turns, Turns]:
         if not context or context[-1].role != "assistant":
             raise _bad_pair('the row has no "chosen" answer', "Add one, or name its field with fields.chosen")
         return context, rejected if _is_whole(rejected) else copy.deepcopy(_before_answer(context)) + rejected
-    if context and context[-1].role == "assistant" and text_of(context[-1]) == text_of(chosen[-1]):
+    if context and context[-1].role == "assistant" and context[-1].text == chosen[-1].text:
         context = _before_answer(context)  # The row has the chosen side a second time, as UltraFeedback's do.
     return _joined(context, chosen), _joined(copy.deepcopy(context), rejected)
-
-
-def text_of(turn: DraftTurn) -> str:
-    return "".join(part for part in turn.parts if isinstance(part, str))
 
 
 def _two_outputs(row: Row) -> Turns | None:
@@ -97,8 +93,8 @@ def _joined(context: Turns, side: Turns) -> Turns:
         return context + side
     if not context or context[-1].role == "assistant":
         return context + side
-    repeated = {text_of(turn).strip() for turn in side}
-    missing = [turn for turn in context if text_of(turn).strip() not in repeated]
+    repeated = {turn.text.strip() for turn in side}
+    missing = [turn for turn in context if turn.text.strip() not in repeated]
     if any(turn.role != "system" or side[0].role == "system" for turn in missing):
         cause = "a side is a whole conversation, and the row's prompt is not within it"
         raise _bad_pair(cause, "Give the answers alone, or remove the prompt")

@@ -1,6 +1,5 @@
 """A speech row has a piece of audio and its transcript, as NeMo, Common Voice and Kaldi's converters write them."""
 
-import re
 from typing import Any
 
 from msgspec.structs import replace
@@ -79,12 +78,6 @@ def audio_of(row: Row) -> MediaRef:
         ref,
         options=replace(ref.options, start_seconds=start, end_seconds=end, duration_seconds=duration, may_be_cut=True),
     )
-
-
-def language_code(name: str) -> str:
-    """Return the start of a locale, in lower case, so that "en-GB" and "English" compare as equal to "en"."""
-    code = re.split("[-_]", name.strip().lower())[0]
-    return "en" if code in ("eng", "english") else code
 
 
 def says_it_translates(row: Row) -> bool:

@@ -98,7 +98,7 @@ def letters_of(text: str) -> str:
 
 
 def _text_of(turns: list[Turn]) -> str:
-    return "\n".join("".join(part for part in turn.parts if isinstance(part, str)) for turn in turns)
+    return "\n".join(turn.text for turn in turns)
 
 
 @dataclass(frozen=True)

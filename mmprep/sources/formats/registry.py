@@ -6,7 +6,6 @@ from mmprep.sources.formats.base import Input
 INPUTS: Registry[Input] = Registry(
     "input",
     {
-        # It takes folders, whatever they are called, so it is first.
         "sidecars": "mmprep.sources.formats.sidecars:SIDECARS",  # It takes every folder, so it is first.
         "webdataset": "mmprep.sources.formats.webdataset:WEBDATASET",
         "table": "mmprep.sources.formats.table:TABLES",
