@@ -1,7 +1,7 @@
 """Every reason to reject a row or to leave it out, and every warning, is listed here, with its meaning.
 
-The codes are stored in datasets and read by users' scripts, so a released one never changes. A test holds the tables
-of docs/rejects.md to this module.
+The codes are stored in datasets and read by users' scripts, so a released one never changes. The manual's tables
+of codes are generated from this module.
 """
 
 from enum import StrEnum

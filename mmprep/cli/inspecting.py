@@ -82,7 +82,7 @@ def _info_lines(about: dict[str, Any]) -> list[Text]:
     rows = {
         "Model": f"{about['model']} ({about['family']})" if about["model"] else "none",
         **_origin_rows(about),
-        "Job": about["task"],
+        "Task": about["task"],
         "Recipe": ", ".join(f"{key}={value if len(value) < 40 else '…'}" for key, value in settings.items()),
         "Samples": f"{about['samples']:,} from {counted(about['rows'], 'row')}: {_tally(about['splits'])}",
         "Packs": f"{about['packs']:,}, {about['layout']}, {about['fill']:.1%} full",

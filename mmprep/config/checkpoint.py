@@ -192,7 +192,9 @@ def _find_base(adapter: Checkpoint, pinned: Mapping[str, str], known_folders: Ma
         raise UsageError(f"{adapter.name} is an adapter that names no base model. {fix}")
     if not Path(name).is_dir() and (adapter.folder / name).is_dir():  # peft looks only in the working directory.
         name = os.path.normpath(adapter.folder.resolve() / name)
-    key = f"{name}@{revision}" if revision else name  # An adapter that names another revision is not held to the pin.
+    key = (
+        f"{name}@{revision}" if revision else name
+    )  # An adapter that names another revision does not take the pinned one.
     try:
         return _find_files(name, key, pinned.get(key) or (str(revision) if revision else None), known_folders)
     except UsageError as error:

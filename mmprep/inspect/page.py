@@ -17,7 +17,7 @@ from mmprep.dataset.version import SPLITS
 from mmprep.inspect.dead_media import find_dead_media
 from mmprep.inspect.info import chosen_settings, describe
 from mmprep.inspect.repeated_answers import RepeatedAnswer, find_repeated_answers
-from mmprep.inspect.sample_view import Piece, SampleViewer, pictures
+from mmprep.inspect.sample_view import SampleViewer, Segment, pictures
 from mmprep.inspect.suspects import dead_media_groups, extreme_groups, warning_groups
 from mmprep.io.locations import storable
 
@@ -124,7 +124,7 @@ def _card(viewer: SampleViewer, number: int) -> dict[str, Any]:
         [(_data_uri(picture), caption) for picture, caption in pictures(item, outlines, height=150, most=4)]
         for item, outlines in items
     ]
-    pieces: list[Piece] = [(kind, _shortened(text)) for kind, text in view.pieces]
+    pieces: list[Segment] = [(kind, _shortened(text)) for kind, text in view.pieces]
     if len(pieces) > _PIECES:
         pieces[_PIECES // 2 : -_PIECES // 2] = [("text", "\n…\n")]
     notes = {name: _shortened(str(value)) for name, value in view.notes.items()}

@@ -44,7 +44,7 @@ def find_repeated_answers(viewer: SampleViewer) -> RepeatedAnswers:
     found = []
     for number in list(dict.fromkeys(most_often + most_room))[: _BY_COUNT + _BY_LENGTH]:
         _, sample, start, length = answers[number].item()
-        text = viewer.spell(sample, start, start + length) if has_labels else _stated_answer(viewer, sample)
+        text = viewer.decode(sample, start, start + length) if has_labels else _stated_answer(viewer, sample)
         found.append(RepeatedAnswer(text, int(copies[number]), sample))
     return RepeatedAnswers(sorted(found, key=lambda answer: -answer.copies), checked)
 

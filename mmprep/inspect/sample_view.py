@@ -20,7 +20,7 @@ from mmprep.models.base import TOKEN_TYPES, Item
 from mmprep.models.batch_formats import TRAINED, TYPE_SHIFT
 from mmprep.rows.parsed import Outline
 
-Piece = tuple[Literal["text", "trained", "media", "heading"], str]
+Segment = tuple[Literal["text", "trained", "media", "heading"], str]
 _LARGER_WITH_BOXES = 3  # At the usual size, a small box would be hidden by its own name.
 _SHOWN_GAPS = 6  # half of them at each end of a video
 _GRID_COLOUR = (128, 128, 128, 190)
@@ -30,7 +30,7 @@ _GRID_COLOUR = (128, 128, 128, 190)
 class SampleView:
     number: int
     row: dict[str, Any]  # of the samples table
-    pieces: list[Piece]
+    pieces: list[Segment]
     notes: dict[str, Any]  # a prompt's ground truth, a clip's window
     outlines: dict[int, list[Outline]]  # by the number of their item in the media table
 
@@ -78,7 +78,7 @@ class SampleViewer:
         details = self.task.details_type.from_json(row["details"])
         plans = [decode_plan(self.reader.items.row(item, ["plan"])[0]) for item in row["media"]]
         among_tokens = plans if self._family.batch_format.has_media_tokens else []
-        pieces: list[Piece] = [] if among_tokens else [("media", media_label(plan, None)) for plan in plans]
+        pieces: list[Segment] = [] if among_tokens else [("media", media_label(plan, None)) for plan in plans]
         if self.task.needs_model:
             spans = self.task.sequences(details, row["length"], len(among_tokens))
             for name, (tokens, media) in zip(self.task.sequence_names, spans, strict=True):
@@ -91,20 +91,22 @@ class SampleViewer:
             outlines.setdefault(row["media"][outline.media], []).append(outline)
         return SampleView(number, row, pieces, self.task.notes(details, plans), outlines)
 
-    def spell(self, number: int, start: int, stop: int) -> str:
+    def decode(self, number: int, start: int, stop: int) -> str:
         """Return the text of some of a sample's tokens."""
         pack, first = self.samples.row(number, ["pack", "token_start"])
         tokens = self.reader.tokens(self.packs.row(pack, ["shard"])[0], first + start, first + stop)
         return self._tokenizer.decode(tokens["input_ids"].tolist(), skip_special_tokens=False)
 
-    def _token_pieces(self, row: dict[str, Any], span: slice, plans: list[Plan], last_token: int | None) -> list[Piece]:
-        """Spell out the tokens of one of a sample's sequences, with a label in place of each media item's."""
+    def _token_pieces(
+        self, row: dict[str, Any], span: slice, plans: list[Plan], last_token: int | None
+    ) -> list[Segment]:
+        """TokenText out the tokens of one of a sample's sequences, with a label in place of each media item's."""
         (shard,) = self.packs.row(row["pack"], ["shard"])
         tokens = self.reader.tokens(shard, row["token_start"] + span.start, row["token_start"] + span.stop)
         ids, trained = tokens["input_ids"].tolist(), tokens["token_flags"] & TRAINED
         if last_token is not None:  # Labels are shifted, so each flag speaks of the next token.
             ids, trained = [*ids, last_token], np.append(0, trained)
-        pieces: list[Piece] = []
+        pieces: list[Segment] = []
         types, done = tokens["token_flags"] >> TYPE_SHIFT, 0
         places = {kind: np.flatnonzero(types == number) for kind, number in TOKEN_TYPES.items()}
         for plan in plans:
@@ -114,16 +116,16 @@ class SampleViewer:
             done = max(done, own[-1] + 1)  # A sound track may end before the video that it is interleaved with.
         return pieces + self._text(ids[done:], trained[done:])
 
-    def _between_frames(self, ids: list[int], types: np.ndarray, own: np.ndarray) -> list[Piece]:
+    def _between_frames(self, ids: list[int], types: np.ndarray, own: np.ndarray) -> list[Segment]:
         """Return the text within a video, such as its frames' times. Of a long one, the middle is left out."""
         gaps = [slice(before + 1, after) for before, after in pairwise(own.tolist()) if after > before + 1]
         texts = [self._tokenizer.decode(ids[gap], skip_special_tokens=False) for gap in gaps if not types[gap].any()]
-        pieces: list[Piece] = [piece for text in texts for piece in (("text", text), ("media", "<…>"))]
+        pieces: list[Segment] = [piece for text in texts for piece in (("text", text), ("media", "<…>"))]
         if (hidden := len(texts) - _SHOWN_GAPS) > 1:
             pieces[_SHOWN_GAPS - 1 : -_SHOWN_GAPS] = [("media", f"<… and {hidden:,} more>")]
         return pieces
 
-    def _text(self, ids: list[int], trained: np.ndarray) -> list[Piece]:
+    def _text(self, ids: list[int], trained: np.ndarray) -> list[Segment]:
         runs = groupby(zip(ids, trained.tolist(), strict=True), key=lambda pair: pair[1])
         return [
             (

@@ -1,4 +1,4 @@
-"""These data loaders give each rank its own packs, so accelerate neither deals them out nor wraps them."""
+"""These data loaders give each rank its own packs, so accelerate neither shards them nor wraps them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, repeat

@@ -1,4 +1,4 @@
-"""TRL's DPO loss wants a row for each sequence. The model runs on the pack, and its output is dealt into rows."""
+"""TRL's DPO loss wants a row for each sequence. The model runs on the pack, and its output is split into rows."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping

@@ -38,7 +38,7 @@ def renumbered(pack: int, start: int, stop: int) -> int:
 
 
 def _next_in_this_process(pack: int) -> list[int]:
-    """A DataLoader deals packs to its workers in turn."""
+    """A DataLoader assigns packs to its workers in turn."""
     workers = 1 if (worker := get_worker_info()) is None else worker.num_workers
     following = pack.following[workers - 1 :: workers] if isinstance(pack, PackNumber) else ()
     return [each for each in following if each >= 0][:_PACKS]

@@ -192,7 +192,7 @@ def _gather(
     backend: str,
     method: str,
 ) -> Iterator[Decoded]:
-    """Deal `frames` out to the plans that want them. A finished plan is yielded and leaves `left`."""
+    """Copy each frame into the plans that want it. A finished plan is yielded and leaves `left`."""
     slots = defaultdict(list)
     for number, plan in left.items():
         for place, index in enumerate(plan.frame_indices):

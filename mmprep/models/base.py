@@ -22,7 +22,7 @@ from mmprep.models.sampling import thinned
 from mmprep.models.transformers_versions import TransformersSupport
 from mmprep.rows.parsed import Transcript
 
-Spell = Callable[[int], str]  # token id → its text
+TokenText = Callable[[int], str]  # token id → its text
 Item = tuple[Plan, np.ndarray]  # stored media, as the loader has read it
 Arrays = dict[str, Any]  # a model's arguments, before the arrays among them become tensors
 TOKEN_TYPES: dict[Kind, int] = {"image": 1, "video": 2, "audio": 3}
@@ -208,21 +208,21 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
         """Return, by kind, the id whose places media features take."""
         return {}
 
-    def pad_texts(self, spell: Spell) -> list[str]:
+    def pad_texts(self, token_text: TokenText) -> list[str]:
         """Return what stands for those ids in a render."""
-        return [spell(token) for token in self.media_token_ids().values()]
+        return [token_text(token) for token in self.media_token_ids().values()]
 
-    def control_texts(self, spell: Spell) -> list[str]:
+    def control_texts(self, token_text: TokenText) -> list[str]:
         """Return what must stay plain text when a row's text holds it."""
-        return self.pad_texts(spell)
+        return self.pad_texts(token_text)
 
-    def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
+    def expand(self, plan: Plan, token_text: TokenText) -> list[Expansion]:
         """Return how the item passes through the chat template: usually as one part, or else as one for each frame."""
         raise NotImplementedError
 
-    def expand_all(self, plans: Sequence[Plan], spell: Spell) -> list[list[Expansion]]:
+    def expand_all(self, plans: Sequence[Plan], token_text: TokenText) -> list[list[Expansion]]:
         """Return `expand` of each of a sample's items. A family overrides this where they depend on each other."""
-        return [self.expand(plan, spell) for plan in plans]
+        return [self.expand(plan, token_text) for plan in plans]
 
     def transcript_ids(self, transcript: Transcript, tokenizer: Tokenizer, guard: Callable[[str], str]) -> list[int]:
         """Return all of a decoder's tokens for a transcript. A speech recogniser needs this in place of `expand`."""

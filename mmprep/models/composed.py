@@ -14,7 +14,7 @@ from mmprep.errors import UsageError
 from mmprep.media.types import Plan, Size, View
 from mmprep.media.video.timeline import Timeline, spread_indices
 from mmprep.models import sampling
-from mmprep.models.base import Arrays, Expansion, Family, Item, Spell
+from mmprep.models.base import Arrays, Expansion, Family, Item, TokenText
 from mmprep.models.batch_formats import MegatronFormat
 from mmprep.models.llava_next import frames_as_images, tiled_views
 from mmprep.models.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
@@ -112,11 +112,11 @@ class Composed(Family, frozen=True, kw_only=True, tag="composed"):
     def media_token_ids(self) -> dict[str, int]:
         return {kind: getattr(self.settings, f"{kind}_token_id") for kind in self.kinds}
 
-    def pad_texts(self, spell: Spell) -> list[str]:
+    def pad_texts(self, token_text: TokenText) -> list[str]:
         return [f"<|mmprep:{kind}|>" for kind in self.kinds]  # The tokenizer need not know the real ids.
 
-    def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
-        pad = self.pad_texts(spell)[self.kinds.index(plan.kind)]
+    def expand(self, plan: Plan, token_text: TokenText) -> list[Expansion]:
+        pad = self.pad_texts(token_text)[self.kinds.index(plan.kind)]
         return [Expansion({"type": "text", "text": pad}, (pad,), None, (self.media_tokens(plan),))]
 
     def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:

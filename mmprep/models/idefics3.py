@@ -7,7 +7,7 @@ import numpy as np
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import Recipe
 from mmprep.errors import UsageError
-from mmprep.models.base import Spell
+from mmprep.models.base import TokenText
 from mmprep.models.pixels import Normalization
 from mmprep.models.smolvlm import SmolVLM
 
@@ -35,8 +35,8 @@ class Idefics3(SmolVLM, frozen=True, kw_only=True, tag="idefics3"):
     def resolve(self, recipe: Recipe) -> Recipe:
         return self._with_image_defaults(recipe)
 
-    def control_texts(self, spell: Spell) -> list[str]:
-        return [*super().control_texts(spell), *self.spare_tokens]
+    def control_texts(self, token_text: TokenText) -> list[str]:
+        return [*super().control_texts(token_text), *self.spare_tokens]
 
 
 def _has_zero_colour(terms: Normalization) -> bool:

@@ -13,7 +13,7 @@ from mmprep.config.recipe import ImageSettings, Recipe, VideoSettings
 from mmprep.media.types import Plan, Size, View
 from mmprep.media.video.timeline import Timeline, spread_indices
 from mmprep.models import sampling
-from mmprep.models.base import Arrays, Expansion, Family, Item, Spell
+from mmprep.models.base import Arrays, Expansion, Family, Item, TokenText
 from mmprep.models.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, channels_first
 
 _FRAMES = 3  # A frame takes some 2,000 tokens, so more would not fit the default length.
@@ -95,8 +95,8 @@ class LlavaNext(Family, frozen=True, kw_only=True, tag="llava_next"):
     def media_token_ids(self) -> dict[str, int]:
         return dict.fromkeys(self.kinds, self.image_token_id)
 
-    def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
-        image = Expansion({"type": "image"}, (spell(self.image_token_id),), None, (self._frame_tokens(plan),))
+    def expand(self, plan: Plan, token_text: TokenText) -> list[Expansion]:
+        image = Expansion({"type": "image"}, (token_text(self.image_token_id),), None, (self._frame_tokens(plan),))
         return [image] * max(len(plan.frame_indices), 1)
 
     def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:

@@ -15,7 +15,7 @@ from mmprep.io.limits import check_sample_frames
 from mmprep.media.types import Plan, Size, View, video_metadata
 from mmprep.media.video.timeline import Timeline
 from mmprep.models import sampling
-from mmprep.models.base import Arrays, Expansion, Family, Item, Spell
+from mmprep.models.base import Arrays, Expansion, Family, Item, TokenText
 from mmprep.models.pixels import Normalization, PixelOutput, channels_first
 
 _MAX_EDGE = 4096
@@ -127,12 +127,12 @@ class SmolVLM(Family, frozen=True, kw_only=True, tag="smolvlm"):
     def media_token_ids(self) -> dict[str, int]:
         return dict.fromkeys(self.kinds, self.image_token_id)
 
-    def control_texts(self, spell: Spell) -> list[str]:
+    def control_texts(self, token_text: TokenText) -> list[str]:
         places = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
-        return [*super().control_texts(spell), _AROUND, _OVERVIEW, _VIDEO, *places]
+        return [*super().control_texts(token_text), _AROUND, _OVERVIEW, _VIDEO, *places]
 
-    def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
-        pad = spell(self.image_token_id)
+    def expand(self, plan: Plan, token_text: TokenText) -> list[Expansion]:
+        pad = token_text(self.image_token_id)
         overview = f"{_AROUND}{_OVERVIEW}{pad}{_AROUND}"
         runs = (self.tokens_per_tile,) * plan.shape[0]
         if plan.kind == "video":

@@ -11,7 +11,7 @@ from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
 from mmprep.media.types import Plan
-from mmprep.models.base import Arrays, Item, Spell, Tokenizer
+from mmprep.models.base import Arrays, Item, Tokenizer, TokenText
 from mmprep.models.batch_formats import Seq2SeqFormat
 from mmprep.models.log_mel import LogMel, LogMelFamily
 from mmprep.models.pixels import PixelOutput
@@ -54,7 +54,7 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
             raise UsageError(f"audio.language is {language!r}, and this model knows only English. Change one.")
         return super().resolve(replace(recipe, pack=pack, audio=replace(recipe.audio, language=language)))
 
-    def control_texts(self, spell: Spell) -> list[str]:
+    def control_texts(self, token_text: TokenText) -> list[str]:
         return ["<|"]  # Every one of Whisper's control tokens starts so.
 
     def transcript_ids(self, transcript: Transcript, tokenizer: Tokenizer, guard: Callable[[str], str]) -> list[int]:

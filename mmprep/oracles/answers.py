@@ -192,7 +192,7 @@ def token_states(text: str, answers: list[Answer], tokenizer: Any, ids: Sequence
 
 
 def _as_text(ids: Sequence[int]) -> str:
-    """Spell each token as one character, so that runs of tokens can be searched for as text."""
+    """TokenText each token as one character, so that runs of tokens can be searched for as text."""
     return "".join(chr(token % 0x110000) for token in ids)
 
 

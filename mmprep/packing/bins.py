@@ -31,7 +31,7 @@ def subset_sum(lengths: np.ndarray, capacity: int, *, seed: object) -> np.ndarra
 
     This works on the histogram of lengths, so its cost hardly grows with the number of samples: take the longest
     length left, fill the rest of a pack, and repeat that pattern as often as the histogram allows. Samples of one
-    length are dealt to the patterns in seeded random order.
+    length are assigned to the patterns in seeded random order.
     """
     order = by_length(lengths, seed)
     distinct, firsts, counts = (values.tolist() for values in np.unique(lengths[order], True, return_counts=True))

@@ -1,7 +1,6 @@
-"""A long run of samples is cut into blocks, which are packed apart from each other.
+"""A long run of samples is cut into blocks by content-defined chunking. Each block is packed apart from the others.
 
-The cuts follow from the samples' content. So a change moves the cuts near it only, and equal rows give equal blocks,
-whatever a folder held before.
+So a change moves only the cuts near it, and equal rows give equal blocks, whatever a folder held before.
 """
 
 import numpy as np

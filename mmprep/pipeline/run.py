@@ -69,7 +69,7 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
             context = Context(
                 cache, settings.recipe, settings.task, settings.family, executor, reporter, options.allow_http
             )
-            summary = _Run(context, options, settings, last).through_stages()
+            summary = _Build(context, options, settings, last).through_stages()
             executor.on_every_node(folder.clear_scratch)
             folder.clear_scratch()
             if summary.published and options.gc_keep_days is not None:
@@ -104,7 +104,7 @@ def _check_shared(folder: Folder, executor: Executor) -> None:
             raise UsageError(f"On the node {node}, {fault}")
 
 
-class _Run:
+class _Build:
     """This calls the stages in turn, checks the rejects between them, and fills in the summary."""
 
     def __init__(self, context: Context, options: BuildOptions, settings: Settings, last: history.LastBuild) -> None:

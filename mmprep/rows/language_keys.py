@@ -79,7 +79,7 @@ def claims_in(row: Row) -> list[Claim]:
     overruled = {claim.subject for claim in claims}
     if Subject.SPEECH in overruled:
         overruled |= {Subject.TEXT, Subject.UNKNOWN}
-    for path, _, value, *_ in row.leftovers():
+    for path, _, value, *_ in row.unused_fields():
         found = _subject_of(path)
         if found is None or found in overruled or path in mapped or row.is_plain(path):
             continue

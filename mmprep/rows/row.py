@@ -14,7 +14,7 @@ Renames = Mapping[str, str | tuple[str, ...]]  # our name for a field → the ro
 Level = Literal["row", "turn", "part", "entry", "object"]
 
 
-class Leftover(NamedTuple):
+class UnusedField(NamedTuple):
     """Nothing used this key. Its path is dotted, and passes through lists as if they were not there."""
 
     path: str
@@ -57,7 +57,7 @@ class Row:
         self._plain_fields, self._is_from_table = plain_fields, is_from_table
         self._taken: set[str] = set()
         self._read: set[str] = set()  # dotted paths that were used, and stay among the extras all the same
-        self._inner_leftovers: list[Leftover] = []
+        self._unused_within: list[UnusedField] = []
         # The fields as the dialects see them: our name → the row's own key.
         self._own_keys: dict[str, str] = dict(zip(values, values, strict=True))
         if renames:
@@ -170,7 +170,7 @@ class Row:
         """Note the keys of an object within a used field that its reader has not used."""
         for key, value in holder.items():
             if key not in used and value is not None:
-                self._inner_leftovers.append(Leftover(f"{path}.{key}", key, value, level))
+                self._unused_within.append(UnusedField(f"{path}.{key}", key, value, level))
 
     def is_plain(self, path: str) -> bool:
         """Say whether `rows.plain_fields` names this key: by its path, by an object that holds it, or by its name."""
@@ -194,34 +194,36 @@ class Row:
     def extras(self) -> dict[str, Any]:
         return {key: value for key, value in self.values.items() if key not in self._taken}
 
-    def leftovers(self) -> list[Leftover]:
+    def unused_fields(self) -> list[UnusedField]:
         """Return every key that nothing used. An object is followed by the keys within it."""
-        found: list[Leftover] = []
+        found: list[UnusedField] = []
         for key, value in self.values.items():
             if value is not None and key not in self._taken and key not in self._read:
-                self._add_leftover(Leftover(key, key, value, "row"), found)
-        for leftover in self._inner_leftovers:
-            if leftover.path not in self._read:
-                self._add_leftover(leftover, found)
+                self._add_unused(UnusedField(key, key, value, "row"), found)
+        for unused_field in self._unused_within:
+            if unused_field.path not in self._read:
+                self._add_unused(unused_field, found)
         return found
 
-    def _add_leftover(self, leftover: Leftover, found: list[Leftover]) -> None:
-        found.append(leftover)
-        if isinstance(leftover.value, dict | list):
+    def _add_unused(self, unused_field: UnusedField, found: list[UnusedField]) -> None:
+        found.append(unused_field)
+        if isinstance(unused_field.value, dict | list):
             count = len(found)
-            self._add_within(leftover.path, leftover.value, found, leftover.in_list)
-            if len(found) == count and self._is_used_within(leftover.path):
+            self._add_within(unused_field.path, unused_field.value, found, unused_field.in_list)
+            if len(found) == count and self._is_used_within(unused_field.path):
                 found.pop()  # All of it was used.
 
     def _is_used_within(self, path: str) -> bool:
         return any(used.startswith(f"{path}.") for used in self._read | self._taken)
 
-    def _add_within(self, path: str, value: dict[str, Any] | list[Any], found: list[Leftover], in_list: bool) -> None:
+    def _add_within(
+        self, path: str, value: dict[str, Any] | list[Any], found: list[UnusedField], in_list: bool
+    ) -> None:
         if isinstance(value, dict):
             for key, item in value.items():
                 inner = f"{path}.{key}"
                 if item is not None and inner not in self._read and inner not in self._taken:
-                    self._add_leftover(Leftover(inner, key, item, "object", in_list), found)
+                    self._add_unused(UnusedField(inner, key, item, "object", in_list), found)
         elif value and not isinstance(value[0], int | float):  # A list of numbers may be long, and holds no key.
             for item in value:
                 if isinstance(item, dict | list):

@@ -12,7 +12,7 @@ from mmprep.rows.captions import CAPTION_KEYS, has_media_tag
 from mmprep.rows.key_words import key_words, words
 from mmprep.rows.media_entries import KINDS
 from mmprep.rows.media_values import kind_in_key, media_in
-from mmprep.rows.row import Leftover
+from mmprep.rows.row import UnusedField
 from mmprep.rows.turns import ROLES
 from mmprep.rows.unused.media import UnusedMedia
 
@@ -149,12 +149,12 @@ def _turns_mapping(key: str, value: Any) -> _Mapping:
     return mapping | ({} if {"content", "value", "text"} & set(shared) else {"content": content})
 
 
-def _mappable_path(leftover: Leftover) -> str:
+def _mappable_path(unused_field: UnusedField) -> str:
     """Return the field that holds the media. A turn's key is mapped by its name, and an entry by the key around it."""
-    if leftover.level == "turn":
-        return leftover.key
-    is_in_entry = leftover.level == "object" and leftover.key in ("bytes", "path", "url", "array")
-    return leftover.path.rpartition(".")[0] if is_in_entry else leftover.path
+    if unused_field.level == "turn":
+        return unused_field.key
+    is_in_entry = unused_field.level == "object" and unused_field.key in ("bytes", "path", "url", "array")
+    return unused_field.path.rpartition(".")[0] if is_in_entry else unused_field.path
 
 
 def _media_mapping(values: dict[str, Any], paths: dict[Kind, list[str]]) -> _Mapping:

@@ -24,7 +24,7 @@ _SAME_COUNT_FRAMES, _SAME_COUNT_SHARE = 2, 0.01  # A header's count, or length Ã
 
 
 class ClipDetails(Details):
-    remarks = (*Details.remarks, "window")
+    provenance = (*Details.provenance, "window")
 
     caption: str
     window: int

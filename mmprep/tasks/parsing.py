@@ -91,17 +91,17 @@ def _read_once(account: RowAccount, row: Row, settings: ParseSettings) -> Parsed
         parsed = task.parse(row, settings)
     except RowError as error:
         failed = Reading(row, None, settings, task.content_type, is_trained)
-        if error.reason in _MAY_LACK_A_FIELD and (inference := judge(row.leftovers(), failed)):
+        if error.reason in _MAY_LACK_A_FIELD and (inference := judge(row.unused_fields(), failed)):
             return inference
         raise
     group = row_group(row, settings.group_by)
-    leftovers = row.leftovers()
-    account.unused_fields = unused_keys(leftovers) if leftovers else ()
-    if leftovers:
+    unused_fields = row.unused_fields()
+    account.unused_fields = unused_keys(unused_fields) if unused_fields else ()
+    if unused_fields:
         reading = Reading(row, parsed, settings, task.content_type, is_trained)
-        if inference := judge(leftovers, reading):
+        if inference := judge(unused_fields, reading):
             return inference
-        refuse_unused_media(leftovers, reading)
+        refuse_unused_media(unused_fields, reading)
     check_parsed(parsed, row, settings, is_trained=is_trained)
     for inference in account.inferences:
         if not row.has_used(inference):

@@ -42,7 +42,7 @@ class Part(Struct):
 
 
 class PartDetails(Details):
-    remarks = (*Details.remarks, "first_token", "document_tokens")
+    provenance = (*Details.provenance, "first_token", "document_tokens")
 
     first_token: int  # where the sample starts in its document
     document_tokens: int

@@ -47,9 +47,9 @@ class ChatEncoder:
         template = ChatTemplate(settings.chat_template, variables=special | thinking, date=settings.date)
         delimiters = Delimiters(template, tokenizer.added_tokens, special.get("bos_token", ""))
         ends = [special[name] for name in ("bos_token", "eos_token", "pad_token") if name in special]
-        guard = Guard([*family.control_texts(tokenizer.spell), *delimiters.control_texts, *ends])
-        self._renderer = Renderer(template, delimiters, family, tokenizer.spell, guard, special.get("eos_token"))
-        self._pad_ids = frozenset(tokenizer.ensure_tokens(family.pad_texts(tokenizer.spell)))
+        guard = Guard([*family.control_texts(tokenizer.token_text), *delimiters.control_texts, *ends])
+        self._renderer = Renderer(template, delimiters, family, tokenizer.token_text, guard, special.get("eos_token"))
+        self._pad_ids = frozenset(tokenizer.ensure_tokens(family.pad_texts(tokenizer.token_text)))
         self._media_ids = family.media_token_ids()
 
     def for_training(self, conversation: Conversation, plans: Sequence[Plan]) -> Encoded:

@@ -36,13 +36,13 @@ class DocumentEncoder:
         named = tokenizer.info.special_tokens
         special = [*tokenizer.special_tokens, *named.values()]
         (self._end_id,) = tokenizer.ensure_tokens([end_of_document(named.get("eos_token"), special)])
-        self._guard = Guard([*family.control_texts(tokenizer.spell), *special])
-        self._pad_ids = tokenizer.ensure_tokens(family.pad_texts(tokenizer.spell))
+        self._guard = Guard([*family.control_texts(tokenizer.token_text), *special])
+        self._pad_ids = tokenizer.ensure_tokens(family.pad_texts(tokenizer.token_text))
         self._placeholders: dict[str, str] = {}
 
     def encode(self, document: Document, plans: Sequence[Plan]) -> DocumentTokens:
         """Return all of a document's tokens: what the tokenizer puts first, its text and media, and the end token."""
-        expansions = self._family.expand_all(plans, self._tokenizer.spell)
+        expansions = self._family.expand_all(plans, self._tokenizer.token_text)
         rendered = self._render(document, expansions)
         prefix = self._tokenizer.info.prefix_ids
         body, spans = self._tokenize(rendered)

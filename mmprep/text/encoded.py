@@ -20,7 +20,7 @@ class Details(Struct, kw_only=True):
     """This is what the index keeps of a sample beside its tokens. A task that needs more has a subclass."""
 
     # These fields only tell where a sample came from, or how it is shown. Samples that differ in them are duplicates.
-    remarks: ClassVar[tuple[str, ...]] = ("boxes",)
+    provenance: ClassVar[tuple[str, ...]] = ("boxes",)
 
     chunks: list[ChunkPlan] | None = None
     last_token: int | None = None  # where labels are shifted
@@ -33,8 +33,8 @@ class Details(Struct, kw_only=True):
         values = (msgspec.structs.asdict(self) | {"boxes": msgspec.to_builtins(self.boxes)}).items()
         return json_values.dumps({k: v for k, v in values if v is not None or k not in Details.__struct_fields__})
 
-    def without_remarks(self) -> Self:
-        return msgspec.structs.replace(self, **dict.fromkeys(self.remarks))
+    def without_provenance(self) -> Self:
+        return msgspec.structs.replace(self, **dict.fromkeys(self.provenance))
 
     @classmethod
     def from_json(cls, text: str) -> Self:

@@ -29,7 +29,7 @@ class TextEncoder:
     @cached_property
     def guard(self) -> Guard:
         """Pass a row's text through this before it is tokenized, so that the family's control tokens stay text."""
-        return Guard(self.family.control_texts(self.tokenizer.spell))
+        return Guard(self.family.control_texts(self.tokenizer.token_text))
 
     @cached_property
     def chat(self) -> ChatEncoder:

@@ -13,7 +13,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.rows.parsed import Turn
 from mmprep.text.delimiters import Delimiters
-from mmprep.text.pieces import Located, Piece, Place
+from mmprep.text.pieces import Located, Place, TextPiece
 from mmprep.text.spans import Span
 
 _EMPTY_THOUGHT = re.compile(r"\s*(?:(?:<think>)?\s*</think>|<\|channel>thought\s*<channel\|>)\s*")
@@ -72,7 +72,7 @@ def _with_empty_answers(text: str, places: list[Place], turns: Sequence[Turn], h
             index = sum(place.end <= start for place in places)
             found = text.find(header, start, places[index].start if index < len(places) else len(text))
             if found >= 0:
-                places.insert(index, Place(found + len(header), found + len(header), Piece(number, "text", "")))
+                places.insert(index, Place(found + len(header), found + len(header), TextPiece(number, "text", "")))
     return places
 
 

@@ -29,7 +29,7 @@ Render = Callable[[list[Message], tuple[str, str]], str]  # given the messages a
 
 
 @dataclass
-class Piece:
+class TextPiece:
     """This is a stretch of one turn's text, its reasoning, or the name in one of its tool calls."""
 
     turn: int
@@ -45,7 +45,7 @@ class Place(NamedTuple):
 
     start: int
     end: int
-    piece: Piece
+    piece: TextPiece
 
 
 @dataclass
@@ -128,7 +128,7 @@ class _Marker:
         fence = "~9174^"
         while fence in text:
             fence += "^" * len(fence)
-        self.pieces: list[Piece] = []
+        self.pieces: list[TextPiece] = []
         self.block_marks = (f"{fence}(", f"{fence})")
         self._fence = fence
         self._mark = re.compile(re.escape(fence) + r"(\d*)([()])")
@@ -169,7 +169,7 @@ class _Marker:
         before, core, after = split_space(text)
         if not core:
             return text
-        self.pieces.append(Piece(turn, kind, core, trained, before, after))
+        self.pieces.append(TextPiece(turn, kind, core, trained, before, after))
         mark = f"{self._fence}{len(self.pieces) - 1}"
         return f"{before}{mark}({core}{mark}){after}"
 

@@ -12,7 +12,7 @@ from mmprep.common import json_values
 from mmprep.common.hashing import key_of
 from mmprep.errors import RowError
 from mmprep.media.types import Plan
-from mmprep.models.base import Expansion, Family, Spell
+from mmprep.models.base import Expansion, Family, TokenText
 from mmprep.rows.parsed import Conversation, Turn
 from mmprep.text.delimiters import Delimiters
 from mmprep.text.guard import Guard
@@ -57,14 +57,14 @@ class Renderer:
     template: ChatTemplate
     delimiters: Delimiters
     family: Family
-    spell: Spell
+    token_text: TokenText
     guard: Guard
     eos_token: str | None
     _shapes: dict[bytes, ShapeRender | None] = field(default_factory=dict)
 
     def with_answers(self, conversation: Conversation, plans: Sequence[Plan]) -> Rendered:
         """Render a conversation to train on."""
-        expansions = self.family.expand_all(plans, self.spell)
+        expansions = self.family.expand_all(plans, self.token_text)
         text, labels, warnings = self._written(conversation, expansions, is_prompt=False)
         rendered = Rendered(text, trained=labels.trained, untrained=labels.untrained, warnings=warnings)
         if labels.unended:
@@ -74,7 +74,7 @@ class Renderer:
 
     def with_generation_prompt(self, conversation: Conversation, plans: Sequence[Plan], prefix: str) -> Rendered:
         """Render a conversation for the model to go on with, after the start of its response, `prefix`."""
-        expansions = self.family.expand_all(plans, self.spell)
+        expansions = self.family.expand_all(plans, self.token_text)
         text, _, warnings = self._written(conversation, expansions, is_prompt=True)
         closing = self.delimiters.generation_prompt_start(text)
         rendered = Rendered(text + prefix, text + prefix, closing=closing, warnings=warnings)

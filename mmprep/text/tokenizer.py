@@ -64,7 +64,7 @@ class Tokenizer:
             self._definition = self._plain.to_str()
         return [token for text in texts if (token := self.id_of(text)) is not None]
 
-    def spell(self, token_id: int) -> str:
+    def token_text(self, token_id: int) -> str:
         text = self._plain.id_to_token(token_id)
         if text is None:
             raise UsageError(f"The model uses token {token_id}, which its tokenizer lacks. Save both together again.")

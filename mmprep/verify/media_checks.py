@@ -19,7 +19,7 @@ from mmprep.verify import plain_decode
 from mmprep.verify.findings import Evidence, MismatchError
 from mmprep.verify.plain_places import plain_frame_paths
 
-_AUDIO_DECIBELS = 25  # Resamplers differ in what they keep near the highest frequency.
+_MIN_AUDIO_PSNR = 25  # Resamplers differ in what they keep near the highest frequency.
 _CANCELLED_SHARE = 0.1  # Channels cancel if their sum has less than this share of their energy.
 _STEADY_SECONDS = 0.25  # A video is sampled by real time if a frame lies further than this from index / rate.
 _ROUNDING_SECONDS = 0.002
@@ -212,7 +212,7 @@ class MediaCheck:
         theirs = theirs.clip(-1, 1)
         peak = float(np.abs(theirs).max(initial=0)) + 1e-3
         is_short = len(theirs) < len(ours) - _PADDING_SECONDS * plan.sample_rate
-        if is_short or plain_decode.psnr(ours[: len(theirs)], theirs, peak) < _AUDIO_DECIBELS:
+        if is_short or plain_decode.psnr(ours[: len(theirs)], theirs, peak) < _MIN_AUDIO_PSNR:
             raise MismatchError(f"its audio is not that of a start-to-end decode of {path}")
         self.evidence.checked.append("audio")
 

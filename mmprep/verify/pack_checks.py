@@ -1,4 +1,4 @@
-"""A pack is held to its samples: their tokens, their boundaries, their positions, and a shrunken model's logits."""
+"""A pack is compared with its samples alone: their tokens, boundaries and positions, and a tiny model's logits."""
 
 import inspect
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import torch
 
 from mmprep.loader.dataset import PackedDataset
 from mmprep.models.batch_formats import IGNORE
-from mmprep.models.processor.tiny_model import shrunken_model
+from mmprep.models.processor.tiny_model import tiny_model
 from mmprep.oracles.base import Reference
 from mmprep.oracles.flash import flash_attention, has_flash_attention
 from mmprep.verify.findings import Evidence, MismatchError
@@ -20,10 +20,10 @@ PACKS_TO_RUN = 8  # of each split. A leak comes of the model and the layout, so 
 _LOGIT_TOLERANCE = 1e-3  # of the largest logit
 _KEYS_BY_TOKEN = ("input_ids", "tokens", "labels", "mm_token_type_ids", "loss_mask")
 _MODEL_ERRORS = (OSError, ValueError, RuntimeError, TypeError, KeyError, IndexError, AttributeError, ImportError)
-Span = tuple[int, slice]  # a sequence's row in a batch, and its tokens there
+BatchPlace = tuple[int, slice]  # a sequence's row in a batch, and its tokens there
 
 
-class ShrunkenModel:
+class TinyModel:
     """The model is made when it is first needed, and serves every split."""
 
     def __init__(self, reference: Reference) -> None:
@@ -36,7 +36,7 @@ class ShrunkenModel:
         if not (self._reference.has_model and self._reference.checkpoint):
             return None
         try:
-            return shrunken_model(self._reference.checkpoint)
+            return tiny_model(self._reference.checkpoint)
         except _MODEL_ERRORS as error:
             self.why_absent = f"no small model can be made of the checkpoint's config ({str(error)[:100]})"
             return None
@@ -70,7 +70,7 @@ class _Pack:
 class PackCheck:
     """This checks each pack of one split once, however many of its samples are asked about."""
 
-    def __init__(self, dataset: PackedDataset, model: ShrunkenModel) -> None:
+    def __init__(self, dataset: PackedDataset, model: TinyModel) -> None:
         self._dataset, self._model = dataset, model
         self._packs: dict[int, _Pack] = {}
         self._runs = 0
@@ -126,7 +126,7 @@ class PackCheck:
         result.evidence.checked.append("pack boundaries")
         self._check_logits(batch, spans, result.evidence)
 
-    def _spans(self, batch: Mapping[str, Any], lengths: list[int]) -> list[Span]:
+    def _spans(self, batch: Mapping[str, Any], lengths: list[int]) -> list[BatchPlace]:
         """Work out from the sequences' lengths where they lie, and hold the batch's own boundaries to that."""
         layout = self._dataset.stored.layout
         if layout.kind != "packed":
@@ -160,7 +160,9 @@ class PackCheck:
                 raise MismatchError(f"{key} does not give the boundaries of the samples")
         return [(0, slice(start, start + length)) for start, length in zip(starts, lengths, strict=False)]
 
-    def _check_logits(self, batch: Mapping[str, Any], spans: dict[StoredSequence, Span], evidence: Evidence) -> None:
+    def _check_logits(
+        self, batch: Mapping[str, Any], spans: dict[StoredSequence, BatchPlace], evidence: Evidence
+    ) -> None:
         if self._model.network is None:
             evidence.unchecked.append(f"pack logits, since {self._model.why_absent}")
             return
@@ -177,7 +179,7 @@ class PackCheck:
                     raise MismatchError(f"under flash attention {error}") from error
 
     def _compare_logits(
-        self, batch: Mapping[str, Any], spans: dict[StoredSequence, Span], evidence: Evidence, check: str
+        self, batch: Mapping[str, Any], spans: dict[StoredSequence, BatchPlace], evidence: Evidence, check: str
     ) -> bool:
         """Raise `MismatchError` unless each sequence has the logits that it has alone. Say whether that was run."""
         try:

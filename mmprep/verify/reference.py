@@ -40,7 +40,7 @@ from mmprep.verify.documents import check_document, without_silent_tracks
 from mmprep.verify.findings import Evidence, Finding, MismatchError
 from mmprep.verify.input_checks import PixelMismatchError, check_inputs, cut_like, unshifted
 from mmprep.verify.media_checks import MediaCheck, blank_media
-from mmprep.verify.pack_checks import PackCheck, ShrunkenModel
+from mmprep.verify.pack_checks import PackCheck, TinyModel
 from mmprep.verify.sequences import StoredSequence, check_pair_cut, parsed_sequences, stored_sequences
 from mmprep.verify.text_checks import SourceRow, check_caption, check_words
 
@@ -107,7 +107,7 @@ class Comparison:
         held_out = max(count * validation // sum(sizes.values()), 1) if validation else 0
         counts = {"train": min(max(count - held_out, 1), sizes["train"])}
         counts["validation"] = count - counts["train"]
-        model = ShrunkenModel(self._reference)
+        model = TinyModel(self._reference)
         for name, dataset in self._splits.items():
             packs, noun = PackCheck(dataset, model), "sample" if name == "train" else f"{name} sample"
             for number in sorted(permutation(sizes[name], self._recipe.seed, "verify")[: counts[name]].tolist()):

@@ -8,7 +8,7 @@ import torch.distributed.tensor
 from transformers import AutoModelForImageTextToText
 
 import mmprep
-from mmprep.models.processor.tiny_model import shrunken_config
+from mmprep.models.processor.tiny_model import tiny_config
 from tests.integrations.environments import ROOT, deepspeed_environment, run_in
 from tests.support import default_checkpoints
 from tests.support.cluster import free_port
@@ -23,7 +23,7 @@ def with_weights(model_type, folder):
     """This model runs its tower once for images and once for video."""
     folder = default_checkpoints.make(model_type, folder)
     torch.manual_seed(0)
-    AutoModelForImageTextToText.from_config(shrunken_config(folder), dtype=torch.float32).save_pretrained(folder)
+    AutoModelForImageTextToText.from_config(tiny_config(folder), dtype=torch.float32).save_pretrained(folder)
     return folder
 
 

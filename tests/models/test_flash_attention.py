@@ -8,7 +8,7 @@ import torch
 import mmprep
 from mmprep.errors import UsageError
 from mmprep.models.batch_formats import FLASH_ATTENTION_KEYS
-from mmprep.models.processor.tiny_model import shrunken_model
+from mmprep.models.processor.tiny_model import tiny_model
 from mmprep.oracles.flash import flash_attention
 from tests.support import default_checkpoints, reference
 from tests.support.media import chirp, write_sound
@@ -59,7 +59,7 @@ def test_audio_is_exact(build, model, tmp_path):
 @pytest.mark.slow
 def test_boundaries_that_would_reach_the_vision_tower_are_left_out(build, mixed_rows, tmp_path):
     folder = default_checkpoints.make("llava", tmp_path / "model")
-    dataset, network = build(mixed_rows[:3], folder), shrunken_model(folder)
+    dataset, network = build(mixed_rows[:3], folder), tiny_model(folder)
     assert largest_error(network, dataset) < 1e-3
 
     def with_boundaries(batch):

@@ -12,7 +12,7 @@ from PIL import Image
 
 import mmprep
 from mmprep.errors import UsageError
-from mmprep.models.processor.tiny_model import shrunken_model
+from mmprep.models.processor.tiny_model import tiny_model
 from tests.support import default_checkpoints, processor_checkpoints, reference
 from tests.support.building import run
 from tests.support.media import scene, write_video
@@ -90,7 +90,7 @@ def test_a_model_gets_what_its_processor_gives(name, rows, build, processor, tmp
         ours = without_added_ends(ours, theirs) if name == "glm4v" else ours
         reference.assert_same_inputs(ours, expected, std=max(theirs.image_processor.image_std))
 
-    model = shrunken_model(folder)
+    model = tiny_model(folder)
     assert len(dataset) < dataset.samples.num_rows
     for pack in range(len(dataset)):
         batch = dataset[pack]
@@ -121,7 +121,7 @@ def test_the_rest_of_mmprep_works_as_elsewhere(rows, build, tmp_path):
     build(None, folder, video__num_frames=3, pack__max_samples=1)
     with_dummy = mmprep.PackedDataset(build.out, dummy_media=True)
     batch = with_dummy[with_dummy.samples["pack"][0].as_py()]
-    assert shrunken_model(folder)(**{key: value for key, value in batch.items() if key != "labels"}).logits.any()
+    assert tiny_model(folder)(**{key: value for key, value in batch.items() if key != "labels"}).logits.any()
     assert len(batch["pixel_values"]) == 1 and torch.equal(
         batch["labels"][batch["labels"] >= 0], (own := first.sample(0)["labels"])[own >= 0]
     )

@@ -25,7 +25,7 @@ from mmprep.media.processed import ProcessedItem
 from mmprep.media.types import Plan, Size, View
 from mmprep.media.video.timeline import Timeline, spread_indices
 from mmprep.models import sampling
-from mmprep.models.base import TOKEN_TYPES, Arrays, Expansion, Item, Spell
+from mmprep.models.base import TOKEN_TYPES, Arrays, Expansion, Item, TokenText
 from mmprep.models.batch_formats import FLASH_ATTENTION_KEYS, TYPE_SHIFT, StoredTokens
 from mmprep.models.pixels import Normalization, PixelOutput
 from mmprep.models.processor.facts import ProcessorFacts, ProcessorFormat
@@ -191,13 +191,13 @@ class ProcessorFamily(ProcessorFacts, frozen=True, kw_only=True, tag="processor"
     def media_token_ids(self) -> dict[str, int]:
         return {kind: facts.pad_id for kind, facts in self.media.items()}
 
-    def pad_texts(self, spell: Spell) -> list[str]:
+    def pad_texts(self, token_text: TokenText) -> list[str]:
         return [facts.pad for facts in self.media.values()]
 
-    def control_texts(self, spell: Spell) -> list[str]:
+    def control_texts(self, token_text: TokenText) -> list[str]:
         return list(self.control_tokens)
 
-    def expand_all(self, plans: Sequence[Plan], spell: Spell) -> list[list[Expansion]]:
+    def expand_all(self, plans: Sequence[Plan], token_text: TokenText) -> list[list[Expansion]]:
         if not plans:
             return []  # Text alone needs no processor.
         from mmprep.models.processor import items

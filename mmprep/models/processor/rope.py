@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmprep.models.processor.tiny_model import shrunken_model
+from mmprep.models.processor.tiny_model import tiny_model
 
 
 @lru_cache(1)
 def _rope_index(folder: str) -> Any:
     with torch.device("meta"):
-        model = shrunken_model(folder)
+        model = tiny_model(folder)
     return next((each.get_rope_index for each in model.modules() if hasattr(each, "get_rope_index")), None)
 
 

@@ -1,4 +1,4 @@
-"""A shrunken model has a checkpoint's architecture and vocabulary, and a few small layers of random weights.
+"""A tiny random model has a checkpoint's architecture and vocabulary, and a few small layers of random weights.
 
 It needs only config.json. Whether packed samples see each other, and which positions a model expects, depend on the
 architecture and not on the weights.
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from mmprep.models.processor import tiny_config
+from mmprep.models.processor.tiny_config import cut_layers, move_layers_forward, narrow, parts
 
 MAX_PARAMETERS = 200_000_000
 _OUTPUTS = 16  # Logits for a whole vocabulary would take gigabytes, and a leak shows in any few of them.
@@ -27,38 +27,38 @@ _AUTO_CLASSES = (
 )
 
 
-def shrunken_config(checkpoint: str) -> Any:
+def tiny_config(checkpoint: str) -> Any:
     """Return a checkpoint's config with small sizes, and with at least one layer of each type that it has."""
     config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
     config = getattr(config, "thinker_config", config)  # An Omni model's other parts only speak.
-    for part in tiny_config.parts(config):
+    for part in parts(config):
         vars(part).pop("quantization_config", None)
     text = config.get_text_config(decoder=True)
     if "mrope_section" in (rope := vars(config).get("rope_parameters") or {}):
         # From an older config.json without a text_config, transformers 5 may not hand these on to the text model.
         text.rope_parameters = rope | text.rope_parameters
-    tiny_config.narrow(config)
-    tiny_config.move_layers_forward(config)
-    tiny_config.cut_layers(config, _without_weights(config, _from_config))
+    narrow(config)
+    move_layers_forward(config)
+    cut_layers(config, _without_weights(config, _from_config))
     return config
 
 
-def shrunken_model(checkpoint: str) -> Any:
-    """Return a seeded float32 model of `shrunken_config`. It gives only a few logits a token, so takes no labels.
+def tiny_model(checkpoint: str) -> Any:
+    """Return a seeded float32 model of `tiny_config`. It gives only a few logits a token, so takes no labels.
 
     A model that the rules leave with more than `MAX_PARAMETERS` is a ValueError, before any memory is taken for it.
     """
-    return _seeded(shrunken_config(checkpoint), _from_config)
+    return _seeded(tiny_config(checkpoint), _from_config)
 
 
-def shrunken_decoder(checkpoint: str) -> Any:
-    """Return the checkpoint's language model alone, as `shrunken_model` does. It gives hidden states."""
+def tiny_decoder(checkpoint: str) -> Any:
+    """Return the checkpoint's language model alone, as `tiny_model` does. It gives hidden states."""
     config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
     config = getattr(config, "thinker_config", config).get_text_config(decoder=True)
     vars(config).pop("quantization_config", None)
-    tiny_config.narrow(config)
-    tiny_config.move_layers_forward(config)
-    tiny_config.cut_layers(config, _without_weights(config, _decoder_from_config))
+    narrow(config)
+    move_layers_forward(config)
+    cut_layers(config, _without_weights(config, _decoder_from_config))
     return _seeded(config, _decoder_from_config)
 
 

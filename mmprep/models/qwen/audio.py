@@ -5,7 +5,7 @@ from typing import Self
 
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.media.types import Plan
-from mmprep.models.base import Arrays, Expansion, Item, Spell
+from mmprep.models.base import Arrays, Expansion, Item, TokenText
 from mmprep.models.batch_formats import FLASH_ATTENTION_KEYS
 from mmprep.models.log_mel import LogMel, LogMelFamily
 from mmprep.models.pixels import PixelOutput
@@ -56,11 +56,11 @@ class Qwen2Audio(LogMelFamily, frozen=True, kw_only=True, tag="qwen2_audio"):
     def media_token_ids(self) -> dict[str, int]:
         return {"audio": self.audio_token_id}
 
-    def control_texts(self, spell: Spell) -> list[str]:
-        return [*super().control_texts(spell), _BEGIN, _END]
+    def control_texts(self, token_text: TokenText) -> list[str]:
+        return [*super().control_texts(token_text), _BEGIN, _END]
 
-    def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
-        pad = spell(self.audio_token_id)
+    def expand(self, plan: Plan, token_text: TokenText) -> list[Expansion]:
+        pad = token_text(self.audio_token_id)
         return [Expansion({"type": "audio", "audio": ""}, (_BEGIN + pad + _END, pad), None, (self.media_tokens(plan),))]
 
     def media_inputs(self, items: Sequence[Item], output: PixelOutput, *, alone: bool) -> Arrays:

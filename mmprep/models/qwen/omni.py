@@ -18,7 +18,7 @@ from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import ChunkSettings, Recipe
 from mmprep.errors import RowError
 from mmprep.media.types import Plan
-from mmprep.models.base import Arrays, Expansion, Family, Item, Spell
+from mmprep.models.base import Arrays, Expansion, Family, Item, TokenText
 from mmprep.models.batch_formats import TransformersFormat
 from mmprep.models.log_mel import LogMel
 from mmprep.models.pixels import PixelOutput
@@ -114,32 +114,34 @@ class QwenOmni(Qwen2VL, frozen=True, kw_only=True):
     def media_token_ids(self) -> dict[str, int]:
         return super().media_token_ids() | {"audio": self.audio_token_id}
 
-    def control_texts(self, spell: Spell) -> list[str]:
-        return [*super().control_texts(spell), self.audio_start, self.audio_end]
+    def control_texts(self, token_text: TokenText) -> list[str]:
+        return [*super().control_texts(token_text), self.audio_start, self.audio_end]
 
-    def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
+    def expand(self, plan: Plan, token_text: TokenText) -> list[Expansion]:
         """The model counts on the tokens around an item, so a template may not write the bare one."""
         if plan.kind == "audio":
-            marker = self.audio_start + spell(self.audio_token_id) + self.audio_end
+            marker = self.audio_start + token_text(self.audio_token_id) + self.audio_end
         else:
-            marker = self._markers(plan, spell)[0]
+            marker = self._markers(plan, token_text)[0]
         return [Expansion({"type": plan.kind}, (marker,), None, (self.media_tokens(plan),))]
 
-    def expand_all(self, plans: Sequence[Plan], spell: Spell) -> list[list[Expansion]]:
+    def expand_all(self, plans: Sequence[Plan], token_text: TokenText) -> list[list[Expansion]]:
         expansions = []
         for plan, track in _with_tracks(plans):
-            expansions += [self.expand(plan, spell)] if track is None else [[self._interleaved(plan, track, spell)], []]
+            expansions += (
+                [self.expand(plan, token_text)] if track is None else [[self._interleaved(plan, track, token_text)], []]
+            )
         return expansions
 
-    def _interleaved(self, video: Plan, track: Plan, spell: Spell) -> Expansion:
+    def _interleaved(self, video: Plan, track: Plan, token_text: TokenText) -> Expansion:
         steps, count = self.grid(video)[0], self.media_tokens(video)
         times = np.arange(steps).repeat(count // steps) * self._seconds_per_step(video) * self.positions_per_second
         ranks = np.concatenate([self._ranks(times), self._ranks(np.arange(self.media_tokens(track)))])
         of_track = (np.argsort(ranks, kind="stable") >= count).astype(int).tolist()
         owners, runs = zip(*((owner, len(list(run))) for owner, run in groupby(of_track)), strict=True)
-        pads = spell(self.video_token_id), spell(self.audio_token_id)
+        pads = token_text(self.video_token_id), token_text(self.audio_token_id)
         text = self.audio_start + "".join(pads[owner] for owner in owners) + self.audio_end
-        (plain,) = self.expand(video, spell)
+        (plain,) = self.expand(video, token_text)
         return dataclasses.replace(plain, text=plain.markers[0].replace(pads[0], text), runs=runs, owners=owners)
 
     def _seconds_per_step(self, plan: Plan) -> float:

@@ -14,7 +14,7 @@ from mmprep.io.types import Kind
 from mmprep.media.types import Plan, Size, View
 from mmprep.media.video.timeline import Timeline, spread_indices
 from mmprep.models import sampling
-from mmprep.models.base import Arrays, BlockShape, Expansion, Family, Item, Spell
+from mmprep.models.base import Arrays, BlockShape, Expansion, Family, Item, TokenText
 from mmprep.models.batch_formats import FLASH_ATTENTION_KEYS, TransformersFormat
 from mmprep.models.pixels import CLIP_MEAN, CLIP_STD, Normalization, PixelOutput, PixelWriter
 from mmprep.models.qwen import geometry
@@ -179,16 +179,16 @@ class Qwen2VL(Family, frozen=True, kw_only=True, tag="qwen2_vl"):
     def media_token_ids(self) -> dict[str, int]:
         return {"image": self.image_token_id, "video": self.video_token_id}
 
-    def control_texts(self, spell: Spell) -> list[str]:
-        wrappers = [spell(self.vision_start_token_id), spell(self.vision_end_token_id), "<|vision_pad|>"]
-        return super().control_texts(spell) + wrappers
+    def control_texts(self, token_text: TokenText) -> list[str]:
+        wrappers = [token_text(self.vision_start_token_id), token_text(self.vision_end_token_id), "<|vision_pad|>"]
+        return super().control_texts(token_text) + wrappers
 
-    def _markers(self, plan: Plan, spell: Spell) -> tuple[str, str]:
-        pad = spell(self.image_token_id if plan.kind == "image" else self.video_token_id)
-        return spell(self.vision_start_token_id) + pad + spell(self.vision_end_token_id), pad
+    def _markers(self, plan: Plan, token_text: TokenText) -> tuple[str, str]:
+        pad = token_text(self.image_token_id if plan.kind == "image" else self.video_token_id)
+        return token_text(self.vision_start_token_id) + pad + token_text(self.vision_end_token_id), pad
 
-    def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
-        markers = self._markers(plan, spell)
+    def expand(self, plan: Plan, token_text: TokenText) -> list[Expansion]:
+        markers = self._markers(plan, token_text)
         return [Expansion({"type": plan.kind}, markers, None, (self.media_tokens(plan),))]
 
     def _run_times(self, plan: Plan) -> np.ndarray:
@@ -293,10 +293,10 @@ class Qwen3VL(Qwen2VL, frozen=True, kw_only=True, tag="qwen3_vl"):
     title = "Qwen3-VL"
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl", "qwen3_vl_moe")
 
-    def expand(self, plan: Plan, spell: Spell) -> list[Expansion]:
+    def expand(self, plan: Plan, token_text: TokenText) -> list[Expansion]:
         if plan.kind == "image":
-            return super().expand(plan, spell)
-        markers, times, step = self._markers(plan, spell), plan.timestamps_seconds, self.temporal_patch_size
+            return super().expand(plan, token_text)
+        markers, times, step = self._markers(plan, token_text), plan.timestamps_seconds, self.temporal_patch_size
         middles = [(times[at] + times[min(at + step, len(times)) - 1]) / 2 for at in range(0, len(times), step)]
         text = "".join(f"<{seconds:.1f} seconds>{markers[0]}" for seconds in middles)
         return [Expansion({"type": "video"}, markers, text, (self.media_tokens(plan) // len(middles),) * len(middles))]

@@ -30,7 +30,7 @@ from mmprep.text.settings import TokenizerInfo, TokenSettings
 from mmprep.text.tokenizer import Tokenizer
 
 # The same resize may round a few pixels the other way when it is given a picture, and not a tensor.
-_LEAST_DECIBELS = 45
+_MIN_PSNR = 45
 _TOLERANCE = 1e-3
 
 
@@ -45,7 +45,7 @@ def conversation(sample: Sample, variant: int = 0) -> Conversation:
     return Conversation([*turns, Turn("user", ["Are you sure?"])])
 
 
-class Bench:
+class Calibration:
     def __init__(self, folder: str, recipe: Recipe, template: str, family: ProcessorFamily) -> None:
         self.runner, self.template = runner_for(folder), template
         prompt = msgspec.structs.replace(recipe.prompt, response_prefix="")
@@ -152,7 +152,7 @@ def require_equal(key: str, ours: torch.Tensor | None, theirs: Any) -> None:
         is_equal = torch.equal(ours, theirs)
     elif "pixel" in key and theirs.numel():
         span, error = theirs.max() - theirs.min(), (ours.float() - theirs.float()).square().mean().sqrt()
-        is_equal = bool(error <= span * 10 ** (-_LEAST_DECIBELS / 20))
+        is_equal = bool(error <= span * 10 ** (-_MIN_PSNR / 20))
     else:
         is_equal = torch.allclose(ours.float(), theirs.float(), rtol=_TOLERANCE, atol=_TOLERANCE)
     if not is_equal:

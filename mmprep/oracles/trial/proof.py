@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from mmprep.models.processor import rope
 from mmprep.models.processor.family import ProcessorFamily
 from mmprep.models.processor.running import first_line
-from mmprep.models.processor.tiny_model import shrunken_decoder, shrunken_model
+from mmprep.models.processor.tiny_model import tiny_decoder, tiny_model
 from mmprep.models.transformers_versions import installed_release
 from mmprep.oracles.flash import flash_attention, has_flash_attention
-from mmprep.oracles.trial.calibration import Bench
+from mmprep.oracles.trial.calibration import Calibration
 from mmprep.oracles.trial.learning import FAILURES
 from mmprep.oracles.trial.media import Sample
 
@@ -29,14 +29,14 @@ class ModelError(Exception):
 
 
 class Proof:
-    def __init__(self, bench: Bench, folder: str, *, of_decoder: bool = False) -> None:
+    def __init__(self, calibration: Calibration, folder: str, *, of_decoder: bool = False) -> None:
         """`of_decoder` takes the language model alone, which shows only how text attends."""
-        self._bench, self._folder, self._of_decoder = bench, folder, of_decoder
+        self._calibration, self._folder, self._of_decoder = calibration, folder, of_decoder
         self._alone: dict[tuple[Sample, int], torch.Tensor] = {}
         self._alone_under_flash: dict[tuple[Sample, int], torch.Tensor] = {}
         try:
             with warnings.catch_warnings(action="ignore"):
-                self._model = shrunken_decoder(folder) if of_decoder else shrunken_model(folder)
+                self._model = tiny_decoder(folder) if of_decoder else tiny_model(folder)
         except Exception as error:  # A model's code may raise anything when its sizes do not suit it.
             raise ModelError(f"no small model can be made of its config ({first_line(error)})") from error
 
@@ -58,7 +58,7 @@ class Proof:
     def alone(self, sample: Sample, variant: int = 0) -> torch.Tensor:
         """Return the logits for the processor's own output, or raise `ModelError`."""
         if (sample, variant) not in self._alone:
-            self._alone[sample, variant] = self._logits(self._bench.theirs((sample,), variant))[0]
+            self._alone[sample, variant] = self._logits(self._calibration.theirs((sample,), variant))[0]
         return self._alone[sample, variant]
 
     def failure(self, sample: Sample) -> str | None:
@@ -71,9 +71,9 @@ class Proof:
 
     def is_causal(self, sample: Sample) -> bool:
         """Say whether the text's logits are blind to the token that follows. If not, training would see its labels."""
-        inputs, logits = self._bench.theirs((sample,)), self.alone(sample)
+        inputs, logits = self._calibration.theirs((sample,)), self.alone(sample)
         ids = inputs["input_ids"].clone()
-        ids[0, -1] = self._bench.tokenizer.encode("7").ids[-1]
+        ids[0, -1] = self._calibration.tokenizer.encode("7").ids[-1]
         return _is_near(self._logits(inputs | {"input_ids": ids})[0, :-1], logits[:-1])
 
     def fault(self, family: ProcessorFamily, samples: list[Sample], layout: _Layout) -> str | None:
@@ -85,7 +85,7 @@ class Proof:
 
     def _difference(self, family: ProcessorFamily, samples: list[Sample], layout: _Layout) -> str | None:
         for group in _groups(family, samples):
-            together, start = self._logits(self._bench.ours(family, group, layout)), 0
+            together, start = self._logits(self._calibration.ours(family, group, layout)), 0
             for number, sample in enumerate(group):
                 alone = self.alone(sample, number)
                 ours = together[0, start:] if layout == "packed" else together[number]
@@ -131,7 +131,7 @@ class Proof:
         with_media = [sample for sample in samples if sample]
         if not with_media or not rope.has_rope_index(self._folder):
             return 0
-        return len(rope.rope_positions(self._folder, self._bench.theirs((with_media[0],))))
+        return len(rope.rope_positions(self._folder, self._calibration.theirs((with_media[0],))))
 
 
 def _groups(family: ProcessorFamily, samples: list[Sample]) -> Iterator[list[Sample]]:

@@ -13,7 +13,7 @@ from mmprep.models.base import TOKEN_TYPES
 from mmprep.models.processor.facts import TokenArgument
 from mmprep.models.processor.family import ProcessorFamily
 from mmprep.models.processor.running import first_line
-from mmprep.oracles.trial.calibration import Bench, conversation
+from mmprep.oracles.trial.calibration import Calibration, conversation
 from mmprep.oracles.trial.learning import FAILURES, passes, with_facts, with_kind, with_token_arguments
 from mmprep.oracles.trial.media import Sample, TrialMedia
 from mmprep.oracles.trial.proof import ModelError, Proof
@@ -26,24 +26,24 @@ _NOT_CAUSAL = "its tokens attend to those after them, so it would see its labels
 def run(family: ProcessorFamily, recipe: Recipe, template: str) -> ProcessorFamily:
     """Return the family with all that the trial has proved, or raise `UsageError`."""
     _refuse_other_architectures(family.folder)
-    bench = Bench(family.folder, recipe, template, family)
-    family = _with_text(bench, family)
+    calibration = Calibration(family.folder, recipe, template, family)
+    family = _with_text(calibration, family)
     media: dict[Kind, TrialMedia] = {}
-    for kind in (kind for kind in TOKEN_TYPES if bench.runner.part(kind) is not None):
+    for kind in (kind for kind in TOKEN_TYPES if calibration.runner.part(kind) is not None):
         try:
-            family, media[kind] = with_kind(bench, family, kind)
+            family, media[kind] = with_kind(calibration, family, kind)
         except FAILURES as error:
             family = replace(family, refused=family.refused | {kind: _cause(error)})
     _refuse_if_no_media(family)
     mixed: list[Sample] = [(one.first, other.unlike) for one, other in permutations(media.values(), 2)]
-    family = replace(family, mixes_kinds=_mixes_kinds(bench, family, mixed))
+    family = replace(family, mixes_kinds=_mixes_kinds(calibration, family, mixed))
     try:
-        return _proved(bench, Proof(bench, family.folder), family, media, mixed)
+        return _proved(calibration, Proof(calibration, family.folder), family, media, mixed)
     except ModelError as error:
-        _require_causal_text(bench, family.folder)
+        _require_causal_text(calibration, family.folder)
         # A padded batch that equals the processor's own needs no model to show that it is right.
         everything = [(each.first,) for each in media.values()]
-        mixes = not media or passes(bench, family, *everything, _TEXT)
+        mixes = not media or passes(calibration, family, *everything, _TEXT)
         return replace(family, mixes_samples=mixes, why_padded=f"packing cannot be proved, since {error}")
 
 
@@ -64,14 +64,16 @@ def _refuse_other_architectures(folder: str) -> None:
         raise UsageError("it is no decoder-only model that writes text token by token. Choose another.")
 
 
-def _with_text(bench: Bench, family: ProcessorFamily) -> ProcessorFamily:
+def _with_text(calibration: Calibration, family: ProcessorFamily) -> ProcessorFamily:
     """Check a conversation without media, and that its answers can be told apart."""
     try:
-        theirs = bench.theirs((_TEXT,))
+        theirs = calibration.theirs((_TEXT,))
         by_token = {key: TokenArgument() for key in theirs.keys() - {"input_ids", "attention_mask"}}
-        family = with_token_arguments(bench, replace(family, token_arguments=by_token), [_TEXT])
-        bench.check(family, _TEXT)
-        bench.encoder(family).for_training(Conversation([*conversation(_TEXT).turns, Turn("assistant", ["Yes."])]), [])
+        family = with_token_arguments(calibration, replace(family, token_arguments=by_token), [_TEXT])
+        calibration.check(family, _TEXT)
+        calibration.encoder(family).for_training(
+            Conversation([*conversation(_TEXT).turns, Turn("assistant", ["Yes."])]), []
+        )
     except FAILURES as error:
         raise UsageError(f"for plain text, {_cause(error)}. Give another template with prompt.chat_template.") from None
     return family
@@ -83,18 +85,18 @@ def _refuse_if_no_media(family: ProcessorFamily) -> None:
         raise UsageError(f"mmprep cannot repeat what its processor does: {causes}. Use that processor in your trainer.")
 
 
-def _mixes_kinds(bench: Bench, family: ProcessorFamily, mixed: list[Sample]) -> bool:
+def _mixes_kinds(calibration: Calibration, family: ProcessorFamily, mixed: list[Sample]) -> bool:
     """Say whether a sample may have several kinds. An order that the template cannot write is rejected row by row."""
     written = []
     for sample in mixed:
         with suppress(RowError):
-            bench.encoded(family, sample)
+            calibration.encoded(family, sample)
             written.append(sample)
-    return all(passes(bench, family, sample) for sample in written) and (bool(written) or not mixed)
+    return all(passes(calibration, family, sample) for sample in written) and (bool(written) or not mixed)
 
 
 def _proved(
-    bench: Bench, proof: Proof, family: ProcessorFamily, media: dict[Kind, TrialMedia], mixed: list[Sample]
+    calibration: Calibration, proof: Proof, family: ProcessorFamily, media: dict[Kind, TrialMedia], mixed: list[Sample]
 ) -> ProcessorFamily:
     """Return the family with the freest batches that the model gets right. Raise `ModelError` if it cannot tell."""
     failures = {kind: failure for kind, each in media.items() if (failure := proof.failure((each.first,)))}
@@ -111,10 +113,10 @@ def _proved(
         (each.first, each.unlike if family.media[each.first.plan.kind].joins_any_shapes else each.alike)
         for each in taken
     ]
-    mixed = [sample for sample in mixed if _is_taken(bench, family, sample)]
+    mixed = [sample for sample in mixed if _is_taken(calibration, family, sample)]
     if any(proof.failure(sample) for sample in mixed):  # A model may use one token for two kinds, and miscount.
         family, mixed = replace(family, mixes_kinds=False), []
-    samples += [*mixed, *(sample for sample in several if _is_taken(bench, family, sample))]
+    samples += [*mixed, *(sample for sample in several if _is_taken(calibration, family, sample))]
     if not media or not proof.failure(_TEXT):
         samples = [_TEXT, *samples, _TEXT]
     if not proof.is_causal(samples[min(1, len(samples) - 1)]):
@@ -132,11 +134,11 @@ def _proved(
     return replace(rigid, shares_batches=False, why_padded=f"each has one sample, since {fault}")
 
 
-def _require_causal_text(bench: Bench, folder: str) -> None:
+def _require_causal_text(calibration: Calibration, folder: str) -> None:
     """Where the model cannot be run on media, its text still shows whether it would see its labels."""
     for of_decoder in (False, True):
         try:
-            is_causal = Proof(bench, folder, of_decoder=of_decoder).is_causal(_TEXT)
+            is_causal = Proof(calibration, folder, of_decoder=of_decoder).is_causal(_TEXT)
         except ModelError as error:
             failure = error
             continue
@@ -148,8 +150,10 @@ def _require_causal_text(bench: Bench, folder: str) -> None:
     )
 
 
-def _is_taken(bench: Bench, family: ProcessorFamily, sample: Sample) -> bool:
+def _is_taken(calibration: Calibration, family: ProcessorFamily, sample: Sample) -> bool:
     """Say whether a build would make a sample of such a row."""
     with suppress(RowError):
-        return all(item.plan.kind in family.media for item in sample) and bench.encoded(family, sample) is not None
+        return (
+            all(item.plan.kind in family.media for item in sample) and calibration.encoded(family, sample) is not None
+        )
     return False

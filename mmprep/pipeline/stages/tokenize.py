@@ -190,7 +190,7 @@ def _result(encoded: Encoded) -> dict[str, Any]:
     arrays = encoded.ids.tobytes(), flags.tobytes(), positions.tobytes()
     return {
         "digest": key_of(*arrays, details),
-        "dedup_key": key_of(*arrays, encoded.details.without_remarks().to_json()),
+        "dedup_key": key_of(*arrays, encoded.details.without_provenance().to_json()),
         "input_ids": encoded.ids,
         "token_flags": flags,
         "positions": positions,

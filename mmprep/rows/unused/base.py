@@ -11,7 +11,7 @@ from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.rows.key_words import Words
 from mmprep.rows.parsed import Conversation, MediaRef, Pair, ParsedRow, Turn
-from mmprep.rows.row import Inference, Leftover, Level, Row
+from mmprep.rows.row import Inference, Level, Row, UnusedField
 from mmprep.rows.settings import ParseSettings
 
 KEY_CHARACTERS = 80
@@ -104,11 +104,11 @@ def _text_of(turns: list[Turn]) -> str:
 @dataclass(frozen=True)
 class Rule:
     selects: Callable[[Key], bool]  # Its answer is kept, so that ordinary metadata costs next to nothing.
-    judge: Callable[[list[Leftover], Reading], Inference | None]  # It may raise `RowError`.
+    judge: Callable[[list[UnusedField], Reading], Inference | None]  # It may raise `RowError`.
     explains_failures: bool = False  # whether it is also asked about a row that could not be parsed
 
 
-def paths_of(keys: Iterable[Leftover]) -> list[str]:
+def paths_of(keys: Iterable[UnusedField]) -> list[str]:
     return list(dict.fromkeys(key.path for key in keys))
 
 
@@ -116,19 +116,19 @@ def quoted(paths: Iterable[str], joint: str = " with ") -> str:
     return joint.join(f'"{path[:KEY_CHARACTERS]}"' for path in list(paths)[:_MOST_NAMED])
 
 
-def inferred(keys: Iterable[Leftover], what: str, **fields: Any) -> Inference:
+def inferred(keys: Iterable[UnusedField], what: str, **fields: Any) -> Inference:
     paths = paths_of(keys)
     return Inference(fields, tuple(paths), f"{quoted(paths)} is read as {what}")
 
 
-def refusal(reason: Reason, keys: Iterable[Leftover], says: str, fix: str, settings: dict[str, Any]) -> RowError:
+def refusal(reason: Reason, keys: Iterable[UnusedField], says: str, fix: str, settings: dict[str, Any]) -> RowError:
     """Return the reject for keys that the sample should not be without. `says` goes on from their names."""
     paths = paths_of(keys)
     cause = f"{quoted(paths)} {says}. {fix}. If it is only data, add {quoted(paths, ', ')} to rows.plain_fields."
     return RowError(reason, cause, settings)
 
 
-def doubt(keys: list[Leftover], says: str, fix: str, settings: dict[str, Any] | None = None) -> RowError:
+def doubt(keys: list[UnusedField], says: str, fix: str, settings: dict[str, Any] | None = None) -> RowError:
     """Return the reject for keys with two readings. Without `settings`, the likelier is that they are only data."""
     as_data = {"rows.plain_fields": paths_of(keys)[:_MOST_NAMED]}
     return refusal(Reason.UNUSED_FIELD, keys, says, fix, settings or as_data)

@@ -8,7 +8,7 @@ from mmprep.errors import RowError
 from mmprep.io.types import Kind, MediaSource
 from mmprep.rows.key_words import key_words, words
 from mmprep.rows.media_values import kind_in_key, media_in
-from mmprep.rows.row import Leftover
+from mmprep.rows.row import UnusedField
 from mmprep.rows.unused.base import Reading, doubt
 
 # A key with one of these words says where the sample's media came from, or is a small copy of it.
@@ -19,7 +19,7 @@ _COPY_WORDS = words("thumbnail thumb preview poster cover avatar")
 class UnusedMedia(RowError):
     """This reject knows the keys that hold the media, by kind, so that a mapping can be tried for them."""
 
-    def __init__(self, found: dict[Kind, list[Leftover]]) -> None:
+    def __init__(self, found: dict[Kind, list[UnusedField]]) -> None:
         keys = [key for own in found.values() for key in own]
         says = f"holds or names {' and '.join(found)} that the sample would lack"
         error = doubt(keys, says, "List it with the row's media")
@@ -27,22 +27,24 @@ class UnusedMedia(RowError):
         self.found = found
 
 
-def unused_media(leftovers: list[Leftover], reading: Reading) -> dict[Kind, list[Leftover]]:
+def unused_media(unused_fields: list[UnusedField], reading: Reading) -> dict[Kind, list[UnusedField]]:
     """Return, by kind, the keys whose values are or name media that the sample would lack."""
-    found: dict[Kind, list[Leftover]] = defaultdict(list)
-    for leftover in leftovers:
-        if isinstance(leftover.value, int | float):
+    found: dict[Kind, list[UnusedField]] = defaultdict(list)
+    for unused_field in unused_fields:
+        if isinstance(unused_field.value, int | float):
             continue
-        for kind, value in media_in(leftover.key, leftover.value):
-            if not _is_about_the_media(leftover.path, kind, value, reading) and not reading.row.is_plain(leftover.path):
-                found[kind].append(leftover)
+        for kind, value in media_in(unused_field.key, unused_field.value):
+            if not _is_about_the_media(unused_field.path, kind, value, reading) and not reading.row.is_plain(
+                unused_field.path
+            ):
+                found[kind].append(unused_field)
                 break
     return found
 
 
-def refuse_unused_media(leftovers: list[Leftover], reading: Reading) -> None:
+def refuse_unused_media(unused_fields: list[UnusedField], reading: Reading) -> None:
     """Raise `UnusedMedia` if the sample would be made without some of the row's media."""
-    if found := unused_media(leftovers, reading):
+    if found := unused_media(unused_fields, reading):
         raise UnusedMedia(found)
 
 

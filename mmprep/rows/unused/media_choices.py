@@ -4,7 +4,7 @@ from mmprep.codes import Reason
 from mmprep.rows.key_words import is_named, words
 from mmprep.rows.media_entries import channel_of
 from mmprep.rows.media_values import kind_in_key
-from mmprep.rows.row import Inference, Leftover
+from mmprep.rows.row import Inference, UnusedField
 from mmprep.rows.unused.base import Key, Reading, Rule, doubt, inferred, refusal
 from mmprep.rows.values import as_flag
 
@@ -14,7 +14,7 @@ _AUDIO_IN_VIDEO = words("use with load in from has video")
 _OTHER_TOOLS_SETTINGS = words("resized crop rotate rotation flip")
 
 
-def _judge_ids(keys: list[Leftover], reading: Reading) -> None:
+def _judge_ids(keys: list[UnusedField], reading: Reading) -> None:
     """An id in a row with no media is most often the name of its file. A number may need a prefix or zeros."""
     if reading.conversation and not reading.kinds and (keys := [key for key in keys if key.value not in ("", [])]):
         fix = 'List its file under "images", "videos" or "audios"'
@@ -24,7 +24,7 @@ def _judge_ids(keys: list[Leftover], reading: Reading) -> None:
         raise refusal(Reason.UNUSED_MEDIA, keys, "may name media, and the sample has none", fix, settings)
 
 
-def _judge_channel(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_channel(keys: list[UnusedField], reading: Reading) -> Inference | None:
     sounds = [ref for ref in reading.media if ref.kind == "audio"]
     chosen = {ref.options.channel for ref in sounds}
     keys = [key for key in keys if sounds and channel_of(key.value) not in (None, *chosen)]
@@ -36,20 +36,20 @@ def _judge_channel(keys: list[Leftover], reading: Reading) -> Inference | None:
     return None
 
 
-def _judge_audio_in_video(keys: list[Leftover], reading: Reading) -> None:
+def _judge_audio_in_video(keys: list[UnusedField], reading: Reading) -> None:
     asking = [key for key in keys if as_flag(key.value)]
     if asking and reading.conversation and "video" in reading.kinds and "audio" not in reading.kinds:
         says = "asks for the video's audio, and the sample lacks it"
         raise doubt(asking, says, "Set video.with_audio", {"video.with_audio": True})
 
 
-def _judge_track(keys: list[Leftover], reading: Reading) -> None:
+def _judge_track(keys: list[UnusedField], reading: Reading) -> None:
     if reading.kinds - {"image"} and (keys := [key for key in keys if key.value]):
         says = "may choose a track, and the file's default one is used"
         raise doubt(keys, says, "Save that track as a file of its own")
 
 
-def _judge_order(keys: list[Leftover], reading: Reading) -> None:
+def _judge_order(keys: list[UnusedField], reading: Reading) -> None:
     files = sum(len(ref.sources) for ref in reading.media)
     for key in keys:
         is_sorted = key.value == sorted(key.value, key=lambda item: (len(str(item)), str(item)))
@@ -58,14 +58,14 @@ def _judge_order(keys: list[Leftover], reading: Reading) -> None:
             raise doubt([key], says, "List it in that order")
 
 
-def _judge_frame_numbers(keys: list[Leftover], reading: Reading) -> None:
+def _judge_frame_numbers(keys: list[UnusedField], reading: Reading) -> None:
     has_video_file = any(ref.kind == "video" and ref.sources[0].kind == "video" for ref in reading.media)
     if reading.conversation and has_video_file and (keys := [key for key in keys if key.value]):
         says = "may choose the frames, and the recipe has chosen them"
         raise doubt(keys, says, "Give the video as a list of frame files")
 
 
-def _judge_settings(keys: list[Leftover], reading: Reading) -> None:
+def _judge_settings(keys: list[UnusedField], reading: Reading) -> None:
     if reading.kinds and (keys := [key for key in keys if key.value]):
         raise doubt(
             keys, "is another tool's setting, which is not applied", "Write max_pixels or nframes, or change the file"

@@ -9,7 +9,7 @@ from mmprep.common import json_values
 from mmprep.rows.key_words import is_named, key_words, words
 from mmprep.rows.media_values import media_in
 from mmprep.rows.question_parts import LABEL, has_labels, option_lines
-from mmprep.rows.row import Inference, Leftover
+from mmprep.rows.row import Inference, UnusedField
 from mmprep.rows.unused.base import Key, Reading, Rule, doubt, inferred, letters_of, refusal
 
 _OPTIONS = words("options option choices choice candidates endings alternatives")
@@ -18,7 +18,7 @@ _ONE_OPTION = re.compile(r"(?:option|choice|opt?|answer|ans|a(?=\d))?[ _-]?([a-j
 _LETTER = re.compile(r"\W*([A-J])\W*")
 
 
-def _judge_options(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_options(keys: list[UnusedField], reading: Reading) -> Inference | None:
     """Options are known by their key, by their labels, or by an answer that is a letter and refers to nothing."""
     if reading.conversation is None or reading.row.is_named("options"):
         return None
@@ -41,7 +41,7 @@ def _judge_options(keys: list[Leftover], reading: Reading) -> Inference | None:
     return None
 
 
-def _judge_sibling_options(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_sibling_options(keys: list[UnusedField], reading: Reading) -> Inference | None:
     """Each option has a key of its own, such as "A" or "option_1"."""
     keys = sorted((key for key in keys if key.value != ""), key=lambda key: key.key.lower())
     stems = {key.key[:-1].lower() for key in keys}
@@ -60,7 +60,7 @@ def _shows_options(lines: list[str], reading: Reading) -> bool:
     return all(text in question for text in texts) and not is_by_chance
 
 
-def _with_options(keys: list[Leftover], options: Any, lines: list[str], reading: Reading) -> Inference:
+def _with_options(keys: list[UnusedField], options: Any, lines: list[str], reading: Reading) -> Inference:
     if reading.lists_its_turns and len(reading.turns("user")) > 1:
         raise doubt(keys, "holds options, and the row has several questions", "Write them into their question")
     answer = reading.answer.strip()
@@ -73,7 +73,7 @@ def _with_options(keys: list[Leftover], options: Any, lines: list[str], reading:
     return inferred(keys, "the options of the question", options=options)
 
 
-def _numbering_template(keys: list[Leftover]) -> str:
+def _numbering_template(keys: list[UnusedField]) -> str:
     """Return a template that numbers the options from 0, or from 1 if their own keys do."""
     fields = [f"row[{json_values.dumps(key.path)}]" for key in keys]
     options = fields[0] if len(keys) == 1 else f"[{', '.join(fields)}] | select('defined')"

@@ -7,7 +7,7 @@ from mmprep.errors import RowError
 from mmprep.rows.key_words import Words, is_named, key_words, words
 from mmprep.rows.media_values import media_in
 from mmprep.rows.parsed import Pair
-from mmprep.rows.row import Inference, Leftover, Row
+from mmprep.rows.row import Inference, Row, UnusedField
 from mmprep.rows.unused.base import Key, Reading, Rule, inferred, quoted, refusal
 from mmprep.rows.values import as_flag
 
@@ -34,7 +34,7 @@ class _Candidates(NamedTuple):
     values: tuple[Any, Any]
 
 
-def _judge_sides(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_sides(keys: list[UnusedField], reading: Reading) -> Inference | None:
     """Keys such as "rejected" or "bad_response" make a pair, for a task that trains on one answer too."""
     sides = [key for key in keys if key.value and as_flag(key.value) is None]
     rejected = [key for key in sides if key_words(key.key) & _REJECTED]
@@ -55,13 +55,13 @@ def _judge_sides(keys: list[Leftover], reading: Reading) -> Inference | None:
     return None
 
 
-def _is_a_pair(keys: list[Leftover]) -> RowError:
+def _is_a_pair(keys: list[UnusedField]) -> RowError:
     says = "makes the row a preference pair, and this sample would not hold that pair"
     fix = 'Pairs need task = "preference". To fine-tune on the better answer alone, make it the last turn'
     return refusal(Reason.PREFERENCE_PAIR, keys, says, fix, {"task": "preference"})
 
 
-def _judge_choice(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_choice(keys: list[UnusedField], reading: Reading) -> Inference | None:
     """A key chooses between two sibling fields, such as "response_0" and "response_1"."""
     row = reading.row
     is_settled = reading.parsed is not None and not row.renames
@@ -123,7 +123,7 @@ def _may_be_answer(key: str, value: Any) -> bool:
     return isinstance(value, str | list | dict) and bool(value) and not media_in(key, value)
 
 
-def _may_choose(key: Leftover, candidates: _Candidates) -> bool:
+def _may_choose(key: UnusedField, candidates: _Candidates) -> bool:
     own = key_words(key.key)
     is_about_one = not own.isdisjoint(candidates.labels)
     are_siblings = candidates.labels in _LABELS
@@ -135,7 +135,7 @@ def _may_choose(key: Leftover, candidates: _Candidates) -> bool:
     return not is_about_one and not own <= _COUNTERS and (is_small_number or _place_named(key, candidates) is not None)
 
 
-def _place_named(key: Leftover, candidates: _Candidates) -> int | None:
+def _place_named(key: UnusedField, candidates: _Candidates) -> int | None:
     """Return which of the two a value names, as 1, "B", "response_b" or "model_b" does."""
     if len(candidates.keys) == 2 and key.value in candidates.keys:
         return candidates.keys.index(key.value)
@@ -146,7 +146,7 @@ def _place_named(key: Leftover, candidates: _Candidates) -> int | None:
     return places[0] if len(places) == 1 else None
 
 
-def _surely_better(choosers: list[Leftover], candidates: _Candidates) -> tuple[int | None, list[Leftover]]:
+def _surely_better(choosers: list[UnusedField], candidates: _Candidates) -> tuple[int | None, list[UnusedField]]:
     """Return the better answer's place, if only one reading gives it, and the keys that say so.
 
     A bare number may be a grade, or count from 0 or from 1. It is sure only as the id of one of "0" and "1".

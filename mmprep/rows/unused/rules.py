@@ -4,22 +4,22 @@ from functools import lru_cache
 from typing import Any
 
 from mmprep.rows.key_words import key_words
-from mmprep.rows.row import Inference, Leftover, Level
+from mmprep.rows.row import Inference, Level, UnusedField
 from mmprep.rows.unused import media_choices, options, preferences, text, timing, training
 from mmprep.rows.unused.base import Key, Reading, Rule
 
 RULES = (*preferences.RULES, *training.RULES, *text.RULES, *options.RULES, *timing.RULES, *media_choices.RULES)
 
 
-def judge(leftovers: list[Leftover], reading: Reading) -> Inference | None:
+def judge(unused_fields: list[UnusedField], reading: Reading) -> Inference | None:
     """Return the first thing that a rule infers, or raise `RowError`. With None, all the keys are only data."""
     row = reading.row
     if row.is_all_text:
-        leftovers = [each._replace(value=row.as_meant(each.value)) for each in leftovers]
-    signature: Any = tuple([(each.key, each.level, each.in_list, type(each.value)) for each in leftovers])
+        unused_fields = [each._replace(value=row.as_meant(each.value)) for each in unused_fields]
+    signature: Any = tuple([(each.key, each.level, each.in_list, type(each.value)) for each in unused_fields])
     for rule, places in _selected(signature):
         if reading.parsed is not None or rule.explains_failures:
-            keys = [leftovers[place] for place in places if not row.is_plain(leftovers[place].path)]
+            keys = [unused_fields[place] for place in places if not row.is_plain(unused_fields[place].path)]
             if keys and (inference := rule.judge(keys, reading)):
                 return inference
     return None

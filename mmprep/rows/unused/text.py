@@ -8,7 +8,7 @@ from mmprep.rows.exchanges import names_an_answer
 from mmprep.rows.key_words import Words, is_named, key_words, words
 from mmprep.rows.media_values import media_in
 from mmprep.rows.parsed import Conversation
-from mmprep.rows.row import Inference, Leftover
+from mmprep.rows.row import Inference, UnusedField
 from mmprep.rows.turns import is_turns
 from mmprep.rows.unused.base import Key, Reading, Rule, doubt, inferred
 from mmprep.rows.values import as_flag, as_list
@@ -27,7 +27,7 @@ _NAME = re.compile(r"[\w:/-]{1,60}", re.ASCII)
 _SHORTEST_REASONING = 40  # characters; a shorter one is a category
 
 
-def _judge_tools(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_tools(keys: list[UnusedField], reading: Reading) -> Inference | None:
     """Function schemas are the row's tools, unless its prompt spells them out already."""
     found = [(key, names) for key in keys if (names := _functions_in(key.value))]
     if not found or reading.conversation is None:
@@ -69,7 +69,7 @@ def _functions_in(value: Any) -> list[str]:
     return names
 
 
-def _judge_context(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_context(keys: list[UnusedField], reading: Reading) -> Inference | None:
     """Beside a question, its context belongs to it. A finished conversation may have been made from it."""
     if reading.conversation is None:
         return None
@@ -93,14 +93,14 @@ def _pieces(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _is_prose(key: Leftover) -> bool:
+def _is_prose(key: UnusedField) -> bool:
     """A "context" such as "casual" or "doc_17" is a category or an id. An "input" may be as short as it likes."""
     if not key.value or media_in(key.key, key.value):
         return False
     return "input" in key_words(key.key) or not all(_NAME.fullmatch(str(piece)) for piece in _pieces(key.value))
 
 
-def _judge_history(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_history(keys: list[UnusedField], reading: Reading) -> Inference | None:
     """Earlier turns stand beside a question, as a list of turns or of pairs."""
     for key in keys if reading.conversation else ():
         items = key.value
@@ -124,7 +124,7 @@ def _content_of(turn: Any) -> Any:
     return turn.get("content") or turn.get("value") or "" if isinstance(turn, dict) else turn
 
 
-def _judge_system(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_system(keys: list[UnusedField], reading: Reading) -> Inference | None:
     lacking = [key for key in keys if reading.conversation and not reading.shows(key.value)]
     # A bare "system" with no space in its value names the program that wrote the row.
     lacking = [key for key in lacking if len(key_words(key.key)) > 1 or not key.value.isascii() or " " in key.value]
@@ -135,7 +135,7 @@ def _judge_system(keys: list[Leftover], reading: Reading) -> Inference | None:
     return None
 
 
-def _judge_answer(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_answer(keys: list[UnusedField], reading: Reading) -> Inference | None:
     """A row that has no answer under the usual keys may have one key that is called so."""
     if reading.content_type is not Conversation or reading.answer or reading.row.peek("answer") is not None:
         return None
@@ -153,7 +153,7 @@ def _judge_answer(keys: list[Leftover], reading: Reading) -> Inference | None:
     return inferred(keys, "the ground truth", answer=keys[0].value)
 
 
-def _judge_reasoning(keys: list[Leftover], reading: Reading) -> None:
+def _judge_reasoning(keys: list[UnusedField], reading: Reading) -> None:
     """Beside an answer, reasoning may be the model's to learn, or that of whoever judged the row."""
     if not reading.is_trained or not reading.turns("assistant") or reading.content_type is not Conversation:
         return
@@ -162,13 +162,13 @@ def _judge_reasoning(keys: list[Leftover], reading: Reading) -> None:
         raise doubt(lacking, says, "To train on it, map it with fields.reasoning")
 
 
-def _judge_more_text(keys: list[Leftover], reading: Reading) -> None:
+def _judge_more_text(keys: list[UnusedField], reading: Reading) -> None:
     keys = [key for key in keys if key.value and key.value != "all"]  # "all" is the usual recipient
     if lacking := [key for key in keys if reading.conversation and not all(map(reading.shows, _pieces(key.value)))]:
         raise doubt(lacking, "is more text of a turn, and the sample lacks it", "Give it a text part")
 
 
-def _judge_thinking(keys: list[Leftover], reading: Reading) -> None:
+def _judge_thinking(keys: list[UnusedField], reading: Reading) -> None:
     """A row may have its own settings of the chat template, as in TRL. A build has one set of them."""
     for key in keys if reading.conversation else ():
         values = key.value if isinstance(key.value, dict) else {"enable_thinking": key.value}

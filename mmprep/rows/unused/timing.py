@@ -8,7 +8,7 @@ from mmprep.io.suffixes import kind_by_suffix
 from mmprep.rows.key_words import Words, key_words, words
 from mmprep.rows.media_values import kind_in_key
 from mmprep.rows.parsed import Conversation, MediaRef, Transcript
-from mmprep.rows.row import Inference, Leftover
+from mmprep.rows.row import Inference, UnusedField
 from mmprep.rows.times import TimeRange, as_pair_of_times, as_seconds, is_plain_time, ranges_in, time_role
 from mmprep.rows.unused.base import Key, Reading, Rule, doubt, inferred
 
@@ -34,7 +34,7 @@ def _names_a_time(key: Key) -> bool:
     return not key.in_list and (time_role(key.name) is not None or key.type in (list, str))
 
 
-def _judge_range(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_range(keys: list[UnusedField], reading: Reading) -> Inference | None:
     """A range beside the row's one video or audio file is the part to use, unless the text speaks of those times."""
     if reading.kinds <= {"image"}:
         return None
@@ -64,7 +64,7 @@ def _judge_range(keys: list[Leftover], reading: Reading) -> Inference | None:
     raise doubt(used, f"may give a part of the {kind}, and that is not the part that is used", fix)
 
 
-def _has_clock_times(key: Leftover) -> bool:
+def _has_clock_times(key: UnusedField) -> bool:
     return as_pair_of_times(key.value, key.key) is not None and ":" in str(key.value)
 
 
@@ -104,7 +104,7 @@ def _may_be_the_answer(reading: Reading) -> bool:
     return has_times and _ABOUT_TIME.search(reading.question + "\n" + reading.answer) is not None
 
 
-def _refuse_moment(keys: list[Leftover], reading: Reading) -> None:
+def _refuse_moment(keys: list[UnusedField], reading: Reading) -> None:
     """A single time within a video may be where its question is asked, so that what follows must not be seen."""
     moments = [key for key in keys if _names_a_moment(key_words(key.key)) and time_role(key.key) == "range"]
     stated = _times_in(reading.question + "\n" + reading.answer) if moments else []
@@ -124,7 +124,7 @@ def _names_a_rate(key: Key) -> bool:
     return not key.in_list and (is_rate or are_times) and key.words.isdisjoint(_OF_THE_SOURCE)
 
 
-def _judge_rate(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_rate(keys: list[UnusedField], reading: Reading) -> Inference | None:
     """Frames have no rate of their own, so a rate beside them is theirs. Beside a video file it only describes that."""
     if "video" not in reading.kinds:
         return None
@@ -154,7 +154,7 @@ def _may_be_frames(ref: MediaRef) -> bool:
     return ref.is_frame_list or is_folder
 
 
-def _rate_of(key: Leftover, frame_count: int | None) -> float | None:
+def _rate_of(key: UnusedField, frame_count: int | None) -> float | None:
     if not isinstance(key.value, list):
         return as_seconds(key.value, "")
     times = [as_seconds(value, key.key) for value in key.value]

@@ -6,7 +6,7 @@ from mmprep.codes import Reason
 from mmprep.rows.cells import as_typed
 from mmprep.rows.key_words import is_named, key_words, words
 from mmprep.rows.parsed import Conversation
-from mmprep.rows.row import Inference, Leftover
+from mmprep.rows.row import Inference, UnusedField
 from mmprep.rows.turn_flags import as_flags, flags_of_answers, trains_if_true
 from mmprep.rows.turns import written_roles
 from mmprep.rows.unused.base import Key, Reading, Rule, doubt, inferred, refusal
@@ -28,7 +28,7 @@ _SPLIT = words("split set subset partition")
 _HELD_OUT = words("test testing testmini val valid validation dev eval evaluation holdout heldout")
 
 
-def _judge_turn_flags(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_turn_flags(keys: list[UnusedField], reading: Reading) -> Inference | None:
     """A list with a flag for each turn, or for each answer, says which to train on."""
     for key in keys if reading.is_trained else ():
         if (flags := as_flags(key.value)) is None or reading.conversation is None:
@@ -64,7 +64,7 @@ def _names_a_mark(key: Key) -> bool:
     return key.is_of_row and (is_verdict or (is_about_training and key.level == "row"))
 
 
-def _judge_marks(keys: list[Leftover], reading: Reading) -> None:
+def _judge_marks(keys: list[UnusedField], reading: Reading) -> None:
     """A flag marks the answer as bad or as not to be trained on, or a number weighs it."""
     for key in keys if reading.is_trained else ():
         own, is_in_turn = key_words(key.key), key.level in ("turn", "part")
@@ -92,14 +92,14 @@ def _flags_of(value: Any, *, are_numbers_flags: bool) -> list[bool]:
     return [flag for flag in flags if flag is not None]
 
 
-def _refuse_weight(key: Leftover) -> None:
+def _refuse_weight(key: UnusedField) -> None:
     weights = as_list(key.value) or [as_typed(key.value)]
     if any(type(weight) in (int, float) and weight not in (0, 1) for weight in weights):
         says = "is a loss weight other than 0 or 1, and all tokens weigh the same"
         raise doubt([key], says, "Make it 0 or 1, or weigh whole datasets with MixedDataset")
 
 
-def _judge_pieces(keys: list[Leftover], reading: Reading) -> None:
+def _judge_pieces(keys: list[UnusedField], reading: Reading) -> None:
     if reading.is_trained and (keys := [key for key in keys if key.value]):
         fix = 'Write them as text parts, with "train": false on the others'
         raise refusal(Reason.UNUSED_FIELD, keys, "says which pieces of a turn to train on", fix, {})
@@ -110,7 +110,7 @@ def _names_pieces(key: Key) -> bool:
     return key.is_in_turn and key.type in (list, dict) and is_about_training
 
 
-def _judge_split(keys: list[Leftover], reading: Reading) -> Inference | None:
+def _judge_split(keys: list[UnusedField], reading: Reading) -> Inference | None:
     held_out = [key for key in keys if key_words(key.value) & _HELD_OUT and "train" not in key.value.lower()]
     return inferred(held_out, "holding the row out, for validation", is_held_out=True) if held_out else None
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 from PIL import Image
 
-from mmprep.models.processor.tiny_model import shrunken_model
+from mmprep.models.processor.tiny_model import tiny_model
 from tests.support import processor_checkpoints
 
 
@@ -15,7 +15,7 @@ from tests.support import processor_checkpoints
 def test_a_full_sized_config_gives_a_small_model_in_which_context_shows(name, tmp_path):
     config = transformers.AutoConfig.for_model(name)
     config.save_pretrained(tmp_path)
-    model, ids = shrunken_model(str(tmp_path)), torch.arange(100, 140)[None]
+    model, ids = tiny_model(str(tmp_path)), torch.arange(100, 140)[None]
     assert sum(parameter.numel() for parameter in model.parameters()) < 25e6
     assert model.get_input_embeddings().num_embeddings == config.text_config.vocab_size
     together, alone = model(input_ids=ids).logits[:, 20:], model(input_ids=ids[:, 20:]).logits
@@ -26,7 +26,7 @@ def small_model(folder, name, **settings):
     if name not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {name}")
     transformers.AutoConfig.for_model(name, **settings).save_pretrained(folder)
-    return shrunken_model(str(folder))
+    return tiny_model(str(folder))
 
 
 def leak(model):
@@ -69,7 +69,7 @@ def test_every_class_of_layer_survives(name, tmp_path):
 @pytest.mark.parametrize("name", ["gemma3", "mistral3", "llava_onevision"])
 def test_logits_depend_on_the_image(name, tmp_path):
     folder = processor_checkpoints.make(name, tmp_path)
-    processor, model = transformers.AutoProcessor.from_pretrained(folder), shrunken_model(folder)
+    processor, model = transformers.AutoProcessor.from_pretrained(folder), tiny_model(folder)
     logits = []
     for pixels in np.random.default_rng(0).integers(0, 256, (2, 6, 8, 3), dtype=np.uint8):
         image = Image.fromarray(pixels).resize((120, 90))
