@@ -9,9 +9,8 @@ from transformers import AutoProcessor
 
 import mmprep
 from benchmarks.common import SETTINGS, VIDEO, qwen_vl_utils, show, timed
-from mmprep.dataset.folders import open_folder
 from mmprep.dataset.index import PACKS, write_index
-from mmprep.dataset.reader import IndexTable
+from mmprep.dataset.reader import IndexTable, open_folder
 from tests.support.reference import qwen_inputs
 from tests.support.rows import video_row
 

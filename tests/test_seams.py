@@ -17,7 +17,7 @@ import torch
 import transformers
 
 import mmprep
-from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import open_folder
 from mmprep.dataset.version import load_version, publish
 from mmprep.models.registry import FAMILIES
 from mmprep.tasks.registry import TASKS

@@ -1,15 +1,25 @@
-"""The command line. Commands import their work when they run, so that `--help` is quick."""
+"""The command line parses flags and prints results. Commands import their work when they run, so `--help` is quick."""
+
+import gc
+import os
+import sys
+
+from mmprep.executors.base import fill_standard_descriptors
 
 
 def main() -> None:
-    from mmprep.cli.streams import open_closed_streams
-
-    open_closed_streams()  # before an import can open a file
-    import gc
-
+    _open_closed_streams()  # before an import can open a file
     from mmprep.cli.commands import app
 
     try:
         app(prog_name="mmprep")
     finally:
         gc.freeze()  # Python would otherwise search all its objects for garbage, several times, as it ends.
+
+
+def _open_closed_streams() -> None:
+    """Put /dev/null in place of each standard stream that is closed, which Python has set to None."""
+    fill_standard_descriptors()
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8", errors="replace"))  # noqa: SIM115

@@ -26,7 +26,7 @@ def build(options: BuildOptions, *, as_json: bool, quiet: bool) -> None:
 
 
 def collect_garbage(directory: str, *, keep_days: float, dry_run: bool, as_json: bool, quiet: bool) -> None:
-    from mmprep.dataset.folders import open_folder
+    from mmprep.dataset.reader import open_folder
     from mmprep.dataset.version import load_version
     from mmprep.pipeline.gc import collect
 

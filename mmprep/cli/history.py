@@ -8,9 +8,9 @@ from rich.text import Text
 
 from mmprep.cli.output import print_json
 from mmprep.common.units import counted, size_text
-from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import open_folder
 from mmprep.inspect.diff import diff_versions
-from mmprep.inspect.versions import list_versions
+from mmprep.inspect.info import list_versions
 from mmprep.terminal.text import console, labelled, plain
 
 _LISTED = 20

@@ -9,11 +9,9 @@ from rich.text import Text
 
 from mmprep.cli.output import print_json
 from mmprep.common.units import counted, size_text
-from mmprep.dataset.folders import open_folder
-from mmprep.dataset.reader import Reader
+from mmprep.dataset.reader import Reader, open_folder
 from mmprep.errors import UsageError
-from mmprep.inspect.info import chosen_settings, describe
-from mmprep.inspect.rejects import each_reject, write_rejected_rows
+from mmprep.inspect.info import chosen_settings, describe, each_reject, write_rejected_rows
 from mmprep.io.locations import is_local, parent_of
 from mmprep.terminal.text import (
     console,

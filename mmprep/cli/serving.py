@@ -4,8 +4,7 @@ import shlex
 from dataclasses import asdict
 
 from mmprep.cli.output import print_json
-from mmprep.dataset.folders import open_folder
-from mmprep.dataset.reader import Reader
+from mmprep.dataset.reader import Reader, open_folder
 from mmprep.serving.processor import SavedProcessor, save_processor
 from mmprep.terminal.text import console, plain
 

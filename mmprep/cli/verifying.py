@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from mmprep.cli.output import fail, print_json
 from mmprep.common.units import counted, size_text
-from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import open_folder
 from mmprep.terminal.progress import TerminalReporter
 from mmprep.terminal.text import console, plain
 from mmprep.verify.findings import Finding

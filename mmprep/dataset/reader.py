@@ -1,6 +1,7 @@
 """Reading one version of a dataset: its tables, its tokens and its media."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from types import MappingProxyType
@@ -9,16 +10,19 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as compute
 
 from mmprep.config.recipe import Recipe
 from mmprep.dataset.codecs.base import StoredItem
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.index import BATCH_ROWS
+from mmprep.dataset.index import BATCH_ROWS, index_batches
 from mmprep.dataset.remote import Download, RemoteFolder
 from mmprep.dataset.shards import HEAD_BYTES, TensorInfo, parse_header, shard_fault, size_fault
-from mmprep.dataset.version import Version, load_version
-from mmprep.errors import DatasetError
+from mmprep.dataset.version import SPLITS, Version, load_version
+from mmprep.errors import DatasetError, UsageError
+from mmprep.io.copies import LocalCopies, loader_copies
+from mmprep.io.locations import HTTP, checked_argument, is_local, redacted, scheme_of
 from mmprep.io.objects import ShardRange
 from mmprep.media.types import Plan, decode_plan
 from mmprep.models.base import Family
@@ -214,3 +218,29 @@ class Reader:
         decode = CODECS[encoding].decode_for_model if for_model else CODECS[encoding].decode
         data = decode(StoredItem(stored, frame_ends), plan.shape)
         return plan, data / np.float32(32768) if data.dtype == np.int16 else data
+
+
+def open_folder(location: str | os.PathLike[str], cache: LocalCopies | None = None) -> Folder:
+    location = checked_argument(os.fspath(location))
+    if scheme_of(location) in HTTP:
+        raise UsageError(f"{redacted(location)}: a dataset lies in a folder or in object storage, not behind http(s).")
+    return Folder(location) if is_local(location) else RemoteFolder(location, cache or loader_copies())
+
+
+def warning_examples(folder: Folder, version: Version) -> dict[str, str]:
+    """Return, by code, the first sample's place and what happened to it."""
+    left = list(version.counts["warnings"])
+    examples: dict[str, str] = {}
+    for split in SPLITS if left else ():
+        for batch in index_batches(folder, version.samples_file(split)):
+            if not left:
+                return examples
+            notes = batch["warnings"].flatten()
+            for code in list(left):
+                if (at := compute.index(compute.starts_with(notes, f"{code}:"), True).as_py()) >= 0:
+                    row = compute.list_parent_indices(batch["warnings"])[at].as_py()
+                    examples[code] = (
+                        f"{batch['source'][row]}:{batch['line'][row]}{notes[at].as_py().removeprefix(code)}"
+                    )
+                    left.remove(code)
+    return examples

@@ -10,9 +10,8 @@ from mmprep.config.loading import dotted, known_keys
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.reader import Reader
 from mmprep.dataset.version import Version
-from mmprep.inspect.matching import Matching, mixed, shared_numbers
-from mmprep.inspect.sample_changes import Side, compare_samples, pair_by_id
-from mmprep.inspect.versions import version_before
+from mmprep.inspect.info import version_before
+from mmprep.inspect.sample_changes import Matching, Side, compare_samples, mixed, pair_by_id, shared_numbers
 
 _EXAMPLES = 5
 

@@ -1,6 +1,8 @@
-"""A dataset's figures."""
+"""These say what a dataset holds: its counts, its versions and its rejected rows."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -8,9 +10,12 @@ import pyarrow.compute as compute
 
 from mmprep.common import json_values
 from mmprep.config.loading import dotted, known_keys
-from mmprep.dataset.reader import Reader
-from mmprep.dataset.version import SPLITS, fingerprint_in, version_files
-from mmprep.dataset.warnings import warning_examples
+from mmprep.dataset.folder import Folder
+from mmprep.dataset.reader import Reader, warning_examples
+from mmprep.dataset.version import SPLITS, Version, all_versions, fingerprint_in, load_version, version_files
+from mmprep.errors import DatasetError, MmprepError
+from mmprep.rows.records import row_hash
+from mmprep.sources.reading import read_records
 from mmprep.tasks.registry import TASKS
 
 
@@ -80,3 +85,54 @@ def chosen_settings(recipe: dict[str, Any]) -> dict[str, Any]:
         for key, value in dotted(recipe)
         if key not in ("model", "task", "sources") and value != defaults.get(key)
     }
+
+
+def list_versions(folder: Folder) -> dict[str, Any]:
+    """Return what `mmprep versions --json` prints."""
+    versions, damaged = all_versions(folder, load_version(folder))
+    users = Counter(name for version in versions for name in version.files)
+    rows = [
+        {
+            "fingerprint": version.fingerprint,
+            "current": version is versions[0],
+            "published_at": version.published_at,
+            "model": version.model.name,
+            **{key: version.counts[key] for key in ("rows", "samples", "rejected", "packs")},
+            "tokens": version.counts["tokens"]["total"],
+            "bytes": version.size,
+            "own_bytes": sum(info.bytes for name, info in version.files.items() if users[name] == 1),
+        }
+        for version in versions
+    ]
+    return {"path": folder.location, "versions": rows, "damaged": damaged}
+
+
+def version_before(folder: Folder, version: Version) -> str:
+    """Return the fingerprint of the version that the current one replaced, or else of the newest other one."""
+    others = [each.fingerprint for each in all_versions(folder, version)[0][1:]]
+    if not others:
+        raise DatasetError(f"{folder.location} has only one version. A build that changes something adds another.")
+    return version.replaces if version.replaces in others else others[0]
+
+
+def each_reject(reader: Reader) -> Iterator[dict[str, Any]]:
+    for batch in reader.rejects.table.drop_columns("row_hash").to_batches():
+        yield from batch.to_pylist()
+
+
+def write_rejected_rows(reader: Reader, path: str) -> tuple[int, int]:
+    """Write each rejected row once, as it stood. Return how many were written, and how many were too large to keep."""
+    rejects = reader.rejects.table.select(["source", "line", "row", "row_hash"]).to_pylist()
+    rows = {(reject["source"], reject["line"], reject["row_hash"]): reject["row"] for reject in rejects}
+    # A stored row lacks its URLs' queries, and a large one is not stored. Those are taken from their manifests.
+    altered = {place for place, row in rows.items() if row is None or row_hash(row) != place[2]}
+    originals, hashes = {}, {place[2] for place in altered}
+    for source in {place[0] for place in altered}:
+        with suppress(MmprepError):
+            for record in read_records(reader.version.manifests[source]):
+                if (found := row_hash(record.text)) in hashes:
+                    originals[found] = record.text
+    texts = [text for place, row in rows.items() if (text := originals.get(place[2], row))]
+    with open(path, "x", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(" ".join(line.strip(" \t") for line in text.split("\n")) + "\n" for text in texts)
+    return len(texts), len(rows) - len(texts)

@@ -21,8 +21,7 @@ from mmprep.io.containers.archives import archive_at
 from mmprep.io.copies import LocalCopies
 from mmprep.io.limits import check_source_frames
 from mmprep.io.signatures import NotAFileError, Signature, signature_of
-from mmprep.io.suffixes import FRAME_SUFFIXES
-from mmprep.io.types import ArchiveMember, MediaFile, SourceKind
+from mmprep.io.types import FRAME_SUFFIXES, ArchiveMember, MediaFile, SourceKind
 
 _COPIED_UP_TO_BYTES = 8 << 20  # Hashing, probing and decoding each read such an object, which is fetched once.
 

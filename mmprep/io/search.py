@@ -19,8 +19,17 @@ from mmprep.io.containers.archives import normal_name
 from mmprep.io.content import open_media
 from mmprep.io.copies import LocalCopies
 from mmprep.io.media_files import file_at, frame_folder, member_file, object_file
-from mmprep.io.suffixes import endings_for, kind_by_suffix
-from mmprep.io.types import Archive, ArchiveMember, Download, MediaFile, MediaSource, SourceKind, Storage
+from mmprep.io.types import (
+    Archive,
+    ArchiveMember,
+    Download,
+    MediaFile,
+    MediaSource,
+    SourceKind,
+    Storage,
+    endings_for,
+    kind_by_suffix,
+)
 
 
 @dataclass(frozen=True)

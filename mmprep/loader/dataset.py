@@ -14,9 +14,8 @@ from mmprep.dataset.version import SPLITS
 from mmprep.errors import DatasetError
 from mmprep.io.copies import DEFAULT_CACHE_BYTES, loader_copies
 from mmprep.loader.batch import Batch
-from mmprep.loader.chunks import Chunk
 from mmprep.loader.compatibility import kinds_written_otherwise, processor_differences
-from mmprep.loader.items import MediaItem, Prompt
+from mmprep.loader.items import Chunk, MediaItem, Prompt
 from mmprep.loader.stored_split import LoadOptions, StoredSplit
 from mmprep.tasks.prompt import PromptDetails
 

@@ -10,13 +10,11 @@ import numpy as np
 import torch
 
 from mmprep.common.arrays import to_numpy
-from mmprep.dataset.folders import open_folder
-from mmprep.dataset.reader import NOTHING_FETCHED, Fetched, IndexTable, Reader, TokenRange
+from mmprep.dataset.reader import NOTHING_FETCHED, Fetched, IndexTable, Reader, TokenRange, open_folder
 from mmprep.io.copies import LocalCopies
 from mmprep.io.types import Kind
-from mmprep.loader.arrays import TensorAllocator
+from mmprep.loader.arrays import Buffers, TensorAllocator
 from mmprep.loader.batch import Batch, moved, normalized, with_pending
-from mmprep.loader.buffers import Buffers
 from mmprep.loader.read_ahead import ReadAhead
 from mmprep.models.base import TOKEN_TYPES, Arrays, Item
 from mmprep.models.batch_formats import Arrangement, StoredTokens

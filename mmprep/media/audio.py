@@ -14,8 +14,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.io.content import open_media
 from mmprep.io.types import MediaFile
-from mmprep.media.audio_levels import LOSSY_PEAK, Levels, is_cancelled, is_quiet
-from mmprep.media.audio_timing import find_shifts, shifted_blocks
+from mmprep.media.audio_playback import LOSSY_PEAK, Levels, find_shifts, is_cancelled, is_quiet, shifted_blocks
 from mmprep.media.container import damaged, open_container
 from mmprep.media.pyav_version import TRIMS_MP4_AUDIO, require_pyav_for_resampling
 from mmprep.media.types import AudioProbe, Plan

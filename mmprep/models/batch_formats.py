@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from mmprep.common.arrays import offsets_of, ranges
-from mmprep.packing.batches import round_up
+from mmprep.packing.buckets import round_up
 
 IGNORE = -100
 FLASH_ATTENTION_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")

@@ -21,7 +21,7 @@ from mmprep.config.recipe import (
 from mmprep.errors import RowError
 from mmprep.io import limits
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe
-from mmprep.models import time_ranges
+from mmprep.models import sampling
 from mmprep.models.base import Family
 from mmprep.rows.parsed import MediaOptions, MediaRef
 
@@ -114,7 +114,7 @@ def _without_ranges_already_cut(media: Sequence[Probed]) -> list[Probed]:
         if not ref.is_audio_track:
             if isinstance(probe, ImageProbe) and (fps := ref.options.sample_fps or ref.options.fps):
                 probe = frame_list_probe(ref, probe, fps)
-            is_cut = isinstance(probe, VideoProbe) and time_ranges.is_cut_already(probe, ref.options)
+            is_cut = isinstance(probe, VideoProbe) and sampling.is_cut_already(probe, ref.options)
         if is_cut:
             whole = replace(ref.options, start_seconds=None, end_seconds=None)
             item = dataclasses.replace(item, ref=replace(ref, options=whole))
@@ -178,7 +178,7 @@ def _plan_video(
 ) -> tuple[Plan, list[SampleWarning]]:
     if isinstance(probe, ImageProbe):
         return _plan_frame_list(family, ref, probe, settings, scale)
-    plan, warnings = family.plan_video(time_ranges.timeline_of(probe, ref.options), settings, scale)
+    plan, warnings = family.plan_video(sampling.timeline_of(probe, ref.options), settings, scale)
     if (asked := ref.options.num_frames or 0) > (settings.num_frames or asked):
         warnings.append(
             SampleWarning(
@@ -234,13 +234,13 @@ def _plan_audio(
         first, asked = 0, total  # The file is that segment already.
     has_end = options.duration_seconds is not None or options.end_seconds is not None
     if probe.is_cut_off and (not has_end or first + asked > total):
-        raise time_ranges.cut_off(total / rate)
+        raise sampling.cut_off(total / rate)
     if (count := min(asked, total - first)) <= 0:
         raise RowError(
             Reason.EMPTY_WINDOW, f"no audio lies at {first / rate:g} s; it lasts {total / rate:.2f} s. Fix the offset."
         )
-    if (asked - count) / rate > time_ranges.audio_overshoot(asked / rate):
-        raise time_ranges.ends_early((first + asked) / rate, total / rate)
+    if (asked - count) / rate > sampling.audio_overshoot(asked / rate):
+        raise sampling.ends_early((first + asked) / rate, total / rate)
     if (window := family.audio_window()) is not None and count > window:
         cause = f"it lasts {count / rate:.2f} s, and the encoder takes {window / rate:g} s"
         if settings.overlong == "reject":
@@ -270,7 +270,7 @@ def _plan_frame_list(
             raise RowError(Reason.BAD_MEDIA_ENTRY, f'{cause}. Give their rate as "sample_fps".')
         message = f"a list of frames has no sample_fps; {_FRAME_LIST_FPS:g} is used"
         warnings.append(SampleWarning(WarningCode.FRAME_RATE_ASSUMED, message))
-    timeline = time_ranges.timeline_of(frame_list_probe(ref, first, fps or _FRAME_LIST_FPS), options)
+    timeline = sampling.timeline_of(frame_list_probe(ref, first, fps or _FRAME_LIST_FPS), options)
     count = min(timeline.frames, settings.num_frames or timeline.frames, settings.max_frames or timeline.frames)
     if count < timeline.frames:
         warnings.append(

@@ -19,7 +19,7 @@ FAMILIES: Registry[type["Family"]] = Registry(
         "qwen3_5": "mmprep.models.qwen.vl:Qwen35",
         "qwen4": "mmprep.models.qwen.vl:Qwen4",
         "smolvlm": "mmprep.models.smolvlm:SmolVLM",
-        "idefics3": "mmprep.models.idefics3:Idefics3",
+        "idefics3": "mmprep.models.smolvlm:Idefics3",
         "text_llm": "mmprep.models.text_llm:TextLLM",
         "llava_next": "mmprep.models.llava_next:LlavaNext",
         "qwen2_audio": "mmprep.models.qwen.audio:Qwen2Audio",

@@ -6,7 +6,7 @@ from typing import Self
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.io.types import Kind
 from mmprep.models.base import Arrays, Family, Item
-from mmprep.models.own_code import own_code_of
+from mmprep.models.choosing import own_code_of
 from mmprep.models.pixels import PixelOutput
 from mmprep.models.transformers_versions import Release, TransformersSupport
 

@@ -5,7 +5,7 @@ image. All that it makes can then still be compared.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime, time
@@ -19,6 +19,7 @@ import numpy as np
 import transformers
 from jinja2 import TemplateError
 from PIL import Image
+from tokenizers import AddedToken, normalizers
 from transformers.utils import chat_template_utils
 
 from mmprep.common import json_values
@@ -28,8 +29,8 @@ from mmprep.io.types import Kind
 from mmprep.media.types import Plan, video_metadata
 from mmprep.models.base import Family
 from mmprep.oracles import answers
-from mmprep.oracles.control_tokens import any_of, broken_up, keep_broken, teach_breaks
 from mmprep.rows.parsed import Conversation, MediaRef, Turn
+from mmprep.text.control_tokens import GUARD
 
 CONTROL_TOKENS = "control tokens in the text stay text"
 
@@ -229,3 +230,35 @@ class ChatReference(Reference):
         if item.plan.kind == "image":
             return {"images": item.pictures}
         return {"videos": [np.array(item.pictures)], "video_metadata": [video_metadata(item.plan)]}
+
+
+def teach_breaks(tokenizer: Any) -> None:
+    """Make a tokenizer drop what `broken_up` puts in."""
+    backend = tokenizer.backend_tokenizer
+    steps = [normalizers.Replace(GUARD, ""), *([] if backend.normalizer is None else [backend.normalizer])]
+    backend.normalizer = normalizers.Sequence(steps)
+
+
+def keep_broken(tokenizer: Any, text: str) -> None:
+    """A normalised token is matched after its break is dropped. Have those that `text` breaks up matched before."""
+    if GUARD not in text:
+        return
+    backend = tokenizer.backend_tokenizer
+    for token in backend.get_added_tokens_decoder().values():
+        if token.normalized and token.content[0] + GUARD + token.content[1:] in text:
+            same = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+            backend.add_tokens([AddedToken(token.content, normalized=False, **same)])
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """Return a pattern that matches each of these texts, and the longest where several would."""
+    return "|".join(map(re.escape, sorted(set(texts), key=len, reverse=True))) or "(?!)"
+
+
+def broken_up(value: Any, pattern: str) -> Any:
+    """Return a text, or nested lists and dicts of texts, in which nothing matches `pattern` any more."""
+    if isinstance(value, dict):
+        return {broken_up(key, pattern): broken_up(item, pattern) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [broken_up(item, pattern) for item in value]
+    return re.sub(f"(?={pattern})(.)", rf"\1{GUARD}", value) if isinstance(value, str) else value

@@ -12,13 +12,13 @@ from mmprep.common.reporter import Reporter
 from mmprep.config.loading import as_table
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.folder import REJECTS_FILE, Folder
-from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import open_folder, warning_examples
 from mmprep.dataset.version import Version
-from mmprep.dataset.warnings import warning_examples
 from mmprep.errors import Terminated, TooManyRejects, UsageError
 from mmprep.executors.base import Executor
 from mmprep.io.locations import storable
 from mmprep.pipeline import estimate, guards, history
+from mmprep.pipeline.checkpoint_setup import tokenizer_export
 from mmprep.pipeline.gc import collect
 from mmprep.pipeline.options import BuildOptions
 from mmprep.pipeline.settings import Settings, resolve_settings
@@ -33,7 +33,6 @@ from mmprep.pipeline.stages.read import read
 from mmprep.pipeline.stages.read_exclusions import exclude, keep_shares
 from mmprep.pipeline.stages.tokenize import tokenize
 from mmprep.pipeline.summary import Summary, count_rejects, deciding_settings, list_rejects, size_advice
-from mmprep.pipeline.tokenizer_export import tokenizer_export
 from mmprep.pipeline.work.cache import Namespace, WorkCache
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.items import Items, source_bytes

@@ -15,7 +15,7 @@ from mmprep.config.loading import load_recipe
 from mmprep.config.recipe import Recipe
 from mmprep.dataset.codecs.registry import is_store, stores
 from mmprep.dataset.folder import CURRENT, MARKER
-from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import open_folder
 from mmprep.dataset.version import Version
 from mmprep.errors import UsageError
 from mmprep.executors.base import Executor
@@ -24,10 +24,10 @@ from mmprep.io.locations import checked_argument, storable
 from mmprep.models.base import Family
 from mmprep.models.choosing import checkpoints_named, choose_family
 from mmprep.models.no_model import NoModel
+from mmprep.pipeline.checkpoint_setup import tried
 from mmprep.pipeline.guards import refuse_lost_transform, refuse_replacement
 from mmprep.pipeline.history import LastBuild, find_move
 from mmprep.pipeline.options import BuildOptions
-from mmprep.pipeline.trials import tried
 from mmprep.rows.settings import check_parse_settings
 from mmprep.sources.exclusions import Exclusions, read_exclusions
 from mmprep.sources.sources import SourceFiles, find_sources

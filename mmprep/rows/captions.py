@@ -7,10 +7,9 @@ from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.rows.cells import folded
 from mmprep.rows.row import Row
 from mmprep.rows.tags import OUR_TAG, Tag, names_media, other_placeholders, tags_in, with_tags_replaced
-from mmprep.rows.values import as_text, bad_field
+from mmprep.rows.values import as_text, bad_field, folded
 
 CAPTION_KEYS = ("caption", "text", "txt")
 PROMPT_KEY = "prompt"  # the field of a row, which has nothing to do with the task of that name

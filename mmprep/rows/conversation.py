@@ -21,11 +21,9 @@ from mmprep.rows.placeholders import pair_media
 from mmprep.rows.row import Row
 from mmprep.rows.settings import ParseSettings
 from mmprep.rows.text_media import place_numbered_media, place_own_media
-from mmprep.rows.tool_replies import in_order_of_calls
-from mmprep.rows.tools import read_tools
-from mmprep.rows.turn_flags import as_flags, flags_of_answers
-from mmprep.rows.turns import DraftTurn, turn_of
-from mmprep.rows.values import as_text, bad_field
+from mmprep.rows.tools import places_of_calls, read_tools
+from mmprep.rows.turns import DraftTurn, flags_of_answers, turn_of
+from mmprep.rows.values import as_flags, as_text, bad_field
 
 FIELD_NAMES = (
     *dict.fromkeys(key for dialect in DIALECTS for shape in dialect.SHAPES for key in shape),
@@ -61,6 +59,25 @@ def draft_of(row: Row, turns: list[DraftTurn], answer: Any = None, is_untagged: 
     tools = row.take("tools") or row.read("functions")
     listed = listed_media(row, turns)
     return Draft(turns, answer, read_tools(tools, row) if tools else [], listed, is_untagged)
+
+
+def in_order_of_calls(turns: list[DraftTurn]) -> list[DraftTurn]:
+    """Return the turns with each run of tool replies in the order of its calls, by which chat templates pair them.
+
+    A run that does not name its calls stays as it is.
+    """
+    ordered = list(turns)
+    for number, turn in enumerate(turns):
+        if len(turn.tool_calls) < 2:
+            continue
+        first = stop = number + 1
+        while stop < len(turns) and turns[stop].role == "tool":
+            stop += 1
+        replies = turns[first:stop]
+        places = places_of_calls(turn.tool_calls, [reply.details for reply in replies])
+        if places is not None and None not in places:
+            ordered[first:stop] = [replies[at] for at in sorted(range(len(replies)), key=lambda at: places[at] or 0)]
+    return ordered
 
 
 def read_caption_draft(row: Row, settings: ParseSettings, *, is_prompt: bool = False) -> Draft | None:

@@ -35,3 +35,23 @@ def _parts(word: str) -> tuple[str, ...]:
 def is_named(own: Words, *, by: Words, beside: Words = frozenset()) -> bool:
     """Say whether a name has one of the words `by`, and no other word but those `beside`."""
     return not own.isdisjoint(by) and own <= by | beside
+
+
+_TRAINING = words("loss losses train trained training trainable weight weights learn learnable supervise supervised")
+_NEGATING = words("masked ignore ignored skip skipped exclude excluded no not dont disable disabled frozen")
+_BESIDE_TRAINING = words(
+    "is on do use has for from in with compute calculate calc enable should need step scale mask masks flag flags "
+    "turn turns message messages assistant response responses per"
+)
+
+
+@lru_cache(4096)
+def trains_if_true(key: str) -> bool | None:
+    """Return whether a true flag under this key asks for training or forbids it; None if the name does not say.
+
+    A bare "mask" does not say: it is 1 for what is trained on in some tools, and for what is not in others.
+    """
+    own = key_words(key)
+    if not is_named(own, by=_TRAINING | _NEGATING, beside=_BESIDE_TRAINING):
+        return None
+    return own.isdisjoint(_NEGATING)

@@ -10,8 +10,7 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.io.limits import MAX_SOURCE_FRAMES
 from mmprep.io.locations import has_password
-from mmprep.io.suffixes import FRAME_SUFFIXES
-from mmprep.io.types import Kind, MediaSource, SourceKind
+from mmprep.io.types import FRAME_SUFFIXES, Kind, MediaSource, SourceKind
 from mmprep.rows.media_values import kind_of_inline, media_in
 from mmprep.rows.parsed import MediaOptions, MediaRef
 from mmprep.rows.row import Row

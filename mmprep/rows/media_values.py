@@ -5,8 +5,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from mmprep.io.suffixes import kind_by_suffix
-from mmprep.io.types import Kind
+from mmprep.io.types import Kind, kind_by_suffix
 from mmprep.rows.key_words import Words, is_named, key_words, words
 
 _SIGNATURES: dict[Kind, re.Pattern[bytes]] = {

@@ -11,7 +11,7 @@ from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.io.types import ArchiveMember, Cell
-from mmprep.rows.media_columns import MediaColumns
+from mmprep.rows.media_fields import MediaColumns
 from mmprep.rows.values import MAX_NESTING, is_too_deep, kind_of
 
 MAX_ROW_CHARACTERS = 256 << 20

@@ -6,8 +6,7 @@ from typing import Any, Literal, NamedTuple
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
-from mmprep.rows.cells import Cells, as_typed, with_json_read
-from mmprep.rows.values import kind_of, without_nulls
+from mmprep.rows.values import Cells, as_typed, kind_of, with_json_read, without_nulls
 
 Renames = Mapping[str, str | tuple[str, ...]]  # our name for a field → the row's name, or for media several
 # A key lies in the row itself, in a turn, a content part, a media entry, or any other object.

@@ -42,3 +42,22 @@ def read_tools(value: Any, row: Row) -> list[dict[str, Any]]:
     return [
         tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
     ]
+
+
+def places_of_calls(calls: list[dict[str, Any]], replies: list[dict[str, str]]) -> list[int | None] | None:
+    """Return the place of the call that each reply names, by its id or else by its function.
+
+    A place is None for a reply that names no call, or one that has its reply. The whole is None if nothing is named.
+    """
+    ids = [call.get("id") for call in calls]
+    functions = [call["function"]["name"] for call in calls]
+    if all(ids) and all("tool_call_id" in reply for reply in replies):
+        labels, named = ids, [reply["tool_call_id"] for reply in replies]
+    elif all(reply.get("name") in functions for reply in replies):
+        labels, named = functions, [reply["name"] for reply in replies]
+    else:
+        return None
+    waiting: dict[Any, list[int]] = {}
+    for place in reversed(range(len(calls))):
+        waiting.setdefault(labels[place], []).append(place)
+    return [waiting[label].pop() if waiting.get(label) else None for label in named]

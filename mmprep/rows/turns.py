@@ -1,6 +1,7 @@
 """Chat messages in any spelling become drafts of turns, whose media is not yet paired with its placeholders."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,11 +9,11 @@ from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.io.types import Kind
 from mmprep.rows.exchanges import as_messages, is_exchange
+from mmprep.rows.key_words import trains_if_true
 from mmprep.rows.media_entries import KINDS, media_ref, media_refs, row_level_options, source_key
 from mmprep.rows.parsed import MediaRef, Role
 from mmprep.rows.row import Level, Row
 from mmprep.rows.tools import read_calls
-from mmprep.rows.turn_flags import trains_if_true
 from mmprep.rows.values import as_flag, as_json, as_list, as_number, as_text, bad_field
 
 ROLES: dict[str, Role] = {
@@ -209,6 +210,14 @@ def written_roles(messages: Any, row: Row) -> list[Role | None]:
     keys = (row.renames.get("role"), "role", "from")
     spellings = (next((turn[key] for key in keys if turn.get(key)), "") for turn in as_list(messages) or [])
     return [ROLES.get(str(spelling).strip().lower()) for spelling in spellings]
+
+
+def flags_of_answers(flags: list[bool], roles: Sequence[str | None]) -> list[bool] | None:
+    """Return each answer's flag, where there is one for each turn, each but the system prompt, or each answer."""
+    for counted in (roles, [role for role in roles if role != "system"], [r for r in roles if r == "assistant"]):
+        if len(counted) == len(flags):
+            return [flag for flag, role in zip(flags, counted, strict=True) if role == "assistant"]
+    return None
 
 
 def _read_calling(content: Any, content_path: str, message: _Object) -> DraftTurn:

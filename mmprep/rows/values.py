@@ -1,8 +1,10 @@
-"""These functions read single values as people spell them."""
+"""Single values are read as people write them: as JSON, as Python does, or as the text of a CSV cell."""
 
 import ast
 import math
+import re
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -103,3 +105,58 @@ def as_flag(value: Any) -> bool | None:
     if isinstance(value, str):
         return {"true": True, "false": False}.get(value.strip().lower())
     return value if isinstance(value, bool) else None
+
+
+def as_flags(value: Any) -> list[bool] | None:
+    """Return a list of 0 and 1, or of false and true, as flags; None for any other value."""
+    items = as_list(value)
+    if not items or not all(as_flag(item) is not None or item in (0, 1) for item in items):
+        return None
+    return [bool(item) if as_flag(item) is None else bool(as_flag(item)) for item in items]
+
+
+_LIST_OR_OBJECT = re.compile(r"\s*(\[.*\]|\{.*\})\s*", re.DOTALL)
+_TURNS = re.compile(r"\s*\[\s*\{\s*['\"](role|content|from|value|type)['\"].*\]\s*", re.DOTALL)
+_TEXTS = re.compile(r"\s*\[\s*['\"].*['\"]\s*\]\s*", re.DOTALL)
+_NUMBER = re.compile(r"\s*-?\d{1,15}(\.\d+)?\s*")
+# Our name for a field → how a cell looks when it holds JSON, and not the field's own text.
+_JSON_CELLS = {
+    **dict.fromkeys(("image", "images", "video", "videos", "audio", "audios", "preprocessed_video"), _LIST_OR_OBJECT),
+    **dict.fromkeys(("messages", "conversations", "texts", "reward_model"), _LIST_OR_OBJECT),
+    **dict.fromkeys(("prompt", "completion"), _TURNS),
+    "caption": _TEXTS,
+}
+
+
+class Cells(dict[str, Any]):
+    """These are the fields of a row of a CSV file. Every cell is text, also one that stands for a list or a number."""
+
+    columns: tuple[str, ...] = ()  # also those whose cells are empty
+
+    def key_for(self, name: str) -> str:
+        """Return the key that a recipe means by a name, which may be the header in another spelling."""
+        return name if name in self else next((key for key in self if folded(key) == folded(name)), name)
+
+
+def folded(header: str) -> str:
+    """Return what "File Name", "fileName" and "file_name" have in common."""
+    return re.sub(r"[\s_-]", "", header.lower())
+
+
+def with_json_read(cells: Cells, renames: Mapping[str, str | tuple[str, ...]]) -> dict[str, Any]:
+    """Return the fields, with lists and objects in place of the cells that hold them. Raise `RowError` for bad JSON."""
+    names = {key: key for key in cells}
+    for ours, theirs in renames.items():
+        names |= {key: ours for key in ((theirs,) if isinstance(theirs, str) else theirs) if key in cells}
+    values = dict(cells)
+    for key, name in names.items():
+        if name in _JSON_CELLS and isinstance(cells[key], str) and _JSON_CELLS[name].fullmatch(cells[key]):
+            values[key] = as_json(cells[key], key, "valid JSON, with double quotes, as json.dumps writes it")
+    return values
+
+
+def as_typed(cell: Any) -> Any:
+    """Return the number that a cell spells, or else the cell."""
+    if isinstance(cell, str) and _NUMBER.fullmatch(cell):
+        return float(cell) if "." in cell else int(cell)
+    return cell

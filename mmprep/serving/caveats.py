@@ -21,7 +21,7 @@ from mmprep.loader.compatibility import writes_other_tokens
 from mmprep.media.types import Plan, Size, VideoProbe, decode_plan
 from mmprep.media.video.timeline import Timeline
 from mmprep.models.base import Family
-from mmprep.serving.base import Caveat, Serving
+from mmprep.serving.families import Caveat, Serving
 from mmprep.text.template import uses_date
 
 UNSERVED_SIZES = "vllm_video_size"

@@ -22,9 +22,8 @@ from mmprep.io.locations import is_local
 from mmprep.loader.compatibility import vocabulary_difference
 from mmprep.models.base import Family
 from mmprep.models.choosing import detect_family
-from mmprep.serving.base import Arguments, Caveat, Serving
 from mmprep.serving.caveats import UNSERVED_SIZES, find_caveats
-from mmprep.serving.families import serving_for
+from mmprep.serving.families import Arguments, Caveat, Serving, serving_for
 
 _TEMPLATE_FILE = "chat_template.jinja"
 _OLD_TEMPLATE_FILE = "chat_template.json"

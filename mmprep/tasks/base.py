@@ -142,7 +142,7 @@ class Task(ABC, Generic[Content]):
         return inputs | family.batch_inputs(samples.media, output, alone=arrangement.kind == "alone")
 
     def caption(self, details: Any) -> str:
-        """Return the text that `show` and the report give for a sample, if the task has no tokenizer to decode it with."""
+        """Return the text that `show` and the report give for a sample, if the task has no tokenizer."""
         return ""
 
     def notes(self, details: Any, plans: Sequence[Plan]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""A row's windows decide which clips are taken from its video."""
+"""A row's windows decide which clips are taken from its video, and the recipe's resolution decides their size."""
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,14 +10,13 @@ from msgspec.structs import replace
 from mmprep.codes import LeftOut, Reason, SampleWarning, WarningCode
 from mmprep.common.hashing import unit_interval
 from mmprep.config.recipe import ClipSettings
-from mmprep.errors import RowError
+from mmprep.errors import RowError, UsageError
 from mmprep.io import limits
-from mmprep.media.types import ImageProbe, Plan, VideoProbe, View
+from mmprep.media.types import ImageProbe, Plan, Size, VideoProbe, View
 from mmprep.media.video.timeline import Timeline
-from mmprep.models import time_ranges
+from mmprep.models import sampling
 from mmprep.models.planning import PlanSettings, Probed, frame_list_probe
 from mmprep.rows.parsed import Clip, MediaOptions, Window
-from mmprep.tasks.clip_sizes import clip_view
 from mmprep.text.encoded import Details
 
 _SAME_RATE_SHARE = 0.005  # 29.97 is written as 30.
@@ -109,9 +109,9 @@ def _check_rate(probe: VideoProbe, settings: ClipSettings) -> None:
 
 def _with_time_range(clip: Clip, probe: VideoProbe, options: MediaOptions) -> Clip:
     """Turn a row's range in seconds into its one window. As a window's end, the range's is exclusive."""
-    if (not options.start_seconds and options.end_seconds is None) or time_ranges.is_cut_already(probe, options):
+    if (not options.start_seconds and options.end_seconds is None) or sampling.is_cut_already(probe, options):
         return clip
-    part = time_ranges.timeline_of(probe, options)
+    part = sampling.timeline_of(probe, options)
     starts_at_end = options.end_seconds is not None and part.times([part.last])[0] >= options.end_seconds - 1e-6
     return replace(clip, windows=[Window(part.first, part.last + 1 - starts_at_end, clip.windows[0].caption)])
 
@@ -143,10 +143,10 @@ def _check_statements(clip: Clip, probe: VideoProbe, options: MediaOptions) -> l
 
 def _check_end(window: Window, probe: VideoProbe) -> None:
     if probe.is_cut_off and (window.end is None or window.end > probe.frames):
-        raise time_ranges.cut_off(probe.frames / probe.fps)
+        raise sampling.cut_off(probe.frames / probe.fps)
     if window.end is None:
         return
-    overshoot_seconds = time_ranges.video_overshoot((window.end - window.start) / probe.fps, probe.fps)
+    overshoot_seconds = sampling.video_overshoot((window.end - window.start) / probe.fps, probe.fps)
     if window.end - probe.frames > max(overshoot_seconds * probe.fps, _SAME_COUNT_FRAMES):
         cause = f"it ends at frame {window.end:,}, and the file has {probe.frames:,}"
         raise RowError(Reason.ROW_DISAGREES, f"{cause}. Name the whole file, or fix the window.")
@@ -207,3 +207,47 @@ def _context_index(clip: Clip, number: int, probe: VideoProbe, settings: ClipSet
     others = [frames for frames in others if frames] or [whole[skip:] or whole]
     frames = others[int(unit_interval(seed, "context window", number) * len(others))]
     return frames[int(unit_interval(seed, "context frame", number) * len(frames))]
+
+
+# NVIDIA Cosmos's sizes, as width and height for 16:9, 4:3 and 1:1.
+_COSMOS = {
+    "256": ((320, 192), (320, 256), (256, 256)),
+    "480": ((768, 432), (640, 480), (480, 480)),
+    "480p": ((832, 480), (640, 480), (640, 640)),
+    "512": ((640, 384), (640, 512), (512, 512)),
+    "720": ((1280, 704), (960, 704), (960, 960)),
+    "720p": ((1280, 720), (960, 720), (960, 960)),
+    "1024": ((1280, 768), (1280, 1024), (1024, 1024)),
+    "1080": ((1920, 1056), (1440, 1056), (1024, 1024)),
+}
+
+
+def _ratio(text: str) -> Fraction:
+    width, height = map(Fraction, text.split(":"))
+    return 1 / (height / width)  # so that a zero on either side raises
+
+
+def sizes_by_ratio(settings: ClipSettings) -> dict[Fraction, Size]:
+    """Return the resolution's sizes by width / height. A ratio that is not listed upright is the transpose."""
+    name = str(settings.resolution)
+    if name in settings.table:
+        try:
+            row = {_ratio(key): size for key, size in settings.table[name].items()}
+        except (ValueError, ZeroDivisionError):
+            raise UsageError(f'clips.table.{name}: write each ratio and size as in "16:9" = [832, 480].') from None
+    elif name in _COSMOS:
+        row = dict(zip((Fraction(16, 9), Fraction(4, 3), Fraction(1)), _COSMOS[name], strict=True))
+    else:
+        raise UsageError(f"clips.resolution is {name!r}. Choose one of: {', '.join([*settings.table, *_COSMOS])}.")
+    sizes = {ratio: (height, width) for ratio, (width, height) in row.items()}
+    return sizes | {1 / ratio: size for ratio, size in reversed(row.items()) if 1 / ratio not in sizes}
+
+
+def clip_view(size: Size, settings: ClipSettings) -> View:
+    if settings.resolution is None:
+        return View((size,))
+    sizes, (height, width) = sizes_by_ratio(settings), size
+    target = sizes[min(sizes, key=lambda ratio: abs(ratio - Fraction(width, height)))]  # The first wins a tie.
+    scale = (max if settings.fit == "crop" else min)(Fraction(target[0], height), Fraction(target[1], width))
+    height, width = (max(1, math.floor(side * scale + Fraction(1, 2))) for side in size)
+    return View(((height, width),), None if settings.fit == "inside" or (height, width) == target else target)

@@ -23,8 +23,7 @@ from mmprep.rows.parsed import Clip, ParsedRow
 from mmprep.rows.row import Row
 from mmprep.rows.settings import ParseSettings
 from mmprep.tasks.base import Planned, StoredSamples, Task
-from mmprep.tasks.clip_sizes import sizes_by_ratio
-from mmprep.tasks.clip_windows import ClipDetails, PlannedClip, plan_clips
+from mmprep.tasks.clip_windows import ClipDetails, PlannedClip, plan_clips, sizes_by_ratio
 from mmprep.text.encoded import Encoded
 from mmprep.text.encoder import TextEncoder
 

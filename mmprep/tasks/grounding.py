@@ -13,9 +13,9 @@ from mmprep.media.types import Plan, Size
 from mmprep.models.base import Family
 from mmprep.rows.objects import TAG
 from mmprep.rows.parsed import Box, Conversation, Outline, Turn
+from mmprep.text.control_tokens import Guard
 from mmprep.text.encoded import Encoded
 from mmprep.text.encoder import TextEncoder
-from mmprep.text.guard import Guard
 from mmprep.text.spans import edited_turn
 
 _TOKEN_LIKE = re.compile(r"<[^<>\s]+>")

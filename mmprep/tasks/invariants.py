@@ -9,13 +9,13 @@ from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.io.locations import redacted
-from mmprep.io.suffixes import kind_by_suffix
+from mmprep.io.types import kind_by_suffix
 from mmprep.rows.media_values import kind_in_key
 from mmprep.rows.parsed import Conversation, Document, Pair, ParsedRow, Turn
 from mmprep.rows.row import Row
 from mmprep.rows.settings import ParseSettings
 from mmprep.rows.tags import CODE, OUR_TAG, names_media, other_placeholders, tags_in
-from mmprep.rows.tool_replies import places_of_calls
+from mmprep.rows.tools import places_of_calls
 
 # Markdown's and HTML's ways to show a picture, and a data URI.
 _MARKDOWN = re.compile(r"!\[[^\]\n]{0,200}\]\(\s*([^)\s]+)")

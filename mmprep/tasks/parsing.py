@@ -7,16 +7,15 @@ from msgspec.structs import replace
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.rows.media_columns import renames_for
+from mmprep.rows.media_fields import renames_for
 from mmprep.rows.parsed import ParsedRow
 from mmprep.rows.records import Record, ValueRecord
 from mmprep.rows.row import Inference, Row, row_group, row_id
 from mmprep.rows.settings import ParseSettings
 from mmprep.rows.suggestions import settings_that_build
 from mmprep.rows.unused.base import Reading, quoted
-from mmprep.rows.unused.listing import unused_keys
 from mmprep.rows.unused.media import refuse_unused_media
-from mmprep.rows.unused.rules import judge
+from mmprep.rows.unused.rules import judge, unused_keys
 from mmprep.tasks.invariants import check_parsed
 from mmprep.tasks.registry import TASKS
 

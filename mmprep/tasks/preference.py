@@ -13,8 +13,7 @@ from mmprep.models.base import Arrays, Family
 from mmprep.models.batch_formats import Arrangement, TransformersFormat
 from mmprep.models.pixels import PixelOutput
 from mmprep.models.planning import PlanSettings, Probed
-from mmprep.rows import conversation
-from mmprep.rows.dialects import pairs
+from mmprep.rows import conversation, pairs
 from mmprep.rows.pairs import answers_of, read_pair
 from mmprep.rows.parsed import Pair, ParsedRow
 from mmprep.rows.row import Row

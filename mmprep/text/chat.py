@@ -7,7 +7,7 @@ repeated, which is far cheaper than tokenizing thousands.
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Literal, cast
 
 import numpy as np
 
@@ -17,10 +17,9 @@ from mmprep.media.types import Plan
 from mmprep.models.base import TOKEN_TYPES, Family
 from mmprep.packing.chunks import ChunkPlan, Step, split_into_chunks
 from mmprep.rows.parsed import Conversation
-from mmprep.text.cut import abridge, dropped_range
+from mmprep.text.control_tokens import Guard
 from mmprep.text.delimiters import Delimiters
 from mmprep.text.encoded import Encoded, Run
-from mmprep.text.guard import Guard
 from mmprep.text.render import Rendered, Renderer
 from mmprep.text.settings import Chunking, Cut, TokenSettings
 from mmprep.text.spans import Span
@@ -207,3 +206,39 @@ def _drop_tokens(encoded: Encoded, cut: Cut, media: list[Span], full_length: str
     message = f"cut on the {cut.side} from {full_length} to {len(encoded.ids):,} tokens{lost}"
     encoded.warnings.append(SampleWarning(WarningCode.TRUNCATED, message))
     return dropped
+
+
+_OPENING = 256  # characters, which show whether the template wrote the BOS token itself
+
+
+def abridge(rendered: Rendered, cut: Cut, tokenizer: "Tokenizer") -> None:
+    """Remove text that the cut is sure to drop from a huge render, so that it is never tokenized. Media stays."""
+    text = rendered.text
+    excess = tokenizer.excess(text, cut.max_tokens, from_end=cut.side == "left")
+    if excess is None:
+        return
+    if cut.side == "left":
+        start, end = _OPENING, len(text) - excess.characters
+    else:
+        start, end = excess.characters, len(text) if rendered.closing is None else rendered.closing
+    edits = []
+    for media_start, media_end in [*rendered.media, (end, end)]:
+        if start < min(media_start, end):
+            edits.append((start, min(media_start, end), ""))
+        start = max(start, media_end)
+    rendered.edit(edits)
+    rendered.is_abridged = bool(edits)
+
+
+def dropped_range(
+    *, length: int, limit: int, side: Literal["left", "right"], media: Sequence[tuple[int, int]], keep_end: int = 0
+) -> tuple[int, int]:
+    """Return the tokens to drop so that at most `limit` remain. A media span is kept or dropped whole.
+
+    A cut on the right spares the last `keep_end` tokens: a prompt must still end with its generation prompt.
+    """
+    if side == "left":
+        stop = length - limit
+        return 0, next((end for start, end in media if start < stop < end), stop)
+    first = max(limit - keep_end, 0)
+    return next((start for start, end in media if start < first < end), first), length - keep_end

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from mmprep.models.registry import family_from_settings
 from mmprep.text.chat import ChatEncoder
+from mmprep.text.control_tokens import Guard
 from mmprep.text.document import DocumentEncoder
-from mmprep.text.guard import Guard
 from mmprep.text.settings import TokenSettings
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from mmprep.errors import RowError
 from mmprep.media.types import Plan
 from mmprep.models.base import Expansion, Family, TokenText
 from mmprep.rows.parsed import Conversation, Turn
+from mmprep.text.control_tokens import Guard
 from mmprep.text.delimiters import Delimiters
-from mmprep.text.guard import Guard
 from mmprep.text.labels import Labels, find_labels
 from mmprep.text.pieces import SWITCH, Located, locate
 from mmprep.text.reasoning import reasoning_left_out

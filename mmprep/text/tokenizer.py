@@ -8,7 +8,7 @@ from typing import NamedTuple
 import tokenizers
 
 from mmprep.errors import UsageError
-from mmprep.text.guard import GUARD
+from mmprep.text.control_tokens import GUARD
 from mmprep.text.settings import TokenizerInfo
 
 # Tokenizing takes some 200 bytes of memory for each character. So a text over this length is first counted in windows.

@@ -17,7 +17,7 @@ from mmprep.oracles.base import Reference, SourceMedia
 from mmprep.rows.parsed import MediaRef
 from mmprep.verify import plain_decode
 from mmprep.verify.findings import Evidence, MismatchError
-from mmprep.verify.plain_places import plain_frame_paths
+from mmprep.verify.plain_decode import plain_frame_paths
 
 _MIN_AUDIO_PSNR = 25  # Resamplers differ in what they keep near the highest frequency.
 _CANCELLED_SHARE = 0.1  # Channels cancel if their sum has less than this share of their energy.

@@ -6,12 +6,17 @@ which differences between timestamps are holes in the audio.
 
 import io
 import os
+import posixpath
+import re
 import shutil
+import tarfile
 import tempfile
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import IO, Any
 
 import av
 import av.filter
@@ -19,14 +24,15 @@ import numpy as np
 from av.stream import Disposition
 from PIL import ExifTags, Image, ImageCms, ImageOps, ImageSequence
 
+from mmprep.io import locations
+from mmprep.io.containers.archives import archive_at, archive_holding, zip_name
 from mmprep.io.locations import is_local
-from mmprep.io.types import MediaSource
-from mmprep.media.audio_timing import find_shifts, shifted_blocks
+from mmprep.io.types import FRAME_SUFFIXES, Archive, MediaSource
+from mmprep.media.audio_playback import find_shifts, shifted_blocks
 from mmprep.media.colours import BT709, BT2020, UNSPECIFIED, Colours
 from mmprep.media.picture_colours import stated_colours
 from mmprep.media.pyav_version import ANY_TAGS
 from mmprep.media.types import Plan
-from mmprep.verify.plain_places import open_plainly
 
 TO_SRGB = "colours are converted to sRGB"
 
@@ -170,3 +176,54 @@ def _in_srgb(picture: Image.Image, profile: bytes | None, colours: Colours | Non
 
 def _on_white(picture: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+
+
+def open_plainly(location: str) -> IO[bytes]:
+    """Open a file, an object, or a member by a path that leads through its archive."""
+    if (archive := _archive_around(location)) is None:
+        return locations.open_location(location)
+    members, open_member = _opened(archive)
+    if (member := members.get(location[len(archive.location) + 1 :])) is None:
+        raise FileNotFoundError(location)
+    return open_member(member)
+
+
+def plain_frame_paths(location: str) -> list[str]:
+    """Return the pictures in a folder, ordered by the numbers in their names. A file has none."""
+    if (archive := _archive_around(location)) is not None:
+        folder = location[len(archive.location) + 1 :] + "/"
+        names = [name.removeprefix(folder) for name in _opened(archive)[0] if name.startswith(folder)]
+    elif locations.is_local(location):
+        names = os.listdir(location) if os.path.isdir(location) else []
+    elif locations.scheme_of(location) in locations.HTTP:
+        names = []
+    else:
+        names = [posixpath.basename(found) for found, _, _ in locations.describe_objects_in(location)]
+    pictures = [name for name in names if name.lower().endswith(FRAME_SUFFIXES) and name[0] != "." and "/" not in name]
+    pictures.sort(key=lambda name: (list(map(int, re.findall(r"\d+", name))), name))
+    return [f"{location.rstrip('/')}/{name}" for name in pictures]
+
+
+def _archive_around(location: str) -> Archive | None:
+    holder = archive_holding(posixpath.dirname(location))
+    return None if holder is None else archive_at(holder)
+
+
+@lru_cache(4)
+def _opened(archive: Archive) -> tuple[dict[str, Any], Callable[[Any], Any]]:
+    """Return the archive's members by name, and the function that opens one."""
+    stream = locations.open_location(archive.location, archive.size)
+    is_tar = stream.read(512)[257:262] == b"ustar"
+    stream.seek(0)
+    try:
+        if is_tar:
+            tar = tarfile.TarFile(fileobj=stream, ignore_zeros=True)
+            return {_normal(member.name): member for member in tar if not member.isdir()}, tar.extractfile
+        zipped = zipfile.ZipFile(stream)
+    except (tarfile.TarError, zipfile.BadZipFile) as error:
+        raise FileNotFoundError(f"{archive.location} is no intact archive any more") from error
+    return {_normal(zip_name(member)): member for member in zipped.infolist() if not member.is_dir()}, zipped.open
+
+
+def _normal(name: str) -> str:
+    return posixpath.normpath(name.lstrip("/"))

@@ -11,8 +11,7 @@ from transformers import AutoProcessor, AutoTokenizer
 import mmprep
 from mmprep.cli import inspecting
 from mmprep.config.checkpoint import find_checkpoint
-from mmprep.dataset.folders import open_folder
-from mmprep.dataset.reader import Reader
+from mmprep.dataset.reader import Reader, open_folder
 from mmprep.errors import UsageError
 from mmprep.serving.processor import save_processor
 from tests.support.building import run, run_json

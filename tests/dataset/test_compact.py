@@ -23,8 +23,7 @@ from mmprep.dataset.codecs import h264
 from mmprep.dataset.codecs.base import StoredItem
 from mmprep.dataset.codecs.h264 import RgbConverter
 from mmprep.dataset.codecs.registry import CODECS
-from mmprep.dataset.folders import open_folder
-from mmprep.dataset.reader import Reader
+from mmprep.dataset.reader import Reader, open_folder
 from mmprep.media import image
 from mmprep.media.types import Plan, View
 from mmprep.pipeline.gc import collect

@@ -7,9 +7,8 @@ import pyarrow as pa
 import pytest
 
 import mmprep
-from mmprep.dataset.folders import open_folder
 from mmprep.dataset.index import write_index, write_table
-from mmprep.dataset.reader import IndexTable
+from mmprep.dataset.reader import IndexTable, open_folder
 from mmprep.pipeline.work.fragments import FragmentedTable
 from tests.support.building import run
 from tests.support.media import scene

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import mmprep
-from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import open_folder
 from mmprep.dataset.version import load_version
 from mmprep.errors import FolderBusy
 from mmprep.executors.local import LocalExecutor

@@ -1,7 +1,7 @@
 import pytest
 
 import mmprep
-from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import open_folder
 from mmprep.inspect.diff import diff_versions
 from tests.release.stored import pack_arguments
 from tests.release.test_release import copy_of_dataset, copy_of_inputs

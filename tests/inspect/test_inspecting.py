@@ -7,8 +7,7 @@ import tomllib
 import pytest
 from PIL import Image
 
-from mmprep.dataset.folders import open_folder
-from mmprep.dataset.reader import Reader
+from mmprep.dataset.reader import Reader, open_folder
 from mmprep.errors import UsageError
 from mmprep.inspect.page import render_report
 from mmprep.inspect.sample_view import SampleViewer

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from mmprep.cli.inspecting import _info_lines
-from mmprep.dataset.folders import open_folder
-from mmprep.dataset.reader import Reader
+from mmprep.dataset.reader import Reader, open_folder
 from mmprep.inspect.info import describe
 from mmprep.inspect.page import render_report
 from mmprep.terminal.summary import print_summary

@@ -4,16 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from mmprep.loader import buffers
-from mmprep.loader.arrays import TensorAllocator
-from mmprep.loader.buffers import Buffers
+from mmprep.loader import arrays
+from mmprep.loader.arrays import Buffers, TensorAllocator
 
 SHAPE = (16, 1024)
 
 
 @pytest.fixture
 def filled(monkeypatch):
-    monkeypatch.setattr(buffers, "LEAST_BYTES", 1)
+    monkeypatch.setattr(arrays, "LEAST_BYTES", 1)
     pool = Buffers()
 
     def filled(value, shape=SHAPE):

@@ -10,8 +10,8 @@ from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import RowError
 from mmprep.io import retry
 from mmprep.io.types import MediaFile
-from mmprep.media import audio, container, passes
-from mmprep.media.decode import decode
+from mmprep.media import audio, container
+from mmprep.media.decode import bounded_passes, decode
 from mmprep.media.probe import probe
 from mmprep.media.types import Plan, View
 from mmprep.media.video import pyav_backend
@@ -54,21 +54,21 @@ def test_overlapping_plans_are_spread_over_passes(tmp_path):
     video = file_of("video", write_video(tmp_path / "a.mp4", 40))
     plans = windows((64, 96), range(20), 10)
     room = 3 * plans[0].nbytes
-    for each in passes.bounded_passes(dict(enumerate(plans)), room):
+    for each in bounded_passes(dict(enumerate(plans)), room):
         assert max(sum(index in plan.frame_indices for plan in each.values()) for index in range(40)) <= 3
     found = {
         item.number: tuple(map(number_in, item.data))
         for item in decode([video], probe(video, "pyav"), plans, pass_bytes=room)
     }
     assert found == {number: plan.frame_indices for number, plan in enumerate(plans)}
-    assert len(passes.bounded_passes(dict(enumerate(windows((64, 96), range(0, 400, 10), 10))), room)) == 1
+    assert len(bounded_passes(dict(enumerate(windows((64, 96), range(0, 400, 10), 10))), room)) == 1
 
 
 def test_overlapping_segments_are_spread_over_passes(tmp_path):
     sound = file_of("audio", write_sound(tmp_path / "a.wav", chirp(3, 16_000)))
     plans, plain = segments(range(0, 9000, 1000), 30_000), plain_sound(sound.location)[0][0] * 32768
     room = 3 * plans[0].nbytes
-    assert len(passes.bounded_passes(dict(enumerate(plans)), room)) == 3
+    assert len(bounded_passes(dict(enumerate(plans)), room)) == 3
     found = {item.number: item.data for item in decode([sound], probe(sound, "pyav"), plans, pass_bytes=room)}
     assert all(np.array_equal(found[n], plain[1000 * n :][:30_000]) for n in range(9))
 

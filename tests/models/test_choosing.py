@@ -8,8 +8,7 @@ import transformers
 
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.errors import UsageError
-from mmprep.models.choosing import detect_family
-from mmprep.models.own_code import own_code_of
+from mmprep.models.choosing import detect_family, own_code_of
 from mmprep.models.processor.family import ProcessorFamily
 from mmprep.models.text_llm import TextLLM
 from tests.support.building import run

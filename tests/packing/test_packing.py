@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmprep.packing.batches import fill_batches
 from mmprep.packing.bins import next_fit, subset_sum
+from mmprep.packing.buckets import fill_batches
 from mmprep.packing.order import permutation
 
 

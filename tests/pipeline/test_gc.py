@@ -7,8 +7,7 @@ import pytest
 from msgspec import UNSET
 
 import mmprep
-from mmprep.dataset.folders import open_folder
-from mmprep.dataset.reader import Reader
+from mmprep.dataset.reader import Reader, open_folder
 from mmprep.pipeline.gc import collect
 from tests.support.building import run, run_json
 from tests.support.media import scene

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmprep.dataset.folders import open_folder
+from mmprep.dataset.reader import open_folder
 from mmprep.verify.files import verify
 from tests.support.media import scene
 from tests.support.rows import image_row

@@ -16,8 +16,7 @@ from PIL import Image
 from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
-from mmprep.dataset.folders import open_folder
-from mmprep.dataset.reader import Reader
+from mmprep.dataset.reader import Reader, open_folder
 from mmprep.errors import UsageError
 from mmprep.serving.processor import save_processor
 from tests.support.building import run, run_json

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from mmprep.media.types import Plan
 from mmprep.models.base import Family
-from mmprep.oracles.control_tokens import broken_up
+from mmprep.oracles.base import broken_up
 from mmprep.rows.parsed import Box, Conversation, Turn
 from mmprep.verify.findings import MismatchError
 from mmprep.verify.text_checks import SourceRow

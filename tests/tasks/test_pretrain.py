@@ -123,7 +123,7 @@ def test_interleaved_documents(build, mixed_rows, pictures, model, checkpoint, m
     assert joined(documents(dataset)[3]) == [*as_text, tokenizer.convert_tokens_to_ids(END)]
     assert_verified(build)
     assert "starts at token" in run("show", build.out, 1).stdout
-    monkeypatch.setattr("mmprep.verify.whole_document.end_of_document", lambda *_: "<|im_end|>")
+    monkeypatch.setattr("mmprep.verify.documents.end_of_document", lambda *_: "<|im_end|>")
     findings = StrictComparison(str(build.out), model=None, recipe_template=False).check(2)
     assert {each.verdict for each in findings} == {"differs"}
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
-from mmprep.text.long_text import tokens_with_spans
+from mmprep.text.document import tokens_with_spans
 from mmprep.text.settings import TokenizerInfo
 from mmprep.text.tokenizer import Tokenizer as Ours
 

@@ -5,8 +5,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from mmprep.dataset.folders import open_folder
-from mmprep.dataset.reader import Reader
+from mmprep.dataset.reader import Reader, open_folder
 from mmprep.serving.processor import save_processor
 from tests.support import colours
 from tests.support.checkpoints import WHISPER

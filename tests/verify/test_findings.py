@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from mmprep.dataset.folders import open_folder
-from mmprep.dataset.reader import Reader
+from mmprep.dataset.reader import Reader, open_folder
 from mmprep.inspect.dead_media import find_dead_media
 from mmprep.inspect.page import render_report
 from mmprep.inspect.repeated_answers import find_repeated_answers

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
-from mmprep.dataset.folders import open_folder
 from mmprep.dataset.index import write_index
+from mmprep.dataset.reader import open_folder
 from mmprep.dataset.version import load_version, publish
 from mmprep.verify.files import verify
 from tests.support.building import run

@@ -18,7 +18,7 @@ from mmprep.models.processor import items
 from mmprep.models.processor.facts import KindFacts, TokenArgument
 from mmprep.models.processor.family import ProcessorFamily, dummy_bytes
 from mmprep.models.processor.joining import Join, Joined, Rule
-from mmprep.oracles.control_tokens import any_of
+from mmprep.oracles.base import any_of
 from mmprep.oracles.trial.calibration import Calibration, DifferenceError, require_equal
 from mmprep.oracles.trial.media import Sample, TrialItem, TrialMedia, sampled_by_processor, trial_media
 

@@ -11,7 +11,7 @@ from mmprep.common.arrays import windows
 from mmprep.config.recipe import Recipe
 from mmprep.errors import BuildError
 from mmprep.packing import buckets as length_buckets
-from mmprep.packing.batches import fill_batches, round_up
+from mmprep.packing.buckets import fill_batches, round_up
 from mmprep.packing.order import by_length, inverse, members, permutation
 from mmprep.pipeline.stages.bucket_duplicates import find_duplicates
 from mmprep.pipeline.stages.bucket_splits import keep_files_apart

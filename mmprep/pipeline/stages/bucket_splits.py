@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmprep.codes import LeftOut, Reason
-from mmprep.pipeline.stages.bucket_identities import file_identities
+from mmprep.pipeline.stages.bucket_duplicates import file_identities
 from mmprep.pipeline.stages.split_points import Sides
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.ledger import Ledger

@@ -4,8 +4,8 @@ import numpy as np
 
 from mmprep.common.arrays import offsets_of
 from mmprep.config.recipe import Recipe
-from mmprep.packing.batches import round_up
 from mmprep.packing.bins import next_fit, subset_sum, within_caps
+from mmprep.packing.buckets import round_up
 from mmprep.packing.order import grouped, inverse, members, permutation
 from mmprep.pipeline.stages.pack_blocks import Loads, assign_blocks, cut_blocks
 from mmprep.pipeline.work.context import Context

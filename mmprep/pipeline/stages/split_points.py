@@ -15,11 +15,11 @@ from mmprep.common.arrays import offsets_of, windows
 from mmprep.common.hashing import unit_interval
 from mmprep.errors import RowError
 from mmprep.io.content import SPLIT_BYTES
-from mmprep.pipeline.stages.bucket_identities import contents_as_videos
+from mmprep.pipeline.stages.bucket_duplicates import contents_as_videos
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.plans import Files
 from mmprep.pipeline.work.rows import Rows
-from mmprep.rows.dialects import pairs
+from mmprep.rows import pairs
 from mmprep.rows.dialects.registry import DIALECTS, read_turns
 from mmprep.rows.parsed import Document, ParsedRow
 from mmprep.rows.records import Record, ValueRecord
@@ -107,8 +107,8 @@ def _first_question(row: Row) -> str:
     if any(dialect.recognises(row) for dialect in DIALECTS):
         turns = read_turns(row)[0]
     elif row.peek(*pairs.FIELD_NAMES) is not None:
-        turns = pairs.read(row)[0]
+        turns = pairs.read_sides(row)[0]
     else:
         return ""
-    questions = (pairs.text_of(turn).strip() for turn in turns if turn.role == "user")
+    questions = (turn.text.strip() for turn in turns if turn.role == "user")
     return next(filter(None, questions), "")

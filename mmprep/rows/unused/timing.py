@@ -4,7 +4,7 @@ import math
 import re
 from itertools import pairwise
 
-from mmprep.io.suffixes import kind_by_suffix
+from mmprep.io.types import kind_by_suffix
 from mmprep.rows.key_words import Words, key_words, words
 from mmprep.rows.media_values import kind_in_key
 from mmprep.rows.parsed import Conversation, MediaRef, Transcript

@@ -3,14 +3,12 @@
 from typing import Any
 
 from mmprep.codes import Reason
-from mmprep.rows.cells import as_typed
-from mmprep.rows.key_words import is_named, key_words, words
+from mmprep.rows.key_words import is_named, key_words, trains_if_true, words
 from mmprep.rows.parsed import Conversation
 from mmprep.rows.row import Inference, UnusedField
-from mmprep.rows.turn_flags import as_flags, flags_of_answers, trains_if_true
-from mmprep.rows.turns import written_roles
+from mmprep.rows.turns import flags_of_answers, written_roles
 from mmprep.rows.unused.base import Key, Reading, Rule, doubt, inferred, refusal
-from mmprep.rows.values import as_flag, as_list
+from mmprep.rows.values import as_flag, as_flags, as_list, as_typed
 
 _GOOD = words("correct correctness valid good verified accepted passed desirable success successful kto")
 _BAD = words("rejected deleted bad wrong incorrect invalid undesirable")

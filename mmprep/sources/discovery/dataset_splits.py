@@ -9,7 +9,7 @@ import msgspec
 
 from mmprep.errors import UsageError
 from mmprep.io import listing
-from mmprep.io.suffixes import kind_by_suffix
+from mmprep.io.types import kind_by_suffix
 from mmprep.sources.discovery.dataset_card import Config
 from mmprep.sources.discovery.file_names import (
     chosen_among,

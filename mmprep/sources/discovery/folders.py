@@ -9,7 +9,7 @@ from functools import cached_property
 from mmprep.errors import UsageError
 from mmprep.io import listing
 from mmprep.io.locations import absolute
-from mmprep.io.suffixes import kind_by_suffix
+from mmprep.io.types import kind_by_suffix
 from mmprep.sources.discovery.dataset_card import Config, default_config, read_configs
 from mmprep.sources.discovery.dataset_splits import (
     Splits,

@@ -13,9 +13,9 @@ from mmprep.common.units import counted
 from mmprep.errors import BuildError, RowError
 from mmprep.io import locations
 from mmprep.rows import records
-from mmprep.rows.cells import Cells, folded
 from mmprep.rows.records import Record
 from mmprep.rows.settings import ParseSettings
+from mmprep.rows.values import Cells, folded
 from mmprep.sources.formats.base import Input, OpenManifest, Place, Slice
 from mmprep.sources.formats.csv_header import Header, read_header, starts_like_a_table
 from mmprep.sources.formats.csv_rows import CsvRow, CsvRows

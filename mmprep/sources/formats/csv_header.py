@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import chain, dropwhile, islice, takewhile
 
 from mmprep.errors import UsageError
-from mmprep.io.suffixes import kind_by_suffix
+from mmprep.io.types import kind_by_suffix
 from mmprep.rows import conversation
-from mmprep.rows.cells import folded
 from mmprep.rows.dialects import clips, speech
 from mmprep.rows.media_fields import OTHER_TOOLS_KEYS
+from mmprep.rows.values import folded
 from mmprep.sources.formats.text import Line
 
 _DELIMITERS = ",\t;|"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mmprep.errors import BuildError
-from mmprep.io.suffixes import kind_by_suffix
+from mmprep.io.types import kind_by_suffix
 from mmprep.rows import records
 from mmprep.sources.formats.csv_header import Header, cells_of
 from mmprep.sources.formats.text import Line

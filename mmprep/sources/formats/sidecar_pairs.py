@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from mmprep.io.suffixes import kind_by_suffix
+from mmprep.io.types import kind_by_suffix
 
 TEXT_SUFFIXES = (".txt", ".caption")
 SUBTITLE_SUFFIXES = (".srt", ".vtt")

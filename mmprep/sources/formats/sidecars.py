@@ -14,7 +14,7 @@ from mmprep.common.hashing import checksum, key_of
 from mmprep.errors import BuildError, RowError, UsageError
 from mmprep.io import listing, locations
 from mmprep.io.signatures import Signature, wait_for_next_tick
-from mmprep.io.suffixes import kind_by_suffix
+from mmprep.io.types import kind_by_suffix
 from mmprep.rows import records
 from mmprep.rows.records import BrokenRecord, Record, TextRecord
 from mmprep.sources.formats.base import Input, OpenManifest, Slice

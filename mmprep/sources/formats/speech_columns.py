@@ -9,7 +9,7 @@ from itertools import combinations
 from statistics import mean
 
 from mmprep.errors import UsageError
-from mmprep.io.suffixes import kind_by_suffix
+from mmprep.io.types import kind_by_suffix
 from mmprep.rows.languages import codes_of
 
 Column = list[str]

@@ -16,7 +16,7 @@ from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.io import listing, locations
-from mmprep.io.suffixes import kind_by_suffix
+from mmprep.io.types import kind_by_suffix
 from mmprep.rows.records import Record
 from mmprep.rows.settings import ParseSettings
 from mmprep.sources.formats import kaldi

@@ -10,7 +10,7 @@ import pyarrow as pa
 from mmprep.io.containers.table_values import holds_waveforms, python_rows
 from mmprep.io.types import IN_PLACE_BYTES, Cell, Kind, ValuePath
 from mmprep.rows import records
-from mmprep.rows.media_columns import MediaColumns
+from mmprep.rows.media_fields import MediaColumns
 from mmprep.rows.media_values import kind_of_inline
 from mmprep.rows.records import Record, TextRecord, ValueRecord
 

@@ -12,8 +12,7 @@ from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
 from mmprep.io.locations import path_text
-from mmprep.io.suffixes import kind_by_suffix
-from mmprep.io.types import ArchiveMember, Kind
+from mmprep.io.types import ArchiveMember, Kind, kind_by_suffix
 from mmprep.rows.media_entries import KINDS
 from mmprep.rows.values import MAX_NESTING, is_too_deep
 

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer is saved in the dataset's folder, in the background while media is decoded."""
+"""Before a build starts, other processes export the checkpoint's tokenizer and try its processor."""
 
 import os
 import subprocess
@@ -7,17 +7,25 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from mmprep.common.hashing import key_of
+from mmprep.common.reporter import Reporter
 from mmprep.config.checkpoint import Checkpoint
-from mmprep.dataset.folders import open_folder
+from mmprep.config.recipe import Recipe
 from mmprep.dataset.index import is_intact, write_bytes
-from mmprep.errors import UsageError
+from mmprep.dataset.reader import open_folder
+from mmprep.errors import BuildError, UsageError
+from mmprep.executors.base import Executor, Job, Lost
 from mmprep.executors.local import start_module
+from mmprep.models.base import Family
+from mmprep.models.processor.family import ProcessorFamily
+from mmprep.models.registry import family_from_settings
+from mmprep.pipeline.history import LastBuild
 from mmprep.pipeline.work.cache import Namespace
-from mmprep.pipeline.work.context import Context
+from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.text.encoder import TextEncoder
 from mmprep.text.export_script import WRITE_FAILED
 from mmprep.text.settings import TokenizerInfo, TokenSettings
@@ -76,3 +84,43 @@ def text_encoder(location: str, encoded_settings: bytes) -> TextEncoder:
     info = settings.tokenizer
     tokenizer = None if info is None else Tokenizer(open_folder(location).read(info.file).decode(), info)
     return TextEncoder(settings, tokenizer)
+
+
+_TIMEOUT_SECONDS = 1800
+
+
+def tried(
+    family: Family,
+    recipe: Recipe,
+    checkpoint: Checkpoint,
+    template: str,
+    last: LastBuild,
+    executor: Executor,
+    reporter: Reporter,
+) -> tuple[Family, dict[str, dict[str, Any]]]:
+    """Return the family as its trial proves it, and what spares the next build that trial."""
+    if not family.needs_trial:
+        return family, {}
+    releases = [version(package) for package in ("transformers", "torch")]
+    key = key_of(
+        ALGORITHMS["trial"], checkpoint.settings_key(), releases, template, recipe.prompt.enable_thinking
+    ).hex()
+    if (settings := last.trials.get(key)) is None:
+        job = Job(_run_trial, (family, recipe, checkpoint.name, template), timeout_seconds=_TIMEOUT_SECONDS)
+        with reporter.progress("Trying the model's processor", None, ""):
+            ((_, settings),) = executor.run([job])
+        if isinstance(settings, Lost):
+            raise BuildError(
+                f"The worker that tried {checkpoint.name} was lost ({settings.detail}). If memory is short, free some."
+            )
+    return family_from_settings(settings).in_folder(str(checkpoint.folder.absolute())), {key: settings}
+
+
+def _run_trial(family: Family, recipe: Recipe, name: str, template: str) -> dict[str, Any]:
+    from mmprep.oracles.trial import trial  # It imports torch, which a build's driver does without.
+
+    assert isinstance(family, ProcessorFamily)
+    try:
+        return trial.run(family, recipe, template).stored_settings()
+    except UsageError as error:
+        raise UsageError(f"{name} is refused: {error}") from None

@@ -1,9 +1,24 @@
-"""These are the control tokens of a document: the one that ends it, and those around its media."""
+"""Control tokens stay plain text where a row's text holds them, and are written at a document's end and its media."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from mmprep.errors import UsageError
+
+# Two Unicode noncharacters. Inside a control token they stop it from matching, and the normaliser then drops them.
+GUARD = "\ufdd0\ufdef"
+
+
+class Guard:
+    def __init__(self, control_texts: Iterable[str]) -> None:
+        texts = sorted({text for text in control_texts if len(text) > 1}, key=len, reverse=True)
+        # Each match is one character long, so that control texts which overlap are all broken up.
+        self._pattern = re.compile(f"(?=(?:{'|'.join(map(re.escape, texts)) or '(?!)'})).", re.DOTALL)
+        self._any = re.compile("|".join(map(re.escape, texts)) or "(?!)")
+
+    def __call__(self, text: str) -> str:
+        return self._pattern.sub(lambda match: match[0] + GUARD, text) if self._any.search(text) else text
+
 
 # An instruct checkpoint may give the end of a turn as its EOS token. Its base model ended documents with another.
 _TURN_ENDS = (
