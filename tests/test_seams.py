@@ -158,7 +158,7 @@ def lines_that_ask(source, names, classes):
     return [node.lineno for node in ast.walk(ast.parse(source)) if asks(node)]
 
 
-@pytest.mark.parametrize(("home", "registry"), [("tasks", TASKS), ("families", FAMILIES)])
+@pytest.mark.parametrize(("home", "registry"), [("tasks", TASKS), ("models", FAMILIES)])
 def test_no_module_elsewhere_asks_which_one_it_holds(home, registry):
     names = list(registry)
     classes = {getattr(each, "__name__", type(each).__name__) for each in registry.values()}
@@ -167,4 +167,4 @@ def test_no_module_elsewhere_asks_which_one_it_holds(home, registry):
     others = [path for path in PACKAGE.rglob("*.py") if home not in path.relative_to(PACKAGE).parts]
     found = {str(path): lines_that_ask(path.read_text(encoding="utf-8"), names, classes) for path in others}
     assert {path: lines for path, lines in found.items() if lines} == {}
-    assert not re.search(r"info\.(task|family) *(==|!=|in )", (PACKAGE / "report/page.html").read_text())
+    assert not re.search(r"info\.(task|family) *(==|!=|in )", (PACKAGE / "inspect/page.html").read_text())

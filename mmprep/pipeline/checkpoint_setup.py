@@ -21,7 +21,6 @@ from mmprep.errors import BuildError, UsageError
 from mmprep.executors.base import Executor, Job, Lost
 from mmprep.executors.local import start_module
 from mmprep.models.base import Family
-from mmprep.models.processor.family import ProcessorFamily
 from mmprep.models.registry import family_from_settings
 from mmprep.pipeline.history import LastBuild
 from mmprep.pipeline.work.cache import Namespace
@@ -116,10 +115,9 @@ def tried(
     return family_from_settings(settings).in_folder(str(checkpoint.folder.absolute())), {key: settings}
 
 
-def _run_trial(family: Family, recipe: Recipe, name: str, template: str) -> dict[str, Any]:
+def _run_trial(family: Any, recipe: Recipe, name: str, template: str) -> dict[str, Any]:
     from mmprep.oracles.trial import trial  # It imports torch, which a build's driver does without.
 
-    assert isinstance(family, ProcessorFamily)
     try:
         return trial.run(family, recipe, template).stored_settings()
     except UsageError as error:

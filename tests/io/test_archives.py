@@ -36,7 +36,7 @@ WRITERS = {
 def member(path, name, kind="image"):
     archive = archive_at(str(path))
     index = Index(index_table(archive))
-    return member_file(kind, index.entry(archive, index.numbers_of(name.encode())[0]))
+    return member_file(kind, index.member(archive, index.numbers_of(name.encode())[0]))
 
 
 def bytes_of(path, name):

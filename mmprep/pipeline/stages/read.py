@@ -32,6 +32,7 @@ from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.rows import KEPT_COLUMNS, ROWS, Rows
+from mmprep.rows.dialects.registry import DIALECT_NAMES
 from mmprep.rows.parsed import ParsedRow
 from mmprep.rows.records import ArchiveRecord, Record, ValueRecord, row_hash
 from mmprep.sources.discovery.media_beside import path_beside
@@ -113,7 +114,7 @@ def _read_all(context: Context, slicer: Slicer, groups: Iterator[_Slices], advan
             digests = [(piece.input_name, piece.slice.digest, piece.slice.rows) for piece, _ in slices]
             origins = [origin for _, origin in slices]
             found.content.update(key_of(digests))
-            key = key_of(ALGORITHMS["read"], origins, digests, [piece.container for piece, _ in slices])
+            key = key_of(ALGORITHMS["read"], DIALECT_NAMES, origins, digests, [piece.container for piece, _ in slices])
             name, count = cached.get(key), sum(piece.slice.rows for piece, _ in slices)
             # A transform may import or read anything, so it always runs. The same rows then get the same file.
             is_transformed = any(origin.source.transform for origin in origins)

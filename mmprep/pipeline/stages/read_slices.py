@@ -147,7 +147,9 @@ class Slicer:
 
     def _key(self, manifest: str) -> str:
         sizes, on_nodes = (self._max_rows, SLICE_BYTES), (manifest in self._unseen, manifest in self._unshared)
-        return key_of(ALGORITHMS["read"], sizes, path_bytes(manifest), self._signatures[manifest], on_nodes).hex()
+        return key_of(
+            ALGORITHMS["read"], list(INPUTS), sizes, path_bytes(manifest), self._signatures[manifest], on_nodes
+        ).hex()
 
     def _recalled(self) -> dict[str, _Cut]:
         known = self._context.cache.load(Namespace.SLICES, dict[str, _Cut]) or {}

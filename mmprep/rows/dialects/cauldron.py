@@ -7,6 +7,7 @@ from mmprep.rows.turns import DraftTurn, turn_of
 from mmprep.rows.values import bad_field
 
 SHAPES = (("texts", "images"),)
+IS_UNTAGGED = True
 
 
 def recognises(row: Row) -> bool:

@@ -1,15 +1,23 @@
 """These are the dialects of conversations. The first that recognises a row reads it."""
 
+from importlib import import_module
 from typing import Any
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
-from mmprep.rows.dialects import alpaca, cauldron, chat, clips, named, problem, speech
+from mmprep.rows.dialects import clips, speech
 from mmprep.rows.dialects.unknown import DOCUMENT_FIX, unknown_shape
 from mmprep.rows.row import Row
 from mmprep.rows.turns import DraftTurn
 
-DIALECTS = (chat, alpaca, problem, cauldron, named)
+DIALECT_NAMES = (
+    "chat",
+    "alpaca",
+    "problem",
+    "cauldron",
+    "named",  # It guesses from the words of keys, so it stays last.
+)
+DIALECTS = tuple(import_module(f"mmprep.rows.dialects.{name}") for name in DIALECT_NAMES)
 
 
 def read_turns(row: Row) -> tuple[list[DraftTurn], Any, bool]:
@@ -17,7 +25,7 @@ def read_turns(row: Row) -> tuple[list[DraftTurn], Any, bool]:
     for dialect in DIALECTS:
         if dialect.recognises(row):
             turns, answer = dialect.read(row)
-            return turns, answer, dialect is cauldron
+            return turns, answer, getattr(dialect, "IS_UNTAGGED", False)
     if row.peek(speech.SHAPES[0][0]) is not None:
         raise RowError(Reason.UNKNOWN_SHAPE, 'it is a speech row, which needs task = "asr". Use --recipe whisper.')
     if row.peek("video") is not None and row.peek("caption", *clips.WINDOW_FIELDS) is not None:
