@@ -30,12 +30,11 @@ def collect_garbage(directory: str, *, keep_days: float, dry_run: bool, as_json:
     from mmprep.dataset.version import load_version
     from mmprep.pipeline.gc import collect
 
-    with exits_on_error(as_json=as_json):
-        folder = open_folder(directory)
-        load_version(folder)
-        with nullcontext() if dry_run else folder.locked():
-            result = collect(folder, keep_days=keep_days, dry_run=dry_run)
-        if as_json:
-            print_json(asdict(result))
-        elif not quiet:
-            console(stderr=False).print(plain(f"{directory}: {collected_text(result)}."))
+    folder = open_folder(directory)
+    load_version(folder)
+    with nullcontext() if dry_run else folder.locked():
+        result = collect(folder, keep_days=keep_days, dry_run=dry_run)
+    if as_json:
+        print_json(asdict(result))
+    elif not quiet:
+        console(stderr=False).print(plain(f"{directory}: {collected_text(result)}."))

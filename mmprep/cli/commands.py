@@ -1,7 +1,8 @@
 """The commands and their flags."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal
+from functools import wraps
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -48,6 +49,17 @@ def _options(
     _: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
 ) -> None:
     pass
+
+
+def _command(function: Callable[..., None]) -> Callable[..., None]:
+    """Register a command, which ends with a message and an exit code for any fault that the user can fix."""
+
+    @wraps(function)
+    def guarded(**arguments: Any) -> None:
+        with exits_on_error(as_json=arguments.get("as_json", False)):
+            function(**arguments)
+
+    return app.command()(guarded)
 
 
 def _build_command(stage: Stage) -> Callable[..., None]:
@@ -135,7 +147,7 @@ for _stage, _help in _STAGES.items():
     app.command(_stage, help=_help)(_build_command(_stage))
 
 
-@app.command()
+@_command
 def gc(
     directory: Directory,
     keep_days: KeepDays = 14,
@@ -149,7 +161,7 @@ def gc(
     collect_garbage(directory, keep_days=keep_days, dry_run=dry_run, as_json=as_json, quiet=quiet)
 
 
-@app.command()
+@_command
 def info(
     directory: Directory,
     rejects: Annotated[bool, Option("--rejects", help="List the rejected rows, each with its cause.")] = False,
@@ -162,20 +174,18 @@ def info(
     """Say what a dataset holds."""
     from mmprep.cli import inspecting
 
-    with exits_on_error(as_json=as_json):
-        inspecting.info(directory, version=version, as_json=as_json, rejects=rejects, out=out)
+    inspecting.info(directory, version=version, as_json=as_json, rejects=rejects, out=out)
 
 
-@app.command()
+@_command
 def versions(directory: Directory, as_json: AsJson = False) -> None:
     """List the versions that a dataset keeps, the current one first."""
     from mmprep.cli import history
 
-    with exits_on_error(as_json=as_json):
-        history.versions(directory, as_json=as_json)
+    history.versions(directory, as_json=as_json)
 
 
-@app.command()
+@_command
 def diff(
     directory: Directory,
     old: Annotated[str | None, Argument(help="The start of a fingerprint.  [default: the version before]")] = None,
@@ -185,11 +195,10 @@ def diff(
     """Say what changed between two versions: samples, rejects, settings and tokens."""
     from mmprep.cli import history
 
-    with exits_on_error(as_json=as_json):
-        history.diff(directory, old, new, as_json=as_json)
+    history.diff(directory, old, new, as_json=as_json)
 
 
-@app.command()
+@_command
 def show(
     directory: Directory,
     sample: Annotated[str, Argument(help="A number, counted from 0, or an id.")],
@@ -201,11 +210,10 @@ def show(
     """Print one sample as the model will see it."""
     from mmprep.cli import inspecting
 
-    with exits_on_error():
-        inspecting.show(directory, sample, version=version, split=split, by_id=by_id, frames=frames)
+    inspecting.show(directory, sample, version=version, split=split, by_id=by_id, frames=frames)
 
 
-@app.command()
+@_command
 def report(
     directory: Directory,
     out: Annotated[str | None, Option("--out", "-o", metavar="FILE", help="[default: DIR/report.html]")] = None,
@@ -214,11 +222,10 @@ def report(
     """Write one self-contained HTML page about a dataset."""
     from mmprep.cli import inspecting
 
-    with exits_on_error():
-        inspecting.report(directory, version=version, out=out)
+    inspecting.report(directory, version=version, out=out)
 
 
-@app.command()
+@_command
 def verify(
     directory: Directory,
     reference: Annotated[
@@ -237,19 +244,18 @@ def verify(
     """Check every file, and name those that are damaged."""
     from mmprep.cli import verifying
 
-    with exits_on_error(as_json=as_json):
-        verifying.verify(
-            directory,
-            reference=reference,
-            model=model,
-            recipe_template=recipe_template,
-            transform=transform,
-            as_json=as_json,
-            quiet=quiet,
-        )
+    verifying.verify(
+        directory,
+        reference=reference,
+        model=model,
+        recipe_template=recipe_template,
+        transform=transform,
+        as_json=as_json,
+        quiet=quiet,
+    )
 
 
-@app.command()
+@_command
 def processor(
     directory: Directory,
     out: Annotated[str, Option("--out", "-o", metavar="FOLDER", help="The trained model's folder, or a new one.")],
@@ -260,11 +266,10 @@ def processor(
     """Save the model's processor, set as the dataset was built."""
     from mmprep.cli import serving
 
-    with exits_on_error(as_json=as_json):
-        serving.processor(directory, out=out, model=model, version=version, as_json=as_json)
+    serving.processor(directory, out=out, model=model, version=version, as_json=as_json)
 
 
-@app.command()
+@_command
 def recipes(
     name: Annotated[str | None, Argument(help="Print this one, ready to edit.")] = None,
     keys: Annotated[bool, Option("--keys", help="List the keys that a recipe and --set take.")] = False,
@@ -272,14 +277,13 @@ def recipes(
     """List the shipped recipes, or print one."""
     from mmprep.config.loading import find_recipe, shipped_recipes
 
-    with exits_on_error():
-        if keys:
-            from mmprep.cli.recipe_keys import print_keys
+    if keys:
+        from mmprep.cli.recipe_keys import print_keys
 
-            print_keys()
-            return
-        if name is not None:
-            print(find_recipe(name).read_text(encoding="utf-8"), end="")
-            return
-        for each, path in shipped_recipes().items():
-            print(f"{each:<13}", path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# "))
+        print_keys()
+        return
+    if name is not None:
+        print(find_recipe(name).read_text(encoding="utf-8"), end="")
+        return
+    for each, path in shipped_recipes().items():
+        print(f"{each:<13}", path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# "))

@@ -11,7 +11,7 @@ from mmprep.tasks.registry import TASKS
 def print_keys() -> None:
     registered = {"task": list(TASKS), "decode.store": stores()}
     print("Each key is given with its default. An unset one has none, or follows the model.")
-    print("docs/recipes.md, in mmprep's repository, says what each means.\n")
+    print("The manual's reference of settings says what each means.\n")
     for key, default in known_keys().items():
         choices = registered.get(key) or choices_of(key)
         value = "unset" if default is None else json.dumps(default)

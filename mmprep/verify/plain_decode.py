@@ -9,10 +9,8 @@ import os
 import posixpath
 import re
 import shutil
-import tarfile
 import tempfile
-import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import chain
@@ -25,7 +23,9 @@ from av.stream import Disposition
 from PIL import ExifTags, Image, ImageCms, ImageOps, ImageSequence
 
 from mmprep.io import locations
-from mmprep.io.containers.archives import archive_at, archive_holding, zip_name
+from mmprep.io.containers.archive_index import Index, index_table
+from mmprep.io.containers.archive_members import open_member
+from mmprep.io.containers.archives import archive_at, archive_holding
 from mmprep.io.locations import is_local
 from mmprep.io.types import FRAME_SUFFIXES, Archive, MediaSource
 from mmprep.media.audio_playback import find_shifts, shifted_blocks
@@ -50,7 +50,7 @@ def as_file(source: MediaSource, location: str) -> Iterator[str]:
         return
     with (
         tempfile.NamedTemporaryFile() as copy,
-        io.BytesIO(source.data) if source.data else open_plainly(location) as original,
+        io.BytesIO(source.data) if source.data else _open_source(location) as original,
     ):
         shutil.copyfileobj(original, copy)
         copy.flush()
@@ -178,21 +178,21 @@ def _on_white(picture: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
 
 
-def open_plainly(location: str) -> IO[bytes]:
+def _open_source(location: str) -> IO[bytes]:
     """Open a file, an object, or a member by a path that leads through its archive."""
     if (archive := _archive_around(location)) is None:
         return locations.open_location(location)
-    members, open_member = _opened(archive)
-    if (member := members.get(location[len(archive.location) + 1 :])) is None:
+    index = _index_of(archive)
+    if not (numbers := index.numbers_of(_name_within(archive, location))):
         raise FileNotFoundError(location)
-    return open_member(member)
+    return open_member(index.member(archive, numbers[0]))
 
 
 def plain_frame_paths(location: str) -> list[str]:
     """Return the pictures in a folder, ordered by the numbers in their names. A file has none."""
     if (archive := _archive_around(location)) is not None:
-        folder = location[len(archive.location) + 1 :] + "/"
-        names = [name.removeprefix(folder) for name in _opened(archive)[0] if name.startswith(folder)]
+        index, folder = _index_of(archive), _name_within(archive, location)
+        names = [locations.path_text(index.name(each)[len(folder) + 1 :]) for each in index.numbers_under(folder)]
     elif locations.is_local(location):
         names = os.listdir(location) if os.path.isdir(location) else []
     elif locations.scheme_of(location) in locations.HTTP:
@@ -209,21 +209,10 @@ def _archive_around(location: str) -> Archive | None:
     return None if holder is None else archive_at(holder)
 
 
+def _name_within(archive: Archive, location: str) -> bytes:
+    return locations.path_bytes(location[len(archive.location) + 1 :])
+
+
 @lru_cache(4)
-def _opened(archive: Archive) -> tuple[dict[str, Any], Callable[[Any], Any]]:
-    """Return the archive's members by name, and the function that opens one."""
-    stream = locations.open_location(archive.location, archive.size)
-    is_tar = stream.read(512)[257:262] == b"ustar"
-    stream.seek(0)
-    try:
-        if is_tar:
-            tar = tarfile.TarFile(fileobj=stream, ignore_zeros=True)
-            return {_normal(member.name): member for member in tar if not member.isdir()}, tar.extractfile
-        zipped = zipfile.ZipFile(stream)
-    except (tarfile.TarError, zipfile.BadZipFile) as error:
-        raise FileNotFoundError(f"{archive.location} is no intact archive any more") from error
-    return {_normal(zip_name(member)): member for member in zipped.infolist() if not member.is_dir()}, zipped.open
-
-
-def _normal(name: str) -> str:
-    return posixpath.normpath(name.lstrip("/"))
+def _index_of(archive: Archive) -> Index:
+    return Index(index_table(archive))

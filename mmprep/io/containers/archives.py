@@ -114,13 +114,13 @@ def list_zip(stream: IO[bytes], size: int) -> Iterator[Listed]:
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise EOFError(f"it is cut off, damaged, or one part of a split zip ({error})") from error
     for member in members:
-        if not (name := zip_name(member)).endswith("/"):
+        if not (name := _zip_name(member)).endswith("/"):
             storage = _storage(member.flag_bits, member.compress_type, member.external_attr >> 16)
             sizes = member.file_size, member.compress_size
             yield Listed(normal_name(name.encode()), storage, member.header_offset, *sizes, member.CRC)
 
 
-def zip_name(member: zipfile.ZipInfo) -> str:
+def _zip_name(member: zipfile.ZipInfo) -> str:
     """`zipfile` reads a name as CP437 unless it is flagged as UTF-8, but macOS and Linux write UTF-8 with no flag."""
     name = member.filename.replace("\\", "/")  # as some programs on Windows write it
     if not member.flag_bits & _UTF8_FLAG:

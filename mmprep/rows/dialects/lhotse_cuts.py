@@ -1,7 +1,6 @@
 """A Lhotse cut becomes one speech row for each of its supervisions, as `trim_to_supervisions` would cut it."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
@@ -10,7 +9,7 @@ from msgspec import Meta, Struct
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
-from mmprep.rows.records import Record, TextRecord
+from mmprep.rows.records import BrokenRecord, Record, TextRecord
 from mmprep.rows.values import without_nulls
 
 _MARKS = ('"supervisions"', '"MixedCut"', '"PaddingCut"')  # A row whose text has none of these is not parsed here.
@@ -60,15 +59,6 @@ class _Cut(Struct):
     recording: _Recording
 
 
-@dataclass(frozen=True)
-class _RejectedSupervision(TextRecord):
-    reason: Reason = Reason.BAD_CUT
-    message: str = ""
-
-    def fields(self) -> dict[str, Any]:
-        raise RowError(self.reason, self.message)
-
-
 def supervised_rows(record: Record) -> list[Record]:
     """Return a row for each supervision of a cut, and any other row as it is. Raise `RowError` for a bad cut."""
     if not any(mark in record.text for mark in _MARKS):
@@ -91,7 +81,7 @@ def supervised_rows(record: Record) -> list[Record]:
             rows.append(TextRecord(record.line, json_values.dumps(_speech_row(values, written, audio))))
         except RowError as error:
             message = f"the supervision {str(written.get('id', number + 1))[:80]!r} {error.message}"
-            rows.append(_RejectedSupervision(record.line, json_values.dumps(written), error.reason, message))
+            rows.append(BrokenRecord(record.line, json_values.dumps(written), RowError(error.reason, message)))
     return rows
 
 
