@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mmprep.api import pack
     from mmprep.errors import DatasetError, MmprepError
-    from mmprep.loader.dataset import PackedDataset
+    from mmprep.loader.dataset import PackedDataset, SampleDataset
     from mmprep.loader.log_probs import sequence_log_probs
     from mmprep.loader.mixing import MixedDataset
     from mmprep.loader.sampler import PackSampler, SampleSampler
-    from mmprep.loader.samples import SampleDataset
     from mmprep.loader.stock_trainer import single_pack
 
 __all__ = [
@@ -36,7 +35,7 @@ _HOMES = {
     "MmprepError": "mmprep.errors",
     "PackSampler": "mmprep.loader.sampler",
     "PackedDataset": "mmprep.loader.dataset",
-    "SampleDataset": "mmprep.loader.samples",
+    "SampleDataset": "mmprep.loader.dataset",
     "SampleSampler": "mmprep.loader.sampler",
     "pack": "mmprep.api",
     "sequence_log_probs": "mmprep.loader.log_probs",

@@ -1,4 +1,4 @@
-"""The command line parses flags and prints results. Commands import their work when they run, so `--help` is quick."""
+"""The command line parses flags and prints results."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""The commands and their flags."""
+"""These are the commands and their flags. Each imports its work when it runs, so that `--help` is quick."""
 
 from collections.abc import Callable
 from functools import wraps

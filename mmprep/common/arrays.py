@@ -1,5 +1,6 @@
 """Helpers for NumPy arrays and Arrow columns. A key is a hash of 16 bytes."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -112,3 +113,10 @@ def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     firsts = first_of_each(keys)
     is_first = firsts == np.arange(len(keys))
     return np.flatnonzero(is_first), (np.cumsum(is_first) - 1)[firsts]
+
+
+def count_values(*columns: pa.ChunkedArray) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for column in columns:
+        counts.update({row["values"]: row["counts"] for row in column.value_counts().to_pylist()})
+    return dict(counts.most_common())

@@ -1,1 +1,1 @@
-"""A recipe holds the settings of a build. `schema` declares them, and `loading` reads them from files and flags."""
+"""The settings of a build are read here, from recipes, flags and checkpoints."""

@@ -1,1 +1,1 @@
-"""The dataset's folder. The only code that knows the format, which docs/format.md specifies."""
+"""This is the only code that knows the published format, which docs/reference/format.md specifies."""

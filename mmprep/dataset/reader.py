@@ -1,4 +1,4 @@
-"""Reading one version of a dataset: its tables, its tokens and its media."""
+"""A version of a dataset is opened here, and its tables, tokens and media are read."""
 
 import math
 import os

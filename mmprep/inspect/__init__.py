@@ -1,1 +1,1 @@
-"""Looking into a published dataset: info, show, the HTML report, and verify."""
+"""These modules show what a published dataset holds, for `info`, `show`, `report`, `versions` and `diff`."""

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as compute
 
 from mmprep.common import json_values
+from mmprep.common.arrays import count_values
 from mmprep.config.loading import dotted, known_keys
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.reader import Reader, warning_examples
@@ -17,13 +17,6 @@ from mmprep.errors import DatasetError, MmprepError
 from mmprep.rows.records import row_hash
 from mmprep.sources.reading import read_records
 from mmprep.tasks.registry import TASKS
-
-
-def count_values(*columns: pa.ChunkedArray) -> dict[str, int]:
-    counts: Counter[str] = Counter()
-    for column in columns:
-        counts.update({row["values"]: row["counts"] for row in column.value_counts().to_pylist()})
-    return dict(counts.most_common())
 
 
 def describe(reader: Reader) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Bytes are found and read here, on disks, in object storage and over http(s)."""

@@ -22,7 +22,7 @@ from mmprep.common.hashing import key_of
 from mmprep.errors import RowError
 from mmprep.io import http, locations, objects
 from mmprep.io.containers.archive_members import check_crc, open_member
-from mmprep.io.containers.table_cells import read_cell
+from mmprep.io.containers.table_values import read_cell
 from mmprep.io.media_files import changed, described_again, frames_of
 from mmprep.io.retry import PERMANENT_REASONS
 from mmprep.io.types import MediaFile, SourceKind, Storage

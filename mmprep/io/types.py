@@ -1,4 +1,4 @@
-"""These types say where the bytes of a media file lie."""
+"""These types say where the bytes of a media file lie, and which kind of media its suffix stands for."""
 
 import re
 from enum import IntEnum

@@ -1,1 +1,1 @@
-"""What a training job imports. It needs no decoder and no tokenizer."""
+"""A training job reads batches through these modules, which need no decoder and no tokenizer."""

@@ -8,10 +8,9 @@ import torch.distributed as distributed
 from torch.utils.data import Sampler
 
 from mmprep.errors import DatasetError
-from mmprep.loader.dataset import PackedDataset
+from mmprep.loader.dataset import PackedDataset, SampleDataset
 from mmprep.loader.mixing import MixedDataset, Mixture, splits_of
 from mmprep.loader.read_ahead import FOLLOWING, with_following
-from mmprep.loader.samples import SampleDataset
 from mmprep.loader.schedule import Items, Steps, plan_steps
 
 T = TypeVar("T")

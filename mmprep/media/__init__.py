@@ -1,1 +1,1 @@
-"""Probing, planning and decoding of media. Knows no model."""
+"""Media files are probed and decoded here, without any knowledge of a model."""

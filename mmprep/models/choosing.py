@@ -1,4 +1,4 @@
-"""A recipe and its checkpoints decide the family."""
+"""A recipe and its checkpoints decide the family. A checkpoint that needs code of its own is refused."""
 
 import re
 from functools import cache

@@ -1,1 +1,1 @@
-"""Each family's own pipeline is here, for `verify --reference`. Only that command imports these modules."""
+"""A model's own pipeline is run here, so that the trial and `verify --reference` can compare with it."""

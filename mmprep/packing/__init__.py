@@ -1,1 +1,1 @@
-"""Grouping samples into packs: pure functions on arrays. Each returns a pack number for every sample."""
+"""These pure functions on arrays group samples into packs."""

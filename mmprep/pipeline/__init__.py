@@ -1,1 +1,1 @@
-"""One run of the stages is a build. Its options, settings, guards, history and summary are here."""
+"""A build is run here, from its options to its summary."""

@@ -1,0 +1,1 @@
+"""A processor is saved with the settings under which a served model gets what it was trained on."""

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from PIL import ExifTags, Image
 
 from mmprep.codes import WarningCode
+from mmprep.common.arrays import count_values
 from mmprep.common.units import counted
 from mmprep.config.recipe import Recipe
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.reader import Reader
 from mmprep.errors import RowError
-from mmprep.inspect.info import count_values
 from mmprep.loader.compatibility import writes_other_tokens
 from mmprep.media.types import Plan, Size, VideoProbe, decode_plan
 from mmprep.media.video.timeline import Timeline

@@ -1,1 +1,1 @@
-"""An input reads one kind of manifest file, and gives its rows as records. It knows nothing of their meaning."""
+"""Manifests are found and read as records here, without any knowledge of what a row means."""

@@ -1,0 +1,1 @@
+"""A dataset's files are checked for damage, and its samples are compared with the model's own pipeline."""

@@ -250,7 +250,7 @@ def test_a_refused_address_gets_no_connection_however_it_is_spelled(scheme, host
     with pytest.raises(PermissionError):
         fetch(url)
     with pytest.raises(PermissionError):
-        http.describe(url, DOWNLOAD_PLACEHOLDER)
+        http.describe(url, Download(1 << 20, 10))
     # The server takes connections in order, so it would have counted any earlier one before this.
     refused.clear()
     assert fetch(f"{site.url}/a.png") == picture and site.connections == 1

@@ -12,7 +12,7 @@ import pytest
 
 from mmprep.common import json_values
 from mmprep.errors import BuildError, RowError
-from mmprep.io.containers.table_cells import read_cell
+from mmprep.io.containers.table_values import read_cell
 from mmprep.io.types import Cell
 from mmprep.sources.reading import read_records
 from tests.pipeline.test_changing_files import around

@@ -16,7 +16,7 @@ from pyarrow import feather
 from mmprep.config.recipe import Recipe
 from mmprep.errors import BuildError
 from mmprep.io import locations
-from mmprep.io.containers.table_cells import close_container, read_cell
+from mmprep.io.containers.table_values import close_container, read_cell
 from mmprep.rows.settings import ParseSettings
 from mmprep.sources.formats import table
 from mmprep.sources.reading import read_records, slices_of

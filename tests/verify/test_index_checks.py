@@ -1,7 +1,6 @@
 """The index is checked against shards to which packs were dealt at random, over many record batches."""
 
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +9,7 @@ import pytest
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.index import MEDIA, PACKS, SAMPLES, write_index
 from mmprep.dataset.shards import write_pack_shard
+from mmprep.dataset.version import Version
 from mmprep.verify.index_checks import index_faults
 
 
@@ -38,8 +38,9 @@ def dealt(tmp_path, monkeypatch):
             title: write_index(folder, "index/", schema, [pa.Table.from_pylist(rows, schema)])[0]
             for title, (rows, schema) in contents.items()
         }
+        version = Version(**dict.fromkeys(Version.__struct_fields__) | {"tables": tables, "files": files})
         with ThreadPoolExecutor(2) as threads:
-            return [what for _, what in index_faults(folder, SimpleNamespace(tables=tables, files=files), threads)]
+            return [what for _, what in index_faults(folder, version, threads)]
 
     return samples, packs, faults
 

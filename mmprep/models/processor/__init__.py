@@ -1,1 +1,1 @@
-"""The processor family serves any checkpoint by running its own processor. Only `running` and `rope` import torch."""
+"""The processor family serves any checkpoint of transformers by running its own processor."""

@@ -1,1 +1,1 @@
-"""The processor family proves itself here, in a worker, against a checkpoint's processor and a small model of it."""
+"""Before a build, the processor family is tried against the checkpoint's processor and a tiny model of it."""

@@ -19,8 +19,16 @@ from mmprep.models.processor.facts import KindFacts, TokenArgument
 from mmprep.models.processor.family import ProcessorFamily, dummy_bytes
 from mmprep.models.processor.joining import Join, Joined, Rule
 from mmprep.oracles.base import any_of
-from mmprep.oracles.trial.calibration import Calibration, DifferenceError, require_equal
-from mmprep.oracles.trial.media import Sample, TrialItem, TrialMedia, sampled_by_processor, trial_media
+from mmprep.oracles.trial.calibration import (
+    Calibration,
+    DifferenceError,
+    Sample,
+    TrialItem,
+    TrialMedia,
+    require_equal,
+    sampled_by_processor,
+    trial_media,
+)
 
 FAILURES = (DifferenceError, RowError, DatasetError)
 _FILLS = (0, -1, 1)

@@ -16,9 +16,8 @@ from mmprep.models.processor.running import first_line
 from mmprep.models.processor.tiny_model import tiny_decoder, tiny_model
 from mmprep.models.transformers_versions import installed_release
 from mmprep.oracles.flash import flash_attention, has_flash_attention
-from mmprep.oracles.trial.calibration import Calibration
+from mmprep.oracles.trial.calibration import Calibration, Sample
 from mmprep.oracles.trial.learning import FAILURES
-from mmprep.oracles.trial.media import Sample
 
 _Layout = Literal["packed", "padded"]
 _TOLERANCE = 1e-3  # of the largest logit

@@ -13,9 +13,8 @@ from mmprep.models.base import TOKEN_TYPES
 from mmprep.models.processor.facts import TokenArgument
 from mmprep.models.processor.family import ProcessorFamily
 from mmprep.models.processor.running import first_line
-from mmprep.oracles.trial.calibration import Calibration, conversation
+from mmprep.oracles.trial.calibration import Calibration, Sample, TrialMedia, conversation
 from mmprep.oracles.trial.learning import FAILURES, passes, with_facts, with_kind, with_token_arguments
-from mmprep.oracles.trial.media import Sample, TrialMedia
 from mmprep.oracles.trial.proof import ModelError, Proof
 from mmprep.rows.parsed import Conversation, Turn
 

@@ -15,7 +15,7 @@ from mmprep.packing.buckets import fill_batches, round_up
 from mmprep.packing.order import by_length, inverse, members, permutation
 from mmprep.pipeline.stages.bucket_duplicates import find_duplicates
 from mmprep.pipeline.stages.bucket_splits import keep_files_apart
-from mmprep.pipeline.stages.pack_blocks import Loads, assign_blocks, cut_blocks
+from mmprep.pipeline.stages.pack import Loads, assign_blocks, cut_blocks
 from mmprep.pipeline.stages.split_points import Sides, sides_of
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.ledger import Ledger

@@ -1,4 +1,9 @@
-"""Samples with the same tokens and the same media are counted here, and left out where they must be."""
+"""Samples with the same tokens and the same media are counted here, and left out where they must be.
+
+Files with the same bytes are the same media, whatever their names. A file's content hash covers its kind, so a video
+has one hash for its frames and another for its audio track. An audio or image file that may also be one of the
+videos is therefore given the hash that it would have as a video.
+"""
 
 import os
 from functools import partial

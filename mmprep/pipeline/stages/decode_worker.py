@@ -12,7 +12,7 @@ from mmprep.dataset.codecs.registry import CODECS, encoding_for
 from mmprep.dataset.folder import Folder
 from mmprep.errors import RowError
 from mmprep.io.containers.archive_members import forget_inflated
-from mmprep.io.containers.table_cells import close_container
+from mmprep.io.containers.table_values import close_container
 from mmprep.io.content import Watch, open_media
 from mmprep.io.retry import is_out_of_memory, out_of_memory, result_or_error
 from mmprep.io.types import MediaFile

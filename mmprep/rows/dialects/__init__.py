@@ -1,1 +1,1 @@
-"""A dialect is a shape of row: a module with `SHAPES`, the sets of keys that it knows, and `read`."""
+"""A dialect is a shape of row, and a module here reads each."""

@@ -1,1 +1,1 @@
-"""What a key that nothing used may mean. It is judged by the shape of its value and the words of its name."""
+"""A key that nothing used is judged by the shape of its value and the words of its name."""

@@ -1,0 +1,1 @@
+"""An input reads one format of manifest, and gives its rows as records."""
