@@ -118,12 +118,12 @@ def test_many_chunks_and_token_shards_give_the_same_dataset_as_one(build, mixed_
     rows = [*texts(30), "{", *mixed_rows, image_row("missing.png"), chat("a", "word " * 600), *mixed_rows]
     whole = build(rows, seq_len=512, split__validation=0.2)
     for setting, value in {
-        "stages.read.SLICE_ROWS": 4,
-        "work.token_shards.SHARD_TOKENS": 900,
-        "work.version_writer._WINDOW": 2,
-        "work.token_shards._WINDOW_TOKENS": 300,
-        "stages.probe._WINDOW": 2,
-        "stages.decode._WINDOW": 1,
+        "pipeline.stages.read.SLICE_ROWS": 4,
+        "pipeline.stages.publish_shards.SHARD_TOKENS": 900,
+        "pipeline.stages.publish_index._WINDOW": 2,
+        "pipeline.stages.publish_shards._WINDOW_TOKENS": 300,
+        "pipeline.stages.probe._WINDOW": 2,
+        "pipeline.stages.decode._WINDOW": 1,
     }.items():
         monkeypatch.setattr(f"mmprep.{setting}", value)
     pieces = build(None, seq_len=512, split__validation=0.2, out=tmp_path / "pieces")
