@@ -27,7 +27,6 @@ NAMES = (
     "dry_run",
     "cluster",
     "object_storage",
-    "release",
     "rerun",
 )
 

@@ -1,7 +1,6 @@
-"""A small rerun with nothing changed, against that of an earlier commit, which is taken from git."""
+"""A small rerun with nothing changed, against a Python that only imports NumPy and PyArrow."""
 
 import json
-import os
 import resource
 import subprocess
 import sys
@@ -9,31 +8,31 @@ import time
 from functools import partial
 
 from benchmarks.common import Cost, show
-from benchmarks.release import ROOT, code_at
 from benchmarks.scale import small_images
 from tests.support.rows import chat, video_row, write_rows
 
-BASELINE = "67da4c0"  # the last commit before start-up was tuned
 ROWS = 20
 
 
-def pack(code, arguments):
-    """Run the whole command from the folder `code`. Return its summary, and the cost of all its processes."""
-    command = [sys.executable, "-P", "-m", "mmprep", "pack", *arguments, "--json", "--quiet"]
+def python(*arguments):
+    """Return what a new Python prints, and the cost of all its processes."""
     before, started = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), time.perf_counter()
-    printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(code)})
-    cost = Cost(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, time.perf_counter() - started)
-    return json.loads(printed), cost
+    printed = subprocess.check_output([sys.executable, *arguments])
+    return printed, Cost(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, time.perf_counter() - started)
 
 
-def rerun(code, arguments):
-    summary, cost = pack(code, arguments)
+def imports():
+    return python("-c", "import numpy, pyarrow.compute")[1]
+
+
+def rerun(command):
+    printed, cost = python(*command)
+    summary = json.loads(printed)
     assert summary["published"] and not summary["packs_written"] and not summary["media_decoded"], summary
     return cost
 
 
 def run(bench):
-    versions = {"baseline": code_at(BASELINE, bench.scratch / "baseline"), "today": ROOT}
     cases = {
         f"{ROWS} images": small_images(bench, ROWS, 64),
         "One video": [video_row(bench.videos[-1])],
@@ -41,12 +40,9 @@ def run(bench):
     }
     table = []
     for number, (title, rows) in enumerate(cases.items()):
-        manifest, measures = write_rows(bench.scratch / "rows.jsonl", rows), []
-        for name, code in versions.items():
-            arguments = [manifest, "--out", bench.scratch / f"rerun-{name}-{number}", "--model", bench.model]
-            pack(code, arguments)
-            measures.append(partial(rerun, code, arguments))
-        theirs, ours = bench.medians(*measures)
-        table.append((title, theirs.wall, ours.wall, ours.wall / theirs.wall, ours.cpu / theirs.cpu))
-    columns = ("", f"{BASELINE}: wall s", "Today: wall s", "Ratio", "Ratio of CPU time")
-    show("The whole command, with nothing changed", columns, table)
+        manifest, out = write_rows(bench.scratch / "rows.jsonl", rows), bench.scratch / f"rerun-{number}"
+        command = ["-m", "mmprep", "pack", manifest, "--out", out, "--model", bench.model, "--json", "--quiet"]
+        python(*command)
+        theirs, ours = bench.medians(imports, partial(rerun, command))
+        table.append((title, theirs.wall, ours.wall, ours.wall / theirs.wall))
+    show("The whole command, with nothing changed", ("", "The imports: wall s", "mmprep: wall s", "Ratio"), table)
