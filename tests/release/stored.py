@@ -15,8 +15,9 @@ RELEASE_SOURCE_HASH = "633443777761976e9116b78f3d80af5da32d77321d52b62e6087f5cd3
 STORED = Path(__file__).parent / "0.1.0"
 INPUT_FOLDERS = ("checkpoints", "manifests", "media", "recipes")
 
-# The caches in work/ are keyed by absolute paths. On Linux this absolute path always means the current folder, so a
-# build in a copy of the fixtures finds the release's caches, as a user's rerun in the same place would.
+# The stored datasets hold absolute paths. On Linux this one always means the current folder, so they lead into a copy
+# of
+# the fixtures, as they would for a rerun in the same place.
 HERE = "/proc/self/cwd"
 
 

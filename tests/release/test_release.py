@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -22,14 +23,16 @@ from tests.release.stored import (
     STORED,
     build_with_release,
     expected_of,
-    is_release,
     pack_arguments,
     stored_cases,
 )
 from tests.support.building import run, run_json
+from tests.support.rows import write_rows
 
+ROOT = Path(__file__).parents[2]
+SECOND_RELEASE_COMMIT = "df7ed3ba9a741d2d5a7480b38c3b1898c07a7746"
 each_case = pytest.mark.parametrize("case", stored_cases())
-COUNTS = ("fingerprint", "published", "rows", "samples", "rejected", "packs", "fill", "splits", "rejects", "warnings")
+COUNTS = ("published", "rows", "samples", "rejected", "packs", "fill", "splits", "rejects", "warnings")
 # In these the release kept one wrong row, which is now rejected for this reason.
 CORRECTED = {"qwen2_vl-split-groups": "split_conflict", "qwen3_vl-prompt": "template_error"}
 RETIMED = "smolvlm-parquet"  # One of its videos has a time range, whose times now count from its start.
@@ -61,7 +64,7 @@ def counts_of(summary):
 
 def assert_same_counts(case, ours, theirs):
     if case not in CORRECTED:
-        assert counts_of(ours) == counts_of(theirs | ({"fingerprint": ours["fingerprint"]} if case == RETIMED else {}))
+        assert counts_of(ours) == counts_of(theirs)
         return
     assert ours["rejected"] == theirs["rejected"] + 1 and CORRECTED[case] in ours["rejects"]
     assert (ours["rows"], ours["samples"]) == (theirs["rows"], theirs["samples"] - 1)
@@ -111,27 +114,26 @@ def test_a_stored_dataset_passes_verify(case, tmp_path):
     run("verify", copy_of_dataset(case, tmp_path))
 
 
-@pytest.mark.slow
-@each_case
-@pytest.mark.parametrize("with_work", [True, False], ids=["with_work", "without_work"])
-def test_a_rerun_decodes_nothing(case, with_work, tmp_path):
-    """With work/, the release's command is run again. Without it, the recipe comes from the dataset too."""
-    dataset, expected = copy_of_dataset(case, copy_of_inputs(tmp_path)), expected_of(case)
-    if not with_work:
-        shutil.rmtree(dataset / "work")
-    summary = pack(tmp_path, case, with_recipe=with_work)
-    assert summary["media_decoded"] == int(case == RETIMED) and summary["media_reused"] > 0
-    assert summary.keys() >= expected["summary"].keys()
-    assert_same_counts(case, summary, expected["summary"])
-    if case in CORRECTED or case == RETIMED:
-        return
-
-    # A message may be worded better today. All else in the dataset is as it was.
+def assert_same_content(dataset, expected):
+    """A reject's message may be worded better today, and the fingerprint is another. All else is as it was."""
     found = observing.loader_notes(dataset)
-    for notes in (found, expected["loader"]):
+    for notes in (found, expected):
         for reject in (*notes["train.rejects"], *notes["validation.rejects"]):
             del reject["message"]
-    assert_same(found, without_idle_augment(expected["loader"], found))
+        for name in [name for name in notes if "fingerprint" in name]:
+            del notes[name]
+    assert_same(found, without_idle_augment(expected, found))
+
+
+@pytest.mark.slow
+@each_case
+def test_a_rerun_with_the_stored_recipe_gives_the_same_content(case, tmp_path):
+    dataset, expected = copy_of_dataset(case, copy_of_inputs(tmp_path)), expected_of(case)
+    summary = pack(tmp_path, case, with_recipe=False)
+    assert summary.keys() >= expected["summary"].keys()
+    assert_same_counts(case, summary, expected["summary"])
+    if case not in CORRECTED and case != RETIMED:
+        assert_same_content(dataset, expected["loader"])
 
 
 def test_the_cases_cover_every_task_and_family_of_the_release():
@@ -156,27 +158,75 @@ def test_the_comparison_allows_rounding_and_nothing_more():
     assert differs(one_level_off) and differs(pixels[::-1]) and differs(pixels.astype(np.float64))
 
 
-@pytest.fixture(scope="module")
-def release_package(tmp_path_factory):
-    """Return the folder of the release's package, taken from git."""
+def package_at(commit, folder):
+    """Return the folder of a release's package, taken from git."""
     if not shutil.which("git"):
         pytest.skip("git is not installed")
-    command = ["git", "archive", RELEASE_COMMIT, "mmprep"]
-    archive = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)
+    archive = subprocess.run(["git", "archive", commit, "mmprep"], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"the release's commit {RELEASE_COMMIT[:7]} is not in this checkout")
-    folder = tmp_path_factory.mktemp("release")
+        pytest.skip(f"the release's commit {commit[:7]} is not in this checkout")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
-    assert is_release(folder / "mmprep")
     return folder / "mmprep"
+
+
+@pytest.fixture(scope="module")
+def release_package(tmp_path_factory):
+    return package_at(RELEASE_COMMIT, tmp_path_factory.mktemp("release"))
 
 
 @pytest.mark.slow
 @each_case
-def test_a_fresh_build_has_the_releases_fingerprint(case, release_package, tmp_path):
+def test_a_fresh_build_has_the_releases_content(case, release_package, tmp_path):
     """Both build here and now, because another FFmpeg or Pillow may give other pixels than the stored ones."""
     theirs = build_with_release(release_package, copy_of_inputs(tmp_path / "release"), case)
     ours = pack(copy_of_inputs(tmp_path / "today"), case)
     assert_same_counts(case, ours, theirs)
-    assert ours["media_decoded"] == theirs["media_decoded"] > 0
+    if case not in CORRECTED and case != RETIMED:
+        expected = observing.loader_notes(tmp_path / "release/datasets" / case)
+        assert_same_content(tmp_path / "today/datasets" / case, expected)
+
+
+OBSERVE_THE_SECOND_RELEASE = """
+import json, sys
+from pathlib import Path
+import mmprep
+from tests.release import observing
+
+package, cases, found = sys.argv[1], json.loads(sys.argv[2]), {}
+assert mmprep.__file__.startswith(package)
+for case, (manifest, recipe, settings) in cases.items():
+    out = Path("datasets", case)
+    mmprep.pack(manifest, out, recipe=recipe, settings=settings, media_root="media")
+    states = observing.saved_states(out)
+    found[case] = [observing.loader_notes(out), observing.order_notes(out), states, observing.resumed_notes(out,
+    states)] Path("found.json").write_text(json.dumps(found))
+"""
+
+
+@pytest.mark.slow
+def test_what_the_second_release_stored_in_format_2_opens_whole(tmp_path):
+    package, folder = package_at(SECOND_RELEASE_COMMIT, tmp_path), copy_of_inputs(tmp_path / "project")
+    pairs = [{"prompt": f"<image>{n}?", "chosen": "Yes.", "rejected": "No.", "image": "wide.jpg"} for n in range(20)]
+    write_rows(folder / "pairs.jsonl", pairs)
+    write_rows(folder / "documents.jsonl", [{"text": f"Document {n}. " * 9 * n} for n in range(1, 9)])
+    vision, compact = "recipes/qwen2_vl-split-groups.toml", {"decode.store": "compact"}
+    plain = {"bucket.group_by": "source_name", "pack.seq_len": 256}
+    cases = {
+        "video": ("manifests/qwen3_vl-chunks.jsonl", "recipes/qwen3_vl-chunks.toml", compact),
+        "audio": ("manifests/whisper-asr.jsonl", "recipes/whisper-asr.toml", compact),
+        "pairs": ("pairs.jsonl", vision, plain | {"task": "preference"}),
+        "documents": ("documents.jsonl", vision, plain | {"task": "pretrain"}),
+    }
+    environment = os.environ | {"PYTHONPATH": f"{package.parent}{os.pathsep}{ROOT}", "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-P", "-c", OBSERVE_THE_SECOND_RELEASE, package, json.dumps(cases)]
+    subprocess.run(command, cwd=folder, env=environment, check=True)
+
+    for case, (batches, orders, states, resumed) in json.loads((folder / "found.json").read_text()).items():
+        dataset = folder / "datasets" / case
+        assert json.loads((dataset / "dataset.json").read_text())["format_version"] == 2
+        found = observing.loader_notes(dataset)
+        assert_same(found, without_idle_augment(batches, found))
+        assert_same(observing.order_notes(dataset), orders)
+        assert_same(observing.resumed_notes(dataset, states), resumed)
+        run("verify", dataset)
