@@ -204,7 +204,7 @@ def show(
     sample: Annotated[str, Argument(help="A number, counted from 0, or an id.")],
     frames: Annotated[str | None, Option(metavar="FILE", help="Save its frames as a contact sheet.")] = None,
     by_id: Annotated[bool, Option("--id", help="Take SAMPLE as an id even if it is a number.")] = False,
-    split: Annotated[Literal["train", "validation"], Option()] = "train",
+    split: Annotated[Literal["train", "validation"], Option(help="The split to look in.")] = "train",
     version: VersionName = None,
 ) -> None:
     """Print one sample as the model will see it."""
@@ -216,7 +216,9 @@ def show(
 @_command
 def report(
     directory: Directory,
-    out: Annotated[str | None, Option("--out", "-o", metavar="FILE", help="[default: DIR/report.html]")] = None,
+    out: Annotated[
+        str | None, Option("--out", "-o", metavar="FILE", help="The page.  [default: DIR/report.html]")
+    ] = None,
     version: VersionName = None,
 ) -> None:
     """Write one self-contained HTML page about a dataset."""

@@ -1,4 +1,4 @@
-"""Every setting of a build is declared here, with its type and its limits. docs/recipes.md explains each key."""
+"""Every setting of a build is declared here. The manual's reference is generated from these classes and comments."""
 
 import datetime
 from typing import Annotated, Literal
@@ -22,25 +22,29 @@ class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class ImageSettings(Section, frozen=True):
-    min_pixels: Count | None = None
-    max_pixels: Count | None = None
+    """These limits size still images."""
+
+    min_pixels: Count | None = None  # Smaller images are scaled up.
+    max_pixels: Count | None = None  # Larger images are scaled down. For SmolVLM2 it limits the tiles.
 
     def __post_init__(self) -> None:
         self._check_order("min_pixels", "max_pixels")
 
 
 class VideoSettings(Section, frozen=True):
-    fps: Positive | None = None
-    num_frames: Count | None = None
-    min_frames: Count | None = None
-    max_frames: Count | None = None
-    min_pixels: Count | None = None
-    max_pixels: Count | None = None
-    total_pixels: Count | None = None
-    snap_seconds: NonNegative = 0.0
-    square_pixels: bool = False
-    with_audio: bool = False
-    preprocessed: Literal["prefer", "only", "never"] = "prefer"
+    """These choose a video's frames, and size them."""
+
+    fps: Positive | None = None  # Frames to take for each second.
+    num_frames: Count | None = None  # A fixed number of frames, in place of `fps`.
+    min_frames: Count | None = None  # The fewest frames.
+    max_frames: Count | None = None  # The most frames. A longer video is sampled more thinly.
+    min_pixels: Count | None = None  # The fewest pixels of one frame.
+    max_pixels: Count | None = None  # The most pixels of one frame.
+    total_pixels: Count | None = None  # Of a whole video, counted over pairs of frames as qwen-vl-utils does.
+    snap_seconds: NonNegative = 0.0  # A frame may move this far to a keyframe, which is faster on long videos.
+    square_pixels: bool = False  # Stretch anamorphic video to its display shape, as no reference pipeline does.
+    with_audio: bool = False  # Take each video's audio too, for Qwen-Omni and the composed family.
+    preprocessed: Literal["prefer", "only", "never"] = "prefer"  # Whether to use a row's saved frames.
 
     def __post_init__(self) -> None:
         if self.fps is not None and self.num_frames is not None:
@@ -51,17 +55,22 @@ class VideoSettings(Section, frozen=True):
 
 
 class AudioSettings(Section, frozen=True):
-    sample_rate: Annotated[int, Meta(ge=1000, le=384_000)] | None = None
-    channel: Annotated[int, Meta(ge=0)] | None = None
-    overlong: Literal["reject", "cut"] = "reject"
-    language: Text | None = None
+    """Audio is stored as mono 16-bit samples."""
+
+    sample_rate: Annotated[int, Meta(ge=1000, le=384_000)] | None = None  # Unset, it is the model's, or 16,000.
+    channel: Annotated[int, Meta(ge=0)] | None = None  # One channel, counted from 0, in place of the mix.
+    overlong: Literal["reject", "cut"] = "reject"  # What to do with audio beyond the encoder's window.
+    language: Text | None = None  # The language of speech rows that name none.
 
 
 class ComposedSettings(Section, frozen=True):
-    tokenizer: str | None = None
-    image_processor: str = "plain"
-    image_size: Count = 336
-    resize_to: Count | None = None
+    """These describe a model whose tokenizer, image processor and audio encoder are chosen apart."""
+
+    tokenizer: str | None = None  # A hub id or a folder. Setting it chooses this family.
+    image_processor: str = "plain"  # `"plain"` resizes and crops. Or `"stretched"`, `"tiled"`, or a checkpoint.
+    image_size: Count = 336  # The side of a tile.
+    resize_to: Count | None = None  # The shorter side before the crop. Unset, it is `image_size`.
+    # The rows and columns that tiling may choose.
     tile_grids: Annotated[tuple[tuple[Count, Count], ...], Meta(min_length=1)] = (
         (1, 2),
         (2, 1),
@@ -69,26 +78,26 @@ class ComposedSettings(Section, frozen=True):
         (3, 1),
         (1, 3),
     )
-    image_mean: tuple[float, float, float] | None = None
-    image_std: tuple[Positive, Positive, Positive] | None = None
-    patch_size: Count = 14
-    downsample: Count = 1
-    audio_encoder: Literal["whisper", "wavlm", "ast"] = "whisper"
-    audio_fixed_seconds: Positive | None = None
-    whisper_frames: Literal["nemo", "extractor"] = "nemo"
-    whisper_window_stride: Annotated[float, Meta(ge=0.001, le=1)] = 0.01
-    whisper_downsampling: Count = 2
-    ast_mels: Count = 128
-    ast_max_length: Count = 1024
-    ast_patch_size: Count = 16
-    ast_frequency_stride: Count = 10
-    ast_time_stride: Count = 10
-    image_placeholder: Text = "<image>"
-    video_placeholder: Text = "<video>"
-    audio_placeholder: Text = "<audio>"
-    image_token_id: TokenId = -200
-    video_token_id: TokenId = -200  # NeMo writes a video's frames as images.
-    audio_token_id: TokenId = -300
+    image_mean: tuple[float, float, float] | None = None  # Unset, it is CLIP's.
+    image_std: tuple[Positive, Positive, Positive] | None = None  # Unset, it is CLIP's.
+    patch_size: Count = 14  # The side of the vision encoder's patch.
+    downsample: Count = 1  # An image's tokens are divided by the square of this.
+    audio_encoder: Literal["whisper", "wavlm", "ast"] = "whisper"  # It decides how many tokens audio takes.
+    audio_fixed_seconds: Positive | None = None  # Every clip is padded to this length.
+    whisper_frames: Literal["nemo", "extractor"] = "nemo"  # Whether 30 s make 1,501 tokens or 1,500.
+    whisper_window_stride: Annotated[float, Meta(ge=0.001, le=1)] = 0.01  # Seconds between spectrogram frames.
+    whisper_downsampling: Count = 2  # Spectrogram frames for each token.
+    ast_mels: Count = 128  # The spectrogram's height.
+    ast_max_length: Count = 1024  # The spectrogram's length in frames.
+    ast_patch_size: Count = 16  # The side of a patch.
+    ast_frequency_stride: Count = 10  # Between patches, in mels.
+    ast_time_stride: Count = 10  # Between patches, in frames.
+    image_placeholder: Text = "<image>"  # An image's tag in your rows.
+    video_placeholder: Text = "<video>"  # A video's tag in your rows.
+    audio_placeholder: Text = "<audio>"  # Audio's tag in your rows.
+    image_token_id: TokenId = -200  # The id at each place that an image's features take.
+    video_token_id: TokenId = -200  # The same for video. NeMo writes a video's frames as images.
+    audio_token_id: TokenId = -300  # The same for audio.
 
     def __post_init__(self) -> None:
         if self.image_size // self.patch_size < self.downsample:
@@ -102,26 +111,32 @@ class ComposedSettings(Section, frozen=True):
 
 
 class MediaSettings(Section, frozen=True):
-    max_tokens_per_sample: Count | None = None
+    """This limits all of a row's media together."""
+
+    max_tokens_per_sample: Count | None = None  # Images and videos shrink together until they fit, with a warning.
 
 
 class DecodeSettings(Section, frozen=True):
-    backend: Literal["auto", "pyav", "decord"] = "auto"
-    retries: Annotated[int, Meta(ge=0, le=100)] = 2
-    retry_delay_seconds: Annotated[float, Meta(ge=0, le=3600)] = 1.0
-    timeout_seconds: Positive | None = None
-    store: str = "raw"  # the name of a codec
-    http_max_bytes: Annotated[int, Meta(ge=1, le=2**50)] = 1 << 30
-    http_timeout_seconds: Positive = 120.0
+    """These say how hard to try to read a file, and how to store it."""
+
+    backend: Literal["auto", "pyav", "decord"] = "auto"  # `"auto"` tries decord on a file that PyAV cannot open.
+    retries: Annotated[int, Meta(ge=0, le=100)] = 2  # Further attempts after a transient fault.
+    retry_delay_seconds: Annotated[float, Meta(ge=0, le=3600)] = 1.0  # The first delay, which then doubles.
+    timeout_seconds: Positive | None = None  # A worker that takes longer is replaced. Unset, it grows with the work.
+    store: str = "raw"  # `"compact"` and `"jpeg"` store media smaller.
+    http_max_bytes: Annotated[int, Meta(ge=1, le=2**50)] = 1 << 30  # The largest download.
+    http_timeout_seconds: Positive = 120.0  # For the whole of one download.
 
 
 class SourceSettings(Section, frozen=True):
-    path: Text
-    name: Text | None = None
-    media_root: Text | tuple[Text, ...] = ()
-    split: Literal["train", "validation"] = "train"
-    fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    fields: dict[str, str | tuple[str, ...]] = {}
+    """Each `[[sources]]` table names some data, and says how it is read."""
+
+    path: Text  # Whatever a MANIFEST may be. It is tried beside the recipe, and then in the current folder.
+    name: Text | None = None  # Its name in summaries and in the column `source_name`. Unset, it is the path.
+    media_root: Text | tuple[Text, ...] = ()  # Folders, zips or tars, in place of `--media-root`.
+    split: Literal["train", "validation"] = "train"  # The split that its rows go to.
+    fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0  # The share of its rows to take.
+    fields: dict[str, str | tuple[str, ...]] = {}  # Names for its fields, laid over the recipe's `[fields]`.
 
     @property
     def media_roots(self) -> tuple[str, ...]:
@@ -129,45 +144,53 @@ class SourceSettings(Section, frozen=True):
 
 
 class RowSettings(Section, frozen=True):
-    plain_fields: tuple[str, ...] = ()
-    duplicates: Literal["keep", "drop"] = "keep"
-    exclude: Text | None = None  # a file
-    caption_lines: Literal["alternatives", "one_text"] | None = None
-    multiline_cells: bool = False
+    """These decide what becomes of unusual rows."""
+
+    plain_fields: tuple[str, ...] = ()  # Keys that are only data, so that none rejects its row or is given a meaning.
+    duplicates: Literal["keep", "drop"] = "keep"  # `"drop"` keeps only the first of equal samples.
+    exclude: Text | None = None  # A file that lists rows to leave out.
+    caption_lines: Literal["alternatives", "one_text"] | None = None  # What a caption file of several lines holds.
+    multiline_cells: bool = False  # In CSV, a quoted cell whose lines each look like a row is one cell.
 
 
 class PromptSettings(Section, frozen=True):
-    template: str | None = None
-    chat_template: str | None = None
-    response_prefix: str = ""
-    enable_thinking: bool | None = None
-    date: datetime.date | None = None
-    placeholders: Literal["add", "lenient", "strict"] = "add"
-    media_tags: tuple[Text, ...] = ()
-    plain_tags: tuple[Text, ...] = ()
-    train_on: Literal["all", "last"] = "all"
-    box_format: Literal["tokens", "plain"] = "tokens"
-    text_boxes: Literal["source", "as_written"] | None = None
+    """These decide a sample's text and its labels."""
+
+    template: str | None = None  # Jinja that rewrites the last question, or a `.jinja` file.
+    chat_template: str | None = None  # A chat template or a `.jinja` file, in place of the checkpoint's.
+    response_prefix: str = ""  # Text after the generation prompt, for the task `prompt`.
+    enable_thinking: bool | None = None  # It is passed to the chat template.
+    date: datetime.date | None = None  # For a template that writes the date. Unset, it is the day of the first build.
+    placeholders: Literal["add", "lenient", "strict"] = "add"  # What to do where a row's tags and media differ.
+    media_tags: tuple[Text, ...] = ()  # Further tags that stand for media, such as `["<slot>"]`.
+    plain_tags: tuple[Text, ...] = ()  # Tags that are only text, though they stand as often as the media.
+    train_on: Literal["all", "last"] = "all"  # Which assistant turns are trained on.
+    box_format: Literal["tokens", "plain"] = "tokens"  # Whether boxes stand within Qwen's special tokens.
+    text_boxes: Literal["source", "as_written"] | None = None  # The measure of boxes in a row's own text.
+    # The question that a caption answers. From a list, each row draws one.
     caption_question: Text | Annotated[tuple[Text, ...], Meta(min_length=1)] | None = None
 
 
 class ClipSettings(Section, frozen=True):
-    windows_key: Text = "t2w_windows"
-    caption_key: Text = "caption"
-    min_fps: Positive | None = None
-    max_fps: Positive | None = None
-    min_seconds: Positive | None = None
-    windows: Literal["one", "all"] = "one"
-    keep_last_window: bool = False
-    skip_first_frames: Annotated[int, Meta(ge=0)] = 0
-    num_frames: Count | None = None
-    max_stride: Count | None = None
-    every_frame: bool = False
-    resolution: str | int | None = None
-    fit: Literal["inside", "pad", "crop"] = "inside"
+    """These are for the task `clips`."""
+
+    windows_key: Text = "t2w_windows"  # The field that lists the windows.
+    caption_key: Text = "caption"  # The caption's field, in a window or in the row.
+    min_fps: Positive | None = None  # Slower files are rejected.
+    max_fps: Positive | None = None  # Faster files are rejected.
+    min_seconds: Positive | None = None  # Shorter windows do not qualify.
+    windows: Literal["one", "all"] = "one"  # A seeded choice among the windows that qualify, or all of them.
+    keep_last_window: bool = False  # The last of several windows has an odd length, and is left out unless this is set.
+    skip_first_frames: Annotated[int, Meta(ge=0)] = 0  # Frames to drop at the start of each window.
+    num_frames: Count | None = None  # Frames to take, at a whole stride, centred in the window. Unset, it is all.
+    max_stride: Count | None = None  # The largest such stride.
+    every_frame: bool = False  # Take the whole window, whatever `num_frames` says.
+    resolution: str | int | None = None  # Such as `480` or `"720p"`, or a name from `table`. Unset, sizes stay.
+    fit: Literal["inside", "pad", "crop"] = "inside"  # `"pad"` and `"crop"` give exactly that size.
+    # Your own sizes: `[clips.table.small]`, then `"16:9" = [448, 256]`.
     table: dict[str, dict[str, tuple[Count, Count]]] = {}
-    context_frame: bool = False
-    context_size: Literal["clip", "source"] = "clip"
+    context_frame: bool = False  # Add one more frame, a seeded choice from another window.
+    context_size: Literal["clip", "source"] = "clip"  # The size of that frame.
 
     def __post_init__(self) -> None:
         self._check_order("min_fps", "max_fps")
@@ -176,10 +199,12 @@ class ClipSettings(Section, frozen=True):
 
 
 class ChunkSettings(Section, frozen=True):
-    max_tokens: Count | None = None
-    focus_size: Annotated[int, Meta(ge=1, le=64)] = 1
-    focus_pool: Literal["mean", "start", "center", "end"] = "mean"
-    pool_time: bool = False
+    """These are for models that read a long sample chunk by chunk."""
+
+    max_tokens: Count | None = None  # The longest chunk. Unset, it is `pack.seq_len`.
+    focus_size: Annotated[int, Meta(ge=1, le=64)] = 1  # The side of a pooled block, in tokens.
+    focus_pool: Literal["mean", "start", "center", "end"] = "mean"  # Which token of a block stands for it.
+    pool_time: bool = False  # Whether a block also spans `focus_size` time steps.
 
     @property
     def is_set(self) -> bool:
@@ -187,33 +212,40 @@ class ChunkSettings(Section, frozen=True):
 
 
 class SplitSettings(Section, frozen=True):
-    validation: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    """Rows may be held out for validation."""
+
+    validation: Annotated[float, Meta(ge=0, lt=1)] = 0.0  # The share of the training rows to hold out.
 
 
 class BucketSettings(Section, frozen=True):
-    group_by: str | None = None
-    by: Literal["tokens", "duration"] | None = None
-    count: Annotated[int, Meta(ge=1, le=10_000)] = 1
-    min: NonNegative | None = None
-    max: Positive | None = None
-    spacing: Literal["even", "quantile"] = "even"
-    order: Literal["sorted", "random"] = "sorted"
-    budget: Positive | None = None
-    max_samples: Count | None = None
-    drop_last: bool = False
+    """These decide which samples may share a pack, and cut padded batches."""
+
+    group_by: str | None = None  # A text field, or a dotted path to one. A pack never mixes its values.
+    by: Literal["tokens", "duration"] | None = None  # A sample's size. Unset, it is tokens, or duration for `asr`.
+    count: Annotated[int, Meta(ge=1, le=10_000)] = 1  # The number of length buckets, in the padded layout.
+    min: NonNegative | None = None  # The lowest edge. Shorter samples are rejected.
+    max: Positive | None = None  # The highest edge. Longer samples are rejected.
+    spacing: Literal["even", "quantile"] = "even"  # How the edges between those are placed.
+    order: Literal["sorted", "random"] = "sorted"  # Whether a batch takes neighbours in length.
+    budget: Positive | None = None  # A padded batch's size times its longest sample. Unset: `pack.seq_len`, or 200 s.
+    max_samples: Count | None = None  # The most samples in a batch or a pack. For `clips` the default is 4.
+    drop_last: bool = False  # Reject the samples of each bucket's incomplete batch.
 
     def __post_init__(self) -> None:
         self._check_order("min", "max")
 
 
 class PackSettings(Section, frozen=True):
-    seq_len: Count = 8192
-    layout: Literal["packed", "padded"] | None = None
-    align: Count | None = None
+    """A pack is one micro-batch."""
+
+    seq_len: Count = 8192  # The tokens in a pack, and the longest sample.
+    layout: Literal["packed", "padded"] | None = None  # Whether samples are joined into one row, or get a row each.
+    align: Count | None = None  # Each sample is padded to a multiple of this. For packed composed models it is 64.
+    # `"error"` stops the build, and a side cuts there, but never within media.
     overlong: Literal["reject", "error", "right", "left"] = "reject"
-    order: Literal["shuffled", "manifest"] = "shuffled"
-    max_samples: Count | None = None
-    max_visual_tokens: Count | None = None
+    order: Literal["shuffled", "manifest"] = "shuffled"  # `"manifest"` keeps row order, at a lower fill.
+    max_samples: Count | None = None  # The most samples in a pack.
+    max_visual_tokens: Count | None = None  # The most image and video tokens in a pack, for the encoder's memory.
 
     def __post_init__(self) -> None:
         self._check_order("align", "seq_len")
@@ -229,11 +261,13 @@ class PackSettings(Section, frozen=True):
 
 
 class Recipe(Section, frozen=True):
-    model: str | None = None
-    task: str = "sft"  # the name of a task
-    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    """These keys stand at the top of a recipe."""
+
+    model: str | None = None  # A hub id or a folder, of a model or an adapter. Only settings and tokenizer are read.
+    task: str = "sft"  # What is made of a row.
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0  # It decides the packs, their order and the choice of windows.
     sources: tuple[SourceSettings, ...] = ()
-    fields: dict[str, str | tuple[str, ...]] = {}
+    fields: dict[str, str | tuple[str, ...]] = {}  # The manifest's own names for the fields that a task reads.
     rows: RowSettings = RowSettings()
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()

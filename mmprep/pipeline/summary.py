@@ -23,53 +23,53 @@ _GROWTH_LIMIT = 10
 class Summary:
     """`--json` prints these fields, and `mmprep.pack` returns them."""
 
-    stage: str
-    out: str
-    model: str | None
-    rows: int = 0
-    samples: int = 0
-    rejected: int = 0
-    new_rejects: int = 0
+    stage: str  # the last stage that ran
+    out: str  # the dataset's folder
+    model: str | None  # None for a task that needs none
+    rows: int = 0  # that were read from the manifests
+    samples: int = 0  # that were made of them
+    rejected: int = 0  # the number of rejects
+    new_rejects: int = 0  # those that the version before did not have
     left_out: dict[str, int] = field(default_factory=dict)  # rows that are left out on purpose, by reason
     exclude_unmatched: list[str] = field(default_factory=list)  # the entries of `rows.exclude` that name no row
     exclude_several: list[str] = field(default_factory=list)  # those that name more than one
     duplicates: int = 0  # samples that repeat an earlier one, whether they are kept or not
     most_repeated: list[dict[str, Any]] = field(default_factory=list)  # each with its copies, and the first two places
-    in_validation_example: str | None = None
+    in_validation_example: str | None = None  # a training sample that was left out since validation has it
     sources: dict[str, dict[str, int]] = field(default_factory=dict)  # a source's name → its counts
-    packs: int = 0
-    tokens: int = 0
-    fill: float = 0.0
-    bytes: int = 0
+    packs: int = 0  # in both splits
+    tokens: int = 0  # in all samples; for clips, frames
+    fill: float = 0.0  # the share of the packs' room that samples take
+    bytes: int = 0  # the size of the version's files
     bytes_by_store: dict[str, int] = field(default_factory=dict)  # in a dry run: `bytes` under each decode.store
     size_advice: str | None = None  # set if the media is over ten times its sources
-    media_decoded: int = 0
-    media_reused: int = 0
-    files_probed: int = 0
-    rows_read: int = 0
-    samples_tokenized: int = 0
+    media_decoded: int = 0  # items that this build decoded
+    media_reused: int = 0  # items that were stored already
+    files_probed: int = 0  # by this build
+    rows_read: int = 0  # that this build parsed
+    samples_tokenized: int = 0  # by this build
     packs_written: int = 0  # those of the new version; 0 if the dataset was up to date
     packs_reused: int = 0  # those among them whose shards were there already
-    fingerprint: str | None = None
-    published: bool = False
+    fingerprint: str | None = None  # the name of the version
+    published: bool = False  # whether the folder now holds this build
     padding: float | None = None  # its share of padded batches
-    histogram: list[dict[str, Any]] = field(default_factory=list)
-    histogram_unit: str = "tokens"
-    dry_run: bool = False
+    histogram: list[dict[str, Any]] = field(default_factory=list)  # each length bucket's range, samples and padding
+    histogram_unit: str = "tokens"  # or "duration"
+    dry_run: bool = False  # whether nothing was written
     fits: dict[int, float] = field(default_factory=dict)  # in a dry run: a length → the share of samples within it
-    splits: dict[str, int] = field(default_factory=dict)
+    splits: dict[str, int] = field(default_factory=dict)  # samples, by split
     rejects: dict[str, int] = field(default_factory=dict)  # by reason
     examples: dict[str, str] = field(default_factory=dict)  # the first reject of each reason
     settings: dict[str, Any] = field(default_factory=dict)  # the keys of the recipe that would build rejected rows
-    warnings: dict[str, int] = field(default_factory=dict)
-    warning_examples: dict[str, str] = field(default_factory=dict)
+    warnings: dict[str, int] = field(default_factory=dict)  # samples, by warning
+    warning_examples: dict[str, str] = field(default_factory=dict)  # the first sample with each warning
     unused_fields: dict[str, int] = field(default_factory=dict)  # a dotted key that nothing used → its rows
     assumed: dict[str, int] = field(default_factory=dict)  # a statement, such as of a default question → its rows
     changes: list[str] = field(default_factory=list)  # since the last build
     rejects_file: str | None = None  # where they are listed when nothing is published
-    gc: Collected | None = None
-    error: str | None = None
-    seconds: float = 0.0
+    gc: Collected | None = None  # what `--gc` removed
+    error: str | None = None  # why nothing was published
+    seconds: float = 0.0  # the build's wall time
 
 
 def size_advice(*, media_bytes: int, source_bytes: int) -> str | None:
