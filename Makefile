@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 5
 
-.PHONY: install demo lint test test-all bench sweep data decode tokenize bucket pack
+.PHONY: install demo docs lint test test-all bench sweep data decode tokenize bucket pack
 
 install: $(VENV)/.dev
 
@@ -18,6 +18,10 @@ demo: $(VENV)/.product
 	$(BIN)/mmprep pack demo/manifest.jsonl --out demo/shards
 	$(BIN)/python examples/read_back.py demo/shards
 
+# The manual, as a site in site/. A broken link or a page that is left out fails the build.
+docs: install
+	$(BIN)/mkdocs build
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -25,7 +29,7 @@ lint: install
 	$(BIN)/lint-imports --no-logo
 
 # The tests start many processes. Where Python may not write bytecode, each would compile the package again.
-test: lint
+test: lint docs
 	$(BIN)/python -m compileall -q mmprep
 	$(PYTEST) -m "not slow"
 

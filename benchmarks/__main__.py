@@ -17,7 +17,7 @@ NAMES = (
     "containers",
     "big_parquet",
     "scale",
-    "nights",
+    "incremental",
     "diff",
     "ten_million",
     "speech",

@@ -1,21 +1,23 @@
-"""The manual's examples run, and its tables are whole."""
+"""The manual's examples run. `make docs` checks its links, and generates its reference."""
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 
 from mmprep.codes import LeftOut, Reason, WarningCode
-from mmprep.config.loading import known_keys
 from tests.support.checkpoints import SMOLVLM, tiny_smolvlm
-from tests.support.media import scene, write_video
+from tests.support.media import chirp, scene, write_sound, write_video
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
+NOT_RUN = ("processors.md", "verl.md")  # Their models are not fetched, and verl's command needs GPUs.
 
 
 def text_of(page):
@@ -26,15 +28,45 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
 
 
-def first_cells(page):
-    """Return the names in the first column of a page's tables."""
-    cells = re.findall(r"^\| (.*?) \|", text_of(page), re.MULTILINE)
-    return {name for cell in cells for name in re.findall("`(.*?)`", cell)}
-
-
 def shell(commands, folder):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    return subprocess.check_output(["sh", "-ec", commands], cwd=folder, env=environment, text=True)
+    return subprocess.check_output(
+        ["sh", "-ec", commands], cwd=folder, env=environment, text=True, stderr=subprocess.STDOUT
+    )
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """The demo folder, with a recording for the guide to speech."""
+    folder = tmp_path_factory.mktemp("demo")
+    subprocess.run([sys.executable, ROOT / "examples/make_demo_data.py", folder], check=True)
+    write_sound(folder / "a.wav", chirp(5, 16_000))
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [ROOT / "docs/index.md", *GUIDES], ids=lambda page: page.name)
+def test_a_guide_opens_with_an_example_that_prints_what_it_says(page, demo, tmp_path):
+    opening = text_of(page) if page.name == "index.md" else text_of(page).partition("\n## ")[0]
+    steps = re.findall(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', opening, re.DOTALL | re.MULTILINE)
+    assert "sh" in [language for language, _, _ in steps]
+    folder, printed = shutil.copytree(demo, tmp_path / "demo"), ""
+    for language, file, text in () if page.name in NOT_RUN else steps:
+        if file:
+            (folder / file).write_text(text)
+        elif language == "sh":
+            printed += shell(text, folder)
+        elif language == "python":
+            printed += python(text, folder)
+        else:
+            assert [line for line in text.splitlines() if line not in printed] == [], printed
+
+
+def python(code, folder):
+    if "from_pretrained" in code:  # A folder of the model's name is found first, and trains quicker.
+        tiny_smolvlm().save_pretrained(folder / SMOLVLM)
+        transformers.AutoProcessor.from_pretrained(SMOLVLM).save_pretrained(folder / SMOLVLM)
+    return subprocess.check_output([sys.executable, "-c", code], cwd=folder, text=True)
 
 
 @pytest.mark.slow
@@ -71,15 +103,6 @@ def test_the_readmes_examples(tmp_path):
     subprocess.run([sys.executable, "-c", blocks("README.md", "python")[0] + check], cwd=tmp_path, check=True)
 
 
-def test_every_recipe_key_is_documented():
-    assert first_cells("docs/recipes.md") == {*known_keys(), "fields", "clips.table"}
-
-
-def test_the_tables_of_reasons_and_warnings_are_the_registry():
-    rows = re.findall(r"^\| `(\w+)` \| (.*) \|$", text_of("docs/rejects.md"), re.MULTILINE)
-    assert rows == [(code, code.meaning) for code in (*Reason, *LeftOut, *WarningCode)]
-
-
 def test_every_reason_and_warning_is_in_use():
     source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("mmprep/**/*.py"))
     assert [
@@ -88,7 +111,7 @@ def test_every_reason_and_warning_is_in_use():
 
 
 def test_the_row_shapes_are_read(build, tmp_path):
-    rows = re.findall(r"\| `(\{.*\})` \|", text_of("docs/manifests.md").partition("## Media entries")[0])
+    rows = re.findall(r"\| `(\{.*\})` \|", text_of("docs/guides/manifests.md").partition("## Media entries")[0])
     scene(64, 64).save(tmp_path / "a.jpg")
     write_video(tmp_path / "a.mp4", 12)
     assert build(rows).samples.num_rows == len(rows) > 5
@@ -96,7 +119,7 @@ def test_the_row_shapes_are_read(build, tmp_path):
 
 def test_the_formats_reader_agrees_with_the_loader(build, mixed_rows):
     dataset, names = build(mixed_rows), {}
-    exec(blocks("docs/format.md", "python")[0], names)
+    exec(blocks("docs/reference/format.md", "python")[0], names)
     for number in range(len(mixed_rows)):
         ids, labels, media = names["read_sample"](build.out, number)
         sample = dataset.sample(number)
@@ -104,8 +127,8 @@ def test_the_formats_reader_agrees_with_the_loader(build, mixed_rows):
         assert all(np.array_equal(ours, item.data) for ours, item in zip(media, dataset.media(number), strict=True))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+@pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=lambda page: page.name)
+def test_links_from_outside_the_manual_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text_of(page)):
         target = page.parent / path if path else page
         assert target.is_file()

@@ -1,4 +1,4 @@
-"""An input, a task, a codec or a family is one module and one line. The examples are those of the manual."""
+"""An input, a dialect, a task, a codec or a family is one module and one line. The examples are those of the manual."""
 
 import ast
 import json
@@ -36,8 +36,9 @@ def with_example(folder, name):
     shutil.copytree(PACKAGE, folder / "mmprep")
     path = next(path for path in MODULES if path.endswith(f"/{name}.py"))
     (folder / path).write_text(MODULES[path])
-    line, registry = re.search(rf'Add `("{name}": .*?)` to `(.*?)`', MANUAL).groups()
-    (folder / registry).write_text((folder / registry).read_text().replace("    {\n", f"    {{\n{line}\n", 1))
+    line, registry = re.search(rf'Add `("{name}".*?)` to `(.*?)`', MANUAL).groups()
+    listed = (folder / registry).read_text()
+    (folder / registry).write_text(re.sub(r'(?m)^(?= +"\w+"(: "mmprep|,\n +"))', f"{line}\n", listed, count=1))
     return os.environ | {"PYTHONPATH": str(folder)}
 
 
@@ -63,6 +64,14 @@ def test_an_input(build, tmp_path):
     run(*build.command(), env=with_example(tmp_path / "copy", "qa"))
     dataset = mmprep.PackedDataset(build.out)  # An input leaves no trace, so any mmprep loads it.
     assert all(torch.equal(dataset[0][key], expected[0][key]) for key in ("input_ids", "labels"))
+
+
+def test_a_dialect_reads_rows_that_an_earlier_build_rejected(build, tmp_path):
+    expected = build([chat("Hi", "Hello"), chat("2 + 2?", "4")], out=tmp_path / "chat")
+    assert build([chat("Hi", "Hello"), {"front": "2 + 2?", "back": "4"}]).samples.num_rows == 1
+    run(*build.command(), env=with_example(tmp_path / "copy", "cards"))
+    dataset = mmprep.PackedDataset(build.out)
+    assert all(torch.equal(dataset.sample(1)[key], expected.sample(1)[key]) for key in ("input_ids", "labels"))
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Limits that keep one hostile or mistaken file from exhausting a machine. docs/media.md states them."""
+"""Limits that keep one hostile or mistaken file from exhausting a machine. docs/guides/media.md states them."""
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError

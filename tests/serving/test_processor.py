@@ -24,7 +24,7 @@ from tests.support.checkpoints import QWEN, TEMPLATES, WHISPER
 from tests.support.media import chirp, plain_decode, scene, write_sound, write_video
 from tests.support.rows import chat, image_row, video_row
 
-MANUAL = (Path(__file__).parents[2] / "docs/serving.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs/guides/serving.md").read_text(encoding="utf-8")
 FRAMES, FPS = 70, 10
 
 

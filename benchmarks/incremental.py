@@ -1,4 +1,4 @@
-"""What a night costs that appends a thousandth to 300,000 rows."""
+"""What a build costs that appends a thousandth to 300,000 rows."""
 
 import json
 import random
@@ -30,7 +30,7 @@ def run(bench):
         unchanged = command(bench, "pack")[0]
         with open(bench.scratch / "rows.jsonl", "a") as file:
             file.writelines(json.dumps(row) + "\n" for row in every_row[count:])
-        night, after = command(bench, "pack")[0], published(bench)
+        rerun, after = command(bench, "pack")[0], published(bench)
 
         size = sum(info["bytes"] for info in before["files"].values())
         new = {name: info["bytes"] for name, info in after["files"].items() if name not in before["files"]}
@@ -38,7 +38,7 @@ def run(bench):
         counts = after["counts"]
         shares = (f"{sum(new.values()) / size:.1%}", f"{index / size:.1%}", f"{counts['fill']:.2%}")
         results.append(
-            (counts["tokens"]["total"] // counts["samples"], size // 10**6, *shares, first, unchanged, night)
+            (counts["tokens"]["total"] // counts["samples"], size // 10**6, *shares, first, unchanged, rerun)
         )
-    columns = ("Tokens a row", "MB", "Added", "Of it, index", "Fill", "Build: s", "Unchanged: s", "Night: s")
+    columns = ("Tokens a row", "MB", "Added", "Of it, index", "Fill", "Build: s", "Unchanged: s", "Rerun: s")
     show(f"{count // 1000:,} rows appended to {count:,}", columns, results)
