@@ -18,6 +18,8 @@ theme:
   font: false  # The site then asks no other host for anything.
   features: [content.code.copy, navigation.footer, navigation.sections]
 
+extra_css: [style.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

@@ -47,14 +47,14 @@ def pack(
 ) -> "Summary":
     """Build a dataset in `out` and publish it, as `mmprep pack` does. Return the fields of `--json` as attributes.
 
-    It works in any thread, and leaves the caller's signal handlers, output and Ray session alone.
+    It works in any thread, and leaves the caller's signal handlers, output and Ray session alone. The keywords that
+    are not listed here are the command's flags.
 
     Args:
         manifests: one or several files, folders or globs. They may be left out if the recipe has sources.
         out: the dataset's folder, which must be given.
         settings: recipe keys with their values, as in `{"video.fps": 1}`. They are what `--set` gives.
         quiet: False prints the progress and the summary on stderr.
-        The other keywords are the command's flags.
 
     Raises:
         MmprepError: nothing was published, and the message names the cause and the fix. After too many rejects, the

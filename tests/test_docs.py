@@ -51,9 +51,9 @@ def test_a_guide_opens_with_an_example_that_prints_what_it_says(page, demo, tmp_
     steps = re.findall(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', opening, re.DOTALL | re.MULTILINE)
     assert "sh" in [language for language, _, _ in steps]
     folder, printed = shutil.copytree(demo, tmp_path / "demo"), ""
-    for language, file, text in () if page.name in NOT_RUN else steps:
-        if file:
-            (folder / file).write_text(text)
+    for language, title, text in () if page.name in NOT_RUN else steps:
+        if "." in title:  # It is a file's name.
+            (folder / title).write_text(text)
         elif language == "sh":
             printed += shell(text, folder)
         elif language == "python":

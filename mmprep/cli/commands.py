@@ -188,8 +188,12 @@ def versions(directory: Directory, as_json: AsJson = False) -> None:
 @_command
 def diff(
     directory: Directory,
-    old: Annotated[str | None, Argument(help="The start of a fingerprint.  [default: the version before]")] = None,
-    new: Annotated[str | None, Argument(help="The start of another.  [default: the current version]")] = None,
+    old: Annotated[
+        str | None, Argument(metavar="OLD", help="The start of a fingerprint.  [default: the version before]")
+    ] = None,
+    new: Annotated[
+        str | None, Argument(metavar="NEW", help="The start of another.  [default: the current version]")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what changed between two versions: samples, rejects, settings and tokens."""
@@ -201,7 +205,7 @@ def diff(
 @_command
 def show(
     directory: Directory,
-    sample: Annotated[str, Argument(help="A number, counted from 0, or an id.")],
+    sample: Annotated[str, Argument(metavar="SAMPLE", help="A number, counted from 0, or an id.")],
     frames: Annotated[str | None, Option(metavar="FILE", help="Save its frames as a contact sheet.")] = None,
     by_id: Annotated[bool, Option("--id", help="Take SAMPLE as an id even if it is a number.")] = False,
     split: Annotated[Literal["train", "validation"], Option(help="The split to look in.")] = "train",
@@ -273,7 +277,7 @@ def processor(
 
 @_command
 def recipes(
-    name: Annotated[str | None, Argument(help="Print this one, ready to edit.")] = None,
+    name: Annotated[str | None, Argument(metavar="NAME", help="Print this one, ready to edit.")] = None,
     keys: Annotated[bool, Option("--keys", help="List the keys that a recipe and --set take.")] = False,
 ) -> None:
     """List the shipped recipes, or print one."""
