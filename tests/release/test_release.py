@@ -199,8 +199,9 @@ for case, (manifest, recipe, settings) in cases.items():
     out = Path("datasets", case)
     mmprep.pack(manifest, out, recipe=recipe, settings=settings, media_root="media")
     states = observing.saved_states(out)
-    found[case] = [observing.loader_notes(out), observing.order_notes(out), states, observing.resumed_notes(out,
-    states)] Path("found.json").write_text(json.dumps(found))
+    resumed = observing.resumed_notes(out, states)
+    found[case] = [observing.loader_notes(out), observing.order_notes(out), states, resumed]
+Path("found.json").write_text(json.dumps(found))
 """
 
 
