@@ -1,9 +1,8 @@
 """Files and plans become arrays. All the plans for one file share a pass over it, as far as memory allows."""
 
-import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from mmprep.io.types import MediaFile
 from mmprep.media.audio import decode_audio
 from mmprep.media.container import open_container, video_stream
 from mmprep.media.image import animation_frames, decode_image
+from mmprep.media.passes import PASS_BYTES, bounded_passes
 from mmprep.media.probe import may_try_decord
 from mmprep.media.pyav_version import require_pyav_for_video
 from mmprep.media.types import AudioProbe, FrameTable, Plan, Probe, VideoProbe, unpack_integers
@@ -25,8 +25,6 @@ from mmprep.media.video.frame_renderer import FrameRenderer
 from mmprep.media.video.probing import probe_video
 from mmprep.media.video.pyav_backend import OutOfStep, sequential_frames, sparse_frames
 from mmprep.media.views import render_views
-
-PASS_BYTES = 256 << 20  # the most that the unfinished arrays of one pass take, unless a single plan needs more
 
 
 @dataclass(frozen=True)
@@ -215,39 +213,3 @@ def _gather(
             if not missing[number]:
                 del left[number]
                 yield Decoded(number, arrays.pop(number), backend, method)
-
-
-@dataclass
-class _Pass:
-    plans: dict[int, Plan] = field(default_factory=dict)
-    unfinished: list[tuple[int, int]] = field(default_factory=list)  # a heap of each open plan's end and bytes
-    held_bytes: int = 0
-
-    def has_room(self, start: int, nbytes: int, pass_bytes: int) -> bool:
-        while self.unfinished and self.unfinished[0][0] < start:
-            self.held_bytes -= heapq.heappop(self.unfinished)[1]
-        return not self.unfinished or self.held_bytes + nbytes <= pass_bytes
-
-
-def bounded_passes(plans: dict[int, Plan], pass_bytes: int) -> list[dict[int, Plan]]:
-    """Split one file's plans, which are keyed by their numbers, into passes.
-
-    A plan's array is held from its first frame or sample to its last. If there is room for two arrays, the windows
-    0-5, 1-6, 2-7 and 6-9 make the passes [0-5, 1-6, 6-9] and [2-7]. Plans that do not overlap make one pass.
-    """
-    passes: list[_Pass] = []
-    for number, plan in sorted(plans.items(), key=lambda item: _extent(item[1])):
-        (start, end), nbytes = _extent(plan), plan.nbytes
-        chosen = next((each for each in passes if each.has_room(start, nbytes, pass_bytes)), None)
-        if chosen is None:
-            passes.append(chosen := _Pass())
-        chosen.plans[number] = plan
-        chosen.held_bytes += nbytes
-        heapq.heappush(chosen.unfinished, (end, nbytes))
-    return [each.plans for each in passes]
-
-
-def _extent(plan: Plan) -> tuple[int, int]:
-    if plan.kind == "audio":
-        return plan.first_sample, plan.first_sample + plan.samples
-    return min(plan.frame_indices), max(plan.frame_indices)

@@ -11,7 +11,8 @@ from mmprep.errors import RowError
 from mmprep.io import retry
 from mmprep.io.types import MediaFile
 from mmprep.media import audio, container
-from mmprep.media.decode import bounded_passes, decode
+from mmprep.media.decode import decode
+from mmprep.media.passes import bounded_passes
 from mmprep.media.probe import probe
 from mmprep.media.types import Plan, View
 from mmprep.media.video import pyav_backend

@@ -16,7 +16,7 @@ from mmprep.io.containers.table_values import close_container
 from mmprep.io.content import Watch, open_media
 from mmprep.io.retry import is_out_of_memory, out_of_memory, result_or_error
 from mmprep.io.types import MediaFile
-from mmprep.media.decode import PASS_BYTES
+from mmprep.media.passes import PASS_BYTES
 from mmprep.media.types import ImageProbe, Plan, decode_plan, decode_probe
 from mmprep.models.base import Family
 from mmprep.pipeline.stages.decode_reuse import RawItem
