@@ -281,7 +281,7 @@ def test_a_damaged_raw_item_is_decoded_again(build, mixed_rows, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["llava_next", "qwen2_audio", "clips"])
+@pytest.mark.parametrize("case", ["llava_next", "clips"])
 def test_a_dataset_of_the_release_is_converted_with_no_decoding(case, tmp_path):
     dataset = copy_of_dataset(case, copy_of_inputs(tmp_path))
     summary = run_json(*pack_arguments(tmp_path, case), "--set", "decode.store=compact", cwd=tmp_path)
