@@ -114,7 +114,7 @@ def test_qwen_videos_by_the_manuals_example(build, model, media, monkeypatch, na
     assert np.array_equal(theirs["video_grid_thw"], ours["video_grid_thw"])
     defaults = example(saved | {"qwen_vl_utils": saved["qwen_vl_utils"] | {"video": {}}})
     assert len(defaults["input_ids"][0]) > ours["input_ids"].shape[1]
-    assert codes(saved) - {"vllm_video_size"} == {"video_files", "template_arguments"}
+    assert codes(saved) == {"video_files", "template_arguments"}
 
     def grid_of_whole_video(processor):
         frames = np.array(plain_decode(media / "dog.mp4"))
@@ -260,7 +260,7 @@ def test_a_checkpoints_code_is_not_run(build, checkpoint, tmp_path):
 )
 def test_only_the_caveats_that_apply_are_given(build, media, entry, settings, expected):
     build([video_row({"video": str(media / "dog.mp4"), **entry})], **settings)
-    assert codes(save(build)) - {"vllm_video_size"} == {"video_files", *expected}
+    assert codes(save(build)) == {"video_files", *expected}
 
 
 @pytest.mark.slow
@@ -275,7 +275,7 @@ def test_a_turned_image_and_another_spelling_of_video_are_noticed(build, media, 
         return plain_call(self, text=f"<|vision_start|>{text}<|vision_end|>", **more)
 
     monkeypatch.setattr(transformers.Qwen3VLProcessor, "__call__", with_outer_pair)
-    assert codes(save(build)) == {"video_files", "vllm_video_size", "exif", "video_spelling"}
+    assert codes(save(build)) == {"video_files", "exif", "video_spelling"}
 
 
 @pytest.mark.slow
