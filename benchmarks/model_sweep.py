@@ -25,6 +25,7 @@ from unittest.mock import patch
 import torch
 import transformers
 from transformers import AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 
 import mmprep
 from mmprep.common.reporter import Reporter
@@ -39,6 +40,7 @@ from mmprep.verify.reference import Comparison
 from tests.support import default_checkpoints, media, processor_checkpoints
 from tests.support.rows import chat, write_rows
 
+TYPES = sorted({*MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES, "audioflamingo3", "musicflamingo"})
 Result = dict[str, Any]
 _MEMORY_BYTES = 8 << 30
 _FAULTS = ("WRONG", "TRACEBACK")
@@ -218,10 +220,10 @@ def main() -> int:
     parser.add_argument("--real", metavar="FOLDER", help="has real settings in gemma-4, glm-4.1v and minicpm-v-4.6")
     parser.add_argument("--seconds", type=int, default=300, help="the CPU time that one type may take")
     arguments = parser.parse_args()
-    if unknown := set(arguments.types) - set(default_checkpoints.TYPES):
+    if unknown := set(arguments.types) - set(TYPES):
         parser.error(f"transformers has no multimodal model type {min(unknown)}")
     done = _read(arguments.results)
-    wanted = arguments.types or [name for name in default_checkpoints.TYPES if name not in done]
+    wanted = arguments.types or [name for name in TYPES if name not in done]
     torch.set_num_threads(1)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Threads do not survive a fork.
     with tempfile.TemporaryDirectory() as name:

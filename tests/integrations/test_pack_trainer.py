@@ -65,7 +65,7 @@ def test_four_packs_give_the_gradient_of_their_samples_in_one_batch(name, layout
 
 @pytest.mark.parametrize("name", [pytest.param(WHISPER, marks=pytest.mark.slow), "qwen2_audio"])
 def test_models_that_ignore_the_count_of_tokens(name, trainer, build, model, tmp_path):
-    sound = str(write_sound(tmp_path / "a.wav", [chirp(1, 16_000)]))
+    sound = str(write_sound(tmp_path / "a.wav", [chirp(4, 16_000)]))
     texts = ["Hello " * number for number in (1, 2, 5, 14)]
     speech = [{"audio": sound, "text": text, "language": "en"} for text in texts]
     rows = speech if name == WHISPER else [chat("<audio>What?", text, audios=[sound]) for text in texts]

@@ -182,7 +182,7 @@ def test_a_setting_that_the_shards_have_fixed_is_reported(run, case, start):
         ("curriculum", "verl would shuffle"),
         ("cut", "train.jsonl:1 was cut"),
         ("control token", "train.jsonl:2: its text spells a control token"),
-        ("moved hook", "Install verl==0.9.1"),
+        ("moved hook", "pip install 'verl==0.9.1.*'"),
     ],
 )
 def test_what_would_give_a_wrong_sample_is_refused(run, case, words):

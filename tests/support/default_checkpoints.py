@@ -18,14 +18,12 @@ from PIL import Image
 from transformers.models.auto import (
     feature_extraction_auto,
     image_processing_auto,
-    modeling_auto,
     processing_auto,
     video_processing_auto,
 )
 
 from tests.support.default_overrides import BORROWED, FIXED_VOCABULARIES, OVERRIDES, PART_CLASSES
 
-TYPES = sorted({*modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES, "audioflamingo3", "musicflamingo"})
 _PARTS = {
     "image_processor": image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES,
     "video_processor": video_processing_auto.VIDEO_PROCESSOR_MAPPING_NAMES,

@@ -65,7 +65,8 @@ def leak_of_a_pack(model_type):
     lengths = np.array([9, 14, 11])
     ids = np.random.default_rng(0).integers(3, 99, lengths.sum())
     tokens = StoredTokens(lengths, ids, np.zeros(len(ids), np.uint8))
-    arrays = TextLLM.batch_format.token_inputs(tokens, Arrangement(kind="packed", pad_token_id=2))
+    batch_format = TextLLM(model_type=model_type).batch_format
+    arrays = batch_format.token_inputs(tokens, Arrangement(kind="packed", pad_token_id=2))
     batch = {key: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for key, value in arrays.items()}
     samples = torch.from_numpy(ids).split(lengths.tolist())
     models = (tiny_model(tiny_config(model_type, 99), attn_implementation=each) for each in (None, "eager"))

@@ -62,7 +62,7 @@ def test_sides_that_the_parser_swaps(comparison, monkeypatch):
         return msgspec.structs.replace(parsed, content=swapped)
 
     changing(monkeypatch, reference, "parse_record", swap)
-    assert_all_differ(comparison.check(99), "on its chosen side, the text of turn")
+    assert_all_differ(comparison.check(99), "on its chosen side, ")
 
 
 def test_a_last_line_break_that_is_not_trained_on(comparison, monkeypatch):

@@ -61,7 +61,7 @@ def test_the_command_says_what_was_checked_and_what_was_not(build, mixed_rows):
     shown = " ".join(run("verify", build.out, "--reference", 2).stdout.split())
     assert "ids 2" in shown and "pixels 1" in shown and "Not checked in 2 samples: pack logits" in shown
     first, _ = run_json("verify", build.out, "--reference", 2)["reference"]
-    assert (first["verdict"], {*first["checked"]}) == ("same", TOKENS)
+    assert (first["verdict"], {*first["checked"]}) == ("same", TOKENS - {"text"} | {"words"})
 
 
 @pytest.mark.slow
