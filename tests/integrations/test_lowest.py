@@ -12,6 +12,9 @@ from packaging.version import Version
 
 from mmprep.media.pyav_version import VIDEO_VERSION
 from tests.integrations.environments import ROOT, environment, run_in
+from tests.support.building import run
+from tests.support.media import write_video
+from tests.support.rows import video_row, write_rows
 
 TOOLS = ["hypothesis", "psutil", "pytest", "pytest-xdist", "qwen-vl-utils", "torchdata"]
 TESTS = [
@@ -33,11 +36,11 @@ def lowest_environment():
     return environment("lowest", [f"{name}=={version}" for name, version in lowest_pins().items()] + TOOLS)
 
 
-def pyav_for_video(folder):
+def pyav_for_video(folder, version=VIDEO_VERSION):
     """Return a folder with the oldest PyAV that decodes video. The one at the lower bound refuses to."""
-    target = folder / f"av-{VIDEO_VERSION}"
+    target = folder / f"av-{version}"
     if not (target / "av").is_dir():
-        install = ["install", "--no-deps", "--no-compile", "--upgrade", "--target", target, f"av=={VIDEO_VERSION}"]
+        install = ["install", "--no-deps", "--no-compile", "--upgrade", "--target", target, f"av=={version}"]
         subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
     return target
 
@@ -52,3 +55,10 @@ def test_the_loader_and_the_parity_tests_pass_on_the_lowest_versions(tmp_path):
     paths = os.pathsep.join(map(str, (ROOT, pyav_for_video(folder))))
     options = ["-q", "-m", "not slow", "-k", "not processes", "-p", "no:cacheprovider", "--basetemp", tmp_path / "runs"]
     run_in(folder, "-m", "pytest", *options, *TESTS, more={"PYTHONPATH": paths}, cwd=ROOT)
+
+
+@pytest.mark.slow
+def test_the_pyav_before_the_oldest_for_video_is_refused(build, tmp_path):
+    write_rows(build.manifest, [video_row(write_video(tmp_path / "a.mp4"))])
+    older = os.environ | {"PYTHONPATH": str(pyav_for_video(tmp_path, "18.0"))}
+    assert f'pip install "av>={VIDEO_VERSION}"' in run(*build.command(), env=older, code=2).stderr

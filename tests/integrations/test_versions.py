@@ -110,7 +110,7 @@ def test_an_old_pyav_decodes_no_video_and_does_all_the_rest(build, tmp_path):
 
     # A new video is refused, and so are other frames of one that is probed already.
     for arguments in (command(tmp_path / "new"), command(build.out, "--set", "video.num_frames=3")):
-        assert 'pip install "av>=18"' in refusal(old, *arguments)
+        assert 'pip install "av>=18.1"' in refusal(old, *arguments)
     assert not list((tmp_path / "new").glob("media/*"))
 
     run_in(old, "-m", "mmprep", *command(build.out, "--seq-len", 7000))

@@ -101,9 +101,9 @@ def _is_stored(cache: CachedResults, results: np.ndarray) -> np.ndarray:
 
 def _check_pyav(files: Files, wanted_files: np.ndarray) -> None:
     """Refuse before anything is decoded, if one of these files is a video that the installed PyAV is too old for."""
-    from mmprep.media.pyav_version import SCALES_EXACTLY, require_pyav_for_video  # A rerun needs no PyAV.
+    from mmprep.media.pyav_version import DECODES_VIDEO, require_pyav_for_video  # A rerun needs no PyAV.
 
-    if SCALES_EXACTLY:
+    if DECODES_VIDEO:
         return
     numbers = np.unique(wanted_files)
     for window in windows(len(numbers), _WINDOW):
