@@ -15,7 +15,7 @@ from mmprep.rows.media_values import kind_of_inline, media_in
 from mmprep.rows.parsed import MediaOptions, MediaRef
 from mmprep.rows.row import Row
 from mmprep.rows.times import as_seconds, is_plain_time, ranges_in, time_role
-from mmprep.rows.values import as_number, kind_of
+from mmprep.rows.values import as_number, kind_of, with_decimal_point
 
 KINDS: tuple[Kind, ...] = ("image", "video", "audio")
 
@@ -67,7 +67,7 @@ def row_level_options(row: Row, kind: Kind) -> dict[str, Any]:
 
 def _in_seconds(value: Any, key: str) -> Any:
     """A value that is no time stays as it is, to be refused where it is read."""
-    seconds = as_seconds(value, key)
+    seconds = as_seconds(with_decimal_point(value), key)
     return value if seconds is None else seconds
 
 

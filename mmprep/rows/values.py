@@ -14,6 +14,8 @@ from mmprep.errors import RowError
 
 MAX_NESTING = 100
 _LONGEST_LITERAL = 100_000
+_DECIMAL_COMMA = re.compile(r"\s*-?\d+,\d+\s*")
+_MAY_BE_THOUSANDS = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
 
 
 def is_too_deep(value: Any) -> bool:
@@ -49,12 +51,19 @@ def as_text(value: Any, name: str) -> str:
     raise bad_field(name, value, "text")
 
 
+def with_decimal_point(value: Any) -> Any:
+    """Return "0.25" for "0,25", as many locales' spreadsheets write it. "1,500" has two readings, and stays."""
+    if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value) and not _MAY_BE_THOUSANDS.fullmatch(value):
+        return value.replace(",", ".")
+    return value
+
+
 def as_number(value: Any, name: str, *, least: float = 0.0, whole: bool = False) -> Any:
     """Return the number, also from text such as "2.0"; None for null or empty text."""
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
     try:
-        number = math.nan if isinstance(value, bool) else float(value)
+        number = math.nan if isinstance(value, bool) else float(with_decimal_point(value))
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not least <= number < 2**53 or (whole and number % 1):
@@ -157,6 +166,6 @@ def with_json_read(cells: Cells, renames: Mapping[str, str | tuple[str, ...]]) -
 
 def as_typed(cell: Any) -> Any:
     """Return the number that a cell spells, or else the cell."""
-    if isinstance(cell, str) and _NUMBER.fullmatch(cell):
-        return float(cell) if "." in cell else int(cell)
+    if isinstance(cell, str) and _NUMBER.fullmatch(number := with_decimal_point(cell)):
+        return float(number) if "." in number else int(number)
     return cell

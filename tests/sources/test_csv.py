@@ -222,6 +222,26 @@ def test_cells_mean_what_the_same_row_means_in_json(saved, row, assignments):
     )
 
 
+@pytest.mark.parametrize(
+    ("row", "assignments"),
+    [
+        ({"path": "a.wav", "text": "Hi", "offset": 0.25, "duration": 1.5}, ("task=asr",)),
+        ({"video": "a.mp4", "question": "Who?", "answer": "Me.", "start_time": 0.125, "end_time": 2.5}, ()),
+        ({"video": "a.mp4", "question": "Who?", "answer": "Me.", "cut_ms": 1500.5}, ("fields.video_end=cut_ms",)),
+        ({"question": "Who?", "answer": "1,5", "loss_weight": 0.5}, ()),
+    ],
+)
+def test_a_decimal_comma_is_read_in_numbers_and_kept_in_text(saved, row, assignments):
+    cells = {key: value if isinstance(value, str) else str(value).replace(".", ",") for key, value in row.items()}
+    (found,), expected = accounts(saved(written([cells], delimiter=";")), *assignments), account(row, *assignments)
+    assert (found.parsed, bool(found.error)) == (expected.parsed, "loss_weight" in row)
+
+
+def test_a_comma_that_may_part_thousands_is_not_guessed_at(saved):
+    (found,) = accounts(saved("path;text;offset\na.wav;Hi;1,500\n"), "task=asr")
+    assert found.error.reason == "bad_field" and '"1,500"' in found.error.message
+
+
 def test_a_prompt_whose_answer_cell_is_empty_is_no_caption(saved):
     (found,) = accounts(saved("video,prompt,answer\na.mp4,The animal is,\n"))
     assert found.error.reason == "nothing_to_train"
