@@ -1,6 +1,7 @@
 """The command line parses flags and prints results."""
 
 import gc
+import io
 import os
 import sys
 
@@ -9,6 +10,8 @@ from mmprep.executors.base import fill_standard_descriptors
 
 def main() -> None:
     _open_closed_streams()  # before an import can open a file
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr has it, for a locale that lacks a character
     from mmprep.cli.commands import app
 
     try:

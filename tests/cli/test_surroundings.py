@@ -53,6 +53,12 @@ def test_a_program_with_its_streams_closed(own_files, build, rows, tmp_path):
     assert mmprep.PackedDataset(build.out).samples.num_rows == 2 and not log.read_text()
 
 
+def test_a_terminal_that_lacks_a_character_gets_its_escape(build):
+    build([chat("Was?", "Füchse 狐")])
+    shown = run("show", build.out, 0, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
+    assert r"F\xfcchse \u72d0" in shown
+
+
 def test_a_folder_whose_name_is_not_utf8(build, rows, tmp_path):
     dataset = build(out=tmp_path / os.fsdecode(b"caf\xe9"))
     assert "pixel_values" in dataset[0]
