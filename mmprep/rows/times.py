@@ -22,6 +22,8 @@ _MILLISECONDS = words("ms msec millis milliseconds")
 _PLAIN = words("t ts s sec secs second seconds in at video audio seg cut") | _MILLISECONDS | _ROLES["range"]
 _CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d{1,3}):(\d\d(?:[.,]\d+)?)")
 _NUMBER = re.compile(r"(\d{1,9}(?:\.\d+)?)\s?s?")
+_LIKE_A_TIME = re.compile(r"\d+(?:\.\d+)?\s*(?:[,:;]\d|h|m|s)[\d\s.,:;a-z]{0,30}")
+_OF_A_DAY = re.compile(r"[ap]\.?m\b")
 _BETWEEN_TIMES = re.compile(r"\s*(?:-+>?|~|–|to|, )\s*")
 _LONGEST_SECONDS = 1e6  # A larger number counts from 1970.
 
@@ -56,6 +58,13 @@ def as_seconds(value: Any, key: str) -> float | None:
         return None
     seconds = value / 1000 if key_words(key) & _MILLISECONDS else value
     return seconds if seconds < _LONGEST_SECONDS else None
+
+
+def is_unreadable_time(value: Any, key: str) -> bool:
+    """Say whether a start or an end is written as a time in a form that is not read, such as "1m30s" or a timecode."""
+    is_an_end = time_role(key) in ("start", "end") and is_plain_time(key)
+    looks_like_one = isinstance(value, str) and _LIKE_A_TIME.fullmatch(value.strip()) is not None
+    return is_an_end and looks_like_one and as_seconds(value, key) is None and not _OF_A_DAY.search(value)
 
 
 def as_pair_of_times(value: Any, key: str) -> tuple[float, float] | None:

@@ -196,6 +196,17 @@ def test_a_row_of_another_task_with_one_reading_gets_it(row, task, standard):
     assert sample(row, task) == sample(standard, task)
 
 
+@pytest.mark.parametrize("written", ["1,500", "0,5", "1m30s", "2 min", "1.5 sec", "00:00:01:12"])
+def test_a_start_that_cannot_be_read_does_not_give_the_whole_video(written):
+    error = account(VIDEO | {"start_time": written}).error
+    assert error.reason == "unused_field" and "start_time" in error.message
+
+
+@pytest.mark.parametrize("written", ["2024-05-01 10:00:00", "01.02.2024", "10:30 pm", "1700000000.5", "morning"])
+def test_a_start_in_the_calendar_is_only_data(written):
+    assert sample(VIDEO | {"start_time": written}, "sft") == sample(VIDEO, "sft")
+
+
 MAPPED = {"fields.chosen": "response_0", "fields.rejected": "response_1"}
 NUMBERED = {"question": "What?\n0. dog\n1. bar", "answer": 1}
 TWO_READINGS = [

@@ -9,7 +9,15 @@ from mmprep.rows.key_words import Words, key_words, words
 from mmprep.rows.media_values import kind_in_key
 from mmprep.rows.parsed import Conversation, MediaRef, Transcript
 from mmprep.rows.row import Inference, UnusedField
-from mmprep.rows.times import TimeRange, as_pair_of_times, as_seconds, is_plain_time, ranges_in, time_role
+from mmprep.rows.times import (
+    TimeRange,
+    as_pair_of_times,
+    as_seconds,
+    is_plain_time,
+    is_unreadable_time,
+    ranges_in,
+    time_role,
+)
 from mmprep.rows.unused.base import Key, Reading, Rule, doubt, inferred
 
 _OF_THE_SOURCE = words("source src orig original raw parent native youtube yt total full")
@@ -42,6 +50,8 @@ def _judge_range(keys: list[UnusedField], reading: Reading) -> Inference | None:
     if not (timed := [ref for ref in reading.media if ref.kind != "image" and not ref.is_frame_list]):
         return None
     keys = [key for key in keys if (time_role(key.key) or _has_clock_times(key)) and not key_words(key.path) & _NO_PART]
+    if unreadable := [key for key in keys if is_unreadable_time(key.value, key.key)]:
+        raise doubt(unreadable, "may give a part of the file, and all of it is used", "Write it as 90.5 or as 1:30.5")
     ranges = ranges_in({key.path: key.value for key in keys})
     open_ranges = [each for each in ranges if not _is_applied(each, timed) and not _is_in_text(each, reading)]
     if not open_ranges:
