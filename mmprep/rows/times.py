@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from mmprep.rows.key_words import key_words, words
+from mmprep.rows.values import as_list
 
 TimeRole = Literal["start", "end", "range", "length"]
 
@@ -21,10 +22,12 @@ _MILLISECONDS = words("ms msec millis milliseconds")
 # A name that has no other words than these and those of its role can only mean the part of the file to use.
 _PLAIN = words("t ts s sec secs second seconds in at video audio seg cut") | _MILLISECONDS | _ROLES["range"]
 _CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d{1,3}):(\d\d(?:[.,]\d+)?)")
-_NUMBER = re.compile(r"(\d{1,9}(?:\.\d+)?)\s?s?")
-_LIKE_A_TIME = re.compile(r"\d+(?:\.\d+)?\s*(?:[,:;]\d|h|m|s)[\d\s.,:;a-z]{0,30}")
-_OF_A_DAY = re.compile(r"[ap]\.?m\b")
-_BETWEEN_TIMES = re.compile(r"\s*(?:-+>?|~|–|to|, )\s*")
+_NUMBER = re.compile(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s?s?")
+_BETWEEN_TIMES = re.compile(r"\s*(?:-+>?|~|–|—|to|, )\s*")
+_BEGINS_LIKE_A_TIME = re.compile(r"(?:PT|\+)?\d")
+_HAS_PARTS_OF_A_TIME = re.compile(r"\d+(?:\.\d+)?\s*(?:[,:]\d|[hms])")
+# A year at either end of a date, a date with slashes, a count from 1970, or a time of day.
+_IN_THE_CALENDAR = re.compile(r"^\d{4}[-/.年]\d|[-/. ]\d{4}\b|/\d+/|^\d{7}|[ap]\.?m\b", re.I)
 _LONGEST_SECONDS = 1e6  # A larger number counts from 1970.
 
 
@@ -60,23 +63,36 @@ def as_seconds(value: Any, key: str) -> float | None:
     return seconds if seconds < _LONGEST_SECONDS else None
 
 
-def is_unreadable_time(value: Any, key: str) -> bool:
-    """Say whether a start or an end is written as a time in a form that is not read, such as "1m30s" or a timecode."""
-    is_an_end = time_role(key) in ("start", "end") and is_plain_time(key)
-    looks_like_one = isinstance(value, str) and _LIKE_A_TIME.fullmatch(value.strip()) is not None
-    return is_an_end and looks_like_one and as_seconds(value, key) is None and not _OF_A_DAY.search(value)
-
-
 def as_pair_of_times(value: Any, key: str) -> tuple[float, float] | None:
     """Return the two ends of a range that is written as [2, 4], as [[2, 4]] or as "0:02-0:04"."""
+    if not (ends := _two_ends(value)):
+        return None
+    start, end = (as_seconds(each, key) for each in ends)
+    return (start, end) if start is not None and end is not None and start < end else None
+
+
+def _two_ends(value: Any) -> list[Any]:
     if isinstance(value, str) and len(value) < 80:
-        value = _BETWEEN_TIMES.split(re.sub(r"[\[\]()'\"]", "", value).strip())
+        value = as_list(value) or _BETWEEN_TIMES.split(re.sub(r"[\[\]()'\"]", "", value).strip())
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    if not isinstance(value, list) or len(value) != 2:
-        return None
-    start, end = (as_seconds(each, key) for each in value)
-    return (start, end) if start is not None and end is not None and start < end else None
+    return value if isinstance(value, list) and len(value) == 2 else []
+
+
+def is_unreadable_time(value: Any, key: str) -> bool:
+    """Say whether a part of a file seems to be given in a form that is not read, such as "1m30s" or a timecode."""
+    if not is_plain_time(key):
+        return False
+    if time_role(key) in ("start", "end"):
+        return _is_unread(value, _BEGINS_LIKE_A_TIME)
+    # A name such as "clip" as often holds an id, so more is asked of its value.
+    return time_role(key) == "range" and any(_is_unread(end, _HAS_PARTS_OF_A_TIME) for end in _two_ends(value))
+
+
+def _is_unread(value: Any, form: re.Pattern[str]) -> bool:
+    if not isinstance(value, str) or not form.match(text := value.strip()):
+        return False
+    return as_seconds(text, "") is None and not _IN_THE_CALENDAR.search(text)
 
 
 def ranges_in(values: Mapping[str, Any]) -> list[TimeRange]:

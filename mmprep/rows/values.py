@@ -127,7 +127,7 @@ def as_flags(value: Any) -> list[bool] | None:
 _LIST_OR_OBJECT = re.compile(r"\s*(\[.*\]|\{.*\})\s*", re.DOTALL)
 _TURNS = re.compile(r"\s*\[\s*\{\s*['\"](role|content|from|value|type)['\"].*\]\s*", re.DOTALL)
 _TEXTS = re.compile(r"\s*\[\s*['\"].*['\"]\s*\]\s*", re.DOTALL)
-_NUMBER = re.compile(r"\s*-?\d{1,15}(\.\d+)?\s*")
+_NUMBER = re.compile(r"\s*-?(\d{1,15}|\d{0,15}\.\d+)(?P<exponent>[eE]-\d\d?)?\s*")
 # Our name for a field → how a cell looks when it holds JSON, and not the field's own text.
 _JSON_CELLS = {
     **dict.fromkeys(("image", "images", "video", "videos", "audio", "audios", "preprocessed_video"), _LIST_OR_OBJECT),
@@ -166,6 +166,6 @@ def with_json_read(cells: Cells, renames: Mapping[str, str | tuple[str, ...]]) -
 
 def as_typed(cell: Any) -> Any:
     """Return the number that a cell spells, or else the cell."""
-    if isinstance(cell, str) and _NUMBER.fullmatch(number := with_decimal_point(cell)):
-        return float(number) if "." in number else int(number)
+    if isinstance(cell, str) and (number := _NUMBER.fullmatch(with_decimal_point(cell))):
+        return float(number[0]) if "." in number[0] or number["exponent"] else int(number[0])
     return cell

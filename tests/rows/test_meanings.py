@@ -196,15 +196,59 @@ def test_a_row_of_another_task_with_one_reading_gets_it(row, task, standard):
     assert sample(row, task) == sample(standard, task)
 
 
-@pytest.mark.parametrize("written", ["1,500", "0,5", "1m30s", "2 min", "1.5 sec", "00:00:01:12"])
-def test_a_start_that_cannot_be_read_does_not_give_the_whole_video(written):
-    error = account(VIDEO | {"start_time": written}).error
-    assert error.reason == "unused_field" and "start_time" in error.message
+@pytest.mark.parametrize(
+    "keys",
+    [
+        *({"start_time": each} for each in ("1,500", "0,5", "1m30s", "2 min", "00:00:01:12", "PT2S", "2秒", "0：02")),
+        {"end": "2000 ms"},
+        {"start": "0 days 00:00:02"},
+        {"timestamp": "1m2s-1m4s"},
+        {"segment": ["0,5", "2,5"]},
+    ],
+)
+def test_a_time_that_cannot_be_read_does_not_give_the_whole_video(keys):
+    error = account(VIDEO | keys).error
+    assert error.reason == "unused_field" and next(iter(keys)) in error.message
 
 
-@pytest.mark.parametrize("written", ["2024-05-01 10:00:00", "01.02.2024", "10:30 pm", "1700000000.5", "morning"])
-def test_a_start_in_the_calendar_is_only_data(written):
-    assert sample(VIDEO | {"start_time": written}, "sft") == sample(VIDEO, "sft")
+@pytest.mark.parametrize(
+    "keys",
+    [
+        *({"start_time": each} for each in ("2024-05-01 10:00:00", "01.02.2024", "5/1/24", "10:30 PM", "1700000000.5")),
+        {"from": "user123"},
+        {"clip": "3f2a-9b1c"},
+        {"timestamp": "May 1, 2024"},
+        {"label": "no", "correct_answer": "no", "is_correct": "Yes"},
+    ],
+)
+def test_dates_ids_and_answers_are_only_data(keys):
+    assert sample(VIDEO | keys, "sft") == sample(VIDEO, "sft")
+
+
+@pytest.mark.parametrize(
+    ("row", "standard"),
+    [
+        (VIDEO | {"timestamp": "[2,4]"}, PART),
+        (VIDEO | {"timestamp": "0:02 — 0:04"}, PART),
+        (VIDEO | {"start_time": ".5", "end_time": "2."}, VIDEO | {"video_start": 0.5, "video_end": 2}),
+        (FRAMES | {"extract_fps": "1/2"}, FRAMES | {"sample_fps": 0.5}),
+        (FRAMES | {"extract_fps": "2 fps"}, FRAMES | {"sample_fps": 2}),
+    ],
+)
+def test_times_and_rates_as_people_type_them(row, standard):
+    assert sample(row, "sft") == sample(standard, "sft")
+
+
+@pytest.mark.parametrize("side", ["TEST ", "held-out", "hold_out"])
+def test_a_held_out_side_as_people_type_it(side):
+    assert account(Q | {"split": side}).parsed == account(Q | {"split": "test"}).parsed != account(Q).parsed
+
+
+@pytest.mark.parametrize(
+    "keys", [{"train": "no"}, {"is_correct": "N"}, {"loss_weight": ".5"}, {"loss_weight": "1e-05"}]
+)
+def test_marks_and_weights_as_people_type_them_are_not_passed_over(keys):
+    assert next(iter(keys)) in account(Q | keys).error.message
 
 
 MAPPED = {"fields.chosen": "response_0", "fields.rejected": "response_1"}

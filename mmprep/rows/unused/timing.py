@@ -30,6 +30,7 @@ _COUNTED_OTHERWISE = words("frame frames sample samples")
 _OF_ASKING = words("real question query ask current")
 _SAMPLING = words("sample sampled sampling processed extract extracted extraction frames saved")
 _NUMBER = re.compile(r"\d+(?::\d\d){0,2}(?:\.\d+)?")
+_WRITTEN_RATE = re.compile(r"\s*(\d{1,6}(?:[.,]\d+)?)(?:/([1-9]\d{0,5}))?\s*(?:fps|hz)?\s*", re.I)  # as "30000/1001"
 _ABOUT_TIME = re.compile(
     r"\b(when|times?|timestamps?|seconds?|start|moment|interval|segment)\b|\ds\b|\d:\d|秒|时间", re.I
 )
@@ -166,6 +167,8 @@ def _may_be_frames(ref: MediaRef) -> bool:
 
 def _rate_of(key: UnusedField, frame_count: int | None) -> float | None:
     if not isinstance(key.value, list):
+        if written := _WRITTEN_RATE.fullmatch(str(key.value)):
+            return float(written[1].replace(",", ".")) / int(written[2] or 1)
         return as_seconds(key.value, "")
     times = [as_seconds(value, key.key) for value in key.value]
     if len(times) != frame_count or len(times) < 3 or None in times:

@@ -14,6 +14,8 @@ _GOOD = words("correct correctness valid good verified accepted passed desirable
 _BAD = words("rejected deleted bad wrong incorrect invalid undesirable")
 _LABEL = words("label labels")
 _BESIDE_A_MARK = words("is was answer response output completion solution final sample example row data tag flag")
+_OF_A_QUESTION = words("is was")
+_YES_OR_NO = {"yes": True, "y": True, "no": False, "n": False}
 _WEIGHT_OF_ROW = words("sample example row data")
 _PIECES = words("detail details span spans range ranges mask masks")
 # A list of 0 and 1 under one of these is a list of numbers that happen to be small.
@@ -23,7 +25,7 @@ _NUMBERS = words(
     "gt truth target version"
 )
 _SPLIT = words("split set subset partition")
-_HELD_OUT = words("test testing testmini val valid validation dev eval evaluation holdout heldout")
+_HELD_OUT = words("test testing testmini val valid validation dev eval evaluation holdout heldout hold held")
 
 
 def _judge_turn_flags(keys: list[UnusedField], reading: Reading) -> Inference | None:
@@ -71,6 +73,10 @@ def _judge_marks(keys: list[UnusedField], reading: Reading) -> None:
         # As a label, 0 is as often a class. It is a mark beside a completion, where TRL has it, and in a turn.
         is_class = bool(own & _LABEL) and not is_in_turn and reading.row.peek("completion") is None
         flags = _flags_of(key.value, are_numbers_flags=not is_class)
+        # Under "label" or "correct", a "no" may be the answer itself.
+        takes_yes_or_no = sense is not None or not own.isdisjoint(_OF_A_QUESTION)
+        if takes_yes_or_no and (said := str(key.value).strip().lower()) in _YES_OR_NO:
+            flags = [_YES_OR_NO[said]]
         if any(flag != is_true_if_good for flag in flags) and not (isinstance(key.value, list) and sense is not None):
             if is_in_turn:
                 raise doubt([key], "may mark a turn as not to be trained on", 'Write "train": false')
