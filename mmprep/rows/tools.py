@@ -8,6 +8,12 @@ from mmprep.rows.values import as_json, as_text, bad_field
 _CALL_KEYS = ("type", "id", "function", "name", "arguments", "parameters", "args")
 
 
+def is_call(value: Any) -> bool:
+    """Say whether a value is a call. A definition has a name too, but no arguments."""
+    function = (value.get("function") or value) if isinstance(value, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str) and "arguments" in function
+
+
 def read_calls(value: Any, row: Row, path: str) -> list[dict[str, Any]]:
     """Return one call or a list of them as a list, each with its arguments as an object."""
     wanted = 'JSON like {"name": "…", "arguments": {…}}'

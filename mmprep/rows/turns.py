@@ -13,7 +13,7 @@ from mmprep.rows.key_words import trains_if_true
 from mmprep.rows.media_entries import KINDS, media_ref, media_refs, row_level_options, source_key
 from mmprep.rows.parsed import MediaRef, Role
 from mmprep.rows.row import Level, Row
-from mmprep.rows.tools import read_calls
+from mmprep.rows.tools import is_call, read_calls
 from mmprep.rows.values import as_flag, as_json, as_list, as_number, as_text, bad_field
 
 ROLES: dict[str, Role] = {
@@ -288,7 +288,7 @@ def _add_part(turn: DraftTurn, part: _Object, turn_weight: float) -> None:
         turn.add_text(as_text(part.take("text", "value", "content"), "text"), weight)
     elif spelling in ("reasoning", "thinking"):
         turn.add_reasoning(as_text(part.take(spelling, "value", "text"), spelling), weight)
-    elif spelling == "tool_call":
+    elif spelling == "tool_call" or (spelling in ("", "function") and turn.role == "assistant" and is_call(values)):
         if not (call := part.take("value", "tool_call")):
             turn.add_calls(read_calls(part.untaken(), row, part.path), weight)  # The part is the call itself.
             return

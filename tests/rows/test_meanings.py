@@ -101,6 +101,14 @@ ONE_READING = [
         with_calls({"role": "assistant", "content": "Wait."}, calling(call("weather")), reply("Cold")),
         with_calls(calling(call("weather"), content="Wait."), reply("Cold")),
     ),
+    *(
+        (row | {"tools": [TOOL]}, {"messages": with_calls(calling(call("weather")))["messages"][:2], "tools": [TOOL]})
+        for row in (
+            {"instruction": "Cold?", "output": [call("weather")["function"]]},
+            {"prompt": "Cold?", "completion": [call("weather")]},
+            {"query": "Cold?", "answers": f"[{CALL_TEXT}]"},
+        )
+    ),
     # Text
     *((Q | {key: ["dog", "bar"]}, OPTIONS) for key in ("options", "choices", "Candidates", "answer_choices")),
     (Q | {"zq": ["A. dog", "B. bar"]}, OPTIONS),

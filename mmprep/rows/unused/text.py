@@ -9,6 +9,7 @@ from mmprep.rows.key_words import Words, is_named, key_words, words
 from mmprep.rows.media_values import media_in
 from mmprep.rows.parsed import Conversation
 from mmprep.rows.row import Inference, UnusedField
+from mmprep.rows.tools import is_call
 from mmprep.rows.turns import is_turns
 from mmprep.rows.unused.base import Key, Reading, Rule, doubt, inferred
 from mmprep.rows.values import as_flag, as_list
@@ -144,13 +145,19 @@ def _judge_answer(keys: list[UnusedField], reading: Reading) -> Inference | None
         texts = [key for key in keys if key.level == "row" and names_an_answer(key_words(key.key))]
         texts = texts or [key for key in keys if key.path == "label" and isinstance(key.value, str)]
         is_sure = reading.parsed is None and len(texts) == 1 and not isinstance(texts[0].value, list | dict)
-        return inferred(texts, "the answer", answer=texts[0].value) if is_sure else None
+        return inferred(texts, "the answer", answer=texts[0].value) if is_sure else _calls_as_answer(keys, reading)
     if reading.parsed is None or not keys:
         return None
     if any(key.value != keys[0].value for key in keys):
         fix = "Map the right one with fields.answer"
         raise doubt(keys, "may each be the ground truth", fix, {"fields.answer": keys[0].path})
     return inferred(keys, "the ground truth", answer=keys[0].value)
+
+
+def _calls_as_answer(keys: list[UnusedField], reading: Reading) -> Inference | None:
+    """A list of answers may be several to choose from, but a list of calls is one answer."""
+    calls = as_list(keys[0].value) if reading.parsed is None and len(keys) == 1 else None
+    return inferred(keys, "the answer's calls", answer=calls) if calls and all(map(is_call, calls)) else None
 
 
 def _judge_reasoning(keys: list[UnusedField], reading: Reading) -> None:
