@@ -120,7 +120,7 @@ def _unwrap(kind: Kind, entry: Any, row: Row, path: str) -> tuple[Any, dict[str,
         key = source_key(kind, entry)
         if key is None:
             raise RowError(
-                Reason.BAD_MEDIA_ENTRY, f'a {kind} entry has the keys {list(entry)[:8]}. Give it "path" or "bytes".'
+                Reason.BAD_MEDIA_ENTRY, f'its {kind} entry has the keys {list(entry)[:8]}. Give it "path" or "bytes".'
             )
         own = {
             name: value
@@ -148,7 +148,7 @@ def source(kind: SourceKind, entry: Any) -> MediaSource:
     if not isinstance(entry, str) or not entry.strip():
         what = "empty" if entry in ("", []) or isinstance(entry, str) else kind_of(entry)
         raise RowError(
-            Reason.BAD_MEDIA_ENTRY, f"a {kind} entry is {what}. Give a path, a data URI or an object with a path."
+            Reason.BAD_MEDIA_ENTRY, f"its {kind} entry is {what}. Give a path, a data URI or an object with a path."
         )
     if entry.startswith("data:") and "," in entry:
         header, _, payload = entry.partition(",")

@@ -33,6 +33,7 @@ def test_each_reject_names_its_fix(build, tmp_path):
         '{"problem": "q", "answer": "a",}': "Remove that comma",
         json.dumps({"problem": "q", "answer": ["a", "b"]}): "task=prompt",
         json.dumps({"data": [chat("a", "b")]}): "Save that list alone",
+        json.dumps({"video": "a.mp4", "QA": [{"question": "q", "answer": "a"}]}): "a row for each with the media",
         json.dumps(image_row("a.mp4")): 'under "videos"',
     }
     messages = build([*fixes, chat("a", "b")]).rejects["message"].to_pylist()

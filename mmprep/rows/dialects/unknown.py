@@ -16,7 +16,9 @@ def unknown_shape(row: Row, shapes: list[tuple[str, ...]]) -> RowError:
     """Return the reject. A mapping is suggested later, and only one that is seen to work."""
     values = {key: value for key, value in row.values.items() if value is not None}
     if len(values) <= 3 and (key := next((key for key in values if _holds_rows(values[key], shapes)), None)):
-        return RowError(Reason.UNKNOWN_SHAPE, f'its field "{key[:50]}" holds the rows. Save that list alone.')
+        shares_media = any(media_in(other, value) for other, value in values.items() if other != key)
+        fix = "Write a row for each with the media, as --transform can" if shares_media else "Save that list alone"
+        return RowError(Reason.UNKNOWN_SHAPE, f'its field "{key[:50]}" holds the rows. {fix}.')
     if _is_keyed_by_id(list(values.values())):
         cause = f"it is one JSON object of {len(values):,} entries keyed by id, such as {next(iter(values))[:50]!r}"
         return RowError(Reason.UNKNOWN_SHAPE, f"{cause}. Write each entry as a row of its own, with its id as a field.")
