@@ -1,4 +1,4 @@
-"""A part of a video or of audio is given under many names, in seconds, in milliseconds or as a clock's time."""
+"""A part of a video or of audio is given under many names, in seconds, in smaller units or as a clock's time."""
 
 import re
 from collections.abc import Mapping
@@ -19,13 +19,16 @@ _ROLES: dict[TimeRole, frozenset[str]] = {
     ),
 }
 _MILLISECONDS = words("ms msec millis milliseconds")
+_MICROSECONDS = words("us usec micros microseconds")
 # A name that has no other words than these and those of its role can only mean the part of the file to use.
-_PLAIN = words("t ts s sec secs second seconds in at video audio seg cut") | _MILLISECONDS | _ROLES["range"]
+_UNITS = words("s sec secs second seconds") | _MILLISECONDS | _MICROSECONDS
+_PLAIN = words("t ts in at video audio seg cut") | _UNITS | _ROLES["range"]
 _CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d{1,3}):(\d\d(?:[.,]\d+)?)")
-_NUMBER = re.compile(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s?s?")
+_NUMBER = re.compile(r"(\d{1,12}(?:\.\d*)?|\.\d+)\s?s?")
 _BETWEEN_TIMES = re.compile(r"\s*(?:-+>?|~|–|—|to|, )\s*")
 _BEGINS_LIKE_A_TIME = re.compile(r"(?:PT|\+)?\d")
 _HAS_PARTS_OF_A_TIME = re.compile(r"\d+(?:\.\d+)?\s*(?:[,:]\d|[hms])")
+_TWO_NUMBERS = re.compile(r"(?:from )?\d+(?:\.\d+)?(?:[,:; ]| to )\d+(?:\.\d+)?$")
 # A year at either end of a date, a date with slashes, a count from 1970, or a time of day.
 _IN_THE_CALENDAR = re.compile(r"^\d{4}[-/.年]\d|[-/. ]\d{4}\b|/\d+/|^\d{7}|[ap]\.?m\b", re.I)
 _LONGEST_SECONDS = 1e6  # A larger number counts from 1970.
@@ -57,10 +60,16 @@ def as_seconds(value: Any, key: str) -> float | None:
             return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
         number = _NUMBER.fullmatch(value.strip())
         value = float(number[1]) if number else None
-    if type(value) not in (int, float) or not 0 <= value < 1000 * _LONGEST_SECONDS:
+    per_second = _units_per_second(key)
+    if type(value) not in (int, float) or not 0 <= value < per_second * _LONGEST_SECONDS:
         return None
-    seconds = value / 1000 if key_words(key) & _MILLISECONDS else value
-    return seconds if seconds < _LONGEST_SECONDS else None
+    return value if per_second == 1 else value / per_second
+
+
+def _units_per_second(key: str) -> int:
+    if key_words(key) & _MICROSECONDS:
+        return 1_000_000
+    return 1000 if key_words(key) & _MILLISECONDS else 1
 
 
 def as_pair_of_times(value: Any, key: str) -> tuple[float, float] | None:
@@ -86,13 +95,15 @@ def is_unreadable_time(value: Any, key: str) -> bool:
     if time_role(key) in ("start", "end"):
         return _is_unread(value, _BEGINS_LIKE_A_TIME)
     # A name such as "clip" as often holds an id, so more is asked of its value.
-    return time_role(key) == "range" and any(_is_unread(end, _HAS_PARTS_OF_A_TIME) for end in _two_ends(value))
+    has_unread_end = any(_is_unread(end, _HAS_PARTS_OF_A_TIME) for end in _two_ends(value))
+    return time_role(key) == "range" and (has_unread_end or _is_unread(value, _TWO_NUMBERS))
 
 
 def _is_unread(value: Any, form: re.Pattern[str]) -> bool:
     if not isinstance(value, str) or not form.match(text := value.strip()):
         return False
-    return as_seconds(text, "") is None and not _IN_THE_CALENDAR.search(text)
+    is_read = as_seconds(text, "") is not None or as_pair_of_times(text, "") is not None
+    return not is_read and not _IN_THE_CALENDAR.search(text)
 
 
 def ranges_in(values: Mapping[str, Any]) -> list[TimeRange]:

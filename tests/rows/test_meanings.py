@@ -210,7 +210,7 @@ def test_a_row_of_another_task_with_one_reading_gets_it(row, task, standard):
         *({"start_time": each} for each in ("1,500", "0,5", "1m30s", "2 min", "00:00:01:12", "PT2S", "2秒", "0：02")),
         {"end": "2000 ms"},
         {"start": "0 days 00:00:02"},
-        {"timestamp": "1m2s-1m4s"},
+        *({"timestamp": each} for each in ("1m2s-1m4s", "2,4", "2:4", "2.5 4", "from 2 to 4")),
         {"segment": ["0,5", "2,5"]},
     ],
 )
@@ -237,6 +237,8 @@ def test_dates_ids_and_answers_are_only_data(keys):
     ("row", "standard"),
     [
         (VIDEO | {"timestamp": "[2,4]"}, PART),
+        (VIDEO | {"timestamp": "2 to 4"}, PART),
+        (VIDEO | {"start_us": 2_000_000, "end_us": "4000000"}, PART),
         (VIDEO | {"timestamp": "0:02 — 0:04"}, PART),
         (VIDEO | {"start_time": ".5", "end_time": "2."}, VIDEO | {"video_start": 0.5, "video_end": 2}),
         (FRAMES | {"extract_fps": "1/2"}, FRAMES | {"sample_fps": 0.5}),
@@ -253,7 +255,7 @@ def test_a_held_out_side_as_people_type_it(side):
 
 
 @pytest.mark.parametrize(
-    "keys", [{"train": "no"}, {"is_correct": "N"}, {"loss_weight": ".5"}, {"loss_weight": "1e-05"}]
+    "keys", [{"train": "no"}, {"is_correct": "N"}, *({"loss_weight": each} for each in (".5", "1e-05", "50%"))]
 )
 def test_marks_and_weights_as_people_type_them_are_not_passed_over(keys):
     assert next(iter(keys)) in account(Q | keys).error.message

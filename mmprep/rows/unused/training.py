@@ -98,7 +98,8 @@ def _flags_of(value: Any, *, are_numbers_flags: bool) -> list[bool]:
 
 def _refuse_weight(key: UnusedField) -> None:
     weights = as_list(key.value) or [as_typed(key.value)]
-    if any(type(weight) in (int, float) and weight not in (0, 1) for weight in weights):
+    is_a_percentage = str(key.value).strip().endswith("%")
+    if is_a_percentage or any(type(weight) in (int, float) and weight not in (0, 1) for weight in weights):
         says = "is a loss weight other than 0 or 1, and all tokens weigh the same"
         raise doubt([key], says, "Make it 0 or 1, or weigh whole datasets with MixedDataset")
 
