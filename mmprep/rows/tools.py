@@ -8,10 +8,16 @@ from mmprep.rows.values import as_json, as_text, bad_field
 _CALL_KEYS = ("type", "id", "function", "name", "arguments", "parameters", "args")
 
 
+def _named_function(call: Any) -> dict[str, Any] | None:
+    """Return the object that names a call's function: the one under "function", or else the call itself."""
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    return function if isinstance(function, dict) and isinstance(function.get("name"), str) else None
+
+
 def is_call(value: Any) -> bool:
     """Say whether a value is a call. A definition has a name too, but no arguments."""
-    function = (value.get("function") or value) if isinstance(value, dict) else None
-    return isinstance(function, dict) and isinstance(function.get("name"), str) and "arguments" in function
+    function = _named_function(value)
+    return function is not None and "arguments" in function
 
 
 def read_calls(value: Any, row: Row, path: str) -> list[dict[str, Any]]:
@@ -21,8 +27,7 @@ def read_calls(value: Any, row: Row, path: str) -> list[dict[str, Any]]:
     value = as_json(value, "tool_calls", wanted)
     calls = []
     for call in value if isinstance(value, list) else [value]:
-        function = (call.get("function") or call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        if (function := _named_function(call)) is None:
             raise bad_field("tool_calls", call, wanted)
         given: Any = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key)), {})
         if isinstance(given, str):

@@ -284,11 +284,13 @@ def _add_part(turn: DraftTurn, part: _Object, turn_weight: float) -> None:
     values, row, weight = part.values, part.row, part.weight(turn_weight)
     spelling = part.take("type") or next((key for key in ("text", *_MEDIA_TYPES) if values.get(key) is not None), "")
     spelling = str(spelling).strip().lower()
+    if spelling in ("", "function") and turn.role == "assistant" and is_call(values):
+        spelling = "tool_call"
     if spelling in ("text", "input_text", "output_text"):
         turn.add_text(as_text(part.take("text", "value", "content"), "text"), weight)
     elif spelling in ("reasoning", "thinking"):
         turn.add_reasoning(as_text(part.take(spelling, "value", "text"), spelling), weight)
-    elif spelling == "tool_call" or (spelling in ("", "function") and turn.role == "assistant" and is_call(values)):
+    elif spelling == "tool_call":
         if not (call := part.take("value", "tool_call")):
             turn.add_calls(read_calls(part.untaken(), row, part.path), weight)  # The part is the call itself.
             return
