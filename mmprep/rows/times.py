@@ -20,15 +20,15 @@ _ROLES: dict[TimeRole, frozenset[str]] = {
 }
 _MILLISECONDS = words("ms msec millis milliseconds")
 _MICROSECONDS = words("us usec micros microseconds")
-# A name that has no other words than these and those of its role can only mean the part of the file to use.
 _UNITS = words("s sec secs second seconds") | _MILLISECONDS | _MICROSECONDS
+# A name that has no other words than these and those of its role can only mean the part of the file to use.
 _PLAIN = words("t ts in at video audio seg cut") | _UNITS | _ROLES["range"]
 _CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d{1,3}):(\d\d(?:[.,]\d+)?)")
 _NUMBER = re.compile(r"(\d{1,12}(?:\.\d*)?|\.\d+)\s?s?")
 _BETWEEN_TIMES = re.compile(r"\s*(?:-+>?|~|–|—|to|, )\s*")
-_BEGINS_LIKE_A_TIME = re.compile(r"(?:PT|\+)?\d")
-_HAS_PARTS_OF_A_TIME = re.compile(r"\d+(?:\.\d+)?\s*(?:[,:]\d|[hms])")
-_TWO_NUMBERS = re.compile(r"(?:from )?\d+(?:\.\d+)?(?:[,:; ]| to )\d+(?:\.\d+)?$")
+_BEGINS_LIKE_A_TIME = re.compile(r"(?:PT|\+)?\d")  # "2 min", "PT2S"
+_HAS_PARTS_OF_A_TIME = re.compile(r"\d+(?:\.\d+)?\s*(?:[,:]\d|[hms])")  # "1m2s", "0,5"
+_TWO_NUMBERS = re.compile(r"(?:from )?\d+(?:\.\d+)?(?:[,:; ]| to )\d+(?:\.\d+)?$")  # "2,4", "from 2 to 4"
 # A year at either end of a date, a date with slashes, a count from 1970, or a time of day.
 _IN_THE_CALENDAR = re.compile(r"^\d{4}[-/.年]\d|[-/. ]\d{4}\b|/\d+/|^\d{7}|[ap]\.?m\b", re.I)
 _LONGEST_SECONDS = 1e6  # A larger number counts from 1970.
@@ -94,9 +94,9 @@ def is_unreadable_time(value: Any, key: str) -> bool:
         return False
     if time_role(key) in ("start", "end"):
         return _is_unread(value, _BEGINS_LIKE_A_TIME)
-    # A name such as "clip" as often holds an id, so more is asked of its value.
-    has_unread_end = any(_is_unread(end, _HAS_PARTS_OF_A_TIME) for end in _two_ends(value))
-    return time_role(key) == "range" and (has_unread_end or _is_unread(value, _TWO_NUMBERS))
+    if time_role(key) == "range":  # A name such as "clip" as often holds an id, so more is asked of its value.
+        return _is_unread(value, _TWO_NUMBERS) or any(_is_unread(end, _HAS_PARTS_OF_A_TIME) for end in _two_ends(value))
+    return False
 
 
 def _is_unread(value: Any, form: re.Pattern[str]) -> bool:
