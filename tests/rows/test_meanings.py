@@ -254,6 +254,11 @@ def test_a_held_out_side_as_people_type_it(side):
     assert account(Q | {"split": side}).parsed == account(Q | {"split": "test"}).parsed != account(Q).parsed
 
 
+@pytest.mark.parametrize("subset", ["hand-held", "grasp_and_hold"])
+def test_a_subset_about_holding_is_not_held_out(subset):
+    assert not account(Q | {"subset": subset}).is_held_out
+
+
 @pytest.mark.parametrize(
     "keys", [{"train": "no"}, {"is_correct": "N"}, *({"loss_weight": each} for each in (".5", "1e-05", "50%"))]
 )

@@ -25,7 +25,7 @@ _NUMBERS = words(
     "gt truth target version"
 )
 _SPLIT = words("split set subset partition")
-_HELD_OUT = words("test testing testmini val valid validation dev eval evaluation holdout heldout hold held")
+_HELD_OUT = words("test testing testmini val valid validation dev eval evaluation holdout heldout")
 
 
 def _judge_turn_flags(keys: list[UnusedField], reading: Reading) -> Inference | None:
@@ -116,8 +116,14 @@ def _names_pieces(key: Key) -> bool:
 
 
 def _judge_split(keys: list[UnusedField], reading: Reading) -> Inference | None:
-    held_out = [key for key in keys if key_words(key.value) & _HELD_OUT and "train" not in key.value.lower()]
+    held_out = [key for key in keys if _names_a_held_out_split(key.value)]
     return inferred(held_out, "holding the row out, for validation", is_held_out=True) if held_out else None
+
+
+def _names_a_held_out_split(name: str) -> bool:
+    own = key_words(name)
+    is_in_two_words = own >= {"held", "out"} or own >= {"hold", "out"}
+    return (is_in_two_words or not own.isdisjoint(_HELD_OUT)) and "train" not in name.lower()
 
 
 RULES = (
