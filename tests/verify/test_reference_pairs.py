@@ -62,7 +62,10 @@ def test_sides_that_the_parser_swaps(comparison, monkeypatch):
         return msgspec.structs.replace(parsed, content=swapped)
 
     changing(monkeypatch, reference, "parse_record", swap)
-    assert_all_differ(comparison.check(99), "on its chosen side, ")
+    findings = list(comparison.check(99))
+    assert_all_differ(findings, "on its chosen side, ")
+    causes = ("on its chosen side, the text of turn", "on its chosen side, its answer is not its row's chosen one")
+    assert all(any(cause in finding.detail for cause in causes) for finding in findings), findings
 
 
 def test_a_last_line_break_that_is_not_trained_on(comparison, monkeypatch):
