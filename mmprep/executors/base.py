@@ -7,11 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from mmprep.errors import BuildError
 
 _FAILED_STARTS = 10  # in a row, for each worker
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -172,22 +174,23 @@ class Executor(ABC, Generic[W]):
 def usable_cores() -> int:
     """Return the cores that this process may use: its affinity, lowered to a container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        with open("/sys/fs/cgroup/cpu.max") as file:
-            quota, period = file.read().split()
-        return max(1, min(cores, -(-int(quota) // int(period))))
-    except (OSError, ValueError):
-        return cores
+    limit = _cgroup_numbers("cpu.max") or _cgroup_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return max(1, min(cores, math.ceil(limit[0] / limit[1]))) if limit else cores
 
 
 def usable_memory() -> int:
     """Return the bytes of memory that this machine has, lowered to a container's limit."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(_cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes"))])
+
+
+def _cgroup_numbers(*names: str) -> list[int]:
+    """Return the numbers in some files of cgroup v2 or v1. With no limit they hold "max" or -1, and give none."""
     try:
-        with open("/sys/fs/cgroup/memory.max") as file:
-            return min(physical, int(file.read()))
+        numbers = [int(word) for name in names for word in (_CGROUPS / name).read_bytes().split()]
     except (OSError, ValueError):
-        return physical
+        return []
+    return numbers if all(number > 0 for number in numbers) else []
 
 
 def import_modules(modules: Iterable[str]) -> None:
