@@ -1,4 +1,4 @@
-"""Media is fetched over http(s) within limits, and never from a link-local address: the manifest may be a stranger's.
+"""Media is fetched over http(s) within limits, and never from a cloud's metadata service: rows may be a stranger's.
 
 The HTTP client is imported on first use: every worker loads this module as it starts, and few builds download.
 """
@@ -29,6 +29,24 @@ if TYPE_CHECKING:
 
 _BLOCK_BYTES = 1 << 20
 _MAX_REDIRECTS = 10
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+# Most clouds use a link-local address. These are the others.
+_METADATA_SERVICES = tuple(
+    map(
+        ipaddress.ip_network,
+        (
+            "100.100.100.200",  # Alibaba Cloud
+            "100.96.0.96",  # Volcengine
+            "168.63.129.16",  # Azure's WireServer
+            "192.0.0.192",  # Oracle Cloud
+            "fd00:ec2::/32",  # AWS, also for the credentials of pods
+            "fd20:ce::254",  # Google Cloud
+            "fd00:c1::a9fe:a9fe",  # Oracle Cloud
+            "fd00:a9fe:a9fe::1",  # Akamai
+            "fd00:42::42",  # Scaleway
+        ),
+    )
+)
 # The caller retries, and each redirect must pass the guards. The body is streamed, and kept as it was sent.
 _ONE_REQUEST: dict[str, Any] = {"retries": False, "redirect": False, "preload_content": False, "decode_content": False}
 
@@ -77,12 +95,12 @@ def fetch(url: str, download: Download, target: IO[bytes]) -> None:
     _check_size(target.tell(), download)
 
 
-def is_link_local(address: str) -> bool:
-    """Return whether an IP address is link-local, which is where clouds hand out a machine's credentials."""
-    parsed = ipaddress.ip_address(address)
-    if isinstance(parsed, ipaddress.IPv6Address) and parsed.ipv4_mapped:
-        return parsed.ipv4_mapped.is_link_local
-    return parsed.is_link_local
+def may_be_metadata_service(address: str) -> bool:
+    """Return whether an IP address is one where a cloud hands out a machine's credentials."""
+    parsed = ipaddress.ip_address(address.partition("%")[0])
+    if isinstance(parsed, ipaddress.IPv6Address) and (parsed.ipv4_mapped or parsed in _NAT64):
+        parsed = ipaddress.IPv4Address(parsed.packed[-4:])
+    return parsed.is_link_local or any(parsed in network for network in _METADATA_SERVICES)
 
 
 def _check_size(size: int, download: Download) -> None:
@@ -176,11 +194,11 @@ def _name(url: Url) -> str:
 
 
 def _allowed_addresses(url: Url) -> list[tuple[str, int]]:
-    """Look the host up, and return its addresses and ports. Raise `PermissionError` if any is link-local."""
+    """Look the host up, and return its addresses and ports. Raise `PermissionError` if any is refused."""
     port = url.port or (443 if url.scheme == "https" else 80)
     entries = socket.getaddrinfo(_name(url), port, type=socket.SOCK_STREAM)
     addresses = [(str(place[0]), int(place[1])) for *_, place in entries]
-    if any(is_link_local(address) for address, _ in addresses):
+    if any(may_be_metadata_service(address) for address, _ in addresses):
         raise PermissionError
     return addresses
 

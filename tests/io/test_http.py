@@ -1,4 +1,4 @@
-"""Against servers of the tests' own, on 127.0.0.1. Nothing here connects to a link-local address."""
+"""Against servers of the tests' own, on 127.0.0.1. Nothing here connects to a cloud's metadata service."""
 
 import base64
 import errno
@@ -153,7 +153,7 @@ def names(monkeypatch):
 def refused(monkeypatch):
     """Return a set of addresses that the guard then takes for the link-local ones."""
     addresses = set()
-    monkeypatch.setattr(http, "is_link_local", addresses.__contains__)
+    monkeypatch.setattr(http, "may_be_metadata_service", addresses.__contains__)
     return addresses
 
 
@@ -236,10 +236,12 @@ def test_the_deadline_covers_redirects(site, fetch):
         fetch(f"{site.url}{'/redirect?' * 4}/a.png", seconds=0.5)
 
 
-def test_which_addresses_are_link_local():
+def test_which_addresses_are_refused():
     inside = ["169.254.0.1", "169.254.255.255", "fe80::1", "fe80::1%lo", "::ffff:169.254.0.1", "::ffff:a9fe:1"]
+    inside += ["100.100.100.200", "168.63.129.16", "192.0.0.192", "fd00:ec2::254", "fd00:ec2::23", "fd20:ce::254"]
+    inside += ["::ffff:100.100.100.200", "64:ff9b::a9fe:a9fe"]
     outside = ["127.0.0.1", "10.0.0.1", "169.253.255.255", "169.255.0.0", "::1", "::ffff:10.0.0.1", "2001:db8::1"]
-    assert list(filter(http.is_link_local, inside + outside)) == inside
+    assert list(filter(http.may_be_metadata_service, inside + outside)) == inside
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "2130706433", "0x7f.1"])
