@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -40,28 +41,34 @@ class Exclusions:
 
     def places(self, manifests: Sequence[str]) -> dict[str, tuple[str, int]]:
         """Return the manifest and the line of each entry that names one. The other entries are ids."""
-        fitting: dict[str, list[str]] = {}
-        places = {}
+        names, places = _ManifestNames(manifests, parent_of(self.path)), {}
         for entry in self.line_of_entry:
-            if found := _PLACE.fullmatch(entry):
-                name = found[1]
-                if name not in fitting:
-                    fitting[name] = self._manifests_named(name, manifests)
-                if len(fitting[name]) > 1:
-                    first, second = fitting[name][:2]
+            if (found := _PLACE.fullmatch(entry)) and (fitting := names.fitting(found[1])):
+                if len(fitting) > 1:
+                    first, second = fitting[:2]
                     raise UsageError(
                         f"{self.describe(entry)} fits both {first} and {second}. Write the file's name as one of those."
                     )
-                if fitting[name]:
-                    places[entry] = storable(fitting[name][0]), int(found[2])
+                places[entry] = storable(fitting[0]), int(found[2])
         return places
 
-    def _manifests_named(self, name: str, manifests: Sequence[str]) -> list[str]:
-        """A name may be as the build was given it, a path from here or from the list, or the end of a path."""
-        if exact := [manifest for manifest in manifests if storable(manifest) == name]:
-            return exact
-        paths = {absolute(name), absolute(os.path.join(parent_of(self.path), name))} if is_local(name) else set()
-        return [each for each in manifests if absolute(each) in paths or absolute(each).endswith(f"/{name}")]
+
+class _ManifestNames:
+    """A name may be as the build was given it, a path from here or from the list's `folder`, or the end of a path."""
+
+    def __init__(self, manifests: Sequence[str], folder: str) -> None:
+        self._folder = folder
+        self._as_given = {storable(manifest): [manifest] for manifest in manifests}
+        self._by_end: dict[str, list[str]] = defaultdict(list)
+        for manifest in manifests:
+            path = absolute(manifest)
+            for end in {path, *(path[slash.end() :] for slash in re.finditer("/", path))}:
+                self._by_end[end].append(manifest)
+
+    def fitting(self, name: str) -> list[str]:
+        paths = [absolute(name), absolute(os.path.join(self._folder, name))] if is_local(name) else []
+        found = dict.fromkeys(manifest for end in (*paths, name) for manifest in self._by_end.get(end, ()))
+        return self._as_given.get(name) or list(found)
 
 
 def entries_in(line: str) -> list[str]:
