@@ -73,7 +73,9 @@ class Reader:
 
     @cached_property
     def recipe(self) -> Recipe:
-        return msgspec.convert(self.version.recipe, Recipe)
+        """Earlier releases stored defaults for the composed family in every recipe, which only it may have now."""
+        stored = self.version.recipe
+        return msgspec.convert(stored if stored["composed"]["tokenizer"] else stored | {"composed": {}}, Recipe)
 
     @cached_property
     def family(self) -> Family:

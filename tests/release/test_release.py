@@ -114,6 +114,13 @@ def test_a_stored_dataset_passes_verify(case, tmp_path):
     run("verify", copy_of_dataset(case, tmp_path))
 
 
+@each_case
+def test_a_stored_recipe_opens_as_it_was(case):
+    """`mmprep processor` and `verify --reference` start from it."""
+    reader = mmprep.PackedDataset(STORED / "datasets" / case).stored.reader
+    assert reader.recipe.pack.seq_len == reader.version.layout.seq_len
+
+
 def assert_same_content(dataset, expected):
     """A reject's message may be worded better today, and the fingerprint is another. All else is as it was."""
     found = observing.loader_notes(dataset)
