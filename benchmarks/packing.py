@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.common import show, timed
 from mmprep.packing.bins import next_fit, subset_sum
-from mmprep.packing.blocks import cut_points
+from mmprep.packing.blocks import LEAST_PACKS, LEAST_PACKS_WITH_POOL, cut_points
 
 CAPACITY = 8192
 LENGTHS = {"log-normal (6.8, 0.8)": ("lognormal", 6.8, 0.8), "normal (2600, 500): video": ("normal", 2600, 500)}
@@ -23,14 +23,23 @@ def greedy_knapsack(lengths):
     return packs
 
 
-def in_blocks(sizes, pack_size):
+def in_blocks(sizes, pack_size, least_packs=LEAST_PACKS):
     """Return each block as a slice. Random numbers stand for the hashes of the samples' content."""
     hashes = np.random.default_rng(1).random(len(sizes))
-    return list(starmap(slice, pairwise(cut_points(sizes, hashes, pack_size))))
+    cuts = cut_points(
+        len(sizes), sizes=sizes.__getitem__, hashes=hashes.__getitem__, least_size=least_packs * pack_size
+    )
+    return list(starmap(slice, pairwise(cuts)))
 
 
 def packs_in_blocks(lengths):
-    return sum(subset_sum(lengths[block], CAPACITY, seed=0).max() + 1 for block in in_blocks(lengths, CAPACITY))
+    """As in a build, each block's emptiest pack goes to a pool, which is packed last."""
+    count, pool = 0, []
+    for block in in_blocks(lengths, CAPACITY, LEAST_PACKS_WITH_POOL):
+        packs = subset_sum(lengths[block], CAPACITY, seed=0)
+        pool.append(lengths[block][packs == np.bincount(packs, lengths[block]).argmin()])
+        count += packs.max()
+    return count + subset_sum(np.concatenate(pool), CAPACITY, seed=0).max() + 1
 
 
 def run(bench):

@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks.common import show
 from benchmarks.packing import in_blocks
 from mmprep.config.recipe import BucketSettings, Recipe
-from mmprep.packing.buckets import bucket_edges, bucket_numbers, padded_sizes
+from mmprep.packing.buckets import bucket_edges, bucket_numbers
 from mmprep.pipeline.stages.bucket import make_batches
 
 BUDGET, BUCKETS = 200, 20
@@ -31,6 +31,12 @@ def batches_in_blocks(seconds, buckets):
         own = make_batches(recipe, seconds[chosen], np.zeros_like(chosen), buckets[chosen])
         batches[chosen] = batches.max() + 1 + own
     return batches
+
+
+def padded_sizes(seconds, batches):
+    longest = np.zeros(batches.max() + 1)
+    np.maximum.at(longest, batches, seconds)
+    return longest[batches]
 
 
 def run(bench):

@@ -9,8 +9,6 @@ from transformers import AutoProcessor
 
 import mmprep
 from benchmarks.common import SETTINGS, VIDEO, qwen_vl_utils, show, timed
-from mmprep.dataset.index import PACKS, write_index
-from mmprep.dataset.reader import IndexTable, open_folder
 from tests.support.reference import qwen_inputs
 from tests.support.rows import video_row
 
@@ -35,16 +33,14 @@ def samples_a_second(dataset, epochs, samples):
 
 
 def with_packs(bench, count):
-    """Return the dataset with a made-up table of packs in place of its own: a sampler reads nothing else."""
+    """Return the dataset with a made-up list of packs in place of its own: a sampler reads nothing else."""
     random = np.random.default_rng(0)
     kinds, visual = random.choice(4, count, p=[0.1, 0.4, 0.3, 0.2]), random.integers(300, 7500, count)
     images = np.select([kinds == 1, kinds == 3], [visual, visual // 3])
-    columns = {name: pa.nulls(count, PACKS.field(name).type) for name in ("samples", "shard", "bucket", "tokens")}
-    columns |= {"group": pa.repeat("", count), "image_tokens": images, "audio_tokens": np.zeros(count, np.int64)}
+    columns = {"group": pa.repeat("", count), "image_tokens": images, "audio_tokens": np.zeros(count, np.int64)}
     columns["video_tokens"] = np.where(kinds > 1, visual - images, 0)
-    folder, dataset = open_folder(bench.scratch / "packs"), mmprep.PackedDataset(bench.out)
-    name, _ = write_index(folder, "index/", PACKS, [pa.table(columns)])
-    dataset.stored.reader._tables["packs/train"] = IndexTable(folder.map(name))
+    dataset, packs = mmprep.PackedDataset(bench.out), pa.table(columns)
+    dataset.stored.reader.catalog.pack_list, dataset.stored.packs.rows = lambda _: packs, count
     return dataset, images + columns["video_tokens"]
 
 

@@ -131,6 +131,7 @@ class LeftOut(_Code):
     FILTERED = "filtered", "The function of `--transform` gave nothing for the row"
     NOT_IN_SHARE = "not_in_share", "The row is not in its source's `fraction`"
     EXCLUDED = "excluded", "The file of `rows.exclude` lists the row"
+    ERASED = "erased", "`mmprep erase` has removed the row, or one of its media files"
     DUPLICATE = "duplicate", '`rows.duplicates` is `"drop"`, and an earlier sample has the same text and media'
     IN_VALIDATION = "in_validation", "The validation split has the same sample, or one of its media files"
     BEYOND_WINDOWS = "beyond_windows", "`[clips]` takes no window from this part of the video"

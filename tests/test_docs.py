@@ -117,14 +117,20 @@ def test_the_row_shapes_are_read(build, tmp_path):
     assert build(rows).samples.num_rows == len(rows) > 5
 
 
-def test_the_formats_reader_agrees_with_the_loader(build, mixed_rows):
-    dataset, names = build(mixed_rows), {}
+def test_the_formats_reader_agrees_with_the_loader(build, mixed_rows, monkeypatch):
+    monkeypatch.setattr("mmprep.pipeline.stages.publish_index.SHARD_TOKENS", 300)
+    dataset, names = build(mixed_rows * 3, seq_len=600, split__validation=0.1), {}
+    assert len(dataset.stored.reader.catalog.parts) > 2
     exec(blocks("docs/reference/format.md", "python")[0], names)
-    for number in range(len(mixed_rows)):
-        ids, labels, media = names["read_sample"](build.out, number)
+    reader = names["Dataset"](build.out)
+    for number in range(dataset.samples.num_rows):
+        ids, labels, media = reader.sample(number)
         sample = dataset.sample(number)
         assert [ids.tolist(), labels.tolist()] == [sample[key][0].tolist() for key in ("input_ids", "labels")]
-        assert all(np.array_equal(ours, item.data) for ours, item in zip(media, dataset.media(number), strict=True))
+        for ours, item in zip(media, dataset.media(number), strict=True):
+            assert np.array_equal(ours["pixels"], item.data)
+    for number, batch in enumerate(dataset):
+        assert np.concatenate([ids for ids, *_ in reader.pack(number)]).tolist() == batch["input_ids"][0].tolist()
 
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=lambda page: page.name)

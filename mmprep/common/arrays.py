@@ -1,7 +1,7 @@
 """Helpers for NumPy arrays and Arrow columns. A key is a hash of 16 bytes."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,7 @@ def windows(count: int, size: int) -> Iterator[slice]:
 
 
 def is_among(values: np.ndarray, sorted_values: np.ndarray) -> np.ndarray:
-    """Return whether each number stands in `sorted_values`, with a fraction of the memory that `np.isin` takes."""
+    """Return whether each value stands in `sorted_values`, with a fraction of the memory that `np.isin` takes."""
     found = np.zeros(len(values), bool)
     for window in windows(len(values) if len(sorted_values) else 0, 1 << 20):
         order = window.start + np.argsort(values[window])
@@ -115,8 +115,62 @@ def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.flatnonzero(is_first), (np.cumsum(is_first) - 1)[firsts]
 
 
-def count_values(*columns: pa.ChunkedArray) -> dict[str, int]:
+def count_values(columns: Iterable[pa.ChunkedArray]) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for column in columns:
         counts.update({row["values"]: row["counts"] for row in column.value_counts().to_pylist()})
     return dict(counts.most_common())
+
+
+# The driver holds a few numbers for each row. What follows keeps those narrow, and their temporary copies small.
+
+_WINDOW = 1 << 18
+
+
+def index_type(count: int) -> type[np.signedinteger]:
+    """Return the narrower of the two types that can number `count` things."""
+    return np.int32 if count < 1 << 31 else np.int64
+
+
+def constant(value: Any, count: int, dtype: Any = None) -> np.ndarray:
+    """Return a read-only array of equal values, which takes no memory."""
+    return np.broadcast_to(np.asarray(value, dtype), count)
+
+
+def is_constant(values: np.ndarray) -> bool:
+    """Say whether an array is one that `constant` makes."""
+    return len(values) > 0 and values.strides == (0,)
+
+
+def by_windows(function: Callable[..., Any], *arrays: np.ndarray, dtype: Any) -> np.ndarray:
+    """Return `function(*arrays)`, for a function that treats each place by itself."""
+    if all(map(is_constant, arrays)):
+        return constant(function(*(values[:1] for values in arrays))[0], len(arrays[0]), dtype)
+    result = np.empty(len(arrays[0]), dtype)
+    for window in windows(len(result), _WINDOW):
+        result[window] = function(*(values[window] for values in arrays))
+    return result
+
+
+def taken(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Return `values[places]`, for numbers or a mask. A constant array stays one."""
+    if is_constant(values):
+        return constant(values[0], int(np.count_nonzero(places)) if places.dtype == bool else len(places))
+    return values[places] if places.dtype == bool else by_windows(values.__getitem__, places, dtype=values.dtype)
+
+
+def places_of(mask: np.ndarray) -> np.ndarray:
+    """Return `np.flatnonzero(mask)`, in the `index_type`."""
+    places, done = np.empty(np.count_nonzero(mask), index_type(len(mask))), 0
+    for window in windows(len(mask), _WINDOW):
+        found = np.flatnonzero(mask[window]) + window.start
+        places[done : (done := done + len(found))] = found
+    return places
+
+
+def totals(labels: np.ndarray, weights: np.ndarray | None = None, *, count: int) -> np.ndarray:
+    """Return `np.bincount` for `count` labels."""
+    sums = np.zeros(count)
+    for window in windows(len(labels), _WINDOW):
+        sums += np.bincount(labels[window], None if weights is None else weights[window], count)
+    return sums

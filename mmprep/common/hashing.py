@@ -1,5 +1,6 @@
 """Content hashes and cache keys: XXH3, 128 bits."""
 
+from collections.abc import Iterable
 from typing import IO, Any
 
 import msgspec
@@ -18,12 +19,17 @@ def checksum(data: Any) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
+def checksum_of_pieces(pieces: Iterable[Any]) -> str:
+    """Return the `checksum` of some buffers, one after another."""
+    state = xxhash.xxh3_128()
+    for piece in pieces:
+        state.update(piece)
+    return state.hexdigest()
+
+
 def file_checksum(file: IO[bytes]) -> str:
     """Return the `checksum` of the rest of `file`."""
-    state = xxhash.xxh3_128()
-    while block := file.read(1 << 20):
-        state.update(block)
-    return state.hexdigest()
+    return checksum_of_pieces(iter(lambda: file.read(1 << 20), b""))
 
 
 def unit_interval(*values: Any) -> float:

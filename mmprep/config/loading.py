@@ -1,5 +1,6 @@
 """A recipe file and the flags that are laid over it become one `Recipe`."""
 
+import copy
 import difflib
 import os
 import re
@@ -17,7 +18,8 @@ from mmprep.errors import (
     flag_value,
     toml_value,
 )
-from mmprep.io.locations import checked_argument, is_local, redacted, storable
+from mmprep.io.locations import checked_argument, is_local, storable
+from mmprep.io.secrets import redacted
 
 _TEMPLATE_KEYS = ("prompt.template", "prompt.chat_template")
 _CHECKPOINT_KEYS = ("model", "composed.tokenizer", "composed.image_processor")
@@ -179,15 +181,15 @@ def fixed_start(path: str) -> str:
 def with_paths_changed(
     stored: dict[str, Any], *, data: Callable[[str], str], checkpoint: Callable[[str], str]
 ) -> dict[str, Any]:
-    """Return a stored recipe's values by their dotted keys, with each path passed through one of the functions."""
-    values = dict(dotted(stored))
-    changes = dict.fromkeys(_CHECKPOINT_KEYS, checkpoint) | {"rows.exclude": data}
-    values |= {key: change(values[key]) for key, change in changes.items() if values.get(key)}
-    values["sources"] = [
-        source | {"path": data(source["path"]), "media_root": list(map(data, source["media_root"]))}
-        for source in values.get("sources", ())
-    ]
-    return values
+    """Return a stored recipe with each path passed through one of the functions."""
+    changed = copy.deepcopy(stored)
+    for key, change in (dict.fromkeys(_CHECKPOINT_KEYS, checkpoint) | {"rows.exclude": data}).items():
+        section, _, name = key.rpartition(".")
+        if (table := changed.get(section, {}) if section else changed).get(name):
+            table[name] = change(table[name])
+    for source in changed.get("sources", ()):
+        source |= {"path": data(source["path"]), "media_root": list(map(data, source["media_root"]))}
+    return changed
 
 
 def _validate(values: dict[str, Any], *, origin: str) -> Recipe:

@@ -10,13 +10,16 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO
 
 import pyarrow as pa
 
+from mmprep.common.hashing import file_checksum
 from mmprep.errors import FolderBusy, UsageError
 from mmprep.io.copies import LocalCopies
+from mmprep.io.mounts import is_on_network
 
 CURRENT = "dataset.json"
 MARKER = ".mmprep"
@@ -41,6 +44,20 @@ class Folder:
 
     def __init__(self, location: str) -> None:
         self.location = os.path.abspath(location)
+        self.checked_heads: dict[tuple[str, FileStat], bool] = {}  # See `usable_files`.
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"checked_heads": {}}  # Every job is sent its folder.
+
+    @cached_property
+    def may_map(self) -> bool:
+        """On a network file system, a mapped file that another machine deletes would end this process with SIGBUS."""
+        return not is_on_network(self.location)
+
+    @property
+    def base(self) -> str:
+        """The folder that a build's relative paths start from."""
+        return self.location
 
     def path(self, name: str) -> str:
         return f"{self.location}/{name}"
@@ -73,14 +90,31 @@ class Folder:
             return file.read(size)
 
     def read_range(self, name: str, start: int, size: int) -> bytes:
-        with self.open(name) as file:
-            file.seek(start)
-            return file.read(size)
+        try:
+            with self.open(name) as file:
+                file.seek(start)
+                return file.read(size)
+        except OSError as error:
+            if error.errno != errno.ESTALE:  # So NFS answers where another machine has deleted the file.
+                raise
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.path(name)) from None
+
+    def head(self, name: str, size: int) -> tuple[int, bytes]:
+        """Return a file's size, and its first bytes."""
+        return self.size(name) or 0, self.read_range(name, 0, size)
 
     def map(self, name: str) -> pa.Buffer:
-        """Return the file's bytes, memory-mapped. No file stays open, and deleting the file does not disturb them."""
+        """Return the file's bytes, memory-mapped. No file stays open. Without the lock, ask `may_map` first."""
         with pa.memory_map(os.fsencode(self.path(name))) as file:  # Arrow takes a name that is not UTF-8 only as bytes.
             return file.read_buffer()
+
+    def is_intact(self, name: str) -> bool:
+        """Say whether a file is there, and matches the checksum in its name."""
+        try:
+            with self.open(name) as file:
+                return file_checksum(file) == stated_checksum(name)
+        except FileNotFoundError:
+            return False
 
     @property
     def scratch(self) -> Path:
@@ -147,6 +181,11 @@ class Folder:
                 path.unlink(missing_ok=True)
             elif path.name.startswith("facts-") or path.name == _COPIES:
                 shutil.rmtree(path, ignore_errors=True)
+
+    def all_files(self, subfolder: str = "") -> list[str]:
+        """Return every file in the folder, or in one within it, whoever wrote it."""
+        paths = (os.path.join(parent, name) for parent, _, names in os.walk(self.path(subfolder)) for name in names)
+        return [os.path.relpath(path, self.location) for path in paths if os.path.isfile(path)]
 
     def top_names(self) -> list[str]:
         if os.path.isfile(self.location):

@@ -1,75 +1,108 @@
 """A version of a dataset is opened here, and its tables, tokens and media are read."""
 
-import math
 import os
-from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache, partial
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from threading import Lock
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as compute
 
+from mmprep.common.arrays import to_numpy
 from mmprep.config.recipe import Recipe
-from mmprep.dataset.codecs.base import StoredItem
+from mmprep.dataset.catalog import Catalog
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.index import BATCH_ROWS, index_batches
-from mmprep.dataset.remote import Download, RemoteFolder
-from mmprep.dataset.shards import HEAD_BYTES, TensorInfo, parse_header, shard_fault, size_fault
-from mmprep.dataset.version import SPLITS, Version, load_version
+from mmprep.dataset.index import REJECTS, SPLITS, FileInfo, Tensor
+from mmprep.dataset.remote import RemoteFolder
+from mmprep.dataset.shard_reader import NOTHING_FETCHED, Fetched, PackTokens, ShardReader
+from mmprep.dataset.shards import size_fault, type_of_item
+from mmprep.dataset.tables import ItemTable, JoinedTable, SplitTables
+from mmprep.dataset.upgrade import open_catalog
+from mmprep.dataset.version import Version, load_version
 from mmprep.errors import DatasetError, UsageError
 from mmprep.io.copies import LocalCopies, loader_copies
-from mmprep.io.locations import HTTP, checked_argument, is_local, redacted, scheme_of
-from mmprep.io.objects import ShardRange
+from mmprep.io.locations import HTTP, checked_argument, is_local, scheme_of
+from mmprep.io.secrets import redacted
 from mmprep.media.types import Plan, decode_plan
 from mmprep.models.base import Family
 from mmprep.models.registry import family_from_settings
 from mmprep.tasks.base import Task
 from mmprep.tasks.registry import TASKS
 
-MAPPED_SHARDS = 256
-_REMOTE_SHARDS = 32_768  # Each takes a kilobyte to remember, and a request to check again.
-_MEDIA_COLUMNS = ("plan", "shard", "offset", "nbytes", "encoding", "frame_ends")
+T = TypeVar("T")
 
-Fetched = Mapping[ShardRange, bytes | memoryview]
-NOTHING_FETCHED: Fetched = MappingProxyType({})
+_SIZES_CHECKED = 4096  # as a dataset is opened. Each other shard is checked when it is first read.
 
 
-class TokenRange(NamedTuple):
-    shard: str
-    start: int
-    stop: int
+class Run(NamedTuple):
+    """These samples follow one another in one pack."""
+
+    pack: PackTokens
+    first_token: int  # within the pack
+    lengths: np.ndarray
+    items: list[list[int]]  # of each sample, as rows of `Reader.items`
+    details: pa.ChunkedArray
+
+    @property
+    def all_items(self) -> list[int]:
+        return [item for own in self.items for item in own]
 
 
-class IndexTable:
-    """One memory-mapped index file. Opening it reads only its footer."""
+class _Opened:
+    """This is a version in one set of files. Compaction gives it another."""
 
-    def __init__(self, data: pa.Buffer) -> None:
-        self._file = pa.ipc.open_file(data)
-        self._batch = lru_cache(4096)(self._file.get_batch)
-        self.columns: list[str] = self._file.schema.names  # An earlier release wrote fewer.
-        count = self._file.num_record_batches
-        self.rows = count and (count - 1) * BATCH_ROWS + len(self._batch(count - 1))
+    def __init__(self, folder: Folder, version: Version) -> None:
+        self.catalog = open_catalog(folder, version)
+        self.items, self.shards = ItemTable(self.catalog), ShardReader(self.catalog)
+        self.splits = {split: SplitTables(self.catalog, self.items, split) for split in SPLITS}
 
-    @cached_property
-    def table(self) -> pa.Table:
-        return self._file.read_all()
+    def run(self, part: int, pack_row: int, sample_row: int | None = None) -> Run:
+        """Return the samples of a part's pack, or one of them."""
+        (pack,) = self.catalog.table_of_part(part, "packs").row(pack_row, _PACK_COLUMNS).to_pylist()
+        samples = self.catalog.table_of_part(part, "samples")
+        rows = samples.take(pack["samples"] if sample_row is None else [pack["samples"][0], sample_row], _RUN_COLUMNS)
+        start, rows = rows["token_start"][0].as_py(), rows if sample_row is None else rows.slice(1)
+        first_item = int(self.items.first_of_part[part])
+        return Run(
+            PackTokens(pack["shard"], start, start + pack["tokens"], pack["checksum"]),
+            first_token=rows["token_start"][0].as_py() - start,
+            lengths=to_numpy(rows["length"]).astype(np.int64),
+            items=[[first_item + item for item in own] for own in rows["media"].to_pylist()],
+            details=rows["details"],
+        )
 
-    def row(self, number: int, columns: Sequence[str]) -> list[Any]:
-        batch = self._batch(number // BATCH_ROWS)
-        return [batch.column(name)[number % BATCH_ROWS].as_py() for name in columns]
+    def item(self, number: int) -> tuple[Plan, list[Tensor]]:
+        plan, tensors = self.items.row(number, ["plan", "tensors"])
+        return decode_plan(plan), [Tensor(**tensor) for tensor in tensors]
+
+
+_PACK_COLUMNS = ("samples", "shard", "tokens", "checksum")
+_RUN_COLUMNS = ("token_start", "length", "media", "details")
 
 
 class Reader:
-    """An opened version of a dataset. It stays on that version, whatever is published later."""
+    """An opened version of a dataset. It stays on that version, whatever is published later. Threads may share it."""
 
     def __init__(self, folder: Folder, fingerprint: str | None = None) -> None:
         self.folder, self.is_remote = folder, isinstance(folder, RemoteFolder)
-        self.location = folder.location
-        self._open(load_version(folder, fingerprint))
+        self.location, self._reopening = folder.location, (os.getpid(), Lock())
+        version = load_version(folder, fingerprint)
+        try:
+            self._opened = _Opened(folder, version)
+        except DatasetError:  # A compaction may have come between the version's file and its lists.
+            self._opened = _Opened(folder, load_version(folder, fingerprint))
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._opened.catalog
+
+    @property
+    def version(self) -> Version:
+        return self.catalog.version
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -86,140 +119,128 @@ class Reader:
         return TASKS[self.version.layout.task]
 
     @property
-    def items(self) -> IndexTable:
-        """The table of stored media."""
-        return self._tables["media"]
+    def items(self) -> ItemTable:
+        return self._opened.items
 
-    @property
-    def rejects(self) -> IndexTable:
-        return self._tables["rejects"]
+    def distinct_items(self, columns: Sequence[str]) -> pa.Table:
+        """Return some columns of the stored media, with one row for each item."""
+        return self.items.select(columns).take(self.items.distinct[0])
 
-    def samples(self, split: str) -> IndexTable:
-        return self._tables[f"samples/{split}"]
+    def has_kind(self, kind: str) -> bool:
+        """Say whether any item is of this kind. The search ends at the first part that has one."""
+        return any(kind in table["kind"].unique().to_pylist() for table in self.catalog.each_media(["kind"]))
 
-    def packs(self, split: str) -> IndexTable:
-        return self._tables[f"packs/{split}"]
+    @cached_property
+    def rejects(self) -> pa.Table:
+        return pa.concat_tables(list(self.catalog.each_rejects()) or [REJECTS.empty_table()])
+
+    def samples(self, split: str) -> JoinedTable:
+        return self._opened.splits[split].samples
+
+    def packs(self, split: str) -> JoinedTable:
+        return self._opened.splits[split].packs
 
     def tokenizer_json(self) -> bytes:
         """Return the tokenizer that made the ids. The task must be one that has tokens."""
         assert self.version.model.tokenizer is not None
         return self.folder.read(self.version.model.tokenizer)
 
-    def _open(self, version: Version) -> None:
-        self.version = version
-        self._tables = {title: self._table(name) for title, name in version.tables.items()}
-        self._shard = lru_cache(_REMOTE_SHARDS if self.is_remote else MAPPED_SHARDS)(self._checked)
-        self._tensors = lru_cache(MAPPED_SHARDS)(self._pack_header)
-
-    def check_shard_sizes(self) -> None:
-        """Raise `DatasetError` if a shard is missing or has the wrong size. This opens none of them."""
-        for name, info in self.version.files.items():
-            if name.endswith(".safetensors") and (fault := size_fault(self.folder.size(name), info)):
-                if not (self.folder.exists(self.version.name) and self._follow_compaction()):
-                    raise self._damaged(name, fault)
-                return self.check_shard_sizes()
-
-    def _follow_compaction(self) -> bool:
-        """Open this version again if its files have changed, and return whether they have.
+    def following(self, read: Callable[[], T]) -> T:
+        """Return what `read` does. If a file has gone meanwhile, open this version again, and read once more.
 
         Compaction moves items to new shards, and rewrites the version to say where. Rows keep their numbers.
         """
-        moved = load_version(self.folder, self.version.fingerprint)
-        if moved.files == self.version.files:
+        while True:
+            opened = self._opened
+            try:
+                return read()
+            except DatasetError:
+                if self._reopening[0] != os.getpid():  # A fork may have copied a lock that was held.
+                    self._reopening = os.getpid(), Lock()
+                with self._reopening[1]:
+                    if self._opened is opened and not self._reopen():
+                        raise
+
+    def _reopen(self) -> bool:
+        version = load_version(self.folder, self.version.fingerprint)
+        if version.tables == self.version.tables:
             return False
-        self._open(moved)
+        self._opened = _Opened(self.folder, version)
         return True
 
-    def _damaged(self, name: str, fault: str) -> DatasetError:
-        return DatasetError(f"{self.folder.path(name)} {fault}. Run `mmprep pack` again to make it anew.")
+    def check_sizes(self) -> None:
+        """Raise `DatasetError` if a shard is missing or has the wrong size. Of very many, some are looked at."""
 
-    def _checked(self, name: str) -> Any:
-        if name not in self.version.files:
-            raise self._damaged(name, "is named in the index, and not in dataset.json")
-        try:
-            data = self.folder.map(name)
-        except FileNotFoundError:
-            raise self._damaged(name, "is missing") from None
-        head = bytes(data[:HEAD_BYTES])
-        if fault := shard_fault(name, size=len(data), head=head, expected=self.version.files[name]):
-            raise self._damaged(name, fault)
-        return data
+        def check() -> None:
+            files = self.catalog.file_list
+            files = files.filter(compute.ends_with(files["name"], ".safetensors"))
+            chosen = np.linspace(0, len(files) - 1, min(len(files), _SIZES_CHECKED), dtype=int)
+            for name, size, checksum in zip(*files.take(chosen).to_pydict().values(), strict=True):
+                if fault := size_fault(self.folder.size(name), FileInfo(size, checksum)):
+                    raise self.catalog.damaged(name, fault)
 
-    def _table(self, name: str) -> IndexTable:
-        try:
-            return IndexTable(self._checked(name))
-        except (pa.ArrowException, OSError) as error:
-            raise self._damaged(name, f"is damaged ({error})") from error
+        self.following(check) if self.folder.exists(self.version.name) else check()
 
-    def _bytes(self, name: str, offset: int, size: int, fetched: Fetched = NOTHING_FETCHED) -> np.ndarray:
-        if fetched and (data := fetched.get(ShardRange(name, offset, size))) is not None:
-            return np.frombuffer(data, np.uint8)
-        return np.frombuffer(self._shard(name)[offset : offset + size], np.uint8)
+    def pack_run(self, split: str, pack: int) -> Run:
+        return self.following(lambda: self._opened.run(*self.packs(split).locate(pack)))
 
-    def _pack_header(self, name: str) -> dict[str, TensorInfo]:
-        try:
-            return parse_header(partial(self._bytes, name))
-        except ValueError as error:
-            raise self._damaged(name, "has a damaged header") from error
+    def sample_run(self, split: str, sample: int) -> Run:
+        def read() -> Run:
+            part, row = self.samples(split).locate(sample)
+            pack_row = self.catalog.table_of_part(part, "samples").row(row, ["pack"])["pack"][0].as_py()
+            return self._opened.run(part, pack_row, row)
 
-    def _token_ranges(self, shard: str, start: int, stop: int) -> dict[str, ShardRange]:
-        ranges = {}
-        for name, tensor in self._tensors(shard).items():
-            if name != "sample_offsets":
-                token_bytes = tensor.numpy_dtype.itemsize * math.prod(tensor.shape[1:])
-                ranges[name] = ShardRange(shard, tensor.offset + start * token_bytes, (stop - start) * token_bytes)
-        return ranges
+        return self.following(read)
 
-    def item_ranges(self, items: Sequence[int]) -> list[ShardRange]:
-        """Return where these rows of the media table lie."""
-        return [ShardRange(*self.items.row(number, ("shard", "offset", "nbytes"))) for number in items]
+    def stored_tensors(self, items: Sequence[int]) -> list[Tensor]:
+        """Return where the tensors of some items lie."""
+        return self.following(lambda: [tensor for number in items for tensor in self._opened.item(number)[1]])
 
-    def fetch(self, tokens: Sequence[TokenRange], items: Sequence[int]) -> Fetched:
+    def fetch(self, packs: Sequence[PackTokens], items: Sequence[int]) -> Fetched:
         """Fetch together what `tokens` and `media` would fetch one by one. A local dataset needs nothing."""
-        if not isinstance(self.folder, RemoteFolder):
+        if not self.is_remote:
             return NOTHING_FETCHED
-        download, item_ranges = Download(self.folder), self.item_ranges(items)
-        shards = dict.fromkeys(shard for shard, *_ in (*tokens, *item_ranges))
-        checks = {name: download.pool.submit(self._shard, name) for name in shards}
-        try:
-            download.start(item_ranges)
-            for each in tokens:
-                checks[each.shard].result()  # It brings the header, which says where the tokens lie.
-            download.start(wanted for each in tokens for wanted in self._token_ranges(*each).values())
-            for check in checks.values():
-                check.result()
-            return download.finish()
-        except (DatasetError, FileNotFoundError):
-            return NOTHING_FETCHED  # Reading one by one then follows a compaction, or names the damage.
-        finally:
-            download.cancel()
+        return self.following(lambda: self._opened.shards.fetch(packs, self.stored_tensors(items)))
 
-    def tokens(self, shard: str, start: int, stop: int, fetched: Fetched = NOTHING_FETCHED) -> dict[str, np.ndarray]:
-        """Return `input_ids`, `token_flags` and, where the model has them, `positions` [tokens, rows]."""
-        tensors, found = self._tensors(shard), {}
-        for name, wanted in self._token_ranges(shard, start, stop).items():
-            data = self._bytes(shard, wanted.offset, wanted.size, fetched).view(tensors[name].numpy_dtype)
-            found[name] = data.reshape(-1, *tensors[name].shape[1:])
-        return found
+    def tokens(self, run: Run, fetched: Fetched = NOTHING_FETCHED) -> dict[str, np.ndarray]:
+        """Return `input_ids`, `token_flags` and whatever else the samples have for each token."""
+        span = slice(run.first_token, run.first_token + int(run.lengths.sum()))
+        return {name: values[span] for name, values in self.pack_tokens(run.pack, fetched).items()}
+
+    def pack_tokens(self, pack: PackTokens, fetched: Fetched = NOTHING_FETCHED) -> dict[str, np.ndarray]:
+        return self.following(lambda: self._opened.shards.tokens(pack, fetched))
+
+    def tensors(
+        self, number: int, *, for_model: bool = False, fetched: Fetched = NOTHING_FETCHED
+    ) -> tuple[Plan, dict[str, np.ndarray]]:
+        """Return an item's plan, and its tensors by name, each in its own type. A raw one is a read-only view."""
+
+        def read() -> tuple[Plan, dict[str, np.ndarray]]:
+            plan, tensors = self._opened.item(number)
+            found = {}
+            for tensor in tensors:
+                codec, stored = CODECS[tensor.encoding], self._opened.shards.stored(tensor, fetched)
+                data = (codec.decode_for_model if for_model else codec.decode)(stored, tuple(tensor.shape))
+                found[tensor.name] = _widened(data) if tensor.dtype == "BF16" else data
+            return plan, found
+
+        return self.following(read)
 
     def media(
         self, number: int, *, for_model: bool = False, fetched: Fetched = NOTHING_FETCHED
     ) -> tuple[Plan, np.ndarray]:
-        """Return a row of the media table. Raw pixels are a read-only view of their shard; audio is float32.
+        """Return an item's pixels, or its waveform as float32.
 
         Of an item that a processor has made, that is a preview, unless it is asked for `for_model`.
         """
-        plan_json, shard, offset, nbytes, encoding, frame_ends = self.items.row(number, _MEDIA_COLUMNS)
-        try:
-            stored = self._bytes(shard, offset, nbytes, fetched)
-        except (DatasetError, FileNotFoundError):
-            if not self._follow_compaction():
-                raise
-            return self.media(number, for_model=for_model)
-        plan = decode_plan(plan_json)
-        decode = CODECS[encoding].decode_for_model if for_model else CODECS[encoding].decode
-        data = decode(StoredItem(stored, frame_ends), plan.shape)
-        return plan, data / np.float32(32768) if data.dtype == np.int16 else data
+        plan, tensors = self.tensors(number, for_model=for_model, fetched=fetched)
+        data = tensors[type_of_item(plan, 0)[0]]
+        return plan, data / np.float32(32768) if plan.kind == "audio" and data.dtype == np.int16 else data
+
+
+def _widened(bits: np.ndarray) -> np.ndarray:
+    """NumPy has no bfloat16, which is the upper half of a float32."""
+    return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def open_folder(location: str | os.PathLike[str], cache: LocalCopies | None = None) -> Folder:
@@ -229,20 +250,19 @@ def open_folder(location: str | os.PathLike[str], cache: LocalCopies | None = No
     return Folder(location) if is_local(location) else RemoteFolder(location, cache or loader_copies())
 
 
-def warning_examples(folder: Folder, version: Version) -> dict[str, str]:
-    """Return, by code, the first sample's place and what happened to it."""
-    left = list(version.counts["warnings"])
+def warning_examples(catalog: Catalog) -> dict[str, str]:
+    """Return, by code, the place of an early sample that has it, and what happened to that."""
+    left = list(catalog.version.counts["warnings"])
     examples: dict[str, str] = {}
-    for split in SPLITS if left else ():
-        for batch in index_batches(folder, version.samples_file(split)):
-            if not left:
-                return examples
+    for table in catalog.each_samples(["warnings", "source", "line"]) if left else ():
+        for batch in table.to_batches():
             notes = batch["warnings"].flatten()
             for code in list(left):
                 if (at := compute.index(compute.starts_with(notes, f"{code}:"), True).as_py()) >= 0:
                     row = compute.list_parent_indices(batch["warnings"])[at].as_py()
-                    examples[code] = (
-                        f"{batch['source'][row]}:{batch['line'][row]}{notes[at].as_py().removeprefix(code)}"
-                    )
+                    place = f"{batch['source'][row]}:{batch['line'][row]}"
+                    examples[code] = place + notes[at].as_py().removeprefix(code)
                     left.remove(code)
+        if not left:
+            break
     return examples

@@ -1,94 +1,32 @@
 """A dataset's folder in object storage. An object appears whole by itself, so nothing here needs a rename."""
 
 import errno
+import io
 import mmap
 import os
-import shutil
 import socket
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-import msgspec
 import pyarrow as pa
 
-from mmprep.common.hashing import file_checksum, key_of
+from mmprep.common.hashing import checksum, file_checksum, key_of
 from mmprep.dataset.folder import CURRENT, MARKER, FileStat, Folder, flock_fault, held_lock, stated_checksum
-from mmprep.errors import FolderBusy, UsageError
+from mmprep.dataset.lease import Lease
+from mmprep.errors import DatasetError, FolderBusy, UsageError
 from mmprep.io import locations, objects
 from mmprep.io.copies import LocalCopies
-from mmprep.io.objects import ShardRange, joined
 
 T = TypeVar("T")
 
-_LEASE = "work/lease.json"
-_LEASE_SECONDS = 120
 _ATTEMPTS = 4
-_HEAD_BYTES = 1024  # They hold a shard's name, and all of a token shard's header.
 _TRANSIENT = (errno.EAGAIN, errno.EBUSY, errno.ECONNRESET, errno.EIO, errno.ETIMEDOUT)
-
-
-class RemoteShard:
-    """Stands in for a mapped file: it has a length, and slices."""
-
-    def __init__(self, folder: "RemoteFolder", name: str, size: int, head: bytes) -> None:
-        self._folder, self._name, self._size, self._head = folder, name, size, head
-
-    def __len__(self) -> int:
-        return self._size
-
-    def __getitem__(self, wanted: slice) -> bytes:
-        start, stop, _ = wanted.indices(self._size)
-        if stop <= len(self._head):  # The first bytes say which shard this is, so they never come from the cache.
-            return self._head[wanted]
-        span, cache = ShardRange(self._name, start, stop - start), self._folder.cache
-        if (data := cache.read(key_of(*span), span.size)) is None:
-            data = self._folder.read_range(*span)
-            cache.keep({key_of(*span): data})
-        return data
-
-
-class Download:
-    """This fetches ranges of shards at the same time: from the cache, or else joined with their neighbours."""
-
-    def __init__(self, folder: "RemoteFolder") -> None:
-        self._folder, self.pool = folder, objects.request_pool(folder.location)
-        self._cached: dict[ShardRange, bytes | memoryview] = {}
-        self._requests: list[tuple[ShardRange, list[ShardRange], Future[bytes]]] = []
-
-    def start(self, spans: Iterable[ShardRange]) -> None:
-        missing = []
-        for span in set(spans):
-            if (data := self._folder.cache.read(key_of(*span), span.size)) is None:
-                missing.append(span)
-            else:
-                self._cached[span] = data
-        for request, held in joined(missing).items():
-            self._requests.append((request, held, self.pool.submit(self._folder.read_range, *request)))
-
-    def finish(self) -> dict[ShardRange, bytes | memoryview]:
-        """Return the ranges, and cache them. The caller must have checked by now that the shards are the right ones."""
-        fetched: dict[ShardRange, bytes | memoryview] = {}
-        while self._requests:
-            request, held, answer = self._requests.pop()
-            if len(data := memoryview(answer.result())) == request.size:
-                has_gaps = sum(span.size for span in held) < request.size  # A view would keep them in memory.
-                for span in held:
-                    piece = data[span.offset - request.offset : span.end - request.offset]
-                    fetched[span] = bytes(piece) if has_gaps else piece
-        self._folder.cache.keep({key_of(*span): data for span, data in fetched.items()})
-        return self._cached | fetched
-
-    def cancel(self) -> None:
-        """Drop the requests that have not begun."""
-        for *_, answer in self._requests:
-            answer.cancel()
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 class RemoteFolder(Folder):
@@ -96,11 +34,22 @@ class RemoteFolder(Folder):
 
     open_shard_seconds = 60  # An open shard lies on its worker's machine, and is lost with it.
     has_cheap_sizes = False
+    may_map = True  # its copies
 
     def __init__(self, location: str, cache: LocalCopies) -> None:
+        super().__init__("")
         self.location, self.cache = locations.absolute(location), cache
         self._id = key_of(self.location, os.environ.get("AWS_ENDPOINT_URL")).hex()
+        self._lease: Lease | None = None  # set while a build holds the folder
         self._seen: str | None = None  # dataset.json's ETag when the lock was taken
+        self._listed_tags: dict[str, str] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_listed_tags": {}}
+
+    @property
+    def base(self) -> str:
+        return os.getcwd()
 
     def _call(self, name: str, action: Callable[[Any, str], T]) -> T:
         for attempt in range(_ATTEMPTS):
@@ -122,6 +71,10 @@ class RemoteFolder(Folder):
     def exists(self, name: str) -> bool:
         return self._about(name) is not None
 
+    def tag(self, name: str) -> str | None:
+        """Return an object's ETag, or None if it is missing."""
+        return about[1] if (about := self._about(name)) else None
+
     def size(self, name: str) -> int | None:
         about = self._about(name)
         return None if about is None else about[0]
@@ -140,24 +93,52 @@ class RemoteFolder(Folder):
                     (about[key] for key in ("LastModified", "mtime", "last_modified", "created") if about.get(key)), 0
                 )
                 seconds = when.timestamp() if isinstance(when, datetime) else float(when)
-                found.append((seconds, f"{subfolder}/{about['name'].rpartition('/')[2]}", about["size"]))
+                found.append((seconds, name := f"{subfolder}/{about['name'].rpartition('/')[2]}", about["size"]))
+                self._listed_tags[name] = locations.object_version(about)
         return {name: FileStat(size, seconds) for seconds, name, size in sorted(found)}
 
-    def _open_copy(self, name: str) -> IO[bytes]:
-        """Open the copy of a file whose name states its checksum."""
+    def _checked_bytes(self, name: str) -> bytes:
+        """Fetch a file whose name states its checksum. What is damaged on its way is asked for again."""
+        for _ in range(_ATTEMPTS):
+            if checksum(data := self._call(name, lambda storage, path: storage.cat_file(path))) == stated_checksum(
+                name
+            ):
+                return data
+        raise DatasetError(f"{self.path(name)} is damaged: its checksum is wrong. Run `mmprep pack` again to mend it.")
+
+    def _open_copy(self, name: str) -> IO[bytes] | None:
+        """Open the copy of such a file. Return None if this machine has no room for one, or it came damaged."""
 
         def fetch(target: IO[bytes]) -> None:
             self._call(name, lambda storage, remote: storage.get_file(remote, target.name))
             if file_checksum(target) != stated_checksum(name):
-                raise OSError(errno.EBADMSG, "Its checksum is wrong", self.path(name))
+                raise OSError(errno.EBADMSG, os.strerror(errno.EBADMSG), target.name)
 
-        return self.cache.open_or_fetch(key_of(self._id, name), fetch)
+        try:
+            return self.cache.open_or_fetch(key_of(self._id, name), fetch)
+        except OSError as error:
+            if error.filename == self.path(name) and error.errno not in _NO_ROOM:
+                raise
+            return None
 
     def open(self, name: str, *, cached: bool = True) -> IO[bytes]:
         if cached and stated_checksum(name):
-            with suppress(OSError):
-                return self._open_copy(name)
+            return self._open_copy(name) or io.BytesIO(self._checked_bytes(name))
         return self._call(name, lambda _, path: locations.open_location(path))
+
+    def is_intact(self, name: str) -> bool:
+        """An earlier copy would hide damage in the bucket, so it counts only while the object keeps its ETag."""
+        if (tag := self._listed_tags.pop(name, None) or self.tag(name)) is None:
+            return False
+        if tag and self.cache.read(key_of(self._id, name, tag), 0) is not None:
+            return True
+        self.cache.remove(key_of(self._id, name))
+        try:
+            self.open(name).close()
+        except (FileNotFoundError, DatasetError):
+            return False
+        self.cache.keep({key_of(self._id, name, tag): b""})
+        return True
 
     def read(self, name: str, size: int = -1) -> bytes:
         if stated_checksum(name):
@@ -171,12 +152,15 @@ class RemoteFolder(Folder):
     def read_range(self, name: str, start: int, size: int) -> bytes:
         return self._call(name, lambda _, path: locations.read_range(path, start, size))
 
-    def map(self, name: str) -> Any:
-        if not name.endswith(".safetensors"):
-            with self._open_copy(name) as file:
-                return pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        head = self._call(name, lambda _, path: objects.fetch(path, _HEAD_BYTES))
-        return RemoteShard(self, name, head.size, head.data)
+    def head(self, name: str, size: int) -> tuple[int, bytes]:
+        head = self._call(name, lambda _, path: objects.fetch(path, size))
+        return head.size, head.data
+
+    def map(self, name: str) -> pa.Buffer:
+        if (copy := self._open_copy(name)) is None:
+            return pa.py_buffer(self._checked_bytes(name))
+        with copy:
+            return pa.py_buffer(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
 
     @property
     def scratch(self) -> Path:
@@ -186,40 +170,55 @@ class RemoteFolder(Folder):
             raise UsageError(f"{path} belongs to another user. Set TMPDIR to a folder of your own.")
         return path
 
-    def adopt(self, finished: Path, name: str) -> None:
-        self._call(name, lambda storage, path: storage.put_file(str(finished), path))
-        finished.unlink()
+    @property
+    def work_copies(self) -> LocalCopies:
+        """Each machine of a build keeps its copies of the folder's tables here, so the next need not fetch them."""
+        return LocalCopies(os.fsencode(self.scratch / "tables"), max_bytes=64 << 30, disk_share=0.2)
 
-    def _current_tag(self) -> str | None:
-        return about[1] if (about := self._about(CURRENT)) else None
+    def _change(self, name: str, action: Callable[[Any, str], object]) -> None:
+        """Write or delete an object, unless the build has lost its lease. A retry may come late, so it asks again."""
+
+        def guarded(storage: Any, path: str) -> None:
+            if self._lease is not None:
+                self._lease.confirm(self)
+            action(storage, path)
+
+        self._listed_tags.pop(name, None)
+        self._call(name, guarded)
+
+    def adopt(self, finished: Path, name: str) -> None:
+        self._change(name, lambda storage, path: storage.put_file(str(finished), path))
+        if self._lease is not None and stated_checksum(name):
+            self.cache.keep(
+                {key_of(self._id, name): finished.read_bytes(), key_of(self._id, name, self.tag(name)): b""}
+            )
+        finished.unlink()
 
     def commit(self, data: bytes) -> None:
         """Replace dataset.json only if it is still the one that this build began with."""
-        conflict = FolderBusy(f"Another build has published to {self.location} meanwhile. Run this one again.")
-        if self._current_tag() != self._seen:
-            raise conflict
-        # S3 itself refuses a late write. Elsewhere the check above and the lease must do.
-        is_s3 = locations.is_s3(self.location)
-        condition = {"mode": "create"} if self._seen is None else {"IfMatch": self._seen} if is_s3 else {}
+        if self._lease is not None:
+            self._lease.confirm(self)
         try:
-            self._write_if(CURRENT, data, condition, holds=lambda: self._current_tag() == self._seen)
+            self.replace(CURRENT, data, self._seen)
         except FileExistsError:
             if self.read(CURRENT) != data:  # A retry may have met its own first attempt.
-                raise conflict from None
-        self._seen = self._current_tag()
+                message = f"Another build has published to {self.location} meanwhile. Run this one again."
+                raise FolderBusy(message) from None
+        self._seen = self.tag(CURRENT)
 
-    def _write_if(self, name: str, data: bytes, condition: dict[str, Any], *, holds: Callable[[], bool]) -> None:
-        """Write an object, or raise `FileExistsError` if `condition` fails.
+    def replace(self, name: str, data: bytes, tag: str | None) -> None:
+        """Write an object that has this ETag, or with None one that is missing. Or else raise `FileExistsError`.
 
-        Where the service has no conditional writes, `holds` checks the same from here, just before a plain write.
+        S3 itself refuses a late write. Where a service has no such condition, a check just before the write must do.
         """
+        if self.tag(name) != tag:
+            raise FileExistsError(self.path(name))
+        condition = {"mode": "create"} if tag is None else {"IfMatch": tag} if locations.is_s3(self.location) else {}
         try:
             self._call(name, lambda storage, path: _put_if(storage, path, data, condition))
         except OSError as error:
             if error.errno != errno.EOPNOTSUPP or not condition:
                 raise
-            if not holds():
-                raise FileExistsError(self.path(name)) from None
             self._call(name, lambda storage, path: _put_if(storage, path, data, {}))
 
     def touch(self, name: str) -> None:
@@ -227,8 +226,13 @@ class RemoteFolder(Folder):
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._call(name, lambda storage, path: storage.rm_file(path))
+            self._change(name, lambda storage, path: storage.rm_file(path))
         self.cache.remove(key_of(self._id, name))
+
+    def all_files(self, subfolder: str = "") -> list[str]:
+        found = self._call(subfolder, lambda storage, path: storage.find(path))
+        root = locations.filesystem(self.location)._strip_protocol(self.location)
+        return [name.removeprefix(root).lstrip("/") for name in found]
 
     def top_names(self) -> list[str]:
         return [about["name"].rstrip("/").rpartition("/")[2] for about in self._listing("")]
@@ -248,44 +252,14 @@ class RemoteFolder(Folder):
         with held_lock(self.scratch / "lock", self.location):
             self.refuse_if_foreign()
             self.write(MARKER, b"")
-            holder, stop = f"{socket.gethostname()}:{self.scratch}", threading.Event()
-            self._take_lease(holder)
-            self._seen = self._current_tag()
-
-            def renew() -> None:
-                while not stop.wait(_LEASE_SECONDS / 6):
-                    with suppress(OSError):
-                        self._write_lease(holder, {})
-
-            threading.Thread(target=renew, daemon=True).start()
-            # A build must find damage in the bucket, which an earlier copy would hide. So it makes its own.
-            lasting_cache, self.cache = self.cache, self.build_copies
+            lasting_cache, self.cache = self.cache, self.work_copies
+            self._lease = Lease(holder=key_of(socket.gethostname(), str(self.scratch)).hex())
             try:
-                yield
+                with self._lease.held(self):
+                    self._seen = self.tag(CURRENT)
+                    yield
             finally:
-                stop.set()
-                with suppress(OSError):
-                    self.delete(_LEASE)
-                shutil.rmtree(self.cache.folder, ignore_errors=True)
-                self.cache = lasting_cache
-
-    def _write_lease(self, holder: str, condition: dict[str, Any]) -> None:
-        data = msgspec.json.encode({"holder": holder, "until": time.time() + _LEASE_SECONDS})
-        self._write_if(_LEASE, data, condition, holds=lambda: not self.exists(_LEASE))
-
-    def _take_lease(self, holder: str) -> None:
-        busy = FolderBusy(
-            f"Another build holds {self.location}. If it has died, its lease ends within {_LEASE_SECONDS} s."
-        )
-        with suppress(FileNotFoundError):
-            lease = msgspec.json.decode(self.read(_LEASE))
-            if lease["holder"] != holder and lease["until"] > time.time():
-                raise busy
-            self.delete(_LEASE)
-        try:
-            self._write_lease(holder, {"mode": "create"})
-        except FileExistsError:
-            raise busy from None
+                self.cache, self._lease = lasting_cache, None
 
 
 def _put_if(storage: Any, path: str, data: bytes, condition: dict[str, Any]) -> None:

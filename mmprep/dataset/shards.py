@@ -2,28 +2,52 @@
 its size.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 from safetensors.numpy import save
 
-from mmprep.common.arrays import one_array, to_numpy
-from mmprep.common.hashing import checksum, key_of
-from mmprep.dataset.folder import Folder
+from mmprep.common.hashing import checksum, checksum_of_pieces, key_of
+from mmprep.dataset.folder import FileStat, Folder
 from mmprep.dataset.index import FileInfo
+from mmprep.media.types import Plan
 
 HEAD_BYTES = 96
-DTYPES = {"U8": np.uint8, "I16": np.int16, "U16": np.uint16, "I32": np.int32, "I64": np.int64}
+# NumPy has no bfloat16, so it is held as its bits.
+DTYPES = {
+    **{"BOOL": np.bool_, "U8": np.uint8, "I8": np.int8, "I16": np.int16, "I32": np.int32, "I64": np.int64},
+    **{"BF16": np.uint16, "U16": np.uint16, "F16": np.float16, "F32": np.float32, "F64": np.float64},
+}
+DTYPE_NAMES = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
+_HEADS_AT_ONCE = 16
 _MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
-_DAMAGED = "work/damaged.json"
+DAMAGE_FILE = "work/damaged.json"
 
 
 def shard_id(name: str) -> str:
     return name.rpartition("/")[2].removesuffix(".safetensors")
+
+
+def type_text(dtype: str, shape: Sequence[int]) -> bytes:
+    """Return a text such as U8[2,28,28,3]."""
+    return f"{dtype}{list(shape)}".replace(" ", "").encode()
+
+
+def tensor_name(dtype: str, shape: Sequence[int], data: Any) -> str:
+    """Return the name of a media shard's tensor, which is also its checksum."""
+    return checksum_of_pieces([type_text(dtype, shape), data])
+
+
+def type_of_item(plan: Plan, nbytes: int) -> tuple[str, str, tuple[int, ...]]:
+    """Return the name, the type and the shape of the tensor that decoding makes. `nbytes` is its stored size."""
+    if plan.processed is not None:
+        return "processed", "U8", (nbytes,)
+    return ("waveform", "I16", plan.shape) if plan.kind == "audio" else ("pixels", "U8", plan.shape)
 
 
 class TensorInfo(NamedTuple):
@@ -64,12 +88,21 @@ def read_header(folder: Folder, name: str) -> dict[str, TensorInfo]:
     return parse_header(partial(folder.read_range, name))
 
 
-def rows_by_shard(table: pa.Table) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield each shard that the table names, with the rows that name it."""
-    coded = one_array(table["shard"]).dictionary_encode()
-    numbers = to_numpy(coded.indices)
-    rows = np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers)))[:-1]
-    return zip(coded.dictionary.to_pylist(), rows, strict=True)
+def media_header(tensors: Mapping[str, TensorInfo], start: int) -> tuple[str, bytes]:
+    """Return a media shard's name and its first `start` bytes, for tensors that lie end to end from there on."""
+    shard = key_of(start, list(tensors)).hex()
+    header: dict[str, Any] = {"__metadata__": {"shard": shard}}
+    for name, tensor in tensors.items():
+        span = [tensor.offset - start, tensor.offset - start + tensor.nbytes]
+        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
+    text = msgspec.json.encode(header)
+    assert len(text) <= start - 8
+    return f"media/{shard}.safetensors", (start - 8).to_bytes(8, "little") + text.ljust(start - 8)
+
+
+def header_room(tensors: int) -> int:
+    """Return a size that the header of so many tensors stays within."""
+    return 128 + 136 * tensors
 
 
 def size_fault(size: int | None, expected: FileInfo) -> str | None:
@@ -95,13 +128,25 @@ def usable_files(folder: Folder, files: dict[str, FileInfo]) -> set[str]:
     subfolders = {name.partition("/")[0] for name in files}
     found = {name: about for subfolder in subfolders for name, about in folder.files_in(subfolder).items()}
     damaged = _noted_damage(folder)
-    return {
+    whole = [
         name
         for name, info in files.items()
-        if name in found
-        and damaged.get(name) != found[name].modified
-        and not shard_fault(name, size=found[name].size, head=folder.read(name, HEAD_BYTES), expected=info)
-    }
+        if name in found and found[name].size == info.bytes and damaged.get(name) != found[name].modified
+    ]
+
+    def is_named_right(name: str) -> bool:
+        return not name.endswith(".safetensors") or _names_itself(folder, name, found[name])
+
+    with ThreadPoolExecutor(_HEADS_AT_ONCE) as threads:
+        each = map if folder.has_cheap_sizes else threads.map
+        return set(compress(whole, each(is_named_right, whole)))
+
+
+def _names_itself(folder: Folder, name: str, state: FileStat) -> bool:
+    """A build asks several times, so the folder remembers each answer while the file stays as it is."""
+    if (name, state) not in folder.checked_heads:
+        folder.checked_heads[name, state] = shard_id(name).encode() in folder.read(name, HEAD_BYTES)
+    return folder.checked_heads[name, state]
 
 
 def note_damage(folder: Folder, names: list[str]) -> None:
@@ -109,12 +154,12 @@ def note_damage(folder: Folder, names: list[str]) -> None:
     shards = {name: about for subfolder in ("media", "packs") for name, about in folder.files_in(subfolder).items()}
     noted = {name: shards[name].modified for name in names if name in shards}
     if noted != _noted_damage(folder):
-        folder.write(_DAMAGED, msgspec.json.encode(noted))
+        folder.write(DAMAGE_FILE, msgspec.json.encode(noted))
 
 
 def _noted_damage(folder: Folder) -> dict[str, float]:
     try:
-        return msgspec.json.decode(folder.read(_DAMAGED), type=dict[str, float])
+        return msgspec.json.decode(folder.read(DAMAGE_FILE), type=dict[str, float])
     except (FileNotFoundError, msgspec.DecodeError):
         return {}
 
@@ -126,8 +171,21 @@ def narrowed(values: np.ndarray) -> np.ndarray:
     return values.astype(np.uint16) if values.size and values.min() >= 0 and values.max() < 1 << 16 else values
 
 
-def write_pack_shard(folder: Folder, tensors: dict[str, np.ndarray]) -> tuple[str, FileInfo]:
-    shard = key_of([(name, str(data.dtype), data.shape, checksum(data.data)) for name, data in tensors.items()]).hex()
-    data = save(tensors, metadata={"shard": shard})
-    folder.write(name := f"packs/{shard}.safetensors", data)
-    return name, FileInfo(len(data), checksum(data))
+def pack_checksums(tensors: dict[str, np.ndarray], bounds: Iterable[tuple[int, int]]) -> list[str]:
+    """Return the checksum of each pack of a token shard, given its first token and its end."""
+    by_token = [tensors[name] for name in sorted(tensors) if name != "sample_offsets"]
+    return [checksum_of_pieces(values[start:stop].data for values in by_token) for start, stop in bounds]
+
+
+def write_pack_shard(folder: Folder, tensors: dict[str, np.ndarray]) -> tuple[str, FileInfo, bool]:
+    """Return a token shard's name and its description, and whether the folder had it already."""
+    shard = key_of(
+        [(name, str(data.dtype), data.shape, checksum(data.data)) for name, data in sorted(tensors.items())]
+    ).hex()
+    name, data = f"packs/{shard}.safetensors", save(tensors, metadata={"shard": shard})
+    was_there = folder.size(name) == len(data) and folder.read(name) == data
+    if was_there:
+        folder.touch(name)  # `verify` may have noted damage that was mended since.
+    else:
+        folder.write(name, data)
+    return name, FileInfo(len(data), checksum(data)), was_there

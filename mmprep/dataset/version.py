@@ -3,23 +3,30 @@
 It lists the task, the family and the codecs that its reader must know, and a reader refuses what it does not know.
 """
 
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, field
+from msgspec.structs import replace
 
-from mmprep.common.hashing import checksum
+from mmprep.common.hashing import checksum, key_of
 from mmprep.common.registry import Registry
+from mmprep.config.loading import with_paths_changed
 from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.folder import CURRENT, REJECTS_FILE, Folder
 from mmprep.dataset.index import FileInfo
+from mmprep.dataset.paths import PublishedPaths, relative_path, resolved_path, with_texts
 from mmprep.errors import DatasetError, UnknownName
+from mmprep.io.locations import storable
 from mmprep.models.registry import FAMILIES
 from mmprep.tasks.registry import TASKS
 
-FORMAT = 2
+FORMAT = 3
 _REGISTRIES: dict[str, Registry[Any]] = {registry.noun: registry for registry in (TASKS, FAMILIES, CODECS)}
 
 
@@ -38,10 +45,10 @@ def refuse_unknown(path: str, requires: Iterable[str]) -> None:
             raise UnknownName(f"{path} needs the {kind} {name!r}, which this mmprep does not know. {fix}")
 
 
-SPLITS = ("train", "validation")
 _FINGERPRINT = re.compile(r"[0-9a-f]{4,32}")
-_FILE_NAME = re.compile(r"(media|packs|index|tokenizer)/[a-z0-9-]+\.(safetensors|arrow|json)")
+FILE_NAME = re.compile(r"(media|packs|index|tokenizer)/[a-z0-9-]+\.(safetensors|arrow|json)")
 _BLANK = b"0" * 32
+ORIGIN_FILE = "work/origin.json"
 
 
 class Layout(Struct, frozen=True):
@@ -75,6 +82,7 @@ class Model(Struct, frozen=True):
 class Version(Struct, frozen=True, kw_only=True):
     format: str = "mmprep"
     format_version: int
+    builder: str | UnsetType = UNSET  # the version of mmprep that made the samples; formats 1 and 2 leave it out
     requires: list[str] | UnsetType = UNSET  # what a reader must know; format 1 leaves it out
     checksum: str = _BLANK.decode()  # of this file, with zeros here
     fingerprint: str
@@ -84,36 +92,95 @@ class Version(Struct, frozen=True, kw_only=True):
     model: Model
     recipe: dict[str, Any]
     recipe_as_given: dict[str, Any]
-    location: str | UnsetType = UNSET  # where the dataset lay, so that the paths here can follow a copy of its project
+    # Where the dataset lay when it was built. In its file, paths are relative to that; here they are absolute.
+    location: str | UnsetType = UNSET
     manifests: dict[str, str] = {}  # the samples' `source` → where that file lay
     sources: dict[str, dict[str, Any]] = {}  # the samples' `source_name` → where it lay, and how it was read
     transform: str | UnsetType = UNSET  # only to say what to name again: it is never run from here
     layout: Layout
     counts: dict[str, Any]
-    tables: dict[str, str]  # "media", "rejects", "samples/<split>" and "packs/<split>" → file
-    files: dict[str, FileInfo]
+    tables: dict[str, str]  # the file of each of its lists
+    total_bytes: int = field(default=0, name="bytes")  # of all its files
+    inline_files: dict[str, FileInfo] | UnsetType = field(default=UNSET, name="files")  # only for `upgrade`
 
     @property
     def name(self) -> str:
         return f"versions/{self.fingerprint}.json"
 
     @property
-    def media_file(self) -> str:
-        return self.tables["media"]
-
-    def samples_file(self, split: str) -> str:
-        return self.tables[f"samples/{split}"]
-
-    def packs_file(self, split: str) -> str:
-        return self.tables[f"packs/{split}"]
+    def size(self) -> int:
+        return self.total_bytes or sum(info.bytes for info in (self.inline_files or {}).values())
 
     @property
-    def size(self) -> int:
-        return sum(info.bytes for info in self.files.values())
+    def counts_of_samples(self) -> dict[str, Any]:
+        """Its counts, without the two that may quote a row which is no sample."""
+        return {**self.counts, "in_validation_example": None, "unused_fields": {}}
+
+    def base(self, folder: Folder) -> str:
+        """Return the folder that its relative paths start from."""
+        return self.location if self.location and os.path.isabs(self.location) else folder.base
+
+    def with_paths(self, change: Callable[[str], str]) -> "Version":
+        """Return the version with each path passed through `change`: of its manifests, its recipe and its model."""
+        name, base = self.model.name, self.model.base
+        return replace(
+            self,
+            model=replace(self.model, name=name and change(name), base=change(base) if base else base),
+            recipe=with_paths_changed(self.recipe, data=change, checkpoint=change),
+            recipe_as_given=with_paths_changed(self.recipe_as_given, data=change, checkpoint=change),
+            transform=change(self.transform) if self.transform else UNSET,
+            manifests={name: change(path) for name, path in self.manifests.items()},
+            sources={name: source | {"path": change(source["path"])} for name, source in self.sources.items()},
+        )
+
+    def with_short_names(self, paths: PublishedPaths) -> "Version":
+        """Return the version with the names that its index gives its manifests and its sources."""
+
+        def renamed(recipe: dict[str, Any]) -> dict[str, Any]:
+            named = [source | {"name": paths.source(source["name"])} for source in recipe.get("sources", ())]
+            return recipe | {"sources": named}
+
+        def of_place(place: str) -> str:
+            manifest, _, line = place.rpartition(":")
+            return f"{paths.manifest(manifest)}:{line}"
+
+        counts = self.counts | {
+            "sources": {paths.source(name): own for name, own in self.counts.get("sources", {}).items()},
+            "most_repeated": [
+                each | {"first": of_place(each["first"]), "second": of_place(each["second"])}
+                for each in self.counts.get("most_repeated", ())
+            ],
+        }
+        return replace(
+            self,
+            recipe=renamed(self.recipe),
+            recipe_as_given=renamed(self.recipe_as_given),
+            manifests={paths.manifest(name): path for name, path in self.manifests.items()},
+            sources={paths.source(name): source for name, source in self.sources.items()},
+            counts=counts
+            | {"in_validation_example": with_texts(counts.get("in_validation_example"), paths.in_message)},
+        )
+
+    def as_stored(self) -> "Version":
+        assert self.format_version == FORMAT and self.location is not UNSET
+        return replace(self.with_paths(partial(relative_path, base=self.location)), location=UNSET)
 
     def encode(self) -> bytes:
-        blank = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(self, checksum=_BLANK.decode())))
+        blank = msgspec.json.format(msgspec.json.encode(replace(self.as_stored(), checksum=_BLANK.decode())))
         return blank.replace(_BLANK, checksum(blank + b"\n").encode(), 1) + b"\n"
+
+
+def _paths_key(stored: Version) -> str:
+    return key_of(stored.model.name, stored.recipe_as_given, stored.manifests).hex()
+
+
+def _with_absolute_paths(folder: Folder, stored: Version) -> Version:
+    """The paths start from the folder, unless its work/ says that it was built elsewhere, and has been moved."""
+    location = storable(folder.base)
+    with suppress(OSError, msgspec.DecodeError):
+        origins = msgspec.json.decode(folder.read(ORIGIN_FILE), type=dict[str, str])
+        location = origins.get(_paths_key(stored), location)
+    return replace(stored.with_paths(partial(resolved_path, base=location)), location=location)
 
 
 def read_version_file(folder: Folder, name: str) -> Version:
@@ -136,9 +203,9 @@ def read_version_file(folder: Folder, name: str) -> Version:
         refuse_unknown(path, requirements_of(task=version.layout.task, family=version.layout.family["name"]))
     except (msgspec.DecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
         raise DatasetError(f"{path} is damaged ({error}). {fix}") from error
-    if not all(_FILE_NAME.fullmatch(file) for file in (*version.files, *version.tables.values())):
+    if not all(FILE_NAME.fullmatch(file) for file in (*(version.inline_files or ()), *version.tables.values())):
         raise DatasetError(f"{path} names files outside the dataset. {fix}")
-    return version
+    return _with_absolute_paths(folder, version) if version.format_version == FORMAT else version
 
 
 def version_files(folder: Folder) -> list[str]:
@@ -182,13 +249,15 @@ def load_version(folder: Folder, fingerprint: str | None = None) -> Version:
     if len(found) != 1:
         kept = ", ".join(map(fingerprint_in, names[-5:])) or "none"
         raise DatasetError(
-            f"{folder.location} has no single version {fingerprint!r}; `mmprep gc` may have removed it. "
+            f"{folder.location} has no single version {fingerprint!r}; `mmprep gc` or `erase` may have removed it. "
             f"Its latest versions: {kept}."
         )
     return read_version_file(folder, found[0])
 
 
-def publish(folder: Folder, version: Version) -> None:
+def publish(folder: Folder, version: Version, *, is_current: bool = True) -> None:
     data = version.encode()
     folder.write(version.name, data)
-    folder.commit(data)
+    if is_current:
+        folder.write(ORIGIN_FILE, msgspec.json.encode({_paths_key(version.as_stored()): version.location}))
+        folder.commit(data)

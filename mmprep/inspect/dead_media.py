@@ -1,5 +1,6 @@
 """Media that gives a model nothing to learn from: blank pictures, frozen videos and silence."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +9,6 @@ from PIL import Image
 
 from mmprep.dataset.reader import Reader
 from mmprep.inspect.frames import plain_frames
-from mmprep.media.types import decode_plan
 from mmprep.models.base import Item
 from mmprep.packing.order import permutation
 
@@ -23,18 +23,18 @@ _SILENCE = 1e-3  # of full scale: -60 dB
 
 @dataclass(frozen=True)
 class DeadMedia:
-    items: dict[Fault, list[int]]  # rows of the media table
+    items: dict[Fault, list[int]]  # each by its first row in the media table
     checked: int
     total: int
 
 
 def find_dead_media(reader: Reader) -> DeadMedia:
     """Look at every item, or in a very large dataset at a seeded choice of them."""
-    table, chosen, room = reader.items, [], _MOST_DECODED_BYTES
-    for number in permutation(table.rows, "dead media")[:_MOST_ITEMS].tolist():
-        plan, encoding, nbytes = table.row(number, ["plan", "encoding", "nbytes"])
-        if encoding != "raw" or reader.is_remote:
-            room -= max(nbytes, decode_plan(plan).nbytes)
+    rows, chosen, room = reader.items.distinct[0], [], _MOST_DECODED_BYTES
+    for number in rows[permutation(len(rows), "dead media")[:_MOST_ITEMS]].tolist():
+        for tensor in reader.stored_tensors([number]):
+            if tensor.encoding != "raw" or reader.is_remote:
+                room -= max(tensor.nbytes, math.prod(tensor.shape))
         if room < 0:
             break
         chosen.append(number)
@@ -42,7 +42,7 @@ def find_dead_media(reader: Reader) -> DeadMedia:
     for number in sorted(chosen):
         if fault := fault_of(reader.media(number)):
             items.setdefault(fault, []).append(number)
-    return DeadMedia(items, len(chosen), table.rows)
+    return DeadMedia(items, len(chosen), len(rows))
 
 
 def fault_of(item: Item) -> Fault | None:

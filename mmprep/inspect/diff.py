@@ -63,7 +63,7 @@ def _side_by_side(old: dict[str, Any], new: dict[str, Any], absent: Any) -> dict
 
 def _changed_rejects(old_reader: Reader, new_reader: Reader) -> tuple[pa.Table, pa.Table]:
     """Return the rejects that only the old version has, and those that only the new one has."""
-    old, new = (reader.rejects.table for reader in (old_reader, new_reader))
+    old, new = (reader.rejects for reader in (old_reader, new_reader))
     matching, parts = Matching(len(old), len(new)), (to_numpy(old["part"]), to_numpy(new["part"]))
     matching.pair_rest(mixed(to_numpy(old["row_hash"]), parts[0]), mixed(to_numpy(new["row_hash"]), parts[1]))
     pair_by_id(matching, old, new)
@@ -75,8 +75,7 @@ def _changed_rejects(old_reader: Reader, new_reader: Reader) -> tuple[pa.Table, 
 
 
 def _by_source(side: Side) -> dict[str, dict[str, int]]:
-    """The first release had no sources, so its manifests stand for them."""
-    column = "source_name" if "source_name" in side.table.column_names else "source"
+    column = "source_name"
     sums = side.table.select([column, "length"]).group_by(column, use_threads=False)
     rows = sums.aggregate([("length", "count"), ("length", "sum")]).to_pylist()
     return {row[column]: {"samples": row["length_count"], "tokens": row["length_sum"]} for row in rows}

@@ -22,6 +22,11 @@ def detailed_frames(item: Item) -> Frames:
     return _frames(item, lambda views: max(views, key=lambda view: view.shape[0]), with_padding=True)
 
 
+def full_frames(item: Item) -> Frames:
+    """Return the frames in the view with the most tiles, without any padding."""
+    return _frames(item, lambda views: max(views, key=lambda view: view.shape[0]), with_padding=False)
+
+
 def plain_frames(item: Item) -> Frames:
     """Return the frames in the view with the fewest tiles, without any padding."""
     return _frames(item, lambda views: min(views, key=lambda view: view.shape[0]), with_padding=False)

@@ -12,7 +12,8 @@ from mmprep.common.arrays import count_values
 from mmprep.config.loading import dotted, known_keys
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.reader import Reader, warning_examples
-from mmprep.dataset.version import SPLITS, Version, all_versions, fingerprint_in, load_version, version_files
+from mmprep.dataset.upgrade import open_catalog
+from mmprep.dataset.version import Version, all_versions, fingerprint_in, load_version, version_files
 from mmprep.errors import DatasetError, MmprepError
 from mmprep.rows.records import row_hash
 from mmprep.sources.reading import read_records
@@ -23,13 +24,14 @@ def describe(reader: Reader) -> dict[str, Any]:
     """Return what `mmprep info --json` prints."""
     version = reader.version
     sizes: Counter[str] = Counter()
-    for name, info in version.files.items():
+    for name, info in reader.catalog.files.items():
         sizes[name.partition("/")[0]] += info.bytes
-    groups = count_values(*(reader.samples(split).table["group"] for split in SPLITS))
+    groups = count_values(table["group"] for table in reader.catalog.each_samples(["group"]))
     return {
         "path": reader.location,
         "fingerprint": version.fingerprint,
         "format_version": version.format_version,
+        "builder": version.builder or None,
         "published_at": version.published_at,
         "versions": list(map(fingerprint_in, reversed(version_files(reader.folder)))),
         "model": version.model.name,
@@ -50,21 +52,21 @@ def describe(reader: Reader) -> dict[str, Any]:
         **version.counts,
         "sources": {name: version.sources[name] | counts for name, counts in version.counts.get("sources", {}).items()},
         "unused_fields": version.counts.get("unused_fields", {}),  # The first release did not count them.
-        "warning_examples": warning_examples(reader.folder, version),
-        "media": count_values(reader.items.table["kind"]),
+        "warning_examples": warning_examples(reader.catalog),
+        "media": count_values([reader.distinct_items(["kind"])["kind"]]),
         "boxes": _count_boxes(reader),
         "bytes": version.size,
         "sizes": dict(sizes.most_common()),
         "groups": {name: count for name, count in groups.items() if name},
-        "rejects": count_values(reader.rejects.table["reason"]),
+        "rejects": count_values([reader.rejects["reason"]]),
     }
 
 
 def _count_boxes(reader: Reader) -> int:
     """Return how many boxes and points were written from the rows' `objects`."""
     count = 0
-    for split in SPLITS:
-        details = reader.samples(split).table["details"]
+    for table in reader.catalog.each_samples(["details"]):
+        details = table["details"]
         for chunk in details.filter(compute.match_substring(details, '"boxes"')).chunks:
             count += sum(len(json_values.loads(text).get("boxes", ())) for text in chunk.to_pylist())
     return count
@@ -83,7 +85,8 @@ def chosen_settings(recipe: dict[str, Any]) -> dict[str, Any]:
 def list_versions(folder: Folder) -> dict[str, Any]:
     """Return what `mmprep versions --json` prints."""
     versions, damaged = all_versions(folder, load_version(folder))
-    users = Counter(name for version in versions for name in version.files)
+    files = {version.fingerprint: open_catalog(folder, version).files for version in versions}
+    users = Counter(name for own in files.values() for name in own)
     rows = [
         {
             "fingerprint": version.fingerprint,
@@ -93,7 +96,7 @@ def list_versions(folder: Folder) -> dict[str, Any]:
             **{key: version.counts[key] for key in ("rows", "samples", "rejected", "packs")},
             "tokens": version.counts["tokens"]["total"],
             "bytes": version.size,
-            "own_bytes": sum(info.bytes for name, info in version.files.items() if users[name] == 1),
+            "own_bytes": sum(info.bytes for name, info in files[version.fingerprint].items() if users[name] == 1),
         }
         for version in versions
     ]
@@ -109,13 +112,13 @@ def version_before(folder: Folder, version: Version) -> str:
 
 
 def each_reject(reader: Reader) -> Iterator[dict[str, Any]]:
-    for batch in reader.rejects.table.drop_columns("row_hash").to_batches():
+    for batch in reader.rejects.drop_columns("row_hash").to_batches():
         yield from batch.to_pylist()
 
 
 def write_rejected_rows(reader: Reader, path: str) -> tuple[int, int]:
     """Write each rejected row once, as it stood. Return how many were written, and how many were too large to keep."""
-    rejects = reader.rejects.table.select(["source", "line", "row", "row_hash"]).to_pylist()
+    rejects = reader.rejects.select(["source", "line", "row", "row_hash"]).to_pylist()
     rows = {(reject["source"], reject["line"], reject["row_hash"]): reject["row"] for reject in rejects}
     # A stored row lacks its URLs' queries, and a large one is not stored. Those are taken from their manifests.
     altered = {place for place, row in rows.items() if row is None or row_hash(row) != place[2]}

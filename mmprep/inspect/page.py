@@ -12,8 +12,10 @@ from PIL import Image
 
 from mmprep.common.arrays import to_numpy
 from mmprep.common.units import size_text
+from mmprep.dataset.index import SPLITS
+from mmprep.dataset.paths import PublishedPaths, with_texts
 from mmprep.dataset.reader import Reader
-from mmprep.dataset.version import SPLITS
+from mmprep.errors import DatasetError
 from mmprep.inspect.dead_media import find_dead_media
 from mmprep.inspect.info import chosen_settings, describe
 from mmprep.inspect.repeated_answers import RepeatedAnswer, find_repeated_answers
@@ -31,7 +33,10 @@ _KINDS = ("image", "video", "audio")
 
 
 def render_report(reader: Reader) -> str:
-    info = describe(reader)
+    paths = PublishedPaths(reader.version.base(reader.folder))
+    info = with_texts(describe(reader), paths.without_folders)
+    if not info["samples"]:
+        raise DatasetError(f"{reader.location} has no samples left, so there is nothing to report.")
     viewers = [SampleViewer(reader, split) for split in SPLITS if info["splits"][split]]
     viewer, dead = viewers[0], find_dead_media(reader)
     groups = [*dead_media_groups(viewers, dead), *warning_groups(viewers, info["warnings"]), *extreme_groups(viewer)]
@@ -42,15 +47,15 @@ def render_report(reader: Reader) -> str:
     environment.filters |= {"count": "{:,.0f}".format, "percent": "{:.1%}".format, "size": size_text}
     return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         info=info,
-        name=storable(info["path"]).rstrip("/").rpartition("/")[2],
+        name=storable(reader.location).rstrip("/").rpartition("/")[2],
         published=datetime.fromtimestamp(info["published_at"], UTC).strftime("%Y-%m-%d %H:%M UTC"),
         unit=f"{viewer.task.unit}s",
         has_tokens=viewer.task.needs_model,
         settings=chosen_settings(info["recipe"]),
-        lengths=_lengths(to_numpy(viewer.samples.table["length"])),
+        lengths=_lengths(to_numpy(viewer.samples.column("length"))),
         mix=_mix(info),
         packs=_packs(viewer, info),
-        rejects=_rejects(reader, info["rejects"]),
+        rejects=with_texts(_rejects(reader, info["rejects"]), paths.without_folders),
         dead=dead,
         groups=[(group, [_card(*pick) for pick in group.shown]) for group in groups],
         answers=[_answer_row(viewer, answer) for answer in repeated.answers],
@@ -110,7 +115,7 @@ def _padded_size(viewer: SampleViewer, sample: int) -> int:
 
 
 def _rejects(reader: Reader, counts: dict[str, int]) -> list[dict[str, Any]]:
-    table = reader.rejects.table.select(["reason", "source", "line", "message"])
+    table = reader.rejects.select(["reason", "source", "line", "message"])
     return [
         table.slice(table["reason"].index(reason).as_py(), 1).to_pylist()[0] | {"count": n}
         for reason, n in counts.items()

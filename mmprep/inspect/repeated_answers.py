@@ -10,6 +10,7 @@ import xxhash
 
 from mmprep.common.arrays import one_array, to_numpy
 from mmprep.dataset.reader import Reader
+from mmprep.dataset.shard_reader import PackTokens
 from mmprep.inspect.sample_view import SampleViewer
 from mmprep.models.batch_formats import TRAINED
 from mmprep.packing.order import members, permutation
@@ -29,8 +30,8 @@ class SampleTokens:
     """This knows where the tokens of one split's samples lie."""
 
     def __init__(self, reader: Reader, split: str) -> None:
-        self._reader, samples = reader, reader.samples(split).table
-        coded = one_array(reader.packs(split).table["shard"]).dictionary_encode()
+        self._reader, samples = reader, reader.samples(split).select(["pack", "token_start", "length"])
+        coded = one_array(reader.packs(split).column("shard")).dictionary_encode()
         self.shards: list[str] = coded.dictionary.to_pylist()
         self.shard_of_sample = to_numpy(coded.indices)[to_numpy(samples["pack"])]
         self.starts, self.lengths = to_numpy(samples["token_start"]), to_numpy(samples["length"])
@@ -41,7 +42,8 @@ class SampleTokens:
             first = int(self.starts[own[0]])
             starts = self.starts[own] - first
             stops = starts + self.lengths[own]
-            tokens = self._reader.tokens(self.shards[self.shard_of_sample[own[0]]], first, first + int(stops[-1]))
+            shard = self.shards[self.shard_of_sample[own[0]]]
+            tokens = self._reader.pack_tokens(PackTokens(shard, first, first + int(stops[-1]), checksum=None))
             yield ShardTokens(own, starts, stops, tokens["input_ids"].astype(np.int32), tokens["token_flags"])
 
     def hashes(self, samples: np.ndarray) -> np.ndarray:

@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mmprep.common.arrays import list_offsets, one_array, to_numpy
-from mmprep.dataset.index import TEXT
+from mmprep.dataset.index import SPLITS, TEXT, tensors_in
 from mmprep.dataset.reader import Reader
-from mmprep.dataset.version import SPLITS
 from mmprep.inspect.repeated_answers import SampleTokens, span_hashes
 
 
@@ -90,8 +89,7 @@ class Side:
         self._tokens = [SampleTokens(reader, split) for split in SPLITS]
 
     def numbers(self, column: str) -> np.ndarray:
-        """The first release wrote no `output`."""
-        return to_numpy(self.table[column]) if column in self.table.column_names else np.zeros(len(self.table), int)
+        return to_numpy(self.table[column])
 
     @property
     def token_places(self) -> np.ndarray:
@@ -199,6 +197,13 @@ def _match(old: Side, new: Side, media: list[np.ndarray]) -> Matching:
 
 def _media_hashes(old: Side, new: Side, columns: list[str]) -> list[np.ndarray]:
     """Return for each side a hash of each sample's media, by these columns of the media table."""
-    tables = [side.reader.items.table for side in (old, new)]
+    tables = [_items(side.reader) for side in (old, new)]
     numbers = zip(*(shared_numbers(tables[0][column], tables[1][column]) for column in columns), strict=True)
     return [side.media_hashes(mixed(*own)) for side, own in zip((old, new), numbers, strict=True)]
+
+
+def _items(reader: Reader) -> pa.Table:
+    """Return each item's key and its plan, with the names of its stored tensors as one text."""
+    items = reader.items.select(["key", "plan", "tensors"])
+    names = pa.ListArray.from_arrays(list_offsets(items["tensors"]), one_array(tensors_in(items)["tensor"]))
+    return items.append_column("tensor", pc.binary_join(names, " "))

@@ -11,6 +11,7 @@ import pyarrow.compute as compute
 import tokenizers
 from PIL import Image, ImageDraw
 
+from mmprep.dataset.index import SAMPLES
 from mmprep.dataset.reader import Reader
 from mmprep.errors import UsageError
 from mmprep.inspect.frames import detailed_frames, draw_outlines
@@ -57,9 +58,9 @@ class SampleViewer:
         """Return the sample with this number, or else those with this id."""
         if not by_id and name.isascii() and name.isdigit() and int(name) < self.samples.rows:
             return [int(name)]
-        found = compute.indices_nonzero(compute.equal(self.samples.table["id"], name)).to_pylist()
+        found = compute.indices_nonzero(compute.equal(self.samples.column("id"), name)).to_pylist()
         if not found:
-            rejects = self.reader.rejects.table
+            rejects = self.reader.rejects
             for row in rejects.filter(compute.equal(rejects["id"], name)).slice(0, 1).to_pylist():
                 raise UsageError(f"That row was rejected. {row['source']}:{row['line']}: {row['message']}")
             raise UsageError(
@@ -73,7 +74,7 @@ class SampleViewer:
         return [(self.reader.media(number), view.outlines.get(number, [])) for number in numbers]
 
     def view(self, number: int) -> SampleView:
-        row = dict(zip(self.samples.columns, self.samples.row(number, self.samples.columns), strict=True))
+        row = dict(zip(SAMPLES.names, self.samples.row(number, SAMPLES.names), strict=True))
         details = self.task.details_type.from_json(row["details"])
         plans = [decode_plan(self.reader.items.row(item, ["plan"])[0]) for item in row["media"]]
         among_tokens = plans if self._family.batch_format.has_media_tokens else []
@@ -82,7 +83,7 @@ class SampleViewer:
             spans = self.task.sequences(details, row["length"], len(among_tokens))
             for name, (tokens, media) in zip(self.task.sequence_names, spans, strict=True):
                 pieces += [("heading", f"\n── {name} ──\n")] if name else []
-                pieces += self._token_pieces(row, tokens, among_tokens[media], details.last_token)
+                pieces += self._token_pieces(number, tokens, among_tokens[media], details.last_token)
         else:
             pieces.append(("text", self.task.caption(details)))
         outlines: dict[int, list[Outline]] = {}
@@ -92,16 +93,14 @@ class SampleViewer:
 
     def decode(self, number: int, start: int, stop: int) -> str:
         """Return the text of some of a sample's tokens."""
-        pack, first = self.samples.row(number, ["pack", "token_start"])
-        tokens = self.reader.tokens(self.packs.row(pack, ["shard"])[0], first + start, first + stop)
-        return self._tokenizer.decode(tokens["input_ids"].tolist(), skip_special_tokens=False)
+        return self._tokenizer.decode(self.tokens(number)["input_ids"][start:stop].tolist(), skip_special_tokens=False)
 
-    def _token_pieces(
-        self, row: dict[str, Any], span: slice, plans: list[Plan], last_token: int | None
-    ) -> list[Segment]:
-        """TokenText out the tokens of one of a sample's sequences, with a label in place of each media item's."""
-        (shard,) = self.packs.row(row["pack"], ["shard"])
-        tokens = self.reader.tokens(shard, row["token_start"] + span.start, row["token_start"] + span.stop)
+    def tokens(self, number: int) -> dict[str, np.ndarray]:
+        return self.reader.tokens(self.reader.sample_run(self.split, number))
+
+    def _token_pieces(self, number: int, span: slice, plans: list[Plan], last_token: int | None) -> list[Segment]:
+        """Decode the tokens of one of a sample's sequences, with a label in place of each media item's."""
+        tokens = {name: values[span] for name, values in self.tokens(number).items()}
         ids, trained = tokens["input_ids"].tolist(), tokens["token_flags"] & TRAINED
         if last_token is not None:  # Labels are shifted, so each flag speaks of the next token.
             ids, trained = [*ids, last_token], np.append(0, trained)

@@ -68,7 +68,7 @@ def warning_groups(viewers: list[SampleViewer], counts: dict[str, int]) -> list[
 
 def extreme_groups(viewer: SampleViewer) -> list[Group]:
     """Return the longest samples, those with the fewest trained tokens, and a seeded choice."""
-    lengths, trained = (to_numpy(viewer.samples.table[column]) for column in ("length", "trained_tokens"))
+    lengths, trained = (to_numpy(viewer.samples.column(column)) for column in ("length", "trained_tokens"))
 
     def first(order: np.ndarray, count: int = _EXTREMES) -> list[Pick]:
         return [(viewer, sample) for sample in order[:count].tolist()]
@@ -86,9 +86,10 @@ def extreme_groups(viewer: SampleViewer) -> list[Group]:
 def _exclude_entries(viewers: list[SampleViewer], picks: list[Pick]) -> tuple[str, ...]:
     """Name each row by its own id if no other has it, since a line moves when rows or files are added above it."""
     columns = ["id", "source", "line"]
-    rows = pa.concat_tables(viewer.samples.table.select(columns).slice(sample, 1) for viewer, sample in picks)
-    tables = (viewer.samples.table.select(columns) for viewer in viewers)
-    rows_of_same_id = pa.concat_tables(table.filter(pc.is_in(table["id"], one_array(rows["id"]))) for table in tables)
+    tables = {viewer: viewer.samples.select(columns) for viewer in viewers}
+    rows = pa.concat_tables(tables[viewer].slice(sample, 1) for viewer, sample in picks)
+    ids = one_array(rows["id"])
+    rows_of_same_id = pa.concat_tables(table.filter(pc.is_in(table["id"], ids)) for table in tables.values())
     rows_of_id = Counter(rows_of_same_id.group_by(columns).aggregate([])["id"].to_pylist())
     entries = []
     for row, is_own in zip(rows.to_pylist(), has_own_id(rows), strict=True):
@@ -98,15 +99,15 @@ def _exclude_entries(viewers: list[SampleViewer], picks: list[Pick]) -> tuple[st
 
 
 def _samples_using(viewer: SampleViewer, items: list[int]) -> np.ndarray:
-    media = one_array(viewer.samples.table["media"])
-    uses = np.flatnonzero(np.isin(to_numpy(media.flatten()), items))
+    media, item_of_row = one_array(viewer.samples.column("media")), viewer.reader.items.distinct[1]
+    uses = np.flatnonzero(np.isin(item_of_row[to_numpy(media.flatten())], item_of_row[items]))
     return np.unique(np.searchsorted(list_offsets(media), uses, "right") - 1)
 
 
 def _first_with_warning(viewer: SampleViewer, code: str) -> list[int]:
     found: list[int] = []
     first_sample = 0
-    for warnings in viewer.samples.table["warnings"].chunks:
+    for warnings in viewer.samples.column("warnings").chunks:
         owners = pc.list_parent_indices(warnings).filter(pc.starts_with(warnings.flatten(), f"{code}:"))
         found += (first_sample + np.unique(to_numpy(owners))[:_EXTREMES]).tolist()
         if len(found) >= _EXTREMES:

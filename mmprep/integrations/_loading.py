@@ -38,12 +38,11 @@ class CountedPacks(Dataset[Batch]):
         dataset, pack = (
             self.packs.locate(draw.pack) if isinstance(self.packs, MixedDataset) else (self.packs, draw.pack)
         )
-        batch, samples = dataset[pack], dataset.pack_samples(pack)
-        tokens = sum(dataset.stored.row("sample", sample, "length")[0] for sample in samples)
-        counts = (len(samples), tokens, int((batch["labels"] != IGNORE).sum()))
+        batch, lengths = dataset[pack], dataset.stored.pack_run(pack).lengths
+        counts = (len(lengths), int(lengths.sum()), int((batch["labels"] != IGNORE).sum()))
         batch[COUNTS] = {name: count * draw.is_counted for name, count in zip(COUNTED, counts, strict=True)}
         for name in self._fields:
-            batch[name] = [dataset.extras(sample).get(name) for sample in samples]
+            batch[name] = [dataset.extras(sample).get(name) for sample in dataset.pack_samples(pack)]
         return batch
 
 

@@ -86,7 +86,7 @@ def _name(dataset: PackedDataset, sample: int | None = None) -> str:
 
 def _first_with_media(dataset: PackedDataset) -> dict[str, int]:
     """Return the first sample with each kind of media that the dataset has."""
-    having = {kind: np.flatnonzero(to_numpy(dataset.samples[f"{kind}_tokens"])) for kind in TOKEN_TYPES}
+    having = {kind: np.flatnonzero(to_numpy(dataset.stored.samples.column(f"{kind}_tokens"))) for kind in TOKEN_TYPES}
     return {kind: int(samples[0]) for kind, samples in having.items() if len(samples)}
 
 
@@ -111,7 +111,7 @@ class _Samples(Dataset[dict[str, Any]]):
                 _report(f"data.{key}={config[key]}", recipe_key)
 
         # A row of `_places` is a dataset's number, a sample's number in it, and the sample's length.
-        lengths = [to_numpy(dataset.samples["length"]) for dataset in self._datasets]
+        lengths = [to_numpy(dataset.stored.samples.column("length")) for dataset in self._datasets]
         self._places = np.concatenate(
             [np.column_stack([np.full(len(own), at), np.arange(len(own)), own]) for at, own in enumerate(lengths)]
         )
@@ -137,7 +137,8 @@ class _Samples(Dataset[dict[str, Any]]):
             )
         if not isinstance(stored.family.batch_format, TransformersFormat):
             raise DatasetError(f"{name} is not in the batch format of transformers, which verl takes. Build it so.")
-        plans = [plan for sample in _first_with_media(dataset).values() for plan, _ in stored.read([sample])[1][0]]
+        runs = map(stored.sample_run, _first_with_media(dataset).values())
+        plans = [plan for run in runs for plan, _ in stored.read(run)[1][0]]
         if not all(map(stored.family.engine_takes, plans)):
             raise DatasetError(
                 f"{name} holds {stored.family.title}'s media as tiles, which verl cannot batch or roll out. "
@@ -190,9 +191,9 @@ class SFTDataset(_Samples):
     def __getitem__(self, index: int) -> dict[str, Any]:
         dataset, sample = self._place(index)
         stored = dataset.stored
-        tokens, items = stored.read([sample])
+        tokens, items = stored.read(run := stored.sample_run(sample))
         width = self._pad_to or int(tokens.lengths[0])
-        batch = stored.batch([sample], tokens, items, stored.arrangement("padded", pad_to=width))
+        batch = stored.batch([run], tokens, items, stored.arrangement("padded", pad_to=width))
         row = {
             "input_ids": batch["input_ids"][0],
             "position_ids": batch.get("position_ids", batch["attention_mask"].cumsum(1) - 1).squeeze(-2),
@@ -231,7 +232,7 @@ class PromptDataset(_Samples):
         for number, dataset in enumerate(self._datasets):
             kept = self._places[self._places[:, 0] == number, 1]
             for column in ("length", "image_tokens", "video_tokens"):
-                for sample in kept[to_numpy(dataset.samples[column])[kept] > 0][:1].tolist():
+                for sample in kept[to_numpy(dataset.stored.samples.column(column))[kept] > 0][:1].tolist():
                     self._checked_messages(dataset, sample)
                     self._engine_prompt(dataset, sample)
 
@@ -261,7 +262,7 @@ class PromptDataset(_Samples):
         setting, limit = min(limits.items(), key=lambda each: each[1])
         was_cut: np.ndarray = np.zeros(len(self), bool)
         for number, dataset in enumerate(self._datasets):
-            notes = dataset.samples["warnings"].to_pylist()
+            notes = dataset.stored.samples.column("warnings").to_pylist()
             cut = [at for at, own in enumerate(notes) if any(each.startswith(WarningCode.TRUNCATED) for each in own)]
             was_cut |= (self._places[:, 0] == number) & np.isin(self._places[:, 1], cut)
         is_overlong = was_cut | (self._places[:, 2] > limit)

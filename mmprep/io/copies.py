@@ -94,10 +94,13 @@ class LocalCopies(Struct, frozen=True, array_like=True):
             total.write(str(used + size))
 
 
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mmprep")
+
+
 def loader_copies(cache_dir: str | os.PathLike[str] | None = None, max_bytes: int = DEFAULT_CACHE_BYTES) -> LocalCopies:
     """Return the copies that outlast a run: in `cache_dir`, or else in the user's cache."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mmprep")
-    return LocalCopies(os.fsencode(Path(cache_dir or default, "copies").absolute()), max_bytes)
+    return LocalCopies(os.fsencode(Path(cache_dir or user_cache(), "copies").absolute()), max_bytes)
 
 
 def _evict(root: Path, target_bytes: float, spared: Path | None) -> int:

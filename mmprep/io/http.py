@@ -20,6 +20,7 @@ from urllib.parse import quote, unquote, urljoin
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.io.locations import HTTP, storage_errors
+from mmprep.io.secrets import unsealed
 from mmprep.io.signatures import COARSE_TICK_SECONDS
 from mmprep.io.types import Download
 
@@ -127,6 +128,7 @@ def _get(url: str, *, deadline: float) -> Iterator[BaseHTTPResponse]:
     from urllib3.util import parse_url
 
     with storage_errors(url), _network_errors():
+        url = unsealed(url)
         for _ in range(1 + _MAX_REDIRECTS):
             with _request(parse_url(url), deadline) as response:
                 if 200 <= response.status < 300:

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from mmprep.errors import MmprepError, RowError, UsageError
+from mmprep.io.secrets import has_password, redacted
 
 # A manifest may name media in these, and in any scheme that the command line uses. fsspec knows others (ssh, ftp,
 # chained caches), which a stranger's manifest must not reach.
@@ -18,9 +19,6 @@ HTTP = ("http", "https")
 CONCURRENT_REQUESTS = 32  # of one process
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.:-]*)://")
-# These also run over rows as JSON text, where an escape may spell part of a URL, or end it.
-_USER = re.compile(r"(?<=://)[^/@\s\"]*:[^/@\s\"]*@")
-_QUERY = re.compile(r"(\bhttps?://(?:[^\s\"?\\]|\\u)*)\?(?:[^\s\"\\]|\\u)*")
 _AZURE_ACCOUNT = re.compile(r"(?:abfss?|az)://[^/@]+@(?P<host>(?P<account>[a-z0-9]+)(?:\.[^/]*)?)(?:/|$)", re.I)
 # These two match the names of the clients' exception classes.
 _DROPPED = re.compile(
@@ -50,15 +48,6 @@ def absolute(location: str) -> str:
 
 def parent_of(location: str) -> str:
     return os.path.dirname(absolute(location))
-
-
-def has_password(location: str) -> bool:
-    return bool(_USER.search(location))
-
-
-def redacted(text: str) -> str:
-    """Return `text` without what may be credentials in its URLs: passwords, and the queries that sign them."""
-    return _QUERY.sub(r"\1?…", _USER.sub("…@", text)) if "://" in text else text
 
 
 def checked_argument(location: str) -> str:
@@ -272,7 +261,8 @@ def open_location(location: str, size: int | None = None) -> io.BufferedReader:
         return open(location, "rb")
     if scheme_of(location) in HTTP:
         raise FileNotFoundError(errno.ENOENT, "http(s) is read only for media, in a build", redacted(location))
-    return io.BufferedReader(_RangeReader(location, describe_object(location)[0] if size is None else size))
+    size = describe_object(location)[0] if size is None else size
+    return io.BufferedReader(_RangeReader(location, size))
 
 
 def path_bytes(path: str) -> bytes:

@@ -19,6 +19,7 @@ from mmprep.io.containers.archives import normal_name
 from mmprep.io.content import open_media
 from mmprep.io.copies import LocalCopies
 from mmprep.io.media_files import file_at, frame_folder, member_file, object_file
+from mmprep.io.secrets import redacted
 from mmprep.io.types import (
     Archive,
     ArchiveMember,
@@ -74,7 +75,7 @@ def locate(source: MediaSource, search: Search) -> list[MediaFile]:
     for location, archive in search.archives.items():
         if places[0].startswith(f"{location}/"):
             fix += _hint_about(archive)
-    raise RowError(Reason.MEDIA_MISSING, f"no such file. Tried {', '.join(map(locations.redacted, places))}. {fix}.")
+    raise RowError(Reason.MEDIA_MISSING, f"no such file. Tried {', '.join(map(redacted, places))}. {fix}.")
 
 
 def _with_a_suffix(source: MediaSource, places: list[str], search: Search) -> list[MediaFile]:

@@ -9,7 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mmprep.io.copies import LocalCopies
-from mmprep.io.locations import path_bytes, path_text, redacted, storable
+from mmprep.io.locations import path_bytes, path_text, storable
+from mmprep.io.secrets import redacted
 
 Kind = Literal["image", "video", "audio"]
 

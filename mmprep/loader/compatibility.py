@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from mmprep.common.arrays import to_numpy
 from mmprep.config.recipe import ImageSettings
+from mmprep.dataset.index import SPLITS
 from mmprep.dataset.reader import Reader
-from mmprep.dataset.version import SPLITS
 from mmprep.io.types import Kind
 from mmprep.media.types import Plan, video_metadata
 from mmprep.models.base import Family
@@ -77,7 +77,7 @@ def kinds_written_otherwise(reader: Reader, processor: Any) -> list[Kind]:
 
 
 def _holds(reader: Reader, kind: Kind) -> bool:
-    return any(to_numpy(reader.packs(split).table[f"{kind}_tokens"]).any() for split in SPLITS)
+    return any(to_numpy(reader.catalog.pack_list(split)[f"{kind}_tokens"]).any() for split in SPLITS)
 
 
 def processor_differences(reader: Reader, processor: Any) -> list[str]:

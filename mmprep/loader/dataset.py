@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Dataset
 
 from mmprep.common import json_values
-from mmprep.dataset.version import SPLITS
+from mmprep.dataset.index import SPLITS
 from mmprep.errors import DatasetError
 from mmprep.io.copies import DEFAULT_CACHE_BYTES, loader_copies
 from mmprep.loader.batch import Batch, ready_for_model
@@ -57,8 +57,8 @@ class PackedDataset(Dataset[Batch]):
             os.fspath(path), version, LoadOptions(split, augment, pixels == "float32", dummy_media, cache)
         )
         if self.stored.reader.folder.has_cheap_sizes:  # A copy that is unpickled in a worker does not check again.
-            self.stored.reader.check_shard_sizes()
-        if augment is not None and "audio" not in self.stored.reader.items.table["kind"].unique().to_pylist():
+            self.stored.reader.check_sizes()
+        if augment is not None and not self.stored.reader.has_kind("audio"):
             raise DatasetError(f"augment changes waveforms, and {os.fspath(path)} has no audio. Remove it.")
         self._arrangement = self.stored.arrangement(self.stored.layout.kind, pad_to=self.stored.padded_length(pad_to))
 
@@ -76,24 +76,27 @@ class PackedDataset(Dataset[Batch]):
 
     @property
     def samples(self) -> pa.Table:
-        """This split's samples, in manifest order. The methods that take a sample take its row here."""
-        return self.stored.samples.table
+        """This split's samples, in manifest order. The methods that take a sample take its row here.
+
+        The first use reads all of the index, which nothing else in training does.
+        """
+        return self.stored.reader.following(lambda: self.stored.samples.table)
 
     @property
     def rejects(self) -> pa.Table:
-        return self.stored.reader.rejects.table
+        return self.stored.reader.rejects
 
     def __len__(self) -> int:
         return self.stored.packs.rows
 
     def __getitem__(self, pack: int) -> Batch:
-        stored, samples = self.stored, self.pack_samples(pack)
+        stored, run = self.stored, self.stored.pack_run(pack)
         if stored.layout.kind == "packed":
             stored.family.transformers_support.require_packs(stored.family.title)
-        tokens, items = stored.read(samples, stored.fetch_pack(pack))
+        tokens, items = stored.read(run, stored.fetch_pack(pack))
         if stored.options.dummy_media:
             tokens, items = stored.with_dummies(tokens, items)
-        return stored.batch(samples, tokens, items, self._arrangement)
+        return stored.batch([run], tokens, items, self._arrangement)
 
     def pack_samples(self, pack: int) -> list[int]:
         """Return the rows of `samples` in a pack, in order."""
@@ -101,7 +104,8 @@ class PackedDataset(Dataset[Batch]):
 
     def sample(self, sample: int) -> Batch:
         """Return one sample as the model's own processor would, with its labels. A pair is two padded rows."""
-        return self.stored.batch([sample], *self.stored.read([sample]), self.stored.arrangement("alone"))
+        run = self.stored.sample_run(sample)
+        return self.stored.batch([run], *self.stored.read(run), self.stored.arrangement("alone"))
 
     def pair(self, sample: int) -> tuple[Batch, Batch]:
         """Return the chosen and the rejected side of a preference pair, each as `sample` gives a conversation."""
@@ -207,11 +211,11 @@ class SampleDataset(Dataset[dict[str, Any]]):
 
         `batch.for_generate()` gives those of them that `model.generate` takes.
         """
-        samples = [item["index"] for item in items]
-        fetched = self.stored.fetch([[sample] for sample in samples])
-        stored = [self.stored.read([sample], fetched) for sample in samples]
+        runs = [self.stored.sample_run(item["index"]) for item in items]
+        fetched = self.stored.fetch(runs)
+        stored = [self.stored.read(run, fetched) for run in runs]
         tokens, media = StoredTokens.joined([each for each, _ in stored]), [own for _, (own,) in stored]
-        batch = ready_for_model(self.stored.batch(samples, tokens, media, self._arrangement))
+        batch = ready_for_model(self.stored.batch(runs, tokens, media, self._arrangement))
         if self.stored.task.ends_with_generation_prompt or isinstance(self.stored.family.batch_format, Seq2SeqFormat):
             unwanted = {"labels"} if generate_takes_positions() else {"labels", "position_ids"}
             batch._generation_keys = tuple(key for key in batch if key not in unwanted)

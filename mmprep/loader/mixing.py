@@ -116,7 +116,7 @@ class Mixture:
         sizes = [stored.packs.rows for stored in splits]
         counts = dataset._counts if isinstance(dataset, MixedDataset) else sizes
         encoders, weights = map(np.concatenate, zip(*map(_loads, splits), strict=True))
-        groups = _group_numbers([stored.packs.table["group"] for stored in splits])
+        groups = _group_numbers([stored.pack_list["group"] for stored in splits])
         identity = _identity(splits, "packs", counts) | {
             "dummy_media": [stored.options.dummy_media for stored in splits]
         }
@@ -136,13 +136,15 @@ class Mixture:
 
     @classmethod
     def of_samples(cls, stored: StoredSplit) -> "Mixture":
-        table, count = stored.samples.table, stored.samples.rows
+        count = stored.samples.rows
         if stored.task.has_varied_shapes:
             raise DatasetError(
                 "Samples of different shapes cannot share a batch. Use PackSampler, with bucket.max_samples."
             )
         nothing = np.zeros(count, np.uint8)
-        items = Items(np.arange(count), _group_numbers([table["group"]]), nothing, nothing)
+        has_groups = len(stored.pack_list["group"].unique()) > 1  # Without them, no part of the index is read.
+        groups = _group_numbers([stored.samples.column("group")]) if has_groups else nothing
+        items = Items(np.arange(count), groups, nothing, nothing)
         mixture = cls(items, [count], [count], [stored.is_ordered], _identity([stored], "samples", [count]))
         return mixture._with_first_plan(nothing)
 
@@ -190,5 +192,5 @@ def _loads(stored: StoredSplit) -> tuple[np.ndarray, np.ndarray]:
 
 def _group_numbers(columns: list[pa.ChunkedArray]) -> np.ndarray:
     """Number the groups in the order of their names."""
-    names = pa.chunked_array([chunk for column in columns for chunk in column.chunks], pa.large_string())
+    names = pa.chunked_array([chunk for column in columns for chunk in column.chunks], columns[0].type)
     return to_numpy(compute.index_in(names, compute.unique(names).sort()))

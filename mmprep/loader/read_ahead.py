@@ -11,11 +11,11 @@ from contextlib import suppress
 
 from torch.utils.data import get_worker_info
 
-from mmprep.dataset.reader import Fetched
+from mmprep.dataset.shard_reader import Fetched
 from mmprep.errors import DatasetError
 
 _PACKS = 2  # how far each process reads ahead in a dataset
-_MAX_BYTES = 256 << 20
+_MAX_BYTES = 128 << 20  # of one pack
 FOLLOWING = 32 * _PACKS  # enough for 32 workers
 
 
@@ -53,7 +53,7 @@ class ReadAhead:
 
     def _start_anew(self) -> None:
         self._process, self._threads = os.getpid(), ThreadPoolExecutor(_PACKS, "mmprep-read-ahead")
-        self._begun: dict[int, Future[Fetched]] = {}
+        self._begun: dict[int, Future[Fetched | None]] = {}
 
     def take(self, pack: int) -> Fetched:
         """Return a pack's bytes, and begin to fetch the packs that follow it."""
@@ -68,12 +68,17 @@ class ReadAhead:
         return fetched
 
     def _begin(self, packs: list[int]) -> None:
-        earlier, begun, room = dict(self._begun), {}, _MAX_BYTES
-        for pack in dict.fromkeys(packs):
-            with suppress(IndexError):  # The sampler may be another dataset's.
-                room -= self._stored_bytes(pack)
-                if room >= 0:
-                    begun[pack] = earlier.pop(pack) if pack in earlier else self._threads.submit(self._fetch, pack)
-        self._begun = begun
+        earlier = dict(self._begun)
+        self._begun = {
+            pack: earlier.pop(pack) if pack in earlier else self._threads.submit(self._fetch_if_small, pack)
+            for pack in dict.fromkeys(packs)
+        }
         for unwanted in earlier.values():
             unwanted.cancel()
+
+    def _fetch_if_small(self, pack: int) -> Fetched | None:
+        """Its size is in its part of the index, which is fetched in the background too."""
+        with suppress(IndexError):  # The sampler may be another dataset's.
+            if self._stored_bytes(pack) <= _MAX_BYTES:
+                return self._fetch(pack)
+        return None

@@ -7,10 +7,13 @@ from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from mmprep.common.arrays import to_numpy
-from mmprep.dataset.reader import NOTHING_FETCHED, Fetched, IndexTable, Reader, TokenRange, open_folder
+from mmprep.dataset.reader import Reader, Run, open_folder
+from mmprep.dataset.shard_reader import NOTHING_FETCHED, Fetched
+from mmprep.dataset.tables import JoinedTable
 from mmprep.io.copies import LocalCopies
 from mmprep.io.types import Kind
 from mmprep.loader.arrays import Buffers, TensorAllocator
@@ -53,38 +56,44 @@ class StoredSplit:
         return self.reader.version.recipe["pack"]["order"] == "manifest"
 
     @property
-    def samples(self) -> IndexTable:
+    def samples(self) -> JoinedTable:
         return self.reader.samples(self.options.split)
 
     @property
-    def packs(self) -> IndexTable:
+    def packs(self) -> JoinedTable:
         return self.reader.packs(self.options.split)
 
+    @property
+    def pack_list(self) -> pa.Table:
+        """Each pack's group and its tokens of media, for which no part of the index is read."""
+        return self.reader.following(lambda: self.reader.catalog.pack_list(self.options.split))
+
+    def _checked(self, noun: Literal["sample", "pack"], number: int) -> int:
+        count = (self.samples if noun == "sample" else self.packs).rows
+        if not -count <= (number := operator.index(number)) < count:
+            raise IndexError(f"there is no {noun} {number:,}: this split has {count:,}")
+        return number % count
+
     def row(self, noun: Literal["sample", "pack"], number: int, *columns: str) -> list[Any]:
-        table = self.samples if noun == "sample" else self.packs
-        if not -table.rows <= (number := operator.index(number)) < table.rows:
-            raise IndexError(f"there is no {noun} {number:,}: this split has {table.rows:,}")
-        return table.row(number % table.rows, columns)
+        number = self._checked(noun, number)
+        return self.reader.following(lambda: (self.samples if noun == "sample" else self.packs).row(number, columns))
 
     def details(self, sample: int) -> Any:
         """Return a sample's details, of its task's `details_type`."""
         return self.task.details_type.from_json(self.row("sample", sample, "details")[0])
 
-    def _contents(self, samples: Sequence[int]) -> tuple[TokenRange, np.ndarray, list[list[int]]]:
-        """Return where the tokens lie of samples that follow one another in one pack, their lengths and their items."""
-        rows = [self.row("sample", sample, "token_start", "length", "media") for sample in samples]
-        shard = self.row("pack", self.row("sample", samples[0], "pack")[0], "shard")[0]
-        lengths = np.array([length for _, length, _ in rows], np.int64)
-        start = rows[0][0]
-        return TokenRange(shard, start, start + int(lengths.sum())), lengths, [numbers for *_, numbers in rows]
+    def _details_of(self, runs: Sequence[Run]) -> list[Any]:
+        return [self.task.details_type.from_json(text) for run in runs for text in run.details.to_pylist()]
 
-    def fetch(self, runs: Sequence[Sequence[int]]) -> Fetched:
+    def pack_run(self, pack: int) -> Run:
+        return self.reader.pack_run(self.options.split, self._checked("pack", pack))
+
+    def sample_run(self, sample: int) -> Run:
+        return self.reader.sample_run(self.options.split, self._checked("sample", sample))
+
+    def fetch(self, runs: Sequence[Run]) -> Fetched:
         """Fetch at once, from object storage, what `read` needs for each of these runs of samples."""
-        if not self.reader.is_remote:
-            return NOTHING_FETCHED
-        contents = list(map(self._contents, runs))
-        items = [number for *_, media in contents for numbers in media for number in numbers]
-        return self.reader.fetch([tokens for tokens, *_ in contents], items)
+        return self.reader.fetch([run.pack for run in runs], [item for run in runs for item in run.all_items])
 
     def fetch_pack(self, pack: int) -> Fetched:
         """Fetch what `read` needs for a pack, and read ahead if its number comes from a sampler."""
@@ -95,29 +104,27 @@ class StoredSplit:
     @cached_property
     def _read_ahead(self) -> ReadAhead:
         def stored_bytes(pack: int) -> int:
-            media = self._contents(self.row("pack", pack, "samples")[0])[2]
-            return sum(span.size for numbers in media for span in self.reader.item_ranges(numbers))
+            return sum(tensor.nbytes for tensor in self.reader.stored_tensors(self.pack_run(pack).all_items))
 
-        return ReadAhead(lambda pack: self.fetch(self.row("pack", pack, "samples")), stored_bytes)
+        return ReadAhead(lambda pack: self.fetch([self.pack_run(pack)]), stored_bytes)
 
-    def read(self, samples: Sequence[int], fetched: Fetched | None = None) -> tuple[StoredTokens, list[list[Item]]]:
+    def read(self, run: Run, fetched: Fetched | None = None) -> tuple[StoredTokens, list[list[Item]]]:
         """Return the tokens and the media of samples that follow one another in one pack."""
-        fetched = self.fetch([samples]) if fetched is None else fetched
-        token_range, lengths, items = self._contents(samples)
-        tokens = self.reader.tokens(*token_range, fetched)
+        fetched = self.fetch([run]) if fetched is None else fetched
+        tokens = self.reader.tokens(run, fetched)
         if self.family.batch_format.shifts_labels:
-            tokens["last_tokens"] = np.array([self.details(sample).last_token for sample in samples])
-        media = [[self._item(number, fetched) for number in numbers] for numbers in items]
-        return StoredTokens(lengths, **tokens), media
+            tokens["last_tokens"] = np.array([details.last_token for details in self._details_of([run])])
+        media = [[self._item(number, fetched) for number in numbers] for numbers in run.items]
+        return StoredTokens(run.lengths, **tokens), media
 
     def tokens(self, sample: int) -> StoredTokens:
         """Return a sample's tokens, without reading its media."""
-        token_range, lengths, _ = self._contents([sample])
-        return StoredTokens(lengths, **self.reader.tokens(*token_range, self.reader.fetch([token_range], [])))
+        run = self.sample_run(sample)
+        return StoredTokens(run.lengths, **self.reader.tokens(run))
 
     def media(self, sample: int) -> list[Item]:
         """Return a sample's media as it is shown to a user."""
-        numbers = self.row("sample", sample, "media")[0]
+        numbers = self.sample_run(sample).all_items
         fetched = self.reader.fetch([], numbers)
         return [self.reader.media(number, fetched=fetched) for number in numbers]
 
@@ -153,17 +160,18 @@ class StoredSplit:
         )
 
     def batch(
-        self, samples: Sequence[int], tokens: StoredTokens, media: list[list[Item]], arrangement: Arrangement
+        self, runs: Sequence[Run], tokens: StoredTokens, media: list[list[Item]], arrangement: Arrangement
     ) -> Batch:
         """Have the task lay out what `read` returned for these samples."""
         if arrangement.kind != "alone":
             self.family.transformers_support.require_batches(self.family.title)
-        stored = StoredSamples(tokens, media, lambda: [self.details(sample) for sample in samples])
+        stored = StoredSamples(tokens, media, lambda: self._details_of(runs))
         return self._collated(self.task.collate, stored, arrangement)
 
     def sequences(self, sample: int) -> list[Batch]:
         """Return each of a sample's sequences alone, as the model's processor would give it."""
-        stored = StoredSamples(*self.read([sample]), lambda: [self.details(sample)])
+        run = self.sample_run(sample)
+        stored = StoredSamples(*self.read(run), lambda: self._details_of([run]))
         collate = partial(Task.collate, self.task)  # It takes each for a sample of one sequence.
         return [self._collated(collate, each, self.arrangement("alone")) for each in self.task.split(stored)]
 
@@ -177,7 +185,7 @@ class StoredSplit:
         return with_pending(arguments, {key: self.family.normalization_of(key) for key in raw_keys})
 
     def pack_column(self, name: str) -> np.ndarray:
-        return to_numpy(self.packs.table[name])
+        return to_numpy(self.pack_list[name]).astype(np.int64)
 
     @cached_property
     def _encoders(self) -> list[Kind]:

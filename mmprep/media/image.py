@@ -81,7 +81,7 @@ def _opened(file: MediaFile | bytes) -> Iterator[Image.Image]:
             ) from error
 
 
-def _orientation(picture: Image.Image) -> int:
+def orientation_of(picture: Image.Image) -> int:
     """Return the EXIF orientation that is still to be applied."""
     # Pillow turns a TIFF by itself. For a PNG with no EXIF before its pixels, `getexif` would decode them all.
     if picture.format == "TIFF" or (picture.format == "PNG" and "exif" not in picture.info):
@@ -124,7 +124,7 @@ def probe_image(file: MediaFile) -> ImageProbe:
     with _opened(file) as picture:
         width, height = picture.size
         to_srgb = conversion_to_srgb(picture) is not None
-        return ImageProbe((width, height) if _orientation(picture) >= 5 else (height, width), to_srgb=to_srgb)
+        return ImageProbe((width, height) if orientation_of(picture) >= 5 else (height, width), to_srgb=to_srgb)
 
 
 def decode_image(file: MediaFile | bytes, plan: Plan) -> np.ndarray:
@@ -136,7 +136,7 @@ def decode_image(file: MediaFile | bytes, plan: Plan) -> np.ndarray:
 def render_image(picture: Image.Image, plan: Plan) -> np.ndarray:
     """Return uint8 [tiles, H, W, 3] of a picture that was just opened: upright, on white, resized."""
     to_srgb = conversion_to_srgb(picture) if plan.to_srgb else None
-    orientation = _orientation(picture)
+    orientation = orientation_of(picture)
     height, width = (int(max(view.sizes[0][axis] for view in plan.views) * _DRAFT_MARGIN) for axis in (0, 1))
     full_size = picture.size
     draft = picture.draft(None, (height, width) if orientation >= 5 else (width, height))

@@ -1,10 +1,11 @@
 """For the padded layout, samples are sorted into length buckets, and those are cut into batches."""
 
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from mmprep.packing.order import members
+from mmprep.common.arrays import by_windows, constant, totals
 
 
 def fill_batches(
@@ -30,7 +31,9 @@ def fill_batches(
 
 
 def round_up(lengths: np.ndarray, multiple: int) -> np.ndarray:
-    return (lengths + (multiple - 1)) // multiple * multiple
+    if multiple == 1:
+        return lengths
+    return by_windows(lambda some: (some + (multiple - 1)) // multiple * multiple, lengths, dtype=lengths.dtype)
 
 
 def bucket_edges(
@@ -45,14 +48,9 @@ def bucket_edges(
 
 def bucket_numbers(sizes: np.ndarray, edges: np.ndarray) -> np.ndarray:
     """A bucket holds its lower edge, and the last one its upper edge too."""
-    return np.searchsorted(edges[1:-1], sizes, "right")
-
-
-def padded_sizes(sizes: np.ndarray, batches: np.ndarray) -> np.ndarray:
-    """Return for each sample the largest size in its batch."""
-    largest = np.zeros(batches.max() + 1, sizes.dtype)
-    np.maximum.at(largest, batches, sizes)
-    return largest[batches]
+    if len(edges) == 2:
+        return constant(0, len(sizes), np.uint8)
+    return by_windows(partial(edges[1:-1].searchsorted, side="right"), sizes, dtype=np.min_scalar_type(len(edges)))
 
 
 def in_incomplete_batch(
@@ -66,12 +64,15 @@ def in_incomplete_batch(
 
 def histogram(sizes: np.ndarray, edges: np.ndarray, padded: np.ndarray | None) -> list[dict[str, float | None]]:
     """Return each bucket's range, its samples, and the share of padding in its batches."""
-    numbers = bucket_numbers(sizes, edges)
-    rows: list[dict[str, float | None]] = [
-        {"low": float(edges[at]), "high": float(edges[at + 1]), "samples": 0, "padding": None}
-        for at in range(len(edges) - 1)
+    numbers, count = bucket_numbers(sizes, edges), len(edges) - 1
+    samples, used = totals(numbers, count=count), totals(numbers, sizes, count=count)
+    room = None if padded is None else totals(numbers, padded, count=count)
+    return [
+        {
+            "low": float(edges[at]),
+            "high": float(edges[at + 1]),
+            "samples": int(samples[at]),
+            "padding": float(1 - used[at] / room[at]) if room is not None and samples[at] else None,
+        }
+        for at in range(count)
     ]
-    for chosen in members(numbers):
-        share = None if padded is None else float(1 - sizes[chosen].sum() / padded[chosen].sum())
-        rows[numbers[chosen[0]]] |= {"samples": len(chosen), "padding": share}
-    return rows

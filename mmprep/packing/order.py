@@ -54,7 +54,8 @@ def grouped(labels: np.ndarray) -> np.ndarray:
     """Return the stable order that sorts whole numbers from 0 to 2**31, by sorting keys of a label and its place."""
     keys = labels.astype(np.int64)
     keys <<= 32
-    keys |= np.arange(len(labels), dtype=np.uint32)
+    for at in range(0, len(keys), _BLOCK):
+        keys[at : at + _BLOCK] |= np.arange(at, min(at + _BLOCK, len(keys)))
     keys.sort()
     keys &= (1 << 32) - 1
     return keys

@@ -15,7 +15,7 @@ from mmprep.common.hashing import key_of
 from mmprep.common.reporter import Reporter
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import Recipe
-from mmprep.dataset.index import is_intact, write_bytes
+from mmprep.dataset.index import write_bytes
 from mmprep.dataset.reader import open_folder
 from mmprep.errors import BuildError, UsageError
 from mmprep.executors.base import Executor, Job, Lost
@@ -41,7 +41,7 @@ def tokenizer_export(context: Context, checkpoint: Checkpoint | None) -> Iterato
     key = key_of(checkpoint.tokenizer_key(), version("transformers"), version("tokenizers"))
     if name := context.cache.files_by_key(Namespace.TOKENIZER).get(key):
         info = msgspec.json.decode(folder.read(name), type=TokenizerInfo)
-        if is_intact(folder, info.file):
+        if folder.is_intact(info.file):
             context.cache.keep([name])
             yield lambda: info
             return

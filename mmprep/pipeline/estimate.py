@@ -7,11 +7,11 @@ import numpy as np
 
 from mmprep.codes import code_of
 from mmprep.dataset.codecs.registry import stores
+from mmprep.dataset.shards import header_room
 from mmprep.media.types import decode_plan
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.items import expected_media_bytes
 from mmprep.pipeline.work.ledger import Ledger
-from mmprep.pipeline.work.media_writer import header_room
 from mmprep.pipeline.work.plans import Files, Plans
 from mmprep.pipeline.work.samples import Samples
 from mmprep.pipeline.work.tokens import Tokens

@@ -1,41 +1,33 @@
-"""Removing what no kept version needs, and compacting shards that are mostly dead."""
+"""Every byte that no kept version uses is removed: whole files, and the dead tensors of media shards."""
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-import numpy as np
-import pyarrow as pa
-from msgspec.structs import replace
-
-from mmprep.common.arrays import KEY_DTYPE, to_numpy
+from mmprep.dataset.catalog import Catalog
+from mmprep.dataset.compaction import ShardUse, TensorCopier
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.index import MEDIA, FileInfo, read_table, write_index
-from mmprep.dataset.shards import read_header, usable_files
-from mmprep.dataset.version import Version, all_versions, fingerprint_in, load_version
+from mmprep.dataset.index import tensors_in
+from mmprep.dataset.rewrite import Changes, rewritten
+from mmprep.dataset.shards import usable_files
+from mmprep.dataset.upgrade import open_catalog
+from mmprep.dataset.version import Version, all_versions, fingerprint_in, load_version, publish
 from mmprep.errors import DatasetError
 from mmprep.pipeline.work.cache import Namespace, WorkCache
 from mmprep.pipeline.work.fragments import FragmentedTable
-from mmprep.pipeline.work.media_writer import (
-    MEDIA_RESULTS,
-    MediaWriter,
-    open_media_cache,
-    recover_open_shards,
-    shards_of,
-    tensor_name,
-)
+from mmprep.pipeline.work.media_writer import MEDIA_RESULTS, recover_open_shards, shards_of
 
 KEEP_VERSIONS = 3
-_LIVE_SHARE = 0.5  # A shard with less of its bytes in use is compacted.
-# An item that was encoded twice may have two different sets of bytes, so more than its address follows it.
-_PLACE = ["shard", "offset", "tensor", "nbytes", "encoding", "frame_ends"]
+REPORT_FILE = "report.html"
 _HASH = "[0-9a-f]{32}"
 _OURS = re.compile(
-    rf"(media|packs)/{_HASH}\.safetensors|index/(media|rejects|(samples|packs)-(train|validation))-{_HASH}\.arrow"
-    rf"|(tokenizer|versions)/{_HASH}\.json|work/[a-z]+/({_HASH}-)?{_HASH}\.(arrow|json|bin)"
+    rf"(media|packs)/{_HASH}\.safetensors|index/[a-z-]+-{_HASH}\.arrow|(tokenizer|versions)/{_HASH}\.json"
+    rf"|work/[a-z]+/({_HASH}-)?{_HASH}\.(arrow|json|bin)"
 )
+_REPORT_OF = re.compile(r"· mmprep</title>.*?· version ([0-9a-f]{12}) ·", re.DOTALL)
 
 
 @dataclass
@@ -48,44 +40,69 @@ class Collected:
     bytes_freed: int = 0
 
 
+@dataclass(frozen=True)
+class Sweep:
+    """This says what stays."""
+
+    kept: list[Version]  # the current one first
+    removed: list[str]  # the files of the other versions
+    spared_shards: Collection[str] = ()  # these stay as they are, whatever they hold
+    reports: Collection[str] = (REPORT_FILE,)  # each goes if its version does
+
+
 def collect(folder: Folder, *, keep_days: float, dry_run: bool) -> Collected:
     """The caller holds the folder's lock."""
-    current = load_version(folder)
+    versions, damaged = all_versions(folder, load_version(folder))
     work = WorkCache(folder, read_only=dry_run)
     if not dry_run:
         recover_open_shards(folder)
         folder.clear_scratch()
-    kept, removed = _versions(folder, current, keep_days)
-    result = Collected(dry_run, [version.fingerprint for version in kept], list(map(fingerprint_in, removed)))
-    before = _our_files(folder)
-    results = FragmentedTable(folder, work.files(Namespace.MEDIA), MEDIA_RESULTS)
-    holders = {name: shards_of(table).keys() for name, table in zip(results.names, results, strict=True)}
+    last_current = _replacement_times(versions) | {versions[0].fingerprint: (now := time.time())}
+    recent = [version for version in versions if last_current[version.fingerprint] > now - keep_days * 86_400]
+    kept = [version for number, version in enumerate(versions) if number < KEEP_VERSIONS or version in recent]
 
-    # Media decoded since the last publication belongs to a build that is still to be finished.
-    pending = {
-        shard
-        for name, about in folder.files_in(Namespace.MEDIA).items()
-        if about.modified > current.published_at
-        for shard in holders.get(name, ())
-    }
-    live = _mostly_dead(folder, kept)
-    result.shards_compacted = len(live)
-    if live and not dry_run:
-        kept = _compact(folder, kept, current, live)
-    needed = {name for version in kept for name in (version.name, *version.files)}
-    needed = (needed | pending) - live.keys()
+    # A job of an earlier release may be reading a recent version, and could not follow it into the current format.
+    catalogs = (open_catalog(folder, version) for version in recent)
+    spared = {name for catalog in catalogs if not catalog.is_as_written for name in catalog.files}
+    removed = damaged + [version.name for version in versions if version not in kept]
+    return sweep(work, Sweep(kept, removed, spared | _unfinished_shards(work, versions)), dry_run=dry_run)
+
+
+def _unfinished_shards(work: WorkCache, versions: list[Version]) -> set[str]:
+    """Return the media that was decoded since a build last finished. It belongs to one that is still to be."""
+    settled = work.load(Namespace.SETTLED, frozenset[str]) or frozenset()
+    names = [name for name in work.files(Namespace.MEDIA) if name not in settled]
+    shards = {shard for table in FragmentedTable(work.folder, names, MEDIA_RESULTS) for shard in shards_of(table)}
+    for version in versions if shards else ():
+        with suppress(DatasetError):
+            shards -= open_catalog(work.folder, version).files.keys()
+    return shards
+
+
+def sweep(work: WorkCache, plan: Sweep, *, dry_run: bool = False) -> Collected:
+    folder, kept = work.folder, [open_catalog(work.folder, version) for version in plan.kept]
+    result = Collected(dry_run, [each.fingerprint for each in plan.kept], list(map(fingerprint_in, plan.removed)))
+    before = _our_files(folder) | _stale_reports(folder, plan)
+    use, partly_dead = _partly_dead(folder, kept, plan.spared_shards)
+    result.shards_compacted = len(partly_dead)
+    if partly_dead and not dry_run:
+        kept = _compact(kept, use, partly_dead)
+
+    needed = {name for catalog in kept for name in (catalog.version.name, *catalog.files)} | set(plan.spared_shards)
+    needed -= set(partly_dead) if dry_run else set()
     doomed = [name for name in before if not name.startswith("work/") and name not in needed]
-    doomed += [name for name, shards in holders.items() if shards and not shards <= needed]
+    results = FragmentedTable(folder, work.files(Namespace.MEDIA), MEDIA_RESULTS)
+    doomed += [
+        name for name, table in zip(results.names, results, strict=True) if not shards_of(table).keys() <= needed
+    ]
     # Versions go first, so that a crash leaves none that names a missing file.
     for name in [] if dry_run else sorted(doomed, key=lambda name: not name.startswith("versions/")):
         folder.delete(name)
     result.files_removed = len(doomed)
-    moved = sum(int(to_numpy(rows["nbytes"]).sum()) for rows in live.values())
-    result.bytes_freed = (
-        sum(before[name] for name in doomed) - moved
-        if dry_run
-        else sum(before.values()) - sum(_our_files(folder).values())
-    )
+    if dry_run:
+        result.bytes_freed = sum(before[name] for name in doomed) - sum(map(use.used_bytes, partly_dead))
+    else:
+        result.bytes_freed = sum(before.values()) - sum(_our_files(folder).values())
     return result
 
 
@@ -96,13 +113,14 @@ def _our_files(folder: Folder) -> dict[str, int]:
     }
 
 
-def _versions(folder: Folder, current: Version, keep_days: float) -> tuple[list[Version], list[str]]:
-    """Return the versions to keep, newest first, and the files of the others."""
-    versions, removed = all_versions(folder, current)
-    oldest = time.time() - keep_days * 86_400
-    replaced_at = _replacement_times(versions)
-    kept = versions[:KEEP_VERSIONS] + [old for old in versions[KEEP_VERSIONS:] if replaced_at[old.fingerprint] > oldest]
-    return kept, removed + [version.name for version in versions if version not in kept]
+def _stale_reports(folder: Folder, plan: Sweep) -> dict[str, int]:
+    """Return the sizes of the reports that show a version which is gone."""
+    kept, stale = {version.fingerprint[:12] for version in plan.kept}, {}
+    for name in filter(folder.exists, plan.reports):
+        page = folder.read(name)
+        if (found := _REPORT_OF.search(page[: 1 << 16].decode(errors="replace"))) and found[1] not in kept:
+            stale[name] = len(page)
+    return stale
 
 
 def _replacement_times(newest_first: list[Version]) -> dict[str, float]:
@@ -119,81 +137,31 @@ def _replacement_times(newest_first: list[Version]) -> dict[str, float]:
     return times
 
 
-def _mostly_dead(folder: Folder, kept: list[Version]) -> dict[str, pa.Table]:
-    """Return the media shards that are worth compacting, with their rows that are in use."""
-    names = dict.fromkeys(version.media_file for version in kept)
-    media = FragmentedTable(folder, list(names), MEDIA)
-    shards = {name: info for version in kept for name, info in version.files.items() if name.startswith("media/")}
-    numbers = {name: number for number, name in enumerate(shards)}
-    owners = np.concatenate(
-        [np.array([numbers[name] for name in table["shard"].to_pylist()], np.int64) for table in media]
-    )
-    places = np.rec.fromarrays([owners, media.column("key")])
-    rows = np.unique(places, return_index=True)[1]
-    used = np.bincount(owners[rows], media.column("nbytes")[rows], len(shards))
-    sparse = {}
-    for name, info in shards.items():
-        used_bytes = used[numbers[name]]
-        if used_bytes < _LIVE_SHARE * info.bytes and used_bytes < _LIVE_SHARE * _tensor_bytes(folder, name, info):
-            sparse[name] = media.take(rows[owners[rows] == numbers[name]])
-    return sparse
+def _partly_dead(folder: Folder, kept: list[Catalog], spared: Collection[str]) -> tuple[ShardUse, list[str]]:
+    """Return what the versions use, and the shards that hold more. A damaged one is left for a build to replace."""
+    holders = {entry.media: catalog for catalog in kept for entry in catalog.parts}  # Versions share most tables.
+    use = ShardUse(tensors_in(catalog.whole(name, ["tensors"])) for name, catalog in holders.items())
+    files = {name: info for catalog in kept for name, info in catalog.files.items()}
+    usable = usable_files(folder, {name: files[name] for name in use.shards if name not in spared})
+    return use, [name for name in sorted(usable) if not use.is_whole(folder, name, files[name])]
 
 
-def _tensor_bytes(folder: Folder, shard: str, info: FileInfo) -> int:
-    """Return the size of a shard without its header, or 0 for a damaged one, which must not be compacted."""
-    if not usable_files(folder, {shard: info}):
-        return 0
-    try:
-        return sum(tensor.nbytes for tensor in read_header(folder, shard).values())
-    except ValueError:
-        return 0
+def _compact(kept: list[Catalog], use: ShardUse, shards: list[str]) -> list[Catalog]:
+    """Copy the live tensors to new shards, and point each version at them. Fingerprints stay as they are.
 
-
-def _compact(folder: Folder, kept: list[Version], current: Version, live: dict[str, pa.Table]) -> list[Version]:
-    """Copy the live items to new shards, and point each kept version at them. Fingerprints stay as they are."""
-    writer = MediaWriter(folder, tensors=sum(map(len, live.values())))
-    for shard, rows in live.items():
-        for row, tensor in zip(rows.to_pylist(), _tensors(folder, shard, rows), strict=True):
-            writer.add(
-                row["key"], tensor, **{name: row[name] for name in ("encoding", "frame_ends", "backend", "method")}
-            )
-    writer.seal()
-    cache = open_media_cache(WorkCache(folder))
-    cache.keep_only(
-        np.repeat([not shards_of(t).keys() & live.keys() for t in cache.table], np.diff(cache.table.offsets))
-    )
-
-    rewritten = []
-    for version in kept:
-        if version.files.keys() & live.keys():
-            files = {name: info for name, info in version.files.items() if name not in (*live, version.media_file)}
-
-            def pieces(version: Version = version, files: dict = files) -> Iterator[pa.Table]:
-                for batch in read_table(folder, version.media_file).to_batches():
-                    rows = batch.to_pylist()
-                    moving = [row for row in rows if row["shard"] in live]
-                    found = cache.table.take(cache.find(np.array([row["key"] for row in moving], KEY_DTYPE)))
-                    files.update(shards_of(found))
-                    for row, place in zip(moving, found.select(_PLACE).to_pylist(), strict=True):
-                        row.update(place)
-                    yield pa.Table.from_pylist(rows, MEDIA)
-
-            name, files[name] = write_index(folder, "index/media-", MEDIA, pieces())
-            version = replace(version, tables=version.tables | {"media": name}, files=dict(sorted(files.items())))
-            folder.write(version.name, version.encode())
-            if version.fingerprint == current.fingerprint:
-                folder.commit(version.encode())
-        rewritten.append(version)
-    return rewritten
-
-
-def _tensors(folder: Folder, shard: str, rows: pa.Table) -> Iterator[np.ndarray]:
-    header = read_header(folder, shard)
-    with folder.open(shard) as file:
-        for row in rows.select(["tensor", "offset", "nbytes"]).to_pylist():
-            about = header[row["tensor"]]
-            file.seek(row["offset"])
-            data = file.read(row["nbytes"])
-            if tensor_name(about.dtype, about.shape, data) != row["tensor"]:
-                raise DatasetError(f"{folder.path(shard)} is damaged. Run `mmprep verify`, then build again.")
-            yield np.frombuffer(data, about.numpy_dtype).reshape(about.shape)
+    The next build finds the items again through the current version.
+    """
+    folder = kept[0].folder
+    copier = TensorCopier(folder)
+    for shard in shards:
+        copier.copy(folder, shard, use.offsets(shard))
+    copier.finish()
+    compacted = []
+    for catalog in kept:
+        if catalog.files.keys() & shards:
+            version, _ = rewritten(catalog, folder, Changes(media=copier.relocated, new_shards=copier.files))
+            publish(folder, version, is_current=catalog is kept[0])
+            compacted.append(Catalog(folder, version))
+        else:
+            compacted.append(catalog)
+    return compacted

@@ -1,6 +1,8 @@
 """These must hold before a build may replace a published dataset."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 
 import numpy as np
 
@@ -8,13 +10,13 @@ from mmprep.codes import LeftOut
 from mmprep.common.arrays import is_among, to_numpy
 from mmprep.common.reporter import Reporter
 from mmprep.dataset.folder import CURRENT, Folder
-from mmprep.dataset.index import index_column
+from mmprep.dataset.upgrade import open_catalog
 from mmprep.dataset.version import Version, read_version_file, version_files
 from mmprep.errors import BuildError, DatasetError, TooManyRejects, UnknownName, UsageError
 from mmprep.pipeline.history import LastBuild
 from mmprep.pipeline.options import BuildOptions
-from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.ledger import Ledger
+from mmprep.pipeline.work.rows import Rows
 
 _FEW_ROWS = 10
 _REJECT_SHARE = 0.05
@@ -87,34 +89,44 @@ def refuse_loss(
         )
 
 
-@dataclass(frozen=True)
 class KnownRows:
-    """These are the hashes of the published version's rows, sorted."""
+    """These are the rows of the published version, by their hashes. They are read only if a guard needs them."""
 
-    rows: np.ndarray  # with one for each sample and each reject
-    rejected: np.ndarray
+    def __init__(self, folder: Folder, previous: Version | None) -> None:
+        self._catalog = None if previous is None else open_catalog(folder, previous)
+        self._is_new: np.ndarray | None = None
 
-    @classmethod
-    def of(cls, context: Context, previous: Version | None) -> "KnownRows":
-        tables, files = (previous.tables, previous.files) if previous else ({}, {})
-        of_rows = {title: name for title, name in tables.items() if title.startswith(("samples", "rejects"))}
-        intact = context.cache.intact_among({name: files[name].bytes for name in of_rows.values()})
-        hashes = {
-            title: index_column(context.folder, name, "row_hash") for title, name in of_rows.items() if name in intact
-        }
-        none = np.empty(0, np.uint64)
-        return cls(np.sort(np.concatenate([none, *hashes.values()])), np.sort(hashes.get("rejects", none)))
+    def _hashes(self, *, of_samples: bool) -> Iterator[np.ndarray]:
+        """Yield those of its samples or of its rejects. A damaged table must not stop the build that mends it."""
+        if self._catalog is not None:
+            with suppress(DatasetError):
+                for table in (self._catalog.each_samples if of_samples else self._catalog.each_rejects)(["row_hash"]):
+                    yield to_numpy(table["row_hash"])
+
+    def is_new(self, rows: Rows) -> np.ndarray | None:
+        """Return whether each row is new or changed, or None if nothing is published."""
+        if self._is_new is None and self._catalog is not None:
+            counts = self._catalog.version.counts
+            known, done = np.empty(counts["samples"] + counts["rejected"], np.uint64), 0
+            for hashes in chain(self._hashes(of_samples=True), self._hashes(of_samples=False)):
+                known[done : (done := done + len(hashes))] = hashes
+            (known := known[:done]).sort()
+            self._is_new = np.concatenate([~is_among(to_numpy(table["row_hash"]), known) for table in rows.table])
+        return self._is_new
 
     def new_rejects(self, ledger: Ledger) -> int:
         """Return how many of the rejects are of rows that the published version did not reject."""
-        return int((~is_among(_row_hashes(ledger, ledger.rejected()), self.rejected)).sum())
+        if not len(rejected := ledger.rejected()):
+            return 0
+        known = np.sort(np.concatenate([np.empty(0, np.uint64), *self._hashes(of_samples=False)]))
+        return int((~is_among(_row_hashes(ledger, rejected), known)).sum())
 
     def excluded_samples(self, ledger: Ledger) -> int:
         """Return how many samples the published version has of the rows that are excluded now."""
         if (candidates := ledger.left_out().get(LeftOut.EXCLUDED)) is None:
             return 0
         excluded = np.unique(_row_hashes(ledger, candidates))
-        return int(is_among(self.rows, excluded).sum() - is_among(self.rejected, excluded).sum())
+        return sum(int(is_among(hashes, excluded).sum()) for hashes in self._hashes(of_samples=True))
 
 
 def _row_hashes(ledger: Ledger, candidates: np.ndarray) -> np.ndarray:
@@ -139,9 +151,8 @@ def check_rejects(ledger: Ledger, known: KnownRows, allowed_share: float | None)
         raise TooManyRejects(f"Every row was {fate}.")
     share = _REJECT_SHARE if allowed_share is None else allowed_share
     _check_share("rows", is_rejected, share, always_allowed=_FEW_ROWS if allowed_share is None else 0)
-    if is_rejected.sum() > _FEW_ROWS and len(known.rows):
-        is_new = ~is_among(ledger.rows.table.column("row_hash")[is_counted], known.rows)
-        _check_share("new or changed rows", is_rejected[is_new], share, always_allowed=_FEW_ROWS)
+    if is_rejected.sum() > _FEW_ROWS and (is_new := known.is_new(ledger.rows)) is not None:
+        _check_share("new or changed rows", is_rejected[is_new[is_counted]], share, always_allowed=_FEW_ROWS)
 
 
 def _check_share(title: str, is_rejected: np.ndarray, share: float, *, always_allowed: int) -> None:

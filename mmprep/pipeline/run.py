@@ -5,12 +5,14 @@ import time
 import uuid
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, partial
 
 from mmprep.common.hashing import checksum, key_of
 from mmprep.common.reporter import Reporter
 from mmprep.config.loading import as_table
+from mmprep.dataset.catalog import Catalog
 from mmprep.dataset.codecs.registry import CODECS
+from mmprep.dataset.erased import Erased
 from mmprep.dataset.folder import REJECTS_FILE, Folder
 from mmprep.dataset.reader import open_folder, warning_examples
 from mmprep.dataset.version import Version
@@ -31,7 +33,7 @@ from mmprep.pipeline.stages.publish import count_samples, publish_packs
 from mmprep.pipeline.stages.publish_index import StageOutputs
 from mmprep.pipeline.stages.read import read
 from mmprep.pipeline.stages.read_exclusions import exclude, keep_shares
-from mmprep.pipeline.stages.tokenize import tokenize
+from mmprep.pipeline.stages.tokenize import keep_used_tokens, tokenize
 from mmprep.pipeline.summary import Summary, count_rejects, deciding_settings, list_rejects, size_advice
 from mmprep.pipeline.work.cache import Namespace, WorkCache
 from mmprep.pipeline.work.context import ALGORITHMS, Context
@@ -52,6 +54,7 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
     last = WorkCache(folder, read_only=True).load(Namespace.LAST, history.LastBuild) or history.LastBuild()
     settings = resolve_settings(options, guards.published_version(folder), last, executor, reporter)
     with ExitStack() as stack:
+        dataset = folder
         if options.dry_run:
             try:
                 folder.refuse_if_foreign()
@@ -61,12 +64,16 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
         stack.enter_context(folder.locked())
         try:
             _check_shared(folder, executor)
-            cache = WorkCache(folder, executor)
+            cache, erased = WorkCache(folder, executor), Erased.load(dataset)
+            if not erased.is_finished:
+                reporter.note(
+                    "An erasure was cut off, so earlier versions may hold its rows. Run `mmprep erase` again."
+                )
             recover_open_shards(folder)
             executor.on_every_node(folder.clear_scratch)
             folder.clear_scratch()
             context = Context(
-                cache, settings.recipe, settings.task, settings.family, executor, reporter, options.allow_http
+                cache, settings.recipe, settings.task, settings.family, executor, reporter, options.allow_http, erased
             )
             summary = _Build(context, options, settings, last).through_stages()
             executor.on_every_node(folder.clear_scratch)
@@ -109,7 +116,7 @@ class _Build:
     def __init__(self, context: Context, options: BuildOptions, settings: Settings, last: history.LastBuild) -> None:
         self._context, self._options, self._settings, self._last = context, options, settings, last
         self._previous = guards.published_version(context.folder)
-        self._known = guards.KnownRows.of(context, self._previous)
+        self._known = guards.KnownRows(context.folder, self._previous)
         self._summary = Summary(
             stage=options.until, out=options.out, model=context.recipe.model, dry_run=options.dry_run
         )
@@ -150,11 +157,11 @@ class _Build:
         return self._finish(ledger)
 
     def _read(self) -> Rows:
-        rows = read(self._context, self._settings.sources, limit=self._options.limit)
         exclusions = self._settings.exclusions
+        reading = partial(read, self._context, self._settings.sources, limit=self._options.limit)
+        rows, matches = exclude(self._context, reading, exclusions)
         if exclusions is None:
             return rows
-        rows, matches = exclude(self._context, rows, exclusions)
         self._hashes["the list of rows.exclude"] = key_of(sorted(exclusions.line_of_entry)).hex()
         self._summary.exclude_unmatched, self._summary.exclude_several = matches.unmatched, matches.several
         return rows
@@ -196,7 +203,9 @@ class _Build:
             is_limited = self._options.limit is not None
             version = publish_packs(context, settings, token_settings, outputs, self._previous, is_limited=is_limited)
             self._note_published(version)
+            keep_used_tokens(context, tokens)
             context.cache.prune()
+            context.cache.save(Namespace.SETTLED, sorted(context.cache.files(Namespace.MEDIA)))
 
     def _tokenize(self, ledger: Ledger, token_settings: TokenSettings) -> Tokens:
         self._hashes["the tokenizer"] = key_of(token_settings.tokenizer).hex()
@@ -238,11 +247,11 @@ class _Build:
         summary.published, summary.fingerprint, summary.bytes = True, version.fingerprint, version.size
         summary.packs, summary.fill = counts["packs"], counts["fill"]
         summary.splits, summary.warnings = counts["splits"], counts["warnings"]
-        summary.warning_examples = warning_examples(self._context.folder, version)
+        summary.warning_examples = warning_examples(Catalog(self._context.folder, version))
 
     def _finish(self, ledger: Ledger) -> Summary:
         folder, summary = self._context.folder, replace(self._summary, **asdict(self._context.done))
-        summary.rows, summary.samples = ledger.rows.manifest_rows, len(ledger.accepted())
+        summary.rows, summary.samples = ledger.rows.manifest_rows, int(ledger.is_accepted.sum())
         summary.rejected, summary.new_rejects = len(ledger.rejected()), self._known.new_rejects(ledger)
         summary.rejects, summary.examples = count_rejects(ledger.rejects())
         summary.settings = deciding_settings(ledger.rejects(), self._settings.given, has_samples=summary.samples > 0)

@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 from mmprep.codes import Reason
 from mmprep.errors import RowError
 from mmprep.io.limits import MAX_SOURCE_FRAMES
-from mmprep.io.locations import has_password
+from mmprep.io.secrets import has_password
 from mmprep.io.types import FRAME_SUFFIXES, Kind, MediaSource, SourceKind
 from mmprep.rows.media_values import kind_of_inline, media_in
 from mmprep.rows.parsed import MediaOptions, MediaRef

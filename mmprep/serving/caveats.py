@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from PIL import ExifTags, Image
 
 from mmprep.codes import WarningCode
-from mmprep.common.arrays import count_values
 from mmprep.common.units import counted
 from mmprep.config.recipe import Recipe
 from mmprep.dataset.codecs.registry import CODECS
@@ -62,7 +61,7 @@ def find_caveats(reader: Reader, recipe: Recipe, family: Family, serving: Servin
         if count := reader.version.counts["warnings"].get(code):
             caveats.append(Caveat(str(code), f"In {counted(count, 'sample')}, {message}"))
     caveats += _of_treatments(reader)
-    if "video" in count_values(reader.items.table["kind"]):
+    if reader.has_kind("video"):
         caveats += [*serving.video_caveats, *_of_video_settings(recipe), *_of_video_tokens(family, processor)]
         caveats += _of_served_sizes(reader, recipe, family, serving, processor)
     return caveats
@@ -83,7 +82,7 @@ def _of_prompts(recipe: Recipe, chat_template: str | None) -> Iterator[Caveat]:
 
 def _of_treatments(reader: Reader) -> Iterator[Caveat]:
     """Look at every plan, since a few files among many may have needed one. A plan names only the fields it sets."""
-    plans = reader.items.table["plan"]
+    plans = reader.distinct_items(["plan"])["plan"]
     for code, (name, message) in _AFTER_TREATMENT.items():
         if count := pc.sum(pc.match_substring(plans, f'"{name}":')).as_py():
             yield Caveat(code, f"In {counted(count, 'media item')}, {message}")

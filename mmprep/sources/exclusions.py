@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from mmprep.errors import UsageError
 from mmprep.io.locations import absolute, is_local, open_location, parent_of, storable
+from mmprep.io.secrets import without_secrets
 
 _MAX_BYTES = 1 << 26
 _PLACE = re.compile(r"(.+):([0-9]{1,18})")
@@ -105,5 +106,5 @@ def read_exclusions(path: str) -> Exclusions:
     line_of_entry: dict[str, int] = {}
     for number, line in enumerate(map(str.strip, lines), 1):
         if is_entry(line):
-            line_of_entry.setdefault(line, number)
+            line_of_entry.setdefault(without_secrets(line), number)  # as the ids are kept
     return Exclusions(path, line_of_entry)

@@ -11,7 +11,8 @@ from mmprep.common import json_values
 from mmprep.common.hashing import unit_interval
 from mmprep.config.recipe import Recipe, SourceSettings
 from mmprep.errors import RowError, UsageError
-from mmprep.io.locations import absolute, path_bytes, redacted, storable
+from mmprep.io.locations import absolute, is_local, path_bytes, storable
+from mmprep.io.secrets import redacted
 from mmprep.rows.dialects.lhotse_cuts import supervised_rows
 from mmprep.rows.records import Record, record_like
 from mmprep.rows.settings import ParseSettings
@@ -95,7 +96,8 @@ class SourceFiles:
         """Return what dataset.json keeps: the commit to read again, and what `verify` needs to parse a row."""
         source = self.source
         known = {"revision": self.revision, "fields": source.parse.fields, "role_tags": source.role_tags}
-        return {"path": storable(redacted(self.path))} | {key: value for key, value in known.items() if value}
+        path = absolute(self.path) if is_local(self.path) else self.path
+        return {"path": storable(redacted(path))} | {key: value for key, value in known.items() if value}
 
 
 def source_as_stored(name: str, stored: Mapping[str, Any], recipe: Recipe, transform: Transform | None) -> Source:

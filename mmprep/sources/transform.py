@@ -19,7 +19,8 @@ from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.common.hashing import checksum
 from mmprep.errors import RowError, UsageError
-from mmprep.io.locations import path_bytes, path_text, redacted, storable
+from mmprep.io.locations import path_bytes, path_text, storable
+from mmprep.io.secrets import redacted
 from mmprep.rows.records import Record, as_written, record_like
 
 MOST_OUTPUTS = 100_000

@@ -8,7 +8,7 @@ from typing import Any
 from mmprep.codes import Reason
 from mmprep.common import json_values
 from mmprep.errors import RowError
-from mmprep.io.locations import redacted
+from mmprep.io.secrets import redacted
 from mmprep.io.types import kind_by_suffix
 from mmprep.rows.media_values import kind_in_key
 from mmprep.rows.parsed import Conversation, Document, Pair, ParsedRow, Turn

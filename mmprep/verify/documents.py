@@ -88,7 +88,7 @@ def check_document(
 def _parts_beside(dataset: PackedDataset, number: int) -> dict[int, dict[str, Any]]:
     """Return the index rows of all the samples that come from the same row, in their order, by their numbers."""
     samples = dataset.samples
-    keys = [key for key in ("source", "line", SOURCE_NAME, "output") if key in samples.column_names]
+    keys = ["source", "line", SOURCE_NAME, "output"]
     is_beside = np.logical_and.reduce([pc.equal(samples[key], samples[key][number]).to_numpy() for key in keys])
     numbers = np.flatnonzero(is_beside)
     rows = samples.select(["part", "length", "media"]).take(numbers).to_pylist()

@@ -10,7 +10,8 @@ from mmprep.common.arrays import windows
 from mmprep.common.hashing import file_checksum
 from mmprep.dataset.folder import CURRENT, Folder, stated_checksum
 from mmprep.dataset.shards import note_damage
-from mmprep.dataset.version import load_version, read_version_file, version_files
+from mmprep.dataset.upgrade import open_catalog
+from mmprep.dataset.version import Version, load_version, read_version_file, version_files
 from mmprep.errors import DatasetError, UnknownName
 from mmprep.executors.base import usable_cores
 from mmprep.pipeline.work.cache import WorkCache
@@ -45,7 +46,8 @@ def verify(folder: Folder, advance: Callable[[int], None]) -> Verified:
     if current is not None and not folder.exists(current.name):
         result.damaged[current.name] = "is missing"
     work = {name: stated_checksum(name) for name in WorkCache(folder, read_only=True).all_files()}
-    listed = {name: info.checksum for version in versions.values() for name, info in version.files.items()}
+    files = {name: _files_of(folder, version) for name, version in versions.items()}
+    listed = {name: checksum for own in files.values() for name, checksum in own.items()}
     expected = {name: value for name, value in work.items() if value} | listed
     with _threads() as threads:
         for name, found in _checksums(folder, list(expected), threads):
@@ -57,14 +59,21 @@ def verify(folder: Folder, advance: Callable[[int], None]) -> Verified:
                     result.damaged[name] = "is damaged: its checksum is wrong"
             elif name in listed:  # A build may be running, and tidying its work files.
                 result.damaged[name] = "is missing"
-        if current is not None and not result.damaged.keys() & current.files.keys():
-            result.damaged |= dict(index_faults(folder, current, threads))
-    needed = {name: {name, *version.files} for name, version in versions.items()}
-    if current is not None and not result.damaged.keys() & {current.name, *current.files, *work}:
+        if current is not None and not result.damaged.keys() & files[CURRENT].keys():
+            result.damaged |= dict(index_faults(open_catalog(folder, current), threads))
+    needed = {name: {name, *own} for name, own in files.items()}
+    if current is not None and not result.damaged.keys() & {current.name, *files[CURRENT], *work}:
         result.damaged_earlier = [name for name in names if result.damaged.keys() & needed.get(name, {name})]
     with suppress(OSError):  # A dataset may be read-only.
         note_damage(folder, list(result.damaged))
     return result
+
+
+def _files_of(folder: Folder, version: Version) -> dict[str, str | None]:
+    """Return the checksum of each of a version's files. If their list is damaged, it is the only one that is known."""
+    if (name := version.tables.get("files")) and not folder.is_intact(name):
+        return {name: stated_checksum(name)}
+    return {name: info.checksum for name, info in open_catalog(folder, version).files.items()}
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from PIL import UnidentifiedImageError
 from mmprep.codes import WarningCode, code_of
 from mmprep.config.checkpoint import find_checkpoint
 from mmprep.dataset.codecs.registry import CODECS
+from mmprep.dataset.index import SAMPLES
 from mmprep.errors import MmprepError, RowError, UsageError
 from mmprep.loader.dataset import PackedDataset
 from mmprep.media.types import Plan
@@ -102,7 +103,7 @@ class Comparison:
                 yield self._finding(sample, record)
 
     def _chosen(self, count: int) -> Iterator[_Sample]:
-        sizes = {name: dataset.samples.num_rows for name, dataset in self._splits.items()}
+        sizes = {name: dataset.stored.samples.rows for name, dataset in self._splits.items()}
         validation = sizes.get("validation", 0)
         held_out = max(count * validation // sum(sizes.values()), 1) if validation else 0
         counts = {"train": min(max(count - held_out, 1), sizes["train"])}
@@ -111,7 +112,7 @@ class Comparison:
         for name, dataset in self._splits.items():
             packs, noun = PackCheck(dataset, model), "sample" if name == "train" else f"{name} sample"
             for number in sorted(permutation(sizes[name], self._recipe.seed, "verify")[: counts[name]].tolist()):
-                (row,) = dataset.samples.slice(number, 1).to_pylist()
+                row = dict(zip(SAMPLES.names, dataset.stored.row("sample", number, *SAMPLES.names), strict=True))
                 place = f"{noun} {number} ({row['source']}:{row['line']})"
                 yield _Sample(dataset, packs, number, row, place, stored_sequences(dataset, number)[0])
 
@@ -213,7 +214,7 @@ class Comparison:
 
     def _as_parsed(self, sample: _Sample, record: Record) -> tuple[Record, ParseSettings]:
         """Return the row that the sample's source makes of its record, and the settings that it was parsed with."""
-        name, output = sample.row.get(SOURCE_NAME, ""), sample.row.get("output", 0)
+        name, output = sample.row[SOURCE_NAME], sample.row["output"]
         source = source_as_stored(name, self._version.sources.get(name, {}), self._recipe, self._transform)
         use = TextUse.of(self._task.content_type, self._family.audio_window(), self._recipe.audio.sample_rate)
         rows = [row for reading in readings_of(record, source.parse, use) for row in source.rows_of(reading)]

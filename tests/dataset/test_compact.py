@@ -44,7 +44,7 @@ def stored_and_loaded(data, plan, file=None):
 
 
 def load(stored, shape, tensor=None):
-    tensor = np.frombuffer(stored.tensor.tobytes() if tensor is None else tensor, np.uint8)
+    tensor = stored.tensor if tensor is None else np.frombuffer(tensor, np.uint8)
     return CODECS[stored.encoding].decode(StoredItem(tensor, stored.frame_ends), shape)
 
 
@@ -248,7 +248,7 @@ def test_a_compact_dataset(both, build):
     assert_faithful(build.out, raw.out)
     assert set(encodings(build)) == {"h264", "source"} and compact.fingerprint != raw.fingerprint
     stated = json.loads((build.out / "dataset.json").read_text())
-    assert stated["format_version"] == 2 and {"codec:h264", "codec:source"} <= set(stated["requires"])
+    assert stated["format_version"] == 3 and {"codec:h264", "codec:source"} <= set(stated["requires"])
 
 
 def test_a_raw_dataset_is_converted_with_no_decoding(both, build, tmp_path):

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 import mmprep
-from mmprep.dataset.index import write_index, write_table
-from mmprep.dataset.reader import IndexTable, open_folder
+from mmprep.dataset.index import IndexTable, write_table
+from mmprep.dataset.reader import open_folder
 from mmprep.pipeline.work.fragments import FragmentedTable
 from tests.support.building import run
 from tests.support.media import scene
@@ -72,10 +72,19 @@ def test_a_truncated_swapped_or_missing_shard_is_named(subfolder, build, tmp_pat
 def test_over_2_gib_in_one_column(tmp_path):
     folder, schema = open_folder(tmp_path), pa.schema({"extras": pa.large_string()})
     block = pa.table([pa.array(["x" * (1 << 20)] * 100)], names=["extras"]).cast(schema)
-    name, info = write_index(folder, "index/big-", schema, [*[block] * 21, pa.table({"extras": ["last"]})])
-    assert info.bytes > 2**31 and IndexTable(folder.map(name)).row(2100, ["extras"]) == ["last"]
+    name = write_table(folder, "index/big-", pa.concat_tables([*[block] * 21, pa.table({"extras": ["last"]}, schema)]))
+    assert folder.size(name) > 2**31 and IndexTable(folder.map(name)).row(2100, ["extras"])[0].to_pylist() == ["last"]
     parts = FragmentedTable(
         folder, [name, write_table(folder, "work/", pa.table({"extras": ["next"]}, schema))], schema
     )
     assert parts.take(np.array([2101, 2100]))["extras"].to_pylist() == ["next", "last"]
     folder.delete(name)
+
+
+def test_a_table_in_many_record_batches_gives_its_rows_in_any_order():
+    """The earlier formats wrote theirs so."""
+    table, sink = pa.table({"number": range(100)}), pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table, max_chunksize=7)
+    stored, rows = IndexTable(sink.getvalue()), [99, 3, 50, 4, 98, 3]
+    assert stored.rows == 100 and stored.take(rows, ["number"])["number"].to_pylist() == rows

@@ -163,9 +163,9 @@ def test_two_builds_cannot_overwrite_each_others_commit(first, server, build, mo
     if not first:
         server.storage.pipe_file(f"{url}/dataset.json", theirs + b" ")
     with slow.locked():
-        seen = slow._current_tag()
+        seen = slow.tag("dataset.json")
         server.storage.pipe_file(f"{url}/dataset.json", theirs)
-        monkeypatch.setattr(slow, "_current_tag", lambda: seen)  # The other's commit lands just after our check.
+        monkeypatch.setattr(slow, "tag", lambda _: seen)  # The other's commit lands just after our check.
         with pytest.raises(FolderBusy, match="published"):
             slow.commit(b"ours")
     assert load_version(open_folder(url)).fingerprint == build.last.fingerprint

@@ -204,6 +204,8 @@ def test_a_cold_pack_takes_few_requests_at_the_same_time(build, server, tmp_path
 
     def meet(_, path):
         """Neither kind of shard answers before the other was asked for."""
+        if "/index/" in path:
+            return None
         own, other = (media_asked, tokens_asked) if "/media/" in path else (tokens_asked, media_asked)
         own.set()
         return None if other.wait(30) else 403
@@ -211,7 +213,7 @@ def test_a_cold_pack_takes_few_requests_at_the_same_time(build, server, tmp_path
     server.fault = meet
     server.log.clear()
     assert_same(remote[0], local[0])
-    shards = len(set(remote.stored.reader.items.table["shard"].to_pylist()))
+    shards = len(set(build.table("media")["shard"].to_pylist()))
     assert len(drained(server, "/media/")) <= 4 * shards < IMAGES == len(local.pack_samples(0))
     assert_same(remote[0], local[0])
     assert not server.log
@@ -235,7 +237,7 @@ def test_the_next_packs_are_fetched_ahead(mixed, stored, server, tmp_path, monke
     monkeypatch.setattr(read_ahead, "_MAX_BYTES", 1000)
     assert_same(dataset[order[4]], local[order[4] - offset])
     dataset[order[0]]
-    assert not remote.stored._read_ahead._begun
+    assert [begun.result() for begun in remote.stored._read_ahead._begun.values()] == [None, None]
 
 
 @pytest.mark.slow

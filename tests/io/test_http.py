@@ -21,6 +21,7 @@ from mmprep.io import http
 from mmprep.io.copies import LocalCopies
 from mmprep.io.retry import is_transient
 from mmprep.io.types import Download
+from tests.support.marks import holders
 from tests.support.media import scene, write_video
 from tests.support.rows import chat, image_row, reasons, video_row
 
@@ -188,8 +189,7 @@ def test_limits_retries_and_secrets(site, build):
     ]
     assert list(reasons(dataset).values()) == expected and site.asked["gone.png"] == site.asked["forbidden"] == 1
     assert "timed out, after 3 attempts" in dataset.rejects["message"][3].as_py()
-    published = [build.out / "dataset.json", *build.out.glob("index/*")]
-    assert not any(b"hush" in path.read_bytes() for path in published) and "hush" not in str(build.last)
+    assert not holders(build.out, b"hush") and "hush" not in str(build.last)
 
 
 @pytest.mark.parametrize(

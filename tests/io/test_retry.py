@@ -91,4 +91,4 @@ def test_the_last_error_names_the_path_and_the_attempts(build):
         0
     ]
     assert reject["reason"] == "media_io_error"
-    assert reject["message"].startswith("/proc/self/mem: Input/output error, after 3 attempts")
+    assert reject["message"].lstrip("./").startswith("proc/self/mem: Input/output error, after 3 attempts")

@@ -49,7 +49,7 @@ def test_a_reader_and_its_pickle_stay_on_their_version(build, mixed_rows):
 
 
 def test_reading_many_shards_keeps_no_file_open(build, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmprep.dataset.reader.MAPPED_SHARDS", 2)
+    monkeypatch.setattr("mmprep.dataset.shard_reader.MAPPED_SHARDS", 2)
     for count in range(1, 7):
         scene(64, 64, count).save(tmp_path / f"{count}.png")
         dataset = build([image_row(f"{n + 1}.png") for n in range(count)])

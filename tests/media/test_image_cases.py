@@ -79,7 +79,7 @@ def test_a_broken_image_rejects_its_row_with_its_path(build, tmp_path):
     dataset = build([image_row(name) for name in ("good.jpg", *files)])
     assert list(reasons(dataset).values()) == ["media_unreadable"] * 3 + ["media_damaged"] * 2
     assert all(
-        str(tmp_path / name) in message
+        message.startswith(f"../{name}: ")
         for name, message in zip(files, dataset.rejects["message"].to_pylist(), strict=True)
     )
 

@@ -228,7 +228,7 @@ def test_a_file_cut_off_halfway_is_used_only_for_a_range_that_it_holds(name, opt
     (tmp_path / "cut").write_bytes(whole.read_bytes()[: whole.stat().st_size // 2])
     rows = [video_row({"video": str(path), "video_end": 2}) for path in (whole, tmp_path / "cut")]
     dataset = build([*rows, video_row("cut"), video_row({"video": "cut", "video_end": 9})], video__fps=10)
-    assert str(tmp_path / "cut") in dataset.rejects["message"][0].as_py()
+    assert "../cut" in dataset.rejects["message"][0].as_py()
     if name == "a.mp4":
         assert set(reasons(dataset)) == {2, 3, 4}
     else:

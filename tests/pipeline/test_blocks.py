@@ -1,13 +1,13 @@
 """Large datasets are packed in blocks. The tests make blocks small, so that a few hundred rows have many."""
 
-import json
-
 import numpy as np
 import pytest
 
 from mmprep.common.arrays import KEY_DTYPE, first_of_each, key_order
 from mmprep.packing import blocks
 from mmprep.packing.bins import subset_sum
+from mmprep.pipeline.work import repeats
+from tests.support.building import files_of
 from tests.support.rows import chat
 
 LAYOUTS = [{"seq_len": 256}, {"seq_len": 256, "pack__layout": "padded"}, {"seq_len": 256, "pack__order": "manifest"}]
@@ -17,6 +17,7 @@ LAYOUTS = [{"seq_len": 256}, {"seq_len": 256, "pack__layout": "padded"}, {"seq_l
 def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "LEAST_SAMPLES", 40)
     monkeypatch.setattr(blocks, "LEAST_PACKS", 2)
+    monkeypatch.setattr(blocks, "LEAST_PACKS_WITH_POOL", 2)
     monkeypatch.setattr("mmprep.pipeline.stages.pack._MOST_LOSS", 0.15)
     monkeypatch.setattr("mmprep.pipeline.stages.read.SLICE_ROWS", 100)
 
@@ -26,7 +27,7 @@ def texts(numbers, low=1, high=60):
 
 
 def shards(out):
-    names = json.loads((out / "dataset.json").read_text())["files"]
+    names = files_of(out)
     return {name: (out / name).stat().st_ino for name in names if name.startswith("packs/")}
 
 
@@ -88,10 +89,15 @@ def test_long_rows_that_stand_apart_from_short_ones_still_fill_their_packs(build
 def test_cuts_keep_their_limits_and_agree_again_after_an_insertion():
     random = np.random.default_rng(0)
     sizes, hashes = random.integers(1, 300, 400_000), random.integers(0, 2**63, 400_000)
-    cuts = np.array(blocks.cut_points(sizes, hashes, 8192))
+
+    def cuts_from(first):
+        own = {"sizes": sizes[first:].__getitem__, "hashes": hashes[first:].__getitem__}
+        return first + np.array(blocks.cut_points(len(sizes) - first, **own, least_size=blocks.LEAST_PACKS * 8192))
+
+    cuts = cuts_from(0)
     assert (np.add.reduceat(sizes, cuts[:-1])[:-1] >= blocks.LEAST_PACKS * 8192).all()
     assert np.diff(cuts).max() < 2.1 * blocks.LEAST_PACKS * 8192 / 150
-    shifted = np.array(blocks.cut_points(sizes[300:], hashes[300:], 8192)) + 300
+    shifted = cuts_from(300)
     assert len(np.setdiff1d(cuts, shifted)) <= 3
 
 
@@ -100,3 +106,11 @@ def test_keys_that_begin_alike_are_told_apart():
     assert np.array_equal(key_order(keys), np.argsort(keys, kind="stable"))
     listed = keys.tolist()
     assert first_of_each(keys).tolist() == list(map(listed.index, listed))
+
+
+def test_keys_are_joined_through_a_file_as_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(repeats, "_HELD_KEYS", 100)
+    draw = np.random.default_rng(0)
+    keys = draw.integers(0, 256, (900, 16), dtype=np.uint8).view(KEY_DTYPE).ravel()[draw.integers(0, 900, 3000)]
+    listed = keys.tolist()
+    assert repeats.first_places(np.array_split(keys, 77), 3000, tmp_path).tolist() == list(map(listed.index, listed))

@@ -57,7 +57,7 @@ def test_a_sample_of_a_validation_source_is_never_trained_on(setting, held_out, 
     assert ids(build(train, recipe=str(recipe), rows__duplicates=setting)) == ["t1"]
     assert ids(mmprep.PackedDataset(build.out, split="validation")) == held_out
     assert build.last.left_out["in_validation"] == 2
-    assert f"{build.manifest}:2 is also {tmp_path}/v.jsonl:1" in run("info", build.out).stdout
+    assert "../train.jsonl:2 is also ../v.jsonl:1" in run("info", build.out).stdout
 
 
 def test_samples_that_differ_only_in_what_the_model_never_sees_are_duplicates(build, tmp_path):

@@ -95,4 +95,4 @@ def test_a_versions_age_counts_from_when_it_was_replaced(names_what_it_replaces,
 def test_a_compaction_while_a_dataset_is_opened_is_no_damage(build, versions):
     reader = Reader(open_folder(build.out))
     assert collect(open_folder(build.out), keep_days=0, dry_run=False).shards_compacted
-    reader.check_shard_sizes()
+    reader.check_sizes()

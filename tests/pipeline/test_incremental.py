@@ -134,7 +134,8 @@ def test_without_its_work_files_a_dataset_decodes_nothing_again(built, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "pattern", ["media/*", "packs/*", "index/samples-train*", "tokenizer/*", "work/*/*.arrow", "dataset.json"]
+    "pattern",
+    ["media/*", "packs/*", "index/samples-*", "index/list-*", "tokenizer/*", "work/*/*.arrow", "dataset.json"],
 )
 def test_a_truncated_file_is_made_again(pattern, built):
     fingerprint = built.last.fingerprint

@@ -7,6 +7,7 @@ import safetensors.numpy
 
 import mmprep
 from mmprep.errors import MmprepError
+from tests.support.building import samples_by_id
 from tests.support.media import scene
 from tests.support.rows import chat, image_row, reasons, video_row
 
@@ -102,14 +103,22 @@ def test_many_questions_about_one_video_cost_one_decode(build, mixed_rows):
 def test_the_stock_libraries_open_every_file(build, mixed_rows):
     dataset = build(mixed_rows)
     about = json.loads((build.out / "dataset.json").read_text())
-    tensors = {}
-    for name, info in about["files"].items():
-        assert (build.out / name).stat().st_size == info["bytes"]
-        if name.endswith(".safetensors"):
-            tensors |= safetensors.numpy.load_file(build.out / name)
-    tables = {title: pa.ipc.open_file(build.out / name).read_all() for title, name in about["tables"].items()}
-    row = tables["samples/train"].to_pylist()[3]
-    assert np.array_equal(tensors[tables["media"]["tensor"][row["media"][0]].as_py()], dataset.media(3)[0].data)
+
+    def rows(name):
+        return pa.ipc.open_file(build.out / name).read_all().to_pylist()
+
+    tensors, tables = {}, {}
+    for file in rows(about["tables"]["files"]):
+        path = build.out / file["name"]
+        assert path.stat().st_size == file["bytes"]
+        if path.suffix == ".safetensors":
+            tensors |= safetensors.numpy.load_file(path)
+        elif path.suffix == ".arrow":
+            tables[file["name"]] = rows(file["name"])
+    (part,) = tables[about["tables"]["parts"]]
+    row = tables[part["samples"]][3]
+    (pixels,) = tables[part["media"]][row["media"][0]]["tensors"]
+    assert np.array_equal(tensors[pixels["tensor"]], dataset.media(3)[0].data)
     stored = tensors["input_ids"][row["token_start"] :][: row["length"]]
     assert stored.tolist() == dataset.sample(3)["input_ids"][0].tolist()
 
@@ -119,15 +128,19 @@ def test_many_chunks_and_token_shards_give_the_same_dataset_as_one(build, mixed_
     whole = build(rows, seq_len=512, split__validation=0.2)
     for setting, value in {
         "pipeline.stages.read.SLICE_ROWS": 4,
-        "pipeline.stages.publish_shards.SHARD_TOKENS": 900,
-        "pipeline.stages.publish_index._WINDOW": 2,
-        "pipeline.stages.publish_shards._WINDOW_TOKENS": 300,
+        "pipeline.stages.publish_index._FRAGMENTS_OF_REJECTS": 2,
+        "pipeline.work.repeats._HELD_KEYS": 5,
+        "pipeline.work.samples._PACKS_AT_ONCE": 2,
+        "common.arrays._WINDOW": 3,
         "pipeline.stages.probe._WINDOW": 2,
         "pipeline.stages.decode._WINDOW": 1,
     }.items():
         monkeypatch.setattr(f"mmprep.{setting}", value)
     pieces = build(None, seq_len=512, split__validation=0.2, out=tmp_path / "pieces")
-    assert len(list(tmp_path.glob("pieces/packs/*"))) > 2
     assert pieces.fingerprint == whole.fingerprint and pieces.rejects == whole.rejects
+    monkeypatch.setattr("mmprep.pipeline.stages.publish_index.SHARD_TOKENS", 900)
+    pieces = build(None, seq_len=512, split__validation=0.2, out=tmp_path / "shards-of-900")
+    assert len(list(tmp_path.glob("shards-of-900/packs/*"))) > 2
+    assert samples_by_id(tmp_path / "shards-of-900") == samples_by_id(build.out)
     for pack in range(len(whole)):
         assert all(np.array_equal(value, pieces[pack][key]) for key, value in whole[pack].items())

@@ -13,8 +13,9 @@ from mmprep.common.reporter import Reporter
 from mmprep.config.loading import load_recipe
 from mmprep.config.recipe import Recipe
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.version import load_version, publish
+from mmprep.dataset.version import load_version
 from mmprep.errors import UsageError
+from mmprep.pipeline.history import LastBuild, Move, find_move
 from mmprep.pipeline.options import BuildOptions
 from mmprep.pipeline.run import run_build
 from tests.support.media import scene
@@ -63,18 +64,28 @@ def project(build, tmp_path):
     return project
 
 
-@pytest.mark.parametrize("says_where", [True, False], ids=["built today", "built by the last release"])
+@pytest.mark.parametrize("has_work", [True, False], ids=["with work", "without work"])
 @pytest.mark.parametrize("carry", [shutil.copytree, shutil.move])
-def test_a_copy_reads_its_own_sources_list_and_media(carry, says_where, project, build, tmp_path):
-    if not says_where:
-        folder = Folder(str(project / "out/shards"))
-        publish(folder, msgspec.structs.replace(load_version(folder), location=msgspec.UNSET))
+def test_a_copy_reads_its_own_sources_list_and_media(carry, has_work, project, build, tmp_path):
     (tmp_path / "deeper").mkdir()
     fill(second := Path(carry(project, tmp_path / "deeper/second")), 1)
+    if not has_work:  # All the paths are then relative, also that of a source outside the project.
+        shutil.rmtree(second / "out/shards/work")
+        shutil.copy(tmp_path / "shared.jsonl", tmp_path / "deeper")
     assert_is_of(pack(build, second / "out/shards"), 1)
     assert load_version(Folder(str(second / "out/shards"))).model.name == str(second / "model")
     if project.exists():
         assert_is_of(pack(build, project / "out/shards"), 0)
+
+
+@pytest.mark.parametrize("carry", [shutil.copytree, shutil.move])
+def test_a_copy_of_what_the_last_release_built_reads_its_own_too(carry, project, build, tmp_path):
+    """That stored absolute paths, and did not say where it lay."""
+    folder = Folder(str(project / "out/shards"))
+    released = msgspec.structs.replace(load_version(folder), location=msgspec.UNSET)
+    (tmp_path / "deeper").mkdir()
+    second = Path(carry(project, tmp_path / "deeper/second"))
+    assert find_move(released, LastBuild(), str(second / "out/shards")) == Move(project, second)
 
 
 def test_a_dataset_that_is_moved_alone_keeps_its_inputs(project, build, tmp_path):

@@ -177,7 +177,7 @@ def test_training_rows_that_use_a_file_of_a_validation_source_are_left_out(build
     assert build(rows, recipe=str(recipe), seq_len=800).samples["id"].to_pylist() == ["own"]
     assert (build.last.left_out, build.last.splits) == ({"in_validation": 2}, {"train": 1, "validation": 1})
     said = run("info", build.out).stdout
-    assert f"train.jsonl:1 uses {copy}, as does {tmp_path}/v.jsonl:1" in said
+    assert "train.jsonl:1 uses ../copy.mp4, as does ../v.jsonl:1" in said
     assert "1 for training, 0 for validation" in said and "0 for training, 1 for validation" in said
 
 

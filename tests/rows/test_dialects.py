@@ -3,6 +3,7 @@ import datetime
 import gzip
 import json
 import math
+import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -191,7 +192,7 @@ def test_a_relative_path_is_tried_under_the_roots_then_the_manifest_then_here(bu
         assert dataset.media(0)[0].data.shape[2] == 64 * (number + 1)
         (place / "a.png").unlink()
     message = build(None, media_roots=("../root",)).rejects["message"][0].as_py()
-    assert ", ".join(f"{place}/a.png" for place in places) in message
+    assert ", ".join(os.path.relpath(place / "a.png", build.out) for place in places) in message
 
 
 def test_a_row_may_lower_the_limits_but_not_raise_them(build, tmp_path):

@@ -37,7 +37,7 @@ def test_listed_rows_are_left_out_before_their_media_is_read(encoding, ending, b
 
     listed.write_text("")
     summary = build.summary(rows__exclude=str(listed))
-    assert (summary.samples, summary.rejected, summary.rows_read, summary.left_out) == (7, 2, 0, {})
+    assert (summary.samples, summary.rejected, summary.rows_read, summary.left_out) == (7, 2, 9, {})  # None was kept.
 
 
 def test_a_name_that_fits_two_manifests_is_refused(build, tmp_path):

@@ -1,15 +1,18 @@
 """Running builds: in this process with workers that are kept between tests, or as a user would."""
 
+import hashlib
 import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pyarrow as pa
-
 import mmprep
+from mmprep.common.arrays import side_by_side
 from mmprep.common.reporter import Reporter
+from mmprep.dataset.index import MEDIA, tensors_in
+from mmprep.dataset.reader import Reader, open_folder
+from mmprep.erase.erasing import Eraser
 from mmprep.executors.local import LocalExecutor
 from mmprep.pipeline.options import BuildOptions
 from mmprep.pipeline.run import run_build
@@ -75,11 +78,44 @@ class Builder:
         return mmprep.PackedDataset(summary.out)
 
     def table(self, title):
-        name = json.loads((self.out / "dataset.json").read_text())["tables"][title]
-        return pa.ipc.open_file(self.out / name).read_all()
+        """Return "samples/<split>", or "media" with one row for each item, beside the columns of its tensor."""
+        reader = Reader(open_folder(self.out))
+        if title != "media":
+            return reader.samples(title.removeprefix("samples/")).table
+        items = reader.distinct_items(MEDIA.names)
+        return side_by_side(items, tensors_in(items))
 
     def command(self, *more, model="qwen3_vl", out=None, stage="pack"):
         """Return the command line for this manifest."""
         self.seed_tokenizers(out or self.out)
         arguments = (stage, self.manifest, "--out", out or self.out, "--model", self.checkpoint(model), *more)
         return list(map(str, arguments))
+
+
+def files_of(out):
+    """Return the description of each file of a dataset's current version."""
+    return Reader(open_folder(out)).catalog.files
+
+
+def erase(out, *names):
+    with (folder := open_folder(out)).locked():
+        return Eraser(folder, list(map(str, names))).run(lambda _: None)
+
+
+def samples_by_id(out, *, extras=True, **options):
+    """Return all that the loader gives for each sample. With no `extras`, an id is only a sample's place."""
+    found = {}
+    for split in ("train", "validation"):
+        dataset = mmprep.PackedDataset(out, split=split, **options)
+        for number, row in enumerate(dataset.samples.select(["id"]).to_pylist()):
+            name = row["id"] if extras else number
+            tensors = {key: _digest(value) for key, value in dataset.sample(number).items()}
+            own = dataset.extras(number) if extras else None, dataset.stored.details(number)
+            found.setdefault(name, []).append((split, tensors, own))
+    return found
+
+
+def _digest(value):
+    if isinstance(value, dict):
+        return {key: _digest(each) for key, each in value.items()}
+    return hashlib.sha1(value.contiguous().numpy()).hexdigest() if hasattr(value, "numpy") else repr(value)

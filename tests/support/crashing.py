@@ -1,6 +1,6 @@
-"""Run a build that is killed, whole, at its Nth write, sync, rename or delete; then again with N + 1, and so on.
+"""Run a command that is killed, whole, at its Nth write, sync, rename or delete; then again with N + 1, and so on.
 
-Arguments: the dataset to start from each time, the folder for the copies, then mmprep's own.
+Arguments: the dataset to start from each time, the folder for the copies, then mmprep's own, with COPY for the copy.
 Tasks run in the build's process, so that the workers' steps are counted too, and each run is a fork of this one.
 """
 
@@ -38,7 +38,7 @@ def main(start, copies, *arguments):
         out = shutil.copytree(start, f"{copies}/{step}")
         if (child := os.fork()) == 0:
             kill_at(step)
-            app([*arguments, "--out", out, "--quiet"], standalone_mode=False)
+            app([out if each == "COPY" else each for each in arguments], standalone_mode=False)
             os._exit(0)
         if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
             sys.exit(code)

@@ -34,9 +34,13 @@ class Proxy(BaseHTTPRequestHandler):
             status, headers, data = self.range_of(self.server.held[self.path])
         elif fault is None:
             upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
-            upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
+            dropped = ("Expect", "Range") if self.server.ignores_ranges else ("Expect",)
+            upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k not in dropped})
             response = upstream.getresponse()
             status, headers, data = response.status, response.getheaders(), response.read()
+            if self.command == "GET" and status < 300 and (changed := self.server.tamper(self.path, data)) != data:
+                headers = [(name, value) for name, value in headers if name.lower() in ("content-range", "etag")]
+                headers, data = [*headers, ("Content-Length", str(len(changed)))], changed
         time.sleep(self.server.delay_seconds)
         self.server.log.append((self.command, self.path, len(data)))
         self.send_response_only(status)
@@ -68,6 +72,8 @@ def s3_server(folder):
     """Yield the proxy, with the bucket `data`. Meanwhile the environment points to it."""
     proxy = _Server(("127.0.0.1", 0), Proxy)
     proxy.upstream, proxy.log, proxy.fault, proxy.delay_seconds = free_port(), [], lambda *_: None, 0
+    proxy.tamper, proxy.ignores_ranges, proxy.machine = lambda _, data: data, False, folder / "machine"
+    proxy.machine.mkdir()  # It holds the caches and the scratch files of the clients.
     proxy.held = {}  # objects by their path, whose ranges the proxy serves itself
     threading.Thread(target=proxy.serve_forever, daemon=True).start()
     command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(proxy.upstream)]
@@ -84,8 +90,8 @@ def s3_server(folder):
             "AWS_DEFAULT_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_MAX_ATTEMPTS": "1",
-            "XDG_CACHE_HOME": str(log.parent),
-            "TMPDIR": str(log.parent),
+            "XDG_CACHE_HOME": str(proxy.machine),
+            "TMPDIR": str(proxy.machine),
         }.items():
             patch.setenv(name, value)
         try:

@@ -141,4 +141,4 @@ def test_bad_rows_are_listed_by_id_where_that_names_them_alone(build, tmp_path):
     rows = [image_row("black.png", id=name) for name in ("alone", "shared", "# odd")]
     build([*rows, image_row("black.png"), chat("q", "a", id="shared")])
     listed = re.search("</summary><pre>(.*?)</pre>", render_report(reader_of(build)), re.DOTALL)[1]
-    assert listed.splitlines() == ["alone", *(f"{build.manifest}:{line}" for line in (2, 3, 4))]
+    assert listed.splitlines() == ["alone", *(f"train.jsonl:{line}" for line in (2, 3, 4))]

@@ -1,4 +1,4 @@
-"""The index is checked against shards to which packs were dealt at random, over many record batches."""
+"""The index is checked against shards to which packs were dealt at random, as in an earlier format."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,17 +6,18 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from mmprep.dataset.catalog import Catalog, Lists
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.index import MEDIA, PACKS, SAMPLES, write_index
+from mmprep.dataset.index import MEDIA, PACK_LIST, PACKS, SAMPLE_ORDER, SAMPLES, write_index
+from mmprep.dataset.parts import PartEntry
 from mmprep.dataset.shards import write_pack_shard
 from mmprep.dataset.version import Version
 from mmprep.verify.index_checks import index_faults
 
 
 @pytest.fixture
-def dealt(tmp_path, monkeypatch):
+def dealt(tmp_path):
     """Return the rows of 60 packs of three samples in five shards, and a function that gives their faults."""
-    monkeypatch.setattr("mmprep.dataset.index.BATCH_ROWS", 7)
     folder, draw, files = Folder(str(tmp_path)), np.random.default_rng(0), {}
     packs = [{"samples": own} for own in draw.permutation(180).reshape(60, 3).tolist()]
     samples = [{"length": length, "media": []} for length in draw.integers(1, 10_000, 180).tolist()]
@@ -26,21 +27,21 @@ def dealt(tmp_path, monkeypatch):
             for sample in packs[pack]["samples"]:
                 samples[sample] |= {"pack": pack, "token_start": offsets[-1]}
                 offsets.append(offsets[-1] + samples[sample]["length"])
-        shard, files[shard] = write_pack_shard(folder, {"sample_offsets": np.array(offsets)})
+        shard, info, _ = write_pack_shard(folder, {"sample_offsets": np.array(offsets)})
+        files[shard] = info
         for pack in numbers:
-            packs[pack]["shard"] = shard
+            packs[pack] |= {"shard": shard, "tokens": sum(samples[each]["length"] for each in packs[pack]["samples"])}
 
-    def faults():
-        contents = {"media": ([], MEDIA)}
-        contents |= {"samples/train": (samples, SAMPLES), "packs/train": (packs, PACKS)}
-        contents |= {"samples/validation": ([], SAMPLES), "packs/validation": ([], PACKS)}
-        tables = {
-            title: write_index(folder, "index/", schema, [pa.Table.from_pylist(rows, schema)])[0]
-            for title, (rows, schema) in contents.items()
-        }
-        version = Version(**dict.fromkeys(Version.__struct_fields__) | {"tables": tables, "files": files})
+    def faults(listed_packs=range(60), listed_samples=180):
+        contents = (samples, SAMPLES), (packs, PACKS), ([], MEDIA)
+        names = [write_index(folder, "any", pa.Table.from_pylist(rows, schema), files) for rows, schema in contents]
+        listed = pa.Table.from_pylist([{"part": 0, "row": row} for row in listed_packs], PACK_LIST)
+        order = pa.Table.from_pylist([{"part": 0, "count": listed_samples}], SAMPLE_ORDER)
+        pack_lists, orders = ({"train": table, "validation": table[:0]} for table in (listed, order))
+        tables, size = Lists([PartEntry("train", *names, 180, 60, 0, "")], [], pack_lists, orders, files).write(folder)
+        version = Version(**dict.fromkeys(Version.__struct_fields__) | {"tables": tables, "total_bytes": size})
         with ThreadPoolExecutor(2) as threads:
-            return [what for _, what in index_faults(folder, version, threads)]
+            return [what for _, what in index_faults(Catalog(folder, version), threads)]
 
     return samples, packs, faults
 
@@ -73,3 +74,11 @@ def test_one_wrong_pack_is_found(change, dealt):
     }[change]
     (fault,) = faults()
     assert ("where its" if "shard" in change else "once") in fault
+
+
+@pytest.mark.parametrize(
+    "lists", [{"listed_packs": range(59)}, {"listed_packs": [*range(59), 0]}, {"listed_samples": 179}]
+)
+def test_a_list_that_leaves_something_out_is_found(lists, dealt):
+    (fault,) = dealt[2](**lists)
+    assert "exactly once" in fault

@@ -71,15 +71,15 @@ def assert_all_differ(findings, words):
 )
 def test_a_wrong_stored_token(column, place, bits, words, comparison, monkeypatch):
     starts = comparison._splits["train"].samples.select(["token_start", "length"]).to_pylist()
-    places, original = [row["token_start"] + place % row["length"] for row in starts], Reader.tokens
+    places, original = [row["token_start"] + place % row["length"] for row in starts], Reader.pack_tokens
 
-    def tokens(self, shard, start, stop, *more):
-        columns = original(self, shard, start, stop, *more)
+    def tokens(self, pack, *more):
+        columns, start, stop = original(self, pack, *more), pack.start, pack.stop
         changed = np.array(columns[column])
         changed[[at - start for at in places if start <= at < stop]] ^= bits
         return columns | {column: changed}
 
-    monkeypatch.setattr(Reader, "tokens", tokens)
+    monkeypatch.setattr(Reader, "pack_tokens", tokens)
     assert_all_differ(comparison.check(99), words)
 
 

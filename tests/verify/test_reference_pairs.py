@@ -69,16 +69,16 @@ def test_sides_that_the_parser_swaps(comparison, monkeypatch):
 
 
 def test_a_last_line_break_that_is_not_trained_on(comparison, monkeypatch):
-    rows, original = comparison._splits["train"].samples.to_pylist(), Reader.tokens
+    rows, original = comparison._splits["train"].samples.to_pylist(), Reader.pack_tokens
     places = [row["token_start"] + row["length"] - 1 for row in rows]
 
-    def tokens(self, shard, start, stop, *more):
-        columns = original(self, shard, start, stop, *more)
+    def tokens(self, pack, *more):
+        columns, start, stop = original(self, pack, *more), pack.start, pack.stop
         flags = columns["token_flags"].copy()
         flags[[at - start for at in places if start <= at < stop]] ^= TRAINED
         return columns | {"token_flags": flags}
 
-    monkeypatch.setattr(Reader, "tokens", tokens)
+    monkeypatch.setattr(Reader, "pack_tokens", tokens)
     assert_all_differ(comparison.check(99), "on its rejected side, labels differ")
 
 

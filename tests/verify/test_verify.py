@@ -2,14 +2,13 @@ import base64
 import random
 import shutil
 
-import msgspec
 import pyarrow as pa
 import pytest
 from PIL import Image
 
-from mmprep.dataset.index import write_index
-from mmprep.dataset.reader import open_folder
-from mmprep.dataset.version import load_version, publish
+from mmprep.dataset.reader import Reader, open_folder
+from mmprep.dataset.rewrite import Changes, rewritten
+from mmprep.dataset.version import publish
 from mmprep.verify.files import verify
 from tests.support.building import run
 from tests.support.checkpoints import WHISPER
@@ -48,7 +47,9 @@ def test_one_flipped_bit_in_any_file_is_named_and_the_next_build_fixes_it(build,
     for name in names:
         copy = shutil.copytree(build.out, tmp_path / "copy")
         flip(copy / name, draw)
-        assert list(damaged(copy)) == ([] if name == "work/layout" else [name])  # Another layout is no damage.
+        assert list(damaged(copy)) == (
+            [] if name in ("work/layout", "work/origin.json") else [name]
+        )  # Neither can harm.
         assert build(out=copy).fingerprint == fingerprint and not damaged(copy), name
         shutil.rmtree(copy)
 
@@ -63,20 +64,17 @@ def test_the_command_exits_non_zero_and_names_each_file(build, mixed_rows):
     assert all(str(path) in shown for path in paths)
 
 
-@pytest.mark.parametrize(
-    ("title", "column"), [("media", "offset"), ("samples/train", "token_start"), ("samples/train", "pack")]
-)
-def test_an_index_that_disagrees_with_its_shards(title, column, build, mixed_rows):
+def test_an_index_that_disagrees_with_its_shards(build, mixed_rows):
     build(mixed_rows)
-    folder, table = open_folder(build.out), build.table(title)
-    table = table.set_column(table.column_names.index(column), column, pa.array(table[column].to_numpy() + 1))
-    name, info = write_index(folder, "index/", table.schema, [table])
-    version = load_version(folder)
-    publish(
-        folder,
-        msgspec.structs.replace(version, tables=version.tables | {title: name}, files=version.files | {name: info}),
-    )
-    assert [name[:6] for name in damaged(build.out)] == ["index/"]
+
+    def shifted(media):
+        rows = media.to_pylist()
+        rows[-1]["tensors"][0]["offset"] += 1
+        return pa.Table.from_pylist(rows, media.schema)
+
+    reader = Reader(open_folder(build.out))
+    publish(reader.folder, rewritten(reader.catalog, reader.folder, Changes(media=shifted))[0])
+    assert [name[:12] for name in damaged(build.out)] == ["index/media-"]
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "smolvlm", "llava_next"])

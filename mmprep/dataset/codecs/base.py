@@ -15,7 +15,7 @@ from mmprep.media.types import Plan
 class StoredItem:
     """A media item as it lies in a shard."""
 
-    tensor: np.ndarray  # uint8 or int16 when it is written; its bytes, as flat uint8, when it is read back
+    tensor: np.ndarray  # of the codec's `stored_type`
     frame_ends: list[int] = field(default_factory=list)  # where each frame's bytes end, if the codec needs that
     encoding: str | None = None  # the name of the codec that decodes it, if that is not the one that made it
 
@@ -42,6 +42,14 @@ class Codec(ABC):
         """Return what to store, for a codec that needs more than the data. `file` is given if it `wants_file`."""
         return self.encode(data)
 
+    def revision(self, plan: Plan) -> int:
+        """Raise this for the items that a codec now stores otherwise, and the next build stores those again."""
+        return 0
+
+    def without_metadata(self, stored: StoredItem, shape: tuple[int, ...]) -> StoredItem | None:
+        """Return what to store in the place of a file that an earlier release kept whole, or None if it is clean."""
+        return None
+
     def wants_file(self, plan: Plan, file_bytes: int) -> bool:
         """Say whether `encode_item` should be given the content of an image's file, which has this size."""
         return False
@@ -54,9 +62,9 @@ class Codec(ABC):
         """Return what the family makes a model's inputs of: by default, the item itself."""
         return self.decode(stored, shape)
 
-    def tensor_shape(self, shape: tuple[int, ...], nbytes: int) -> tuple[int, ...]:
-        """Return the shape that a shard's header states for an item of `shape`: by default, a flat run of bytes."""
-        return (nbytes,)
+    def stored_type(self, dtype: str, shape: tuple[int, ...], nbytes: int) -> tuple[str, tuple[int, ...]]:
+        """Return the type and the shape that a shard's header states for a tensor: by default, a flat run of bytes."""
+        return "U8", (nbytes,)
 
 
 MIN_PSNR = 40

@@ -36,6 +36,9 @@ class Compact(Raw):
             encoding, stored = "raw", self.encode(data)
         return replace(stored, encoding=encoding)
 
+    def revision(self, plan: Plan) -> int:
+        return int(plan.kind == "image")  # Their files were once stored with their metadata.
+
     def wants_file(self, plan: Plan, file_bytes: int) -> bool:
         height, width = plan.source_size
         return file_bytes < plan.nbytes and height * width <= _MAX_SOURCE_PIXELS

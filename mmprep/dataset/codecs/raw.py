@@ -14,11 +14,10 @@ class Raw(Codec):
         return StoredItem(np.ascontiguousarray(data))
 
     def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
-        is_audio = len(shape) == 1
-        return stored.tensor.view(np.int16) if is_audio else stored.tensor.reshape(shape)
+        return stored.tensor
 
-    def tensor_shape(self, shape: tuple[int, ...], nbytes: int) -> tuple[int, ...]:
-        return shape
+    def stored_type(self, dtype: str, shape: tuple[int, ...], nbytes: int) -> tuple[str, tuple[int, ...]]:
+        return dtype, shape
 
 
 RAW = Raw()

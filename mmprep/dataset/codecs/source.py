@@ -1,4 +1,4 @@
-"""The source codec stores an image as its file, with the plan that makes pixels of it. The loader follows the plan.
+"""The source codec stores an image as its file, without its metadata, and with the plan that the loader follows.
 
 Another version of a library may decode or resize otherwise than the build's did. So the item also holds a hash of the
 build's pixels, which every load checks, and a few of their values, which tell how large a difference is.
@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from mmprep.common.hashing import checksum
 from mmprep.dataset.codecs.base import MIN_PSNR, Codec, StoredItem, mean_squared_error, psnr
-from mmprep.errors import DatasetError
+from mmprep.errors import DatasetError, RowError
 from mmprep.media.types import Plan
 
 _SAMPLED_VALUES = 256
@@ -44,19 +44,19 @@ class Source(Codec):
         return StoredItem(np.ascontiguousarray(data), encoding="raw")
 
     def encode_item(self, data: np.ndarray, plan: Plan, file: bytes | None) -> StoredItem:
-        if file is None:
+        from mmprep.media.metadata import without_metadata
+
+        stripped = file and without_metadata(file)
+        if not stripped or (stripped != file and not _gives(stripped, plan, data)):
             return self.encode(data)
         data = np.ascontiguousarray(data)
-        item = _SourceItem(plan, checksum(data), _sampled_pixels(data).tobytes(), _libraries(), memoryview(file))
+        item = _SourceItem(plan, checksum(data), _sampled_pixels(data).tobytes(), _libraries(), memoryview(stripped))
         return StoredItem(np.frombuffer(msgspec.msgpack.encode(item), np.uint8))
 
     def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
         from mmprep.media.image import IMAGE_FAULTS, open_image, render_image
 
-        try:
-            item = _decode_item(stored.tensor.data)
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise DatasetError("A stored image is damaged. Run `mmprep verify`.") from error
+        item = _decoded_item(stored)
         try:
             with open_image(io.BytesIO(item.file)) as picture:
                 data = np.ascontiguousarray(render_image(picture, item.plan))
@@ -69,8 +69,32 @@ class Source(Codec):
             _warn_of_slight_difference(item.libraries)
         return data
 
+    def without_metadata(self, stored: StoredItem, shape: tuple[int, ...]) -> StoredItem | None:
+        from mmprep.media.metadata import without_metadata
+
+        item = _decoded_item(stored)
+        if without_metadata(file := bytes(item.file)) == file:
+            return None
+        return self.encode_item(self.decode(stored, shape), item.plan, file)
+
     def expected_bytes(self, plan: Plan, file_bytes: int | None) -> int:
         return plan.nbytes if file_bytes is None else file_bytes + _OVERHEAD_BYTES
+
+
+def _decoded_item(stored: StoredItem) -> _SourceItem:
+    try:
+        return _decode_item(stored.tensor.data)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise DatasetError("A stored image is damaged. Run `mmprep verify`.") from error
+
+
+def _gives(file: bytes, plan: Plan, data: np.ndarray) -> bool:
+    from mmprep.media.image import decode_image
+
+    try:
+        return np.array_equal(decode_image(file, plan), data)
+    except RowError:
+        return False
 
 
 def _sampled_pixels(data: np.ndarray) -> np.ndarray:

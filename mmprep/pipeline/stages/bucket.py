@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from functools import partial, reduce
 from typing import Any, Self
 
 import numpy as np
 
 from mmprep.codes import Reason
-from mmprep.common.arrays import windows
+from mmprep.common.arrays import by_windows, constant, index_type, taken, windows
 from mmprep.config.recipe import Recipe
 from mmprep.errors import BuildError
 from mmprep.packing import buckets as length_buckets
@@ -15,7 +16,7 @@ from mmprep.packing.buckets import fill_batches, round_up
 from mmprep.packing.order import by_length, inverse, members, permutation
 from mmprep.pipeline.stages.bucket_duplicates import find_duplicates
 from mmprep.pipeline.stages.bucket_splits import keep_files_apart
-from mmprep.pipeline.stages.pack import Loads, assign_blocks, cut_blocks
+from mmprep.pipeline.stages.pack import BlockCutter, Loads, assign_blocks, joined
 from mmprep.pipeline.stages.split_points import Sides, sides_of
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.ledger import Ledger
@@ -44,7 +45,9 @@ class _Sizes:
     def where(self, is_kept: np.ndarray) -> Self:
         if is_kept.all():
             return self
-        return type(self)(*(getattr(self, field.name)[is_kept] for field in fields(self)))
+        arrays = [getattr(self, field.name) for field in fields(self)]
+        kept = {number: taken(values, is_kept) for number, values in {id(each): each for each in arrays}.items()}
+        return type(self)(*(kept[id(values)] for values in arrays))  # Fields that share an array still do.
 
 
 def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Samples | None:
@@ -58,33 +61,38 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
     kept = _sizes_of(context, ledger, tokens, group_of_row, sides)
     _reject_misfits(context, ledger, kept)
     shared_file = keep_files_apart(context, files, ledger, sides)
-    kept = kept.where(ledger.is_accepted[kept.candidates])
+    del sides
+    kept = kept.where(taken(ledger.is_accepted, kept.candidates))
     if not len(kept.candidates):
         return None
     drop = context.recipe.rows.duplicates == "drop"
-    duplicates = find_duplicates(ledger, tokens, kept.candidates, kept.splits == 1, drop=drop)
+    duplicates = find_duplicates(context, ledger, tokens, kept.candidates, kept.splits == 1, drop=drop)
     duplicates = replace(duplicates, validation_example=shared_file or duplicates.validation_example)
-    kept = kept.where(ledger.is_accepted[kept.candidates])
+    kept = kept.where(taken(ledger.is_accepted, kept.candidates))
 
     edges = length_buckets.bucket_edges(
         kept.sizes, count=settings.count, low=settings.min, high=settings.max, spacing=settings.spacing
     )
-    shapes = ledger.plans.candidates.column("shape")[kept.candidates]
+    shapes = taken(ledger.plans.candidates.column("shape"), kept.candidates)
     buckets = _combinations(kept.splits, kept.groups, shapes, length_buckets.bucket_numbers(kept.sizes, edges))
     del shapes
 
     batches = padded_sizes = padding = room = None
     if context.recipe.pack.layout == "padded":
         batches = _batches(context, ledger, kept, buckets)
-        is_batched = batches.pack_of_sample >= 0
+        is_batched = np.zeros(len(buckets), bool)
+        is_batched[batches.members] = True
         dropped = kept.candidates[~is_batched]
         message = "its batch is incomplete, and bucket.drop_last is set. Unset it to keep every sample."
         ledger.reject(dropped, [Reason.INCOMPLETE_BATCH] * len(dropped), [message] * len(dropped))
         if not is_batched.any():
             return None
-        kept, buckets = kept.where(is_batched), buckets[is_batched]
-        batches = replace(batches, pack_of_sample=batches.pack_of_sample[is_batched])
-        padded_sizes = length_buckets.padded_sizes(kept.aligned_sizes, batches.pack_of_sample)
+        if len(dropped):
+            kept, buckets = kept.where(is_batched), taken(buckets, is_batched)
+            batches = replace(batches, members=(np.cumsum(is_batched) - 1)[batches.members])
+        padded_sizes = np.empty_like(kept.aligned_sizes)
+        largest = batches.reduced(np.maximum, kept.aligned_sizes).astype(padded_sizes.dtype)
+        padded_sizes[batches.members] = np.repeat(largest, np.diff(batches.offsets))
         padding = float(1 - kept.sizes.sum() / padded_sizes.sum())
         if len(context.task.sequence_names) > 1:
             room = (
@@ -114,7 +122,8 @@ def _groups(rows: Rows) -> tuple[list[str], np.ndarray]:
     """Return the groups' names, sorted, and each row's place among them."""
     names, number_of_row = rows.coded("group")
     order = sorted(range(len(names)), key=names.__getitem__)
-    return [names[number] for number in order], inverse(np.array(order, np.int32))[number_of_row]
+    places = inverse(np.array(order))
+    return [names[number] for number in order], by_windows(places.__getitem__, number_of_row, dtype=number_of_row.dtype)
 
 
 def _sizes_of(context: Context, ledger: Ledger, tokens: Tokens, group_of_row: np.ndarray, sides: Sides) -> _Sizes:
@@ -126,15 +135,16 @@ def _sizes_of(context: Context, ledger: Ledger, tokens: Tokens, group_of_row: np
         sizes, aligned_sizes = lengths, round_up(lengths, recipe.pack.multiple)
         if recipe.pack.layout == "padded" and len(context.task.sequence_names) > 1:
             aligned_sizes = _padded_rows(context.task, tokens, candidates)
-    rows = ledger.plans.row_of_candidate[candidates]
+    rows = taken(ledger.plans.row_of_candidate, candidates)
+    image_tokens, video_tokens = (tokens.column(name, candidates) for name in ("image_tokens", "video_tokens"))
     return _Sizes(
         candidates=candidates,
         lengths=lengths,
-        visual_tokens=tokens.column("image_tokens", candidates) + tokens.column("video_tokens", candidates),
+        visual_tokens=by_windows(np.add, image_tokens, video_tokens, dtype=np.int32),
         sizes=sizes,
         aligned_sizes=aligned_sizes,
-        splits=sides.is_held_out[rows].astype(np.int8),
-        groups=group_of_row[rows],
+        splits=taken(sides.is_held_out, rows).view(np.int8),
+        groups=taken(group_of_row, rows),
     )
 
 
@@ -152,7 +162,7 @@ def _reject_misfits(context: Context, ledger: Ledger, found: _Sizes) -> None:
     pack, settings = context.recipe.pack, context.recipe.bucket
 
     def reject(reason: Reason, is_misfit: np.ndarray, values: np.ndarray, message: Callable[[Any], str]) -> None:
-        chosen = is_misfit & ledger.is_accepted[found.candidates]
+        chosen = is_misfit & taken(ledger.is_accepted, found.candidates)
         messages = [message(value) for value in values[chosen].tolist()]
         ledger.reject(found.candidates[chosen], [reason] * len(messages), messages)
 
@@ -194,26 +204,39 @@ def _combinations(*columns: np.ndarray) -> np.ndarray:
 
     The columns 0 0 1 1 and 5 2 2 2 give 1 0 2 2. Numbering again after each column keeps the products small.
     """
-    numbers = np.zeros(len(columns[0]), np.int32)
+    numbers = constant(0, len(columns[0]), np.uint8)
     for values in columns:
         if values.min() < values.max():
-            ranks = _ranks(values)
-            numbers = _ranks(numbers * (np.int64(ranks.max()) + 1) + ranks)
+            numbers = _ranks(partial(_paired, distinct=_distinct(np.copy, values)), numbers, values)
     return numbers
 
 
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Return each value's place among the distinct ones. For few of those, this takes less than `return_inverse`."""
-    return np.searchsorted(np.unique(values), values).astype(np.int32)
+def _paired(numbers: np.ndarray, values: np.ndarray, *, distinct: np.ndarray) -> np.ndarray:
+    return numbers * np.int64(len(distinct)) + np.searchsorted(distinct, values)
+
+
+def _distinct(function: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
+    """Return the distinct values of `function(*arrays)`, sorted."""
+    found = (np.unique(function(*(each[window] for each in arrays))) for window in windows(len(arrays[0]), _WINDOW))
+    return reduce(np.union1d, found)
+
+
+def _ranks(function: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
+    """Return the place of each value of `function(*arrays)` among the distinct ones."""
+    distinct = _distinct(function, *arrays)
+    dtype = np.min_scalar_type(len(distinct))
+    return by_windows(lambda *some: np.searchsorted(distinct, function(*some)), *arrays, dtype=dtype)
 
 
 def _batches(context: Context, ledger: Ledger, kept: _Sizes, buckets: np.ndarray) -> Assignment:
     settings, loads = context.recipe.bucket, Loads(kept.aligned_sizes, kept.visual_tokens, buckets)
     if settings.drop_last or settings.order == "random":  # Each block would drop a batch, or mix only neighbours.
-        blocks = [np.arange(len(buckets))]
+        blocks = [np.arange(len(buckets), dtype=index_type(len(buckets)))]
     else:
-        blocks = cut_blocks(ledger.plans, kept.candidates, loads, settings.budget or context.recipe.pack.seq_len)
-    return assign_blocks(context, make_batches, blocks, loads)
+        blocks = BlockCutter(
+            ledger.plans, kept.candidates, loads, settings.budget or context.recipe.pack.seq_len
+        ).blocks()
+    return joined(assign_blocks(context, make_batches, blocks, loads), len(buckets))
 
 
 def make_batches(recipe: Recipe, sizes: np.ndarray, visual_tokens: np.ndarray, buckets: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ videos is therefore given the hash that it would have as a video.
 """
 
 import os
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from mmprep.codes import LeftOut
-from mmprep.common.arrays import KEY, KEY_DTYPE, first_of_each, mixed_keys, to_numpy, windows
+from mmprep.common.arrays import KEY, KEY_DTYPE, first_of_each, mixed_keys, places_of, to_numpy, windows
 from mmprep.common.hashing import key_of
 from mmprep.config.recipe import DecodeSettings
 from mmprep.errors import BuildError, RowError
@@ -25,6 +26,7 @@ from mmprep.pipeline.work.cache import CachedResults, Namespace
 from mmprep.pipeline.work.context import Context, run_on_files
 from mmprep.pipeline.work.ledger import Ledger
 from mmprep.pipeline.work.plans import Files
+from mmprep.pipeline.work.repeats import first_places, is_own_place
 from mmprep.pipeline.work.samples import Duplicates, Repeated
 from mmprep.pipeline.work.tokens import Tokens
 
@@ -117,14 +119,15 @@ def _hash_as_videos(settings: DecodeSettings, jobs: list[tuple[int, MediaFile]])
 
 
 _EXAMPLES = 10
+_KEYS_AT_ONCE = 1 << 18
 
 
 def find_duplicates(
-    ledger: Ledger, tokens: Tokens, candidates: np.ndarray, is_held_out: np.ndarray, *, drop: bool
+    context: Context, ledger: Ledger, tokens: Tokens, candidates: np.ndarray, is_held_out: np.ndarray, *, drop: bool
 ) -> Duplicates:
     """Count the repeats among `candidates`. Training never gets a sample that the validation split has too."""
-    firsts = first_of_each(_sample_keys(ledger, tokens, candidates))
-    repeats = np.flatnonzero(firsts != np.arange(len(firsts)))
+    firsts = first_places(_sample_keys(ledger, tokens, candidates), len(candidates), context.folder.scratch)
+    repeats = places_of(~is_own_place(firsts))
     if not len(repeats):
         return Duplicates()
     # From here on, only the samples that have a twin count. A group is named by its first sample.
@@ -137,10 +140,10 @@ def find_duplicates(
         is_repeat = first_of_each(groups[~is_leak]) != np.arange((~is_leak).sum())
         ledger.leave_out(candidates[~is_leak][is_repeat], LeftOut.DUPLICATE)
 
-    _, first_places, copies = np.unique(groups, return_index=True, return_counts=True)
+    _, group_starts, copies = np.unique(groups, return_index=True, return_counts=True)
     most_repeated = []
     for number in np.argsort(-copies, kind="stable")[:_EXAMPLES].tolist():
-        first, second = candidates[groups == groups[first_places[number]]][:2].tolist()
+        first, second = candidates[groups == groups[group_starts[number]]][:2].tolist()
         most_repeated.append(Repeated(int(copies[number]), ledger.place(first), ledger.place(second)))
     leak = None
     if is_leak.any():
@@ -149,10 +152,8 @@ def find_duplicates(
     return Duplicates(len(repeats), tuple(most_repeated), leak)
 
 
-def _sample_keys(ledger: Ledger, tokens: Tokens, candidates: np.ndarray) -> np.ndarray:
-    keys = tokens.results.column("dedup_key")[tokens.result_of_candidate[candidates]]
-    return (
-        mixed_keys(keys, ledger.plans.candidates.column("media_key")[candidates])
-        if len(ledger.plans.requests)
-        else keys
-    )
+def _sample_keys(ledger: Ledger, tokens: Tokens, candidates: np.ndarray) -> Iterator[np.ndarray]:
+    for window in windows(len(candidates), _KEYS_AT_ONCE):
+        of_tokens = tokens.take(candidates[window], ["dedup_key"])["dedup_key"]
+        of_media = ledger.plans.candidates.take(candidates[window], ["media_key"])["media_key"]
+        yield mixed_keys(to_numpy(of_tokens), to_numpy(of_media))

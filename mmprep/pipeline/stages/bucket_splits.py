@@ -29,6 +29,8 @@ def keep_files_apart(context: Context, files: Files, ledger: Ledger, sides: Side
 
     Return a sentence about one training row that was left out for a file of a validation source, if any was.
     """
+    if not len(files.file_of_ref):
+        return None
     rows = np.repeat(np.arange(len(ledger.rows)), ledger.rows.table.column("file_refs"))
     is_use = ~files.table.is_set("reason")[files.file_of_ref]
     rows, used = rows[is_use], files.file_of_ref[is_use]

@@ -3,39 +3,54 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from mmprep.common.arrays import to_numpy
+from mmprep.common.arrays import distinct, is_among, one_array, side_by_side, to_numpy
+from mmprep.dataset.compaction import ShardUse, TensorCopier
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.index import is_intact, read_table, write_table
-from mmprep.dataset.shards import DTYPES, rows_by_shard, usable_files
+from mmprep.dataset.index import FileInfo, write_table
+from mmprep.dataset.shards import DTYPES, tensor_name, usable_files
+from mmprep.dataset.upgrade import open_catalog
 from mmprep.dataset.version import load_version
 from mmprep.errors import DatasetError, MmprepError
+from mmprep.packing.order import members
 from mmprep.pipeline.work.cache import CachedResults, Namespace, WorkCache
 from mmprep.pipeline.work.fragments import FragmentedTable
-from mmprep.pipeline.work.media_writer import MEDIA_RESULTS, open_media_cache, shards_of, tensor_name
+from mmprep.pipeline.work.media_writer import MEDIA_RESULTS, open_media_cache, shards_of
 
 
 def _published_results(folder: Folder, keys: np.ndarray) -> Iterator[pa.Table]:
     """Yield, shard by shard, results for those of `keys` that the current version holds."""
     with suppress(DatasetError):
-        version = load_version(folder)
-        if is_intact(folder, name := version.media_file):
-            table = read_table(folder, name).drop_columns(["kind", "path", "plan"])
-            table = table.filter(np.isin(to_numpy(table["key"]), keys))
-            for shard, numbers in rows_by_shard(table):
-                rows, info = table.take(numbers), version.files[shard]
-                if usable_files(folder, {shard: info}):
-                    more = {"shard_bytes": info.bytes, "shard_checksum": info.checksum, "reason": None, "message": None}
-                    for column, value in more.items():
-                        rows = rows.append_column(
-                            column, pa.repeat(pa.scalar(value, MEDIA_RESULTS.field(column).type), len(rows))
-                        )
-                    yield rows.select(MEDIA_RESULTS.names)
+        catalog, wanted, pieces = open_catalog(folder, load_version(folder)), np.sort(keys), []
+        for name in filter(folder.is_intact, dict.fromkeys(entry.media for entry in catalog.parts)):
+            if len(rows := np.flatnonzero(is_among(to_numpy(catalog.whole(name, ["key"])["key"]), wanted))):
+                items = catalog.table(name).take(rows, ["key", "backend", "method", "tensors"])
+                decoded = pa.Table.from_struct_array(pc.list_element(items["tensors"], 0))
+                pieces.append(side_by_side(items.drop_columns("tensors"), decoded))
+        if not pieces:
+            return
+        table = pa.concat_tables(pieces)
+        table = table.take(distinct(to_numpy(table["key"]))[0])
+        shards = one_array(table["shard"]).dictionary_encode()
+        files = {name: catalog.files[name] for name in shards.dictionary.to_pylist()}
+        usable = usable_files(folder, files)
+        for shard, rows in zip(files, members(to_numpy(shards.indices)), strict=True):
+            if shard in usable:
+                yield _in_shard(table.take(rows), files[shard])
+
+
+def _in_shard(results: pa.Table, info: FileInfo) -> pa.Table:
+    more = {"shard_bytes": info.bytes, "shard_checksum": info.checksum, "reason": None, "message": None}
+    columns = {
+        name: pa.repeat(pa.scalar(value, MEDIA_RESULTS.field(name).type), len(results)) for name, value in more.items()
+    }
+    return side_by_side(results, pa.table(columns)).select(MEDIA_RESULTS.names).cast(MEDIA_RESULTS)
 
 
 def media_cache_with(work: WorkCache, keys: np.ndarray, other: Folder | None) -> CachedResults:
@@ -59,15 +74,31 @@ def _adopt_from_versions(folder: Folder, keys: np.ndarray) -> bool:
 
 
 def _take_media(folder: Folder, other: Folder, keys: np.ndarray) -> None:
-    """Link or copy the shards of `other` that hold any of `keys`. Nothing in `other` changes."""
+    """Take those of `keys` that `other` holds, and nothing else. Nothing in `other` changes.
+
+    A shard is linked if all of it is wanted. What is wanted of a damaged one is decoded again.
+    """
     cache = open_media_cache(WorkCache(other, read_only=True))
     found = cache.find(keys)
-    fragments = np.unique(cache.table.fragments_of(found[found >= 0]))
-    for group in (map(cache.table.fragment, fragments.tolist()), _published_results(other, keys[found < 0])):
-        for results in group:
-            for shard in shards_of(results):
+    rows = np.sort(found[found >= 0])
+    cached = (cache.table.take(rows[held]) for _, held in cache.table.by_fragment(rows))
+    copier, copied = TensorCopier(folder), []
+    for results in chain(cached, _published_results(other, keys[found < 0])):
+        for shard, info in shards_of(results).items():
+            if (use := ShardUse([results])).is_whole(other, shard, info):
                 write_table(folder, Namespace.MEDIA.prefix(), results)
                 folder.copy_from(other, shard)
+            else:
+                with suppress(DatasetError):
+                    copier.copy(other, shard, use.offsets(shard))
+                    copied.append(results)
+    copier.finish()
+    if copied:
+        moved = copier.relocated_tensors(pa.concat_tables(copied))
+        for shard, info in copier.files.items():
+            write_table(
+                folder, Namespace.MEDIA.prefix(), _in_shard(moved.filter(pc.equal(moved["shard"], shard)), info)
+            )
 
 
 @dataclass(frozen=True)
@@ -77,6 +108,7 @@ class RawItem:
     folder: Folder
     shard: str
     tensor: str
+    dtype: str
     offset: int
     nbytes: int
     backend: str
@@ -88,10 +120,9 @@ class RawItem:
             data = self.folder.read_range(self.shard, self.offset, self.nbytes)
         except (OSError, MmprepError, MemoryError):
             return None
-        dtype = "I16" if len(shape) == 1 else "U8"
-        if tensor_name(dtype, shape, data) != self.tensor:
+        if tensor_name(self.dtype, shape, data) != self.tensor:
             return None
-        return np.frombuffer(data, DTYPES[dtype]).reshape(shape)
+        return np.frombuffer(data, DTYPES[self.dtype]).reshape(shape)
 
 
 class RawItems:

@@ -10,6 +10,7 @@ import numpy as np
 from mmprep.config.recipe import DecodeSettings
 from mmprep.dataset.codecs.registry import CODECS, encoding_for
 from mmprep.dataset.folder import Folder
+from mmprep.dataset.shards import type_of_item
 from mmprep.errors import RowError
 from mmprep.io.containers.archive_members import forget_inflated
 from mmprep.io.containers.table_values import close_container
@@ -116,9 +117,13 @@ def _store(shared: Shared, item: _Item, plan: Plan, writer: MediaWriter) -> RowE
         stored = CODECS[encoding].encode_item(shared.family.to_store(plan, item.data), plan, item.file)
     except (MemoryError, RowError) as error:
         return error if isinstance(error, RowError) else out_of_memory()
+    name, dtype, shape = type_of_item(plan, stored.tensor.nbytes)
     writer.add(
         item.key,
         stored.tensor,
+        name=name,
+        dtype=dtype,
+        shape=shape,
         encoding=stored.encoding or encoding,
         frame_ends=stored.frame_ends,
         backend=item.backend,

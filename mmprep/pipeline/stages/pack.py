@@ -1,27 +1,44 @@
 """The pack stage takes `Samples`, and makes `Packs`: which samples share each micro-batch, and the order of those."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from mmprep.common.arrays import first_words, offsets_of, to_numpy
+from mmprep.common.arrays import first_words, index_type, is_constant, offsets_of, taken, to_numpy, totals
 from mmprep.common.hashing import checksum, key_of
 from mmprep.config.recipe import Recipe
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.index import read_table, write_table
+from mmprep.packing import blocks as block_limits
 from mmprep.packing.bins import next_fit, subset_sum, within_caps
 from mmprep.packing.blocks import cut_points
 from mmprep.packing.buckets import round_up
-from mmprep.packing.order import grouped, inverse, members, permutation
+from mmprep.packing.order import grouped, members, permutation
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, CachedJob, Context, run_cached
 from mmprep.pipeline.work.plans import Plans
 from mmprep.pipeline.work.samples import Assignment, Packs, Samples
 
 _MOST_LOSS = 0.005  # the share of packs that blocks of neighbouring rows may cost
+
+# This takes the recipe and one block's `Loads`. It returns each sample's pack, or -1 for one that it drops.
+Packer = Callable[[Recipe, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+
+class Loads(NamedTuple):
+    """All that packing knows of the samples. Each array has a value for each of them."""
+
+    sizes: np.ndarray
+    visual_tokens: np.ndarray
+    buckets: np.ndarray
+
+
+class Block(NamedTuple):
+    samples: np.ndarray  # sorted
+    packs: np.ndarray  # of each sample, counted within the block; -1 for one that has none
 
 
 def pack(context: Context, plans: Plans, samples: Samples) -> Packs:
@@ -30,28 +47,19 @@ def pack(context: Context, plans: Plans, samples: Samples) -> Packs:
     sizes = round_up(samples.lengths, recipe.pack.multiple)
     assignment = _assign(context, plans, samples, sizes) if samples.batches is None else samples.batches
 
-    # The packs are numbered again in the order that they are stored: by split, and then shuffled or as in the manifest.
-    first_samples = np.full(len(assignment), len(samples))
-    np.minimum.at(first_samples, assignment.pack_of_sample, np.arange(len(samples)))
+    first_samples = assignment.first_samples
     ranks = first_samples if recipe.pack.order == "manifest" else permutation(len(assignment), recipe.seed, "packs")
-    stored_number = inverse(np.lexsort((ranks, samples.splits[first_samples])))
-    pack_of_sample, blocks = (
-        stored_number[assignment.pack_of_sample],
-        np.split(stored_number, assignment.block_offsets[1:-1]),
-    )
-    if len(blocks) == 1:  # Any change packs this block again, so its packs may as well lie in their stored order.
-        blocks = [np.arange(len(assignment))]
-    del assignment
+    order = np.lexsort((ranks, samples.splits[first_samples]))
+    blocks = [np.arange(first, stop) for first, stop in pairwise(assignment.block_offsets) if stop > first]
+    if len(blocks) == 1:  # Any change packs this block again, so its packs may as well lie in their listed order.
+        blocks = [order]
 
-    by_pack, sample_counts = grouped(pack_of_sample), np.bincount(pack_of_sample)
-    offsets = offsets_of(sample_counts)
     if samples.batches is not None:
-        room = sizes if samples.room is None else samples.room
-        longest = np.maximum.reduceat(room[by_pack], offsets[:-1])
-        slots = int((longest * sample_counts).sum())
+        longest = assignment.reduced(np.maximum, sizes if samples.room is None else samples.room)
+        slots = int((longest * np.diff(assignment.offsets)).sum())
     else:
-        slots = len(sample_counts) * recipe.pack.seq_len
-    return Packs(pack_of_sample, by_pack, offsets, blocks, slots)
+        slots = len(assignment) * recipe.pack.seq_len
+    return Packs(assignment.members, assignment.offsets, assignment.block_offsets, order, blocks, slots)
 
 
 def _assign(context: Context, plans: Plans, samples: Samples, sizes: np.ndarray) -> Assignment:
@@ -61,19 +69,98 @@ def _assign(context: Context, plans: Plans, samples: Samples, sizes: np.ndarray)
     manifest fill better, and are taken instead.
     """
     settings, loads = context.recipe.pack, Loads(sizes, samples.visual_tokens, samples.buckets)
-    assignment = assign_blocks(
-        context, fill_packs, cut_blocks(plans, samples.candidates, loads, settings.seq_len), loads
-    )
-    fewest_packs = np.ceil(np.bincount(samples.buckets, sizes) / settings.capacity).sum()
-    is_one_block = len(assignment.block_offsets) == 2
-    if is_one_block or settings.order == "manifest" or len(assignment) <= (1 + _MOST_LOSS) * fewest_packs:
+    cutter = BlockCutter(plans, samples.candidates, loads, settings.seq_len)
+    if settings.order == "manifest":
+        return joined(assign_blocks(context, fill_packs, cutter.blocks(), loads), len(samples))
+    blocks = cutter.blocks(least_packs=block_limits.LEAST_PACKS_WITH_POOL)
+    if len(blocks) == 1:
+        return joined(assign_blocks(context, fill_packs, blocks, loads), len(samples))
+    assignment = joined(_with_pool(context, cutter, blocks, loads), len(samples))
+    del blocks
+    tokens_by_bucket = totals(samples.buckets, sizes, count=int(samples.buckets.max()) + 1)
+    if len(assignment) <= (1 + _MOST_LOSS) * np.ceil(tokens_by_bucket / settings.capacity).sum():
         return assignment
-    blocks = cut_blocks(plans, samples.candidates, loads, settings.seq_len, shuffle_seed=context.recipe.seed)
-    mixed = assign_blocks(context, fill_packs, blocks, loads)
+    blocks = cutter.blocks(permutation(len(samples), context.recipe.seed, "blocks").astype(index_type(len(samples))))
+    mixed = joined(assign_blocks(context, fill_packs, blocks, loads), len(samples))
     return assignment if len(assignment) <= (1 + _MOST_LOSS) * len(mixed) else mixed
 
 
+def _with_pool(context: Context, cutter: "BlockCutter", blocks: list[np.ndarray], loads: Loads) -> Iterator[Block]:
+    """Each cut leaves a pack half empty. So those packs' samples are pooled, and packed in blocks of their own."""
+    pool = []
+    for samples, packs in assign_blocks(context, fill_packs, blocks, loads):
+        buckets, fill = loads.buckets[samples], np.bincount(packs, loads.sizes[samples])
+        at_cuts = (np.unique(packs[buckets == bucket]) for bucket in (buckets.min(), buckets.max()))
+        is_pooled = np.isin(packs, [own[fill[own].argmin()] for own in at_cuts])
+        pool.append(samples[is_pooled])
+        yield Block(samples, np.where(is_pooled, -1, packs))
+    yield from assign_blocks(context, fill_packs, cutter.blocks(np.sort(np.concatenate(pool))), loads)
+
+
+class BlockCutter:
+    def __init__(self, plans: Plans, candidates: np.ndarray, loads: Loads, pack_size: float) -> None:
+        self._plans, self._candidates, self._loads, self._pack_size = plans, candidates, loads, pack_size
+
+    def blocks(self, samples: np.ndarray | None = None, *, least_packs: int | None = None) -> list[np.ndarray]:
+        """Cut all samples, or these, into blocks. They are taken bucket by bucket, and else in the order given."""
+        count, buckets = len(self._candidates), self._loads.buckets
+        order = np.arange(count, dtype=index_type(count)) if samples is None else samples
+        if not is_constant(buckets):
+            order = taken(order, grouped(taken(buckets, order)))
+        hashes = self._hashes()
+        cuts = cut_points(
+            len(order),
+            sizes=lambda span: self._loads.sizes[order[span]],
+            hashes=lambda span: hashes[self._candidates[order[span]]],
+            least_size=(least_packs or block_limits.LEAST_PACKS) * self._pack_size,
+        )
+        blocks = [order[start:stop] for start, stop in pairwise(cuts)]
+        for block in blocks:
+            block.sort()
+        return blocks
+
+    def _hashes(self) -> np.ndarray:
+        """Return a hash of each candidate's content."""
+        candidates = self._plans.candidates
+        hashes = np.empty(len(candidates), np.uint32)
+        for number, fragment in enumerate(candidates):
+            hashes[candidates.span(number)] = first_words(to_numpy(fragment["content_key"])) >> np.uint64(32)
+        return hashes
+
+
+def assign_blocks(context: Context, packer: Packer, blocks: list[np.ndarray], loads: Loads) -> Iterator[Block]:
+    recipe = Recipe(seed=context.recipe.seed, bucket=context.recipe.bucket, pack=context.recipe.pack)
+
+    def job(samples: np.ndarray) -> CachedJob:
+        sizes, visual_tokens, buckets = (values[samples] for values in loads)
+        # A bucket elsewhere may come or go, so these are counted from the block's first.
+        own = Loads(
+            sizes.astype(np.result_type(sizes, np.int64)),
+            visual_tokens.astype(np.int64),
+            (buckets - buckets.min()).astype(np.int32),
+        )
+        key = key_of(ALGORITHMS["bucket"], ALGORITHMS["pack"], recipe, [checksum(values.data) for values in own])
+        return CachedJob(key, _assign_block, lambda: (packer, recipe, own))
+
+    for samples, name in zip(blocks, run_cached(context, Namespace.BUCKETS, map(job, blocks)), strict=True):
+        yield Block(samples, to_numpy(read_table(context.folder, name)["pack"]))
+
+
+def joined(blocks: Iterable[Block], most_samples: int) -> Assignment:
+    """Number the packs of all blocks through, with no gaps."""
+    in_packs, sizes, done = np.empty(most_samples, index_type(most_samples)), [], 0
+    for samples, packs in blocks:
+        samples, packs = samples[packs >= 0], packs[packs >= 0]
+        in_packs[done : (done := done + len(samples))] = samples[grouped(packs)]
+        sizes.append(np.unique(packs, return_counts=True)[1])
+    return Assignment(in_packs[:done], offsets_of(np.concatenate(sizes)), offsets_of(list(map(len, sizes))))
+
+
 # What follows runs in a worker.
+
+
+def _assign_block(folder: Folder, prefix: str, packer: Packer, recipe: Recipe, loads: Loads) -> str:
+    return write_table(folder, prefix, pa.table({"pack": packer(recipe, *loads).astype(np.int32)}))
 
 
 def fill_packs(recipe: Recipe, sizes: np.ndarray, visual_tokens: np.ndarray, buckets: np.ndarray) -> np.ndarray:
@@ -96,60 +183,3 @@ def _fill(recipe: Recipe, sizes: np.ndarray, visual_tokens: np.ndarray) -> np.nd
         return packs
     loads = np.stack([units, visual_tokens, np.ones_like(units)], axis=1)
     return within_caps(loads, np.array([capacity, max_visual, max_samples]), seed=recipe.seed, in_order=in_order)
-
-
-# This takes the recipe and one block's `Loads`. It returns each sample's pack, or -1 for one that it drops.
-Packer = Callable[[Recipe, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
-
-
-class Loads(NamedTuple):
-    """All that packing knows of the samples. Each array has a value for each of them."""
-
-    sizes: np.ndarray
-    visual_tokens: np.ndarray
-    buckets: np.ndarray
-
-
-def cut_blocks(
-    plans: Plans, candidates: np.ndarray, loads: Loads, pack_size: float, *, shuffle_seed: int | None = None
-) -> list[np.ndarray]:
-    """Return the samples of each block. They are taken bucket by bucket, in manifest order or else shuffled."""
-    if shuffle_seed is None:
-        order = grouped(loads.buckets)
-    else:
-        shuffled = permutation(len(candidates), shuffle_seed, "blocks")
-        order = shuffled[grouped(loads.buckets[shuffled])]
-    hashes = np.concatenate([first_words(to_numpy(fragment["content_key"])) for fragment in plans.candidates])
-    cuts = cut_points(loads.sizes[order], hashes[candidates][order], pack_size)
-    return [np.sort(order[start:stop]) for start, stop in pairwise(cuts)]
-
-
-def assign_blocks(context: Context, packer: Packer, blocks: list[np.ndarray], loads: Loads) -> Assignment:
-    recipe = Recipe(seed=context.recipe.seed, bucket=context.recipe.bucket, pack=context.recipe.pack)
-
-    def job(samples: np.ndarray) -> CachedJob:
-        # A bucket elsewhere may come or go, so these are counted from the block's first.
-        buckets = loads.buckets[samples]
-        own = Loads(loads.sizes[samples], loads.visual_tokens[samples], buckets - buckets.min())
-        key = key_of(ALGORITHMS["bucket"], ALGORITHMS["pack"], recipe, [checksum(values.data) for values in own])
-        return CachedJob(key, _assign_block, lambda: (packer, recipe, own))
-
-    names = run_cached(context, Namespace.BUCKETS, map(job, blocks))
-    pack_of_sample, counts = np.empty(len(loads.sizes), np.int64), [0] * len(blocks)
-    first_pack = 0
-    for number, samples in enumerate(blocks):
-        packs = to_numpy(read_table(context.folder, names[number])["pack"])
-        pack_of_sample[samples] = np.where(packs < 0, -1, packs + np.int64(first_pack))
-        counts[number] = int(packs.max()) + 1
-        first_pack += counts[number]
-    return Assignment(pack_of_sample, offsets_of(counts))
-
-
-# What follows runs in a worker.
-
-
-def _assign_block(folder: Folder, prefix: str, packer: Packer, recipe: Recipe, loads: Loads) -> str:
-    packs = packer(recipe, *loads)
-    is_kept = packs >= 0
-    packs[is_kept] = np.unique(packs[is_kept], return_inverse=True)[1]  # A dropped batch leaves no gap.
-    return write_table(folder, prefix, pa.table({"pack": packs.astype(np.int32)}))

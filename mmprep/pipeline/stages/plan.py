@@ -207,6 +207,7 @@ class _Planner:
             "key": item_key(self._decode_algorithm, item.content_ids, item.probe, plan, plan_json, store),
             "kind": plan.kind,
             "path": item.name,
+            "contents": item.content_ids,
             "plan": plan_json,
             "first_ref": item.first_ref,
             "ref_count": len(item.content_ids),

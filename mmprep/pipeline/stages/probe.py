@@ -15,13 +15,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
-from mmprep.codes import Reason
+from mmprep.codes import LeftOut, Reason
 from mmprep.common.arrays import KEY, KEY_DTYPE, distinct, table_of, windows
 from mmprep.common.hashing import key_of
 from mmprep.common.reporter import Advance
@@ -37,6 +37,7 @@ from mmprep.io.locations import path_bytes
 from mmprep.io.media_files import changed, described_again
 from mmprep.io.retry import PERMANENT_REASONS, result_or_error
 from mmprep.io.search import Search, ambiguous, files_of_same_name, first_object, locate, named_twice
+from mmprep.io.secrets import redacted
 from mmprep.io.signatures import wait_out
 from mmprep.io.types import Archive, Download, MediaFile, MediaSource
 from mmprep.pipeline.work.cache import CachedResults, Namespace
@@ -44,6 +45,7 @@ from mmprep.pipeline.work.context import ALGORITHMS, CachedJob, Context, run_cac
 from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.plans import FILES, Files
 from mmprep.pipeline.work.rows import Rows
+from mmprep.sources.discovery import hub
 
 _REQUEST_SECONDS = 0.01
 _WINDOW = 50_000
@@ -106,7 +108,7 @@ def probe(context: Context, rows: Rows, search: Search) -> Iterator[Files]:
 
 def media_search(context: Context, media_roots: tuple[str, ...], other_locations: list[str]) -> Search:
     """Say where media is looked for. Rows may use the object stores, and any scheme that the user has named."""
-    roots = tuple(locations.absolute(locations.checked_argument(root)) for root in media_roots)
+    roots = tuple(hub.at_commit(locations.absolute(locations.checked_argument(root))) for root in media_roots)
     named_schemes = {scheme for name in (*other_locations, *roots) if (scheme := locations.scheme_of(name))}
     settings = context.recipe.decode
     download = Download(settings.http_max_bytes, settings.http_timeout_seconds) if context.allow_http else None
@@ -176,12 +178,15 @@ class _Prober:
         for source in sources:
             if isinstance(result := located[source], RowError):
                 path = msgspec.msgpack.decode(source, type=MediaSource).path
-                rows.append(_file_row(locations.redacted(path)[:500], result, None))
+                rows.append(_file_row(redacted(path)[:500], result, None))
             else:
                 file = identified.get(result[0], result[0])
                 about = {"file": file.encoded()}
                 about |= {"container": file.table_value.container} if file.table_value else {}
-                rows.append(_file_row(file.name, _agreed_content(result, contents), probes.get(file)) | about)
+                content = _agreed_content(result, contents)
+                if isinstance(content, bytes) and content.hex() in self._context.erased.contents:
+                    content = RowError(cast(Reason, LeftOut.ERASED), "it was erased.")  # The ledger goes by the code.
+                rows.append(_file_row(file.name, content, probes.get(file)) | about)
         return table_of(rows, FILES)
 
     def _locate(self, sources: list[bytes]) -> dict[bytes, list[MediaFile] | RowError]:

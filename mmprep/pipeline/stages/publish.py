@@ -1,6 +1,7 @@
 """A build publishes a version, unless the current one was made from the same inputs."""
 
 import time
+from importlib import metadata
 from typing import Any
 
 import xxhash
@@ -9,14 +10,15 @@ from msgspec.structs import replace
 
 from mmprep.common.hashing import checksum, key_of
 from mmprep.config.loading import as_table
-from mmprep.dataset.folder import CURRENT, stated_checksum
-from mmprep.dataset.index import FileInfo
-from mmprep.dataset.shards import usable_files
-from mmprep.dataset.version import FORMAT, SPLITS, Layout, Model, Version, publish, requirements_of
+from mmprep.dataset.catalog import Catalog
+from mmprep.dataset.folder import CURRENT
+from mmprep.dataset.index import SPLITS, FileInfo
+from mmprep.dataset.paths import PublishedPaths
+from mmprep.dataset.version import FORMAT, Layout, Model, Version, publish, requirements_of
 from mmprep.io.locations import absolute, storable
 from mmprep.pipeline.settings import Settings
 from mmprep.pipeline.stages.pack import pack
-from mmprep.pipeline.stages.publish_index import StageOutputs, VersionWriter
+from mmprep.pipeline.stages.publish_index import StageOutputs, VersionWriter, intact_files
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.ledger import Ledger, count_by_source, count_left_out
@@ -39,15 +41,13 @@ def publish_packs(
     folder, recipe, tokenizer = context.folder, context.recipe, token_settings.tokenizer
     unused = unused_fields(outputs.ledger.rows)
     sources = {files.source.name: files.as_stored() for files in settings.sources}
-    inputs = key_of(
-        ALGORITHMS, settings.given, recipe, token_settings, is_limited, _outputs_key(outputs), unused, sources
-    ).hex()
-    model, location = _model(settings, token_settings), storable(folder.location)
+    manifests = {storable(name): storable(absolute(name)) for name in outputs.ledger.rows.manifests}
+    paths = PublishedPaths.of(storable(folder.base), manifests=manifests, sources=sources)
+    made_from = (ALGORITHMS, settings.given, recipe, token_settings, is_limited, unused, sources, manifests, paths.base)
+    inputs, model = key_of(made_from, _outputs_key(outputs)).hex(), _model(settings, token_settings)
     if previous is not None and previous.inputs == inputs and _is_intact(context, previous):
-        # Another commit may have the same tokenizer and settings, and the folder may have been moved.
-        if (previous.model, previous.location) != (model, location):
-            previous = replace(previous, model=model, location=location)
-            publish(folder, previous)
+        if previous.model != model:  # Another commit may have the same tokenizer and settings.
+            publish(folder, previous := replace(previous, model=model))
         for namespace in (Namespace.BUCKETS, Namespace.SHARDS):  # This build does not pack, but the next one may.
             context.cache.keep(context.cache.files(namespace))
         folder.touch(CURRENT)  # Make compares its time with the manifest's.
@@ -55,11 +55,11 @@ def publish_packs(
 
     with context.reporter.progress("Packing", None, ""):
         packs = pack(context, outputs.ledger.plans, outputs.samples)
-    written = VersionWriter(context, outputs, packs).write()
+    written = VersionWriter(context, outputs, packs, paths).write()
     context.done.packs_written += len(packs)
     if tokenizer is not None:
         definition = folder.read(tokenizer.file)
-        written.files[tokenizer.file] = FileInfo(len(definition), checksum(definition))
+        written.lists.files[tokenizer.file] = FileInfo(len(definition), checksum(definition))
 
     layout = Layout(
         task=recipe.task,
@@ -71,17 +71,18 @@ def publish_packs(
         focus_pool=recipe.chunks.focus_pool if recipe.chunks.is_set else None,
     )
     counts = count_samples(outputs.ledger, outputs.tokens, outputs.samples, packs)
-    fingerprint = written.fingerprint.finish(layout)
+    fingerprint, (tables, size) = written.lists.fingerprint(layout), written.lists.write(folder)
     version = Version(
         format_version=FORMAT,
+        builder=metadata.version("mmprep"),
         requires=requirements_of(task=layout.task, family=layout.family["name"], codecs=written.encodings),
         fingerprint=fingerprint,
         published_at=time.time(),
         replaces=_replaced(previous, fingerprint),
         inputs=inputs,
         model=model,
-        location=location,
-        manifests={storable(name): storable(absolute(name)) for name in outputs.ledger.rows.manifests},
+        location=paths.base,
+        manifests=manifests,
         sources=sources,
         transform=settings.transform.name if settings.transform else UNSET,
         recipe=as_table(recipe),
@@ -89,9 +90,9 @@ def publish_packs(
         layout=layout,
         counts=counts
         | {"limited": is_limited, "warnings": dict(written.warnings.most_common()), "unused_fields": unused},
-        tables=written.tables,
-        files=dict(sorted(written.files.items())),
-    )
+        tables=tables,
+        total_bytes=size,
+    ).with_short_names(paths)
     publish(folder, version)
     return version
 
@@ -152,9 +153,9 @@ def _outputs_key(outputs: StageOutputs) -> bytes:
 
 def _is_intact(context: Context, version: Version) -> bool:
     folder = context.folder
-    tables = {name: info.bytes for name, info in version.files.items() if stated_checksum(name)}
-    return (
-        all(folder.exists(name) and folder.read(name) == version.encode() for name in (CURRENT, version.name))
-        and usable_files(folder, version.files) == version.files.keys()
-        and context.cache.intact_among(tables) == tables.keys()
-    )
+    if not all(folder.exists(name) and folder.read(name) == version.encode() for name in (CURRENT, version.name)):
+        return False
+    if not folder.is_intact(version.tables["files"]):
+        return False
+    files = Catalog(folder, version).files
+    return intact_files(context, files) == files.keys()

@@ -9,29 +9,31 @@ from itertools import islice
 from typing import Any
 
 import msgspec
-import pyarrow as pa
+import numpy as np
 import xxhash
 
 from mmprep.codes import LeftOut, Reason
 from mmprep.common import json_values
-from mmprep.common.arrays import table_of
+from mmprep.common.arrays import KEY_DTYPE, is_among, table_of
 from mmprep.common.hashing import key_of
 from mmprep.common.reporter import Advance
 from mmprep.common.units import size_text
+from mmprep.dataset.erased import name_hash
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.index import write_bytes, write_table
+from mmprep.dataset.index import write_table
 from mmprep.errors import BuildError, RowError
 from mmprep.executors.base import Executor, Job, Lost, usable_memory
 from mmprep.executors.supervision import run_bisecting, run_or_stop
 from mmprep.io.content import content_of
-from mmprep.io.locations import parent_of, path_bytes, path_text, redacted, storable
+from mmprep.io.locations import parent_of, path_bytes, path_text, storable
+from mmprep.io.secrets import redacted, sealed, without_secrets
 from mmprep.io.types import ArchiveMember, Cell, MediaSource, SourceKind, TableValue
 from mmprep.pipeline.stages.read_slices import Slicer
 from mmprep.pipeline.stages.split_points import text_split_point, video_behind_frames
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.fragments import FragmentedTable
-from mmprep.pipeline.work.rows import KEPT_COLUMNS, ROWS, Rows
+from mmprep.pipeline.work.rows import KEPT_COLUMNS, ROWS, Rows, inline_files, with_file_refs
 from mmprep.rows.dialects.registry import DIALECT_NAMES
 from mmprep.rows.parsed import ParsedRow
 from mmprep.rows.records import ArchiveRecord, Record, ValueRecord, row_hash
@@ -47,6 +49,29 @@ _KEPT_ROW_BYTES = 1 << 20
 _ESCAPE = re.compile(r"\\(?:(/)|.)")  # pandas and PHP escape every slash, which would hide a URL
 
 
+class _Privacy(msgspec.Struct, frozen=True):
+    """This keeps erased rows, and the secrets in URLs, out of the work files."""
+
+    url_key: bytes | None
+    erased_rows: bytes  # sorted hashes, end to end, which a job takes along for less than a set
+    erased_ids: bytes
+
+    @classmethod
+    def of(cls, context: Context) -> "_Privacy":
+        rows, ids = np.array(sorted(context.erased.rows), np.uint64), "".join(sorted(context.erased.ids))
+        return cls(context.url_key, rows.tobytes(), bytes.fromhex(ids))
+
+    def has_row(self, hash_of_row: int) -> bool:
+        return bool(self.erased_rows) and _has(np.frombuffer(self.erased_rows, np.uint64), hash_of_row)
+
+    def has_id(self, name: str) -> bool:
+        return bool(self.erased_ids) and _has(np.frombuffer(self.erased_ids, KEY_DTYPE), bytes.fromhex(name_hash(name)))
+
+
+def _has(sorted_values: np.ndarray, value: int | bytes) -> bool:
+    return bool(is_among(np.array([value], sorted_values.dtype), sorted_values)[0])
+
+
 class _Origin(msgspec.Struct, frozen=True):
     """This is where some rows are from, and all that their reading depends on beside their bytes."""
 
@@ -56,6 +81,7 @@ class _Origin(msgspec.Struct, frozen=True):
     source: Source
     media_folder: bytes | None  # See `FoundManifest`.
     text_use: TextUse
+    privacy: _Privacy
 
 
 _Slices = list[tuple[ManifestSlice, _Origin]]  # those of one fragment
@@ -69,7 +95,9 @@ def read(context: Context, sources: list[SourceFiles], *, limit: int | None) -> 
         slicer = Slicer(context, manifests, SLICE_ROWS, is_whole=limit is None)
         slicer.cut()
         while True:
-            found = _read_all(context, slicer, _grouped(_slices(slicer, sources, text_use, limit)), advance)
+            found = _read_all(
+                context, slicer, _grouped(_slices(slicer, sources, text_use, _Privacy.of(context), limit)), advance
+            )
             if not found.lost:
                 break
             slicer.stream_instead(found.lost)
@@ -80,7 +108,7 @@ def read(context: Context, sources: list[SourceFiles], *, limit: int | None) -> 
     if not found.names:
         raise BuildError(f"{', '.join(manifests)}: there are no rows. Nothing was published.")
     for name in found.names.values():
-        context.cache.keep([name, *_inline_files(context.folder, name)])
+        context.cache.keep([name, *inline_files(context.folder, name)])
     table = FragmentedTable(context.folder, [name for _, name in sorted(found.names.items())], ROWS, kept=KEPT_COLUMNS)
     return Rows(table, list(found.read_from), found.content.hexdigest())
 
@@ -118,7 +146,7 @@ def _read_all(context: Context, slicer: Slicer, groups: Iterator[_Slices], advan
             name, count = cached.get(key), sum(piece.slice.rows for piece, _ in slices)
             # A transform may import or read anything, so it always runs. The same rows then get the same file.
             is_transformed = any(origin.source.transform for origin in origins)
-            if name and not is_transformed and intact_inline.issuperset(_inline_files(folder, name)):
+            if name and not is_transformed and intact_inline.issuperset(inline_files(folder, name)):
                 add(number, name, count)
             elif not found.lost & manifests.keys():
                 try:
@@ -173,7 +201,7 @@ def _halves(trial: Job) -> list[Job]:
 
 
 def _slices(
-    slicer: Slicer, sources: list[SourceFiles], text_use: TextUse, limit: int | None
+    slicer: Slicer, sources: list[SourceFiles], text_use: TextUse, privacy: _Privacy, limit: int | None
 ) -> Iterator[tuple[ManifestSlice, _Origin]]:
     rows_left = limit
     for source, manifest in ((files.source, manifest) for files in sources for manifest in files.manifests):
@@ -181,7 +209,7 @@ def _slices(
         media_folder = path_bytes(manifest.media_folder) if manifest.media_folder and not source.media_roots else None
         is_validation = manifest.split == "validation"
         folder = path_bytes(parent_of(location))
-        origin = _Origin(storable(location), folder, is_validation, source, media_folder, text_use)
+        origin = _Origin(storable(location), folder, is_validation, source, media_folder, text_use, privacy)
         for piece in slicer.slices(location, most_rows):
             if rows_left is not None:
                 if piece.slice.rows >= rows_left:
@@ -204,12 +232,6 @@ def _grouped(slices: Iterator[tuple[ManifestSlice, _Origin]]) -> Iterator[_Slice
         size += piece.slice.nbytes
     if group:
         yield group
-
-
-def _inline_files(folder: Folder, fragment: str) -> list[str]:
-    """Return the file with a fragment's inline media, which its schema's metadata names, if it has any."""
-    metadata = pa.ipc.open_file(folder.map(fragment)).schema.metadata or {}
-    return [name.decode() for name in metadata.values()]
 
 
 # What follows runs in a worker.
@@ -263,13 +285,8 @@ def _read_fragment(
         prefix = (
             Namespace.ROWS.prefix()
         )  # With no key, the file is not reused, so the next build tries those rows again.
-    # The inline media's file is named by its content, so only now can the rows name it.
-    metadata = (
-        {"inline": write_bytes(folder, Namespace.INLINE.prefix(), inline.copies, ".bin")} if inline.copies else {}
-    )
-    for row in rows:
-        row["file_refs"] = [_file_ref(source, metadata.get("inline", "")) for source in row["file_refs"]]
-    return write_table(folder, prefix, table_of(rows, ROWS).replace_schema_metadata(metadata))
+    sources = [row.pop("file_refs") for row in rows]
+    return write_table(folder, prefix, with_file_refs(folder, table_of(rows, ROWS), sources, inline.copies))
 
 
 def _identity(record: Record, origin: _Origin) -> dict[str, Any]:
@@ -301,7 +318,9 @@ def _read_record(record: Record, origin: _Origin, inline: _Inline) -> list[dict[
     """
     inline.addresses = record.addresses if isinstance(record, ValueRecord) else {}
     inline.members = record.members if isinstance(record, ArchiveRecord) else {}
-    columns = _identity(record, origin) | {"row_hash": row_hash(record.text)}
+    columns: dict[str, Any] = _identity(record, origin) | {"row_hash": row_hash(record.text)}
+    if origin.privacy.has_row(columns["row_hash"]):
+        return [columns | {"reason": LeftOut.ERASED}]
     if not origin.source.is_in_share(record):
         if not origin.source.may_hold_out(record, is_in_validation_file=origin.is_validation):
             return [columns | {"reason": LeftOut.NOT_IN_SHARE}]
@@ -311,10 +330,14 @@ def _read_record(record: Record, origin: _Origin, inline: _Inline) -> list[dict[
         readings = readings_of(record, origin.source.parse, origin.text_use)
         outputs = [row for reading in readings for row in origin.source.rows_of(reading)]
     except RowError as error:
-        return [columns | {"reason": error.reason, "message": error.message}]
+        return [columns | {"reason": error.reason, "message": redacted(error.message)}]
     if len(outputs) > 1 and len(outputs) * len(record.text) > _KEPT_ROW_BYTES:  # Each of them would keep a copy of it.
         columns["row"] = None
+    inline_bytes = len(inline.copies)
     rows = [columns | _parsed_columns(record, each, origin, inline) | {"output": n} for n, each in enumerate(outputs)]
+    if any(origin.privacy.has_id(str(row["id"])) for row in rows):
+        del inline.copies[inline_bytes:]
+        return [columns | {"reason": LeftOut.ERASED, "row": None}]
     return rows or [columns | {"reason": LeftOut.FILTERED, "row": None}]
 
 
@@ -323,13 +346,18 @@ def _parsed_columns(written: Record, record: Record, origin: _Origin, inline: _I
     if origin.source.is_group_of(record):
         settings, group = msgspec.structs.replace(settings, group_by=None), origin.source.name
     account = account_for(record, settings)
-    columns: dict[str, Any] = {"unused_fields": account.unused_fields} | ({"id": account.id} if account.id else {})
+    columns: dict[str, Any] = {"unused_fields": list(map(without_secrets, account.unused_fields))}
+    if account.id:
+        columns["id"] = without_secrets(account.id)
     if account.is_held_out:
         columns["is_validation"] = 1
     if account.error is not None:
-        columns["reason"], columns["message"] = account.error.reason, account.error.message
+        columns["reason"], columns["message"] = account.error.reason, redacted(account.error.message)
     elif account.parsed is not None:
-        columns["group"], columns["extras"] = group or account.group, json_values.dumps(account.extras)
+        extras = json_values.dumps(account.extras)
+        columns["group"], columns["extras"] = without_secrets(group or account.group), without_secrets(extras)
+        if columns["extras"] != extras or (account.id and columns["id"] != account.id):
+            account.parsed.assumed.append("a URL in the id or in an unused field held a secret, which was left out")
         columns["file_refs"] = _take_sources(account.parsed, origin, inline)
         if origin.source.is_split and not account.parsed.media:
             columns["split_point"] = text_split_point(written, record, settings.fields, account.parsed)
@@ -360,15 +388,10 @@ def _take_sources(parsed: ParsedRow[Any], origin: _Origin, inline: _Inline) -> l
                 sources.append(MediaSource(source.kind, source.path, member=inline.members[source.path]))
             elif source.data is None:
                 path = path_beside(path_text(origin.media_folder), source.path) if origin.media_folder else source.path
-                roots = origin.source.media_roots
+                path, roots = sealed(path, origin.privacy.url_key), origin.source.media_roots
                 sources.append(msgspec.structs.replace(source, path=path, manifest_folder=origin.folder, roots=roots))
             else:
                 sources.append(inline.source(source.kind, source.data))
         kinds_alone = tuple(MediaSource(source.kind) for source in ref.sources)
         parsed.media[number] = msgspec.structs.replace(ref, sources=kinds_alone)
     return sources
-
-
-def _file_ref(source: MediaSource, inline_file: str) -> dict[str, bytes]:
-    encoded = msgspec.msgpack.encode(msgspec.structs.replace(source, path=inline_file) if source.span else source)
-    return {"key": xxhash.xxh3_128_digest(encoded), "source": encoded}

@@ -8,10 +8,11 @@ slip.
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,16 +20,19 @@ import pyarrow.compute as pc
 from mmprep.codes import LeftOut
 from mmprep.common.arrays import to_numpy
 from mmprep.common.hashing import key_of
-from mmprep.dataset.folder import Folder
-from mmprep.dataset.index import TEXT, read_table, write_table
+from mmprep.dataset.folder import Folder, stated_checksum
+from mmprep.dataset.index import TEXT, read_table, with_column, write_table
 from mmprep.errors import UsageError
+from mmprep.executors.base import Job
+from mmprep.executors.supervision import run_or_stop
 from mmprep.io.locations import absolute
+from mmprep.io.types import MediaSource
 from mmprep.pipeline.stages.split_points import sides_of
 from mmprep.pipeline.work.cache import Namespace, WorkCache
 from mmprep.pipeline.work.context import CachedJob, Context, run_cached
 from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.plans import Files
-from mmprep.pipeline.work.rows import KEPT_COLUMNS, ROWS, Rows
+from mmprep.pipeline.work.rows import KEPT_COLUMNS, ROWS, Rows, inline_files, with_file_refs
 from mmprep.sources.exclusions import Exclusions, file_named_by
 
 
@@ -40,15 +44,53 @@ class Matches:
     several: list[str]  # ids that more than one row has
 
 
-def exclude(context: Context, rows: Rows, exclusions: Exclusions) -> tuple[Rows, Matches]:
-    """Leave out the listed rows, before any of their media is looked for."""
-    exclusions = exclusions.read_loosely(_literal_lines(rows, exclusions))
-    matcher = _Matcher(exclusions, rows.manifests)
-    marked = _marked(context, rows, map(matcher.listed, rows.table), LeftOut.EXCLUDED)
-    refuse_moved_lines(context.cache, exclusions, matcher.hashes_by_line(), marked)
+def exclude(context: Context, read: Callable[[], Rows], exclusions: Exclusions | None) -> tuple[Rows, Matches]:
+    """Read the rows, and leave out the listed ones before any of their media is looked for.
+
+    The cache keeps nothing of an excluded row but its id. So a fragment is read again if one of those is wanted back.
+    """
+    rows, listed = read(), exclusions or Exclusions("", {})
+    while True:
+        listed = listed if exclusions is None else exclusions.read_loosely(_literal_lines(rows, exclusions))
+        matcher, chosen, outdated = _Matcher(listed, rows.manifests), {}, []
+        for number, fragment in enumerate(rows.table):
+            if exclusions is not None or fragment["reason"].null_count < len(fragment):
+                is_listed, is_marked = matcher.listed(fragment), _has_reason(fragment, [LeftOut.EXCLUDED])
+                if (is_marked & ~is_listed).any():
+                    outdated.append(rows.table.names[number])
+                elif (is_new := is_listed & ~_has_reason(fragment, LeftOut)).any():
+                    chosen[number] = is_new
+        if not outdated:
+            break
+        context.cache.forget(outdated)
+        rows = read()
+    if exclusions is None:
+        return rows, Matches([], [])
+    marked = _emptied(context, rows, chosen)
+    refuse_moved_lines(context.cache, listed, matcher.hashes_by_line(), marked)
     if unmatched := matcher.unmatched():
-        refuse_near_misses(exclusions, unmatched, marked)
-    return marked, Matches(list(map(exclusions.describe, unmatched)), matcher.several())
+        refuse_near_misses(listed, unmatched, marked)
+    return marked, Matches(list(map(listed.describe, unmatched)), matcher.several())
+
+
+def _has_reason(rows: pa.Table, reasons: Iterable[LeftOut]) -> np.ndarray:
+    return to_numpy(pc.is_in(rows["reason"], pa.array(list(map(str, reasons)))))
+
+
+def _emptied(context: Context, rows: Rows, chosen: dict[int, np.ndarray]) -> Rows:
+    """Replace, in the cache too, each fragment that has rows to exclude."""
+    names = list(rows.table.names)
+    jobs = (Job(_empty_rows, (context.folder, names[number], own), label=number) for number, own in chosen.items())
+    for job, name in run_or_stop(context.executor, jobs):
+        old_inline = inline_files(context.folder, names[job.label])
+        context.cache.forget([names[job.label]])
+        context.cache.release(old_inline)
+        names[job.label] = name
+    if not chosen:
+        return rows
+    for name in names:  # Two fragments may share their inline media.
+        context.cache.keep([name, *inline_files(context.folder, name)])
+    return replace(rows, table=FragmentedTable(context.folder, names, ROWS, kept=KEPT_COLUMNS))
 
 
 def _literal_lines(rows: Rows, exclusions: Exclusions) -> set[str]:
@@ -67,16 +109,11 @@ def keep_shares(context: Context, rows: Rows, files: Files) -> Rows:
         return rows
     is_outside &= ~sides_of(context, rows, files).is_held_out
     by_fragment = (is_outside[rows.table.span(number)] for number in range(len(rows.table.names)))
-    return _marked(context, rows, by_fragment, LeftOut.NOT_IN_SHARE)
-
-
-def _marked(context: Context, rows: Rows, chosen_by_fragment: Iterable[np.ndarray], why: LeftOut) -> Rows:
-    """Return the rows with a marked copy in place of each fragment that has some of the chosen ones."""
-    chosen = {number: is_chosen for number, is_chosen in enumerate(chosen_by_fragment) if is_chosen.any()}
+    chosen = {number: is_chosen for number, is_chosen in enumerate(by_fragment) if is_chosen.any()}
 
     def job(number: int) -> CachedJob:
         name, is_chosen = rows.table.names[number], chosen[number]
-        return CachedJob(key_of(name, is_chosen.tobytes(), why), _mark_rows, lambda: (name, is_chosen, why))
+        return CachedJob(key_of(name, is_chosen.tobytes()), _mark_beyond_share, lambda: (name, is_chosen))
 
     marked = dict(zip(chosen, run_cached(context, Namespace.ROWS, map(job, chosen)), strict=True))
     names = [marked.get(number, name) for number, name in enumerate(rows.table.names)]
@@ -86,7 +123,6 @@ def _marked(context: Context, rows: Rows, chosen_by_fragment: Iterable[np.ndarra
 class _Matcher:
     def __init__(self, exclusions: Exclusions, manifests: list[str]) -> None:
         self._exclusions, self._places = exclusions, exclusions.places(manifests)
-        self._ids = pa.array(list(exclusions.line_of_entry), TEXT)
         self._lines: dict[str, list[int]] = defaultdict(list)  # by manifest
         for manifest, line in self._places.values():
             self._lines[manifest].append(line)
@@ -95,7 +131,8 @@ class _Matcher:
 
     def listed(self, fragment: pa.Table) -> np.ndarray:
         """Return whether the list names each row."""
-        is_listed = to_numpy(pc.is_in(fragment["id"], self._ids))
+        entries = self._exclusions.line_of_entry  # Arrow's `is_in` would hash all of them again for each fragment.
+        is_listed = np.array([each in entries for each in fragment["id"].to_pylist()], bool)
         found = fragment.select(["id", "source", "line"]).filter(is_listed).to_pydict().values()
         for entry, *place in dict.fromkeys(zip(*found, strict=True)):  # A transform's rows count once.
             self._rows_of_id[entry] += 1
@@ -134,18 +171,41 @@ class _Matcher:
 # What follows runs in a worker.
 
 
-def _mark_rows(folder: Folder, prefix: str, name: str, is_chosen: np.ndarray, why: LeftOut) -> str:
-    """A row that was rejected is no longer a reject. One that is left out already keeps its reason."""
-    table = read_table(folder, name)
-    kept_reasons = [str(code) for code in LeftOut if (code, why) != (LeftOut.FILTERED, LeftOut.NOT_IN_SHARE)]
-    is_marked = is_chosen & ~to_numpy(pc.is_in(table["reason"], pa.array(kept_reasons)))
-    marks: dict[str, object] = {"reason": str(why), "message": None, "unused_fields": [], "assumed": []}
-    if why == LeftOut.EXCLUDED:  # The others' files have been found by then, and are numbered by their file references.
-        marks["file_refs"] = []
-    for column, mark in marks.items():
+def _marked(table: pa.Table, is_marked: np.ndarray, why: LeftOut, **more: object) -> pa.Table:
+    """A row that was rejected is no longer a reject."""
+    for column, mark in {"reason": str(why), "message": None, "unused_fields": [], "assumed": [], **more}.items():
         values = [mark if marked else own for marked, own in zip(is_marked, table[column].to_pylist(), strict=True)]
-        table = table.set_column(ROWS.get_field_index(column), column, pa.array(values, ROWS.field(column).type))
-    return write_table(folder, prefix, table)
+        table = with_column(table, column, values)
+    return table
+
+
+def _mark_beyond_share(folder: Folder, prefix: str, name: str, is_chosen: np.ndarray) -> str:
+    """Their files have been found by now, and are numbered by their file references. So those stay."""
+    table = read_table(folder, name)
+    is_marked = is_chosen & ~_has_reason(table, set(LeftOut) - {LeftOut.FILTERED})
+    return write_table(folder, prefix, _marked(table, is_marked, LeftOut.NOT_IN_SHARE))
+
+
+def _empty_rows(folder: Folder, name: str, is_chosen: np.ndarray) -> str:
+    """Write a fragment again under its key, without the text and the inline media of these rows."""
+    nothing: dict[str, object] = {"file_refs": [], "row": None, "parsed": None, "extras": None, "group": ""}
+    table = _marked(read_table(folder, name), is_chosen, LeftOut.EXCLUDED, **nothing)
+    if old := inline_files(folder, name):
+        data, copies = folder.read(old[0]), bytearray()
+
+        def copied(source: MediaSource) -> MediaSource:
+            if source.span is None:
+                return source
+            start, size = source.span
+            copies.extend(data[start : start + size])
+            return msgspec.structs.replace(source, span=(len(copies) - size, size))
+
+        sources = [
+            [copied(msgspec.msgpack.decode(ref["source"], type=MediaSource)) for ref in refs]
+            for refs in table["file_refs"].to_pylist()
+        ]
+        table = with_file_refs(folder, table, sources, copies)
+    return write_table(folder, name.removesuffix(f"{stated_checksum(name)}.arrow"), table)
 
 
 def refuse_moved_lines(cache: WorkCache, exclusions: Exclusions, hash_of_entry: dict[str, int], rows: Rows) -> None:
@@ -193,9 +253,10 @@ def refuse_near_misses(exclusions: Exclusions, unmatched: list[str], rows: Rows)
 
 def _misses(entries: list[str], rows: Rows) -> Iterator[_Miss]:
     files = _Spellings((entry, found[1]) for entry in entries if (found := _NAME_AND_NUMBER.match(entry)))
-    for manifest in rows.manifests:
-        for entry, _ in files.near(pa.array([os.path.basename(manifest)], TEXT)):
-            yield _Miss(entry, f"is nearly a line of {manifest}", f"Write {manifest}:LINE, with one line's number")
+    manifest_of_name = {os.path.basename(manifest): manifest for manifest in reversed(rows.manifests)}
+    for entry, name in files.near(pa.array(list(manifest_of_name), TEXT)):
+        manifest = manifest_of_name[name]
+        yield _Miss(entry, f"is nearly a line of {manifest}", f"Write {manifest}:LINE, with one line's number")
 
     ids = _Spellings(
         (entry, word) for entry in entries if not _is_line_of_a_file(entry) for word in (entry, *_words(entry))
@@ -203,8 +264,7 @@ def _misses(entries: list[str], rows: Rows) -> Iterator[_Miss]:
     file_names = {os.path.basename(entry): entry for entry in entries if re.search(_SUFFIX, entry)}
     sought = "|".join(map(re.escape, list(file_names)[:_FILE_NAMES_SOUGHT]))
     for fragment in rows.table:
-        is_excluded = pc.is_in(fragment["reason"], pa.array([str(LeftOut.EXCLUDED)]))
-        kept = fragment.select(["id", "source", "line", "row"]).filter(pc.invert(is_excluded))
+        kept = fragment.select(["id", "source", "line", "row"]).filter(~_has_reason(fragment, [LeftOut.EXCLUDED]))
         for entry, near in ids.near(kept["id"]):
             yield _Miss(entry, f"is nearly the id {near}", f"Write {near}")
         if sought:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from mmprep.common.arrays import offsets_of, windows
+from mmprep.common.arrays import constant, offsets_of, to_numpy, windows
 from mmprep.common.hashing import unit_interval
 from mmprep.errors import RowError
 from mmprep.io.content import SPLIT_BYTES
@@ -40,21 +40,28 @@ class Sides:
 
 
 def sides_of(context: Context, rows: Rows, files: Files) -> Sides:
-    first_file = np.full(len(rows), -1)
+    first_file = constant(-1, len(rows))
     if not (share := context.recipe.split.validation):
         return Sides(rows.is_validation, first_file)
+    is_below = np.empty(len(rows), bool)
+    for number, fragment in enumerate(rows.table):
+        is_below[rows.table.span(number)] = to_numpy(fragment["split_point"].fill_null(np.inf)) < share
+    if len(files.file_of_ref):
+        first_file = _first_files(rows, files)
+        has_file = first_file >= 0
+        is_below[has_file] = _file_points(context, files, first_file[has_file]) < share
+    return Sides(rows.is_validation | is_below, first_file)
+
+
+def _first_files(rows: Rows, files: Files) -> np.ndarray:
     ref_counts, is_unusable = rows.table.column("file_refs"), files.table.is_set("reason")
-    with_media = np.flatnonzero(ref_counts)
+    with_media, first_file = np.flatnonzero(ref_counts), np.full(len(rows), -1)
     first_refs = offsets_of(ref_counts)[with_media]
     # Saved frames go where the video goes that they were taken from, if that is at hand.
     videos = files.file_of_ref[first_refs + rows.table.column("split_ref")[with_media]]
     found = np.where(is_unusable[videos], files.file_of_ref[first_refs], videos)
     first_file[with_media] = np.where(is_unusable[found], -1, found)
-
-    points = np.where(rows.table.is_set("split_point"), rows.table.column("split_point"), np.inf)
-    has_file = first_file >= 0
-    points[has_file] = _file_points(context, files, first_file[has_file])
-    return Sides(rows.is_validation | (points < share), first_file)
+    return first_file
 
 
 def split_point_of(content: bytes) -> float:

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from mmprep.codes import Reason
-from mmprep.common.arrays import KEY_DTYPE, first_of_each, mixed_keys, table_of, windows
+from mmprep.common.arrays import KEY_DTYPE, by_windows, mixed_keys, places_of, table_of, taken, to_numpy, windows
 from mmprep.common.hashing import key_of
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.index import read_table, write_table
@@ -20,11 +22,13 @@ from mmprep.media.types import Plan, decode_plan
 from mmprep.models.base import TOKEN_TYPES
 from mmprep.models.batch_formats import TYPE_SHIFT
 from mmprep.pipeline.checkpoint_setup import text_encoder
-from mmprep.pipeline.work.cache import CachedResults, Namespace
+from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
+from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.ledger import Ledger
 from mmprep.pipeline.work.plans import Plans
-from mmprep.pipeline.work.tokens import COUNTS, TOKENS, Tokens
+from mmprep.pipeline.work.repeats import first_places, is_own_place
+from mmprep.pipeline.work.tokens import MEDIA_COUNTS, TOKENS, Tokens
 from mmprep.tasks.base import Task
 from mmprep.tasks.registry import TASKS
 from mmprep.text.encoded import Encoded
@@ -35,21 +39,22 @@ from mmprep.text.tokenizer import TooManyTokens
 _BATCH = 256
 _FILE_TOKENS = 1 << 22
 _WINDOW = 50_000
+_UNWANTED, _UNUSABLE = np.array([b"unwanted", b"unusable"], KEY_DTYPE)  # These stand in the place of keys.
 
 
 def tokenize(context: Context, ledger: Ledger, settings: TokenSettings) -> Tokens:
     """Encode each distinct candidate that the cache lacks, and reject those that cannot be encoded."""
     settings_key = np.frombuffer(key_of(ALGORITHMS["tokenize"], settings), KEY_DTYPE)
-    keys = mixed_keys(ledger.plans.candidates.column("content_key"), settings_key)
-    tokens = _look_up(context, keys)
-    missing = np.flatnonzero(ledger.is_accepted & (tokens.result_of_candidate < 0))
-    context.done.samples_tokenized += len(missing)
-    if len(missing):
+    tokens, firsts = _look_up(context, ledger, settings_key)
+    missing = ledger.is_accepted & (tokens.result_of_candidate < 0)
+    context.done.samples_tokenized += int(missing.sum())
+    if missing.any():
         del tokens
-        context.cache.keep(_encode_missing(context, ledger, settings, keys, missing))
-        tokens = _look_up(context, keys)
-    accepted = ledger.accepted()
-    failed = accepted[tokens.results.is_set("reason")[tokens.result_of_candidate[accepted]]]
+        _encode_missing(context, ledger, settings, settings_key, missing, firsts)
+        del firsts
+        tokens, _ = _look_up(context, ledger, settings_key)
+    is_reject, results = tokens.results.is_set("reason"), tokens.result_of_candidate
+    failed = places_of(ledger.is_accepted & taken(is_reject, results)) if len(is_reject) else results[:0]
     is_huge = tokens.column("length", failed) > 0
     _reject_huge(context, ledger, failed[is_huge])
     failed = failed[~is_huge]
@@ -59,37 +64,69 @@ def tokenize(context: Context, ledger: Ledger, settings: TokenSettings) -> Token
     return tokens
 
 
-def _look_up(context: Context, keys: np.ndarray) -> Tokens:
+def _look_up(context: Context, ledger: Ledger, settings_key: np.ndarray) -> tuple[Tokens, np.ndarray]:
+    """Return what the cache has, and for each accepted candidate a number that it shares with those of its key."""
+    names, candidates = context.cache.files(Namespace.TOKENS), ledger.plans.candidates
+    cache = FragmentedTable(context.folder, names, TOKENS, kept=[*MEDIA_COUNTS, "reason"])
+    usable_keys = (_usable_keys(fragment, context.recipe.pack.capacity) for fragment in cache)
+    wanted_keys = (
+        np.where(ledger.is_accepted[candidates.span(number)], _keys(fragment, settings_key), _UNWANTED)
+        for number, fragment in enumerate(candidates)
+    )
+    all_keys, count = chain(usable_keys, wanted_keys), len(cache) + len(candidates)
+    firsts = first_places(all_keys, count, context.folder.scratch)[len(cache) :]
+    results = by_windows(lambda some: np.where(some < len(cache), some, -1), firsts, dtype=firsts.dtype)
+    return Tokens(cache, results), by_windows(lambda some: some - len(cache), firsts, dtype=firsts.dtype)
+
+
+def _keys(candidates: pa.Table, settings_key: np.ndarray) -> np.ndarray:
+    return mixed_keys(to_numpy(candidates["content_key"]), settings_key)
+
+
+def _usable_keys(results: pa.Table, capacity: int) -> np.ndarray:
     """Tokenizing stops early on text that is far too long. That reject states the tokens so far, and holds only while
     they fit no pack.
     """
-    cache = CachedResults(context.cache, Namespace.TOKENS, TOKENS, kept=[*COUNTS, "reason"])
-    is_reject = cache.table.is_set("reason")
-    if is_reject.any():
-        lengths = cache.table.column("length")
-        cache.keep_only(~(is_reject & (lengths > 0) & (lengths <= context.recipe.pack.capacity)))
-    return Tokens(cache.table, cache.find(keys))
+    keys, lengths = to_numpy(results["key"]), to_numpy(results["length"])
+    keys[to_numpy(results["reason"].is_valid()) & (lengths > 0) & (lengths <= capacity)] = _UNUSABLE
+    return keys
+
+
+def keep_used_tokens(context: Context, tokens: Tokens) -> None:
+    """Keep the results that this build rests on, and no others: the tokens of a row that is gone must go too."""
+    results, is_used = tokens.results, np.zeros(len(tokens.results) + 1, bool)
+    is_used[tokens.result_of_candidate] = True  # The last place takes the -1 of those that have no result.
+    for number, name in enumerate(results.names):
+        if (own := is_used[results.span(number)]).all():
+            context.cache.keep([name])
+        elif own.any():
+            rest = results.fragment(number).filter(own)
+            context.cache.keep([write_table(context.folder, Namespace.TOKENS.prefix(), rest)])
 
 
 def _encode_missing(
-    context: Context, ledger: Ledger, settings: TokenSettings, keys: np.ndarray, missing: np.ndarray
-) -> list[str]:
-    """Add the `missing` candidates to the cache, and return its new files. One that kills its worker is rejected."""
-    one_of_each, written = missing[first_of_each(keys[missing]) == np.arange(len(missing))], []
-    jobs = _jobs(context, ledger.plans, settings, keys, one_of_each)
+    context: Context,
+    ledger: Ledger,
+    settings: TokenSettings,
+    settings_key: np.ndarray,
+    is_missing: np.ndarray,
+    firsts: np.ndarray,
+) -> None:
+    """Add the missing candidates to the cache. One that kills its worker is rejected."""
+    one_of_each = places_of(is_missing & is_own_place(firsts))
+    jobs = _jobs(context, ledger.plans, settings, settings_key, one_of_each)
     with context.reporter.progress("Tokenizing", len(one_of_each), "samples") as advance:
         for job, result in run_bisecting(context.executor, jobs, _halves):
             advance(len(job.label))
             if isinstance(result, Lost):
-                alike = missing[keys[missing] == keys[job.label]]
+                alike = np.flatnonzero(firsts == job.label[0])
                 message = (
                     f"the worker died each time it tokenized this row ({result.detail}). "
                     "The next build tries again; shorten the row, or lower --workers if memory is short."
                 )
                 ledger.reject(alike, [Reason.WORKER_CRASH] * len(alike), [message] * len(alike))
             else:
-                written += result
-    return written
+                context.cache.note_intact(result)
 
 
 def _reject_huge(context: Context, ledger: Ledger, candidates: np.ndarray) -> None:
@@ -103,18 +140,19 @@ def _reject_huge(context: Context, ledger: Ledger, candidates: np.ndarray) -> No
 
 
 def _jobs(
-    context: Context, plans: Plans, settings: TokenSettings, keys: np.ndarray, candidates: np.ndarray
+    context: Context, plans: Plans, settings: TokenSettings, settings_key: np.ndarray, candidates: np.ndarray
 ) -> Iterator[Job]:
     """Yield a job for each fragment; or several, where there would otherwise be fewer jobs than workers."""
     encoded_settings = msgspec.msgpack.encode(settings)
     job_size = max(_BATCH, -(-len(candidates) // context.executor.workers))
     for fragment, held in plans.candidates.by_fragment(candidates):
         names = plans.rows.table.names[fragment], plans.candidates.names[fragment]
+        keys = _keys(plans.candidates.fragment(fragment), settings_key)
         for window in windows(len(candidates[held]), job_size):
             chosen = candidates[held][window]
             places = chosen - plans.candidates.offsets[fragment]
             shared = (context.folder, encoded_settings, context.recipe.pack.capacity, *names)
-            yield Job(_tokenize_candidates, (*shared, places, keys[chosen].tobytes()), label=chosen)
+            yield Job(_tokenize_candidates, (*shared, places, keys[places].tobytes()), label=chosen)
 
 
 def _halves(job: Job) -> list[Job]:
@@ -189,7 +227,6 @@ def _result(encoded: Encoded) -> dict[str, Any]:
     details, warnings = encoded.details.to_json(), list(map(str, encoded.warnings))
     arrays = encoded.ids.tobytes(), flags.tobytes(), positions.tobytes()
     return {
-        "digest": key_of(*arrays, details),
         "dedup_key": key_of(*arrays, encoded.details.without_provenance().to_json()),
         "input_ids": encoded.ids,
         "token_flags": flags,

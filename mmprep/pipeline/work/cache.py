@@ -17,15 +17,15 @@ import pyarrow as pa
 from mmprep.common.arrays import first_words, key_order, table_of, windows
 from mmprep.common.hashing import checksum
 from mmprep.dataset.folder import Folder, stated_checksum
-from mmprep.dataset.index import is_intact, write_table
+from mmprep.dataset.index import write_table
 from mmprep.executors.base import Executor, Job
 from mmprep.executors.supervision import run_or_stop
 from mmprep.pipeline.work.fragments import FragmentedTable
 
 T = TypeVar("T")
 # Raise this when the columns or the fields of a work file change. A build empties a cache that has another.
-_LAYOUT = b"1\n"
-_LAYOUT_FILE = "work/layout"
+_LAYOUT = b"2\n"
+LAYOUT_FILE = "work/layout"
 _CHECKED_BY_ONE_JOB_BYTES = 1 << 28  # The driver reads less than this sooner than a worker starts.
 _FLUSH_SECONDS = 30
 _FLUSH_ROWS = 50_000
@@ -61,8 +61,8 @@ class Namespace(StrEnum):
     TOKENIZER = "tokenizer"
     TOKENS = "tokens"
     BUCKETS = "buckets"  # each block's packs
-    SHARDS = "shards"  # the token shard that holds each run of packs
-    PLACES = "places"  # handed from the driver to the worker that writes the table of samples
+    SHARDS = "shards"  # the token shard and the parts that hold each run of packs
+    SETTLED = "settled", Pruning.WHEN_REPLACED  # the files of `MEDIA` that there were when a build last finished
     LAST = "last", Pruning.WHEN_REPLACED  # what the last build was made from
 
     def prefix(self, key: bytes | None = None) -> str:
@@ -78,14 +78,13 @@ class WorkCache:
         self._intact: set[str] = set()
         self._used: set[str] = set()
         if not read_only and not self._has_our_layout:
-            for name in self.all_files():
-                folder.delete(name)
-            folder.write(_LAYOUT_FILE, _LAYOUT)
+            self.forget(filter(stated_checksum, folder.all_files("work")))  # Its namespaces may have been others.
+            folder.write(LAYOUT_FILE, _LAYOUT)
             self._has_our_layout = True
 
     @cached_property
     def _has_our_layout(self) -> bool:
-        return self.folder.exists(_LAYOUT_FILE) and self.folder.read(_LAYOUT_FILE) == _LAYOUT
+        return self.folder.exists(LAYOUT_FILE) and self.folder.read(LAYOUT_FILE) == _LAYOUT
 
     def all_files(self) -> list[str]:
         return [name for namespace in Namespace for name in self._sizes(namespace)]
@@ -119,6 +118,20 @@ class WorkCache:
         """Note that this build rests on these files, which it has checked or has just written."""
         self._used.update(names := list(names))
         self._intact.update(names)
+
+    def note_intact(self, names: Iterable[str]) -> None:
+        """Note that this build has just written these files, so that they need no check."""
+        self._intact.update(names)
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Delete these files now."""
+        for name in names:
+            self.folder.delete(name)
+            self._used.discard(name)
+
+    def release(self, names: Iterable[str]) -> None:
+        """Undo `keep`."""
+        self._used.difference_update(names)
 
     def prune(self) -> None:
         """Delete the files that the published build does not rest on."""
@@ -195,4 +208,4 @@ def _batches(sizes: dict[str, int]) -> list[list[str]]:
 
 
 def _intact(folder: Folder, names: list[str]) -> set[str]:
-    return {name for name in names if is_intact(folder, name)}
+    return {name for name in names if folder.is_intact(name)}

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mmprep.codes import Reason
+from mmprep.dataset.erased import Erased
 from mmprep.dataset.folder import Folder
 from mmprep.errors import RowError
 from mmprep.executors.base import Executor, Job, Lost
 from mmprep.executors.supervision import run_items, run_or_stop
+from mmprep.io import secrets
 from mmprep.io.retry import retry_wait_seconds
 from mmprep.pipeline.work.cache import Namespace, WorkCache
 
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
 
 # Raise a number when that stage's results change, so that the next build redoes it.
 # The number of "decode" is part of every stored item's key: raising it decodes every user's media again.
-ALGORITHMS = {"read": 7, "probe": 4, "plan": 6, "decode": 1, "tokenize": 6, "bucket": 2, "pack": 2, "trial": 2}
+ALGORITHMS = {"read": 8, "probe": 4, "plan": 7, "decode": 1, "tokenize": 6, "bucket": 2, "pack": 3, "trial": 2}
 
 
 @dataclass
@@ -47,11 +50,17 @@ class Context:
     executor: Executor
     reporter: Reporter
     allow_http: bool
+    erased: Erased = field(default_factory=Erased)
     done: WorkDone = field(default_factory=WorkDone)
 
     @property
     def folder(self) -> Folder:
         return self.cache.folder
+
+    @cached_property
+    def url_key(self) -> bytes | None:
+        """This seals the queries of rows' URLs in the work files. Where none is fetched, they are left out."""
+        return secrets.url_key() if self.allow_http else None
 
 
 class CachedJob(NamedTuple):
@@ -120,9 +129,19 @@ def run_on_files(
             yield batch
 
     for item, result in run_items(
-        context.executor, function, shared, batches(), timeout_seconds=timeout_seconds, retries=max(settings.retries, 1)
+        context.executor,
+        partial(_unsealing, context.url_key, function),
+        shared,
+        batches(),
+        timeout_seconds=timeout_seconds,
+        retries=max(settings.retries, 1),
     ):
         yield item, _as_reject(result) if isinstance(result, Lost) else result
+
+
+def _unsealing(url_key: bytes | None, function: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
+    secrets.unseal_with(url_key)
+    return function(*arguments)
 
 
 def _as_reject(lost: Lost) -> RowError:

@@ -1,14 +1,16 @@
 """A large work table lies in many files, which are read as one table without being held in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from mmprep.common.arrays import (
     KEY,
+    constant,
+    is_constant,
     list_offsets,
     offsets_of,
     one_array,
@@ -36,6 +38,17 @@ def _small_values(column: pa.ChunkedArray) -> np.ndarray:
         return _is_set(column)
     values = np.diff(list_offsets(column)) if pa.types.is_list(kind) else to_numpy(column)
     return np.broadcast_to(values[0], len(values)) if len(values) and (values == values[0]).all() else values
+
+
+def _joined(pieces: Iterable[np.ndarray], count: int, dtype: np.dtype) -> np.ndarray:
+    """Return the pieces end to end. Pages that stay zero take no memory, and neither does a constant result."""
+    joined, done, values = np.zeros(count, dtype), 0, set()
+    for piece in pieces:
+        values.add(piece[0].item() if is_constant(piece) else None)
+        if not is_constant(piece) or piece[0]:
+            joined[done : done + len(piece)] = piece
+        done += len(piece)
+    return constant(values.pop(), count, dtype) if len(values) == 1 and None not in values else joined
 
 
 class FragmentedTable:
@@ -91,29 +104,30 @@ class FragmentedTable:
         is_wanted[rows] = True
         return [name for number, name in enumerate(self.names) if is_wanted[self.span(number)].any()]
 
-    def local_rows(self, rows: np.ndarray) -> tuple[list[str], np.ndarray]:
-        """Return the files that hold these rows, sorted by name, and the rows' numbers in a table of those alone."""
-        fragments = self.fragments_of(rows)
-        holding = np.array(sorted(np.flatnonzero(np.bincount(fragments)), key=self.names.__getitem__))
-        shifts = np.zeros(len(self.names), np.int64)
-        shifts[holding] = offsets_of(np.diff(self.offsets)[holding])[:-1] - self.offsets[holding]
-        return [self.names[number] for number in holding], rows + shifts[fragments]
+    def selection(self, rows: np.ndarray) -> "Selection":
+        holding, places = np.unique(self.fragments_of(rows), return_inverse=True)
+        order = np.argsort([self.names[number] for number in holding])
+        starts = np.empty(len(holding), np.int64)
+        starts[order] = offsets_of(self.offsets[holding[order] + 1] - self.offsets[holding[order]])[:-1]
+        return Selection(
+            [self.names[number] for number in holding[order]], rows + (starts - self.offsets[holding])[places]
+        )
 
     def by_fragment(self, sorted_rows: np.ndarray) -> Iterator[tuple[int, slice]]:
         """Yield each fragment that holds some of `sorted_rows`, with the slice of `sorted_rows` that it holds."""
-        bounds = np.searchsorted(sorted_rows, self.offsets)
+        bounds = np.searchsorted(sorted_rows, self.offsets.astype(sorted_rows.dtype))
         for number in np.flatnonzero(np.diff(bounds)).tolist():
             yield number, slice(bounds[number], bounds[number + 1])
 
     def column(self, name: str) -> np.ndarray:
         """Return a column of small values, whole; see `to_numpy`. A column of lists gives their lengths."""
-        return np.concatenate([_small_values(self.schema.empty_table()[name]), *self._pieces(name)])
+        return _joined(self._pieces(name), len(self), _small_values(self.schema.empty_table()[name]).dtype)
 
     def is_set(self, name: str) -> np.ndarray:
         """Return whether each row has a value in this column."""
         if name in self._kept and self.schema.field(name).type == pa.string():
             return self.column(name)
-        return np.concatenate([np.empty(0, bool), *(_is_set(table[name]) for table in self)])
+        return _joined((_is_set(table[name]) for table in self), len(self), np.dtype(bool))
 
     def _pieces(self, name: str) -> Iterator[np.ndarray]:
         """Yield a column's `_small_values`, fragment by fragment."""
@@ -134,3 +148,16 @@ class FragmentedTable:
         )
         was_sorted = (np.diff(order) > 0).all()
         return joined.combine_chunks() if was_sorted else joined.take(np.argsort(order))
+
+
+class Selection(NamedTuple):
+    """Some rows of a table are given by their own files alone, so that no change to another file concerns them."""
+
+    names: list[str]  # sorted
+    rows: np.ndarray  # in a table of these files
+
+    def table(self, folder: Folder, schema: pa.Schema) -> FragmentedTable:
+        return FragmentedTable(folder, self.names, schema)
+
+    def take(self, folder: Folder, schema: pa.Schema, columns: Sequence[str]) -> pa.Table:
+        return self.table(folder, schema).take(self.rows, columns)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.codes import LeftOut, Reason
-from mmprep.common.arrays import one_array, to_numpy
+from mmprep.common.arrays import one_array, places_of, taken, to_numpy, totals
 from mmprep.dataset.index import REJECTS, TEXT
 from mmprep.pipeline.work.plans import Plans, with_row_columns
 from mmprep.pipeline.work.samples import Samples
@@ -31,7 +31,7 @@ class Ledger:
 
     def accepted(self) -> np.ndarray:
         """Return the candidates that no stage has rejected so far."""
-        return np.flatnonzero(self.is_accepted)
+        return places_of(self.is_accepted)
 
     def rejected(self) -> np.ndarray:
         return np.flatnonzero(~self.is_accepted & (self._left_out == 0))
@@ -57,6 +57,9 @@ class Ledger:
 
     def rejects(self) -> Iterator[pa.Table]:
         """Yield the rejects table in pieces, in manifest order."""
+        return (table for _, table in self.rejects_by_fragment())
+
+    def rejects_by_fragment(self) -> Iterator[tuple[int, pa.Table]]:
         later = pa.concat_tables(self._later_causes).sort_by("candidate")
         later_candidates, rejected = to_numpy(later["candidate"]), self.rejected()
         for fragment, held in self.plans.candidates.by_fragment(rejected):
@@ -70,7 +73,7 @@ class Ledger:
             table = with_row_columns(self.rows.table, self.plans.candidates, fragment, candidates, columns)
             for name, values in causes.items():
                 table = table.append_column(name, pa.array(values, REJECTS.field(name).type))
-            yield table
+            yield fragment, table
 
 
 def _left_out_numbers(reasons: pa.ChunkedArray) -> np.ndarray:
@@ -87,21 +90,22 @@ def count_left_out(ledger: Ledger) -> dict[str, int]:
 def count_by_source(ledger: Ledger, samples: Samples | None) -> dict[str, dict[str, int]]:
     """Return each source's figures, by its name. Its tokens and its splits need `samples`."""
     names, source_of_row = ledger.rows.coded(SOURCE_NAME)
-    source_of_candidate = source_of_row[ledger.plans.row_of_candidate]
+    source_of_candidate = taken(source_of_row, ledger.plans.row_of_candidate)
 
-    def totals(sources: np.ndarray, weights: np.ndarray | None = None) -> list[int]:
-        return np.bincount(sources, weights, minlength=len(names)).astype(np.int64).tolist()
+    def by_source(sources: np.ndarray, weights: np.ndarray | None = None) -> list[int]:
+        return totals(sources, weights, count=len(names)).astype(np.int64).tolist()
 
     left_out = np.concatenate([np.empty(0, np.int64), *ledger.left_out().values()])
     columns = {
-        "rows": totals(source_of_row[ledger.rows.table.column("output") == 0]),
-        "samples": totals(source_of_candidate[ledger.accepted()]),
-        "rejected": totals(source_of_candidate[ledger.rejected()]),
-        "left_out": totals(source_of_candidate[left_out]),
+        "rows": by_source(source_of_row, ledger.rows.table.column("output") == 0),
+        "samples": by_source(source_of_candidate, ledger.is_accepted),
+        "rejected": by_source(source_of_candidate[ledger.rejected()]),
+        "left_out": by_source(source_of_candidate[left_out]),
     }
     if samples is not None:
+        source_of_sample = taken(source_of_candidate, samples.candidates)
         if samples.is_split:
-            columns["train"] = totals(source_of_candidate[samples.candidates], 1 - samples.splits)
-        columns["validation"] = totals(source_of_candidate[samples.candidates], samples.splits)
-        columns["tokens"] = totals(source_of_candidate[samples.candidates], samples.lengths)
+            columns["train"] = by_source(source_of_sample, 1 - samples.splits)
+        columns["validation"] = by_source(source_of_sample, samples.splits)
+        columns["tokens"] = by_source(source_of_sample, samples.lengths)
     return {name: {title: values[number] for title, values in columns.items()} for number, name in enumerate(names)}

@@ -7,7 +7,6 @@ two files, so any later process can finish a shard whose writer died.
 
 import fcntl
 import os
-import struct
 import time
 import uuid
 from contextlib import suppress
@@ -17,26 +16,24 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 import pyarrow as pa
-import xxhash
 from msgspec import Struct
 
 from mmprep.common.arrays import table_of
-from mmprep.common.hashing import file_checksum, key_of
+from mmprep.common.hashing import file_checksum
 from mmprep.dataset.folder import Folder
-from mmprep.dataset.index import MEDIA, FileInfo, write_table
-from mmprep.dataset.shards import usable_files
+from mmprep.dataset.index import MEDIA, TENSOR, FileInfo, write_table
+from mmprep.dataset.shards import DTYPE_NAMES, TensorInfo, header_room, media_header, tensor_name, usable_files
 from mmprep.pipeline.work.cache import CachedResults, Namespace, WorkCache
 
 SHARD_BYTES = 512 << 20
-_HEADER_BYTES_PER_TENSOR = 136
 _MAX_TENSORS = 16_384
 _SYNC_SECONDS = 30
-_DTYPES = {"uint8": "U8", "int16": "I16"}
 
 # One result for each stored item, or for each that cannot be decoded.
 MEDIA_RESULTS = pa.schema(
     [
-        *(field for field in MEDIA if field.name not in ("kind", "path", "plan")),
+        *(MEDIA.field(name) for name in ("key", "backend", "method")),
+        *TENSOR,
         *pa.schema({"shard_bytes": pa.int64(), "shard_checksum": pa.string()}),
         *pa.schema({"reason": pa.string(), "message": pa.string()}),
     ]
@@ -46,26 +43,14 @@ MEDIA_RESULTS = pa.schema(
 class Note(Struct, array_like=True):
     """One line of a journal."""
 
+    result: dict[str, Any]  # the columns of `MEDIA_RESULTS` that the caller gave
     key: bytes
     tensor: str
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-    nbytes: int
-    encoding: str
-    frame_ends: list[int]
-    backend: str
-    method: str
+    stored: TensorInfo
 
-
-def tensor_name(dtype: str, shape: tuple[int, ...], data: Any) -> str:
-    state = xxhash.xxh3_128(f"{dtype}{list(shape)}".replace(" ", "").encode())
-    state.update(data)
-    return state.hexdigest()
-
-
-def header_room(tensors: int) -> int:
-    return 128 + _HEADER_BYTES_PER_TENSOR * min(max(tensors, 1), _MAX_TENSORS)
+    def as_result(self) -> dict[str, Any]:
+        place = {"tensor": self.tensor, "offset": self.stored.offset, "nbytes": self.stored.nbytes}
+        return self.result | place | {"key": self.key}
 
 
 class MediaWriter:
@@ -78,19 +63,16 @@ class MediaWriter:
         self._offsets: dict[str, int] = {}
         self._opened = self._synced = 0.0
 
-    def add(
-        self, key: bytes, tensor: np.ndarray, *, encoding: str, frame_ends: list[int], backend: str, method: str
-    ) -> None:
+    def add(self, key: bytes, tensor: np.ndarray, **result: Any) -> None:
+        """Store a tensor. The keywords are the other columns of its result, such as its `name` and its `encoding`."""
         data, journal = self._files or self._open()
-        dtype = _DTYPES[tensor.dtype.name]
+        dtype = DTYPE_NAMES[tensor.dtype]
         name = tensor_name(dtype, tensor.shape, tensor.data)
         if name not in self._offsets:
             self._offsets[name] = data.tell()
             data.write(tensor.data)
             data.flush()
-        note = Note(
-            key, name, dtype, tensor.shape, self._offsets[name], tensor.nbytes, encoding, frame_ends, backend, method
-        )
+        note = Note(result, key, name, TensorInfo(dtype, tensor.shape, self._offsets[name], tensor.nbytes))
         journal.write(msgspec.json.encode(note) + b"\n")
         journal.flush()
         now = time.monotonic()
@@ -104,7 +86,7 @@ class MediaWriter:
 
     def _open(self) -> tuple[IO[bytes], IO[bytes]]:
         path = self._folder.scratch / f"{uuid.uuid4().hex}.open"
-        self._files = open(path, "wb"), open(path.with_suffix(".journal"), "wb")  # noqa: SIM115
+        self._files = open(path, "w+b"), open(path.with_suffix(".journal"), "wb")  # noqa: SIM115
         fcntl.flock(self._files[0], fcntl.LOCK_EX)  # tells `recover_open_shards` that its writer lives
         self._files[0].seek(header_room(self._capacity))
         self._offsets, self._opened, self._synced = {}, time.monotonic(), time.monotonic()
@@ -114,7 +96,7 @@ class MediaWriter:
         if self._files is not None:
             files, self._files = self._files, None
             with files[0], files[1]:
-                _seal(self._folder, Path(files[0].name), check=False)
+                _seal(self._folder, files[0], check=False)
 
 
 def recover_open_shards(folder: Folder) -> None:
@@ -122,7 +104,7 @@ def recover_open_shards(folder: Folder) -> None:
     for path in sorted(folder.scratch.glob("*.open")):
         with suppress(FileNotFoundError, BlockingIOError), open(path, "r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _seal(folder, path, check=True)
+            _seal(folder, file, check=True)
 
 
 def _read_journal(path: Path, data: IO[bytes] | None) -> list[Note]:
@@ -134,39 +116,31 @@ def _read_journal(path: Path, data: IO[bytes] | None) -> list[Note]:
         except (msgspec.DecodeError, UnicodeError):
             break
         if data is not None:
-            data.seek(note.offset)
-            if tensor_name(note.dtype, note.shape, data.read(note.nbytes)) != note.tensor:
+            dtype, shape, offset, nbytes = note.stored
+            data.seek(offset)
+            if tensor_name(dtype, shape, data.read(nbytes)) != note.tensor:
                 break
         notes.append(note)
     return notes
 
 
-def _seal(folder: Folder, path: Path, *, check: bool) -> None:
+def _seal(folder: Folder, data: IO[bytes], *, check: bool) -> None:
+    """`data` is the open shard, and holds its lock. SMB refuses a write through any other descriptor."""
+    path = Path(data.name)
     journal = path.with_suffix(".journal")
-    with open(path, "r+b") as data:
-        notes = _read_journal(journal, data if check else None)
-        if notes:
-            start, size = notes[0].offset, max(note.offset + note.nbytes for note in notes)
-            shard = key_of(start, list(dict.fromkeys(note.tensor for note in notes))).hex()
-            header: dict[str, Any] = {"__metadata__": {"shard": shard}}
-            for note in notes:
-                span = [note.offset - start, note.offset - start + note.nbytes]
-                header[note.tensor] = {"dtype": note.dtype, "shape": note.shape, "data_offsets": span}
-            text = msgspec.json.encode(header)
-            assert len(text) <= start - 8
-            data.truncate(size)
-            data.seek(0)
-            data.write(struct.pack("<Q", start - 8) + text.ljust(start - 8))
-            data.seek(0)
-            about = {"shard": f"media/{shard}.safetensors", "shard_bytes": size, "shard_checksum": file_checksum(data)}
-    if notes:
+    if notes := _read_journal(journal, data if check else None):
+        tensors = {note.tensor: note.stored for note in notes}
+        shard, header = media_header(tensors, start=notes[0].stored.offset)
+        data.truncate(size := max(each.offset + each.nbytes for each in tensors.values()))
+        data.seek(0)
+        data.write(header)
+        data.seek(0)
+        about = {"shard": shard, "shard_bytes": size, "shard_checksum": file_checksum(data)}
+        results = [note.as_result() | about for note in notes]
         # Records first: those of a shard that is not in place are ignored, and sealing again gives the same files.
-        write_table(
-            folder,
-            Namespace.MEDIA.prefix(),
-            table_of([msgspec.structs.asdict(note) | about for note in notes], MEDIA_RESULTS),
-        )
-        folder.adopt(path, f"media/{shard}.safetensors")
+        write_table(folder, Namespace.MEDIA.prefix(), table_of(results, MEDIA_RESULTS))
+        fcntl.flock(data, fcntl.LOCK_UN)  # An upload reads through a descriptor of its own.
+        folder.adopt(path, shard)
     path.unlink(missing_ok=True)
     journal.unlink(missing_ok=True)
 

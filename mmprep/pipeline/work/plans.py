@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.codes import Reason
-from mmprep.common.arrays import KEY, offsets_of
+from mmprep.common.arrays import KEY, index_type, offsets_of, ranges, to_numpy
 from mmprep.common.hashing import checksum
 from mmprep.dataset.index import TEXT, WARNINGS
 from mmprep.pipeline.work.fragments import FragmentedTable
@@ -57,6 +57,7 @@ _REQUEST = pa.struct(
         "key": KEY,  # of the files' content, the plan and the codec
         "kind": pa.string(),
         "path": TEXT,
+        "contents": pa.list_(KEY),  # the hash of each of its files
         "plan": TEXT,
         "first_ref": pa.int32(),  # counted within this fragment
         "ref_count": pa.int32(),  # more than one for a list of frame files
@@ -86,23 +87,25 @@ class Plans:
 
     def __init__(self, rows: Rows, names: list[str]) -> None:
         self.rows = rows
-        self.candidates = FragmentedTable(
-            rows.table.folder, names, CANDIDATES, kept=("row", "shape", "requests", "reason")
-        )
+        self.candidates = FragmentedTable(rows.table.folder, names, CANDIDATES, kept=("shape", "requests", "reason"))
         self.requests = self.candidates.elements("requests")
 
     @cached_property
     def row_of_candidate(self) -> np.ndarray:
-        first_rows = np.repeat(self.rows.table.offsets[:-1], np.diff(self.candidates.offsets))
-        return first_rows + self.candidates.column("row")
+        rows = np.empty(len(self.candidates), index_type(len(self.rows)))
+        for number, fragment in enumerate(self.candidates):
+            rows[self.candidates.span(number)] = self.rows.table.offsets[number] + to_numpy(fragment["row"])
+        return rows
 
     @cached_property
     def _request_offsets(self) -> np.ndarray:
         return offsets_of(self.candidates.column("requests"))
 
-    def first_requests_of(self, candidates: np.ndarray) -> np.ndarray:
-        """Return each candidate's first request. Its others follow that one."""
-        return self._request_offsets[candidates] if len(candidates) else candidates
+    def requests_of(self, candidates: np.ndarray, skipped: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Return so many of each candidate's requests, after those that are skipped, one candidate after another."""
+        if not counts.any():
+            return np.empty(0, np.int64)
+        return ranges(self._request_offsets[candidates] + skipped, counts)
 
     def candidates_of(self, requests: np.ndarray) -> np.ndarray:
         """Return the candidate that made each request."""

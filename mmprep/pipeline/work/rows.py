@@ -5,11 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
+import xxhash
 
-from mmprep.common.arrays import KEY, one_array
-from mmprep.dataset.index import TEXT
+from mmprep.common.arrays import KEY, by_windows, constant, one_array
+from mmprep.dataset.folder import Folder
+from mmprep.dataset.index import TEXT, with_column, write_bytes
+from mmprep.io.types import MediaSource
+from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.fragments import FragmentedTable
 
 _FILE_REF = pa.struct({"key": KEY, "source": pa.binary()})  # a `MediaSource`, and the hash of it
@@ -38,6 +43,24 @@ ROWS = pa.schema(
 )
 
 KEPT_COLUMNS = ("output", "is_validation", "is_outside_share", "file_refs")
+
+
+def with_file_refs(folder: Folder, rows: pa.Table, sources: list[list[MediaSource]], inline: bytearray) -> pa.Table:
+    """Return a fragment with each row's sources. Its inline media goes to a file, which is named by its content."""
+    name = write_bytes(folder, Namespace.INLINE.prefix(), inline, ".bin") if inline else ""
+
+    def file_ref(source: MediaSource) -> dict[str, bytes]:
+        encoded = msgspec.msgpack.encode(msgspec.structs.replace(source, path=name) if source.span else source)
+        return {"key": xxhash.xxh3_128_digest(encoded), "source": encoded}
+
+    rows = with_column(rows, "file_refs", [list(map(file_ref, own)) for own in sources])
+    return rows.replace_schema_metadata({"inline": name} if name else {})
+
+
+def inline_files(folder: Folder, fragment: str) -> list[str]:
+    """Return the file with a fragment's inline media, which its schema's metadata names, if it has any."""
+    metadata = pa.ipc.open_file(folder.map(fragment)).schema.metadata or {}
+    return [name.decode() for name in metadata.values()]
 
 
 class Coded(NamedTuple):
@@ -77,7 +100,7 @@ class Rows:
     @cached_property
     def is_validation(self) -> np.ndarray:
         """This says of each row whether its source holds it out."""
-        return self.table.column("is_validation").astype(bool)
+        return by_windows(np.copy, self.table.column("is_validation"), dtype=bool)
 
     def coded(self, column: str) -> Coded:
         """Return the column `group` or `source_name`."""
@@ -91,17 +114,20 @@ class Rows:
     def _survey(self) -> _Survey:
         """All the text that the driver needs of the rows is read in one pass."""
         number_of_value: dict[str, dict[str, int]] = {"group": {}, "source_name": {}}
-        numbers = {column: np.zeros(len(self), np.int32) for column in number_of_value}
+        numbers = {column: np.zeros(len(self), np.uint8) for column in number_of_value}
         tallies: dict[str, Counter[str]] = {"unused_fields": Counter(), "assumed": Counter()}
         for number, fragment in enumerate(self.table):
             for column, known in number_of_value.items():
                 coded = one_array(fragment[column]).dictionary_encode()
                 own = [known.setdefault(value, len(known)) for value in coded.dictionary.to_pylist()]
+                if len(known) > np.iinfo(numbers[column].dtype).max:
+                    numbers[column] = numbers[column].astype(np.int32)
                 if any(own):
                     numbers[column][self.table.span(number)] = np.array(own)[coded.indices.to_numpy()]
             for column, counts in tallies.items():
                 if len(listed := one_array(fragment[column]).flatten()):
                     counts.update({each["values"]: each["counts"] for each in listed.value_counts().to_pylist()})
+        numbers |= {name: constant(0, len(self), np.uint8) for name, known in number_of_value.items() if len(known) < 2}
         return _Survey({name: Coded(list(known), numbers[name]) for name, known in number_of_value.items()}, tallies)
 
     def place(self, row: int) -> str:

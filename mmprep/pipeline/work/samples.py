@@ -5,18 +5,42 @@ from typing import Any
 
 import numpy as np
 
-from mmprep.common.arrays import ranges
+from mmprep.common.arrays import ranges, windows
+
+_PACKS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
 class Assignment:
     """This says which samples share a pack. Packs are numbered block by block."""
 
-    pack_of_sample: np.ndarray  # -1 for one that is dropped
+    members: np.ndarray  # the samples, pack by pack
+    offsets: np.ndarray  # Pack n holds members[offsets[n] : offsets[n + 1]].
     block_offsets: np.ndarray  # Block n has the packs from [n] to [n + 1].
 
     def __len__(self) -> int:
-        return int(self.block_offsets[-1])
+        return len(self.offsets) - 1
+
+    def samples_of(self, packs: np.ndarray) -> np.ndarray:
+        """Return the samples of some packs, pack by pack."""
+        return self.members[ranges(self.offsets[packs], self.offsets[packs + 1] - self.offsets[packs])]
+
+    @property
+    def first_samples(self) -> np.ndarray:
+        """A pack's first sample has the split, the group and the bucket of them all."""
+        return self.members[self.offsets[:-1]]
+
+    def reduced(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+        """Return the sum, or the largest, within each pack of a value that each sample has."""
+        results = np.empty(len(self), np.result_type(values, np.int64))
+        for window in windows(len(self), _PACKS_AT_ONCE):
+            bounds = self.offsets[window.start : window.stop + 1]
+            own = values[self.members[bounds[0] : bounds[-1]]].astype(results.dtype)
+            results[window] = operation.reduceat(own, bounds[:-1] - bounds[0])
+        return results
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        return self.reduced(np.add, values)
 
 
 @dataclass(frozen=True)
@@ -66,27 +90,7 @@ class Samples:
 
 
 @dataclass(frozen=True)
-class Packs:
-    """Packs are numbered in the order that they are stored, and the train split's come first."""
-
-    pack_of_sample: np.ndarray
-    members: np.ndarray  # the samples, pack by pack
-    offsets: np.ndarray  # Pack n holds members[offsets[n] : offsets[n + 1]].
+class Packs(Assignment):
+    order: np.ndarray  # the packs as the dataset numbers them, the train split's first
     blocks: list[np.ndarray]  # the packs of each block, in the order that they lie in its shards
     slots: int  # tokens and padding together
-
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def samples_of(self, packs: np.ndarray) -> np.ndarray:
-        """Return the samples of some packs, pack by pack."""
-        return self.members[ranges(self.offsets[packs], self.offsets[packs + 1] - self.offsets[packs])]
-
-    @property
-    def first_samples(self) -> np.ndarray:
-        """A pack's first sample has the split, the group and the bucket of them all."""
-        return self.members[self.offsets[:-1]]
-
-    def sums(self, values: np.ndarray) -> np.ndarray:
-        """Return the sum within each pack of a value that each sample has."""
-        return np.bincount(self.pack_of_sample, values).astype(np.int64)

@@ -5,18 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from mmprep.common.arrays import KEY, ranges
-from mmprep.dataset.index import TEXT, WARNINGS
+from mmprep.common.arrays import KEY, by_windows, constant
+from mmprep.dataset.index import MEDIA_TOKEN_COUNTS, TEXT, WARNINGS
 from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.plans import Plans
 
-MEDIA_TOKEN_COUNTS = ("image_tokens", "video_tokens", "audio_tokens")
-COUNTS = ("length", "trained_tokens", *MEDIA_TOKEN_COUNTS, "first_media", "media_count")
+MEDIA_COUNTS = (*MEDIA_TOKEN_COUNTS, "first_media", "media_count")
 TOKENS = pa.schema(
     {
         "key": KEY,
-        "digest": KEY,  # of the tokens and the details
-        "dedup_key": KEY,  # the same without the provenance in the details, so duplicates share it
+        "dedup_key": KEY,  # of the tokens, and of the details without their provenance, so duplicates share it
         "input_ids": pa.large_list(pa.int32()),
         "token_flags": pa.large_list(pa.uint8()),
         "positions": pa.large_list(pa.int32()),  # [tokens, rows], flattened; empty where they only count up
@@ -41,15 +39,15 @@ class Tokens:
     def column(self, name: str, candidates: np.ndarray) -> np.ndarray:
         """Return one of the counts for each of `candidates`."""
         values = self.results.column(name)
-        if not values.any():  # Untouched zeros take neither time nor memory.
-            return np.zeros(len(candidates), np.int64)
-        return values[self.result_of_candidate[candidates]].astype(np.int64)
+        if not values.any():
+            return constant(0, len(candidates), values.dtype)
+        return by_windows(lambda some: values[self.result_of_candidate[some]], candidates, dtype=values.dtype)
 
     def take(self, candidates: np.ndarray, columns: list[str]) -> pa.Table:
         return self.results.take(self.result_of_candidate[candidates], columns)
 
     def kept_requests(self, plans: Plans, candidates: np.ndarray) -> np.ndarray:
         """Return the requests of `candidates`, one candidate after another, without those that a cut has dropped."""
-        counts = self.column("media_count", candidates)
-        candidates, counts = candidates[counts > 0], counts[counts > 0]
-        return ranges(plans.first_requests_of(candidates) + self.column("first_media", candidates), counts)
+        return plans.requests_of(
+            candidates, *(self.column(name, candidates) for name in ("first_media", "media_count"))
+        )

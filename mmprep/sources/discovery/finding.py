@@ -11,6 +11,7 @@ from braceexpand import braceexpand
 
 from mmprep.errors import UsageError
 from mmprep.io import listing, locations
+from mmprep.io.secrets import redacted
 from mmprep.sources.discovery import hub
 from mmprep.sources.discovery.dataset_card import Config, choice_among, read_configs
 from mmprep.sources.discovery.dataset_splits import refuse_partial_copy
@@ -29,7 +30,7 @@ def find(name: str, *, pinned_revision: str | None = None) -> Found:
     """
     name = locations.checked_argument(name)
     if locations.scheme_of(name) in locations.HTTP:
-        raise UsageError(f"{locations.redacted(name)}: a manifest is not read over http(s). Download it first.")
+        raise UsageError(f"{redacted(name)}: a manifest is not read over http(s). Download it first.")
     found = _on_the_hub(name, pinned_revision) if name.startswith(hub.PREFIX) else _at(name)
     refuse_partial_copy(name, found)
     for manifest in found.manifests:
