@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from mmprep.errors import BuildError
+from mmprep.executors.waiting import seconds_since_waiting
 
 _FAILED_STARTS = 10  # in a row, for each worker
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -144,7 +145,7 @@ class Executor(ABC, Generic[W]):
             job = worker.job
             if worker in answered:
                 result = self._receive(worker)
-            elif job is not None and now > worker.deadline:
+            elif job is not None and now > worker.deadline and not self._is_excused(worker, job):
                 self._remove(worker)
                 result = Lost("timeout", f"{job.timeout_seconds:.0f} s")
             else:
@@ -152,6 +153,13 @@ class Executor(ABC, Generic[W]):
             if job is not None:
                 finished.append((job, result))
         return finished
+
+    def _is_excused(self, worker: W, job: Job) -> bool:
+        """Start a late job's clock again from the last time that anything had to wait, and say whether time is left."""
+        ages = [seconds_since_waiting(), *self.on_every_node(seconds_since_waiting).values()]
+        left = (job.timeout_seconds or 0) - min(age for age in ages if age is not None)
+        worker.deadline = time.monotonic() + left
+        return left > 0
 
     def _receive(self, worker: W) -> Any:
         if isinstance(answer := worker.receive(), Lost):

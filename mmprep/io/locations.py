@@ -77,6 +77,10 @@ def _filesystem(scheme: str, account: str | None, process: int) -> Any:
         raise UsageError(f"{scheme}:// needs {extra if scheme.startswith('s3') else f'a package: {error}'}") from error
     except ValueError as error:
         raise UsageError(f"{scheme}:// is not a kind of storage that fsspec knows. Check the path.") from error
+    if scheme == "hf":
+        from mmprep.io.hub_files import HubFiles
+
+        return HubFiles(use_listings_cache=False, skip_instance_cache=True)
     try:
         return fsspec.filesystem(scheme, use_listings_cache=False, skip_instance_cache=True, **options)
     except (ImportError, ValueError) as error:  # Its text may quote a credential, so it is left out.
@@ -208,7 +212,16 @@ def object_version(about: dict[str, Any]) -> str:
 
 def read_range(location: str, start: int, size: int) -> bytes:
     with storage_errors(location):
-        return filesystem(location).cat_file(location, start=start, end=start + size) if size else b""
+        data = filesystem(location).cat_file(location, start=start, end=start + size) if size else b""
+    return data if len(data) <= size else data[start : start + size]  # A server may ignore the range, and send all.
+
+
+def read_input_range(location: str, start: int, size: int) -> bytes:
+    """Read from a file that will be read in many pieces. One on the hub is fetched whole, to spare its rate limit."""
+    if scheme_of(location) != "hf":
+        return read_range(location, start, size)
+    with storage_errors(location):
+        return os.pread(filesystem(location).local_copy(location).fileno(), size, start)
 
 
 class SizedReader(io.RawIOBase):
@@ -249,7 +262,7 @@ class _RangeReader(SizedReader):
         if not self._start <= self._position < end:
             self._ahead = min(2 * self._ahead, _LARGEST_READ) if self._position == end else _FIRST_READ
             size = min(max(self._ahead, len(target)), self._size - self._position)
-            self._start, self._block = self._position, read_range(self._location, self._position, size)
+            self._start, self._block = self._position, read_input_range(self._location, self._position, size)
         piece = memoryview(self._block)[self._position - self._start :][: len(target)]
         target[: len(piece)] = piece
         self._position += len(piece)

@@ -16,7 +16,7 @@ from mmprep.io.secrets import redacted
 from mmprep.rows.dialects.lhotse_cuts import supervised_rows
 from mmprep.rows.records import Record, record_like
 from mmprep.rows.settings import ParseSettings
-from mmprep.sources.discovery import dataset_info
+from mmprep.sources.discovery import dataset_info, hub
 from mmprep.sources.discovery.finding import find
 from mmprep.sources.discovery.found import Found, FoundManifest
 from mmprep.sources.transform import Transform, transformed
@@ -148,7 +148,7 @@ def find_sources(
             name=settings.name or settings.path,
             parse=structs.replace(parse, fields=_joined_fields(recipe.fields, settings.fields)),
             is_from_recipe=True,
-            media_roots=tuple(path_bytes(absolute(root)) for root in settings.media_roots),
+            media_roots=tuple(path_bytes(hub.at_commit(absolute(root))) for root in settings.media_roots),
             fraction=settings.fraction,
             seed=recipe.seed if settings.fraction < 1 else 0,
             is_for_validation=settings.split == "validation",

@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.branches, self.requests = {}, {}, []
+        self.limit = lambda _: None  # For a request that is over the rate limit, it gives the seconds to wait.
 
     def commit(self, folder, branch="main"):
         """Make the folder's files the branch's newest commit, and return its hash."""
@@ -50,6 +51,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests.append(self.path)
+        if (seconds := self.server.limit(self.path)) is not None:
+            return self._send(b"{}", 429, {"RateLimit": f'"resolvers";r=0;t={seconds}'})
         url = urlsplit(self.path)
         parts = re.fullmatch(rf"(?:/api)?/datasets/{DATASET}(?:/([\w-]+)/([^/]+)/?(.*))?", url.path)
         if parts is None:

@@ -88,7 +88,7 @@ def _damaged(cause: str) -> RowError:
 def _read(member: ArchiveMember, start: int, size: int) -> bytes:
     location = member.archive.location
     if not locations.is_local(location):
-        return locations.read_range(location, start, max(min(size, member.archive.size - start), 0))
+        return locations.read_input_range(location, start, max(min(size, member.archive.size - start), 0))
     with open(location, "rb", buffering=0) as file:
         return os.pread(file.fileno(), size, start)
 

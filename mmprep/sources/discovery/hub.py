@@ -38,13 +38,25 @@ def resolve(name: str, pinned_revision: str | None) -> HubName:
     return HubName(dataset, commit, path, is_pinned=False)
 
 
+def at_commit(location: str) -> str:
+    """Return a media root. One on the hub is tied to its commit, so that its files need not be asked after again."""
+    if not location.startswith(PREFIX):
+        return location
+    name = resolve(location, None)
+    return f"{name.root}/{name.path}".rstrip("/")
+
+
 def _commit_of(dataset: str, revision: str) -> str:
     from huggingface_hub import HfApi, constants
 
+    from mmprep.io.hub_files import patiently
+
     try:
         with locations.storage_errors(PREFIX + dataset):
-            about = HfApi().dataset_info(
-                dataset, revision=revision, expand=["sha"], timeout=constants.HF_HUB_ETAG_TIMEOUT
+            about = patiently(
+                lambda: HfApi().dataset_info(
+                    dataset, revision=revision, expand=["sha"], timeout=constants.HF_HUB_ETAG_TIMEOUT
+                )
             )
     except OSError as error:
         raise UsageError(
