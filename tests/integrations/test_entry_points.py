@@ -12,6 +12,7 @@ import torch
 import mmprep
 from tests.integrations.environments import ROOT, TRAINERS, environment, run_in
 from tests.integrations.expected import build_without_sources, dft, gradient_norm, plain_loss, smoothed, token_losses
+from tests.support.building import run
 from tests.support.cluster import free_port
 from tests.support.rows import chat
 
@@ -108,6 +109,20 @@ def test_llamafactory(ranks, tuner, job, tmp_path):
     assert tuner == "lora" or steps[0]["grad_norm"] == pytest.approx(job.gradient_norm, 1e-3)
     for setting in ("cutoff_len=77", "video_fps=1.0", "template='qwen3_vl_nothink'"):
         assert log.count(f"{setting} has no effect") == 1
+
+
+def test_llamafactory_by_itself_trains_on_exported_files(build, mixed_rows, checkpoint, tmp_path):
+    samples = build(mixed_rows).samples.num_rows
+    run("export", build.out, "--out", files := tmp_path / "files", "--as", "files")
+    settings = shared_settings(tmp_path, 1) | {"model_name_or_path": checkpoint("qwen3_vl"), "stage": "sft"}
+    settings |= {"dataset_dir": ".", "dataset": "train", "template": "qwen3_vl_nothink", "do_train": True}
+    settings |= {"eval_on_start": False, "eval_strategy": "no", "num_train_epochs": 1, "cutoff_len": 4096}
+    (tmp_path / "sft.yaml").write_text(json.dumps(settings))
+    command = ["-m", "llamafactory.cli", "train", tmp_path / "sft.yaml"]
+    more = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub"), "CUDA_VISIBLE_DEVICES": ""}
+    log = run_in(environment("llamafactory"), *command, more=more, cwd=files)
+    assert f"Num examples = {samples}\n" in log
+    assert json.loads((tmp_path / "run/train_results.json").read_text())["train_loss"] > 0
 
 
 @pytest.fixture(scope="module")
