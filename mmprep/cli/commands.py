@@ -162,6 +162,36 @@ def gc(
 
 
 @_command
+def export(
+    directory: Directory,
+    out: Annotated[str, Option("--out", "-o", metavar="FOLDER", help="A new or empty folder.")],
+    version: VersionName = None,
+    form: Annotated[
+        Literal["dataset", "files"], Option("--as", help="A dataset, or plain media files with a manifest.")
+    ] = "dataset",
+    as_json: AsJson = False,
+    quiet: Quiet = False,
+) -> None:
+    """Copy one version to hand over, without rejected rows, history or local paths."""
+    from mmprep.cli import handing_over
+
+    handing_over.export(directory, out=out, version=version, form=form, as_json=as_json, quiet=quiet)
+
+
+@_command
+def erase(
+    directory: Directory,
+    what: Annotated[list[str], Argument(metavar="WHAT...", help="A media file, or a row's id.", show_default=False)],
+    yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove media files or rows from every version, cache and report, for good."""
+    from mmprep.cli import handing_over
+
+    handing_over.erase(directory, what, yes=yes, as_json=as_json)
+
+
+@_command
 def info(
     directory: Directory,
     rejects: Annotated[bool, Option("--rejects", help="List the rejected rows, each with its cause.")] = False,

@@ -11,8 +11,12 @@ from collections import namedtuple
 import pytest
 
 import mmprep
+from mmprep.dataset.reader import open_folder
 from mmprep.errors import MmprepError
-from tests.support.building import run, run_json
+from mmprep.verify.files import verify
+from tests.release.stored import STORED
+from tests.support.building import erase, run, run_json, samples_by_id
+from tests.support.marks import holders, marked_picture
 from tests.support.media import scene, write_video
 from tests.support.processes import never_answering, started, wait_for
 from tests.support.rows import chat, image_row, video_row, write_rows
@@ -37,18 +41,63 @@ def assert_whole_then_fixed(build, out, fingerprints):
     assert not list((out / "work/tmp").iterdir())
 
 
+def killed_at_every_step(build, *arguments):
+    """Yield a copy of the dataset for each step at which a command was killed in it. In the last it was not."""
+    (copies := build.folder / "copies").mkdir()
+    command = [sys.executable, "-m", "tests.support.crashing", build.out, copies, *arguments]
+    subprocess.run(command, check=True, capture_output=True)
+    for step in range(len(list(copies.iterdir()))):
+        yield copies / str(step)
+        shutil.rmtree(copies / str(step))
+
+
 @pytest.mark.slow
 def test_a_kill_at_every_write_rename_and_commit(build, grown, tmp_path):
-    (copies := tmp_path / "copies").mkdir()
-    arguments = ["pack", build.manifest, "--model", build.checkpoint("qwen3_vl")]
-    subprocess.run([sys.executable, "-m", "tests.support.crashing", build.out, copies, *arguments], check=True)
     decoded = []
-    for step in range(len(list(copies.iterdir()))):
-        assert_whole_then_fixed(build, copies / str(step), grown)
+    for copy in killed_at_every_step(build, "pack", build.manifest, "--out", "COPY", "--quiet"):
+        assert_whole_then_fixed(build, copy, grown)
         decoded.append(build.last.media_decoded)
-        shutil.rmtree(copies / str(step))
     # Each item that was written before the kill is kept, though its shard was still open.
     assert len(decoded) > 30 and decoded == sorted(decoded, reverse=True) and set(decoded) == set(range(6))
+
+
+@pytest.mark.slow
+def test_a_kill_at_every_step_of_an_erasure(build, tmp_path):
+    marks = [marked_picture(tmp_path / f"{number}.png", number) for number in range(3)]
+    rows = [*(image_row(f"{number}.png", id=f"photo-{number}") for number in range(3)), chat("a", "b")]
+    build(rows[:3])
+    build(rows)
+    before, names = samples_by_id(build.out), ("photo-1", "train.jsonl:4")
+    after = {name: sample for name, sample in before.items() if name not in names}
+    outcomes = []
+    for copy in killed_at_every_step(build, "erase", "COPY", *names, "--yes"):
+        outcomes.append([before, after].index(samples_by_id(copy)))
+        assert not verify(open_folder(copy), lambda _: None).damaged
+        erase(copy, *names)
+        assert samples_by_id(copy) == after and not holders(copy, marks[1]) and not holders(copy, b"photo-1")
+        assert len(list(copy.glob("versions/*"))) == 1  # Without those rows, the two versions are the same.
+    assert len(outcomes) > 30 and outcomes == sorted(outcomes) and set(outcomes) == {0, 1}
+
+
+@pytest.mark.slow
+def test_a_kill_at_every_step_of_an_upgrade_harms_no_job_that_is_reading(build):
+    shutil.copytree(STORED / "datasets/qwen3_vl-chunks", build.out)
+    released, expected = mmprep.PackedDataset(build.out), samples_by_id(build.out)
+    stored = {path.relative_to(build.out): path.read_bytes() for path in build.out.glob("*/*")}
+    write_rows(build.manifest, [chat("a", "b")])
+    new = build(out=build.folder / "unbroken").fingerprint
+    shutil.copytree(build.folder / "unbroken", build.out, dirs_exist_ok=True, ignore=only_the_tokenizer)
+    flags = ("--model", build.checkpoint("qwen3_vl"), "--force", "--gc", "--quiet")
+    for copy in killed_at_every_step(build, "pack", build.manifest, "--out", "COPY", *flags):
+        assert mmprep.PackedDataset(copy).fingerprint in (released.fingerprint, new)
+        assert build(out=copy, gc_keep_days=14).fingerprint == new
+        assert all((copy / name).read_bytes() == data for name, data in stored.items())
+    assert samples_by_id(build.out, version=released.fingerprint) == expected
+
+
+def only_the_tokenizer(folder, names):
+    """Exporting it anew would take seconds at each step."""
+    return () if folder.endswith("tokenizer") else set(names) - {"work", "tokenizer", "layout"}
 
 
 @pytest.mark.slow

@@ -244,3 +244,46 @@ def test_what_the_second_release_stored_in_format_2_opens_whole(tmp_path):
         assert_same(observing.order_notes(dataset), orders)
         assert_same(observing.resumed_notes(dataset, states), resumed)
         run("verify", dataset)
+        run("export", dataset, "--out", copy := tmp_path / f"{case}-exported")
+        assert samples_by_id(copy) == samples_by_id(dataset)
+        assert_same(observing.resumed_notes(copy, states), resumed)
+
+
+READ_WITH_THE_SECOND_RELEASE = """
+import hashlib, pickle, sys
+import mmprep
+
+assert mmprep.__file__.startswith(sys.argv[1])
+for manifest in ("both.jsonl", "one.jsonl"):
+    mmprep.pack(manifest, "shards", model=sys.argv[2], settings={"decode.store": "compact"}, force=True)
+job = pickle.dumps(mmprep.PackedDataset("shards"))
+for _ in range(2):  # as a DataLoader's workers open it again in each epoch
+    print(hashlib.sha1(pickle.loads(job)[0]["pixel_values"].numpy()).hexdigest(), flush=True)
+    sys.stdin.readline()
+"""
+
+
+@pytest.mark.slow
+def test_a_rerun_upgrades_a_folder_while_the_second_release_trains_on_it(checkpoint, tmp_path):
+    package, out = package_at(SECOND_RELEASE_COMMIT, tmp_path), tmp_path / "shards"
+    for name, orientation in (("a.jpg", 6), ("b.jpg", 1)):
+        (tmp_path / name).write_bytes(phone_photo(orientation=orientation))
+    write_rows(tmp_path / "both.jsonl", [image_row("a.jpg"), image_row("b.jpg")])
+    write_rows(tmp_path / "one.jsonl", [image_row("a.jpg")])
+    command = [sys.executable, "-P", "-c", READ_WITH_THE_SECOND_RELEASE, package, checkpoint("qwen3_vl")]
+    options = {"env": os.environ | {"PYTHONPATH": str(package.parent)}, "stdin": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, **options) as job:
+        first_epoch, released = job.stdout.readline(), mmprep.PackedDataset(out)
+        run("export", out, "--out", tmp_path / "copy")
+        assert holders(out, GPS_MARK) and not holders(tmp_path / "copy", GPS_MARK)
+        assert samples_by_id(tmp_path / "copy") == samples_by_id(out)
+        run("pack", "one.jsonl", "--out", out, "--gc", cwd=tmp_path)
+        assert json.loads((out / "dataset.json").read_text())["format_version"] == 3
+        assert job.communicate("\n\n")[0] == first_epoch != ""
+    assert samples_by_id(out) == samples_by_id(out, version=released.fingerprint)
+
+    # Once no job can be reading them, the released versions are compacted too, and a reader of today follows.
+    run("pack", "one.jsonl", "--out", out, "--seq-len", 4000, "--gc", "--keep-days", 0, cwd=tmp_path)
+    assert hashlib.sha1(released[0]["pixel_values"].numpy()).hexdigest() == first_epoch.strip()
+    run("pack", "one.jsonl", "--out", out, "--seq-len", 5000, "--gc", "--keep-days", 0, cwd=tmp_path)
+    assert not holders(out, GPS_MARK)
