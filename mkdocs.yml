@@ -70,6 +70,7 @@ nav:
   - "Guides: running builds":
       - guides/unattended.md
       - guides/maintaining.md
+      - guides/privacy.md
       - guides/cluster.md
   - Reference:
       - reference/api.md
