@@ -7,6 +7,7 @@ import numpy as np
 
 from mmprep.codes import code_of
 from mmprep.dataset.codecs.registry import stores
+from mmprep.dataset.paths import PublishedPaths
 from mmprep.dataset.shards import header_room
 from mmprep.media.types import decode_plan
 from mmprep.pipeline.work.context import Context
@@ -30,7 +31,9 @@ def fit_shares(lengths: np.ndarray, seq_len: int) -> dict[int, float]:
     return shares
 
 
-def warnings(ledger: Ledger, tokens: Tokens, samples: Samples) -> tuple[dict[str, int], dict[str, str]]:
+def warnings(
+    ledger: Ledger, tokens: Tokens, samples: Samples, paths: PublishedPaths
+) -> tuple[dict[str, int], dict[str, str]]:
     """Return the number of samples with each warning, most common first, and the first of each."""
     counts: Counter[str] = Counter()
     examples: dict[str, str] = {}
@@ -42,7 +45,8 @@ def warnings(ledger: Ledger, tokens: Tokens, samples: Samples) -> tuple[dict[str
             first_of_code = {code_of(warning): warning for warning in reversed(of_plan + of_tokens)}
             counts.update(first_of_code.keys())
             for code in first_of_code.keys() - examples.keys():
-                examples[code] = ledger.place(candidate) + first_of_code[code].removeprefix(code)
+                manifest, _, line = ledger.place(candidate).rpartition(":")
+                examples[code] = f"{paths.manifest(manifest)}:{line}{first_of_code[code].removeprefix(code)}"
     return dict(counts.most_common()), examples
 
 

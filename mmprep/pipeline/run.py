@@ -29,7 +29,7 @@ from mmprep.pipeline.stages.decode import decode
 from mmprep.pipeline.stages.pack import pack
 from mmprep.pipeline.stages.plan import plan
 from mmprep.pipeline.stages.probe import media_search, probe
-from mmprep.pipeline.stages.publish import count_samples, publish_packs
+from mmprep.pipeline.stages.publish import count_samples, publish_packs, published_paths
 from mmprep.pipeline.stages.publish_index import StageOutputs
 from mmprep.pipeline.stages.read import read
 from mmprep.pipeline.stages.read_exclusions import exclude, keep_shares
@@ -231,7 +231,8 @@ class _Build:
         packs, summary = pack(self._context, ledger.plans, samples), self._summary
         counts = count_samples(ledger, tokens, samples, packs)
         summary.packs, summary.fill, summary.splits = counts["packs"], counts["fill"], counts["splits"]
-        summary.warnings, summary.warning_examples = estimate.warnings(ledger, tokens, samples)
+        paths = published_paths(self._context, self._settings, ledger)
+        summary.warnings, summary.warning_examples = estimate.warnings(ledger, tokens, samples, paths)
         sizes = estimate.sizes(self._context, files, ledger.plans, tokens, samples)
         summary.bytes_by_store = {store: sizes.other_bytes + media for store, media in sizes.media_bytes.items()}
         summary.bytes = summary.bytes_by_store[self._context.recipe.decode.store]

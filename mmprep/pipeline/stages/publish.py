@@ -28,6 +28,11 @@ from mmprep.pipeline.work.tokens import Tokens
 from mmprep.text.settings import TokenSettings
 
 
+def published_paths(context: Context, settings: Settings, ledger: Ledger) -> PublishedPaths:
+    manifests, sources = list(map(storable, ledger.rows.manifests)), [files.source.name for files in settings.sources]
+    return PublishedPaths.of(storable(context.folder.base), manifests=manifests, sources=sources)
+
+
 def publish_packs(
     context: Context,
     settings: Settings,
@@ -42,7 +47,7 @@ def publish_packs(
     unused = unused_fields(outputs.ledger.rows)
     sources = {files.source.name: files.as_stored() for files in settings.sources}
     manifests = {storable(name): storable(absolute(name)) for name in outputs.ledger.rows.manifests}
-    paths = PublishedPaths.of(storable(folder.base), manifests=manifests, sources=sources)
+    paths = published_paths(context, settings, outputs.ledger)
     made_from = (ALGORITHMS, settings.given, recipe, token_settings, is_limited, unused, sources, manifests, paths.base)
     inputs, model = key_of(made_from, _outputs_key(outputs)).hex(), _model(settings, token_settings)
     if previous is not None and previous.inputs == inputs and _is_intact(context, previous):
