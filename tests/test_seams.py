@@ -51,7 +51,7 @@ def loaded(expression, out, environment):
 
 def assert_refused_here(out, requirement):
     stated = json.loads((out / "dataset.json").read_text())
-    assert stated["format_version"] == 2 and requirement in stated["requires"]
+    assert stated["format_version"] == 3 and requirement in stated["requires"]
     with pytest.raises(mmprep.DatasetError, match="needs the {} '{}'".format(*requirement.split(":"))):
         mmprep.PackedDataset(out)
 
@@ -139,8 +139,8 @@ def test_what_a_reader_does_not_know_is_refused_by_every_command(build):
     build([chat("a", "b")])
     folder = open_folder(build.out)
     version = load_version(folder)
-    assert (version.format_version, version.requires) == (2, ["task:sft", "family:qwen3_vl"])
-    publish(folder, msgspec.structs.replace(version, format_version=2, requires=["task:sft", "index:blocks"]))
+    assert (version.format_version, version.requires) == (3, ["task:sft", "family:qwen3_vl"])
+    publish(folder, msgspec.structs.replace(version, requires=["task:sft", "index:blocks"]))
     for command in (["info", build.out], ["verify", build.out], ["gc", build.out], build.command()):
         assert "needs the index 'blocks', which this mmprep does not know" in run(*command, code=1).stderr
 

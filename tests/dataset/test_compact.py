@@ -205,7 +205,7 @@ def test_images_that_would_grow_give_the_raw_pixels(model, build, tmp_path):
     build(None, model, **settings, **COMPACT)
     for name in names:
         (tmp_path / name).unlink()
-    assert encodings(build) == ["source"] * len(names)
+    assert encodings(build) == ["raw" if name.endswith(".gif") else "source" for name in names]  # It is not stripped.
     assert_faithful(build.out, tmp_path / "raw")
 
 

@@ -57,7 +57,7 @@ def test_a_week_of_nights(build, tmp_path):
     for side, fingerprint in zip(("old", "new"), fingerprints[-2:], strict=True):
         batches = list(mmprep.PackedDataset(build.out, version=fingerprint))
         assert found["tokens"]["video"][side] == sum((batch["mm_token_type_ids"] == 2).sum() for batch in batches)
-        assert found["sources"][str(build.manifest)][side]["tokens"] == sum(b["input_ids"].numel() for b in batches)
+        assert found["sources"][build.manifest.name][side]["tokens"] == sum(b["input_ids"].numel() for b in batches)
 
     scene(128, 128, 7).save(tmp_path / "0.png")
     rows[3], rows[4] = chat("Question 0?", "Corrected.", id="q0"), rows[4] | {"score": 1}
@@ -79,7 +79,7 @@ def test_a_week_of_nights(build, tmp_path):
     run("gc", build.out, "--keep-days", 0)
     assert run_json("diff", build.out, fingerprints[3]) == before
     assert len(run("versions", build.out).stdout.splitlines()) == 1 + 3
-    assert "gc` may have removed it" in run("diff", build.out, fingerprints[0], code=1).stderr
+    assert "may have removed it" in run("diff", build.out, fingerprints[0], code=1).stderr
     after_gc = build.summary(rows, **settings)
     assert (after_gc.fingerprint, after_gc.media_decoded) == (fingerprints[-1], 0)
     assert 'rows.duplicates: "keep" → "drop"' in run("diff", build.out).stdout
