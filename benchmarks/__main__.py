@@ -20,6 +20,7 @@ NAMES = (
     "incremental",
     "diff",
     "ten_million",
+    "linear",
     "speech",
     "clips",
     "training",

@@ -1,10 +1,11 @@
-"""What a build costs that appends a thousandth to 300,000 rows."""
+"""What a build costs that appends a thousandth to the rows."""
 
 import json
 import random
 
 from benchmarks.common import show
 from benchmarks.scale import command, start
+from tests.support.building import files_of
 from tests.support.rows import chat
 
 WORDS = "the a cat dog runs over under bright small picture what why how".split()  # noqa: SIM905
@@ -18,12 +19,12 @@ def rows(count, *, mean_words):
 
 
 def published(bench):
-    return json.loads((bench.out / "dataset.json").read_text())
+    return json.loads((bench.out / "dataset.json").read_text()) | {"files": files_of(bench.out)}
 
 
 def run(bench):
-    count, results = bench.count or 300_000, []
-    for mean_words in (296, 8):
+    results = []
+    for count, mean_words in ((bench.count or 600_000, 10), (bench.count or 100_000, 296)):
         every_row = list(rows(count + count // 1000, mean_words=mean_words))
         start(bench, every_row[:count])
         first, before = command(bench, "pack")[0], published(bench)
@@ -32,13 +33,21 @@ def run(bench):
             file.writelines(json.dumps(row) + "\n" for row in every_row[count:])
         rerun, after = command(bench, "pack")[0], published(bench)
 
-        size = sum(info["bytes"] for info in before["files"].values())
-        new = {name: info["bytes"] for name, info in after["files"].items() if name not in before["files"]}
+        size = sum(info.bytes for info in before["files"].values())
+        new = {name: info.bytes for name, info in after["files"].items() if name not in before["files"]}
         index = sum(size for name, size in new.items() if name.startswith("index/"))
         counts = after["counts"]
         shares = (f"{sum(new.values()) / size:.1%}", f"{index / size:.1%}", f"{counts['fill']:.2%}")
         results.append(
-            (counts["tokens"]["total"] // counts["samples"], size // 10**6, *shares, first, unchanged, rerun)
+            (
+                f"{count:,}",
+                counts["tokens"]["total"] // counts["samples"],
+                size // 10**6,
+                *shares,
+                first,
+                unchanged,
+                rerun,
+            )
         )
-    columns = ("Tokens a row", "MB", "Added", "Of it, index", "Fill", "Build: s", "Unchanged: s", "Rerun: s")
-    show(f"{count // 1000:,} rows appended to {count:,}", columns, results)
+    columns = ("Rows", "Tokens a row", "MB", "Added", "Of it, index", "Fill", "Build: s", "Unchanged: s", "Rerun: s")
+    show("A thousandth more rows are appended", columns, results)
