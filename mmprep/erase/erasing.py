@@ -18,6 +18,7 @@ from mmprep.dataset.erased import Erased, name_hash
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.index import SAMPLES, Tensor, tensors_in
 from mmprep.dataset.lease import LEASE_FILE
+from mmprep.dataset.paths import resolved_path
 from mmprep.dataset.remote import RemoteFolder
 from mmprep.dataset.rewrite import Changes, rewritten
 from mmprep.dataset.shard_reader import ShardReader
@@ -74,6 +75,7 @@ class Eraser:
     def _survey(self) -> None:
         rows: dict[int, dict[str, Any]] = {}
         paths: dict[str, tuple[ShardReader, Tensor, str]] = {}  # of the erased samples' tensors
+        labels: dict[str, str] = {}  # of the same. Media that lay within its row has no path to tell it by.
         kept_tensors: set[str] = set()
         for catalog in self._catalogs:
             dropped, shards = self._dropped(catalog), ShardReader(catalog)
@@ -83,7 +85,10 @@ class Eraser:
                     rows.setdefault(sample["row_hash"], sample)
                     self._marks.add_sample(catalog, shards, sample, part.packs["shard"][sample["pack"]].as_py())
                     for item in part.media.take(pa.array(sample["media"], pa.int64())).to_pylist():
-                        paths |= {each["tensor"]: (shards, Tensor(**each), item["path"]) for each in item["tensors"]}
+                        path = resolved_path(item["path"], catalog.version.base(catalog.folder))
+                        for each in item["tensors"]:
+                            paths[each["tensor"]] = shards, Tensor(**each), path
+                            labels[each["tensor"]] = path if "/" in path else f"{path} of {sample['id']}"
             rejects = self._rejects(catalog)
             for reject in rejects:
                 rows.setdefault(reject["row_hash"], reject)
@@ -95,8 +100,8 @@ class Eraser:
         for name in paths.keys() - kept_tensors:
             self._marks.add_tensor(*paths[name])
         self.erasure.rows = [{key: row[key] for key in ("id", "source", "line")} for row in rows.values()]
-        self.erasure.media = sorted({path for name, (*_, path) in paths.items() if name not in kept_tensors})
-        self.erasure.shared_media = sorted({paths[name][2] for name in kept_tensors})
+        self.erasure.media = sorted({labels[name] for name in labels.keys() - kept_tensors})
+        self.erasure.shared_media = sorted({labels[name] for name in kept_tensors})
 
     def _dropped(self, catalog: Catalog) -> dict[int, np.ndarray]:
         masks = (is_erased(table, self._erased) for table in catalog.each_samples(["row_hash"]))

@@ -1,5 +1,6 @@
 """The oracle is the dataset as it was before: all that was not named must stay just as it was."""
 
+import base64
 import shutil
 
 import numpy as np
@@ -29,7 +30,7 @@ def test_the_other_samples_stay_as_they_were(settings, build, rows):
     before = samples_by_id(build.out)
     erasure = erase(build.out, "text-7", "text-20", build.folder / "1.png")
     gone = {"text-7", "text-20", "picture-1", "picture-7"}
-    assert {row["id"] for row in erasure.rows} == gone and erasure.media == ["../1.png"]
+    assert {row["id"] for row in erasure.rows} == gone and erasure.media == [str(build.folder / "1.png")]
     assert samples_by_id(build.out) == {name: sample for name, sample in before.items() if name not in gone}
 
     info, total = run_json("info", build.out), 0
@@ -47,13 +48,21 @@ def test_it_shows_what_it_will_remove_and_asks_first(build, rows):
     fingerprint = build(rows).fingerprint
     for answer in ("", "no\n"):
         done = run("erase", build.out, "picture-0", code=2, input=answer)
-        assert "train.jsonl:1, id picture-0" in done.stdout and "../0.png, which other rows use" in done.stdout
+        assert "train.jsonl:1, id picture-0" in done.stdout
+        assert f"{build.folder}/0.png, which other rows use" in done.stdout
         assert mmprep.PackedDataset(build.out).fingerprint == fingerprint and not (build.out / "erased.json").exists()
     done = run("erase", build.out, "picture-0", input="y\n")
     assert "Erased 1 row and 0 media files" in done.stdout and "the caches of other machines" in done.stdout
     with pytest.raises(DatasetError, match="erase"):
         mmprep.PackedDataset(build.out, version=fingerprint)
     assert "Erased 0 rows" in run("erase", build.out, "picture-0", "--yes").stdout
+
+
+def test_inline_pictures_are_named_by_their_rows_and_found_by_a_copy(build, rows, tmp_path):
+    encoded = [base64.b64encode((tmp_path / f"{number}.png").read_bytes()).decode() for number in range(3)]
+    build([image_row(f"data:image/png;base64,{text}", id=name) for name, text in zip("abc", encoded, strict=True)])
+    assert erase(build.out, "a", tmp_path / "1.png").media == ["the inline image of a", "the inline image of b"]
+    assert list(samples_by_id(build.out)) == build(None).samples["id"].to_pylist() == ["c"]
 
 
 def test_a_name_that_is_not_found_erases_nothing(build, rows):
