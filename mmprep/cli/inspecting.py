@@ -9,6 +9,7 @@ from rich.text import Text
 
 from mmprep.cli.output import print_json
 from mmprep.common.units import counted, size_text
+from mmprep.dataset.folder import REPORT_FILE
 from mmprep.dataset.reader import Reader, open_folder
 from mmprep.errors import UsageError
 from mmprep.inspect.info import chosen_settings, describe, each_reject, write_rejected_rows
@@ -134,6 +135,6 @@ def report(directory: str, *, version: str | None, out: str | None) -> None:
     from mmprep.inspect.page import render_report
 
     page = render_report(Reader(open_folder(directory), version))
-    out = out or os.path.join(directory if is_local(directory) else "", "report.html")
+    out = out or os.path.join(directory if is_local(directory) else "", REPORT_FILE)
     Path(out).write_text(page, encoding="utf-8")
     console(stderr=False).print(plain(f"Wrote {out}"))

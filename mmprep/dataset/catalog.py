@@ -168,6 +168,10 @@ class Lists:
         }
         files = dict(self.files)
         tables = {title: write_index(folder, "list", table, files) for title, table in lists.items()}
-        rows = [{"name": name, **msgspec.structs.asdict(info)} for name, info in sorted(files.items())]
-        tables["files"] = write_index(folder, "list", table_of(rows, FILE_LIST), files)
+        tables["files"] = write_index(folder, "list", file_list_of(files), files)
         return tables, sum(info.bytes for info in files.values())
+
+
+def file_list_of(files: dict[str, FileInfo]) -> pa.Table:
+    """Return the rows of `FILE_LIST`, sorted by name."""
+    return table_of([{"name": name, **msgspec.structs.asdict(files[name])} for name in sorted(files)], FILE_LIST)

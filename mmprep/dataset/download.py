@@ -66,8 +66,8 @@ class Download:
         fetched = {wanted: b"".join(pieces[span] for span in wanted.ranges) for wanted in self._missing}
         right = {wanted: data for wanted, data in fetched.items() if wanted.matches(data)}
         self._folder.cache.keep({bytes.fromhex(each.checksum): data for each, data in right.items() if each.checksum})
-        for wanted in fetched.keys() - right.keys():
-            raise WrongBytesError(wanted.ranges[0].shard)
+        if wrong := fetched.keys() - right.keys():
+            raise WrongBytesError(wrong.pop().ranges[0].shard)
         return self._found | right
 
     def cancel(self) -> None:

@@ -22,6 +22,7 @@ from mmprep.io.copies import LocalCopies
 from mmprep.io.mounts import is_on_network
 
 CURRENT = "dataset.json"
+REPORT_FILE = "report.html"
 MARKER = ".mmprep"
 REJECTS_FILE = "work/rejects.jsonl"  # of a build that published nothing
 _COPIES = "copies"

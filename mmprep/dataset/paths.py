@@ -65,6 +65,11 @@ class PublishedPaths:
     def manifest(self, name: str) -> str:
         return self.names.get(name) or (os.path.basename(name) if os.path.isabs(name) else name)
 
+    def place(self, place: str) -> str:
+        """Return a FILE:LINE with the manifest's published name."""
+        manifest, _, line = place.rpartition(":")
+        return f"{self.manifest(manifest)}:{line}"
+
     def source(self, name: str) -> str:
         return self.names.get(name, name)
 

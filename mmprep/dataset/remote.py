@@ -100,9 +100,8 @@ class RemoteFolder(Folder):
     def _checked_bytes(self, name: str) -> bytes:
         """Fetch a file whose name states its checksum. What is damaged on its way is asked for again."""
         for _ in range(_ATTEMPTS):
-            if checksum(data := self._call(name, lambda storage, path: storage.cat_file(path))) == stated_checksum(
-                name
-            ):
+            data = self._call(name, lambda storage, path: storage.cat_file(path))
+            if checksum(data) == stated_checksum(name):
                 return data
         raise DatasetError(f"{self.path(name)} is damaged: its checksum is wrong. Run `mmprep pack` again to mend it.")
 

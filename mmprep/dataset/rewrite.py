@@ -77,16 +77,15 @@ class _Rewriter:
         layout = version.layout
         requires = requirements_of(task=layout.task, family=layout.family["name"], codecs=self._encodings)
         version = replace(version, format_version=FORMAT, requires=requires, location=self._paths.base)
-        return replace(version, tables=tables, total_bytes=size, inline_files=UNSET).with_short_names(
-            self._paths
-        ), lists
+        version = replace(version, tables=tables, total_bytes=size, inline_files=UNSET)
+        return version.with_short_names(self._paths), lists
 
     def _take_files(self) -> dict[str, FileInfo]:
         if self._target.location != self._catalog.folder.location:
             for name in sorted(self._needed & self._catalog.files.keys() - self._changes.new_shards.keys()):
                 self._target.copy_from(self._catalog.folder, name)
-        for name in self._needed - self._known_files.keys():
-            raise self._catalog.damaged(name, "is named in the index, and not in the list of files")
+        if unlisted := self._needed - self._known_files.keys():
+            raise self._catalog.damaged(min(unlisted), "is named in the index, and not in the list of files")
         return {name: self._known_files[name] for name in self._needed} | self._writer.files
 
     def _rejects(self, entry: RejectsEntry) -> RejectsEntry | None:
@@ -157,9 +156,8 @@ class _Rewriter:
             own = listed[ranges(offsets[packs], offsets[packs + 1] - offsets[packs])]
             starts[own] = tensors["sample_offsets"][np.searchsorted(old_starts, starts[own])]
             firsts = starts[listed[offsets[packs]]]
-            for pack, value in zip(
-                packs, pack_checksums(tensors, zip(firsts, firsts + tokens[packs], strict=True)), strict=True
-            ):
+            bounds = zip(firsts, firsts + tokens[packs], strict=True)
+            for pack, value in zip(packs, pack_checksums(tensors, bounds), strict=True):
                 shards[pack], checksums[pack] = name, value
         packs = with_column(with_column(part.packs, "shard", shards), "checksum", checksums)
         return Part(part.split, with_column(part.samples, "token_start", starts), packs, part.media)

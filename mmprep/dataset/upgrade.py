@@ -11,10 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from mmprep.common.arrays import table_of
-from mmprep.dataset.catalog import Catalog
+from mmprep.dataset.catalog import Catalog, file_list_of
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.index import (
-    FILE_LIST,
     MEDIA,
     PACK_LIST,
     PART_LIST,
@@ -66,8 +65,7 @@ class _WholeIndex(Catalog):
 
     @cached_property
     def file_list(self) -> pa.Table:
-        files = sorted((self.version.inline_files or {}).items())
-        return table_of([{"name": name, **msgspec.structs.asdict(info)} for name, info in files], FILE_LIST)
+        return file_list_of(self.version.inline_files or {})
 
     @cached_property
     def part_list(self) -> pa.Table:

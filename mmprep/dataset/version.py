@@ -140,16 +140,13 @@ class Version(Struct, frozen=True, kw_only=True):
             named = [source | {"name": paths.source(source["name"])} for source in recipe.get("sources", ())]
             return recipe | {"sources": named}
 
-        def of_place(place: str) -> str:
-            manifest, _, line = place.rpartition(":")
-            return f"{paths.manifest(manifest)}:{line}"
-
         counts = self.counts | {
             "sources": {paths.source(name): own for name, own in self.counts.get("sources", {}).items()},
             "most_repeated": [
-                each | {"first": of_place(each["first"]), "second": of_place(each["second"])}
+                each | {"first": paths.place(each["first"]), "second": paths.place(each["second"])}
                 for each in self.counts.get("most_repeated", ())
             ],
+            "in_validation_example": with_texts(self.counts.get("in_validation_example"), paths.in_message),
         }
         return replace(
             self,
@@ -157,8 +154,7 @@ class Version(Struct, frozen=True, kw_only=True):
             recipe_as_given=renamed(self.recipe_as_given),
             manifests={paths.manifest(name): path for name, path in self.manifests.items()},
             sources={paths.source(name): source for name, source in self.sources.items()},
-            counts=counts
-            | {"in_validation_example": with_texts(counts.get("in_validation_example"), paths.in_message)},
+            counts=counts,
         )
 
     def as_stored(self) -> "Version":

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from mmprep.codes import LeftOut, code_of
 from mmprep.dataset.catalog import Catalog
-from mmprep.dataset.erased import Erased, name_hash
-from mmprep.dataset.folder import Folder
+from mmprep.dataset.erased import ERASED_FILE, Erased, name_hash
+from mmprep.dataset.folder import CURRENT, Folder
 from mmprep.dataset.index import SAMPLES, Tensor, tensors_in
 from mmprep.dataset.lease import LEASE_FILE
 from mmprep.dataset.paths import resolved_path
@@ -171,11 +171,12 @@ class Eraser:
             if self._dropped(catalog) or self._rejects(catalog):
                 raise DatasetError(f"{folder.path(catalog.version.name)} still has erased rows. Run this again.")
         ours = {name for catalog in catalogs for name in catalog.files}
-        erasure.marks, (erasure.searched_bytes, found) = len(self._marks), search(folder, self._marks, advance)
+        erasure.marks = len(self._marks)
+        erasure.searched_bytes, found = search(folder, self._marks, advance)
         for name, kinds in found.items():
             if name in ours and name.startswith(("media/", "packs/")) and (own := sorted(set(kinds) - {"text"})):
                 erasure.in_kept_samples[name] = own
-            elif name not in ours and not name.startswith(("versions/", "dataset.json", "erased.json", *_KEPT_WORK)):
+            elif name not in ours and not name.startswith(("versions/", CURRENT, ERASED_FILE, *_KEPT_WORK)):
                 erasure.in_other_files[name] = kinds
 
 

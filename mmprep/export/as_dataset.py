@@ -17,7 +17,6 @@ from mmprep.dataset.shard_reader import ShardReader
 from mmprep.dataset.shards import DTYPE_NAMES
 from mmprep.dataset.version import publish
 from mmprep.export.target import Exported, export_folder
-from mmprep.io.locations import is_local
 
 
 def export_dataset(reader: Reader, out: str) -> Exported:
@@ -41,7 +40,7 @@ def export_dataset(reader: Reader, out: str) -> Exported:
 
 def _name(path: str) -> str:
     """Whoever gets the copy has no use for the way to this machine's files. A model on the hub keeps its owner."""
-    return os.path.basename(path.rstrip("/")) if is_local(path) and path.startswith(("/", "./", "../")) else path
+    return os.path.basename(path.rstrip("/")) if path.startswith(("/", "./", "../")) else path
 
 
 def _strip_files(reader: Reader, copier: TensorCopier) -> set[str]:

@@ -75,10 +75,9 @@ def _changed_rejects(old_reader: Reader, new_reader: Reader) -> tuple[pa.Table, 
 
 
 def _by_source(side: Side) -> dict[str, dict[str, int]]:
-    column = "source_name"
-    sums = side.table.select([column, "length"]).group_by(column, use_threads=False)
+    sums = side.table.select(["source_name", "length"]).group_by("source_name", use_threads=False)
     rows = sums.aggregate([("length", "count"), ("length", "sum")]).to_pylist()
-    return {row[column]: {"samples": row["length_count"], "tokens": row["length_sum"]} for row in rows}
+    return {row["source_name"]: {"samples": row["length_count"], "tokens": row["length_sum"]} for row in rows}
 
 
 def _differing_settings(old: Version, new: Version) -> dict[str, dict[str, Any]]:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -37,17 +37,20 @@ def patiently(request: Callable[[], T]) -> T:
                 response: Any = getattr(error, "response", None)
                 if getattr(response, "status_code", None) != 429:
                     raise
-            reset, retry_after = (
-                _RESET.search(response.headers.get("RateLimit", "")),
-                response.headers.get("Retry-After"),
-            )
-            seconds = 1 + int(reset[1] if reset else retry_after if (retry_after or "").isdigit() else 30)
+            seconds = 1 + _seconds_to_wait(response.headers)
             if (waited := waited + seconds) > _MOST_WAIT_SECONDS:
                 raise BuildError(
                     "The hub's rate limit has held for an hour. Log in with `hf auth login`, which raises it, and run "
                     "this again; finished work is kept."
                 )
             time.sleep(seconds)
+
+
+def _seconds_to_wait(headers: Mapping[str, str]) -> int:
+    if reset := _RESET.search(headers.get("RateLimit", "")):
+        return int(reset[1])
+    retry_after = headers.get("Retry-After", "")
+    return int(retry_after) if retry_after.isdigit() else 30
 
 
 class HubFiles(HfFileSystem):

@@ -45,8 +45,7 @@ def warnings(
             first_of_code = {code_of(warning): warning for warning in reversed(of_plan + of_tokens)}
             counts.update(first_of_code.keys())
             for code in first_of_code.keys() - examples.keys():
-                manifest, _, line = ledger.place(candidate).rpartition(":")
-                examples[code] = f"{paths.manifest(manifest)}:{line}{first_of_code[code].removeprefix(code)}"
+                examples[code] = paths.place(ledger.place(candidate)) + first_of_code[code].removeprefix(code)
     return dict(counts.most_common()), examples
 
 

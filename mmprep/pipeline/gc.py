@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from mmprep.dataset.catalog import Catalog
 from mmprep.dataset.compaction import ShardUse, TensorCopier
-from mmprep.dataset.folder import Folder
+from mmprep.dataset.folder import REPORT_FILE, Folder
 from mmprep.dataset.index import tensors_in
 from mmprep.dataset.rewrite import Changes, rewritten
 from mmprep.dataset.shards import usable_files
@@ -21,7 +21,6 @@ from mmprep.pipeline.work.fragments import FragmentedTable
 from mmprep.pipeline.work.media_writer import MEDIA_RESULTS, recover_open_shards, shards_of
 
 KEEP_VERSIONS = 3
-REPORT_FILE = "report.html"
 _HASH = "[0-9a-f]{32}"
 _OURS = re.compile(
     rf"(media|packs)/{_HASH}\.safetensors|index/[a-z-]+-{_HASH}\.arrow|(tokenizer|versions)/{_HASH}\.json"

@@ -55,10 +55,8 @@ def _media_faults(catalog: Catalog) -> Iterator[Fault]:
         for window in windows(table.rows, _ITEMS_AT_ONCE):
             rows = tensors_in(table.take(np.arange(window.start, window.stop), ["tensors"])).to_pylist()
             for tensor in (Tensor(**row) for row in rows):
-                claim, digests = (
-                    _digest(tensor.tensor, *stored_type(tensor), tensor.offset, tensor.nbytes),
-                    held(tensor.shard),
-                )
+                claim = _digest(tensor.tensor, *stored_type(tensor), tensor.offset, tensor.nbytes)
+                digests = held(tensor.shard)
                 if (at := np.searchsorted(digests, claim)) == len(digests) or digests[at] != claim:
                     yield name, f"disagrees with {tensor.shard} about the tensor {tensor.tensor}"
                     return

@@ -46,7 +46,8 @@ class _Sizes:
         if is_kept.all():
             return self
         arrays = [getattr(self, field.name) for field in fields(self)]
-        kept = {number: taken(values, is_kept) for number, values in {id(each): each for each in arrays}.items()}
+        distinct = {id(values): values for values in arrays}
+        kept = {identity: taken(values, is_kept) for identity, values in distinct.items()}
         return type(self)(*(kept[id(values)] for values in arrays))  # Fields that share an array still do.
 
 
