@@ -79,7 +79,7 @@ def test_a_week_of_nights(build, tmp_path):
     run("gc", build.out, "--keep-days", 0)
     assert run_json("diff", build.out, fingerprints[3]) == before
     assert len(run("versions", build.out).stdout.splitlines()) == 1 + 3
-    assert "may have removed it" in run("diff", build.out, fingerprints[0], code=1).stderr
+    assert "`mmprep gc` or `erase` may have removed it" in run("diff", build.out, fingerprints[0], code=1).stderr
     after_gc = build.summary(rows, **settings)
     assert (after_gc.fingerprint, after_gc.media_decoded) == (fingerprints[-1], 0)
     assert 'rows.duplicates: "keep" → "drop"' in run("diff", build.out).stdout

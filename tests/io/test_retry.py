@@ -91,4 +91,5 @@ def test_the_last_error_names_the_path_and_the_attempts(build):
         0
     ]
     assert reject["reason"] == "media_io_error"
-    assert reject["message"].lstrip("./").startswith("proc/self/mem: Input/output error, after 3 attempts")
+    path = os.path.relpath("/proc/self/mem", build.out)
+    assert reject["message"].startswith(f"{path}: Input/output error, after 3 attempts")
