@@ -81,13 +81,27 @@ def loses_text(turns, text):
     return any(piece.strip() not in text for piece in pieces)
 
 
-def exception_for(name, case):
-    """Return why the labels differ from trl's when its tags are taken out, or None if they must agree."""
-    if name in ("laguna", "laguna_v2", "qwen3_5_nothink") and case in ("reasoning", "a closing call"):
-        return "Thinking is off by default, so trl takes a thought for part of the prompt. We train on the row's own."
-    if name in ("gemma4", "gemma4_v3", "gemma4_v4", "gemma4_v7", "gemma4_v8", "gemma4_v9") and case == "two calls":
-        return "Two answers have only a line end between them, which trl trains on and we do not."
-    return None
+def with_thoughts(runs, turns, text):
+    """Return trl's runs, with the row's own thoughts before them.
+
+    Where thinking is off by default, trl takes a thought for part of the prompt. We train on the row's own.
+    """
+    if any(turn.reasoning in run for turn in turns if turn.reasoning for run in runs):
+        return runs
+    thoughts = [re.escape(turn.reasoning) + r"\s*</think>\s*" for turn in turns if turn.reasoning]
+    found = [re.search(f"(?:{'|'.join(thoughts)}){re.escape(run)}", text) if thoughts else None for run in runs]
+    return [whole[0] if whole else run for whole, run in zip(found, runs, strict=True)]
+
+
+def joined(runs, text):
+    """Join the runs that have only a line end between them, which trl trains on and we do not."""
+    result = runs[:1]
+    for run in runs[1:]:
+        if f"{result[-1]}\n{run}" in text:
+            result[-1] += f"\n{run}"
+        else:
+            result.append(run)
+    return result
 
 
 @pytest.mark.skipif(not NAMES, reason="trl is not installed")
@@ -106,6 +120,4 @@ def test_labels_agree_with_the_generation_blocks(name, monkeypatch):
         assert tagged.train(*turns)[:2] == theirs, case
         text, trained, _ = untagged.train(*turns)
         assert text == theirs[0], case
-        if name.startswith("gemma4") and exception_for(name, case):
-            assert "\n".join(trained[1:]) == theirs[1][1].strip()
-        assert (comparable(trained) == comparable(theirs[1])) == (exception_for(name, case) is None), case
+        assert comparable(joined(trained, text)) == comparable(with_thoughts(theirs[1], turns, text)), case
