@@ -36,9 +36,9 @@ test: lint docs
 test-all: test
 	$(PYTEST) -m slow
 
-# make bench [VIDEOS=folder] [ONLY="decode loader"]
+# make bench [VIDEOS=folder] [MODEL=checkpoint] [ONLY="decode loader"]
 bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks $(if $(VIDEOS),--videos "$(VIDEOS)") $(ONLY)
+	$(BIN)/python -m benchmarks $(if $(VIDEOS),--videos "$(VIDEOS)") $(if $(MODEL),--model "$(MODEL)") $(ONLY)
 
 # make sweep [TYPES="gemma3 llava"] [REAL=folder]
 sweep: install

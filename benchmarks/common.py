@@ -4,14 +4,18 @@ import csv
 import json
 import logging
 import os
+import resource
 import shutil
+import subprocess
 import time
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
 import psutil
+from huggingface_hub import constants
 from rich.console import Console
 from rich.table import Table
 
@@ -20,6 +24,7 @@ from mmprep.executors.base import Job
 from mmprep.executors.local import LocalExecutor
 from mmprep.pipeline.options import BuildOptions
 from mmprep.pipeline.run import run_build
+from tests.support.building import COMMAND
 from tests.support.media import write_video
 from tests.support.rows import chat, write_rows
 
@@ -44,6 +49,11 @@ def timed(action):
     cpu, wall = time.process_time(), time.perf_counter()
     action()
     return Cost(time.process_time() - cpu, time.perf_counter() - wall)
+
+
+def _cpu_of_children():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def show(title, columns, rows):
@@ -94,10 +104,13 @@ class Bench:
     video_folder: Path | None
     repeats: int
     count: int | None = None
+    checkpoint: str | None = None
 
     @cached_property
     def model(self):
-        """A stand-in with Qwen3-VL's preprocessing settings."""
+        """The checkpoint that was asked for, or a stand-in with Qwen3-VL's preprocessing settings."""
+        if self.checkpoint:
+            return self.checkpoint
         from tests.support.checkpoints import make_qwen
 
         make_qwen("qwen3_vl", self.scratch / "model")
@@ -159,6 +172,22 @@ class Bench:
         own = timed(lambda: setattr(self, "summary", run_build(options, executor, Reporter())))
         assert not self.summary.rejected, self.summary.examples
         return Cost(own.cpu + executor.cpu, own.wall, executor.peak)
+
+    def command(self, manifest, *flags, workers=1, stage="pack"):
+        """Run the command on a new folder, as a user would, and return the cost to all of its processes."""
+        shutil.rmtree(self.out, ignore_errors=True)
+        os.sync()
+        arguments = [stage, manifest, "--out", self.out, "--model", self.model, "--workers", str(workers), *flags]
+        environment = os.environ | {"XDG_CACHE_HOME": str(self.user_cache), "HF_HOME": constants.HF_HOME}
+        cpu, wall = _cpu_of_children(), time.perf_counter()
+        printed = subprocess.check_output([*COMMAND, *arguments, "--quiet", "--json"], env=environment)
+        cost = Cost(_cpu_of_children() - cpu, time.perf_counter() - wall)
+        self.summary = SimpleNamespace(**json.loads(printed))
+        return cost
+
+    @property
+    def user_cache(self):
+        return self.scratch / "cache"
 
     @property
     def out(self):

@@ -1,15 +1,11 @@
 """Decode and resize. Ours includes probing, hashing and writing the shards; the peers only return frames."""
 
-import shutil
-import subprocess
-import time
 from functools import partial
 
 import av
 
 import mmprep
 from benchmarks.common import SETTINGS, VIDEO, Cost, qwen_vl_utils, show, timed
-from tests.support.building import COMMAND
 from tests.support.rows import video_row
 
 
@@ -70,12 +66,8 @@ def torchcodec_peer(paths, items):
 
 
 def whole_command(bench, workers):
-    shutil.rmtree(bench.out)
     flags = [word for key, value in SETTINGS.items() for word in ("--set", f"{key}={value}")]
-    command = ["decode", bench.scratch / "manifest.jsonl", "--out", bench.out, "--model", bench.model, "--quiet"]
-    started = time.perf_counter()
-    subprocess.run([*COMMAND, *command, *flags, "--workers", str(workers)], check=True)
-    return Cost(0.0, time.perf_counter() - started)
+    return bench.command(bench.scratch / "manifest.jsonl", *flags, workers=workers, stage="decode")
 
 
 def run(bench):
