@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
-from PIL import Image
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
@@ -102,7 +101,7 @@ def _decode_video(
 ) -> Iterator[Decoded]:
     if probe.backend == "torch":
         pixels = dict(zip(probe.saved_indices, tensor_file.load_frames(file)[0], strict=True))
-        saved = ((index, Image.fromarray(pixels[index])) for index in _wanted(left))
+        saved = ((index, pixels[index]) for index in _wanted(left))
         yield from _gather(saved, render_views, left, "torch", "preprocessed")
     elif probe.backend == "pillow":
         yield from _gather(animation_frames(file, _wanted(left)), render_views, left, "pillow", "sequential")

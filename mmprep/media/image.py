@@ -3,11 +3,12 @@
 import io
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import IO
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mmprep.codes import Reason
@@ -16,10 +17,9 @@ from mmprep.io.content import open_media
 from mmprep.io.limits import MAX_IMAGE_PIXELS, MAX_VIDEO_PIXELS, check_frame_size, check_source_frames
 from mmprep.io.retry import describe, is_transient
 from mmprep.io.types import MediaFile
-from mmprep.media.picture_colours import Conversion, conversion_to_srgb
-from mmprep.media.pyav_version import SCALES_EXACTLY
+from mmprep.media.picture_colours import Conversion, conversion_to_srgb, file_head
 from mmprep.media.types import ImageProbe, Plan
-from mmprep.media.views import PlaneScaler, render_views
+from mmprep.media.views import render_views
 
 # Left out: formats that start another program (EPS runs Ghostscript), and those that nobody trains on.
 _COMMON_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM")
@@ -33,9 +33,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# libjpeg may shrink while it decodes, as long as this many times the wanted size remain.
-# At 1 a detailed photograph falls to 38 dB against a full decode; at this margin it keeps 43.
-_DRAFT_MARGIN = 1.35
 # Pillow raises any of these for a file that it cannot decode.
 IMAGE_FAULTS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, OverflowError, Image.DecompressionBombError)
 
@@ -135,35 +132,24 @@ def decode_image(file: MediaFile | bytes, plan: Plan) -> np.ndarray:
 
 def render_image(picture: Image.Image, plan: Plan) -> np.ndarray:
     """Return uint8 [tiles, H, W, 3] of a picture that was just opened: upright, on white, resized."""
-    to_srgb = conversion_to_srgb(picture) if plan.to_srgb else None
-    orientation = orientation_of(picture)
-    height, width = (int(max(view.sizes[0][axis] for view in plan.views) * _DRAFT_MARGIN) for axis in (0, 1))
-    full_size = picture.size
-    draft = picture.draft(None, (height, width) if orientation >= 5 else (width, height))
+    return render_views(_upright_pixels(picture, to_srgb=plan.to_srgb), plan)
+
+
+def _upright_pixels(picture: Image.Image, *, to_srgb: bool) -> np.ndarray:
+    """A JPEG is decoded whole. Shrinking it while decoding, or before it is RGB, falls to 27 dB on text and lines."""
+    if (picture.format, picture.mode) == ("JPEG", "RGB") and not to_srgb and orientation_of(picture) == 1:
+        # This gives Pillow's pixels without its copies. A file that is at all unusual is left to Pillow.
+        with suppress(ValueError):
+            return simplejpeg.decode_jpeg(file_head(picture, -1), fastdct=False, fastupsample=False, strict=True)
+    return np.asarray(upright_rgb(picture, to_srgb=to_srgb))
+
+
+def upright_rgb(picture: Image.Image, *, to_srgb: bool) -> Image.Image:
+    """Decode a picture that was just opened."""
+    conversion, orientation = conversion_to_srgb(picture) if to_srgb else None, orientation_of(picture)
     picture.load()
-    rgb = _to_rgb(picture, to_srgb)
-    # A side that does not divide by the draft's scale ends in a part of a pixel, which `box` leaves out.
-    box: tuple[float, float, float, float] = draft[1] if draft else (0, 0, *rgb.size)
-    if orientation != 1:
-        box = _upright_box(box, rgb.size, orientation)
-        rgb = rgb.transpose(_UPRIGHT[orientation])
-    if SCALES_EXACTLY and picture.size != full_size and box == (0, 0, *rgb.size) and len(plan.views) == 1:
-        return render_views(_quickly_resized(rgb, plan), plan)
-    return render_views(rgb, plan, box)
-
-
-def _quickly_resized(picture: Image.Image, plan: Plan) -> Image.Image:
-    """Pillow's resize is the reference's, bit for bit. A draft is not that anyway, so it takes the faster one."""
-    scale = PlaneScaler()
-    planes = [scale(np.asarray(plane), plan.views[0].sizes[0], plan.filter) for plane in picture.split()]
-    return Image.merge("RGB", [Image.fromarray(plane) for plane in planes])
-
-
-def _upright_box(box: Sequence[float], size: tuple[int, int], orientation: int) -> tuple[float, float, float, float]:
-    (width, height), (used_width, used_height) = size, box[2:]
-    left, right = (width - used_width, width) if orientation in (2, 3, 7, 8) else (0, used_width)
-    top, bottom = (height - used_height, height) if orientation in (3, 4, 6, 7) else (0, used_height)
-    return (top, left, bottom, right) if orientation >= 5 else (left, top, right, bottom)
+    rgb = _to_rgb(picture, conversion)
+    return rgb if orientation == 1 else rgb.transpose(_UPRIGHT[orientation])
 
 
 def animation_times(file: MediaFile) -> tuple[tuple[int, int], np.ndarray]:
@@ -179,9 +165,9 @@ def animation_times(file: MediaFile) -> tuple[tuple[int, int], np.ndarray]:
         return picture.size[::-1], np.cumsum(durations)
 
 
-def animation_frames(file: MediaFile, wanted: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
+def animation_frames(file: MediaFile, wanted: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
     with _opened(file) as picture:
         to_srgb = conversion_to_srgb(picture)
         for index in wanted:
             picture.seek(index)
-            yield index, _to_rgb(picture, to_srgb).copy()
+            yield index, np.asarray(_to_rgb(picture, to_srgb))

@@ -42,12 +42,13 @@ def stated_colours(picture: Image.Image) -> Colours | None:
     if nclx := picture.info.get("nclx_profile"):
         return Colours(nclx["color_primaries"], nclx["transfer_characteristics"])
     if isinstance(picture, PngImageFile) and picture.tile:
-        found = _CICP_IN_PNG.search(_head(picture, picture.tile[0].offset))
+        found = _CICP_IN_PNG.search(file_head(picture, picture.tile[0].offset))
         return Colours(*found[1]) if found else None
-    return _colours_of_avif(_head(picture, -1)) if picture.format == "AVIF" else None
+    return _colours_of_avif(file_head(picture, -1)) if picture.format == "AVIF" else None
 
 
-def _head(picture: Image.Image, size: int) -> bytes:
+def file_head(picture: Image.Image, size: int) -> bytes:
+    """Return the first bytes of the file of a picture that was just opened, or all of them for -1."""
     stream = picture.fp  # type: ignore[attr-defined]
     place = stream.tell()
     stream.seek(0)

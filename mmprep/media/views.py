@@ -1,40 +1,25 @@
 """One upright RGB picture becomes the resized tiles that a plan asks for."""
 
-import numpy as np
-from av import VideoFrame
-from av.video.reformatter import Interpolation, VideoReformatter
-from PIL import Image
+from collections.abc import Callable
 
+import numpy as np
+
+from mmprep.media.resize import resized
 from mmprep.media.types import Plan, Size
 
-
-class PlaneScaler:
-    """Resizes one channel with swscale: five times as fast as Pillow, and over 50 dB from it.
-
-    swscale's SIMD code serves planes. Interleaved RGB would go through YUV, and slowly.
-    """
-
-    def __init__(self) -> None:
-        self._reformatter = VideoReformatter()
-
-    def __call__(self, plane: np.ndarray, size: Size, filter_name: str) -> np.ndarray:
-        flags = Interpolation[filter_name.upper()] | Interpolation.ACCURATE_RND
-        frame = VideoFrame.from_numpy_buffer(plane, "gray")
-        return self._reformatter.reformat(frame, size[1], size[0], interpolation=flags, threads=1).to_ndarray()
+Resize = Callable[[np.ndarray, Size, str], np.ndarray]  # given the pixels, the new size and the filter's name
 
 
-def render_views(picture: Image.Image, plan: Plan, box: tuple[float, float, float, float] | None = None) -> np.ndarray:
-    """Return uint8 [tiles, H, W, 3]. `box` is the part of `picture` to use."""
-    resized: dict[tuple[Size, ...], Image.Image] = {(): picture}
+def render_views(picture: np.ndarray, plan: Plan, resize: Resize = resized) -> np.ndarray:
+    """Return uint8 [tiles, H, W, 3] for uint8 [H, W, 3]."""
+    after_steps: dict[tuple[Size, ...], np.ndarray] = {(): picture}
     pieces = []
     for view in plan.views:
-        for depth, (height, width) in enumerate(view.sizes):
+        for depth, size in enumerate(view.sizes):
             steps = view.sizes[: depth + 1]
-            if steps not in resized:
-                resized[steps] = resized[steps[:-1]].resize(
-                    (width, height), Image.Resampling[plan.filter.upper()], None if depth else box
-                )
-        pixels = np.asarray(resized[view.sizes])
+            if steps not in after_steps:
+                after_steps[steps] = resize(after_steps[steps[:-1]], size, plan.filter)
+        pixels = after_steps[view.sizes]
         if view.canvas is not None:
             pixels = _centre(pixels, view.canvas)
         pieces.append(pixels[None] if view.tile is None else _tiles(pixels, view.tile))

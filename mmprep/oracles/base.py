@@ -262,3 +262,13 @@ def broken_up(value: Any, pattern: str) -> Any:
     if isinstance(value, list | tuple):
         return [broken_up(item, pattern) for item in value]
     return re.sub(f"(?={pattern})(.)", rf"\1{GUARD}", value) if isinstance(value, str) else value
+
+
+def resized_width_first(
+    picture: Image.Image, size: tuple[int, int], resample: Image.Resampling = Image.Resampling.BICUBIC
+) -> Image.Image:
+    """Resize with Pillow, in the order of transformers' processors. `size` is the width and the height.
+
+    Pillow 13 by itself starts with the height of some pictures. On text, that is 40 dB from them and from its own past.
+    """
+    return picture.resize((size[0], picture.height), resample).resize(size, resample)

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 from jinja2 import TemplateError
-from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from mmprep.config.recipe import Recipe
 from mmprep.media.types import video_metadata
 from mmprep.models.base import Family
-from mmprep.oracles.base import Case, ChatReference, SourceMedia
+from mmprep.oracles.base import Case, ChatReference, SourceMedia, resized_width_first
 from mmprep.rows.parsed import MediaRef, Turn
 
 _MARK = "mmprepMark"
@@ -70,7 +69,7 @@ class ProcessorReference(ChatReference):
         if item.plan.kind == "audio":
             return super().item_arguments(item)
         size = item.plan.views[0].sizes[-1][::-1]  # smaller than the source only under a limit on pixels or tokens
-        pictures = [picture.resize(size, Image.Resampling.BICUBIC) for picture in item.pictures]
+        pictures = [resized_width_first(picture, size) for picture in item.pictures]
         if item.plan.kind == "image":
             return {"images": pictures}
         return {"videos": [np.array(pictures)], "video_metadata": [video_metadata(item.plan)]}

@@ -15,7 +15,7 @@ from mmprep.errors import UsageError
 from mmprep.media.types import video_metadata
 from mmprep.models.base import Family
 from mmprep.models.transformers_versions import installed_release
-from mmprep.oracles.base import Case, ChatReference, SourceMedia, TheirDecoderError
+from mmprep.oracles.base import Case, ChatReference, SourceMedia, TheirDecoderError, resized_width_first
 from mmprep.rows.parsed import MediaOptions, MediaRef, Turn
 
 
@@ -46,7 +46,8 @@ class QwenReference(ChatReference):
         if item.takes_planned_size:
             request["resized_height"], request["resized_width"] = item.plan.shape[1:3]
         if item.plan.kind == "image":
-            return {"images": [utils.fetch_image(request | {"image": item.pictures[0]}, patch_size)]}
+            size = utils.fetch_image(request | {"image": item.pictures[0]}, patch_size).size
+            return {"images": [resized_width_first(item.pictures[0], size)]}
         if item.path is not None:
             frames, about = _fetch_file(item, request, patch_size)
         elif item.ref.is_frame_list and not item.takes_planned_size:

@@ -40,7 +40,6 @@ def check_document(
     parsed: ParsedRow[Document],
     reference: Reference,
     check: MediaCheck,
-    min_psnr: float,
     evidence: Evidence,
 ) -> dict[str, Any] | None:
     """Return the reference's arguments for the model once the sample's are found equal, or None if it makes none."""
@@ -79,8 +78,7 @@ def check_document(
         slice(first_token, first_token + parts[number]["length"]),
         slice(first_item, first_item + len(parts[number]["media"])),
     )
-    psnr = min_psnr if check.has_true_pictures else None
-    evidence.add(check_inputs(dataset.sample(number), expected, reference.family, min_psnr=psnr))
+    evidence.add(check_inputs(dataset.sample(number), expected, reference.family, min_psnr=check.min_psnr))
     evidence.unchecked.append("the reading of the row, since a document's text is taken as the build parses it")
     return expected.inputs
 

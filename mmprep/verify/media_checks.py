@@ -9,11 +9,12 @@ import numpy as np
 from PIL import Image
 
 from mmprep.codes import WarningCode
+from mmprep.dataset.codecs.base import MIN_IMAGE_PSNR, Codec
 from mmprep.io.types import MediaSource
 from mmprep.media.processed import preview_of
-from mmprep.media.types import Plan
+from mmprep.media.types import Plan, Size
 from mmprep.media.views import render_views
-from mmprep.oracles.base import Reference, SourceMedia
+from mmprep.oracles.base import Reference, SourceMedia, resized_width_first
 from mmprep.rows.parsed import MediaRef
 from mmprep.verify import plain_decode
 from mmprep.verify.findings import Evidence, MismatchError
@@ -38,10 +39,16 @@ class MediaCheck:
 
     reference: Reference
     warnings: Collection[str]  # the sample's codes
-    min_psnr: float
+    store: Codec
     evidence: Evidence
     files: ExitStack  # keeps local copies for as long as the reference needs them
     has_true_pictures: bool = field(default=True, init=False)  # whether the reference's pixels can be compared
+    _min_psnr: float = field(default=MIN_IMAGE_PSNR, init=False)  # the lowest of its items
+
+    @property
+    def min_psnr(self) -> float | None:
+        """The sample's pixels must be this near to the reference's. It is None if they cannot be compared."""
+        return self._min_psnr if self.has_true_pictures else None
 
     def check(self, ref: MediaRef, plan: Plan, stored: np.ndarray, *, location: str, backend: str) -> SourceMedia:
         """Return the item for the reference, or raise `MismatchError`. `location` is that of its first file."""
@@ -132,10 +139,12 @@ class MediaCheck:
 
     def _with_pictures(self, item: SourceMedia, pictures: list[Image.Image], path: str) -> SourceMedia:
         """Compare frame by frame, since one wrong frame would be lost in the mean of many."""
+        min_psnr = self.store.min_psnr(item.plan, item.ref.kind)
+        self._min_psnr = min(self._min_psnr, min_psnr)
         for place, (picture, ours) in enumerate(zip(pictures, np.split(item.stored, len(pictures)), strict=True)):
-            theirs = render_views(picture, item.plan)
+            theirs = render_views(np.asarray(picture), item.plan, _resized_by_pillow)
             theirs = theirs if item.plan.processed is None else preview_of(theirs, item.plan.kind)
-            if (score := plain_decode.psnr(ours, theirs)) < self.min_psnr:
+            if (score := plain_decode.psnr(ours, theirs)) < min_psnr:
                 what = "image" if item.ref.kind == "image" else f"frame {place + 1} of {len(pictures)}"
                 raise MismatchError(f"its {what} is {score:.0f} dB from that of a start-to-end decode of {path}")
         self.evidence.checked.append("pixels" if item.ref.kind == "image" else "frames")
@@ -215,6 +224,10 @@ class MediaCheck:
         if is_short or plain_decode.psnr(ours[: len(theirs)], theirs, peak) < _MIN_AUDIO_PSNR:
             raise MismatchError(f"its audio is not that of a start-to-end decode of {path}")
         self.evidence.checked.append("audio")
+
+
+def _resized_by_pillow(pixels: np.ndarray, size: Size, filter_name: str) -> np.ndarray:
+    return np.asarray(resized_width_first(Image.fromarray(pixels), size[::-1], Image.Resampling[filter_name.upper()]))
 
 
 def _steady_or_real_times(stamps: list[float | None], fps: float) -> np.ndarray:

@@ -84,7 +84,7 @@ class Comparison:
         self._splits = {"train": train, "validation": validation}
         self._recipe = self._reader.recipe
         self._template = self._recipe.prompt.chat_template if recipe_template else None
-        self._min_psnr = CODECS[self._recipe.decode.store].min_psnr
+        self._store = CODECS[self._recipe.decode.store]
         name = model or self._version.model.name
         # An adapter's joined folder lasts only as long as its checkpoint is held.
         self._checkpoint = find_checkpoint(name, pinned=self._version.model.commits) if name else None
@@ -167,10 +167,9 @@ class Comparison:
         self, sample: _Sample, source: SourceRow, parsed: ParsedRow[Any], evidence: Evidence, files: ExitStack
     ) -> None:
         text = self._check_text(source, parsed)
-        check = MediaCheck(self._reference, sample.warnings, self._min_psnr, evidence, files)
+        check = MediaCheck(self._reference, sample.warnings, self._store, evidence, files)
         if isinstance(parsed.content, Document):
-            arguments = (parsed, self._reference, check, self._min_psnr, evidence)
-            inputs = check_document(sample.dataset, sample.number, *arguments)
+            inputs = check_document(sample.dataset, sample.number, parsed, self._reference, check, evidence)
             sample.packs.check(sample.row["pack"], sample.sequence, inputs, evidence)
             return
         is_divided = isinstance(parsed.content, Conversation) and not source.is_prompt and not source.side
@@ -189,14 +188,13 @@ class Comparison:
             evidence.unchecked.append("the scaling of boxes in the text, which is done as the build does it")
         content = self._with_objects(content, source, plans, evidence)
         case = Case(content, kinds, plans, source.is_prompt, self._template, adds_end_tokens, bool(source.side))
-        min_psnr = self._min_psnr if check.has_true_pictures else None
         try:
-            inputs = self._compare_inputs(sample, case, media, kept, min_psnr, evidence)
+            inputs = self._compare_inputs(sample, case, media, kept, check.min_psnr, evidence)
         except (PixelMismatchError, TheirDecoderError):
             if all(item.path is None for item in media):
                 raise
             media = [replace(item, path=None) for item in media]  # These frames were found to be the right ones.
-            inputs = self._compare_inputs(sample, case, media, kept, min_psnr, evidence)
+            inputs = self._compare_inputs(sample, case, media, kept, check.min_psnr, evidence)
             evidence.purposes.append("their decoder gives other frames than a start-to-end decode")
         if inputs:  # The text was that of the parsed row, and only the ids tie it to what is stored.
             evidence.add(text)

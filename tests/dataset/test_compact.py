@@ -155,7 +155,7 @@ def test_audio_is_a_flac_file_with_every_sample(samples, rate):
 def png_item():
     scene(60, 40).save(file := io.BytesIO(), "PNG")
     plan = Plan("image", (40, 60), (View(((80, 120),)),))
-    data = np.asarray(scene(60, 40).resize((120, 80), Image.BICUBIC))[None]
+    data = image.decode_image(file.getvalue(), plan)
     return CODECS["compact"].encode_item(data, plan, file.getvalue()), data
 
 
@@ -185,8 +185,7 @@ def awkward_images(folder):
     picture, exif = scene(90, 60), Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     picture.save(folder / "turned.jpg", exif=exif)
-    scene(1603, 1201).reduce(8).resize((1603, 1201)).save(folder / "drafted.jpg", quality=20, exif=exif)
-    scene(1600, 1200).reduce(8).resize((1600, 1200)).save(folder / "quick.jpg", quality=20)
+    scene(1600, 1200).reduce(8).resize((1600, 1200)).save(folder / "shrunk.jpg", quality=20)
     picture.convert("CMYK").save(folder / "cmyk.jpg")
     picture.quantize(16).save(folder / "palette.gif", transparency=3)
     Image.fromarray(np.asarray(picture.convert("L"), np.uint16) * 257).save(folder / "deep.png")

@@ -7,6 +7,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import ExifTags, Image
 
 import mmprep
 from tests.release import observing
@@ -30,6 +32,7 @@ from tests.release.stored import (
 )
 from tests.support.building import run, run_json, samples_by_id
 from tests.support.marks import GPS_MARK, holders, phone_photo
+from tests.support.media import line_art, psnr
 from tests.support.rows import image_row, write_rows
 
 ROOT = Path(__file__).parents[2]
@@ -39,6 +42,7 @@ COUNTS = ("published", "rows", "samples", "rejected", "packs", "fill", "splits",
 # In these the release kept one wrong row, which is now rejected for this reason.
 CORRECTED = {"qwen2_vl-split-groups": "split_conflict", "qwen3_vl-prompt": "template_error"}
 RETIMED = "smolvlm-parquet"  # One of its videos has a time range, whose times now count from its start.
+PIXEL_NAMES = re.compile("pixel|^(images|videos?|context)$")
 UPGRADE_STEPS = {  # from CHANGELOG.md
     "whisper-asr": ["--set", "audio.language=en"],
     "composed": ["--set", "composed.video_token_id=-300", "--set", "composed.audio_token_id=-400"],
@@ -124,9 +128,32 @@ def test_a_stored_recipe_opens_as_it_was(case):
     assert reader.recipe.pack.seq_len == reader.version.layout.seq_len
 
 
-def assert_same_content(dataset, expected):
-    """A reject's message may be worded better today, a manifest has a short name, and the fingerprint is another."""
-    found = observing.loader_notes(dataset)
+def without_pixels(note, name=""):
+    """Keep only the type and the shape of each array of pixels."""
+    if isinstance(note, list):
+        return [without_pixels(each, name) for each in note]
+    if not isinstance(note, dict):
+        return note
+    if "type" in note and ("uint8" in note["type"] or ("float" in note["type"] and PIXEL_NAMES.search(name))):
+        return note["type"]
+    return {key: without_pixels(value, name if key == "tuple" else key) for key, value in note.items()}
+
+
+def assert_near_pixels(dataset, released):
+    for split in ("train", "validation"):
+        ours, theirs = (mmprep.PackedDataset(folder, split=split) for folder in (dataset, released))
+        for sample in range(ours.samples.num_rows):
+            for item, released_item in zip(ours.media(sample), theirs.media(sample), strict=True):
+                assert item.kind == "audio" or psnr(item.data, released_item.data) >= 40
+
+
+def assert_same_content(dataset, released, expected):
+    """A reject's message may be worded better today, a manifest has a short name, and the fingerprint is another.
+
+    Pixels are resized otherwise, and so are only near to those of `released`.
+    """
+    assert_near_pixels(dataset, released)
+    found, expected = without_pixels(observing.loader_notes(dataset)), without_pixels(expected)
     for notes in (found, expected):
         for reject in (*notes["train.rejects"], *notes["validation.rejects"]):
             del reject["message"]
@@ -146,7 +173,7 @@ def test_a_rerun_with_the_stored_recipe_gives_the_same_content(case, tmp_path):
     assert summary.keys() >= expected["summary"].keys()
     assert_same_counts(case, summary, expected["summary"])
     if case not in CORRECTED and case != RETIMED:
-        assert_same_content(dataset, expected["loader"])
+        assert_same_content(dataset, STORED / "datasets" / case, expected["loader"])
 
 
 def test_the_cases_cover_every_task_and_family_of_the_release():
@@ -196,8 +223,8 @@ def test_a_fresh_build_has_the_releases_content(case, release_package, tmp_path)
     ours = pack(copy_of_inputs(tmp_path / "today"), case)
     assert_same_counts(case, ours, theirs)
     if case not in CORRECTED and case != RETIMED:
-        expected = observing.loader_notes(tmp_path / "release/datasets" / case)
-        assert_same_content(tmp_path / "today/datasets" / case, expected)
+        released = tmp_path / "release/datasets" / case
+        assert_same_content(tmp_path / "today/datasets" / case, released, observing.loader_notes(released))
 
 
 OBSERVE_THE_SECOND_RELEASE = """
@@ -249,6 +276,45 @@ def test_what_the_second_release_stored_in_format_2_opens_whole(tmp_path):
         assert_same(observing.resumed_notes(copy, states), resumed)
 
 
+BUILD_COMPACT_WITH_THE_SECOND_RELEASE = """
+import json, sys
+import numpy as np
+import mmprep
+
+assert mmprep.__file__.startswith(sys.argv[1])
+mmprep.pack("rows.jsonl", "shards", model=sys.argv[2], settings={"decode.store": "compact", **json.loads(sys.argv[3])})
+dataset = mmprep.PackedDataset("shards")
+np.savez("pixels", *(dataset.media(number)[0].data for number in range(len(dataset.samples))))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:An image that is stored as its file")
+@pytest.mark.parametrize(("model", "settings"), [("qwen3_vl", {"image.max_pixels": 70_000}), ("llava_next", {})])
+def test_images_that_the_second_release_kept_as_files_give_the_pixels_that_they_gave(
+    model, settings, checkpoint, tmp_path
+):
+    """It shrank large JPEGs while decoding them, and then resized them in one of two ways."""
+    package, turned = package_at(SECOND_RELEASE_COMMIT, tmp_path), Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    files = {"even.jpg": (2400, 2000), "odd.jpg": (2403, 2001), "turned.jpg": (2403, 2001), "small.png": (90, 60)}
+    for name, size in files.items():
+        options = {"exif": turned} if name == "turned.jpg" else {}
+        line_art(30, 20).resize(size, Image.Resampling.NEAREST).save(tmp_path / name, quality=10, **options)
+    write_rows(tmp_path / "rows.jsonl", list(map(image_row, files)))
+    script = [BUILD_COMPACT_WITH_THE_SECOND_RELEASE, package, checkpoint(model), json.dumps(settings)]
+    environment = os.environ | {"PYTHONPATH": str(package.parent)}
+    subprocess.run([sys.executable, "-P", "-c", *script], cwd=tmp_path, env=environment, check=True)
+    run("export", tmp_path / "shards", "--out", tmp_path / "copy")
+
+    expected = list(np.load(tmp_path / "pixels.npz").values())
+    for folder in (tmp_path / "shards", tmp_path / "copy"):
+        assert sum(path.stat().st_size for path in folder.glob("media/*")) < sum(each.nbytes for each in expected) / 1.5
+        dataset = mmprep.PackedDataset(folder)
+        for number, pixels in enumerate(expected):
+            assert np.array_equal(dataset.media(number)[0].data, pixels)
+
+
 READ_WITH_THE_SECOND_RELEASE = """
 import hashlib, pickle, sys
 import mmprep
@@ -280,7 +346,8 @@ def test_a_rerun_upgrades_a_folder_while_the_second_release_trains_on_it(checkpo
         run("pack", "one.jsonl", "--out", out, "--gc", cwd=tmp_path)
         assert json.loads((out / "dataset.json").read_text())["format_version"] == 3
         assert job.communicate("\n\n")[0] == first_epoch != ""
-    assert samples_by_id(out) == samples_by_id(out, version=released.fingerprint)
+    assert samples_by_id(out, version=released.fingerprint) == samples_by_id(tmp_path / "copy")
+    assert psnr(mmprep.PackedDataset(out).media(0)[0].data, released.media(0)[0].data) >= 45
 
     # Once no job can be reading them, the released versions are compacted too, and a reader of today follows.
     run("pack", "one.jsonl", "--out", out, "--seq-len", 4000, "--gc", "--keep-days", 0, cwd=tmp_path)

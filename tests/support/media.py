@@ -23,6 +23,25 @@ def scene(width, height, seed=0):
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
+def page_of_text(width, height, seed=0):
+    """Small print in several colours, on white."""
+    random, picture = np.random.default_rng(seed), Image.new("RGB", (width, height), "white")
+    draw = ImageDraw.Draw(picture)
+    for top in range(0, height, 13):
+        letters = random.choice(list("etaoin shrdlu ETAOIN 0123"), width // 4)
+        draw.text((0, top), "".join(letters), str(random.choice(["black", "black", "red", "blue"])))
+    return picture
+
+
+def line_art(width, height, seed=0):
+    """Lines of one pixel in strong colours, on white."""
+    random, picture = np.random.default_rng(seed), Image.new("RGB", (width, height), "white")
+    draw = ImageDraw.Draw(picture)
+    for _ in range(width // 3):
+        draw.line(random.integers(0, [width, height] * 2).tolist(), str(random.choice(["black", "red", "blue"])))
+    return picture
+
+
 def numbered(number, background):
     """Draw `number` as black and white bars over the top quarter of a moving background."""
     frame = np.roll(background, 2 * number, axis=1)

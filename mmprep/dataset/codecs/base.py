@@ -25,7 +25,6 @@ class Codec(ABC):
 
     kinds: ClassVar[tuple[Kind, ...]]  # Media of another kind is stored raw.
     size_share: ClassVar[float]  # the expected size, as a share of the raw one
-    min_psnr: ClassVar[float] = 40  # how near `verify --reference` expects its pixels to be to the reference's
     lossy_kinds: ClassVar[tuple[Kind, ...]] = ()  # These do not come back exactly.
     keeps_files: ClassVar[bool] = False  # whether it may store an image as its file, where that is smaller
     has_stable_bytes: ClassVar[bool] = True  # If not, a fingerprint takes an item's key in place of its bytes.
@@ -42,9 +41,11 @@ class Codec(ABC):
         """Return what to store, for a codec that needs more than the data. `file` is given if it `wants_file`."""
         return self.encode(data)
 
-    def revision(self, plan: Plan) -> int:
-        """Raise this for the items that a codec now stores otherwise, and the next build stores those again."""
-        return 0
+    def min_psnr(self, plan: Plan, source_kind: Kind) -> float:
+        """Return how near `verify --reference` expects an item's pixels to be to the reference's."""
+        if plan.kind in self.lossy_kinds:
+            return MIN_PSNR - 5  # The raw frames, from which it keeps `MIN_PSNR`, themselves differ a little.
+        return MIN_IMAGE_PSNR if source_kind == "image" else MIN_PSNR
 
     def without_metadata(self, stored: StoredItem, shape: tuple[int, ...]) -> StoredItem | None:
         """Return what to store in the place of a file that an earlier release kept whole, or None if it is clean."""
@@ -68,6 +69,7 @@ class Codec(ABC):
 
 
 MIN_PSNR = 40
+MIN_IMAGE_PSNR = 45  # Decoders of video differ in how they make RGB, and those of images hardly do.
 
 
 def mean_squared_error(ours: np.ndarray, theirs: np.ndarray) -> float:

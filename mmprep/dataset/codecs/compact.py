@@ -19,7 +19,6 @@ class Compact(Raw):
     """No item has this codec's name for its encoding: each has that of the codec which was chosen."""
 
     lossy_kinds = ("video",)
-    min_psnr = 35  # It keeps 40 dB from the raw frames, which themselves differ a little from the reference's.
     keeps_files = True
     has_stable_bytes = False
 
@@ -35,9 +34,6 @@ class Compact(Raw):
         if stored.encoding == "raw" or stored.tensor.nbytes >= data.nbytes:
             encoding, stored = "raw", self.encode(data)
         return replace(stored, encoding=encoding)
-
-    def revision(self, plan: Plan) -> int:
-        return int(plan.kind == "image")  # Their files were once stored with their metadata.
 
     def wants_file(self, plan: Plan, file_bytes: int) -> bool:
         height, width = plan.source_size

@@ -15,7 +15,6 @@ class Jpeg(Codec):
     kinds = ("image", "video")
     lossy_kinds = kinds
     size_share = 0.2  # on photographs and video
-    min_psnr = 35
 
     def encode(self, data: np.ndarray) -> StoredItem:
         files = []

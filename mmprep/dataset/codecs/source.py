@@ -7,6 +7,7 @@ build's pixels, which every load checks, and a few of their values, which tell h
 import io
 import warnings
 from functools import cache
+from importlib.metadata import version
 
 import msgspec
 import numpy as np
@@ -14,12 +15,13 @@ from msgspec import Struct
 
 from mmprep.common.hashing import checksum
 from mmprep.dataset.codecs.base import MIN_PSNR, Codec, StoredItem, mean_squared_error, psnr
-from mmprep.errors import DatasetError, RowError
+from mmprep.errors import DatasetError
 from mmprep.media.types import Plan
 
+_REVISION = 2
 _SAMPLED_VALUES = 256
 _GOLDEN_RATIO = 1.618033988749895  # Its multiples spread evenly, and fall in step with no row, tile or channel.
-_OVERHEAD_BYTES = _SAMPLED_VALUES + 170
+_OVERHEAD_BYTES = _SAMPLED_VALUES + 210
 
 
 class _SourceItem(Struct, frozen=True, array_like=True):
@@ -28,6 +30,7 @@ class _SourceItem(Struct, frozen=True, array_like=True):
     sampled_pixels: bytes
     libraries: str  # those of the build
     file: memoryview
+    revision: int = 1  # of the way in which its pixels are made
 
 
 _decode_item = msgspec.msgpack.Decoder(_SourceItem).decode
@@ -44,22 +47,26 @@ class Source(Codec):
         return StoredItem(np.ascontiguousarray(data), encoding="raw")
 
     def encode_item(self, data: np.ndarray, plan: Plan, file: bytes | None) -> StoredItem:
+        return self._encode_file(data, plan, file, _REVISION) if file else self.encode(data)
+
+    def _encode_file(self, data: np.ndarray, plan: Plan, file: bytes, revision: int) -> StoredItem:
         from mmprep.media.metadata import without_metadata
 
-        stripped = file and without_metadata(file)
-        if not stripped or (stripped != file and not _gives(stripped, plan, data)):
+        if not (stripped := without_metadata(file)):
             return self.encode(data)
         data = np.ascontiguousarray(data)
-        item = _SourceItem(plan, checksum(data), _sampled_pixels(data).tobytes(), _libraries(), memoryview(stripped))
+        sampled = _sampled_pixels(data).tobytes()
+        item = _SourceItem(plan, checksum(data), sampled, _libraries(), memoryview(stripped), revision)
+        if stripped != file and not _gives(item, data):
+            return self.encode(data)
         return StoredItem(np.frombuffer(msgspec.msgpack.encode(item), np.uint8))
 
     def decode(self, stored: StoredItem, shape: tuple[int, ...]) -> np.ndarray:
-        from mmprep.media.image import IMAGE_FAULTS, open_image, render_image
+        from mmprep.media.image import IMAGE_FAULTS
 
         item = _decoded_item(stored)
         try:
-            with open_image(io.BytesIO(item.file)) as picture:
-                data = np.ascontiguousarray(render_image(picture, item.plan))
+            data = _rendered(item)
         except IMAGE_FAULTS as error:
             raise _refusal(f"cannot be decoded ({error})", item) from error
         if data.shape != shape or checksum(data) != item.pixels_checksum:
@@ -75,7 +82,7 @@ class Source(Codec):
         item = _decoded_item(stored)
         if without_metadata(file := bytes(item.file)) == file:
             return None
-        return self.encode_item(self.decode(stored, shape), item.plan, file)
+        return self._encode_file(self.decode(stored, shape), item.plan, file, item.revision)
 
     def expected_bytes(self, plan: Plan, file_bytes: int | None) -> int:
         return plan.nbytes if file_bytes is None else file_bytes + _OVERHEAD_BYTES
@@ -88,12 +95,21 @@ def _decoded_item(stored: StoredItem) -> _SourceItem:
         raise DatasetError("A stored image is damaged. Run `mmprep verify`.") from error
 
 
-def _gives(file: bytes, plan: Plan, data: np.ndarray) -> bool:
-    from mmprep.media.image import decode_image
+def _rendered(item: _SourceItem) -> np.ndarray:
+    from mmprep.media.image import open_image, render_image
+
+    if item.revision == 1:
+        from mmprep.dataset.codecs.source_revision_1 import render_image
+    with open_image(io.BytesIO(item.file)) as picture:
+        return np.ascontiguousarray(render_image(picture, item.plan))
+
+
+def _gives(item: _SourceItem, data: np.ndarray) -> bool:
+    from mmprep.media.image import IMAGE_FAULTS
 
     try:
-        return np.array_equal(decode_image(file, plan), data)
-    except RowError:
+        return np.array_equal(_rendered(item), data)
+    except IMAGE_FAULTS:
         return False
 
 
@@ -102,11 +118,9 @@ def _sampled_pixels(data: np.ndarray) -> np.ndarray:
     return data.reshape(-1)[(shares * data.size).astype(np.int64)]
 
 
+@cache
 def _libraries() -> str:
-    import av
-    import PIL
-
-    return f"pillow=={PIL.__version__} av=={av.__version__}"
+    return " ".join(f"{name}=={version(name)}" for name in ("pillow", "av", "simplejpeg", "cykooz.resizer"))
 
 
 def _advice(libraries: str) -> str:

@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from mmprep.codes import Reason
 from mmprep.errors import RowError
@@ -63,11 +62,11 @@ def probe_video(file: MediaFile) -> VideoProbe:
     return VideoProbe(tuple(size), frames, fps, "decord", microseconds=microseconds, warnings=notes)
 
 
-def frames(file: MediaFile, wanted: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
+def frames(file: MediaFile, wanted: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
     """Yield the `wanted` frames (sorted, distinct)."""
     left = set(wanted)
     with _reader(file) as reader:
         for index in range(wanted[-1] + 1):
             frame = reader.next()
             if index in left:
-                yield index, Image.fromarray(frame.asnumpy())
+                yield index, frame.asnumpy()

@@ -49,9 +49,7 @@ class Items:
 def item_key(algorithm: int, content_ids: list[bytes], probe: Probe, plan: Plan, plan_json: bytes, store: str) -> bytes:
     """Return the key of everything that decides a stored item."""
     backend = probe.backend if isinstance(probe, VideoProbe) else None
-    encoding = encoding_for(store, plan)
-    key = key_of(algorithm, content_ids, plan_json, encoding, backend)
-    return key_of(key, revision) if (revision := CODECS[encoding].revision(plan)) else key
+    return key_of(algorithm, content_ids, plan_json, encoding_for(store, plan), backend)
 
 
 def raw_keys(files: Files, plans: Plans, requests: np.ndarray) -> np.ndarray:
