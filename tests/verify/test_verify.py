@@ -2,6 +2,7 @@ import base64
 import random
 import shutil
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from PIL import Image
@@ -12,7 +13,7 @@ from mmprep.dataset.version import publish
 from mmprep.verify.files import verify
 from tests.support.building import run
 from tests.support.checkpoints import WHISPER
-from tests.support.media import chirp, scene, write_sound, write_video
+from tests.support.media import chirp, line_art, scene, write_sound, write_video
 from tests.support.rows import chat, image_row, video_row
 from tests.support.strict_text import StrictComparison
 
@@ -110,6 +111,17 @@ def test_the_reference_catches_another_template(build, mixed_rows, checkpoint, t
     build(None, model)
     (model / "chat_template.jinja").write_text("Hello" + template)
     assert "another chat template" in run("verify", build.out, "--reference", 2, code=1).stdout
+
+
+def test_the_reference_holds_images_to_45_decibels(build, tmp_path):
+    pixels = np.array(line_art(330, 900))
+    Image.fromarray(pixels).save(tmp_path / "tall.png")
+    Image.fromarray(pixels[:320, :320]).save(tmp_path / "kept.png")
+    build([image_row("tall.png"), image_row("kept.png")], image__max_pixels=150_000)
+    assert [verdict for verdict, _ in findings(build)] == ["same"] * 2
+    Image.fromarray(pixels[:320, :320] ^ 2).save(tmp_path / "kept.png")
+    verdict, detail = findings(build)[1]
+    assert verdict == "differs" and "42 dB" in detail
 
 
 def test_the_reference_says_where_we_differ_on_purpose_and_catches_changed_pixels(build, tmp_path):
