@@ -32,7 +32,7 @@ from mmprep.common.reporter import Reporter
 from mmprep.errors import MmprepError
 from mmprep.executors.base import Executor, Job, Worker
 from mmprep.executors.worker import outcome
-from mmprep.pipeline import checkpoint_setup
+from mmprep.pipeline import tokenizer_setup
 from mmprep.pipeline.options import BuildOptions
 from mmprep.pipeline.run import run_build
 from mmprep.text import export_script
@@ -125,7 +125,7 @@ def _try_type(model_type: str, manifest: Path, folder: Path, real: str | None) -
     out = str(folder / "shards")
     options = BuildOptions(manifests=(str(manifest),), out=out, model=checkpoint, seq_len=32_768, max_rejects=1.0)
     try:
-        with patch.object(checkpoint_setup, "start_module", _InlineExport):
+        with patch.object(tokenizer_setup, "start_module", _InlineExport):
             run_build(options, _InlineExecutor(1), Reporter())
     except MmprepError as error:
         return {"outcome": "refused", "why": str(error).replace(checkpoint, model_type)}

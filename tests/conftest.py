@@ -15,6 +15,15 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_user_cache(tmp_path_factory):
+    """Tests share one cache, so that each tokenizer is exported once. Only downloads stay in the user's."""
+    users = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(users / "huggingface"))
+    os.environ.setdefault("PIP_CACHE_DIR", str(users / "pip"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Return a function from a family's name to its checkpoint. Any other name is returned as it is."""
@@ -61,9 +70,8 @@ def make_builder(checkpoint, tmp_path_factory):
     from mmprep.executors.local import LocalExecutor
     from tests.support.building import Builder, KeptWorkers
 
-    executor, tokenizers = KeptWorkers(2), tmp_path_factory.mktemp("tokenizers")
-    (tokenizers / ".mmprep").touch()
-    yield lambda folder=None: Builder(folder or tmp_path_factory.mktemp("build"), checkpoint, executor, tokenizers)
+    executor = KeptWorkers(2)
+    yield lambda folder=None: Builder(folder or tmp_path_factory.mktemp("build"), checkpoint, executor)
     LocalExecutor.close(executor)
 
 

@@ -21,7 +21,6 @@ from tests.support.rows import chat, image_row, write_rows
 @pytest.fixture
 def pack(build, mixed_rows, checkpoint):
     write_rows(build.manifest, mixed_rows)
-    build.seed_tokenizers(build.out)
     return lambda **options: mmprep.pack(
         build.manifest, **{"out": build.out, "model": checkpoint("qwen3_vl")} | options
     )
@@ -95,7 +94,6 @@ signal.signal(signal.SIGTERM, lambda *_: None)
 
 def call(script, build, model, **options):
     write_rows(build.manifest, [chat("a", "b")])
-    build.seed_tokenizers(build.out)
     command = [sys.executable, "-c", _CALLER + script, build.manifest, build.out, model]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
     assert done.returncode == 0, done.stderr

@@ -25,10 +25,11 @@ class LocalCopies(Struct, frozen=True, array_like=True):
     max_bytes: int
     disk_share: float = 1.0  # of the space that would be free without them
 
-    def read(self, key: bytes, size: int) -> bytes | None:
-        """Return a copy, if there is one of this size."""
+    def read(self, key: bytes, size: int | None = None) -> bytes | None:
+        """Return a copy, if there is one, and if it has the size that is given."""
         with suppress(OSError), self._open(key) as file:
-            if len(data := file.read()) == size:
+            data = file.read()
+            if size in (None, len(data)):
                 return data
         return None
 

@@ -20,7 +20,6 @@ from mmprep.errors import Terminated, TooManyRejects, UsageError
 from mmprep.executors.base import Executor
 from mmprep.io.locations import storable
 from mmprep.pipeline import estimate, guards, history
-from mmprep.pipeline.checkpoint_setup import tokenizer_export
 from mmprep.pipeline.gc import collect
 from mmprep.pipeline.options import BuildOptions
 from mmprep.pipeline.settings import Settings, resolve_settings
@@ -35,6 +34,7 @@ from mmprep.pipeline.stages.read import read
 from mmprep.pipeline.stages.read_exclusions import exclude, keep_shares
 from mmprep.pipeline.stages.tokenize import keep_used_tokens, tokenize
 from mmprep.pipeline.summary import Summary, count_rejects, deciding_settings, list_rejects, size_advice
+from mmprep.pipeline.tokenizer_setup import tokenizer_export
 from mmprep.pipeline.work.cache import Namespace, WorkCache
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.items import Items, source_bytes

@@ -105,7 +105,6 @@ def test_an_old_pyav_decodes_no_video_and_does_all_the_rest(build, tmp_path):
     expected = build(rows, None, recipe="composed")
 
     def command(out, *more):
-        build.seed_tokenizers(out)
         return "pack", build.manifest, "--out", out, "--recipe", "composed", "--workers", 1, *more
 
     # A new video is refused, and so are other frames of one that is probed already.

@@ -81,7 +81,8 @@ def test_random_edits_end_where_a_clean_build_does(seed, build, tmp_path, monkey
     for number, step in enumerate(history.draw.sample(STEPS * 2, 2 * len(STEPS))):
         history.take(step)
         ours = history.built(history.rows)
-        build.seed_tokenizers(clean := tmp_path / f"clean-{number}")
+        (clean := tmp_path / f"clean-{number}").mkdir()
+        (clean / ".mmprep").touch()
         if (build.out / "erased.json").exists():
             shutil.copy(build.out / "erased.json", clean)
         assert history.built(out=clean).fingerprint == ours.fingerprint, step

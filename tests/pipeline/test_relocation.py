@@ -59,7 +59,6 @@ def project(build, tmp_path):
     shutil.copytree(build.checkpoint("qwen3_vl"), project / "model")
     shared = write_rows(tmp_path / "shared.jsonl", [chat("q", "s", id="shared")])
     (project / "recipe.toml").write_text(RECIPE.format(shared=shared))
-    build.seed_tokenizers(project / "out/shards")
     assert_is_of(pack(build, project / "out/shards", recipe=str(project / "recipe.toml")), 0)
     return project
 

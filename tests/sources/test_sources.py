@@ -94,7 +94,7 @@ def test_each_source_gives_the_samples_of_a_plain_manifest(build, tmp_path):
         name = "many"
         fraction = 0.1
     """)
-    build.seed_tokenizers(out := tmp_path / "mixed")
+    out = tmp_path / "mixed"
     summary = run_json("pack", "--recipe", recipe, "--out", out, "--model", build.checkpoint("qwen3_vl"))
     taken = summary["sources"]["many"]["samples"]
     assert 8 < taken < 35 and summary["left_out"] == {"not_in_share": 200 - taken}

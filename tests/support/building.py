@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -41,20 +40,14 @@ class KeptWorkers(LocalExecutor):
 class Builder:
     """Builds `rows` in one test's folder. Recipe keys are keywords, with `__` for the dot."""
 
-    def __init__(self, folder, checkpoint, executor, tokenizers):
-        self.folder, self.checkpoint, self.executor, self._tokenizers = folder, checkpoint, executor, tokenizers
+    def __init__(self, folder, checkpoint, executor):
+        self.folder, self.checkpoint, self.executor = folder, checkpoint, executor
         self.manifest, self.out = folder / "train.jsonl", folder / "shards"
-
-    def seed_tokenizers(self, out):
-        """Give a new folder the tokenizers that earlier tests exported, which saves seconds each time."""
-        if not out.exists():
-            shutil.copytree(self._tokenizers, out)
 
     def summary(self, rows=None, model="qwen3_vl", *, out=None, manifests=None, **settings):
         if rows is not None:
             write_rows(self.manifest, rows)
         out = Path(out or self.out)
-        self.seed_tokenizers(out)
         options = {name: settings.pop(name) for name in BuildOptions.__annotations__ if name in settings}
         options = BuildOptions(
             manifests=tuple(map(str, manifests or [self.manifest])),
@@ -64,12 +57,6 @@ class Builder:
             **{"max_rejects": 1.0} | options,
         )
         self.last = run_build(options, self.executor, Reporter())
-        if (out / "work/layout").exists():
-            (self._tokenizers / "work").mkdir(parents=True, exist_ok=True)
-            shutil.copy(out / "work/layout", self._tokenizers / "work")
-        for name in ("tokenizer", "work/tokenizer"):
-            if (out / name).exists():
-                shutil.copytree(out / name, self._tokenizers / name, dirs_exist_ok=True)
         return self.last
 
     def __call__(self, rows=None, model="qwen3_vl", **settings):
@@ -87,7 +74,6 @@ class Builder:
 
     def command(self, *more, model="qwen3_vl", out=None, stage="pack"):
         """Return the command line for this manifest."""
-        self.seed_tokenizers(out or self.out)
         arguments = (stage, self.manifest, "--out", out or self.out, "--model", self.checkpoint(model), *more)
         return list(map(str, arguments))
 

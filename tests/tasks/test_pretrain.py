@@ -154,7 +154,6 @@ def test_a_long_document_of_a_base_model(build, base_model):
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(base_model)
     for seq_len in (4096, 1000):
-        build.seed_tokenizers(build.out)
         run("pack", "--recipe", recipe, "--model", base_model, "--out", build.out, "--seq-len", seq_len, "--force")
         parts = documents(mmprep.PackedDataset(build.out))[1]
         assert joined(parts) == tokenizer(text + END).input_ids and joined(parts)[0] == tokenizer.bos_token_id

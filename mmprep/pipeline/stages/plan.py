@@ -18,7 +18,7 @@ from mmprep.errors import RowError
 from mmprep.media.types import AudioProbe, ImageProbe, Plan, Probe, VideoProbe, as_played, decode_probe
 from mmprep.models.planning import PlanSettings, Probed
 from mmprep.models.registry import family_from_settings
-from mmprep.pipeline.checkpoint_setup import text_encoder
+from mmprep.pipeline.tokenizer_setup import text_encoder
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, CachedJob, Context, run_cached
 from mmprep.pipeline.work.items import item_key

@@ -21,7 +21,7 @@ from mmprep.executors.supervision import run_bisecting
 from mmprep.media.types import Plan, decode_plan
 from mmprep.models.base import TOKEN_TYPES
 from mmprep.models.batch_formats import TYPE_SHIFT
-from mmprep.pipeline.checkpoint_setup import text_encoder
+from mmprep.pipeline.tokenizer_setup import text_encoder
 from mmprep.pipeline.work.cache import Namespace
 from mmprep.pipeline.work.context import ALGORITHMS, Context
 from mmprep.pipeline.work.fragments import FragmentedTable
