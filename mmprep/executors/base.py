@@ -130,6 +130,11 @@ class Executor(ABC, Generic[W]):
         while self._busy():
             self._collect()
 
+    def drop_jobs(self) -> None:
+        """Stop the workers that are still on the jobs of a run that an exception has ended."""
+        for worker in [worker for worker in self._running if worker.job is not None]:
+            self._remove(worker)
+
     def close(self) -> None:
         """Stop every worker at once."""
         while self._running:

@@ -20,6 +20,7 @@ from mmprep.errors import Terminated, TooManyRejects, UsageError
 from mmprep.executors.base import Executor
 from mmprep.io.locations import storable
 from mmprep.pipeline import estimate, guards, history
+from mmprep.pipeline.fast_tokenizing import with_fast_tokenizer
 from mmprep.pipeline.gc import collect
 from mmprep.pipeline.options import BuildOptions
 from mmprep.pipeline.settings import Settings, resolve_settings
@@ -144,8 +145,8 @@ class _Build:
             self._check_contents(rows)
             with probe(context, rows, search) as files:
                 rows = keep_shares(context, rows, files)
-                of_tokens, template = token_settings() if divides else None, self._settings.chat_template
-                ledger = Ledger(plan(context, rows, files, of_tokens, chat_template=template))
+                planning = partial(plan, context, rows, files, chat_template=self._settings.chat_template)
+                ledger = Ledger(with_fast_tokenizer(context, token_settings(), planning) if divides else planning())
                 self._hashes |= {"the manifest": rows.content_hash, "the set of media files": files.content_hash}
                 try:
                     self._check_rejects(ledger)  # before hours of decoding
@@ -209,7 +210,7 @@ class _Build:
 
     def _tokenize(self, ledger: Ledger, token_settings: TokenSettings) -> Tokens:
         self._hashes["the tokenizer"] = key_of(token_settings.tokenizer).hex()
-        tokens = tokenize(self._context, ledger, token_settings)
+        tokens = with_fast_tokenizer(self._context, token_settings, partial(tokenize, self._context, ledger))
         lengths = tokens.column("length", ledger.accepted())
         self._summary.tokens = int(lengths.sum())
         if self._options.dry_run and len(lengths) and self._context.task.needs_model:

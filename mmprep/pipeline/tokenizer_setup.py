@@ -98,6 +98,7 @@ def _put_into_folder(context: Context, key: bytes, exported: bytes) -> Tokenizer
 def text_encoder(location: str, encoded_settings: bytes) -> TextEncoder:
     """Loading a tokenizer takes longer than most jobs, so a worker keeps it."""
     settings = msgspec.msgpack.decode(encoded_settings, type=TokenSettings)
-    info = settings.tokenizer
-    tokenizer = None if info is None else Tokenizer(open_folder(location).read(info.file).decode(), info)
-    return TextEncoder(settings, tokenizer)
+    if (info := settings.tokenizer) is None:
+        return TextEncoder(settings, None)
+    definition = open_folder(location).read(info.file).decode()
+    return TextEncoder(settings, Tokenizer(definition, info, may_be_fast=settings.fast_tokenizer is not None))

@@ -4,10 +4,9 @@ The conversation is rendered and tokenized with each run of media tokens folded 
 repeated, which is far cheaper than tokenizing thousands.
 """
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -48,7 +47,10 @@ class ChatEncoder:
         ends = [special[name] for name in ("bos_token", "eos_token", "pad_token") if name in special]
         guard = Guard([*family.control_texts(tokenizer.token_text), *delimiters.control_texts, *ends])
         self._renderer = Renderer(template, delimiters, family, tokenizer.token_text, guard, special.get("eos_token"))
-        self._pad_ids = frozenset(tokenizer.ensure_tokens(family.pad_texts(tokenizer.token_text)))
+        pad_ids = tokenizer.ensure_tokens(family.pad_texts(tokenizer.token_text))
+        self._is_pad = np.isin(np.arange(max(pad_ids, default=0) + 2), pad_ids)  # The last stands for all higher ids.
+        turns = [template.turn(role, "A probe.") for role in ("user", "assistant") * 2]
+        tokenizer.own_probes += [template.trial(*turns), template.trial(turns[0], add_generation_prompt=True)]
         self._media_ids = family.media_token_ids()
 
     def for_training(self, conversation: Conversation, plans: Sequence[Plan]) -> Encoded:
@@ -93,7 +95,7 @@ class ChatEncoder:
         uncut_ids = tokens.encoded.ids
         if (dropped := self._cut(tokens, rendered, self._settings.cut)) is None:
             prefix, suffix = self._wrapping(rendered.text)
-            raw_ids = [*prefix, *self._tokenizer.encode(rendered.unexpanded).ids, *suffix]
+            raw_ids = [*prefix, *self._tokenizer.ids_of(rendered.unexpanded), *suffix]
         else:
             raw_ids = self._folded_again(
                 uncut_ids, list(map(tokens.token_span, rendered.media)), rendered.markers, dropped
@@ -110,20 +112,19 @@ class ChatEncoder:
     def _unfold(self, rendered: Rendered, plans: Sequence[Plan], cut: Cut | None) -> _Unfolded:
         if cut is not None:
             abridge(rendered, cut, self._tokenizer)
-        encoding = self._tokenizer.encode(rendered.text, is_bounded=cut is not None)
+        tokens = self._tokenizer.encode(rendered.text, is_bounded=cut is not None)
         prefix, suffix = self._wrapping(rendered.text)
-        folded = [*prefix, *encoding.ids, *suffix]
-        pads = [] if self._pad_ids.isdisjoint(folded) else [at for at, id_ in enumerate(folded) if id_ in self._pad_ids]
+        ids = np.concatenate([prefix, tokens.ids, suffix]).astype(np.int32) if prefix or suffix else tokens.ids
+        pads = self._is_pad.take(ids, mode="clip").nonzero()[0].tolist()
         if len(pads) != len(rendered.runs):
             raise RowError(
                 Reason.TEMPLATE_ERROR,
                 f"the chat template wrote {len(pads)} media tokens where {len(rendered.runs)} belong. "
                 "Give a template that writes one for each media part with prompt.chat_template.",
             )
-        ids = np.array(folded, np.int32)
-        starts: Sequence[int] = range(len(folded) + 1)  # of each folded token
+        starts: Sequence[int] = range(len(ids) + 1)  # of each folded token
         if pads:
-            repeats = np.ones(len(folded), np.int64)
+            repeats = np.ones(len(ids), np.int64)
             repeats[pads] = [length for length, _ in rendered.runs]
             ids, starts = np.repeat(ids, repeats), [0, *np.cumsum(repeats).tolist()]
 
@@ -134,12 +135,8 @@ class ChatEncoder:
             encoded.types[start : start + length] = TOKEN_TYPES[plans[number].kind]
             encoded.ids[start : start + length] = self._media_ids[plans[number].kind]
 
-        # Bisection asks for few tokens' characters. Listing them all would add a fifth to the cost of tokenizing.
-        places, characters = range(len(encoding)), cast("Callable[[int], Span]", encoding.token_to_chars)
-
         def token_span(span: Span) -> Span:
-            first = bisect_right(places, span[0], key=lambda place: characters(place)[1])
-            stop = bisect_left(places, span[1], key=lambda place: characters(place)[0])
+            first, stop = tokens.overlapping(span)
             return starts[len(prefix) + first], starts[len(prefix) + stop]
 
         return _Unfolded(encoded, runs, token_span)
@@ -182,7 +179,7 @@ class ChatEncoder:
         """Return `ids` without the dropped ones, and with each media span as the placeholder that it came from."""
         pieces = [[token] for token in ids.tolist()]
         for (start, end), marker in zip(media, markers, strict=True):
-            pieces[start:end] = [self._tokenizer.encode(marker).ids, *([] for _ in range(end - start - 1))]
+            pieces[start:end] = [self._tokenizer.ids_of(marker), *([] for _ in range(end - start - 1))]
         return [token for piece in pieces[: dropped.start] + pieces[dropped.stop :] for token in piece]
 
 

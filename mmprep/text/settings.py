@@ -42,6 +42,7 @@ class TokenSettings(Struct, frozen=True, kw_only=True):
     cut: Cut | None
     chunking: Chunking | None
     date: datetime.date | None = None  # None where the chat template asks for none
+    fast_tokenizer: str | None = None  # its name and version, if it may be used
 
     @classmethod
     def of(cls, recipe: Recipe, family: Family, tokenizer: TokenizerInfo | None, chat_template: str) -> Self:

@@ -47,7 +47,7 @@ def tokenize(context: Context, ledger: Ledger, settings: TokenSettings) -> Token
     settings_key = np.frombuffer(key_of(ALGORITHMS["tokenize"], settings), KEY_DTYPE)
     tokens, firsts = _look_up(context, ledger, settings_key)
     missing = ledger.is_accepted & (tokens.result_of_candidate < 0)
-    context.done.samples_tokenized += int(missing.sum())
+    context.done.samples_tokenized = int(missing.sum())
     if missing.any():
         del tokens
         _encode_missing(context, ledger, settings, settings_key, missing, firsts)
