@@ -10,8 +10,9 @@ from urllib.parse import unquote
 from mmprep.io.copies import user_cache
 
 # These also run over rows as JSON text, where an escape may spell part of a URL, or end it. Each takes linear time.
-_AUTHORITY = re.compile(r"(?<=://)(?![^/\s\":@?#]*+(?::\d*+)?[?#])([^/\s\"]*)@")  # A host and a query are no user.
-_HTTP_URL = re.compile(r"\bhttps?://(?:[^\s\"\\]|\\u)*+", re.IGNORECASE)
+# Those that see every row start with a plain character, to which a search can skip.
+_AUTHORITY = re.compile(r"://(?![^/\s\":@?#]*+(?::\d*+)?[?#])([^/\s\"]*)@")  # A host and a query are no user.
+_HTTP_URL = re.compile(r"[Hh](?<!\w.)(?i:ttps?://(?:[^\s\"\\]|\\u)*+)")
 _REST_OF_URL = re.compile(r"://(?:[^\s\"\\]|\\u)*+")
 _PARAMETER = re.compile(r"(?<=[?&;#])([\w.%-]++)=([^&;#?'<>,()\\]++)")
 _TOKEN_AS_USER = re.compile(r"(?=[a-z0-9-]*+[^a-z0-9-])[\w.~%-]{20,}|[0-9a-f]{32,}")  # and no container's name
@@ -31,7 +32,7 @@ def has_password(location: str) -> bool:
 
 def _without_users(text: str) -> str:
     return _AUTHORITY.sub(
-        lambda found: "…@" if ":" in found[1] or _TOKEN_AS_USER.fullmatch(found[1]) else found[0], text
+        lambda found: "://…@" if ":" in found[1] or _TOKEN_AS_USER.fullmatch(found[1]) else found[0], text
     )
 
 

@@ -53,12 +53,16 @@ def with_tags_replaced(text: str, tags: list[Tag], replacement: Callable[[str], 
     return "".join(pieces) + text[done:]
 
 
-def tags_in(text: str, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
+def tags_in(
+    text: str, pattern: re.Pattern[str], is_wanted: Callable[[re.Match[str]], bool] = bool
+) -> Iterator[re.Match[str]]:
     """Yield the tags that a text uses, and not those that it quotes as code, talks about, or closes as markup does."""
     prose = _without_code(text)
+    if not (tags := list(filter(is_wanted, pattern.finditer(prose)))):
+        return  # This spares most texts the searches below.
     closed, is_about_markup = set(_END_OF_ELEMENT.findall(prose)), _ABOUT_MARKUP.search(prose) is not None
     first, last = len(prose) - len(prose.lstrip()), len(prose.rstrip())
-    for tag in pattern.finditer(prose):
+    for tag in tags:
         is_within = first < tag.start() and tag.end() < last
         if not (tag[0][1:-1] in closed or _CALLED_A_TAG.match(prose, tag.end()) or (is_about_markup and is_within)):
             yield tag
@@ -92,15 +96,12 @@ def other_placeholders(text: str) -> list[Tag]:
     prose = _without_code(text)
     wrapped = list(_wrapped_placeholders(prose))
     prose = with_tags_replaced(prose, wrapped, lambda tag: " " * len(tag))
-    single = [
-        Tag(found.start(), found.end(), found[0])
-        for found in tags_in(prose, ANY_TAG)
-        if _may_stand_for_media(found[0], before=prose[found.start() - 1 : found.start()])
-    ]
+    single = [Tag(*found.span(), found[0]) for found in tags_in(prose, ANY_TAG, _may_stand_for_media)]
     return sorted(wrapped + single)
 
 
-def _may_stand_for_media(tag: str, *, before: str) -> bool:
+def _may_stand_for_media(found: re.Match[str]) -> bool:
+    tag, before = found[0], found.string[found.start() - 1 : found.start()]
     if OUR_TAG.fullmatch(tag) or _closes(tag):
         return False
     if names_media(tag):

@@ -14,7 +14,7 @@ from mmprep.rows.media_values import kind_in_key
 from mmprep.rows.parsed import Conversation, Document, Pair, ParsedRow, Turn
 from mmprep.rows.row import Row
 from mmprep.rows.settings import ParseSettings
-from mmprep.rows.tags import CODE, OUR_TAG, names_media, other_placeholders, tags_in
+from mmprep.rows.tags import ANY_TAG, CODE, OUR_TAG, names_media, other_placeholders, tags_in
 from mmprep.rows.tools import places_of_calls
 
 # Markdown's and HTML's ways to show a picture, and a data URI.
@@ -94,6 +94,8 @@ def _placeholders_left(text: str, kinds: set[Any]) -> Iterator[str]:
     People do ask about other models' tokens. So one of those counts only with a number, as in <image 1>, within its
     opening and closing tokens, or at either end of the text.
     """
+    if not any(tag[0] == "<" and names_media(tag) for tag in ANY_TAG.findall(text)):
+        return  # This spares most texts the searches below.
     yield from (tag[0] for tag in tags_in(text, OUR_TAG) if tag[1] not in kinds)
     first, last = len(text) - len(text.lstrip()), len(text.rstrip())
     for start, end, tag in other_placeholders(text):
