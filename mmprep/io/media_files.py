@@ -36,7 +36,7 @@ def changed() -> RowError:
 def file_at(kind: SourceKind, place: str) -> MediaFile:
     """Return the local file or the object as it is now."""
     try:
-        return _file_with(kind, place, signature_of(place))
+        return _file_with(kind, place, signature_of(place, by_real_path=False))
     except NotAFileError:
         what = "a folder" if os.path.isdir(place) else "a pipe, a socket or a device"
         raise RowError(Reason.NOT_A_FILE, f"it is {what} ({place}). Name a regular file.") from None

@@ -74,13 +74,16 @@ class NotAFileError(OSError):
     """The path names a folder, a pipe, a socket or a device."""
 
 
-def signature_of(location: str) -> Signature:
-    """Return the signature of a local file or an object, or raise `OSError`."""
+def signature_of(location: str, *, by_real_path: bool = True) -> Signature:
+    """Return the signature of a local file or an object, or raise `OSError`.
+
+    Finding the real path costs more than all the rest, so a caller that does not open the file by it does without.
+    """
     if not locations.is_local(location):
         return Signature(locations.path_bytes(location), *locations.describe_object(location))
     if not stat.S_ISREG(os.stat(location).st_mode):
         raise NotAFileError(location)
-    path = os.path.realpath(location)
+    path = os.path.realpath(location) if by_real_path else location
     with open(path, "rb", buffering=0) as file:  # NFS asks the server for the times only when a file is opened.
         return Signature.of_stat(path, os.fstat(file.fileno()))
 

@@ -17,9 +17,14 @@ from mmprep.media.container import damaged
 from mmprep.pipeline.stages import decode, probe
 from mmprep.sources.reading import read_records, slices_of
 from tests.support.media import scene
-from tests.support.rows import chat, image_row, reasons, write_rows
+from tests.support.rows import chat, image_row, reasons, video_row, write_rows
 
 STEPS = ["_identify_files", "_probe_files", "run_passes"]
+
+
+def row_for(step, path):
+    """An image is probed as it is hashed. As a video of one frame, the same file is probed in a step of its own."""
+    return video_row(path) if step == "_probe_files" else image_row(path)
 
 
 def around(monkeypatch, step, before, after=lambda: None):
@@ -46,10 +51,10 @@ def pixels_by_line(dataset):
 @pytest.mark.parametrize("step", STEPS)
 def test_a_replaced_file_never_lends_its_pixels_to_a_copy_of_the_old_one(step, build, tmp_path, monkeypatch):
     old, new = scene(320, 256, 1), scene(320, 256, 2)
-    old.save(tmp_path / "a.bmp")
-    shutil.copy(tmp_path / "a.bmp", tmp_path / "copy.bmp")
-    around(monkeypatch, step, lambda: new.save(tmp_path / "a.bmp"))
-    dataset = build([image_row("a.bmp"), image_row("copy.bmp")])
+    old.save(tmp_path / "a.png")
+    shutil.copy(tmp_path / "a.png", tmp_path / "copy.png")
+    around(monkeypatch, step, lambda: new.save(tmp_path / "a.png"))
+    dataset = build([row_for(step, "a.png"), row_for(step, "copy.png")])
     assert reasons(dataset) == ({} if step == "run_passes" else {1: "media_changed"})
     assert all(np.array_equal(pixels, old) for pixels in pixels_by_line(dataset).values())
 
@@ -63,7 +68,7 @@ def test_a_half_written_file_is_used_by_the_next_build(step, build, tmp_path, mo
     scene(320, 256).save(path := tmp_path / "a.png")
     whole = path.read_bytes()
     around(monkeypatch, step, lambda: path.write_bytes(whole[:20]), lambda: path.write_bytes(whole))
-    assert reasons(build([chat("a", "b"), image_row(path)])) == {2: "media_changed"}
+    assert reasons(build([chat("a", "b"), row_for(step, path)])) == {2: "media_changed"}
     assert reasons(build()) == {}
 
 

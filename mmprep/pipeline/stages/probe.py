@@ -32,7 +32,7 @@ from mmprep.errors import RowError
 from mmprep.io import locations, objects
 from mmprep.io.containers.archive_index import index_table
 from mmprep.io.containers.archives import archive_at, archive_holding
-from mmprep.io.content import Watch, content_id, fetching_together, is_copied
+from mmprep.io.content import Watch, content_id, fetching_together
 from mmprep.io.locations import path_bytes
 from mmprep.io.media_files import changed, described_again
 from mmprep.io.retry import PERMANENT_REASONS, result_or_error
@@ -70,7 +70,7 @@ class _Lookup(NamedTuple):
 
 
 class _Probed(NamedTuple):
-    """A small image in object storage is probed as it is hashed, since there may be no room to keep its copy."""
+    """An image is probed as it is hashed. That spares a second visit, for which an object's copy may be gone."""
 
     content: bytes
     probe: bytes
@@ -331,7 +331,7 @@ def _identify_seconds(file: MediaFile) -> float:
     count = file.frame_count or 1
     if not locations.is_local(file.location):
         return count * _REQUEST_SECONDS + file.size / 1e8
-    return count * 2e-4 + file.size / 1e9
+    return count * 3e-4 + file.size / 1e9
 
 
 def _probe_seconds(file: MediaFile) -> float:
@@ -371,8 +371,11 @@ def _identify_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | _Pr
             if here.size != file.size:
                 raise changed()
             return _UncachedHash(Watch([here]).read(partial(content_id, here)))
-        content = Watch([file]).read(partial(content_id, file))
-        if file.kind == "image" and is_copied(file):
+        return Watch([file]).read(partial(hashed_and_probed, file))
+
+    def hashed_and_probed(file: MediaFile) -> bytes | _Probed:
+        content = content_id(file)
+        if file.kind == "image" and not file.is_inline:
             probed = result_or_error(partial(_encoded_probe, shared, file), shared.settings)
             if not isinstance(probed, RowError):  # A failure is left for the next step to cache.
                 return _Probed(content, probed)
@@ -383,13 +386,16 @@ def _identify_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | _Pr
 
 
 def _probe_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | RowError]:
-    return [result_or_error(partial(_encoded_probe, shared, file), shared.settings) for file in files]
+    def probed(file: MediaFile) -> bytes:
+        return Watch([file]).read(partial(_encoded_probe, shared, file))
+
+    return [result_or_error(partial(probed, file), shared.settings) for file in files]
 
 
 def _encoded_probe(shared: _Shared, file: MediaFile) -> bytes:
     from mmprep.media.probe import probe as probe_file  # The driver starts without the decoders.
 
-    return msgspec.msgpack.encode(Watch([file]).read(partial(probe_file, file, shared.settings.backend)))
+    return msgspec.msgpack.encode(probe_file(file, shared.settings.backend))
 
 
 def _write_index(folder: Folder, prefix: str, archive: Archive) -> str:
