@@ -96,7 +96,10 @@ class MediaWriter:
         if self._files is not None:
             files, self._files = self._files, None
             with files[0], files[1]:
+                is_full = files[0].tell() >= SHARD_BYTES
                 _seal(self._folder, files[0], check=False)
+                if is_full and hasattr(os, "posix_fadvise"):  # A large build need not crowd all else out of memory.
+                    os.posix_fadvise(files[0].fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def recover_open_shards(folder: Folder) -> None:
