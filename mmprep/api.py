@@ -4,6 +4,7 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import closing
+from gc import set_threshold
 from typing import TYPE_CHECKING, Any
 
 from mmprep.common.reporter import Reporter
@@ -107,6 +108,7 @@ def run(options: BuildOptions, reporter: Reporter, *, owns_process: bool = False
         with closing(_executor(options)) as executor:
             if owns_process:
                 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads would spin as NumPy starts.
+                set_threshold(50_000)  # Imports make many objects, and the driver makes little garbage.
             from mmprep.pipeline.run import run_build  # Local workers do their own imports meanwhile.
 
             return run_build(options, executor, reporter)

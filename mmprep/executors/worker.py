@@ -1,6 +1,7 @@
 """A local worker's main loop. Run as: python -m mmprep.executors.worker DESCRIPTOR PARENT_PID [MODULE]..."""
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -48,7 +49,10 @@ def prepare(modules: Sequence[str]) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+    gc.disable()  # What the imports make lives as long as the worker, so the collector need never look at it.
     import_modules(modules)
+    gc.freeze()
+    gc.enable()
 
 
 def main() -> None:
