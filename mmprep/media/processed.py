@@ -45,6 +45,10 @@ class Tensor(Struct, frozen=True, array_like=True):
                 return cls(array.dtype.name, array.shape, pixels.data, quantisation, zeros)
         return cls(array.dtype.name, array.shape, flat.view(np.uint8).data)
 
+    def equals(self, other: "Tensor") -> bool:
+        """Say whether both give the same values, however they are stored."""
+        return self.dtype == other.dtype and np.array_equal(self.array(), other.array())
+
     def array(self) -> np.ndarray:
         if self.quantisation is None:
             return np.frombuffer(self.data, self.dtype).reshape(self.shape)

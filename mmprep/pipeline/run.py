@@ -19,6 +19,8 @@ from mmprep.dataset.version import Version
 from mmprep.errors import Terminated, TooManyRejects, UsageError
 from mmprep.executors.base import Executor
 from mmprep.io.locations import storable
+from mmprep.models.processor.facts import ShortcutError
+from mmprep.models.processor.family import ProcessorFamily
 from mmprep.pipeline import estimate, guards, history
 from mmprep.pipeline.fast_tokenizing import with_fast_tokenizer
 from mmprep.pipeline.gc import collect
@@ -76,7 +78,7 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
             context = Context(
                 cache, settings.recipe, settings.task, settings.family, executor, reporter, options.allow_http, erased
             )
-            summary = _Build(context, options, settings, last).through_stages()
+            summary = _through_stages(context, options, settings, last)
             executor.on_every_node(folder.clear_scratch)
             folder.clear_scratch()
             if summary.published and options.gc_keep_days is not None:
@@ -89,6 +91,19 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
             executor.close()  # No worker may write once the lock is given up.
     summary.seconds = round(time.monotonic() - started, 3)
     return summary
+
+
+def _through_stages(context: Context, options: BuildOptions, settings: Settings, last: history.LastBuild) -> Summary:
+    """Run the stages. If a processor turns out to need its floats, run them again, and use no item made without."""
+    try:
+        return _Build(context, options, settings, last).through_stages()
+    except ShortcutError as error:
+        context.executor.drop_jobs()
+        context.reporter.note(f"Unlike in its trial, {error}. All media is decoded again, and takes its floats.")
+    assert isinstance(settings.family, ProcessorFamily)
+    family = settings.family.without_shortcut()
+    settings = replace(settings, family=family, trials=dict.fromkeys(settings.trials, family.stored_settings()))
+    return _Build(replace(context, family=family), options, settings, last).through_stages()
 
 
 def _check_shared(folder: Folder, executor: Executor) -> None:

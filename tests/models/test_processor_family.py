@@ -78,7 +78,8 @@ def test_a_model_gets_what_its_processor_gives(name, rows, build, processor, tmp
     real = request.getfixturevalue("corpus").parent / "checkpoints" if is_real else None
     folder = processor_checkpoints.make(name, tmp_path / name, real)
     dataset, theirs = build(rows, folder, seq_len=16_384), processor(folder)
-    assert json.loads((build.out / "dataset.json").read_text())["layout"]["kind"] == layout
+    stored = json.loads((build.out / "dataset.json").read_text())["layout"]
+    assert stored["kind"] == layout and stored["family"]["media"]["image"]["channels"]  # It is spared its floats.
     assert reasons(dataset) == ({} if takes_video else {5: "unsupported_media"})
     dataset.check_processor(theirs)
 

@@ -6,10 +6,15 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, field
 
+from mmprep.errors import MmprepError
 from mmprep.io.types import Kind
 from mmprep.models.base import TOKEN_TYPES, Family
 from mmprep.models.batch_formats import TYPE_SHIFT, Arrangement, StoredTokens, TransformersFormat
 from mmprep.models.processor.joining import Rule
+
+
+class ShortcutError(MmprepError):
+    """The trial found that the processor can be spared its floats, and for an item of the build that is not so."""
 
 
 class KindFacts(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -25,6 +30,9 @@ class KindFacts(Struct, frozen=True, kw_only=True, omit_defaults=True):
     depends_on_batching: bool = field(default=False, name="minds_company")
     joins_any_shapes: bool = True  # If not, only samples whose tensors have the same shapes share a batch.
     dummy: bytes = b""  # a blank sample, compressed
+    # This is set if the processor can be spared its floats. For each argument that holds pixels, it says where the
+    # channels lie: along this axis if it is negative, and else in runs of so many values.
+    channels: dict[str, int] = {}
 
 
 class TokenArgument(Struct, frozen=True, omit_defaults=True):

@@ -1,5 +1,6 @@
 """A plan is given its tokens and its tensors by the checkpoint's processor. Importing this module imports torch."""
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -8,15 +9,16 @@ import torch
 from msgspec.structs import replace
 
 from mmprep.codes import Reason
-from mmprep.common.hashing import key_of
+from mmprep.common.hashing import checksum, key_of, unit_interval
 from mmprep.errors import RowError
 from mmprep.media.processed import ProcessedItem, Tensor, preview_of
 from mmprep.media.types import Plan, Processed
 from mmprep.models.base import Expansion
-from mmprep.models.processor.facts import ProcessorFacts
+from mmprep.models.processor.facts import ProcessorFacts, ShortcutError
 from mmprep.models.processor.running import Output, ProcessorError, as_array, as_input, runner_for
 
 _CHECKED_FROM_SECONDS = 10  # Longer audio may be cut by the processor, which says nothing of that.
+_COMPARED_SHARE = 1 / 32  # of the items whose floats are skipped, chosen by their pixels
 _PREVIEW_BYTES = 30_000  # for a frame, about
 
 
@@ -66,31 +68,67 @@ def expansions(family: ProcessorFacts, plans: Sequence[Plan]) -> list[list[Expan
 
 
 def processed(family: ProcessorFacts, plan: Plan, decoded: np.ndarray) -> ProcessedItem:
-    """Return the item to store. Its tokens were counted on blanks, so it must have come out as those did."""
+    """Return the item to store. Raise `ShortcutError` if it is one that is made in both ways, and they differ."""
+    preview, tensors = preview_of(decoded, plan.kind), _by_shortcut(family, plan, decoded)
+    if tensors is None:
+        tensors = _by_floats(family, plan, decoded)
+    elif unit_interval(checksum(preview)) < _COMPARED_SHARE:
+        by_floats = _by_floats(family, plan, decoded)
+        if not all(tensors[key].equals(each) for key, each in by_floats.items()):
+            raise ShortcutError(f"the model's processor does more than normalise the pixels of one {plan.kind}")
+    return ProcessedItem(tensors, Tensor.of(preview))
+
+
+def _by_shortcut(family: ProcessorFacts, plan: Plan, decoded: np.ndarray) -> dict[str, Tensor] | None:
+    """Return None where there is no shortcut, or it fails. Only the processor's usual way may reject an item."""
+    if not (channels := family.media[plan.kind].channels):
+        return None
+    try:
+        output = on_media(family, plan, decoded, unscaled=True)
+        _require_like_blanks(family, plan, output)
+    except RowError:
+        return None
+    return {key: of_unscaled(family, plan, each, channels.get(key)) for key, each in output.tensors.items()}
+
+
+def of_unscaled(family: ProcessorFacts, plan: Plan, tensor: torch.Tensor, channels: int | None) -> Tensor:
+    """Return a tensor that the processor gave without normalising. It holds pixels if `channels` is given."""
+    if channels is None:
+        return Tensor.of(as_array(tensor))
+    run = channels if channels > 0 else math.prod(tensor.shape[channels:][1:])
+    pixels = tensor.to(torch.uint8).contiguous().numpy().reshape(-1)
+    return Tensor("float32", tuple(tensor.shape), pixels.data, runner_for(family.folder).quantisation(plan.kind, run))
+
+
+def _by_floats(family: ProcessorFacts, plan: Plan, decoded: np.ndarray) -> dict[str, Tensor]:
+    output, runner = on_media(family, plan, decoded), runner_for(family.folder)
+    _require_like_blanks(family, plan, output)
+    if plan.kind == "audio" and plan.duration_seconds > _CHECKED_FROM_SECONDS:
+        _refuse_unheard_end(family, plan, decoded, output)
+    return {
+        key: Tensor.of(as_array(each), runner.quantisations(plan.kind, each.shape))
+        for key, each in output.tensors.items()
+    }
+
+
+def _require_like_blanks(family: ProcessorFacts, plan: Plan, output: Output) -> None:
+    """An item's tokens were counted on blanks, so it must have come out as those did."""
     assert plan.processed is not None
-    output, runner = _on_media(family, plan, decoded), runner_for(family.folder)
     blank = _first_item(on_blanks(family, [plan] * (1 + plan.processed.is_batched)))
     if output.texts != blank.texts or _shapes(output) != plan.processed.shapes:
         cause = (
             "the model's processor gives it a number of tokens that depends on its content, and not only on its size"
         )
         raise RowError(Reason.MEDIA_SHAPE, f"{cause}. Turn that off in the processor's settings.")
-    if plan.kind == "audio" and plan.duration_seconds > _CHECKED_FROM_SECONDS:
-        _refuse_unheard_end(family, plan, decoded, output)
-    tensors = {
-        key: Tensor.of(as_array(each), runner.quantisations(plan.kind, each.shape))
-        for key, each in output.tensors.items()
-    }
-    return ProcessedItem(tensors, Tensor.of(preview_of(decoded, plan.kind)))
 
 
-def _on_media(family: ProcessorFacts, plan: Plan, decoded: np.ndarray) -> Output:
+def on_media(family: ProcessorFacts, plan: Plan, decoded: np.ndarray, *, unscaled: bool = False) -> Output:
+    """Return the processor's output for one item. `unscaled` leaves its pixels as they are before normalising."""
     count = 2 if plan.processed and plan.processed.is_batched else 1
     markers, media = [family.media[plan.kind].marker] * count, [as_input(decoded)] * count
+    runner, by_token = runner_for(family.folder), frozenset(family.token_arguments)
     try:
-        return _first_item(
-            runner_for(family.folder).run([plan] * count, markers, media, frozenset(family.token_arguments))
-        )
+        return _first_item(runner.run([plan] * count, markers, media, by_token, unscaled=unscaled))
     except ProcessorError as error:
         raise _refused(error) from error
 
@@ -98,7 +136,7 @@ def _on_media(family: ProcessorFacts, plan: Plan, decoded: np.ndarray) -> Output
 def _refuse_unheard_end(family: ProcessorFacts, plan: Plan, decoded: np.ndarray, output: Output) -> None:
     changed, count = decoded.copy(), plan.sample_rate // 10
     changed[-count:] = np.random.default_rng(0).integers(-10_000, 10_000, count)
-    other = _on_media(family, plan, changed)
+    other = on_media(family, plan, changed)
     if all(torch.equal(each, other.tensors[key]) for key, each in output.tensors.items()):
         cause = f"it lasts {plan.duration_seconds:.2f} s, and the model's processor drops its end"
         raise RowError(Reason.AUDIO_TOO_LONG, f"{cause}. Split it with offset and duration.")

@@ -98,16 +98,23 @@ class Runner:
         return next((part for part in parts if part is not None), None)
 
     def run(
-        self, plans: Sequence[Plan], markers: Sequence[str], media: Sequence[Any], by_token: frozenset[str]
+        self,
+        plans: Sequence[Plan],
+        markers: Sequence[str],
+        media: Sequence[Any],
+        by_token: frozenset[str],
+        *,
+        unscaled: bool = False,
     ) -> Output:
         """Process one sample's media: uint8 tensors [T, 3, H, W], and float32 waveforms.
 
-        `by_token` names the outputs that have a value for each token, which are left out.
+        `by_token` names the outputs that have a value for each token, which are left out. `unscaled` asks the
+        processor not to rescale or normalise pixels.
         """
         by_kind = {
             kind: [each for plan, each in zip(plans, media, strict=True) if plan.kind == kind] for kind in _PARTS
         }
-        arguments: dict[str, Any] = {}
+        arguments: dict[str, Any] = {"do_rescale": False, "do_normalize": False} if unscaled else {}
         if by_kind["image"]:
             arguments["images"] = [[frames[0] for frames in by_kind["image"]]]
         if by_kind["video"]:
@@ -160,14 +167,17 @@ class Runner:
         """Return the ways in which a tensor of this shape may hold the part's normalised pixels."""
         if kind == "audio" or len(shape) < 2:
             return []
-        settings = _normalising(self.part(kind))
-        terms = Normalization.from_settings(settings, mean=(0, 0, 0), std=(1, 1, 1))
-        if len(set(terms.scale)) == len(set(terms.shift)) == 1:
-            return [Quantisation(terms.scale[:1], terms.shift[:1], 1)]
         # The channels may have an axis of their own, or lie within the last one, which then holds a whole patch.
         runs = [math.prod(shape[axis + 1 :]) for axis, side in enumerate(shape) if side == 3]
         runs += [shape[-1] // 3, 1, shape[-1] // 6] if shape[-1] % 3 == 0 else []
-        return [Quantisation(terms.scale, terms.shift, run) for run in dict.fromkeys(runs) if run]
+        return list(dict.fromkeys(self.quantisation(kind, run) for run in runs or [1] if run))
+
+    def quantisation(self, kind: Kind, run: int) -> Quantisation:
+        """Return how the part normalises pixels whose channel changes after every `run` values."""
+        terms = Normalization.from_settings(_normalising(self.part(kind)), mean=(0, 0, 0), std=(1, 1, 1))
+        if len(set(terms.scale)) == len(set(terms.shift)) == 1:
+            return Quantisation(terms.scale[:1], terms.shift[:1], 1)
+        return Quantisation(terms.scale, terms.shift, run)
 
 
 def _normalising(part: Any) -> dict[str, Any]:

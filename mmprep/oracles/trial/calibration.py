@@ -78,6 +78,13 @@ def sampled_by_processor(family: ProcessorFamily) -> TrialItem:
     return _video(family, (120, 160), 4, None)
 
 
+def awkward_item(family: ProcessorFamily, kind: Kind) -> TrialItem:
+    """Return an image or a video whose sides and length divide by nothing, so that any padding shows."""
+    if kind == "video":
+        return _video(family, (83, 197), 5, 3)
+    return TrialItem(family.plan_image(size := (173, 881), ImageSettings(), 1.0), _frames(1, size, 5))
+
+
 def _video(family: ProcessorFamily, size: Size, seed: int, count: int | None) -> TrialItem:
     timeline, whole = Timeline.between(VideoProbe(size, _FRAMES, _FPS), None, None), _frames(_FRAMES, size, seed)
     plan, _ = family.plan_video(timeline, VideoSettings(num_frames=count), 1.0)

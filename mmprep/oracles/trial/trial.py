@@ -16,6 +16,7 @@ from mmprep.models.processor.running import first_line
 from mmprep.oracles.trial.calibration import Calibration, Sample, TrialMedia, conversation
 from mmprep.oracles.trial.learning import FAILURES, passes, with_facts, with_kind, with_token_arguments
 from mmprep.oracles.trial.proof import ModelError, Proof
+from mmprep.oracles.trial.shortcut import with_shortcut
 from mmprep.rows.parsed import Conversation, Turn
 
 _TEXT: Sample = ()
@@ -34,6 +35,8 @@ def run(family: ProcessorFamily, recipe: Recipe, template: str) -> ProcessorFami
         except FAILURES as error:
             family = replace(family, refused=family.refused | {kind: _cause(error)})
     _refuse_if_no_media(family)
+    for each in media.values():
+        family = with_shortcut(calibration, family, each)
     mixed: list[Sample] = [(one.first, other.unlike) for one, other in permutations(media.values(), 2)]
     family = replace(family, mixes_kinds=_mixes_kinds(calibration, family, mixed))
     try:

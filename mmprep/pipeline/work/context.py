@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # The number of "decode" is part of every stored item's key: raising it decodes every user's media again.
 ALGORITHMS = {
     **{"read": 8, "probe": 4, "plan": 7, "decode": 2, "tokenize": 6, "bucket": 2, "pack": 3},
-    **{"trial": 2, "export": 1},  # of the checkpoint's processor, and of its tokenizer
+    **{"trial": 3, "export": 1},  # of the checkpoint's processor, and of its tokenizer
 }
 
 
