@@ -33,6 +33,7 @@ VIDEO = {"fps": 2, "max_frames": 128, "min_pixels": 4096, "max_pixels": 131_072,
 SETTINGS = {f"video.{key}": value for key, value in VIDEO.items()}
 _WORKER_MODULES = (
     *(f"mmprep.pipeline.stages.{name}" for name in ("read", "probe", "plan", "decode", "tokenize")),
+    "mmprep.pipeline.warm_up",
     "mmprep.media.decode",
     "mmprep.text.compiling",
 )

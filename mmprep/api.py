@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from mmprep.common.reporter import Reporter
 from mmprep.errors import StorageError, TooManyRejects, UsageError
-from mmprep.executors.base import Executor, fill_standard_descriptors, usable_cores
+from mmprep.executors.base import Executor, fill_standard_descriptors, import_modules, usable_cores
 from mmprep.executors.local import LocalExecutor
 from mmprep.pipeline.options import BuildOptions
 from mmprep.terminal.progress import TerminalReporter
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from mmprep.pipeline.summary import Summary
 
 Location = str | os.PathLike[str]
-# Each worker imports this as it starts, so that the import does not count against the time limit of its first file.
-_WORKER_IMPORTS = ("mmprep.pipeline.stages.probe",)
+# Imported at the start, this does not count against the time limit of a worker's first file.
+_WARM_UP = ("mmprep.pipeline.warm_up",)
 
 
 def pack(
@@ -109,7 +109,8 @@ def run(options: BuildOptions, reporter: Reporter, *, owns_process: bool = False
             if owns_process:
                 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads would spin as NumPy starts.
                 set_threshold(50_000)  # Imports make many objects, and the driver makes little garbage.
-            from mmprep.pipeline.run import run_build  # Local workers do their own imports meanwhile.
+            import_modules(_WARM_UP)  # Local workers do their own imports meanwhile.
+            from mmprep.pipeline.run import run_build
 
             return run_build(options, executor, reporter)
     except BrokenPipeError:
@@ -122,10 +123,9 @@ def _executor(options: BuildOptions) -> Executor[Any]:
     if options.ray is not None and not options.dry_run:  # A dry run's folder is a temporary one on this machine.
         from mmprep.executors.cluster import RayExecutor
 
-        return RayExecutor(options.ray, options.workers, preload=_WORKER_IMPORTS)
-    executor = LocalExecutor(options.workers or usable_cores(), preload=_WORKER_IMPORTS)
-    # A small rerun has one job, which is to look at its files. More workers start as soon as there are jobs for them.
-    executor.start(1 if os.path.exists(options.out) else 2)
+        return RayExecutor(options.ray, options.workers, preload=_WARM_UP)
+    executor = LocalExecutor(options.workers or usable_cores(), preload=_WARM_UP)
+    executor.start(1)  # A small build needs no more. Others start as soon as there are jobs for them.
     return executor
 
 
