@@ -1,5 +1,6 @@
 """Inputs, timing and tables."""
 
+import compileall
 import csv
 import json
 import logging
@@ -19,6 +20,7 @@ from huggingface_hub import constants
 from rich.console import Console
 from rich.table import Table
 
+import mmprep
 from mmprep.common.reporter import Reporter
 from mmprep.executors.base import Job
 from mmprep.executors.local import LocalExecutor
@@ -106,6 +108,10 @@ class Bench:
     repeats: int
     count: int | None = None
     checkpoint: str | None = None
+
+    def __post_init__(self):
+        """Where Python may not write bytecode, each process would compile the package again."""
+        compileall.compile_dir(Path(mmprep.__file__).parent, quiet=1)
 
     @cached_property
     def model(self):

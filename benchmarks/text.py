@@ -33,25 +33,34 @@ def with_datatrove(bench, manifest, definition):
     return timed(lambda: writer.run(reader.run()))
 
 
-def measure(bench, name, rows, texts, *flags):
-    every, one = (write_rows(bench.scratch / f"{len(some)}.jsonl", some) for some in (rows, rows[:1]))
-    bench.command(one, *flags)
+def against_peers(bench, name, rows, texts, *flags):
+    manifest = write_rows(bench.scratch / f"{name}.jsonl", rows)
+    bench.command(manifest, *flags, "--limit", "1")  # After this, the machine has met the model.
     definition = shutil.copy(next(bench.out.glob("tokenizer/*.json")), bench.scratch / "tokenizer.json")
-    builds = [partial(bench.command, each, *flags, workers=workers) for workers in (1, 2) for each in (every, one)]
     peers = [partial(bare_tokenizers, definition, texts)]
-    if flags and find_spec("datatrove"):
-        peers.append(partial(with_datatrove, bench, every, definition))
-    whole, start, whole_of_two, start_of_two, bare, *datatrove = bench.medians(*builds, *peers)
-    bench.command(every, *flags, workers=2)
+    if name == "documents" and find_spec("datatrove"):
+        peers.append(partial(with_datatrove, bench, manifest, definition))
+    ours, bare, *datatrove = bench.medians(partial(bench.command, manifest, *flags), *peers)
     return (
         f"{len(rows):,} {name}, {bench.summary.tokens / 1e6:.1f} million tokens",
-        whole.cpu,
-        bare.cpu,
-        whole.cpu / bare.cpu,
-        whole.cpu / datatrove[0].cpu if datatrove else "",
-        (whole.wall - start.wall) / (whole_of_two.wall - start_of_two.wall),
-        whole.wall / whole_of_two.wall,
+        *(ours.cpu, bare.cpu, ours.cpu / bare.cpu),
+        ours.cpu / datatrove[0].cpu if datatrove else "",
     )
+
+
+def two_workers(bench, chats):
+    """Each worker loads the tokenizers for itself, which takes seconds. So the longer build repeats the chats."""
+    rows = []
+    for copies in (1, 10):
+        numbered = [
+            chat(f"{copy}. {row['messages'][0]['content']}", *(turn["content"] for turn in row["messages"][1:]))
+            for copy in range(copies)
+            for row in chats
+        ]
+        manifest = write_rows(bench.scratch / "many.jsonl", numbered)
+        one, two = bench.medians(*(partial(bench.command, manifest, workers=count) for count in (1, 2)))
+        rows.append((f"{len(numbered):,}", one.wall, two.wall, one.wall / two.wall))
+    show("Workers, in wall seconds", ("Chats", "One", "Two", "Speed-up"), rows)
 
 
 def run(bench):
@@ -61,8 +70,8 @@ def run(bench):
     rendered = [processor.apply_chat_template(row["messages"], tokenize=False) for row in chats]
     documents = list(islice(passages(DOCUMENT_CHARACTERS), bench.count or DOCUMENTS))
     rows = [
-        measure(bench, "chats", chats, rendered),
-        measure(bench, "documents", [{"text": text} for text in documents], documents, "--set=task=pretrain"),
+        against_peers(bench, "chats", chats, rendered),
+        against_peers(bench, "documents", [{"text": text} for text in documents], documents, "--set=task=pretrain"),
     ]
-    columns = ("mmprep: CPU s", "tokenizers: CPU s", "Ratio", "Against datatrove")
-    show("Text", ("", *columns, "Two workers' speed-up", "The same, with start-up"), rows)
+    show("Text", ("", "mmprep: CPU s", "tokenizers: CPU s", "Ratio", "Against datatrove"), rows)
+    two_workers(bench, chats)
