@@ -67,20 +67,22 @@ class Whisper(LogMelFamily, frozen=True, kw_only=True, tag="whisper"):
             raise RowError(Reason.BAD_TRANSCRIPT, f"{cause}. {fix}.")
         opening = self._opening(transcript, tokenizer)
         if len(pieces) == 1:
-            return tokenizer.ids_of(f"{opening}<|notimestamps|>{guard(transcript.text)}<|endoftext|>")
+            return tokenizer.encode(f"{opening}<|notimestamps|>{guard(transcript.text)}<|endoftext|>").ids
         # Older tokenizers have no names for the timestamps, whose ids follow that of <|notimestamps|>.
-        first_timestamp = tokenizer.ids_of("<|notimestamps|>")[0] + 1
-        ids = tokenizer.ids_of(opening)
+        first_timestamp = tokenizer.encode("<|notimestamps|>").ids[0] + 1
+        ids = tokenizer.encode(opening).ids
         for place, piece in enumerate(pieces):
-            ids += [first_timestamp + self._timestamp_number(piece)] if place % 2 else tokenizer.ids_of(guard(piece))
-        return ids + tokenizer.ids_of("<|endoftext|>")
+            ids += (
+                [first_timestamp + self._timestamp_number(piece)] if place % 2 else tokenizer.encode(guard(piece)).ids
+            )
+        return ids + tokenizer.encode("<|endoftext|>").ids
 
     def _no_speech_ids(self, tokenizer: Tokenizer) -> list[int]:
         """Whisper says that there is no speech in the place of the language."""
         token = next((token for token in NO_SPEECH_TOKENS if tokenizer.id_of(token) is not None), None)
         if token is None:
             raise RowError(Reason.BAD_TRANSCRIPT, "this model has no token for no speech. Give an empty text.")
-        return tokenizer.ids_of(f"<|startoftranscript|>{token}<|endoftext|>")
+        return tokenizer.encode(f"<|startoftranscript|>{token}<|endoftext|>").ids
 
     def _opening(self, transcript: Transcript, tokenizer: Tokenizer) -> str:
         if not self.multilingual and is_english(transcript.language):

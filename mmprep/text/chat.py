@@ -95,7 +95,7 @@ class ChatEncoder:
         uncut_ids = tokens.encoded.ids
         if (dropped := self._cut(tokens, rendered, self._settings.cut)) is None:
             prefix, suffix = self._wrapping(rendered.text)
-            raw_ids = [*prefix, *self._tokenizer.ids_of(rendered.unexpanded), *suffix]
+            raw_ids = [*prefix, *self._tokenizer.encode(rendered.unexpanded).ids, *suffix]
         else:
             raw_ids = self._folded_again(
                 uncut_ids, list(map(tokens.token_span, rendered.media)), rendered.markers, dropped
@@ -114,7 +114,7 @@ class ChatEncoder:
             abridge(rendered, cut, self._tokenizer)
         tokens = self._tokenizer.encode(rendered.text, is_bounded=cut is not None)
         prefix, suffix = self._wrapping(rendered.text)
-        ids = np.concatenate([prefix, tokens.ids, suffix]).astype(np.int32) if prefix or suffix else tokens.ids
+        ids = np.concatenate([prefix, tokens.array, suffix]).astype(np.int32) if prefix or suffix else tokens.array
         pads = self._is_pad.take(ids, mode="clip").nonzero()[0].tolist()
         if len(pads) != len(rendered.runs):
             raise RowError(
@@ -179,7 +179,7 @@ class ChatEncoder:
         """Return `ids` without the dropped ones, and with each media span as the placeholder that it came from."""
         pieces = [[token] for token in ids.tolist()]
         for (start, end), marker in zip(media, markers, strict=True):
-            pieces[start:end] = [self._tokenizer.ids_of(marker), *([] for _ in range(end - start - 1))]
+            pieces[start:end] = [self._tokenizer.encode(marker).ids, *([] for _ in range(end - start - 1))]
         return [token for piece in pieces[: dropped.start] + pieces[dropped.stop :] for token in piece]
 
 

@@ -85,7 +85,7 @@ class DocumentEncoder:
     def _tokenize(self, rendered: Rendered) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids, and for each item its first token and the one after its last."""
         if not rendered.media and len(rendered.text) <= WINDOW_CHARACTERS:  # Most documents need no spans.
-            return self._tokenizer.encode(rendered.text, is_bounded=True).ids, np.empty((0, 2), np.int64)
+            return self._tokenizer.encode(rendered.text, is_bounded=True).array, np.empty((0, 2), np.int64)
         ids, starts, ends = tokens_with_spans(self._tokenizer, rendered.text).T
         spans = np.array(rendered.media, np.int64).reshape(-1, 2)
         return ids, np.column_stack([np.searchsorted(ends, spans[:, 0], "right"), np.searchsorted(starts, spans[:, 1])])
@@ -161,7 +161,7 @@ def tokens_with_spans(tokenizer: "Tokenizer", text: str, window: int = WINDOW_CH
 
     def tokens_between(start: int, stop: int) -> np.ndarray:
         tokens = tokenizer.encode(text[start:stop], is_bounded=True)
-        return np.column_stack([tokens.ids, tokens.spans() + start])
+        return np.column_stack([tokens.array, tokens.spans() + start])
 
     overlap, done = window // _OVERLAP_SHARE, []
     start, stop, taken = 0, window, 0  # `taken` of this window's tokens are done

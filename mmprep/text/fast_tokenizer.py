@@ -115,8 +115,8 @@ class FastTokenizer:
     def _compared(self, text: str) -> Tokenized:
         """Return the tokens that `tokenizers` gives, once ours are found to be the same."""
         theirs, ours = WithOffsets(self._oracle.encode(text, add_special_tokens=False)), self._with_lengths(text)
-        ids = self._ids(text) if ours is None else ours.ids
-        if ids is not None and not np.array_equal(ids, theirs.ids):
+        ids = self._ids(text) if ours is None else ours.array
+        if ids is not None and not np.array_equal(ids, theirs.array):
             raise FastTokenizerError("its ids differ")
         if ours is not None and not np.array_equal(ours.spans(), theirs.spans()):
             raise FastTokenizerError("the spans of its tokens differ")

@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 class Tokenized(ABC):
     """Spans are worked out only when they are asked for."""
 
-    ids: np.ndarray  # int32
+    array: np.ndarray  # the ids, as int32
+
+    @property
+    def ids(self) -> list[int]:
+        return self.array.tolist()
 
     @abstractmethod
     def spans(self) -> np.ndarray:
@@ -31,7 +35,7 @@ class WithOffsets(Tokenized):
     """The `tokenizers` library tells the spans."""
 
     def __init__(self, encoding: "tokenizers.Encoding") -> None:
-        self.ids, self._encoding = np.array(encoding.ids, np.int32), encoding
+        self.array, self._encoding = np.array(encoding.ids, np.int32), encoding
 
     def spans(self) -> np.ndarray:
         return np.array(self._encoding.offsets, np.int64).reshape(-1, 2)
@@ -41,7 +45,7 @@ class WithOffsets(Tokenized):
         def characters(place: int) -> Span:
             return cast(Span, self._encoding.token_to_chars(place))
 
-        places = range(len(self.ids))
+        places = range(len(self.array))
         first = bisect_right(places, span[0], key=lambda place: characters(place)[1])
         return first, bisect_left(places, span[1], key=lambda place: characters(place)[0])
 
@@ -50,7 +54,7 @@ class WithLengths(Tokenized):
     """The tokens' bytes, end to end, are the text's. One that holds a part of a character spans all of it."""
 
     def __init__(self, ids: np.ndarray, byte_counts: np.ndarray, utf8: bytes) -> None:
-        self.ids, self._byte_counts, self._utf8 = ids, byte_counts, utf8
+        self.array, self._byte_counts, self._utf8 = ids, byte_counts, utf8
 
     @cached_property
     def _starts_and_ends(self) -> tuple[np.ndarray, np.ndarray]:

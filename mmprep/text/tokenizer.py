@@ -91,9 +91,6 @@ class Tokenizer:
             return self._fast.encode(text)
         return WithOffsets(self._plain.encode(text, add_special_tokens=False))
 
-    def ids_of(self, text: str) -> list[int]:
-        return self.encode(text).ids.tolist()
-
     def excess(self, text: str, limit: int, *, from_end: bool = False) -> Excess | None:
         """Return how much of a huge text is surely over `limit` tokens. Return None if it may fit, or is not huge."""
         if len(text) <= _HUGE_CHARACTERS:
@@ -102,7 +99,7 @@ class Tokenizer:
         for done in range(0, len(text), _WINDOW_CHARACTERS):
             start = len(text) - done - _WINDOW_CHARACTERS if from_end else done
             window = text[max(start, 0) : start + _WINDOW_CHARACTERS]
-            count += max(len(self.encode(window, is_bounded=True).ids) - _EDGE_TOKENS, 0)
+            count += max(len(self.encode(window, is_bounded=True).array) - _EDGE_TOKENS, 0)
             if count > limit + _EDGE_TOKENS:
                 return Excess(min(done + _WINDOW_CHARACTERS, len(text)), count)
         return None

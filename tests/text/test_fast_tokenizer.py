@@ -69,7 +69,7 @@ def assert_same_tokens(library, count):
     made_fast = 0
     for text in texts:
         ours, theirs = fast.encode(text), library.encode(text, add_special_tokens=False)
-        assert ours.ids.tolist() == theirs.ids, text
+        assert ours.ids == theirs.ids, text
         assert list(map(tuple, ours.spans().tolist())) == theirs.offsets, text
         start, end = len(text) // 3, len(text) // 2 + 1
         within = np.flatnonzero([first < end and start < last for first, last in theirs.offsets])

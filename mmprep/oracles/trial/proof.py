@@ -72,7 +72,7 @@ class Proof:
         """Say whether the text's logits are blind to the token that follows. If not, training would see its labels."""
         inputs, logits = self._calibration.theirs((sample,)), self.alone(sample)
         ids = inputs["input_ids"].clone()
-        ids[0, -1] = self._calibration.tokenizer.ids_of("7")[-1]
+        ids[0, -1] = self._calibration.tokenizer.encode("7").ids[-1]
         return _is_near(self._logits(inputs | {"input_ids": ids})[0, :-1], logits[:-1])
 
     def fault(self, family: ProcessorFamily, samples: list[Sample], layout: _Layout) -> str | None:
