@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from mmprep.codes import SampleWarning
 from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
-from mmprep.errors import UsageError
+from mmprep.errors import MmprepError, UsageError
 from mmprep.io.types import Kind
 from mmprep.media.types import Plan, Size
 from mmprep.media.video.timeline import Timeline
@@ -304,3 +304,11 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
     def processor_arguments(self, plan: Plan) -> dict[str, Any]:
         """Return what makes a processor cut an item as the plan does, whatever its own size limits."""
         return {}
+
+
+class ShortcutError(MmprepError):
+    """A shortcut that a family's trial has proved is wrong for an item of the build. `family` does without it."""
+
+    def __init__(self, cause: str, family: Family) -> None:
+        super().__init__(cause, family)
+        self.cause, self.family = cause, family

@@ -19,8 +19,7 @@ from mmprep.dataset.version import Version
 from mmprep.errors import Terminated, TooManyRejects, UsageError
 from mmprep.executors.base import Executor
 from mmprep.io.locations import storable
-from mmprep.models.processor.facts import ShortcutError
-from mmprep.models.processor.family import ProcessorFamily
+from mmprep.models.base import ShortcutError
 from mmprep.pipeline import estimate, guards, history
 from mmprep.pipeline.fast_tokenizing import with_fast_tokenizer
 from mmprep.pipeline.gc import collect
@@ -94,14 +93,13 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
 
 
 def _through_stages(context: Context, options: BuildOptions, settings: Settings, last: history.LastBuild) -> Summary:
-    """Run the stages. If a processor turns out to need its floats, run them again, and use no item made without."""
+    """Run the stages. If a shortcut of the family's turns out wrong, run them again, and use nothing that it made."""
     try:
         return _Build(context, options, settings, last).through_stages()
     except ShortcutError as error:
         context.executor.drop_jobs()
-        context.reporter.note(f"Unlike in its trial, {error}. All media is decoded again, and takes its floats.")
-    assert isinstance(settings.family, ProcessorFamily)
-    family = settings.family.without_shortcut()
+        context.reporter.note(f"Unlike in its trial, {error.cause}. So all media is decoded again, the long way.")
+        family = error.family
     settings = replace(settings, family=family, trials=dict.fromkeys(settings.trials, family.stored_settings()))
     return _Build(replace(context, family=family), options, settings, last).through_stages()
 

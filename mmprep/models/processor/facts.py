@@ -1,20 +1,17 @@
 """A trial learns these facts about a processor, and dataset.json keeps them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from mmprep.errors import MmprepError
+from mmprep.common.hashing import key_of
 from mmprep.io.types import Kind
 from mmprep.models.base import TOKEN_TYPES, Family
 from mmprep.models.batch_formats import TYPE_SHIFT, Arrangement, StoredTokens, TransformersFormat
 from mmprep.models.processor.joining import Rule
-
-
-class ShortcutError(MmprepError):
-    """The trial found that the processor can be spared its floats, and for an item of the build that is not so."""
 
 
 class KindFacts(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -91,3 +88,8 @@ class ProcessorFacts(Family, frozen=True, kw_only=True):
     packs_on: tuple[int, int] | None = None  # the release of transformers on which packing was proved
     why_padded: str = ""
     takes_boundaries: bool | None = None  # whether a pack has flash attention's arguments; None if that was not tried
+
+    def without_shortcut(self) -> Self:
+        """Return the family that always takes the processor's floats. Its items have other keys."""
+        media = {kind: replace(facts, channels={}) for kind, facts in self.media.items()}
+        return replace(self, media=media, behaviour=key_of(self.behaviour).hex())

@@ -88,11 +88,6 @@ class ProcessorFamily(ProcessorFacts, frozen=True, kw_only=True, tag="processor"
     def in_folder(self, folder: str) -> Self:
         return replace(self, folder=folder)
 
-    def without_shortcut(self) -> Self:
-        """Return the family that always takes the processor's floats. Its items have other keys."""
-        media = {kind: replace(facts, channels={}) for kind, facts in self.media.items()}
-        return replace(self, media=media, behaviour=key_of(self.behaviour).hex())
-
     def notes(self) -> list[str]:
         taken = " and ".join(self.media) or "text"
         notes = [f"Its own processor is used, and a trial shows that mmprep repeats it for {taken}."]

@@ -13,8 +13,8 @@ from mmprep.common.hashing import checksum, key_of, unit_interval
 from mmprep.errors import RowError
 from mmprep.media.processed import ProcessedItem, Tensor, preview_of
 from mmprep.media.types import Plan, Processed
-from mmprep.models.base import Expansion
-from mmprep.models.processor.facts import ProcessorFacts, ShortcutError
+from mmprep.models.base import Expansion, ShortcutError
+from mmprep.models.processor.facts import ProcessorFacts
 from mmprep.models.processor.running import Output, ProcessorError, as_array, as_input, runner_for
 
 _CHECKED_FROM_SECONDS = 10  # Longer audio may be cut by the processor, which says nothing of that.
@@ -75,7 +75,8 @@ def processed(family: ProcessorFacts, plan: Plan, decoded: np.ndarray) -> Proces
     elif unit_interval(checksum(preview)) < _COMPARED_SHARE:
         by_floats = _by_floats(family, plan, decoded)
         if not all(tensors[key].equals(each) for key, each in by_floats.items()):
-            raise ShortcutError(f"the model's processor does more than normalise the pixels of one {plan.kind}")
+            cause = f"the model's processor does more than normalise the pixels of one {plan.kind}"
+            raise ShortcutError(cause, family.without_shortcut())
     return ProcessedItem(tensors, Tensor.of(preview))
 
 
