@@ -136,7 +136,7 @@ def render_image(picture: Image.Image, plan: Plan) -> np.ndarray:
 
 
 def _upright_pixels(picture: Image.Image, *, to_srgb: bool) -> np.ndarray:
-    """A JPEG is decoded whole. Shrinking it while decoding, or before it is RGB, falls to 27 dB on text and lines."""
+    """A JPEG is decoded whole. Shrinking it while decoding, or before it is RGB, falls to 25 dB on text and lines."""
     if (picture.format, picture.mode) == ("JPEG", "RGB") and not to_srgb and orientation_of(picture) == 1:
         # This gives Pillow's pixels without its copies. A file that is at all unusual is left to Pillow.
         with suppress(ValueError):

@@ -4,8 +4,10 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from cykooz_resizer import CpuExtensions, Resizer
 from PIL import ExifTags, Image
+from torchvision.transforms.v2 import InterpolationMode, functional
 
 from mmprep.media import resize
 from mmprep.media.image import decode_image
@@ -55,6 +57,12 @@ def test_every_instruction_set_gives_the_same_pixels(filter_name, monkeypatch):
             monkeypatch.setattr(resize, "Resizer", partial(resizer_with, extensions))
             results.add(resize.resized(pixels, tuple(size), filter_name).tobytes())
         assert len(results) == 1, (height, width, size)
+
+
+def test_a_huge_picture_is_resized_in_bands_to_torchvisions_pixels():
+    pixels = np.random.default_rng(0).integers(0, 256, (3001, 4000, 3), np.uint8)
+    theirs = functional.resize(torch.from_numpy(pixels).permute(2, 0, 1), [864, 1152], InterpolationMode.BICUBIC)
+    assert psnr(resize.resized(pixels, (864, 1152), "bicubic"), theirs.permute(1, 2, 0).numpy()) > 70
 
 
 @pytest.mark.parametrize(
