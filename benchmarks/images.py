@@ -10,7 +10,7 @@ from torchvision.transforms.v2.functional import InterpolationMode, resize
 
 import mmprep
 from benchmarks.common import show, timed
-from tests.support.media import psnr, scene
+from tests.support.media import scene
 from tests.support.rows import image_row, write_rows
 
 COUNTS = {(1920, 1080): 600, (640, 480): 4000}
@@ -51,7 +51,7 @@ def measure(bench, size, count):
         1000 * theirs.cpu / count,
         (whole.cpu - start.cpu) / theirs.cpu,
         (whole.wall - start.wall) / (whole_of_two.wall - start_of_two.wall),
-        float(psnr(pixels, with_torchvision(paths[0], shape).permute(1, 2, 0).numpy())),
+        np.abs(pixels - with_torchvision(paths[0], shape).permute(1, 2, 0).int().numpy()).max(),
     )
 
 
@@ -60,5 +60,5 @@ def run(bench):
     torch.set_num_threads(1)
     rows = [measure(bench, size, bench.count or count) for size, count in COUNTS.items()]
     torch.set_num_threads(threads)
-    columns = ("", "mmprep: CPU ms", "torchvision: CPU ms", "Ratio", "Two workers' speed-up", "PSNR: dB")
+    columns = ("", "mmprep: CPU ms", "torchvision: CPU ms", "Ratio", "Two workers' speed-up", "Largest difference")
     show("JPEGs, for each image", columns, rows)

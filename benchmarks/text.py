@@ -58,9 +58,9 @@ def two_workers(bench, chats):
             for row in chats
         ]
         manifest = write_rows(bench.scratch / "many.jsonl", numbered)
-        one, two = bench.medians(*(partial(bench.command, manifest, workers=count) for count in (1, 2)))
+        one, two = (bench.command(manifest, workers=count) for count in (1, 2))
         rows.append((f"{len(numbered):,}", one.wall, two.wall, one.wall / two.wall))
-    show("Workers, in wall seconds", ("Chats", "One", "Two", "Speed-up"), rows)
+    show("Workers, in wall seconds of one run", ("Chats", "One", "Two", "Speed-up"), rows)
 
 
 def run(bench):
