@@ -8,6 +8,7 @@ import tomllib
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from mmprep.media.pyav_version import VIDEO_VERSION
@@ -48,7 +49,7 @@ def pyav_for_video(folder, version=VIDEO_VERSION):
 @pytest.mark.slow
 def test_the_loader_and_the_parity_tests_pass_on_the_lowest_versions(tmp_path):
     folder = lowest_environment()
-    installed = {name.replace("_", "-"): v for name, v in json.loads((folder / "after.json").read_text()).items()}
+    installed = {canonicalize_name(name): v for name, v in json.loads((folder / "after.json").read_text()).items()}
     assert {name: Version(installed[name]) for name in lowest_pins()} == {
         name: Version(version) for name, version in lowest_pins().items()
     }
