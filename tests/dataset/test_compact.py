@@ -28,7 +28,7 @@ from mmprep.media import image
 from mmprep.media.types import Plan, View
 from mmprep.pipeline.gc import collect
 from mmprep.terminal.summary import print_summary
-from tests.release.stored import STORED, pack_arguments
+from tests.release.stored import pack_arguments
 from tests.release.test_release import copy_of_dataset, copy_of_inputs
 from tests.support.building import run, run_json
 from tests.support.checkpoints import WHISPER
@@ -281,11 +281,14 @@ def test_a_damaged_raw_item_is_decoded_again(build, mixed_rows, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["llava_next", "clips"])
-def test_a_dataset_of_the_release_is_converted_with_no_decoding(case, tmp_path):
+def test_a_dataset_of_the_release_becomes_compact_with_todays_pixels(case, tmp_path):
+    """Its raw items were resized otherwise, so they are not what the new ones are made of."""
     dataset = copy_of_dataset(case, copy_of_inputs(tmp_path))
     summary = run_json(*pack_arguments(tmp_path, case), "--set", "decode.store=compact", cwd=tmp_path)
-    assert summary["media_decoded"] == 0 < summary["media_reused"]
-    assert_faithful(dataset, STORED / "datasets" / case)
+    assert summary["media_reused"] == 0 < summary["media_decoded"]
+    fresh = copy_of_inputs(tmp_path / "fresh")
+    run_json(*pack_arguments(fresh, case), cwd=fresh)
+    assert_faithful(dataset, fresh / "datasets" / case)
 
 
 @pytest.mark.slow

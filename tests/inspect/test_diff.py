@@ -117,7 +117,8 @@ def test_a_version_of_the_first_release_is_compared_with_one_of_today(tmp_path):
     released = run_json("info", dataset)["fingerprint"]
     run(*pack_arguments(tmp_path, "qwen3_vl-chunks"), "--set=pack.align=8", cwd=tmp_path)
     found = run_json("diff", dataset)
-    assert found["old"] == released and figures(found) == (0, 0, 0, 0, 0) and found["unchanged"] > 0
+    assert found["old"] == released and figures(found) == (0, 0, 5, 0, 0) and found["unchanged"] == 3
+    assert found["changes"] == {"media": 5}  # These have pixels, which that release resized otherwise.
 
 
 @pytest.mark.parametrize("naming", ["{}", "{'id': row['id'] + kind}"])

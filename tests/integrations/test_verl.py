@@ -64,6 +64,10 @@ def run(make_builder, checkpoint, processor):
 
     questions = [row | {"messages": row["messages"][:-1]} for row in rows]
     originals = {"sft": [qwen_inputs(processor(), row, image=SMALL)[0] for row in rows]}
+    size = {"shortest_edge": SMALL["min_pixels"], "longest_edge": SMALL["max_pixels"]}
+    for row, inputs in zip(rows, originals["sft"], strict=True):
+        if "images" in row:  # The processor resizes these itself: Pillow's rounding would show in the loss.
+            inputs.update(processor().image_processor(row["images"], size=size, return_tensors="pt"))
     for name in ("prompt", "older"):
         options = {"image": SMALL, "add_generation_prompt": True}
         originals[name] = [qwen_inputs(processor(PROMPTS[name]), row, **options)[0] for row in questions]
