@@ -146,7 +146,8 @@ def _upright_pixels(picture: Image.Image, *, to_srgb: bool) -> np.ndarray:
 
 def upright_rgb(picture: Image.Image, *, to_srgb: bool) -> Image.Image:
     """Decode a picture that was just opened."""
-    conversion, orientation = conversion_to_srgb(picture) if to_srgb else None, orientation_of(picture)
+    conversion = conversion_to_srgb(picture) if to_srgb else None
+    orientation = orientation_of(picture)
     picture.load()
     rgb = _to_rgb(picture, conversion)
     return rgb if orientation == 1 else rgb.transpose(_UPRIGHT[orientation])

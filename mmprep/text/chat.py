@@ -48,7 +48,8 @@ class ChatEncoder:
         guard = Guard([*family.control_texts(tokenizer.token_text), *delimiters.control_texts, *ends])
         self._renderer = Renderer(template, delimiters, family, tokenizer.token_text, guard, special.get("eos_token"))
         pad_ids = tokenizer.ensure_tokens(family.pad_texts(tokenizer.token_text))
-        self._is_pad = np.isin(np.arange(max(pad_ids, default=0) + 2), pad_ids)  # The last stands for all higher ids.
+        self._is_pad = np.zeros(max(pad_ids, default=0) + 2, bool)  # by id; the last place stands for all higher ids
+        self._is_pad[pad_ids] = True
         turns = [template.turn(role, "A probe.") for role in ("user", "assistant") * 2]
         tokenizer.own_probes += [template.trial(*turns), template.trial(turns[0], add_generation_prompt=True)]
         self._media_ids = family.media_token_ids()

@@ -60,7 +60,7 @@ class _Steps(msgspec.Struct):
 class FastTokenizer:
     def __init__(self, encode_flat: Callable[[list[str]], Any], oracle: tokenizers.Tokenizer, steps: _Steps) -> None:
         self._encode_flat, self._oracle = encode_flat, oracle
-        self._composes = steps.normalizer is not None and "NFC" in str(steps.normalizer)
+        self._composes = "NFC" in str(steps.normalizer)
         self._byte_counts = _byte_counts(oracle, is_byte_level=b'"ByteLevel"' in bytes(steps.pre_tokenizer))
         self._known_characters = set(map(chr, range(128)))
         self._compared_characters = 0

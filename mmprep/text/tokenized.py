@@ -62,7 +62,8 @@ class WithLengths(Tokenized):
         starts = ends - self._byte_counts
         if self._utf8.isascii():
             return starts, ends
-        begins_character = np.frombuffer(self._utf8, np.uint8) & 0b1100_0000 != 0b1000_0000
+        top_bits = np.frombuffer(self._utf8, np.uint8) >> 6
+        begins_character = top_bits != 0b10  # UTF-8 marks a character's later bytes so.
         characters_begun = begins_character.cumsum()  # up to and with each byte
         return characters_begun[starts] - 1, characters_begun[ends - 1]
 

@@ -49,7 +49,8 @@ class _Case:
     """The first item of a sample is processed in both ways."""
 
     def __init__(self, calibration: Calibration, family: ProcessorFamily, sample: Sample) -> None:
-        self._family, (self._plan, stored) = family, calibration.items(family, sample)[0]
+        self._family = family
+        self._plan, stored = calibration.items(family, sample)[0]
         self.by_floats = ProcessedItem.from_array(stored).tensors
         self._unscaled = items.on_media(family, self._plan, sample[0].decoded, unscaled=True).tensors
         self.keys = self.by_floats.keys() | self._unscaled.keys()

@@ -26,8 +26,15 @@ if TYPE_CHECKING:
 # Raise a number when that stage's results change, so that the next build redoes it.
 # The number of "decode" is part of every stored item's key: raising it decodes every user's media again.
 ALGORITHMS = {
-    **{"read": 8, "probe": 4, "plan": 7, "decode": 2, "tokenize": 6, "bucket": 2, "pack": 3},
-    **{"trial": 3, "export": 1},  # of the checkpoint's processor, and of its tokenizer
+    "read": 8,
+    "probe": 4,
+    "plan": 7,
+    "decode": 2,
+    "tokenize": 6,
+    "bucket": 2,
+    "pack": 3,
+    "trial": 3,  # of the checkpoint's processor
+    "export": 1,  # of its tokenizer
 }
 
 
