@@ -84,7 +84,8 @@ def _info_lines(about: dict[str, Any]) -> list[Text]:
         "Task": about["task"],
         "Recipe": ", ".join(f"{key}={value if len(value) < 40 else '…'}" for key, value in settings.items()),
         "Samples": f"{about['samples']:,} from {counted(about['rows'], 'row')}: {_tally(about['splits'])}",
-        "Packs": f"{about['packs']:,}, {about['layout']}, {about['fill']:.1%} full",
+        "Packs": f"{about['packs']:,}, {about['layout']}, {about['fill']:.1%} full"
+        + (f"; an epoch has {about['repeated_packs']:,} more, as repeats" if about["repeated_packs"] else ""),
         f"{about['unit'].capitalize()}s": f"{total:,}" + (f": {_tally(tokens)}" if about["model"] else ""),
         "Media": _tally(about["media"]) + (f"; {about['boxes']:,} box(es) or point(s)" if about["boxes"] else ""),
         "Size": f"{size_text(about['bytes'])}: {_tally(about['sizes'], size_text)}",

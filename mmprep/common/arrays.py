@@ -174,3 +174,11 @@ def totals(labels: np.ndarray, weights: np.ndarray | None = None, *, count: int)
     for window in windows(len(labels), _WINDOW):
         sums += np.bincount(labels[window], None if weights is None else weights[window], count)
     return sums
+
+
+def occurrences(keys: np.ndarray) -> np.ndarray:
+    """Return how often each key has stood before: for the keys b, a, b, b that is [0, 0, 1, 2]."""
+    order = np.argsort(keys, kind="stable")
+    counts = np.empty(len(keys), np.int64)
+    counts[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return counts

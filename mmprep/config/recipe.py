@@ -136,7 +136,12 @@ class SourceSettings(Section, frozen=True):
     media_root: Text | tuple[Text, ...] = ()  # Folders, zips or tars, in place of `--media-root`.
     split: Literal["train", "validation"] = "train"  # The split that its rows go to.
     fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0  # The share of its rows to take.
+    repeat: Annotated[int, Meta(ge=1, le=10_000)] = 1  # How often each of its training samples comes in an epoch.
     fields: dict[str, str | tuple[str, ...]] = {}  # Names for its fields, laid over the recipe's `[fields]`.
+
+    def __post_init__(self) -> None:
+        if self.split == "validation" and self.repeat > 1:
+            raise ValueError("repeat is for training samples, and this source is held out; remove it")
 
     @property
     def media_roots(self) -> tuple[str, ...]:

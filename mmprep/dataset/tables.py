@@ -15,7 +15,7 @@ from mmprep.common.arrays import distinct, list_offsets, offsets_of, one_array, 
 from mmprep.dataset.catalog import Catalog
 from mmprep.dataset.index import MEDIA, PACKS, SAMPLES, with_column
 from mmprep.dataset.paths import changed_texts, resolved_path
-from mmprep.packing.order import grouped, inverse
+from mmprep.packing.order import grouped
 
 
 class JoinedTable:
@@ -23,10 +23,13 @@ class JoinedTable:
 
     title: str
     schema: pa.Schema
-    rows: int
 
     def __init__(self, catalog: Catalog, parts: np.ndarray) -> None:
         self._catalog, self._parts = catalog, parts
+
+    @property
+    def rows(self) -> int:
+        raise NotImplementedError
 
     def locate(self, number: int) -> tuple[int, int]:
         """Return the part that holds a row, and the row's number there."""
@@ -71,7 +74,11 @@ class ItemTable(JoinedTable):
         parts, file_of_part = distinct(to_numpy(files.indices))
         super().__init__(catalog, parts)
         self._starts = offsets_of(to_numpy(catalog.part_list["media_count"])[parts])
-        self.first_of_part, self.rows = self._starts[file_of_part], int(self._starts[-1])
+        self.first_of_part = self._starts[file_of_part]
+
+    @property
+    def rows(self) -> int:
+        return int(self._starts[-1])
 
     def locate(self, number: int) -> tuple[int, int]:
         at = int(np.searchsorted(self._starts, number, "right")) - 1
@@ -114,8 +121,8 @@ class SplitTables:
 
     @cached_property
     def pack_numbers(self) -> np.ndarray:
-        """The number of the pack at each place."""
-        return inverse(self.pack_places)
+        """The number of the pack at each place. Of a repeated pack, it is the first."""
+        return np.unique(self.pack_places, return_index=True)[1]
 
     @cached_property
     def runs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -136,7 +143,11 @@ class _SampleTable(JoinedTable):
 
     def __init__(self, split: SplitTables) -> None:
         super().__init__(split.catalog, split.parts)
-        self._split, self.rows = split, int(split.sample_starts[-1])
+        self._split = split
+
+    @property
+    def rows(self) -> int:
+        return int(self._split.sample_starts[-1])
 
     def locate(self, number: int) -> tuple[int, int]:
         parts, firsts, places = self._split.runs
@@ -161,7 +172,11 @@ class _PackTable(JoinedTable):
 
     def __init__(self, split: SplitTables) -> None:
         super().__init__(split.catalog, split.parts)
-        self._split, self.rows = split, int(split.pack_starts[-1])
+        self._split = split
+
+    @property
+    def rows(self) -> int:
+        return len(self._split.pack_list)
 
     def locate(self, number: int) -> tuple[int, int]:
         packs = self._split.pack_list

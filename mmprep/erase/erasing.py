@@ -13,11 +13,12 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from mmprep.codes import LeftOut, code_of
-from mmprep.dataset.catalog import Catalog
+from mmprep.dataset.catalog import Catalog, Lists
 from mmprep.dataset.erased import ERASED_FILE, Erased, name_hash
 from mmprep.dataset.folder import CURRENT, Folder
 from mmprep.dataset.index import SAMPLES, Tensor, tensors_in
 from mmprep.dataset.lease import LEASE_FILE
+from mmprep.dataset.mixture import EPOCH_COUNTS, with_shares
 from mmprep.dataset.paths import resolved_path
 from mmprep.dataset.remote import RemoteFolder
 from mmprep.dataset.rewrite import Changes, rewritten
@@ -152,7 +153,7 @@ class Eraser:
             changes = Changes(rejects=self._without_erased, dropped=dropped)
             version, lists = rewritten(catalog, self._folder, changes)
             counts = _counts_without(version, catalog, dropped, self._rejects(catalog))
-            counts = _with_packs(counts, version, sum(map(len, lists.pack_lists.values())))
+            counts = _with_packs(counts, version, lists)
             version = replace(version, fingerprint=lists.fingerprint(version.layout), counts=counts, inputs="")
             if is_current or version.fingerprint not in published:
                 publish(self._folder, replace(version, replaces=UNSET), is_current=is_current)
@@ -202,24 +203,29 @@ def _counts_without(
                 own.subtract(
                     {"samples": 1, "tokens": length, "left_out": -1} | ({entry.split: 1} if entry.split in own else {})
                 )
+                if entry.split == "train" and own["epoch_samples"]:
+                    repeat = own["epoch_samples"] // (own["samples"] + 1 - own["validation"])
+                    amounts = zip(EPOCH_COUNTS, (1, length, sample["trained_tokens"]), strict=True)
+                    own.subtract({f"epoch_{title}": repeat * amount for title, amount in amounts})
     gone = counts["samples"] - splits.total() + len(rejects)
     return counts | {
         "samples": splits.total(),
         "rejected": counts["rejected"] - len(rejects),
         "left_out": dict(Counter(counts.get("left_out", {})) + Counter({str(LeftOut.ERASED): gone})),
-        "sources": {name: dict(own) for name, own in sources.items()},
+        "sources": with_shares(sources),
         "tokens": dict(tokens),
         "splits": dict(splits),
         "warnings": dict(+warnings),
     }
 
 
-def _with_packs(counts: dict[str, Any], version: Version, packs: int) -> dict[str, Any]:
+def _with_packs(counts: dict[str, Any], version: Version, lists: Lists) -> dict[str, Any]:
+    packs = sum(part.pack_count for part in lists.parts)
+    counts = counts | {"packs": packs, "repeated_packs": sum(map(len, lists.pack_lists.values())) - packs}
     if version.layout.kind != "packed":
-        return counts | {"packs": packs}
+        return counts
     slots, total = packs * version.layout.seq_len, counts["tokens"]["total"]
     return counts | {
-        "packs": packs,
         "fill": total / max(slots, 1),
         "tokens": counts["tokens"] | {"padding": slots - total},
     }

@@ -58,14 +58,16 @@ def export_files(reader: Reader, out: str, advance: Callable[[int], None]) -> Ex
 
 def _rows(reader: Reader, maker: RowMaker, split: str, advance: Callable[[int], None]) -> Iterator[Row]:
     samples = reader.samples(split)
+    repeats = {source.name: source.repeat for source in reader.recipe.sources if split == "train"}
     for sample in range(samples.rows):
         name, extras = map(without_secrets, samples.row(sample, ["id", "extras"]))
         # Rows may have any fields of their own, and one text gives those a type that every reader takes.
-        yield {
+        row = {
             "id": name,
             **maker.row(reader.sample_run(split, sample)),
             **({"extras": extras} if extras != "{}" else {}),
         }
+        yield from [row] * repeats.get(samples.row(sample, ["source_name"])[0], 1)
         advance(1)
 
 

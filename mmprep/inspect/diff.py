@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from msgspec import to_builtins
 
 from mmprep.common.arrays import to_numpy
 from mmprep.config.loading import dotted, known_keys
+from mmprep.config.recipe import SourceSettings
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.reader import Reader
 from mmprep.dataset.version import Version
@@ -89,7 +91,7 @@ def _settings(version: Version) -> dict[str, Any]:
     """Return the recipe's keys, and what else a build was given. A key that a release did not have had its default."""
     settings = known_keys() | dict(dotted(version.recipe))
     for source in settings.pop("sources"):
-        settings |= dotted(source, f"sources.{source['name']}.")
+        settings |= dotted(to_builtins(SourceSettings(path=source["path"])) | source, f"sources.{source['name']}.")
         del settings[f"sources.{source['name']}.name"]
     for name, source in version.sources.items():
         settings[f"sources.{name}.revision"] = source.get("revision")

@@ -49,6 +49,7 @@ def describe(reader: Reader) -> dict[str, Any]:
         "duplicates": None,  # Nor did it count these.
         "most_repeated": [],
         "in_validation_example": None,
+        "repeated_packs": 0,
         **version.counts,
         "sources": {name: version.sources[name] | counts for name, counts in version.counts.get("sources", {}).items()},
         "unused_fields": version.counts.get("unused_fields", {}),  # The first release did not count them.

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mmprep.common.arrays import list_offsets, one_array, to_numpy
+from mmprep.common.arrays import list_offsets, occurrences, one_array, to_numpy
 from mmprep.dataset.index import SPLITS, TEXT, tensors_in
 from mmprep.dataset.reader import Reader
 from mmprep.inspect.repeated_answers import SampleTokens, span_hashes
@@ -63,10 +63,7 @@ class Matching:
 
 def _numbered(keys: np.ndarray) -> np.ndarray:
     """Make keys distinct, by mixing in how often each has stood before."""
-    order = np.argsort(keys, kind="stable")
-    repeats = np.empty(len(keys), np.int64)
-    repeats[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return mixed(keys, repeats)
+    return mixed(keys, occurrences(keys))
 
 
 def _last_paired(partners: np.ndarray) -> np.ndarray:

@@ -171,7 +171,7 @@ class PackTraining(_Trainer):
         return loader_of(packs, self._progress.draws, self.args, self._row_fields())
 
     def num_examples(self, dataloader: Any) -> int:
-        return sum(stored.samples.rows for stored in splits_of(dataloader.dataset.packs))
+        return sum(stored.epoch_size for stored in splits_of(dataloader.dataset.packs))
 
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, *_: Any) -> tuple[list[Batch], None]:
         batches = list(islice(epoch_iterator, num_batches))

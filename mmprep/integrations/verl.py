@@ -111,10 +111,11 @@ class _Samples(Dataset[dict[str, Any]]):
                 _report(f"data.{key}={config[key]}", recipe_key)
 
         # A row of `_places` is a dataset's number, a sample's number in it, and the sample's length.
-        lengths = [to_numpy(dataset.stored.samples.column("length")) for dataset in self._datasets]
-        self._places = np.concatenate(
-            [np.column_stack([np.full(len(own), at), np.arange(len(own)), own]) for at, own in enumerate(lengths)]
-        )
+        places = []
+        for at, dataset in enumerate(self._datasets):
+            samples, lengths = dataset.stored.epoch_samples(), to_numpy(dataset.stored.samples.column("length"))
+            places.append(np.column_stack([np.full(len(samples), at), samples, lengths[samples]]))
+        self._places = np.concatenate(places)
         if 0 < limit < len(self):
             # With no seed, each rank and each resumed run must still choose the same samples.
             generator = np.random.default_rng(config.get("seed") or 0)

@@ -136,15 +136,15 @@ class Mixture:
 
     @classmethod
     def of_samples(cls, stored: StoredSplit) -> "Mixture":
-        count = stored.samples.rows
         if stored.task.has_varied_shapes:
             raise DatasetError(
                 "Samples of different shapes cannot share a batch. Use PackSampler, with bucket.max_samples."
             )
-        nothing = np.zeros(count, np.uint8)
+        samples = stored.epoch_samples()
+        count, nothing = len(samples), np.zeros(len(samples), np.uint8)
         has_groups = len(stored.pack_list["group"].unique()) > 1  # Without them, no part of the index is read.
-        groups = _group_numbers([stored.samples.column("group")]) if has_groups else nothing
-        items = Items(np.arange(count), groups, nothing, nothing)
+        groups = _group_numbers([stored.samples.column("group")])[samples] if has_groups else nothing
+        items = Items(samples, groups, nothing, nothing)
         mixture = cls(items, [count], [count], [stored.is_ordered], _identity([stored], "samples", [count]))
         return mixture._with_first_plan(nothing)
 

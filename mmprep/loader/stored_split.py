@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from mmprep.common.arrays import to_numpy
+from mmprep.common.arrays import occurrences, one_array, to_numpy
+from mmprep.dataset.mixture import stored_packs
 from mmprep.dataset.reader import Reader, Run, open_folder
 from mmprep.dataset.shard_reader import NOTHING_FETCHED, Fetched
 from mmprep.dataset.tables import JoinedTable
@@ -67,6 +68,25 @@ class StoredSplit:
     def pack_list(self) -> pa.Table:
         """Each pack's group and its tokens of media, for which no part of the index is read."""
         return self.reader.following(lambda: self.reader.catalog.pack_list(self.options.split))
+
+    @cached_property
+    def has_repeats(self) -> bool:
+        return len(np.unique(stored_packs(self.pack_list))) < self.packs.rows
+
+    @property
+    def epoch_size(self) -> int:
+        """The number of samples in an epoch, with their repeats."""
+        return len(self.epoch_samples()) if self.has_repeats else self.samples.rows
+
+    def epoch_samples(self) -> np.ndarray:
+        """Return the samples of an epoch in manifest order, and each repeated source as often as the recipe asks."""
+        samples = np.arange(self.samples.rows)
+        if not self.has_repeats:
+            return samples
+        _, stored_pack, listings = np.unique(stored_packs(self.pack_list), return_inverse=True, return_counts=True)
+        samples = np.repeat(samples, listings[stored_pack][to_numpy(self.samples.column("pack"))])
+        sources = to_numpy(one_array(self.samples.column("source_name")).dictionary_encode().indices)
+        return samples[np.lexsort((samples, occurrences(samples), sources[samples]))]
 
     def _checked(self, noun: Literal["sample", "pack"], number: int) -> int:
         count = (self.samples if noun == "sample" else self.packs).rows

@@ -236,7 +236,7 @@ class _Build:
         self._check_rejects(ledger)
         assert samples is not None  # The check has raised if no sample is left.
         summary.tokens, summary.padding = int(samples.lengths.sum()), samples.padding
-        summary.sources = count_by_source(ledger, samples)
+        summary.sources = count_by_source(ledger, samples, tokens)
         vars(summary).update(samples.duplicates.as_counts())
         summary.histogram, summary.histogram_unit = samples.histogram, self._context.recipe.bucket.by or "tokens"
         return samples
@@ -245,6 +245,7 @@ class _Build:
         packs, summary = pack(self._context, ledger.plans, samples), self._summary
         counts = count_samples(ledger, tokens, samples, packs)
         summary.packs, summary.fill, summary.splits = counts["packs"], counts["fill"], counts["splits"]
+        summary.repeated_packs = counts["repeated_packs"]
         paths = published_paths(self._context, self._settings, ledger)
         summary.warnings, summary.warning_examples = estimate.warnings(ledger, tokens, samples, paths)
         sizes = estimate.sizes(self._context, files, ledger.plans, tokens, samples)
@@ -260,7 +261,7 @@ class _Build:
     def _note_published(self, version: Version) -> None:
         summary, counts = self._summary, version.counts
         summary.published, summary.fingerprint, summary.bytes = True, version.fingerprint, version.size
-        summary.packs, summary.fill = counts["packs"], counts["fill"]
+        summary.packs, summary.fill, summary.repeated_packs = counts["packs"], counts["fill"], counts["repeated_packs"]
         summary.splits, summary.warnings = counts["splits"], counts["warnings"]
         summary.warning_examples = warning_examples(Catalog(self._context.folder, version))
 
@@ -270,7 +271,7 @@ class _Build:
         summary.rejected, summary.new_rejects = len(ledger.rejected()), self._known.new_rejects(ledger)
         summary.rejects, summary.examples = count_rejects(ledger.rejects())
         summary.settings = deciding_settings(ledger.rejects(), self._settings.given, has_samples=summary.samples > 0)
-        summary.left_out, summary.sources = count_left_out(ledger), summary.sources or count_by_source(ledger, None)
+        summary.left_out, summary.sources = count_left_out(ledger), summary.sources or count_by_source(ledger)
         summary.unused_fields = unused_fields(ledger.rows)
         summary.assumed = assumptions(ledger.rows)
         if summary.dry_run:

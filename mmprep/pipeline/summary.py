@@ -36,8 +36,9 @@ class Summary:
     duplicates: int = 0  # samples that repeat an earlier one, whether they are kept or not
     most_repeated: list[dict[str, Any]] = field(default_factory=list)  # each with its copies, and the first two places
     in_validation_example: str | None = None  # a training sample that was left out since validation has it
-    sources: dict[str, dict[str, int]] = field(default_factory=dict)  # a source's name → its counts
+    sources: dict[str, dict[str, Any]] = field(default_factory=dict)  # a source's name → its counts and its shares
     packs: int = 0  # in both splits
+    repeated_packs: int = 0  # the further ones of an epoch, which a source's `repeat` adds
     tokens: int = 0  # in all samples; for clips, frames
     fill: float = 0.0  # the share of the packs' room that samples take
     bytes: int = 0  # the size of the version's files

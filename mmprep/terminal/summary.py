@@ -71,7 +71,8 @@ def _summary_lines(summary: "Summary") -> list[Text]:
             lines.append(labelled("Padding", f"{summary.padding:.2%}"))
     if summary.packs:
         content = counted(summary.tokens, "token" if summary.model else "frame")
-        lines.append(labelled("Packs", f"{summary.packs:,}, {summary.fill:.1%} full, {content}"))
+        repeats = f"; an epoch has {summary.repeated_packs:,} more, as repeats" if summary.repeated_packs else ""
+        lines.append(labelled("Packs", f"{summary.packs:,}, {summary.fill:.1%} full, {content}{repeats}"))
     lines.append(labelled("Size", size_text(summary.bytes)))
     if len(summary.bytes_by_store) > 1:
         sizes = (f"{size_text(size)} {store}" for store, size in summary.bytes_by_store.items())

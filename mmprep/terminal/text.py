@@ -77,9 +77,18 @@ def source_lines(sources: dict[str, dict[str, Any]]) -> list[Text]:
         facts += [f"at {source['revision']}"] if "revision" in source else []
         style = "" if source["samples"] else "yellow"
         lines.append(labelled("" if lines else "Sources", f"{name}: {', '.join(facts)}", style))
+        if len(sources) > 1 and source.get("epoch_samples"):
+            lines.append(labelled("", f"  {_shares_text(source)}"))
     if len(sources) > _LISTED_SOURCES:
         lines.append(labelled("", f"and {len(sources) - _LISTED_SOURCES:,} more, which --json lists"))
     return lines
+
+
+def _shares_text(source: dict[str, Any]) -> str:
+    titles = [title for title in ("samples", "tokens", "trained_tokens") if source[f"epoch_{title}"]]
+    shares = ", ".join(f"{source[f'share_of_{title}']:.1%} of the {title.replace('_', ' ')}" for title in titles)
+    repeat = source["epoch_samples"] // (source["samples"] - source["validation"])
+    return f"in an epoch{f', {repeat} times over' if repeat > 1 else ''}: {shares}"
 
 
 def warning_lines(counts: dict[str, int], examples: dict[str, str]) -> list[Text]:

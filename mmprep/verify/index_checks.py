@@ -11,6 +11,7 @@ from mmprep.common.arrays import list_offsets, one_array, to_numpy, totals, wind
 from mmprep.common.hashing import key_of
 from mmprep.dataset.catalog import Catalog
 from mmprep.dataset.index import SPLITS, Tensor, tensors_in
+from mmprep.dataset.mixture import stored_packs
 from mmprep.dataset.parts import PartEntry
 from mmprep.dataset.shard_reader import stored_type
 from mmprep.dataset.shards import TensorInfo, read_header
@@ -40,8 +41,10 @@ def _list_faults(catalog: Catalog, split: str) -> Iterator[Fault]:
         yield catalog.version.name, f"does not list each {split} sample exactly once"
     parts, rows = (to_numpy(catalog.pack_list(split)[name]).astype(np.int64) for name in ("part", "row"))
     is_known = _are_below(parts, len(counts)) and ((rows >= 0) & (rows < pack_counts[parts])).all()
-    if not is_known or not len(np.unique(parts << 32 | rows)) == len(rows) == pack_counts.sum():
-        yield catalog.version.name, f"does not list each {split} pack exactly once"
+    listings = np.unique(stored_packs(catalog.pack_list(split)), return_counts=True)[1]
+    repeats = [source.get("repeat", 1) for source in catalog.version.recipe.get("sources", ()) if split == "train"]
+    if not is_known or len(listings) != pack_counts.sum() or not np.isin(listings, [1, *repeats]).all():
+        yield catalog.version.name, f"does not list each {split} pack exactly once, or as often as it is repeated"
 
 
 def _media_faults(catalog: Catalog) -> Iterator[Fault]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmprep.codes import Reason
 from mmprep.common.arrays import by_windows, constant, index_type, taken, windows
-from mmprep.config.recipe import Recipe
+from mmprep.config.recipe import Recipe, SourceSettings
 from mmprep.errors import BuildError
 from mmprep.packing import buckets as length_buckets
 from mmprep.packing.buckets import fill_batches, round_up
@@ -24,6 +24,7 @@ from mmprep.pipeline.work.plans import Files
 from mmprep.pipeline.work.rows import Rows
 from mmprep.pipeline.work.samples import Assignment, Samples
 from mmprep.pipeline.work.tokens import Tokens
+from mmprep.sources.sources import SOURCE_NAME
 from mmprep.tasks.base import Task
 
 _HISTOGRAM_BINS = 10
@@ -41,6 +42,7 @@ class _Sizes:
     aligned_sizes: np.ndarray  # what each takes of a batch's budget
     splits: np.ndarray
     groups: np.ndarray
+    sources: np.ndarray
 
     def where(self, is_kept: np.ndarray) -> Self:
         if is_kept.all():
@@ -75,8 +77,9 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
         kept.sizes, count=settings.count, low=settings.min, high=settings.max, spacing=settings.spacing
     )
     shapes = taken(ledger.plans.candidates.column("shape"), kept.candidates)
-    buckets = _combinations(kept.splits, kept.groups, shapes, length_buckets.bucket_numbers(kept.sizes, edges))
-    del shapes
+    ranges = length_buckets.bucket_numbers(kept.sizes, edges)
+    buckets = _combinations(kept.splits, kept.groups, _repeated_together(context, ledger.rows, kept), shapes, ranges)
+    del shapes, ranges
 
     batches = padded_sizes = padding = room = None
     if context.recipe.pack.layout == "padded":
@@ -109,6 +112,8 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
         splits=kept.splits,
         groups=kept.groups,
         group_names=group_names,
+        sources=kept.sources,
+        repeats=_repeats(context, ledger.rows, kept),
         buckets=buckets,
         batches=batches,
         histogram=length_buckets.histogram(kept.sizes, edges, padded_sizes),
@@ -146,7 +151,28 @@ def _sizes_of(context: Context, ledger: Ledger, tokens: Tokens, group_of_row: np
         aligned_sizes=aligned_sizes,
         splits=taken(sides.is_held_out, rows).view(np.int8),
         groups=taken(group_of_row, rows),
+        sources=taken(ledger.rows.coded(SOURCE_NAME).number_of_row, rows),
     )
+
+
+def _setting_of_sources(context: Context, rows: Rows, name: str) -> np.ndarray:
+    """Return a setting of each source that has rows. A MANIFEST has the default."""
+    stated = {source.name: source for source in context.recipe.sources}
+    return np.array([getattr(stated.get(each, SourceSettings(path=each)), name) for each in rows.coded(SOURCE_NAME)[0]])
+
+
+def _repeats(context: Context, rows: Rows, kept: _Sizes) -> np.ndarray:
+    """Return how often each sample comes in an epoch."""
+    of_source = _setting_of_sources(context, rows, "repeat")
+    if (of_source == 1).all():
+        return constant(1, len(kept.sources), np.int16)
+    return by_windows(lambda own, split: np.where(split, 1, of_source[own]), kept.sources, kept.splits, dtype=np.int16)
+
+
+def _repeated_together(context: Context, rows: Rows, kept: _Sizes) -> np.ndarray:
+    """A pack is repeated whole, so its samples must agree in this. A curriculum repeats one source after another."""
+    repeats = _repeats(context, rows, kept)
+    return kept.sources if context.recipe.pack.order == "manifest" and repeats.max() > 1 else repeats
 
 
 def _padded_rows(task: Task[Any], tokens: Tokens, candidates: np.ndarray) -> np.ndarray:

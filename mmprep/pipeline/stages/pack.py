@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from mmprep.common.arrays import first_words, index_type, is_constant, offsets_of, taken, to_numpy, totals
+from mmprep.common.arrays import first_words, index_type, is_constant, occurrences, offsets_of, taken, to_numpy, totals
 from mmprep.common.hashing import checksum, key_of
 from mmprep.config.recipe import Recipe
 from mmprep.dataset.folder import Folder
@@ -59,7 +59,19 @@ def pack(context: Context, plans: Plans, samples: Samples) -> Packs:
         slots = int((longest * np.diff(assignment.offsets)).sum())
     else:
         slots = len(assignment) * recipe.pack.seq_len
+    order = _with_repeats(recipe, samples, first_samples, order)
     return Packs(assignment.members, assignment.offsets, assignment.block_offsets, order, blocks, slots)
+
+
+def _with_repeats(recipe: Recipe, samples: Samples, first_samples: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Return the order of the packs, with each as often as its samples are to come."""
+    if samples.repeats.max() == 1:
+        return order
+    packs = np.repeat(order, samples.repeats[first_samples[order]])
+    firsts = first_samples[packs]
+    if recipe.pack.order == "manifest":
+        return packs[np.lexsort((firsts, occurrences(packs), samples.sources[firsts], samples.splits[firsts]))]
+    return packs[np.lexsort((permutation(len(packs), recipe.seed, "repeats"), samples.splits[firsts]))]
 
 
 def _assign(context: Context, plans: Plans, samples: Samples, sizes: np.ndarray) -> Assignment:

@@ -32,7 +32,7 @@ ALGORITHMS = {
     "decode": 2,
     "tokenize": 6,
     "bucket": 2,
-    "pack": 3,
+    "pack": 4,
     "trial": 3,  # of the checkpoint's processor
     "export": 1,  # of its tokenizer
 }

@@ -1,17 +1,21 @@
 """The ledger accounts for every candidate: each ends as a sample, as a reject, or left out on purpose."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from mmprep.codes import LeftOut, Reason
-from mmprep.common.arrays import one_array, places_of, taken, to_numpy, totals
+from mmprep.common.arrays import by_windows, one_array, places_of, taken, to_numpy, windows
 from mmprep.dataset.index import REJECTS, TEXT
+from mmprep.dataset.mixture import with_shares
 from mmprep.pipeline.work.plans import Plans, with_row_columns
 from mmprep.pipeline.work.samples import Samples
+from mmprep.pipeline.work.tokens import Tokens
 from mmprep.sources.sources import SOURCE_NAME
 
+_WINDOW = 1 << 18
 _CAUSES = pa.schema({"candidate": pa.int64(), "reason": pa.string(), "message": TEXT})
 
 
@@ -87,13 +91,20 @@ def count_left_out(ledger: Ledger) -> dict[str, int]:
     return {reason: len(candidates) for reason, candidates in ledger.left_out().items()}
 
 
-def count_by_source(ledger: Ledger, samples: Samples | None) -> dict[str, dict[str, int]]:
-    """Return each source's figures, by its name. Its tokens and its splits need `samples`."""
+def count_by_source(
+    ledger: Ledger, samples: Samples | None = None, tokens: Tokens | None = None
+) -> dict[str, dict[str, Any]]:
+    """Return each source's figures, by its name. Its splits and its part in an epoch need `samples` and `tokens`."""
     names, source_of_row = ledger.rows.coded(SOURCE_NAME)
     source_of_candidate = taken(source_of_row, ledger.plans.row_of_candidate)
 
-    def by_source(sources: np.ndarray, weights: np.ndarray | None = None) -> list[int]:
-        return totals(sources, weights, count=len(names)).astype(np.int64).tolist()
+    def by_source(sources: np.ndarray, *factors: np.ndarray) -> list[int]:
+        """Add up the product of the factors."""
+        sums = np.zeros(len(names))
+        for window in windows(len(sources), _WINDOW):
+            products = np.prod([each[window] for each in factors], axis=0, dtype=float) if factors else None
+            sums += np.bincount(sources[window], products, len(names))
+        return sums.astype(np.int64).tolist()
 
     left_out = np.concatenate([np.empty(0, np.int64), *ledger.left_out().values()])
     columns = {
@@ -102,10 +113,14 @@ def count_by_source(ledger: Ledger, samples: Samples | None) -> dict[str, dict[s
         "rejected": by_source(source_of_candidate[ledger.rejected()]),
         "left_out": by_source(source_of_candidate[left_out]),
     }
-    if samples is not None:
-        source_of_sample = taken(source_of_candidate, samples.candidates)
+    if samples is not None and tokens is not None:
         if samples.is_split:
-            columns["train"] = by_source(source_of_sample, 1 - samples.splits)
-        columns["validation"] = by_source(source_of_sample, samples.splits)
-        columns["tokens"] = by_source(source_of_sample, samples.lengths)
-    return {name: {title: values[number] for title, values in columns.items()} for number, name in enumerate(names)}
+            columns["train"] = by_source(samples.sources, 1 - samples.splits)
+        columns["validation"] = by_source(samples.sources, samples.splits)
+        columns["tokens"] = by_source(samples.sources, samples.lengths)
+        times = by_windows(lambda split, repeat: (split == 0) * repeat, samples.splits, samples.repeats, dtype=np.int16)
+        columns["epoch_samples"] = by_source(samples.sources, times)
+        trained = tokens.column("trained_tokens", samples.candidates)
+        columns["epoch_tokens"] = by_source(samples.sources, samples.lengths, times)
+        columns["epoch_trained_tokens"] = by_source(samples.sources, trained, times)
+    return with_shares({name: {title: own[at] for title, own in columns.items()} for at, name in enumerate(names)})

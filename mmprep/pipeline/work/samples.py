@@ -77,6 +77,8 @@ class Samples:
     splits: np.ndarray  # 0 for train, 1 for validation
     groups: np.ndarray  # a place in `group_names`
     group_names: list[str]
+    sources: np.ndarray  # numbered in the order of the manifests
+    repeats: np.ndarray  # how often it comes in an epoch
     buckets: np.ndarray  # Samples of different buckets never share a pack.
     batches: Assignment | None  # set for the padded layout
     histogram: list[dict[str, Any]]
@@ -91,6 +93,6 @@ class Samples:
 
 @dataclass(frozen=True)
 class Packs(Assignment):
-    order: np.ndarray  # the packs as the dataset numbers them, the train split's first
+    order: np.ndarray  # the packs as the dataset numbers them, the train split's first. A repeated one recurs.
     blocks: list[np.ndarray]  # the packs of each block, in the order that they lie in its shards
     slots: int  # tokens and padding together
