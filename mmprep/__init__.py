@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mmprep.errors import DatasetError, MmprepError
     from mmprep.loader.dataset import PackedDataset, SampleDataset
     from mmprep.loader.log_probs import sequence_log_probs
+    from mmprep.loader.losses import loss
     from mmprep.loader.mixing import MixedDataset
     from mmprep.loader.sampler import PackSampler, SampleSampler
     from mmprep.loader.stock_trainer import single_pack
@@ -23,6 +24,7 @@ __all__ = [
     "PackedDataset",
     "SampleDataset",
     "SampleSampler",
+    "loss",
     "pack",
     "sequence_log_probs",
     "single_pack",
@@ -37,6 +39,7 @@ _HOMES = {
     "PackedDataset": "mmprep.loader.dataset",
     "SampleDataset": "mmprep.loader.dataset",
     "SampleSampler": "mmprep.loader.sampler",
+    "loss": "mmprep.loader.losses",
     "pack": "mmprep.api",
     "sequence_log_probs": "mmprep.loader.log_probs",
     "single_pack": "mmprep.loader.stock_trainer",

@@ -10,6 +10,7 @@ Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Text = Annotated[str, Meta(min_length=1)]
 TokenId = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e12)]
+LEAST_LOSS_WEIGHT, MOST_LOSS_WEIGHT = 1e-12, 1e12  # The product of two is still a float32.
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -137,6 +138,8 @@ class SourceSettings(Section, frozen=True):
     split: Literal["train", "validation"] = "train"  # The split that its rows go to.
     fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0  # The share of its rows to take.
     repeat: Annotated[int, Meta(ge=1, le=10_000)] = 1  # How often each of its training samples comes in an epoch.
+    # It multiplies the weight of each of its trained tokens.
+    loss_weight: Annotated[float, Meta(ge=LEAST_LOSS_WEIGHT, le=MOST_LOSS_WEIGHT)] = 1.0
     fields: dict[str, str | tuple[str, ...]] = {}  # Names for its fields, laid over the recipe's `[fields]`.
 
     def __post_init__(self) -> None:

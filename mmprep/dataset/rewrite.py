@@ -74,8 +74,7 @@ class _Rewriter:
             self._take_files(),
         )
         tables, size = lists.write(self._target)
-        layout = version.layout
-        requires = requirements_of(task=layout.task, family=layout.family["name"], codecs=self._encodings)
+        requires = requirements_of(version.layout, self._encodings)
         version = replace(version, format_version=FORMAT, requires=requires, location=self._paths.base)
         version = replace(version, tables=tables, total_bytes=size, inline_files=UNSET)
         return version.with_short_names(self._paths), lists

@@ -27,12 +27,14 @@ from mmprep.models.registry import FAMILIES
 from mmprep.tasks.registry import TASKS
 
 FORMAT = 3
+_LOSS_WEIGHTS = "tensor:loss_weights"
 _REGISTRIES: dict[str, Registry[Any]] = {registry.noun: registry for registry in (TASKS, FAMILIES, CODECS)}
 
 
-def requirements_of(*, task: str, family: str, codecs: Iterable[str] = ()) -> list[str]:
+def requirements_of(layout: "Layout", codecs: Iterable[str] = ()) -> list[str]:
     """Return what a reader must know, each as "kind:name"."""
-    return [f"task:{task}", f"family:{family}", *(f"codec:{name}" for name in sorted(codecs))]
+    parts = [f"task:{layout.task}", f"family:{layout.family['name']}", *(f"codec:{name}" for name in sorted(codecs))]
+    return [*parts, _LOSS_WEIGHTS] if layout.has_loss_weights else parts
 
 
 def refuse_unknown(path: str, requires: Iterable[str]) -> None:
@@ -40,7 +42,7 @@ def refuse_unknown(path: str, requires: Iterable[str]) -> None:
     for requirement in requires:
         kind, _, name = requirement.partition(":")
         registry = _REGISTRIES.get(kind)
-        if registry is None or name not in registry:
+        if requirement != _LOSS_WEIGHTS and (registry is None or name not in registry):
             fix = "Upgrade mmprep." if registry is None else registry.fix
             raise UnknownName(f"{path} needs the {kind} {name!r}, which this mmprep does not know. {fix}")
 
@@ -61,6 +63,7 @@ class Layout(Struct, frozen=True):
     pad_token_id: int
     family: dict[str, Any]
     focus_pool: str | None = None  # set where samples have chunks
+    has_loss_weights: bool | UnsetType = UNSET  # set where it is true
 
 
 class Model(Struct, frozen=True):
@@ -196,7 +199,7 @@ def read_version_file(folder: Folder, name: str) -> Version:
             raise DatasetError(f"{path} is damaged or was edited: its checksum is wrong. {fix}")
         refuse_unknown(path, stated.get("requires", ()))  # What is unknown may have changed the other keys.
         version = msgspec.convert(stated, Version)
-        refuse_unknown(path, requirements_of(task=version.layout.task, family=version.layout.family["name"]))
+        refuse_unknown(path, requirements_of(version.layout))
     except (msgspec.DecodeError, UnicodeError, KeyError, TypeError, AttributeError) as error:
         raise DatasetError(f"{path} is damaged ({error}). {fix}") from error
     if not all(FILE_NAME.fullmatch(file) for file in (*(version.inline_files or ()), *version.tables.values())):

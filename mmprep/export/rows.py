@@ -29,7 +29,7 @@ class _Item(NamedTuple):
 
 class _Text(NamedTuple):
     text: str
-    is_trained: np.ndarray  # for each character
+    weights: np.ndarray  # the loss weight of each character; 0 where it is not trained on
 
 
 class RowMaker:
@@ -64,21 +64,23 @@ class RowMaker:
         tokens = self._reader.tokens(run)
         ids, flags = tokens["input_ids"].astype(np.int64), tokens["token_flags"]
         if not self._family.batch_format.has_media_tokens:
-            return {"audio": items[0].file, **self._transcript([*ids.tolist(), details.last_token])}
-        is_trained, types = (flags & TRAINED).astype(bool), flags >> TYPE_SHIFT
+            weight = _weight_field(tokens["loss_weights"]) if "loss_weights" in tokens else {}
+            return {"audio": items[0].file, **self._transcript([*ids.tolist(), details.last_token]), **weight}
+        weights, types = (flags & TRAINED) * tokens.get("loss_weights", np.float32(1)), flags >> TYPE_SHIFT
         if details.last_token is not None:  # Labels are shifted, so each flag speaks of the next token.
-            ids, is_trained, types = (
+            ids, weights, types = (
                 np.append(ids, details.last_token),
-                np.append(False, is_trained),
+                np.append(0, weights),
                 np.append(types, 0),
             )
 
         sides = []
         for span, media in self._task.sequences(details, len(ids), len(items)):
-            text = self._text(ids[span], is_trained[span], types[span], [item.plan for item in items[media]])
+            text = self._text(ids[span], weights[span], types[span], [item.plan for item in items[media]])
             sides.append((text, _media_fields(items[media])))
         if self._task.content_type is Document:
-            return {"text": self._without_ends(sides[0][0].text), **sides[0][1]}
+            weight = _weight_field(tokens["loss_weights"]) if "loss_weights" in tokens else {}
+            return {"text": self._without_ends(sides[0][0].text), **sides[0][1], **weight}
         if len(sides) == 2:
             return self._pair(*sides)
         truth = {"ground_truth": details.ground_truth} if hasattr(details, "ground_truth") else {}
@@ -88,18 +90,18 @@ class RowMaker:
         """A model that is composed of parts may stand for media by ids that no tokenizer has."""
         return (self._tokenizer.id_to_token(token) if token >= 0 else None) or f"<|{token}|>"
 
-    def _text(self, ids: np.ndarray, is_trained: np.ndarray, types: np.ndarray, plans: list[Plan]) -> _Text:
+    def _text(self, ids: np.ndarray, weights: np.ndarray, types: np.ndarray, plans: list[Plan]) -> _Text:
         places = {kind: np.flatnonzero(types == number) for kind, number in TOKEN_TYPES.items()}
         pieces, done, closings = [], 0, [""]
         for plan, expansions in zip(plans, self._family.expand_all(plans, self._token_text), strict=True):
             own, places[plan.kind] = np.split(places[plan.kind], [self._family.media_tokens(plan)])
             if expansions:  # Otherwise it is a sound track, whose tokens lie among its video's.
                 openings, next_closings = self._around(expansions)
-                pieces += [_trimmed(self._decoded(ids[done : own[0]], is_trained[done : own[0]]), closings, openings)]
+                pieces += [_trimmed(self._decoded(ids[done : own[0]], weights[done : own[0]]), closings, openings)]
                 closings = next_closings
             pieces.append(_Text(tag := f"<{plan.kind}>", np.zeros(len(tag), bool)))
             done = max(done, own[-1] + 1)
-        pieces.append(_trimmed(self._decoded(ids[done:], is_trained[done:]), closings, [""]))
+        pieces.append(_trimmed(self._decoded(ids[done:], weights[done:]), closings, [""]))
         return _joined(pieces)
 
     def _around(self, expansions: list[Expansion]) -> tuple[list[str], list[str]]:
@@ -110,23 +112,23 @@ class RowMaker:
         splits = [re.split(media, text) for text in texts]
         return [split[0] for split in splits], [split[-1] for split in splits]
 
-    def _decoded(self, ids: np.ndarray, is_trained: np.ndarray) -> _Text:
+    def _decoded(self, ids: np.ndarray, weights: np.ndarray) -> _Text:
         pieces = []
-        for flag, run in groupby(zip(ids.tolist(), is_trained.tolist(), strict=True), lambda each: each[1]):
+        for flag, run in groupby(zip(ids.tolist(), weights.tolist(), strict=True), lambda each: each[1]):
             text = self._tokenizer.decode([token for token, _ in run], skip_special_tokens=False)
             pieces.append(_Text(text, np.full(len(text), flag)))
         whole, joined = self._tokenizer.decode(ids.tolist(), skip_special_tokens=False), _joined(pieces)
         if whole == joined.text:
             return joined
         # Some tokenizers drop the space that begins a piece. The flags are then stretched over the right text.
-        return _Text(whole, joined.is_trained[np.linspace(0, len(joined.text) - 1, len(whole)).round().astype(int)])
+        return _Text(whole, joined.weights[np.linspace(0, len(joined.text) - 1, len(whole)).round().astype(int)])
 
     def _messages(self, text: _Text) -> list[Row]:
         messages: list[Row] = []
         is_prompt = self._task.ends_with_generation_prompt
         for role, start, end in self._turns.spans(text.text, is_prompt=is_prompt):
-            is_left_out = role == "assistant" and not is_prompt and not text.is_trained[start : end + 1].any()
-            messages.append({"role": role, "content": text.text[start:end], **({"loss": False} if is_left_out else {})})
+            weight = _weight_field(text.weights[start : end + 1]) if role == "assistant" and not is_prompt else {}
+            messages.append({"role": role, "content": text.text[start:end], **weight})
         return messages
 
     def _pair(self, chosen: tuple[_Text, Row], rejected: tuple[_Text, Row]) -> Row:
@@ -160,13 +162,19 @@ class RowMaker:
         return row | ({"task": "translate"} if "<|translate|>" in controls else {})
 
 
+def _weight_field(weights: np.ndarray) -> Row:
+    """Return what says how a text with these loss weights is trained on."""
+    weight = float(f"{weights.max(initial=0):.7g}")
+    return {"loss": False} if weight == 0 else {} if weight == 1 else {"loss_weight": weight}
+
+
 def _media_fields(items: list[_Item]) -> Row:
     files = {f"{kind}s": [item.file for item in items if item.plan.kind == kind] for kind in TOKEN_TYPES}
     return {key: own for key, own in files.items() if own}
 
 
 def _joined(pieces: list[_Text]) -> _Text:
-    flags = np.concatenate([np.empty(0, bool), *(piece.is_trained for piece in pieces)])
+    flags = np.concatenate([np.empty(0, bool), *(piece.weights for piece in pieces)])
     return _Text("".join(piece.text for piece in pieces), flags)
 
 
@@ -174,4 +182,4 @@ def _trimmed(piece: _Text, starts: list[str], ends: list[str]) -> _Text:
     """Return a text without the longest of `starts` that it begins with, and likewise at its end."""
     first = max((len(start) for start in starts if piece.text.startswith(start)), default=0)
     stop = len(piece.text) - max((len(end) for end in ends if piece.text[first:].endswith(end)), default=0)
-    return _Text(piece.text[first:stop], piece.is_trained[first:stop])
+    return _Text(piece.text[first:stop], piece.weights[first:stop])

@@ -24,6 +24,7 @@ class ShardTokens(NamedTuple):
     stops: np.ndarray
     ids: np.ndarray
     flags: np.ndarray
+    loss_weights: np.ndarray | None
 
 
 class SampleTokens:
@@ -44,13 +45,16 @@ class SampleTokens:
             stops = starts + self.lengths[own]
             shard = self.shards[self.shard_of_sample[own[0]]]
             tokens = self._reader.pack_tokens(PackTokens(shard, first, first + int(stops[-1]), checksum=None))
-            yield ShardTokens(own, starts, stops, tokens["input_ids"].astype(np.int32), tokens["token_flags"])
+            ids = tokens["input_ids"].astype(np.int32)
+            yield ShardTokens(own, starts, stops, ids, tokens["token_flags"], tokens.get("loss_weights"))
 
     def hashes(self, samples: np.ndarray) -> np.ndarray:
-        """Return a hash of each of these samples' ids, and of which are trained on."""
+        """Return a hash of each of these samples' ids, of which are trained on, and of their loss weights."""
         hashes = np.zeros(len(self.starts), np.uint64)
         for shard in self.by_shard(samples):
             words = shard.ids.view(np.uint32) | shard.flags.astype(np.uint32) << 28
+            if shard.loss_weights is not None:  # A weight of 1 changes nothing.
+                words ^= shard.loss_weights.view(np.uint32) ^ np.float32(1).view(np.uint32)
             hashes[shard.samples] = span_hashes(words, shard.starts, shard.stops)
         return hashes[samples]
 

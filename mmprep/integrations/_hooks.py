@@ -89,7 +89,9 @@ def open_packs(
 
     def opened(folder: str, split: str) -> PackedDataset:
         # On several devices, these trainers need every encoder to run in every step.
-        return PackedDataset(folder, split=split, pixels="uint8", dummy_media=world_size > 1)
+        dataset = PackedDataset(folder, split=split, pixels="uint8", dummy_media=world_size > 1)
+        dataset.stored.refuse_loss_weights("this trainer")
+        return dataset
 
     def joined(parts: list[PackedDataset], weights: Sequence[float] | None = None) -> "Packs | None":
         return MixedDataset(parts, weights) if len(parts) > 1 else next(iter(parts), None)

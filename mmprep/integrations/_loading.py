@@ -10,14 +10,15 @@ from torch.utils.data import DataLoader, Dataset
 from mmprep.errors import DatasetError
 from mmprep.loader.batch import Batch
 from mmprep.loader.dataset import PackedDataset
+from mmprep.loader.losses import Targets
 from mmprep.loader.mixing import MixedDataset, Mixture
 from mmprep.loader.sampler import PackSampler
 from mmprep.loader.schedule import plan_steps
-from mmprep.models.batch_formats import IGNORE
 
 Packs = PackedDataset | MixedDataset
 COUNTS = "mmprep_counts"  # Under this key a batch carries its numbers of `COUNTED`, until the trainer takes them out.
-COUNTED = ("samples", "tokens", "trained_tokens")
+COUNTED = ("samples", "tokens", "trained_tokens", "loss_weight")
+SOURCE_NAMES = "mmprep_sources"  # The source of each of its samples is carried in the same way.
 
 
 class Draw(NamedTuple):
@@ -28,8 +29,8 @@ class Draw(NamedTuple):
 class CountedPacks(Dataset[Batch]):
     """Packs with their counts, which leave out padding and dummy media. Each of `fields` lists its rows' values."""
 
-    def __init__(self, packs: Packs, fields: Sequence[str]) -> None:
-        self.packs, self._fields = packs, fields
+    def __init__(self, packs: Packs, fields: Sequence[str], *, names_sources: bool) -> None:
+        self.packs, self._fields, self._names_sources = packs, fields, names_sources
 
     def __len__(self) -> int:
         return len(self.packs)
@@ -38,11 +39,15 @@ class CountedPacks(Dataset[Batch]):
         dataset, pack = (
             self.packs.locate(draw.pack) if isinstance(self.packs, MixedDataset) else (self.packs, draw.pack)
         )
-        batch, lengths = dataset[pack], dataset.stored.pack_run(pack).lengths
-        counts = (len(lengths), int(lengths.sum()), int((batch["labels"] != IGNORE).sum()))
+        batch, lengths = dataset[pack].with_labels(), dataset.stored.pack_run(pack).lengths
+        targets = Targets.of(batch)
+        counts = len(lengths), int(lengths.sum()), int(targets.is_trained.sum()), float(targets.weights.double().sum())
         batch[COUNTS] = {name: count * draw.is_counted for name, count in zip(COUNTED, counts, strict=True)}
         for name in self._fields:
             batch[name] = [dataset.extras(sample).get(name) for sample in dataset.pack_samples(pack)]
+        if self._names_sources:
+            samples = dataset.pack_samples(pack)
+            batch[SOURCE_NAMES] = [dataset.stored.row("sample", sample, "source_name")[0] for sample in samples]
         return batch
 
 
@@ -90,10 +95,10 @@ def _only(batches: list[Batch]) -> Batch:
     return batches[0]
 
 
-def loader_of(packs: Packs, draws: Iterable[list[Draw]], arguments: Any, fields: Sequence[str]) -> DataLoader[Batch]:
+def loader_of(packs: CountedPacks, draws: Iterable[list[Draw]], arguments: Any) -> DataLoader[Batch]:
     workers = arguments.dataloader_num_workers
     return DataLoader(
-        CountedPacks(packs, fields),
+        packs,
         batch_sampler=draws,
         collate_fn=_only,
         num_workers=workers,

@@ -1,7 +1,7 @@
 """This mixin makes any subclass of transformers' Trainer train on packs."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,6 +16,8 @@ from mmprep.integrations._hooks import changed_settings
 from mmprep.integrations._loading import (
     COUNTED,
     COUNTS,
+    CountedPacks,
+    Draw,
     Packs,
     TrainingDraws,
     all_draws,
@@ -24,10 +26,12 @@ from mmprep.integrations._loading import (
 )
 from mmprep.loader.batch import Batch
 from mmprep.loader.mixing import splits_of
+from mmprep.models.batch_formats import LOSS_WEIGHTS
 
 _WEIGHT = "mmprep_weight"  # a batch's share of its step's loss, from `get_batch_samples` to `training_step`
 _SAVED_AS = "mmprep"  # in a checkpoint's trainer_state.json, among the callbacks' states
 _DEFAULT_BATCH_SIZE = 8
+_LOGGED = ("samples", "tokens", "trained_tokens")
 
 if TYPE_CHECKING:
     _Trainer = Any
@@ -40,14 +44,14 @@ class _Progress(TrainerCallback):
 
     def __init__(self) -> None:
         self.draws: TrainingDraws
-        self.seen = dict.fromkeys(COUNTED, 0)
+        self.seen = dict.fromkeys(_LOGGED, 0)
         self.samples_before = 0  # those of the runs that this one resumes
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         saved = state.stateful_callbacks.get(_SAVED_AS) if state.global_step else None
         if state.global_step and not args.ignore_data_skip:
             self._check_order(saved)
-        self.seen = dict(saved["seen"]) if saved else dict.fromkeys(COUNTED, 0)
+        self.seen = dict(saved["seen"]) if saved else dict.fromkeys(_LOGGED, 0)
         self.samples_before = self.seen["samples"]
         steps_per_epoch = math.ceil(len(self.draws) / args.gradient_accumulation_steps)
         self.draws.epoch = state.global_step // steps_per_epoch - 1
@@ -87,7 +91,9 @@ class PackTraining(_Trainer):
 
     label_smoother: Any
     _takes_pairs: ClassVar[bool] = False
-    _averaged_over: ClassVar[str] = "trained_tokens"  # Of `COUNTED`, this is what the trainer's loss is a mean over.
+    _takes_weights: ClassVar[bool] = False
+    _averaged_over: ClassVar[str] = "loss_weight"  # Of `COUNTED`, this is what the trainer's loss is a mean over.
+    _names_sources = False  # whether each batch is to name its samples' sources
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -110,6 +116,7 @@ class PackTraining(_Trainer):
         self.label_names = ["labels"]  # Trainer cannot find them through some wrappers.
         self._progress, self._weight = _Progress(), 1.0
         self._checked: list[Packs] = []
+        self._is_counted = True  # False for a pack that only fills a step of an evaluation
         self._evaluated = dict.fromkeys(("loss", *COUNTED), 0.0)
         self.add_callback(self._progress)
 
@@ -123,7 +130,12 @@ class PackTraining(_Trainer):
     def _packs(self, packs: Any, name: str) -> Packs:
         if not any(packs is each for each in self._checked):
             self._checked.append(check_packs(packs, name, self.model, self.processing_class, pairs=self._takes_pairs))
+            for stored in () if self._takes_weights else splits_of(packs):
+                stored.refuse_loss_weights("this trainer")
         return packs
+
+    def _loader(self, packs: Packs, draws: Iterable[list[Draw]]) -> DataLoader[Batch]:
+        return loader_of(CountedPacks(packs, self._row_fields(), names_sources=self._names_sources), draws, self.args)
 
     def _summed(self, values: list[float]) -> list[float]:
         """Return each value's sum over all ranks."""
@@ -142,21 +154,33 @@ class PackTraining(_Trainer):
                     "This model's positions are floats, which FSDP's mixed precision would round. Use DDP or DeepSpeed."
                 )
             prepared["position_ids"] = positions.to(self.args.device)  # For DeepSpeed, Trainer rounds every float.
+        if LOSS_WEIGHTS in inputs:
+            prepared[LOSS_WEIGHTS] = inputs[LOSS_WEIGHTS].to(self.args.device)
         return prepared
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        count = (inputs["labels"] >= 0).sum() if "labels" in inputs else None
-        takes_labels_out = self.label_smoother is not None or self.compute_loss_func is not None
-        if takes_labels_out and self.model.config.is_encoder_decoder:
-            inputs["decoder_input_ids"] = _decoder_inputs(inputs["labels"], self.model.config)
-        divisor = None if self.compute_loss_func is None else count  # A user's function may divide by it.
-        result = super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=divisor)
+        has_no_label = "labels" in inputs and not (inputs["labels"] >= 0).any()
+        result = self._pack_loss(model, inputs, return_outputs)
         loss = result[0] if return_outputs else result
-        if count == 0:  # as in a part of a document that is all media, which earlier releases stored
+        if has_no_label:  # as in a part of a document that is all media, which earlier releases stored
             loss = loss.nan_to_num(0.0)  # The mean over no tokens is no number, and its gradient is 0.
         return (loss * self._weight, result[1]) if return_outputs else loss * self._weight
+
+    def _pack_loss(self, model: Any, inputs: Any, return_outputs: bool) -> Any:
+        """Return the trainer's own loss on one pack."""
+        if self.label_smoother is not None or self.compute_loss_func is not None:  # Trainer takes the labels out.
+            inputs |= self._without_labels(inputs)
+        divisor = None if self.compute_loss_func is None else (inputs["labels"] >= 0).sum()  # for a user's function
+        return super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=divisor)
+
+    def _without_labels(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments from which the model makes logits, and no loss."""
+        arguments = {key: value for key, value in inputs.items() if key != "labels"}
+        if self.model.config.is_encoder_decoder:
+            arguments["decoder_input_ids"] = _decoder_inputs(inputs["labels"], self.model.config)
+        return arguments
 
     # Training
 
@@ -168,7 +192,7 @@ class PackTraining(_Trainer):
             if each is not None:
                 self._packs(each, "eval_dataset")
         self._progress.draws = TrainingDraws(packs, self.args)
-        return loader_of(packs, self._progress.draws, self.args, self._row_fields())
+        return self._loader(packs, self._progress.draws)
 
     def num_examples(self, dataloader: Any) -> int:
         return sum(stored.epoch_size for stored in splits_of(dataloader.dataset.packs))
@@ -177,10 +201,10 @@ class PackTraining(_Trainer):
         batches = list(islice(epoch_iterator, num_batches))
         counts = [batch.pop(COUNTS) for batch in batches]
         totals = dict(zip(COUNTED, self._summed([sum(each[name] for each in counts) for name in COUNTED]), strict=True))
-        for name, total in totals.items():
-            self._progress.seen[name] += int(total)
+        for name in _LOGGED:
+            self._progress.seen[name] += int(totals[name])
         for batch, own in zip(batches, counts, strict=True):  # Gradients are then averaged over the ranks.
-            batch[_WEIGHT] = own[self._averaged_over] / max(totals[self._averaged_over], 1) * self.args.world_size
+            batch[_WEIGHT] = own[self._averaged_over] / (totals[self._averaged_over] or 1) * self.args.world_size
         return batches, None
 
     def training_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -208,18 +232,20 @@ class PackTraining(_Trainer):
         if self.compute_metrics is not None:
             return self.get_test_dataloader(eval_dataset)
         packs = self._packs(eval_dataset, "eval_dataset")
-        return loader_of(
-            packs, shared_draws(packs, self.args.process_index, self.args.world_size), self.args, self._row_fields()
-        )
+        return self._loader(packs, shared_draws(packs, self.args.process_index, self.args.world_size))
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Batch]:
         """Predictions of packs differ in shape and cannot be gathered, so every rank makes them all."""
         packs = self._packs(test_dataset, "eval_dataset")
-        return loader_of(packs, all_draws(packs, self.args.process_index), self.args, self._row_fields())
+        return self._loader(packs, all_draws(packs, self.args.process_index))
 
     def prediction_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         counts = inputs.pop(COUNTS)
-        loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
+        self._is_counted = counts["samples"] > 0
+        try:
+            loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
+        finally:
+            self._is_counted = True
         for name, value in (counts | {"loss": float(loss) * counts[self._averaged_over]}).items():
             self._evaluated[name] += value
         return loss, *rest
@@ -229,7 +255,7 @@ class PackTraining(_Trainer):
         self.gather_function = lambda values: values  # Trainer puts its own back after the loop.
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         totals = dict(zip(self._evaluated, self._summed(list(self._evaluated.values())), strict=True))
-        output.metrics[f"{metric_key_prefix}_loss"] = totals["loss"] / max(totals[self._averaged_over], 1)
+        output.metrics[f"{metric_key_prefix}_loss"] = totals["loss"] / (totals[self._averaged_over] or 1)
         output.metrics[f"{metric_key_prefix}_samples"] = int(totals["samples"])
         return output._replace(num_samples=int(totals["samples"]))
 

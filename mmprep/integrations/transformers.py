@@ -2,10 +2,13 @@
 
 from transformers import Trainer
 
-from mmprep.integrations._training import PackTraining as _PackTraining
+from mmprep.integrations._weighting import WeightedTraining as _WeightedTraining
 
 __all__ = ["PackTrainer"]
 
 
-class PackTrainer(_PackTraining, Trainer):
-    """It takes Trainer's arguments, with a `PackedDataset` or a `MixedDataset` as each dataset, and no collator."""
+class PackTrainer(_WeightedTraining, Trainer):
+    """It takes Trainer's arguments, with a `PackedDataset` or a `MixedDataset` as each dataset, and no collator.
+
+    `log_source_losses=True` logs each source's loss.
+    """

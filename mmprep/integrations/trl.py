@@ -4,12 +4,16 @@ import copy
 from typing import Any
 from unittest import mock
 
+import torch
+
 from mmprep.errors import UsageError
 from mmprep.integrations._arguments import ARGUMENTS, Fixed
 from mmprep.integrations._checks import check_packs, judge_arguments
 from mmprep.integrations._hooks import changed_settings
-from mmprep.integrations._loading import COUNTS, Packs
+from mmprep.integrations._loading import Packs
 from mmprep.integrations._training import PackTraining as _PackTraining
+from mmprep.integrations._weighting import WeightedTraining as _WeightedTraining
+from mmprep.loader.losses import Targets
 from mmprep.loader.stock_trainer import single_pack
 
 try:
@@ -23,8 +27,11 @@ except ModuleNotFoundError as error:
 __all__ = ["PackDPOTrainer", "PackSFTTrainer"]
 
 
-class PackSFTTrainer(_PackTraining, SFTTrainer):
-    """It takes SFTTrainer's arguments, with a `PackedDataset` or a `MixedDataset` as each dataset, and no collator."""
+class PackSFTTrainer(_WeightedTraining, SFTTrainer):
+    """It takes SFTTrainer's arguments, with a `PackedDataset` or a `MixedDataset` as each dataset, and no collator.
+
+    `log_source_losses=True` logs each source's loss.
+    """
 
     def __init__(
         self,
@@ -48,6 +55,22 @@ class PackSFTTrainer(_PackTraining, SFTTrainer):
 
     def _reject_skip_prepare_without_labels(self, *_: Any) -> None:
         """Packs have labels, and no columns that could show it."""
+
+    def _losses(
+        self, model: Any, inputs: Any, targets: Targets, return_outputs: bool
+    ) -> tuple[torch.Tensor, torch.Tensor, Any]:
+        """TRL runs the model and logs its metrics. In its loss, the weighted mean then takes the plain one's place."""
+        seen: list[Any] = []
+        with self.model.register_forward_hook(lambda _, __, output: seen.append(output)):
+            result = _PackTraining._pack_loss(self, model, inputs, return_outputs)
+        loss, outputs = result if return_outputs else (result, None)
+        if "log_probs" in seen[0]:
+            log_probs = seen[0].log_probs[targets.is_trained[:, :-1].to(seen[0].log_probs.device)]
+            token_losses = -log_probs * (log_probs.exp().detach() if self.args.loss_type == "dft" else 1)
+        else:
+            token_losses = targets.token_losses(seen[0].logits, smoothing=self.args.label_smoothing_factor)
+        plain_mean = token_losses.sum() / max(len(token_losses), 1)
+        return loss - plain_mean + targets.mean(token_losses), token_losses, outputs
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         for metrics in self._metrics.values():  # TRL counts each row of a pack's positions as tokens.
@@ -90,7 +113,6 @@ class PackDPOTrainer(_PackTraining, DPOTrainer):
         if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
             raise UsageError("A learned prompt would stand before a pack, and not before each sequence. Use LoRA.")
         self._means: dict[str, WeightedMeans] = {}
-        self._is_counted = True  # False for a pack that only fills a step of an evaluation
 
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset
@@ -113,13 +135,6 @@ class PackDPOTrainer(_PackTraining, DPOTrainer):
         means["num_tokens"] = self._progress.seen["tokens"]
         self._metrics[mode].update({name: [mean] for name, mean in means.items()})
         return result
-
-    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        self._is_counted = inputs[COUNTS]["samples"] > 0
-        try:
-            return super().prediction_step(model, inputs, *args, **kwargs)
-        finally:
-            self._is_counted = True
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._metrics["eval"].clear()  # `predict` logs nothing, and so leaves its own behind.

@@ -136,6 +136,7 @@ class _Samples(Dataset[dict[str, Any]]):
                 f'{name} has the task "{stored.layout.task}", and {type(self).__name__} takes "{self._task}". '
                 f"Check data.custom_cls.name, or build it with --set task={self._task}."
             )
+        stored.refuse_loss_weights("verl")
         if not isinstance(stored.family.batch_format, TransformersFormat):
             raise DatasetError(f"{name} is not in the batch format of transformers, which verl takes. Build it so.")
         runs = map(stored.sample_run, _first_with_media(dataset).values())

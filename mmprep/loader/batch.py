@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping
 from copy import copy
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from mmprep.models.batch_formats import LOSS_WEIGHTS
 from mmprep.models.pixels import Normalization
 
 
@@ -15,6 +16,19 @@ class Batch(dict[str, Any]):
 
     _pending: Mapping[str, Normalization] = {}  # by key, for the pixels that were left as uint8
     _generation_keys: tuple[str, ...] | None = None  # set where the samples end as `generate` needs them to
+    _withheld: Mapping[str, torch.Tensor] = {}  # the labels and the loss weights, where there are such weights
+
+    def __missing__(self, key: str) -> NoReturn:
+        if key in self._withheld:
+            raise KeyError(f"a batch with loss weights keeps its {key} from the model; use mmprep.loss(logits, batch)")
+        raise KeyError(key)
+
+    def with_labels(self) -> "Batch":
+        """Return the batch with the `labels` and the `loss_weights` that it keeps from the model, if it has any."""
+        batch = copy(self)
+        batch.update(self._withheld)
+        batch._withheld = {}
+        return batch
 
     def for_generate(self) -> dict[str, Any]:
         """Return the arguments for `model.generate`, of a `SampleDataset` batch of prompts or of speech."""
@@ -27,30 +41,42 @@ class Batch(dict[str, Any]):
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
         """Return the batch with its tensors on `device`. Pixels that were left as uint8 are normalised there."""
-        batch = copy(self)
-        batch.update(moved(self, device, non_blocking=non_blocking))
-        batch.update({key: normalized(batch[key], terms) for key, terms in self._pending.items() if key in batch})
-        return batch
+        return ready_for_model(moved_batch(self, device, non_blocking=non_blocking))
 
 
-def with_pending(arguments: Mapping[str, Any], normalizations: Mapping[str, Normalization]) -> Batch:
-    """Return a batch that remembers how the pixels under these keys are still to be normalised."""
+def as_batch(arguments: Mapping[str, Any], pending: Mapping[str, Normalization]) -> Batch:
+    """Return a batch that remembers how the pixels under the keys of `pending` are still to be normalised."""
     batch = Batch(arguments)
-    if normalizations:
-        batch._pending = normalizations
+    batch._pending = pending
+    withhold_weights(batch)
     return batch
+
+
+def withhold_weights(batch: Batch) -> None:
+    """Take the loss weights out of the model's arguments, and the labels too: its own loss would ignore them."""
+    if LOSS_WEIGHTS in batch:
+        batch._withheld = {key: batch.pop(key) for key in ("labels", LOSS_WEIGHTS) if key in batch}
 
 
 def ready_for_model(batch: Batch) -> Batch:
     """Return the batch with any pixels that were left as uint8 normalised to float32."""
-    pixels = {key: normalized(batch[key], terms) for key, terms in batch._pending.items() if key in batch}
-    return Batch(batch | pixels) if pixels else batch
+    ready = copy(batch)
+    ready.update({key: normalized(batch[key], terms) for key, terms in batch._pending.items() if key in batch})
+    return ready
 
 
-def moved(value: Any, device: torch.device | str | int, *, non_blocking: bool) -> Any:
+def moved_batch(batch: Mapping[str, Any], device: torch.device | str | int, *, non_blocking: bool) -> Batch:
+    """Return a copy of a batch, with all its tensors on `device`."""
+    result = copy(batch) if isinstance(batch, Batch) else Batch(batch)
+    result.update(_moved(dict(batch), device, non_blocking=non_blocking))
+    result._withheld = _moved(dict(result._withheld), device, non_blocking=non_blocking)
+    return result
+
+
+def _moved(value: Any, device: torch.device | str | int, *, non_blocking: bool) -> Any:
     """Return a tensor on `device`, or a dict with its tensors there. Any other value is returned as it is."""
     if isinstance(value, dict):
-        return {key: moved(item, device, non_blocking=non_blocking) for key, item in value.items()}
+        return {key: _moved(item, device, non_blocking=non_blocking) for key, item in value.items()}
     return value.to(device, non_blocking=non_blocking) if isinstance(value, torch.Tensor) else value
 
 

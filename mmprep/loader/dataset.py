@@ -217,7 +217,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
         tokens, media = StoredTokens.joined([each for each, _ in stored]), [own for _, (own,) in stored]
         batch = ready_for_model(self.stored.batch(runs, tokens, media, self._arrangement))
         if self.stored.task.ends_with_generation_prompt or isinstance(self.stored.family.batch_format, Seq2SeqFormat):
-            unwanted = {"labels"} if generate_takes_positions() else {"labels", "position_ids"}
+            unwanted = {"labels", "decoder_input_ids"} | (set() if generate_takes_positions() else {"position_ids"})
             batch._generation_keys = tuple(key for key in batch if key not in unwanted)
         for key in dict.fromkeys(key for item in items for key in item):
             batch[f"row_{key}" if key in batch else key] = [item.get(key) for item in items]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mmprep.models.batch_formats import IGNORE
+from mmprep.loader.losses import Targets
 
 
 def sequence_log_probs(logits: torch.Tensor, batch: Mapping[str, Any], *, average: bool = False) -> torch.Tensor:
@@ -19,20 +19,16 @@ def sequence_log_probs(logits: torch.Tensor, batch: Mapping[str, Any], *, averag
         batch: a pack or a sample, with its `labels`.
         average: True gives the mean over a sequence's trained tokens, as ORPO and SimPO take it, and not the sum.
     """
-    labels = batch["labels"].to(logits.device)
-    if logits.shape[:2] != labels.shape:
-        raise ValueError(f"the logits are {list(logits.shape)}, and the labels {list(labels.shape)}; they must agree")
-    is_trained = labels[:, 1:] != IGNORE
-    predictions = logits[:, :-1][is_trained].float()
-    by_token = -torch.nn.functional.cross_entropy(predictions, labels[:, 1:][is_trained], reduction="none")
-    _, counts = sequence_numbers(batch).to(logits.device)[:, 1:][is_trained].unique_consecutive(return_counts=True)
+    targets = Targets.of(batch)
+    by_token = -targets.token_losses(logits)
+    counts = sequence_numbers(batch)[targets.is_trained].unique_consecutive(return_counts=True)[1].to(logits.device)
     sums = torch.stack([piece.sum() for piece in by_token.split(counts.tolist())])
     return sums / counts if average else sums
 
 
 def sequence_numbers(batch: Mapping[str, Any]) -> torch.Tensor:
     """Return the number of each token's sequence. A padded batch has one in each row; in a pack, positions restart."""
-    labels = batch["labels"]
+    labels = Targets.of(batch).labels
     if "attention_mask" in batch:
         return torch.arange(len(labels), device=labels.device)[:, None].expand_as(labels)
     text_positions = batch["position_ids"].reshape(-1, labels.shape[1])[:1]

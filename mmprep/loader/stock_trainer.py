@@ -11,6 +11,7 @@ from mmprep.errors import UsageError
 from mmprep.loader.batch import Batch, ready_for_model
 from mmprep.loader.dataset import PackedDataset
 from mmprep.loader.mixing import MixedDataset, splits_of
+from mmprep.models.batch_formats import LOSS_WEIGHTS
 
 _FIX = "Use mmprep.integrations.transformers.PackTrainer, with the same arguments and no data_collator."
 
@@ -28,6 +29,8 @@ def single_pack(packs: Sequence[Batch]) -> Batch:
         raise ValueError(f"a batch of {len(packs)} packs was asked for; set per_device_train_batch_size=1")
     if not isinstance(packs[0], Batch):
         raise ValueError("Trainer has removed columns that keep packed samples apart; set remove_unused_columns=False")
+    if LOSS_WEIGHTS in packs[0].with_labels():
+        raise UsageError(f"transformers' own Trainer would ignore the loss weights of these packs. {_FIX}")
     return ready_for_model(packs[0])
 
 

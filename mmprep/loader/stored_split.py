@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -15,10 +15,11 @@ from mmprep.dataset.mixture import stored_packs
 from mmprep.dataset.reader import Reader, Run, open_folder
 from mmprep.dataset.shard_reader import NOTHING_FETCHED, Fetched
 from mmprep.dataset.tables import JoinedTable
+from mmprep.errors import DatasetError
 from mmprep.io.copies import LocalCopies
 from mmprep.io.types import Kind
 from mmprep.loader.arrays import Buffers, TensorAllocator
-from mmprep.loader.batch import Batch, moved, normalized, with_pending
+from mmprep.loader.batch import Batch, as_batch, moved_batch, normalized
 from mmprep.loader.read_ahead import ReadAhead
 from mmprep.models.base import TOKEN_TYPES, Arrays, Item
 from mmprep.models.batch_formats import Arrangement, StoredTokens
@@ -55,6 +56,13 @@ class StoredSplit:
     def is_ordered(self) -> bool:
         """Say whether the packs are a curriculum, to be trained on in their order."""
         return self.reader.version.recipe["pack"]["order"] == "manifest"
+
+    def refuse_loss_weights(self, trainer: str) -> None:
+        if self.layout.has_loss_weights:
+            raise DatasetError(
+                f"{self.reader.location} has loss weights, which {trainer} would ignore. Use PackTrainer or "
+                "PackSFTTrainer, or build it without weights: a source's `repeat` works in every trainer."
+            )
 
     @property
     def samples(self) -> JoinedTable:
@@ -202,7 +210,7 @@ class StoredSplit:
         for key in self.family.transformers_support.unwanted_keys():
             arguments.pop(key, None)
         raw_keys = () if output.normalize else arguments.keys() & self.family.pixel_keys
-        return with_pending(arguments, {key: self.family.normalization_of(key) for key in raw_keys})
+        return as_batch(arguments, {key: self.family.normalization_of(key) for key in raw_keys})
 
     def pack_column(self, name: str) -> np.ndarray:
         return to_numpy(self.pack_list[name]).astype(np.int64)
@@ -221,14 +229,14 @@ class StoredSplit:
         for kind in self._encoders:
             if kind not in used:
                 dummy, item = self.family.dummy_sample(kind)
+                dummy = replace(dummy, loss_weights=np.zeros(len(dummy.input_ids), np.float32))
                 tokens, media = StoredTokens.joined([tokens, dummy]), [*media, [item]]
         return tokens, media
 
     def to_device(
         self, batch: Mapping[str, Any], device: torch.device | str | int, dtype: torch.dtype, *, non_blocking: bool
     ) -> Batch:
-        result = Batch(moved(dict(batch), device, non_blocking=non_blocking and str(device) != "cpu"))
-        result._generation_keys = getattr(batch, "_generation_keys", None)
+        result = moved_batch(batch, device, non_blocking=non_blocking and str(device) != "cpu")
         for key in result.keys() & self.family.pixel_keys:
             result[key] = normalized(result[key], self.family.normalization_of(key)).to(dtype)
         return result

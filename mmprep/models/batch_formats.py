@@ -11,6 +11,7 @@ from mmprep.common.arrays import offsets_of, ranges
 from mmprep.packing.buckets import round_up
 
 IGNORE = -100
+LOSS_WEIGHTS = "loss_weights"
 FLASH_ATTENTION_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
@@ -30,6 +31,7 @@ class StoredTokens:
     token_flags: np.ndarray
     positions: np.ndarray | None = None
     last_tokens: np.ndarray | None = None  # each sample's last label, where labels are shifted
+    loss_weights: np.ndarray | None = None  # float32, in line with the flags; set if the dataset has any
 
     @classmethod
     def joined(cls, pieces: Sequence["StoredTokens"]) -> "StoredTokens":
@@ -38,10 +40,9 @@ class StoredTokens:
 
     def part(self, start: int, stop: int) -> "StoredTokens":
         """Return a run of the tokens as one sample. Its labels must not be shifted."""
-        positions = None if self.positions is None else self.positions[start:stop]
-        return StoredTokens(
-            np.array([stop - start]), self.input_ids[start:stop], self.token_flags[start:stop], positions
-        )
+        by_token = ("input_ids", "token_flags", "positions", "loss_weights")
+        arrays = {name: values[start:stop] for name in by_token if (values := getattr(self, name)) is not None}
+        return StoredTokens(np.array([stop - start]), **arrays)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,9 +86,9 @@ class _Grid:
     def _places(self) -> np.ndarray:
         return ranges(self.starts, self.lengths)
 
-    def spread(self, values: np.ndarray | int, fill: int) -> np.ndarray:
-        """Return an int64 array with a value for each token in its place, and `fill` as the padding."""
-        result = np.full(self.shape[0] * self.shape[1], fill, np.int64)
+    def spread(self, values: np.ndarray | int, fill: int, dtype: type = np.int64) -> np.ndarray:
+        """Return an array with a value for each token in its place, and `fill` as the padding."""
+        result: np.ndarray = np.full(self.shape[0] * self.shape[1], fill, dtype)
         result[self._places] = values
         return result.reshape(self.shape)
 
@@ -107,6 +108,12 @@ def _labels(tokens: StoredTokens, grid: _Grid) -> np.ndarray:
         targets = np.roll(targets, -1)
         targets[np.cumsum(tokens.lengths) - 1] = tokens.last_tokens
     return grid.spread(np.where(tokens.token_flags & TRAINED, targets, IGNORE), IGNORE)
+
+
+def _loss_weights(tokens: StoredTokens, grid: _Grid) -> np.ndarray:
+    """Return each label's weight, and 0 where there is no label."""
+    weights = 1.0 if tokens.loss_weights is None else tokens.loss_weights
+    return grid.spread((tokens.token_flags & TRAINED) * weights, 0, np.float32)
 
 
 class BatchFormat:
@@ -135,6 +142,8 @@ class TransformersFormat(BatchFormat):
             "input_ids": grid.spread(tokens.input_ids, arrangement.pad_token_id),
             "labels": _labels(tokens, grid),
         }
+        if tokens.loss_weights is not None:
+            inputs[LOSS_WEIGHTS] = _loss_weights(tokens, grid)
         if self.with_token_types:
             inputs["mm_token_type_ids"] = grid.spread(tokens.token_flags >> TYPE_SHIFT, 0)
         if arrangement.kind == "packed":
@@ -178,11 +187,10 @@ class MegatronFormat(BatchFormat):
 
     def token_inputs(self, tokens: StoredTokens, arrangement: Arrangement) -> dict[str, Any]:
         grid = _Grid.of(tokens.lengths, arrangement)
-        labels = _labels(tokens, grid)
         inputs: dict[str, Any] = {
             "tokens": grid.spread(tokens.input_ids, arrangement.pad_token_id),
-            "labels": labels,
-            "loss_mask": (labels >= 0).astype(np.float32),
+            "labels": _labels(tokens, grid),
+            "loss_mask": _loss_weights(tokens, grid),
             "position_ids": grid.counting_segments(),
         }
         if arrangement.kind == "packed":
@@ -205,4 +213,9 @@ class Seq2SeqFormat(BatchFormat):
     shifts_labels = True
 
     def token_inputs(self, tokens: StoredTokens, arrangement: Arrangement) -> dict[str, Any]:
-        return {"labels": _labels(tokens, _Grid.of(tokens.lengths, arrangement))}
+        grid = _Grid.of(tokens.lengths, arrangement)
+        inputs = {"labels": _labels(tokens, grid)}
+        if tokens.loss_weights is not None:  # The model is then given no labels.
+            inputs["decoder_input_ids"] = grid.spread(tokens.input_ids, arrangement.pad_token_id)
+            inputs[LOSS_WEIGHTS] = _loss_weights(tokens, grid)
+        return inputs

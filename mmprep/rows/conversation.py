@@ -108,7 +108,7 @@ def finish_draft(draft: Draft, row: Row, settings: ParseSettings) -> ParsedRow[C
     _apply_loss_mask(row, draft.turns)
     if reasoning := row.take_if_named("reasoning"):
         answer = next(turn for turn in reversed(draft.turns) if turn.role == "assistant")
-        answer.add_reasoning(as_text(reasoning, row.own_key("reasoning")), float(answer.is_trained))
+        answer.add_reasoning(as_text(reasoning, row.own_key("reasoning")), answer.loss_weight)
     tagged = place_media(draft, row, settings)
     pair_objects(row, settings, [tagged])
     return tagged.parsed

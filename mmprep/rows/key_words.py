@@ -38,6 +38,7 @@ def is_named(own: Words, *, by: Words, beside: Words = frozenset()) -> bool:
 
 
 _TRAINING = words("loss losses train trained training trainable weight weights learn learnable supervise supervised")
+WEIGHT_WORDS = words("weight weights scale")
 _NEGATING = words("masked ignore ignored skip skipped exclude excluded no not dont disable disabled frozen")
 _BESIDE_TRAINING = words(
     "is on do use has for from in with compute calculate calc enable should need step scale mask masks flag flags "

@@ -74,6 +74,7 @@ class Turn(Struct, omit_defaults=True):
     tool_calls: str = ""  # JSON
     details: dict[str, str] = {}  # name, tool_call_id
     trained: bool = True
+    loss_weight: float = 1.0
     # A trained turn may have pieces that are not. Its ending is trained on unless its last tool call is one of them.
     untrained_text: list[tuple[int, int]] = []  # spans of characters in its text parts, joined
     untrained_reasoning: bool = False

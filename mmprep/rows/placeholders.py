@@ -146,5 +146,6 @@ def _fill_slots(drafts: list[DraftTurn], listed: dict[Kind, list[MediaRef]]) -> 
         elif draft.role == "assistant":
             turn.untrained_text, turn.untrained_calls = draft.untrained_text, draft.untrained_calls
             turn.untrained_reasoning = draft.untrained_reasoning
+            turn.loss_weight = draft.loss_weight
         turns.append(turn)
     return turns, media

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mmprep.codes import Reason
+from mmprep.config.recipe import LEAST_LOSS_WEIGHT, MOST_LOSS_WEIGHT
 from mmprep.errors import RowError
 from mmprep.io.types import Kind
 from mmprep.rows.exchanges import as_messages, is_exchange
-from mmprep.rows.key_words import trains_if_true
+from mmprep.rows.key_words import WEIGHT_WORDS, key_words, trains_if_true
 from mmprep.rows.media_entries import KINDS, media_ref, media_refs, row_level_options, source_key
 from mmprep.rows.parsed import MediaRef, Role
 from mmprep.rows.row import Level, Row
@@ -61,6 +62,10 @@ class DraftTurn:
     @property
     def is_trained(self) -> bool:
         return any(self.weights) or not self.weights
+
+    @property
+    def loss_weight(self) -> float:
+        return max(self.weights, default=1.0)
 
     @property
     def only_calls(self) -> bool:
@@ -124,25 +129,41 @@ class _Object:
     def last_path(self) -> str:
         return f"{self.path}.{self.taken[-1]}"
 
-    def weight(self, inherited: float) -> float:
-        """Return 1 or 0 by the flags that it states, or else `inherited`. Any other weight is left unused."""
-        weights = []
+    def weight(self, inherited: float, role: Role) -> float:
+        """Return the loss weight that its keys state, or else `inherited`.
+
+        Only an answer may have another weight than 0 or 1, under a key that is named for one. Others are left unused.
+        """
+        flags, number = [], None
         for key, value in self.values.items():
             sense = trains_if_true(key)
             if sense is None or isinstance(value, list | dict) or self.row.is_plain(f"{self.path}.{key}"):
                 continue
             flag = as_flag(value)
-            weight = as_number(value, key) if flag is None else flag
-            if weight in (0, 1):
-                self.take(key)
-                weights.append(float(weight == sense))
-        return min(weights, default=inherited)
+            stated = as_number(value, key) if flag is None else flag
+            is_a_weight = sense and flag is None and not key_words(key).isdisjoint(WEIGHT_WORDS)
+            if stated and is_a_weight and role == "assistant" and number in (None, stated):
+                number = _checked_weight(stated, key)
+            elif stated in (0, 1):
+                flags.append(stated == sense)
+            else:
+                continue
+            self.take(key)
+        if not all(flags):
+            return 0.0
+        return number or inherited or float(bool(flags))
 
     def untaken(self) -> dict[str, Any]:
         return {key: value for key, value in self.values.items() if key not in self.taken}
 
     def leave_rest(self, level: Level) -> None:
         self.row.leave(self.values, self.taken, self.path, level)
+
+
+def _checked_weight(weight: float, key: str) -> float:
+    if not LEAST_LOSS_WEIGHT <= weight <= MOST_LOSS_WEIGHT:
+        raise bad_field(key, weight, f"0, or a number from {LEAST_LOSS_WEIGHT:g} to {MOST_LOSS_WEIGHT:g}")
+    return weight
 
 
 def turn_of(role: Role, content: Any, row: Row, name: str) -> DraftTurn:
@@ -222,7 +243,7 @@ def flags_of_answers(flags: list[bool], roles: Sequence[str | None]) -> list[boo
 
 def _read_calling(content: Any, content_path: str, message: _Object) -> DraftTurn:
     """Read a turn whose content is a call. As text, it may have reasoning before it and tags around it."""
-    turn, weight = DraftTurn("assistant", [], message.path), message.weight(1.0)
+    turn, weight = DraftTurn("assistant", [], message.path), message.weight(1.0, "assistant")
     calls = [content]
     if isinstance(content, str):
         if reasoning := _REASONING.match(content):
@@ -237,7 +258,7 @@ def _read_calling(content: Any, content_path: str, message: _Object) -> DraftTur
 
 
 def _read_message(role: Role, content: Any, content_path: str, message: _Object, number: int) -> DraftTurn:
-    turn, weight, row = DraftTurn(role, [], message.path), message.weight(1.0), message.row
+    turn, weight, row = DraftTurn(role, [], message.path), message.weight(1.0, role), message.row
     if (reasoning := message.take(*_REASONING_KEYS)) is not None:
         turn.add_reasoning(as_text(reasoning, "reasoning_content"), weight)
     if calls := message.take("tool_calls", "function_call"):
@@ -250,7 +271,7 @@ def _read_message(role: Role, content: Any, content_path: str, message: _Object,
     elif not turn.tool_calls and not turn.reasoning:
         raise RowError(Reason.BAD_FIELD, f'turn {number} has no "content". Give it its text, or remove the turn.')
     if not turn.tool_calls and not turn.reasoning and not any(str(part).strip() for part in turn.parts):
-        turn.weights = [] if weight else [0.0]  # Of an empty turn, only the ending is left to train on.
+        turn.weights = [] if weight == 1 else [weight]  # Of an empty turn, only the ending is left to train on.
     if len(message.taken) < len(message.values):
         turn.details = {key: as_text(value, key) for key in ("name", "tool_call_id") if (value := message.take(key))}
         turn.own_media = _own_media(message)
@@ -281,7 +302,7 @@ def _add_content(turn: DraftTurn, content: Any, weight: float, row: Row, path: s
 
 
 def _add_part(turn: DraftTurn, part: _Object, turn_weight: float) -> None:
-    values, row, weight = part.values, part.row, part.weight(turn_weight)
+    values, row, weight = part.values, part.row, part.weight(turn_weight, turn.role)
     spelling = part.take("type") or next((key for key in ("text", *_MEDIA_TYPES) if values.get(key) is not None), "")
     spelling = str(spelling).strip().lower()
     if spelling in ("", "function") and turn.role == "assistant" and is_call(values):

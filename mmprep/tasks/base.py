@@ -83,6 +83,7 @@ class Task(ABC, Generic[Content]):
         "",
     )  # of the sequences that one sample holds, which never see each other
     has_varied_shapes: ClassVar[bool] = False  # whether `Planned.shape_key` keeps some samples from sharing a batch
+    takes_loss_weights: ClassVar[bool] = True  # whether it is trained by the mean loss of its tokens
     uses_chat_template: ClassVar[bool] = True
     divides_by_tokens: ClassVar[bool] = False  # whether the plan stage waits for the tokenizer, and calls `divide`
     ends_with_generation_prompt: ClassVar[bool] = False

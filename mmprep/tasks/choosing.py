@@ -28,6 +28,8 @@ def resolve_task(recipe: Recipe, family: Family) -> tuple[Task[Any], Recipe]:
     task = TASKS[recipe.task]
     if recipe.pack.layout == "packed" and not task.can_pack:
         raise UsageError(f'The task "{recipe.task}" makes padded batches. Remove pack.layout.')
+    if any(source.loss_weight != 1 for source in recipe.sources) and not (task.takes_loss_weights and task.needs_model):
+        raise UsageError(f'The task "{recipe.task}" has no loss by token for a loss_weight to weigh. Use repeat.')
     if recipe.video.with_audio and "audio" not in family.kinds:
         raise UsageError(
             f"video.with_audio is set, and {family.title} takes no audio. "

@@ -38,6 +38,7 @@ class Preference(Task[Pair]):
     default_model = ChatTask.default_model
     batch_formats = (TransformersFormat,)
     can_pack = True
+    takes_loss_weights = False
     sequence_names = ("chosen", "rejected")
     overlong_fix = f"Both sides count. {ChatTask.overlong_fix}"
 
@@ -47,7 +48,11 @@ class Preference(Task[Pair]):
         return recipe
 
     def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Pair]:
-        return read_pair(row, settings)
+        parsed = read_pair(row, settings)
+        turns = [*parsed.content.chosen.turns, *parsed.content.rejected.turns]
+        if any(turn.trained and turn.loss_weight != 1 for turn in turns):
+            raise RowError(Reason.BAD_PAIR, "an answer has a loss weight, and a pair's loss takes none. Remove it.")
+        return parsed
 
     def plan(
         self, content: Pair, media: list[Probed], family: Family, settings: PlanSettings

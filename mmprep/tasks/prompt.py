@@ -34,6 +34,7 @@ class Prompts(ChatTask):
     own_keys = ("prompt.response_prefix",)
     batch_formats = (TransformersFormat,)
     ends_with_generation_prompt = True
+    takes_loss_weights = False
 
     def parse(self, row: Row, settings: ParseSettings) -> ParsedRow[Conversation]:
         """The ground truth is the one that the row states, or else its closing answer, which is removed either way."""

@@ -92,6 +92,10 @@ def _choose_trained(answers: list[DraftTurn], train_on: str) -> None:
     if train_on == "last":
         for turn in answers[:-1]:
             turn.leave_untrained()
+    for turn in answers:
+        if len(weights := sorted(set(turn.weights) - {0})) > 1:
+            cause = f"the parts of one answer have the loss weights {weights[0]:g} and {weights[-1]:g}"
+            raise RowError(Reason.BAD_FIELD, f"{cause}, and a turn has only one. Give each the same, or 0.")
     if not any(turn.is_trained and _says_something(turn) for turn in answers):
         cause = "every assistant turn is empty or marked as not trained on" if answers else "it has no assistant turn"
         raise RowError(

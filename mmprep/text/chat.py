@@ -74,6 +74,10 @@ class ChatEncoder:
         encoded, full_length = tokens.encoded, len(tokens.encoded.ids)
         for span in rendered.trained:
             encoded.trained[slice(*tokens.token_span(span))] = True
+        if any(weight != 1 for weight in rendered.loss_weights):
+            encoded.loss_weights = np.ones(full_length, np.float32)
+            for span, weight in zip(rendered.trained, rendered.loss_weights, strict=True):
+                encoded.loss_weights[slice(*tokens.token_span(span))] = weight
         for span in rendered.untrained:
             encoded.trained[slice(*tokens.token_span(span))] = False
         for run in tokens.runs:  # An answer may hold media, which no model writes.
@@ -198,6 +202,8 @@ def _drop_tokens(encoded: Encoded, cut: Cut, media: list[Span], full_length: str
         np.delete(values, slice(dropped.start, dropped.stop))
         for values in (encoded.ids, encoded.types, encoded.trained)
     )
+    if encoded.loss_weights is not None:
+        encoded.loss_weights = np.delete(encoded.loss_weights, slice(dropped.start, dropped.stop))
     kept = [number for number, (start, _) in enumerate(media) if start not in dropped]
     encoded.media = range(kept[0], kept[-1] + 1) if kept else range(0)
     lost = f", dropping {len(media) - len(kept)} media item(s)" if len(kept) < len(media) else ""

@@ -1,7 +1,7 @@
 """A task encodes each sample into this."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -11,9 +11,6 @@ from mmprep.codes import SampleWarning
 from mmprep.common import json_values
 from mmprep.packing.chunks import ChunkPlan
 from mmprep.rows.parsed import Outline
-
-if TYPE_CHECKING:
-    pass
 
 
 class Details(Struct, kw_only=True):
@@ -50,6 +47,7 @@ class Encoded:
     trained: np.ndarray  # bool
     media: range  # which of the sample's plans are kept
     positions: np.ndarray | None = None  # [rows, tokens]; None where they only count up
+    loss_weights: np.ndarray | None = None  # float32; None where all are 1
     details: Details = field(default_factory=Details)
     warnings: list[SampleWarning] = field(default_factory=list)
 
@@ -62,7 +60,9 @@ class Encoded:
     def shifted(self) -> Self:
         """Drop the last token, which is only ever a label. `trained` then marks the tokens whose next is trained on."""
         details = msgspec.structs.replace(self.details, last_token=int(self.ids[-1]))
-        return replace(self, ids=self.ids[:-1], types=self.types[:-1], trained=self.trained[1:], details=details)
+        inputs = replace(self, ids=self.ids[:-1], types=self.types[:-1], details=details)
+        weights = None if self.loss_weights is None else self.loss_weights[1:]
+        return replace(inputs, trained=self.trained[1:], loss_weights=weights)
 
 
 class Run(NamedTuple):

@@ -27,6 +27,7 @@ class Labels:
     trained: list[Span] = field(default_factory=list)
     untrained: list[Span] = field(default_factory=list)
     unended: list[int] = field(default_factory=list)  # where a trained answer stops with no token to say so
+    turns: list[int] = field(default_factory=list)  # of each span of `trained`
 
 
 def find_labels(text: str, located: Located, turns: Sequence[Turn], delimiters: Delimiters) -> Labels:
@@ -59,6 +60,7 @@ def find_labels(text: str, located: Located, turns: Sequence[Turn], delimiters: 
             if run[-1].piece.kind != "call" or run[-1].piece.trained:
                 labels.unended.append(end)
         labels.trained.append((start, end))
+        labels.turns.append(run[0].piece.turn)
         labels.untrained += answer.untrained(start, end)
     return labels
 

@@ -73,7 +73,7 @@ class ShapeRender:
         if edited(self.text, edits) != text:
             return None
         unended = [end for _, end in moved([(end, end) for end in self.labels.unended], edits)]
-        return Labels(moved(self.labels.trained, edits), [], unended)
+        return Labels(moved(self.labels.trained, edits), [], unended, self.labels.turns)
 
 
 _KEPT_SHAPES = 1024
@@ -87,6 +87,7 @@ class Rendered:
     unexpanded: str = ""
     trained: list[Span] = field(default_factory=list)
     untrained: list[Span] = field(default_factory=list)  # within `trained`
+    loss_weights: list[float] = field(default_factory=list)  # of each span of `trained`
     media: list[Span] = field(default_factory=list)  # Items that are interleaved have the same span.
     markers: list[str] = field(default_factory=list)  # what stands for each media item in `unexpanded`
     runs: list[tuple[int, int]] = field(default_factory=list)  # length, media number
@@ -120,6 +121,7 @@ class Renderer:
         expansions = self.family.expand_all(plans, self.token_text)
         text, labels, warnings = self._written(conversation, expansions, is_prompt=False)
         rendered = Rendered(text, trained=labels.trained, untrained=labels.untrained, warnings=warnings)
+        rendered.loss_weights = [conversation.turns[number].loss_weight for number in labels.turns]
         if labels.unended:
             self._add_end_tokens(rendered, labels.unended)
         expand_media(rendered, expansions)

@@ -78,7 +78,9 @@ def check_document(
         slice(first_token, first_token + parts[number]["length"]),
         slice(first_item, first_item + len(parts[number]["media"])),
     )
-    evidence.add(check_inputs(dataset.sample(number), expected, reference.family, min_psnr=check.min_psnr))
+    evidence.add(
+        check_inputs(dataset.sample(number).with_labels(), expected, reference.family, min_psnr=check.min_psnr)
+    )
     evidence.unchecked.append("the reading of the row, since a document's text is taken as the build parses it")
     return expected.inputs
 

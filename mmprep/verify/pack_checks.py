@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mmprep.loader.dataset import PackedDataset
-from mmprep.models.batch_formats import IGNORE
+from mmprep.models.batch_formats import IGNORE, LOSS_WEIGHTS
 from mmprep.models.processor.tiny_model import tiny_model
 from mmprep.oracles.base import Reference
 from mmprep.oracles.flash import flash_attention, has_flash_attention
@@ -18,7 +18,7 @@ from mmprep.verify.sequences import StoredSequence, stored_sequences
 
 PACKS_TO_RUN = 8  # of each split. A leak comes of the model and the layout, so a few packs show it, and each is slow.
 _LOGIT_TOLERANCE = 1e-3  # of the largest logit
-_KEYS_BY_TOKEN = ("input_ids", "tokens", "labels", "mm_token_type_ids", "loss_mask")
+_KEYS_BY_TOKEN = ("input_ids", "tokens", "labels", "mm_token_type_ids", "loss_mask", LOSS_WEIGHTS)
 _MODEL_ERRORS = (OSError, ValueError, RuntimeError, TypeError, KeyError, IndexError, AttributeError, ImportError)
 BatchPlace = tuple[int, slice]  # a sequence's row in a batch, and its tokens there
 
@@ -44,7 +44,7 @@ class TinyModel:
     @torch.inference_mode()
     def logits(self, batch: Mapping[str, Any]) -> torch.Tensor:
         """Run the model on a batch as it stands, but without its labels."""
-        arguments = {key: value for key, value in batch.items() if key != "labels"}
+        arguments = {key: value for key, value in batch.items() if key not in ("labels", LOSS_WEIGHTS)}
         if "input_ids" not in batch:  # An encoder-decoder model would make this of the labels.
             arguments["decoder_input_ids"] = batch["labels"].clamp(min=0).roll(1, 1)
             arguments["decoder_input_ids"][:, 0] = self.network.config.decoder_start_token_id
@@ -104,7 +104,7 @@ class PackCheck:
         evidence.checked.append("positions")
 
     def _check_pack(self, pack: int, result: _Pack) -> None:
-        batch, samples = self._dataset[pack], self._dataset.pack_samples(pack)
+        batch, samples = self._dataset[pack].with_labels(), self._dataset.pack_samples(pack)
         if not any(key in batch for key in _KEYS_BY_TOKEN):
             return
         # Of pairs, all the chosen sides come first.

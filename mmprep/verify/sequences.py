@@ -24,7 +24,7 @@ class StoredSequence:
     def alone(self, dataset: PackedDataset) -> Batch:
         """Return the model's arguments for this sequence, as a user gets them."""
         if not self.side:
-            return dataset.sample(self.sample)
+            return dataset.sample(self.sample).with_labels()
         return dataset.pair(self.sample)[dataset.stored.task.sequence_names.index(self.side)]
 
 

@@ -161,7 +161,7 @@ CHANGED = [
     (Q | {"is_correct": False}, "sft", "marked_untrained"),
     (Q | {"meta": {"answerIsWrong": True}}, "sft", "marked_untrained"),
     (Q | {"sample_weight": 0.5}, "sft", "unused_field"),
-    (answer_of("b", weight=2), "sft", "unused_field"),
+    (answer_of("b", loss=2), "sft", "unused_field"),
     (answer_of("b", mask=True), "sft", "unused_field"),
     (VIDEO | {"use_audio_in_video": True}, "sft", "unused_field"),
     (VIDEO | {"start_frame": 3, "end_frame": 9}, "sft", "unused_field"),

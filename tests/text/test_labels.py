@@ -91,7 +91,7 @@ def test_control_tokens_in_a_row_stay_text_and_other_special_tokens_do_not(build
 
 def test_turns_marked_as_not_trained_and_the_last_turn_only(build, processor):
     rows = [chat("a", "one", "b", "two", "c", "three") for _ in range(4)]
-    for row, mark in zip(rows, [{"loss_weight": 0}, {"weight": 0}, {"loss": False}, {"loss_weight": 0.5}], strict=True):
+    for row, mark in zip(rows, [{"loss_weight": 0}, {"weight": 0}, {"loss": False}, {"loss": 0.5}], strict=True):
         row["messages"][3] |= mark
 
     def trained(dataset, number):

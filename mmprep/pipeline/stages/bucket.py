@@ -114,6 +114,7 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
         group_names=group_names,
         sources=kept.sources,
         repeats=_repeats(context, ledger.rows, kept),
+        source_weights=_source_weights(context, ledger.rows, tokens, kept),
         buckets=buckets,
         batches=batches,
         histogram=length_buckets.histogram(kept.sizes, edges, padded_sizes),
@@ -159,6 +160,12 @@ def _setting_of_sources(context: Context, rows: Rows, name: str) -> np.ndarray:
     """Return a setting of each source that has rows. A MANIFEST has the default."""
     stated = {source.name: source for source in context.recipe.sources}
     return np.array([getattr(stated.get(each, SourceSettings(path=each)), name) for each in rows.coded(SOURCE_NAME)[0]])
+
+
+def _source_weights(context: Context, rows: Rows, tokens: Tokens, kept: _Sizes) -> np.ndarray | None:
+    weights = _setting_of_sources(context, rows, "loss_weight").astype(np.float32)
+    has_weights = (weights != 1).any() or tokens.column("loss_weights", kept.candidates).any()
+    return weights if has_weights else None
 
 
 def _repeats(context: Context, rows: Rows, kept: _Sizes) -> np.ndarray:

@@ -74,13 +74,14 @@ def publish_packs(
         pad_token_id=0 if tokenizer is None else tokenizer.pad_token_id,
         family=context.family.stored_settings(),
         focus_pool=recipe.chunks.focus_pool if recipe.chunks.is_set else None,
+        has_loss_weights=outputs.samples.source_weights is not None or UNSET,
     )
     counts = count_samples(outputs.ledger, outputs.tokens, outputs.samples, packs)
     fingerprint, (tables, size) = written.lists.fingerprint(layout), written.lists.write(folder)
     version = Version(
         format_version=FORMAT,
         builder=metadata.version("mmprep"),
-        requires=requirements_of(task=layout.task, family=layout.family["name"], codecs=written.encodings),
+        requires=requirements_of(layout, written.encodings),
         fingerprint=fingerprint,
         published_at=time.time(),
         replaces=_replaced(previous, fingerprint),

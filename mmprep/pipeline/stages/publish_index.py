@@ -114,6 +114,7 @@ class VersionWriter:
 
     def _contents(self) -> Iterator[ShardContent]:
         plans, samples, packs = self._plans, self._samples, self._packs
+        weights = samples.source_weights
         first_media, media_counts = (
             self._tokens.column(name, samples.candidates) for name in ("first_media", "media_count")
         )
@@ -133,6 +134,7 @@ class VersionWriter:
                 media=self._media(requests[first_uses]),
                 media_counts=media_counts[members],
                 uses=uses,
+                source_weights=None if weights is None else weights[samples.sources[members]],
                 position_rows=self._context.family.position_rows,
                 paths=self._paths,
                 has_stable_bytes=self._has_stable_bytes,

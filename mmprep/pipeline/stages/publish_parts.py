@@ -50,6 +50,7 @@ class ShardContent:
     media: pa.Table  # the items that the samples use, as rows of `MEDIA`
     media_counts: np.ndarray  # of each sample
     uses: np.ndarray  # their rows of `media`, one sample after another
+    source_weights: np.ndarray | None  # of each sample; None if the dataset has no loss weights
     position_rows: int
     paths: PublishedPaths
     has_stable_bytes: bool
@@ -63,6 +64,7 @@ class ShardContent:
             [each.names for each in selections],
             [checksum(np.ascontiguousarray(values, np.int64).data) for values in arrays],
             checksum(serialized(self.media)),
+            None if self.source_weights is None else checksum(self.source_weights.data),
             (self.position_rows, self.paths.base, self.paths.names, self.has_stable_bytes),
         )
 
@@ -107,18 +109,24 @@ def _token_tensors(folder: Folder, content: ShardContent) -> dict[str, np.ndarra
     ids, flags = np.empty(total, np.int32), np.empty(total, np.uint8)
     positions = np.empty((total, content.position_rows), np.int32)
 
+    weights = None if content.source_weights is None else np.repeat(content.source_weights, content.lengths)
     # Tokens are gathered from the cache a window at a time, so that no second copy of the shard is held.
     window_starts = np.searchsorted(offsets, np.arange(0, total, _WINDOW_TOKENS))
     for first, stop in pairwise(np.unique([*window_starts, len(content.lengths)])):
         span = slice(offsets[first], offsets[stop])
-        table = cache.take(content.tokens.rows[first:stop], ["input_ids", "token_flags", "positions"])
+        table = cache.take(content.tokens.rows[first:stop], ["input_ids", "token_flags", "positions", "loss_weights"])
         ids[span], flags[span] = _flat(table["input_ids"]), _flat(table["token_flags"])
         if content.position_rows:
             _fill_positions(positions[span], table["positions"], content.lengths[first:stop])
+        if weights is not None:
+            has_own = np.diff(list_offsets(table["loss_weights"])) > 0
+            weights[span][np.repeat(has_own, content.lengths[first:stop])] *= _flat(table["loss_weights"])
 
     tensors = {"input_ids": narrowed(ids), "token_flags": flags, "sample_offsets": offsets}
     if content.position_rows:
         tensors["positions"] = narrowed(positions)
+    if weights is not None:
+        tensors["loss_weights"] = weights
     return tensors
 
 

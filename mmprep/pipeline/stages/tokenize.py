@@ -67,7 +67,7 @@ def tokenize(context: Context, ledger: Ledger, settings: TokenSettings) -> Token
 def _look_up(context: Context, ledger: Ledger, settings_key: np.ndarray) -> tuple[Tokens, np.ndarray]:
     """Return what the cache has, and for each accepted candidate a number that it shares with those of its key."""
     names, candidates = context.cache.files(Namespace.TOKENS), ledger.plans.candidates
-    cache = FragmentedTable(context.folder, names, TOKENS, kept=[*MEDIA_COUNTS, "reason"])
+    cache = FragmentedTable(context.folder, names, TOKENS, kept=[*MEDIA_COUNTS, "loss_weights", "reason"])
     usable_keys = (_usable_keys(fragment, context.recipe.pack.capacity) for fragment in cache)
     wanted_keys = (
         np.where(ledger.is_accepted[candidates.span(number)], _keys(fragment, settings_key), _UNWANTED)
@@ -231,6 +231,7 @@ def _result(encoded: Encoded) -> dict[str, Any]:
         "input_ids": encoded.ids,
         "token_flags": flags,
         "positions": positions,
+        "loss_weights": () if encoded.loss_weights is None else encoded.loss_weights,
         "length": len(encoded.ids),
         "trained_tokens": np.count_nonzero(encoded.trained),
         **{f"{kind}_tokens": counts_by_type[number] for kind, number in TOKEN_TYPES.items()},

@@ -24,7 +24,7 @@ from mmprep.pipeline.work.fragments import FragmentedTable
 
 T = TypeVar("T")
 # Raise this when the columns or the fields of a work file change. A build empties a cache that has another.
-_LAYOUT = b"2\n"
+_LAYOUT = b"3\n"
 LAYOUT_FILE = "work/layout"
 _CHECKED_BY_ONE_JOB_BYTES = 1 << 28  # The driver reads less than this sooner than a worker starts.
 _FLUSH_SECONDS = 30

@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 # Raise a number when that stage's results change, so that the next build redoes it.
 # The number of "decode" is part of every stored item's key: raising it decodes every user's media again.
 ALGORITHMS = {
-    "read": 8,
+    "read": 9,
     "probe": 4,
     "plan": 7,
     "decode": 2,
-    "tokenize": 6,
+    "tokenize": 7,
     "bucket": 2,
     "pack": 4,
     "trial": 3,  # of the checkpoint's processor

@@ -79,6 +79,7 @@ class Samples:
     group_names: list[str]
     sources: np.ndarray  # numbered in the order of the manifests
     repeats: np.ndarray  # how often it comes in an epoch
+    source_weights: np.ndarray | None  # the `loss_weight` of each source; None if no token has a loss weight
     buckets: np.ndarray  # Samples of different buckets never share a pack.
     batches: Assignment | None  # set for the padded layout
     histogram: list[dict[str, Any]]

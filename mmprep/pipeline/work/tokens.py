@@ -18,6 +18,7 @@ TOKENS = pa.schema(
         "input_ids": pa.large_list(pa.int32()),
         "token_flags": pa.large_list(pa.uint8()),
         "positions": pa.large_list(pa.int32()),  # [tokens, rows], flattened; empty where they only count up
+        "loss_weights": pa.list_(pa.float32()),  # empty where all are 1
         **dict.fromkeys(("length", "trained_tokens", *MEDIA_TOKEN_COUNTS), pa.int32()),
         "first_media": pa.int32(),  # A cut may drop media at either end of a sample.
         "media_count": pa.int32(),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mmprep.codes import Reason
-from mmprep.rows.key_words import is_named, key_words, trains_if_true, words
+from mmprep.rows.key_words import WEIGHT_WORDS, is_named, key_words, trains_if_true, words
 from mmprep.rows.parsed import Conversation
 from mmprep.rows.row import Inference, UnusedField
 from mmprep.rows.turns import flags_of_answers, written_roles
@@ -85,7 +85,7 @@ def _judge_marks(keys: list[UnusedField], reading: Reading) -> None:
         if is_class and key.value == 0 and reading.row.peek("caption") is not None:
             raise doubt([key], "is 0, which may say that the caption is false", "Leave such rows out")
         is_of_a_thing = own <= {"weight", "weights"} and not is_in_turn  # as a person's is
-        is_a_weight = is_in_turn or not own.isdisjoint(("weight", "weights", "scale"))  # A row's "loss" is a measure.
+        is_a_weight = is_in_turn or not own.isdisjoint(WEIGHT_WORDS)  # A row's "loss" is a measure.
         if sense and is_a_weight and not is_of_a_thing:
             _refuse_weight(key)
 
@@ -100,8 +100,8 @@ def _refuse_weight(key: UnusedField) -> None:
     weights = as_list(key.value) or [as_typed(key.value)]
     is_a_percentage = str(key.value).strip().endswith("%")
     if is_a_percentage or any(type(weight) in (int, float) and weight not in (0, 1) for weight in weights):
-        says = "is a loss weight other than 0 or 1, and all tokens weigh the same"
-        raise doubt([key], says, "Make it 0 or 1, or weigh whole datasets with MixedDataset")
+        says = "is a loss weight other than 0 or 1, where none is read"
+        raise doubt([key], says, 'Give an assistant turn a "weight", or a source a loss_weight')
 
 
 def _judge_pieces(keys: list[UnusedField], reading: Reading) -> None:
