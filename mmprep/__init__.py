@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mmprep.loader.losses import loss
     from mmprep.loader.mixing import MixedDataset
     from mmprep.loader.sampler import PackSampler, SampleSampler
+    from mmprep.loader.sequence_parallel import split_sequence
     from mmprep.loader.stock_trainer import single_pack
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "pack",
     "sequence_log_probs",
     "single_pack",
+    "split_sequence",
 ]
 
 # Imported on first use: the loader needs torch, and the command line must start without it.
@@ -43,6 +45,7 @@ _HOMES = {
     "pack": "mmprep.api",
     "sequence_log_probs": "mmprep.loader.log_probs",
     "single_pack": "mmprep.loader.stock_trainer",
+    "split_sequence": "mmprep.loader.sequence_parallel",
 }
 
 

@@ -164,7 +164,7 @@ _SWIFT: dict[str, Rule] = {
     "init_weights": Limited(lambda how, _: how != "lora-ga", "It would collate rows of its own. Choose another."),
     "task_type": _one_of(None, "causal_lm"),
     "acc_strategy": _one_of("token"),
-    "sequence_parallel_size": _one_of(1),
+    "sequence_parallel_size": Right(),  # The launcher checks what it needs of the model and the shards.
     **_each("use_ray cached_dataset cached_val_dataset deepspeed_autotp_size", _refused()),
     **_each("dataset_num_proc packing_num_proc load_from_cache_file eval_dataset eval_dataset_args", Unrelated()),
     **_each("lora_ga_batch_size lora_ga_max_length adapter_length num_labels stream", Unrelated()),

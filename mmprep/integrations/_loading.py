@@ -51,14 +51,19 @@ class CountedPacks(Dataset[Batch]):
         return batch
 
 
+class Replica(NamedTuple):
+    """The ranks that run one sequence together get the same packs, and count as one replica of the model."""
+
+    number: int
+    total: int
+
+
 class TrainingDraws:
     """A batch sampler of one pack a step. It reads `epoch` as a pass begins, so no wrapper can hide a new epoch."""
 
-    def __init__(self, packs: Packs, arguments: Any) -> None:
+    def __init__(self, packs: Packs, arguments: Any, replica: Replica) -> None:
         seed = arguments.seed if arguments.data_seed is None else arguments.data_seed
-        self._sampler = PackSampler(
-            packs, arguments.process_index, arguments.world_size, seed, drop_last=arguments.dataloader_drop_last
-        )
+        self._sampler = PackSampler(packs, *replica, seed, drop_last=arguments.dataloader_drop_last)
         self.epoch, self._steps = 0, len(self._sampler)
         if not self._steps:
             raise DatasetError("The training set fills no step. Give it more packs, or turn off dataloader_drop_last.")
@@ -67,6 +72,7 @@ class TrainingDraws:
         self.order = {key: state[key] for key in ("versions", "splits", "counts", "dummy_media", "seed", "drop_last")}
         self.order["order_format"] = state["format"]
         self.order |= {name: getattr(arguments, name) for name in ("world_size", "gradient_accumulation_steps")}
+        self.order["sequence_parallel_size"] = arguments.world_size // replica.total
 
     def __len__(self) -> int:
         return self._steps

@@ -19,6 +19,7 @@ from mmprep.integrations._loading import (
     CountedPacks,
     Draw,
     Packs,
+    Replica,
     TrainingDraws,
     all_draws,
     loader_of,
@@ -123,6 +124,15 @@ class PackTraining(_Trainer):
     def _judge_arguments(self) -> None:
         judge_arguments("transformers", changed_settings(self.args, ARGUMENTS["transformers"]), self.train_dataset)
 
+    @property
+    def _sequence_parallel_size(self) -> int:
+        return 1
+
+    @property
+    def _replica(self) -> Replica:
+        size = self._sequence_parallel_size
+        return Replica(self.args.process_index // size, self.args.world_size // size)
+
     def _row_fields(self) -> list[str]:
         """Return the fields of the rows that the trainer wants in each batch."""
         return []
@@ -138,11 +148,11 @@ class PackTraining(_Trainer):
         return loader_of(CountedPacks(packs, self._row_fields(), names_sources=self._names_sources), draws, self.args)
 
     def _summed(self, values: list[float]) -> list[float]:
-        """Return each value's sum over all ranks."""
+        """Return each value's sum over all replicas."""
         if self.args.world_size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.float64, device=self.args.device)
-        return self.accelerator.reduce(tensor, "sum").tolist()
+        return (self.accelerator.reduce(tensor, "sum") / self._sequence_parallel_size).tolist()
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if any(getattr(value, "dtype", None) == torch.uint8 for value in inputs.values()):
@@ -172,8 +182,12 @@ class PackTraining(_Trainer):
         """Return the trainer's own loss on one pack."""
         if self.label_smoother is not None or self.compute_loss_func is not None:  # Trainer takes the labels out.
             inputs |= self._without_labels(inputs)
-        divisor = None if self.compute_loss_func is None else (inputs["labels"] >= 0).sum()  # for a user's function
+        divisor = self._divisor(inputs)
         return super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=divisor)
+
+    def _divisor(self, inputs: Any) -> Any:
+        """Return the pack's number of trained tokens, if the loss must be told it, as a user's function must."""
+        return None if self.compute_loss_func is None else (inputs["labels"] >= 0).sum()
 
     def _without_labels(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments from which the model makes logits, and no loss."""
@@ -191,7 +205,7 @@ class PackTraining(_Trainer):
         for each in held_out.values():
             if each is not None:
                 self._packs(each, "eval_dataset")
-        self._progress.draws = TrainingDraws(packs, self.args)
+        self._progress.draws = TrainingDraws(packs, self.args, self._replica)
         return self._loader(packs, self._progress.draws)
 
     def num_examples(self, dataloader: Any) -> int:
@@ -204,7 +218,7 @@ class PackTraining(_Trainer):
         for name in _LOGGED:
             self._progress.seen[name] += int(totals[name])
         for batch, own in zip(batches, counts, strict=True):  # Gradients are then averaged over the ranks.
-            batch[_WEIGHT] = own[self._averaged_over] / (totals[self._averaged_over] or 1) * self.args.world_size
+            batch[_WEIGHT] = own[self._averaged_over] / (totals[self._averaged_over] or 1) * self._replica.total
         return batches, None
 
     def training_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -232,12 +246,12 @@ class PackTraining(_Trainer):
         if self.compute_metrics is not None:
             return self.get_test_dataloader(eval_dataset)
         packs = self._packs(eval_dataset, "eval_dataset")
-        return self._loader(packs, shared_draws(packs, self.args.process_index, self.args.world_size))
+        return self._loader(packs, shared_draws(packs, *self._replica))
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Batch]:
         """Predictions of packs differ in shape and cannot be gathered, so every rank makes them all."""
         packs = self._packs(test_dataset, "eval_dataset")
-        return self._loader(packs, all_draws(packs, self.args.process_index))
+        return self._loader(packs, all_draws(packs, self._replica.number))
 
     def prediction_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         counts = inputs.pop(COUNTS)

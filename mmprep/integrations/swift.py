@@ -3,7 +3,6 @@
 import os
 import sys
 from typing import Any
-from unittest import mock
 
 from mmprep.errors import UsageError
 from mmprep.integrations._arguments import ARGUMENTS
@@ -22,32 +21,10 @@ def _given(arguments: Any, variables: dict[str, str]) -> dict[str, Any]:
     return variables | {name: getattr(arguments, name, None) for name in _RULES if name in flags}
 
 
-def _with_channels(trainer_class: type) -> type:
-    """Return ms-swift's trainer, made fit for packs and for `--enable_channel_loss`."""
-    from mmprep.integrations._training import PackTraining
-
-    class PackSeq2SeqTrainer(PackTraining, trainer_class):
-        def _row_fields(self) -> list[str]:
-            return ["channel"] if self.args.enable_channel_loss else []
-
-        def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if "channel" not in inputs:
-                return super().compute_loss(model, inputs, *args, **kwargs)
-            is_packed, sequences = "attention_mask" not in inputs, len(inputs["input_ids"])
-            if is_packed:  # ms-swift finds its samples by these, if its template says that it packs.
-                inputs["text_position_ids"] = inputs["position_ids"].reshape(-1, inputs["input_ids"].shape[1])[:1]
-                sequences = int((inputs["text_position_ids"] == 0).sum())
-            # Dummy media comes last, and has no trained token to add to a channel.
-            inputs["channel"] += inputs["channel"][-1:] * (sequences - len(inputs["channel"]))
-            with mock.patch.object(self.template, "padding_free", is_packed):
-                return super().compute_loss(model, inputs, *args, **kwargs)
-
-    return PackSeq2SeqTrainer
-
-
 def _pipeline(variables: dict[str, str]) -> Any:
     """Return ms-swift's SFT pipeline, with our data and its own trainer made fit for packs."""
     from mmprep.integrations._checks import judge_arguments
+    from mmprep.integrations._swift_trainer import check_sequence_parallel, pack_trainer
     from mmprep.integrations._training import PackTraining
 
     module = _HOST.find(
@@ -59,7 +36,7 @@ def _pipeline(variables: dict[str, str]) -> Any:
     )
     _HOST.find("swift.template", "Template.register_post_encode_hook")
     trainer_class = module.TrainerFactory.get_trainer_cls
-    module.TrainerFactory.get_trainer_cls = lambda arguments: _with_channels(trainer_class(arguments))
+    module.TrainerFactory.get_trainer_cls = lambda arguments: pack_trainer(trainer_class(arguments))
 
     class PackSft(module.SwiftSft):  # type: ignore[name-defined]
         def _prepare_model_tokenizer(self, **options: Any) -> None:
@@ -75,6 +52,8 @@ def _pipeline(variables: dict[str, str]) -> Any:
             judge_arguments("swift", _given(arguments, variables), self._packs[0])
             if self._packs[0] is None:
                 raise UsageError("No dataset is named. Give --dataset the folder of the shards.")
+            if arguments.sequence_parallel_size > 1:
+                check_sequence_parallel(arguments, self._packs)
             super()._prepare_model_tokenizer(**options)
 
         def _prepare_dataset(self) -> Any:

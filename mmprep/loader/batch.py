@@ -17,6 +17,8 @@ class Batch(dict[str, Any]):
     _pending: Mapping[str, Normalization] = {}  # by key, for the pixels that were left as uint8
     _generation_keys: tuple[str, ...] | None = None  # set where the samples end as `generate` needs them to
     _withheld: Mapping[str, torch.Tensor] = {}  # the labels and the loss weights, where there are such weights
+    _pad_token_id = 0
+    _token_keys: tuple[str, ...] = ()  # of a processor's own arguments that have a value for each token
 
     def __missing__(self, key: str) -> NoReturn:
         if key in self._withheld:

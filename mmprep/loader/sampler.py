@@ -27,6 +27,7 @@ class _StepSampler(Sampler[T], Generic[T]):
         seed: int,
         drop_last: bool,
         groups: GroupOrder,
+        group_size: int = 1,
     ) -> None:
         joined = distributed.is_available() and distributed.is_initialized()
         self.world_size = (distributed.get_world_size() if joined else 1) if world_size is None else world_size
@@ -35,6 +36,9 @@ class _StepSampler(Sampler[T], Generic[T]):
             raise ValueError(
                 f"rank is {self.rank} and world_size {self.world_size}; rank must be from 0 to world_size - 1"
             )
+        if group_size < 1 or self.world_size % group_size:
+            raise ValueError(f"sequence_parallel_size is {group_size}; it must divide world_size, {self.world_size}")
+        self.rank, self.world_size = self.rank // group_size, self.world_size // group_size
         if groups not in ("shuffled", "round_robin"):
             raise ValueError(f'groups is {groups!r}; it must be "shuffled" or "round_robin"')
         self._mixture, self._each, self._width = mixture, each, each * self.world_size
@@ -159,6 +163,7 @@ class PackSampler(_StepSampler[int]):
         rank, world_size: default to torch.distributed's.
         drop_last: drop the packs that do not fill a step, in place of repeating others.
         groups: "round_robin" lets the groups of `bucket.group_by` take turns.
+        sequence_parallel_size: so many neighbouring ranks get the same pack.
     """
 
     def __init__(
@@ -170,8 +175,11 @@ class PackSampler(_StepSampler[int]):
         *,
         drop_last: bool = False,
         groups: GroupOrder = "shuffled",
+        sequence_parallel_size: int = 1,
     ) -> None:
-        super().__init__(Mixture.of_packs(dataset), 1, rank, world_size, seed, drop_last, groups)
+        super().__init__(
+            Mixture.of_packs(dataset), 1, rank, world_size, seed, drop_last, groups, sequence_parallel_size
+        )
         self._reads_ahead = any(stored.reader.is_remote for stored in splits_of(dataset))
 
     def __len__(self) -> int:

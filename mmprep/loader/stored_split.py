@@ -210,7 +210,9 @@ class StoredSplit:
         for key in self.family.transformers_support.unwanted_keys():
             arguments.pop(key, None)
         raw_keys = () if output.normalize else arguments.keys() & self.family.pixel_keys
-        return as_batch(arguments, {key: self.family.normalization_of(key) for key in raw_keys})
+        batch = as_batch(arguments, {key: self.family.normalization_of(key) for key in raw_keys})
+        batch._pad_token_id, batch._token_keys = arrangement.pad_token_id, self.family.batch_format.own_token_keys
+        return batch
 
     def pack_column(self, name: str) -> np.ndarray:
         return to_numpy(self.pack_list[name]).astype(np.int64)

@@ -122,6 +122,11 @@ class BatchFormat:
     shifts_labels: ClassVar[bool] = False  # A label is then the next token, and a sample is stored one token shorter.
     has_media_tokens: ClassVar[bool] = False  # whether media takes places among the tokens
 
+    @property
+    def own_token_keys(self) -> tuple[str, ...]:
+        """The arguments with a value for each token that depend on the checkpoint."""
+        return ()
+
     def token_inputs(self, tokens: StoredTokens, arrangement: Arrangement) -> dict[str, Any]:
         """Return the model's arguments apart from its media."""
         return {}

@@ -55,6 +55,10 @@ class ProcessorFormat(TransformersFormat):
 
     token_arguments: dict[str, TokenArgument]
 
+    @property
+    def own_token_keys(self) -> tuple[str, ...]:
+        return tuple(self.token_arguments)
+
     def token_inputs(self, tokens: StoredTokens, arrangement: Arrangement) -> dict[str, Any]:
         inputs = super().token_inputs(tokens, arrangement)
         if arrangement.kind != "packed":
