@@ -11,10 +11,10 @@ from PIL import Image
 
 from mmprep.dataset.reader import Reader
 from mmprep.errors import DatasetError, RowError
-from mmprep.inspect.frames import Frames, full_frames
 from mmprep.io.content import content_id
 from mmprep.io.media_files import file_at
 from mmprep.media.decode import decode
+from mmprep.media.frames import Frames, full_frames
 from mmprep.media.probe import probe
 from mmprep.media.types import Plan
 from mmprep.models.base import Item

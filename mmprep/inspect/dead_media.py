@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from mmprep.dataset.reader import Reader
-from mmprep.inspect.frames import plain_frames
+from mmprep.media.frames import plain_frames
 from mmprep.models.base import Item
 from mmprep.packing.order import permutation
 

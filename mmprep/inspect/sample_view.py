@@ -14,7 +14,8 @@ from PIL import Image, ImageDraw
 from mmprep.dataset.index import SAMPLES
 from mmprep.dataset.reader import Reader
 from mmprep.errors import UsageError
-from mmprep.inspect.frames import detailed_frames, draw_outlines
+from mmprep.inspect.outlines import draw_outlines
+from mmprep.media.frames import detailed_frames
 from mmprep.media.types import Plan, decode_plan
 from mmprep.models.base import TOKEN_TYPES, Item
 from mmprep.models.batch_formats import TRAINED, TYPE_SHIFT

@@ -1,5 +1,6 @@
 """What the launchers share: finding a trainer's hooks, opening the shards that its arguments name, and exiting."""
 
+import argparse
 import importlib
 import importlib.metadata
 import sys
@@ -71,6 +72,25 @@ def changed_settings(arguments: Any, names: Iterable[str]) -> dict[str, Any]:
     }
 
 
+def take_augmentation(arguments: dict[str, Any] | list[str]) -> dict[str, Any]:
+    """Take our two arguments out of a trainer's settings or its command line, and return them for `PackedDataset`."""
+    from mmprep.sources.transform import read_transform
+
+    names = ("augment_pixels", "augment_moves_nothing")
+    if isinstance(arguments, dict):
+        function, moves_nothing = (arguments.pop(name, None) for name in names)
+    else:
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        for name in names:
+            parser.add_argument(f"--{name}", nargs="?", const="true")
+        ours, arguments[:] = parser.parse_known_args(arguments)
+        function, moves_nothing = (getattr(ours, name) for name in names)
+    if function is None:
+        return {}
+    (named := read_transform(str(function), "augment_pixels")).loaded()  # A mistake in it is found now.
+    return {"augment_pixels": named, "augment_moves_nothing": str(moves_nothing).lower() in ("true", "1")}
+
+
 def open_packs(
     training: Sequence[str],
     held_out: Sequence[str],
@@ -78,6 +98,7 @@ def open_packs(
     wants_split: bool,
     weights: Sequence[float] | None,
     world_size: int,
+    augmentation: dict[str, Any] | None = None,
 ) -> "tuple[Packs | None, Packs | None]":
     """Return the packs to train on, and those to evaluate on.
 
@@ -87,9 +108,9 @@ def open_packs(
     from mmprep.loader.dataset import PackedDataset
     from mmprep.loader.mixing import MixedDataset
 
-    def opened(folder: str, split: str) -> PackedDataset:
+    def opened(folder: str, split: str, **options: Any) -> PackedDataset:
         # On several devices, these trainers need every encoder to run in every step.
-        dataset = PackedDataset(folder, split=split, pixels="uint8", dummy_media=world_size > 1)
+        dataset = PackedDataset(folder, split=split, pixels="uint8", dummy_media=world_size > 1, **options)
         dataset.stored.refuse_loss_weights("this trainer")
         return dataset
 
@@ -97,6 +118,10 @@ def open_packs(
         return MixedDataset(parts, weights) if len(parts) > 1 else next(iter(parts), None)
 
     trained, evaluated = [opened(folder, "train") for folder in training], []
+    if augmentation:  # Folders of text alone may stand among the others. Where all are so, the first is refused.
+        shown = [at for at, each in enumerate(trained) if any(map(each.stored.reader.has_kind, ("image", "video")))]
+        for at in shown or range(len(trained)):
+            trained[at] = opened(training[at], "train", **augmentation)
     for folder in held_out or (training if wants_split else []):
         if len(part := opened(folder, "validation")):
             evaluated.append(part)

@@ -10,7 +10,7 @@ from typing import Any
 
 from mmprep.errors import UsageError
 from mmprep.integrations._arguments import ARGUMENTS
-from mmprep.integrations._hooks import Host, changed_settings, exiting_on_errors, open_packs
+from mmprep.integrations._hooks import Host, changed_settings, exiting_on_errors, open_packs, take_augmentation
 
 __all__: list[str] = []
 
@@ -29,9 +29,10 @@ def _install_hooks() -> None:
     parse = tuner.get_train_args
     datasets: dict[str, Any] = {}
 
-    def parse_and_open(*arguments: Any) -> Any:
+    def parse_and_open(arguments: Any) -> Any:
         """The shards are opened here, so that a mistake in them is found before the model is loaded."""
-        parsed = parse(*arguments)
+        augmentation = take_augmentation(arguments)
+        parsed = parse(arguments)
         model, data, training, finetuning = parsed[:4]
         if finetuning.stage != _STAGE:
             raise UsageError(f"stage is {finetuning.stage}, and shards serve only sft. Use llamafactory-cli for it.")
@@ -42,6 +43,7 @@ def _install_hooks() -> None:
             wants_split=data.val_size > 0,
             weights=data.interleave_probs or ([1] * len(data.dataset) if takes_turns else None),
             world_size=training.world_size,
+            augmentation=augmentation,
         )
         if (packs := evaluated if trained is None else trained) is None:
             raise UsageError("No dataset is named. Set dataset to the folder of the shards.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmprep.errors import UsageError
 from mmprep.integrations._arguments import ARGUMENTS
-from mmprep.integrations._hooks import Host, exiting_on_errors, open_packs
+from mmprep.integrations._hooks import Host, exiting_on_errors, open_packs, take_augmentation
 
 __all__: list[str] = []
 
@@ -35,6 +35,7 @@ def _pipeline(variables: dict[str, str]) -> Any:
         "TrainerFactory.get_trainer_cls",
     )
     _HOST.find("swift.template", "Template.register_post_encode_hook")
+    augmentation = take_augmentation(sys.argv)
     trainer_class = module.TrainerFactory.get_trainer_cls
     module.TrainerFactory.get_trainer_cls = lambda arguments: pack_trainer(trainer_class(arguments))
 
@@ -48,6 +49,7 @@ def _pipeline(variables: dict[str, str]) -> Any:
                 wants_split=arguments.split_dataset_ratio > 0,
                 weights=arguments.interleave_prob,
                 world_size=arguments.training_args.world_size,
+                augmentation=augmentation,
             )
             judge_arguments("swift", _given(arguments, variables), self._packs[0])
             if self._packs[0] is None:

@@ -11,12 +11,17 @@ from torch.utils.data import Dataset
 
 from mmprep.common import json_values
 from mmprep.dataset.index import SPLITS
+from mmprep.dataset.reader import Run
+from mmprep.dataset.shard_reader import Fetched
 from mmprep.errors import DatasetError
 from mmprep.io.copies import DEFAULT_CACHE_BYTES, loader_copies
+from mmprep.loader.augmenting import AugmentPixels, refuse_boxes
 from mmprep.loader.batch import Batch, ready_for_model
 from mmprep.loader.compatibility import kinds_written_otherwise, processor_differences
+from mmprep.loader.drawn import Drawn, Turn
 from mmprep.loader.items import Chunk, MediaItem, Prompt, TiledMedia
 from mmprep.loader.stored_split import LoadOptions, StoredSplit
+from mmprep.models.base import Item
 from mmprep.models.batch_formats import Seq2SeqFormat, StoredTokens
 from mmprep.models.transformers_versions import generate_takes_positions
 from mmprep.tasks.prompt import PromptDetails
@@ -33,6 +38,9 @@ class PackedDataset(Dataset[Batch]):
         pad_to: pad every row to this many tokens, or to the recipe's "seq_len".
         dummy_media: give a pack a small untrained sample for each encoder that it would leave unused.
         augment: called with each waveform (float32 [samples]) before features are made. It must keep the length.
+        augment_pixels: called with each training image or video (uint8 [frames, H, W, 3]) and a NumPy generator, which
+            is seeded by the sample and the epoch. It must keep the type and the shape.
+        augment_moves_nothing: says that `augment_pixels` leaves everything in its place, so that boxes stay right.
         cache_dir, cache_bytes: for a dataset in object storage, where its index is kept, and how much of its shards.
     """
 
@@ -46,20 +54,25 @@ class PackedDataset(Dataset[Batch]):
         pad_to: int | Literal["seq_len"] | None = None,
         dummy_media: bool = False,
         augment: Callable[[np.ndarray], np.ndarray] | None = None,
+        augment_pixels: AugmentPixels | None = None,
+        augment_moves_nothing: bool = False,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
         for name, value, choices in (("split", split, SPLITS), ("pixels", pixels, ("float32", "uint8"))):
             if value not in choices:
                 raise ValueError(f"{name} is {value!r}; it must be one of {choices}")
-        cache = loader_copies(cache_dir, cache_bytes)
-        self.stored = StoredSplit(
-            os.fspath(path), version, LoadOptions(split, augment, pixels == "float32", dummy_media, cache)
-        )
+        cache, augment_pixels = loader_copies(cache_dir, cache_bytes), augment_pixels if split == "train" else None
+        options = LoadOptions(split, augment, pixels == "float32", dummy_media, cache, augment_pixels)
+        self.stored, self._epoch = StoredSplit(os.fspath(path), version, options), 0
         if self.stored.reader.folder.has_cheap_sizes:  # A copy that is unpickled in a worker does not check again.
             self.stored.reader.check_sizes()
         if augment is not None and not self.stored.reader.has_kind("audio"):
             raise DatasetError(f"augment changes waveforms, and {os.fspath(path)} has no audio. Remove it.")
+        if augment_pixels is not None and not any(map(self.stored.reader.has_kind, ("image", "video"))):
+            raise DatasetError(f"augment_pixels changes images and videos, and {os.fspath(path)} has none. Remove it.")
+        if augment_pixels is not None and not augment_moves_nothing:
+            refuse_boxes(self.stored.reader)
         self._arrangement = self.stored.arrangement(self.stored.layout.kind, pad_to=self.stored.padded_length(pad_to))
 
     def __repr__(self) -> str:
@@ -94,9 +107,27 @@ class PackedDataset(Dataset[Batch]):
         if stored.layout.kind == "packed":
             stored.family.transformers_support.require_packs(stored.family.title)
         tokens, items = stored.read(run, stored.fetch_pack(pack))
+        if stored.options.augment_pixels:
+            turn, listing = self._turn_of(pack), int(stored.listing_of_pack[pack])
+            seeds = ((*turn, listing, sample) for sample in self.pack_samples(pack))
+            items = list(map(stored.augmented, items, seeds))
         if stored.options.dummy_media:
             tokens, items = stored.with_dummies(tokens, items)
         return stored.batch([run], tokens, items, self._arrangement)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Give `augment_pixels` the epoch. This is needed only without an mmprep sampler, which does that itself."""
+        self._epoch = int(epoch)
+
+    def _turn_of(self, number: int) -> Turn:
+        return getattr(number, "turn", None) or Turn(epoch=self._epoch)
+
+    def _augmented(self, sample: int, items: list[Item]) -> list[Item]:
+        return self.stored.augmented(items, (*self._turn_of(sample), 0, int(sample) % self.stored.samples.rows))
+
+    def _read(self, sample: int, run: Run, fetched: Fetched | None = None) -> tuple[StoredTokens, list[list[Item]]]:
+        tokens, (items,) = self.stored.read(run, fetched)
+        return tokens, [self._augmented(sample, items)]
 
     def pack_samples(self, pack: int) -> list[int]:
         """Return the rows of `samples` in a pack, in order."""
@@ -105,14 +136,15 @@ class PackedDataset(Dataset[Batch]):
     def sample(self, sample: int) -> Batch:
         """Return one sample as the model's own processor would, with its labels. A pair is two padded rows."""
         run = self.stored.sample_run(sample)
-        return self.stored.batch([run], *self.stored.read(run), self.stored.arrangement("alone"))
+        return self.stored.batch([run], *self._read(sample, run), self.stored.arrangement("alone"))
 
     def pair(self, sample: int) -> tuple[Batch, Batch]:
         """Return the chosen and the rejected side of a preference pair, each as `sample` gives a conversation."""
         if not self.stored.holds_pairs:
             task = self.stored.layout.task
             raise DatasetError(f'This dataset\'s task is "{task}". Build it with --set task=preference.')
-        chosen, rejected = self.stored.sequences(sample)
+        run = self.stored.sample_run(sample)
+        chosen, rejected = self.stored.sequences(run, *self._read(sample, run))
         return chosen, rejected
 
     def media(self, sample: int) -> list[MediaItem]:
@@ -131,6 +163,7 @@ class PackedDataset(Dataset[Batch]):
         family = self.stored.family
         items = self.stored.media(sample)
         tiled_for = None if all(family.engine_takes(plan) for plan, _ in items) else family.title
+        items = items if tiled_for else self._augmented(sample, items)
         media, arguments = [MediaItem.of(*item) for item in items], family.engine_arguments([plan for plan, _ in items])
         return Prompt(details.ground_truth, details.raw_prompt_ids, media, tiled_for, arguments)
 
@@ -199,7 +232,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
     def __getitem__(self, sample: int) -> dict[str, Any]:
         name, group = self.stored.row("sample", sample, "id", "group")
         item = {(f"row_{key}" if key in _OURS else key): value for key, value in self._dataset.extras(sample).items()}
-        item |= {"index": int(sample), "id": name, "group": group}
+        item |= {"index": sample if isinstance(sample, Drawn) else int(sample), "id": name, "group": group}
         if self.stored.task.ends_with_generation_prompt:
             prompt = self._dataset.prompt(sample)
             item |= {"ground_truth": prompt.ground_truth, "raw_prompt_ids": prompt.raw_prompt_ids}
@@ -213,7 +246,7 @@ class SampleDataset(Dataset[dict[str, Any]]):
         """
         runs = [self.stored.sample_run(item["index"]) for item in items]
         fetched = self.stored.fetch(runs)
-        stored = [self.stored.read(run, fetched) for run in runs]
+        stored = [self._dataset._read(item["index"], run, fetched) for item, run in zip(items, runs, strict=True)]
         tokens, media = StoredTokens.joined([each for each, _ in stored]), [own for _, (own,) in stored]
         batch = ready_for_model(self.stored.batch(runs, tokens, media, self._arrangement))
         if self.stored.task.ends_with_generation_prompt or isinstance(self.stored.family.batch_format, Seq2SeqFormat):

@@ -17,7 +17,7 @@ from mmprep.errors import DatasetError
 from mmprep.loader.batch import Batch
 from mmprep.loader.compatibility import same_tokenizer
 from mmprep.loader.dataset import PackedDataset
-from mmprep.loader.read_ahead import PackNumber, renumbered
+from mmprep.loader.drawn import Drawn, renumbered
 from mmprep.loader.schedule import Items
 from mmprep.loader.stored_split import StoredSplit
 from mmprep.models.base import TOKEN_TYPES
@@ -72,10 +72,15 @@ class MixedDataset(ConcatDataset[Batch]):
         self._is_weighted = self._counts != list(map(len, datasets))
 
     def __getitem__(self, pack: int) -> Batch:
-        if not isinstance(pack, PackNumber):
+        if not isinstance(pack, Drawn):
             return super().__getitem__(pack)
         dataset, own_number = self.locate(pack)
         return dataset[own_number]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Call `set_epoch` on each dataset."""
+        for dataset in self._parts:
+            dataset.set_epoch(epoch)
 
     def locate(self, pack: int) -> tuple[PackedDataset, int]:
         """Return the dataset that holds a pack, and the pack's number there."""

@@ -1,11 +1,11 @@
 """While one pack of a remote dataset is used, the next ones are fetched.
 
-Only the sampler knows the order, and a DataLoader's workers never see it. So each pack number that it yields carries
-the numbers that follow. They are only a hint: a wrong one wastes requests, and never changes a batch.
+Each pack number that a sampler yields carries the numbers that follow. They are only a hint: a wrong one wastes
+requests, and never changes a batch.
 """
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -13,34 +13,17 @@ from torch.utils.data import get_worker_info
 
 from mmprep.dataset.shard_reader import Fetched
 from mmprep.errors import DatasetError
+from mmprep.loader.drawn import Drawn
 
 _PACKS = 2  # how far each process reads ahead in a dataset
 _MAX_BYTES = 128 << 20  # of one pack
 FOLLOWING = 32 * _PACKS  # enough for 32 workers
 
 
-class PackNumber(int):
-    """This is a pack's number, with those that the same rank will ask for next."""
-
-    following: Sequence[int] = ()
-
-
-def with_following(pack: int, following: Iterable[int]) -> PackNumber:
-    number = PackNumber(pack)
-    number.following = tuple(following)
-    return number
-
-
-def renumbered(pack: int, start: int, stop: int) -> int:
-    """Return a mix's pack as the dataset numbers it which holds `start` to `stop`. Other datasets' packs become -1."""
-    following = pack.following if isinstance(pack, PackNumber) else ()
-    return with_following(pack - start, (each - start if start <= each < stop else -1 for each in following))
-
-
 def _next_in_this_process(pack: int) -> list[int]:
     """A DataLoader assigns packs to its workers in turn."""
     workers = 1 if (worker := get_worker_info()) is None else worker.num_workers
-    following = pack.following[workers - 1 :: workers] if isinstance(pack, PackNumber) else ()
+    following = pack.following[workers - 1 :: workers] if isinstance(pack, Drawn) else ()
     return [each for each in following if each >= 0][:_PACKS]
 
 

@@ -7,11 +7,14 @@ import numpy as np
 import torch.distributed as distributed
 from torch.utils.data import Sampler
 
+from mmprep.common.arrays import occurrences
 from mmprep.errors import DatasetError
 from mmprep.loader.dataset import PackedDataset, SampleDataset
+from mmprep.loader.drawn import Turn, drawn
 from mmprep.loader.mixing import MixedDataset, Mixture, splits_of
-from mmprep.loader.read_ahead import FOLLOWING, with_following
+from mmprep.loader.read_ahead import FOLLOWING
 from mmprep.loader.schedule import Items, Steps, plan_steps
+from mmprep.loader.stored_split import StoredSplit
 
 T = TypeVar("T")
 GroupOrder = Literal["shuffled", "round_robin"]
@@ -21,6 +24,7 @@ class _StepSampler(Sampler[T], Generic[T]):
     def __init__(
         self,
         mixture: Mixture,
+        splits: list[StoredSplit],
         each: int,
         rank: int | None,
         world_size: int | None,
@@ -43,6 +47,7 @@ class _StepSampler(Sampler[T], Generic[T]):
             raise ValueError(f'groups is {groups!r}; it must be "shuffled" or "round_robin"')
         self._mixture, self._each, self._width = mixture, each, each * self.world_size
         self._settings: dict[str, Any] = {"seed": int(seed), "drop_last": drop_last, "groups": groups}
+        self._augments = any(stored.options.augment_pixels for stored in splits)
         self._begin(0, [], 0, mixture)
 
     def _begin(self, epoch: int, earlier: list[list[int]], step: int, mixture: Mixture) -> None:
@@ -57,6 +62,7 @@ class _StepSampler(Sampler[T], Generic[T]):
             seed = self._settings["seed"]
             items, in_order = self._mixture_of_epoch.items(seed, self._epoch), any(self._mixture_of_epoch.are_ordered)
             turn = 0 if self._settings["groups"] == "round_robin" else None
+            self._repeats = occurrences(items.numbers) if self._augments else None
             for number, (width, done) in enumerate([*self._earlier, [self._width, 0]]):
                 drop_last = self._settings["drop_last"]
                 steps = plan_steps(
@@ -71,7 +77,7 @@ class _StepSampler(Sampler[T], Generic[T]):
                     turn = None if turn is None else int(items.groups[steps.places[done - 1, 0]]) + 1
                     left = np.ones(len(items.numbers), bool)
                     left[steps.consumed(done)] = False
-                    items = items.take(left)
+                    items, self._repeats = items.take(left), None if self._repeats is None else self._repeats[left]
             self._planned = items, steps
         return self._planned
 
@@ -102,14 +108,19 @@ class _StepSampler(Sampler[T], Generic[T]):
     def _steps_left(self) -> int:
         return len(self._plan()[1].places) - self._first
 
-    def _steps(self) -> Iterator[np.ndarray]:
-        """Yield each step's items as [ranks, items of a rank]."""
+    def _steps(self) -> Iterator[list[int]]:
+        """Yield this rank's items of each step."""
         # A DataLoader may make an iterator and drop it, so a loaded state is spent only once something is drawn.
         self._rewind()
         self._started = True
         items, steps = self._plan()
         for self._step in range(self._first + 1, len(steps.places) + 1):  # noqa: B020
-            yield items.numbers[steps.places[self._step - 1]].reshape(self._each, self.world_size).T
+            places = steps.places[self._step - 1, self.rank :: self.world_size]
+            numbers = items.numbers[places].tolist()
+            if self._repeats is not None:
+                turns = (Turn(self._settings["seed"], self._epoch, repeat) for repeat in self._repeats[places].tolist())
+                numbers = [drawn(number, turn=turn) for number, turn in zip(numbers, turns, strict=True)]
+            yield numbers
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Return the state after the last step yielded. It is JSON, and the same on every rank.
@@ -178,7 +189,15 @@ class PackSampler(_StepSampler[int]):
         sequence_parallel_size: int = 1,
     ) -> None:
         super().__init__(
-            Mixture.of_packs(dataset), 1, rank, world_size, seed, drop_last, groups, sequence_parallel_size
+            Mixture.of_packs(dataset),
+            splits_of(dataset),
+            1,
+            rank,
+            world_size,
+            seed,
+            drop_last,
+            groups,
+            sequence_parallel_size,
         )
         self._reads_ahead = any(stored.reader.is_remote for stored in splits_of(dataset))
 
@@ -186,7 +205,7 @@ class PackSampler(_StepSampler[int]):
         return self._steps_left()
 
     def __iter__(self) -> Iterator[int]:
-        return (self._announced(int(step[self.rank, 0])) for step in self._steps())
+        return (self._announced(pack) for (pack,) in self._steps())
 
     def _announced(self, pack: int) -> int:
         """Where packs come from object storage, the pack of the current step tells the loader which ones follow."""
@@ -194,7 +213,7 @@ class PackSampler(_StepSampler[int]):
             return pack
         items, steps = self._plan()
         following = steps.places[self._step : self._step + FOLLOWING, self.rank]
-        return with_following(pack, items.numbers[following].tolist())
+        return drawn(pack, items.numbers[following].tolist(), getattr(pack, "turn", None))
 
 
 class SampleSampler(_StepSampler[list[int]]):
@@ -213,11 +232,13 @@ class SampleSampler(_StepSampler[list[int]]):
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}; it must be at least 1")
-        super().__init__(Mixture.of_samples(dataset.stored), batch_size, rank, world_size, seed, drop_last, groups)
+        super().__init__(
+            Mixture.of_samples(dataset.stored), [dataset.stored], batch_size, rank, world_size, seed, drop_last, groups
+        )
         self.batch_size = batch_size
 
     def __len__(self) -> int:
         return self._steps_left()
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (step[self.rank].tolist() for step in self._steps())
+        return self._steps()

@@ -52,5 +52,6 @@ def _check(trainer: Any) -> None:
     if isinstance(packs, PackedDataset | MixedDataset):
         faults["ignores the weights of a mix"] = isinstance(packs, MixedDataset) and packs._is_weighted
         faults['shuffles the packs of pack.order = "manifest"'] = any(each.is_ordered for each in splits_of(packs))
+        faults["augments each epoch alike"] = any(each.options.augment_pixels for each in splits_of(packs))
     for fault in filter(faults.get, faults):
         raise UsageError(f"transformers' own Trainer {fault}. {_FIX}")

@@ -19,6 +19,7 @@ from mmprep.errors import DatasetError
 from mmprep.io.copies import LocalCopies
 from mmprep.io.types import Kind
 from mmprep.loader.arrays import Buffers, TensorAllocator
+from mmprep.loader.augmenting import AugmentPixels, PixelAugmenter, Seed
 from mmprep.loader.batch import Batch, as_batch, moved_batch, normalized
 from mmprep.loader.read_ahead import ReadAhead
 from mmprep.models.base import TOKEN_TYPES, Arrays, Item
@@ -34,6 +35,7 @@ class LoadOptions:
     normalize: bool
     dummy_media: bool
     cache: LocalCopies
+    augment_pixels: AugmentPixels | None = None
 
 
 class StoredSplit:
@@ -44,6 +46,7 @@ class StoredSplit:
         self.layout = self.reader.version.layout
         self.family, self.task = self.reader.family, self.reader.task
         self._buffers = Buffers()
+        self._augmenter = options.augment_pixels and PixelAugmenter(self.reader, options.augment_pixels)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredSplit, (self.reader.location, self.reader.version.fingerprint, self.options)
@@ -79,7 +82,7 @@ class StoredSplit:
 
     @cached_property
     def has_repeats(self) -> bool:
-        return len(np.unique(stored_packs(self.pack_list))) < self.packs.rows
+        return bool(self.listing_of_pack.any())
 
     @property
     def epoch_size(self) -> int:
@@ -145,6 +148,15 @@ class StoredSplit:
         media = [[self._item(number, fetched) for number in numbers] for numbers in run.items]
         return StoredTokens(run.lengths, **tokens), media
 
+    def augmented(self, items: list[Item], seed: Seed) -> list[Item]:
+        """Return one sample's media as `augment_pixels` makes it, if there is such a function."""
+        return self._augmenter(items, seed) if self._augmenter else items
+
+    @cached_property
+    def listing_of_pack(self) -> np.ndarray:
+        """For each pack, how often the list has had it before. That is 0 unless its source is repeated."""
+        return occurrences(stored_packs(self.pack_list))
+
     def tokens(self, sample: int) -> StoredTokens:
         """Return a sample's tokens, without reading its media."""
         run = self.sample_run(sample)
@@ -196,10 +208,9 @@ class StoredSplit:
         stored = StoredSamples(tokens, media, lambda: self._details_of(runs))
         return self._collated(self.task.collate, stored, arrangement)
 
-    def sequences(self, sample: int) -> list[Batch]:
+    def sequences(self, run: Run, tokens: StoredTokens, media: list[list[Item]]) -> list[Batch]:
         """Return each of a sample's sequences alone, as the model's processor would give it."""
-        run = self.sample_run(sample)
-        stored = StoredSamples(*self.read(run), lambda: self._details_of([run]))
+        stored = StoredSamples(tokens, media, lambda: self._details_of([run]))
         collate = partial(Task.collate, self.task)  # It takes each for a sample of one sequence.
         return [self._collated(collate, each, self.arrangement("alone")) for each in self.task.split(stored)]
 

@@ -14,6 +14,8 @@ from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import ChunkSettings, ImageSettings, Recipe, VideoSettings
 from mmprep.errors import MmprepError, UsageError
 from mmprep.io.types import Kind
+from mmprep.media.frames import Change, with_changed_frames
+from mmprep.media.frames import Item as Item
 from mmprep.media.types import Plan, Size
 from mmprep.media.video.timeline import Timeline
 from mmprep.models.batch_formats import TYPE_SHIFT, BatchFormat, StoredTokens, TransformersFormat
@@ -23,7 +25,6 @@ from mmprep.models.transformers_versions import TransformersSupport
 from mmprep.rows.parsed import Transcript
 
 TokenText = Callable[[int], str]  # token id → its text
-Item = tuple[Plan, np.ndarray]  # stored media, as the loader has read it
 Arrays = dict[str, Any]  # a model's arguments, before the arrays among them become tensors
 TOKEN_TYPES: dict[Kind, int] = {"image": 1, "video": 2, "audio": 3}
 
@@ -278,6 +279,10 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
             np.zeros(1, np.int64) if self.batch_format.shifts_labels else None,
         )
         return tokens, (plan, np.zeros(plan.shape, np.float32 if kind == "audio" else np.uint8))
+
+    def frame_editor(self) -> Callable[[Item, Change], Item]:
+        """Return the function that gives a change the whole frames of a stored image or video."""
+        return with_changed_frames
 
     def batch_inputs(self, samples: Sequence[Sequence[Item]], output: PixelOutput, *, alone: bool) -> Arrays:
         """Return `media_inputs`. A family overrides this one if it must know which sample each item is of."""

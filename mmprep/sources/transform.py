@@ -34,21 +34,29 @@ class Transform(Struct, frozen=True):
     path: bytes  # absolute, as `path_bytes` gives it
     function: str
     code: bytes
+    flag: str = "--transform"  # by which the user has named it
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.loaded()(*arguments)
+
+    def loaded(self) -> Callable[..., Any]:
+        """Run the file, once in each process, and return its function."""
+        return _loaded(self)
 
     @property
     def name(self) -> str:
         return f"{storable(path_text(self.path))}:{self.function}"
 
 
-def read_transform(name: str) -> Transform:
+def read_transform(name: str, flag: str = "--transform") -> Transform:
     """Return the transform that FILE.py:FUNCTION names. None of its code runs yet."""
     path, _, function = name.rpartition(":")
     if not path or not function.isidentifier():
-        raise UsageError(f"--transform {name}: write FILE.py:FUNCTION, as in --transform convert.py:to_messages.")
+        raise UsageError(f"{flag} {name}: write FILE.py:FUNCTION, as in {flag} convert.py:my_function.")
     try:
-        return Transform(path_bytes(os.path.abspath(path)), function, Path(path).read_bytes())
+        return Transform(path_bytes(os.path.abspath(path)), function, Path(path).read_bytes(), flag)
     except OSError as error:
-        raise UsageError(f"--transform {name}: {path} cannot be read ({error.strerror}). Check the path.") from error
+        raise UsageError(f"{flag} {name}: {path} cannot be read ({error.strerror}). Check the path.") from error
 
 
 def transformed(record: Record, transform: Transform) -> list[Record]:
@@ -68,7 +76,7 @@ def transformed(record: Record, transform: Transform) -> list[Record]:
 
 
 @cache
-def _loaded(transform: Transform) -> Callable[[Any], Any]:
+def _loaded(transform: Transform) -> Callable[..., Any]:
     path = path_text(transform.path)
     module = ModuleType(f"mmprep_transform_{checksum(transform.code)}")
     module.__file__ = path
@@ -78,10 +86,12 @@ def _loaded(transform: Transform) -> Callable[[Any], Any]:
         with redirect_stdout(sys.stderr):
             exec(compile(transform.code, path, "exec"), module.__dict__)
     except (Exception, SystemExit) as error:
-        raise UsageError(f"--transform: loading the file raised {_described(error, transform)}. Fix it.") from None
+        cause = f"loading the file raised {_described(error, transform)}"
+        raise UsageError(f"{transform.flag}: {cause}. Fix it.") from None
     function = getattr(module, transform.function, None)
     if not callable(function):
-        raise UsageError(f"--transform: {storable(path)} has no function named {transform.function}. Check the name.")
+        cause = f"{storable(path)} has no function named {transform.function}"
+        raise UsageError(f"{transform.flag}: {cause}. Check the name.")
     return function
 
 

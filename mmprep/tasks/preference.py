@@ -20,7 +20,8 @@ from mmprep.rows.row import Row
 from mmprep.rows.settings import ParseSettings
 from mmprep.tasks.base import Planned, SequenceSpan, StoredSamples, Task
 from mmprep.tasks.chat import ChatTask, plan_conversation
-from mmprep.tasks.grounding import renumbered, with_outlines
+from mmprep.tasks.grounding import renumbered
+from mmprep.tasks.text_boxes import with_boxes_noted
 from mmprep.text.encoded import Details, Encoded
 from mmprep.text.encoder import TextEncoder
 from mmprep.text.settings import Cut
@@ -85,7 +86,10 @@ class Preference(Task[Pair]):
         if content.has_same_media and np.array_equal(chosen.ids, rejected.ids):
             cause = "its two sides have the same tokens, since the chat template or a cut drops what differs"
             raise RowError(Reason.EQUAL_ANSWERS, f"{cause}. Raise --seq-len, or leave the row out.")
-        chosen, rejected = with_outlines(chosen, content.chosen, text), with_outlines(rejected, content.rejected, text)
+        chosen, rejected = (
+            with_boxes_noted(chosen, content.chosen, text),
+            with_boxes_noted(rejected, content.rejected, text),
+        )
         return _one_after_the_other(chosen, rejected, text.family.position_rows)
 
     def sequences(self, details: PairDetails, length: int, media_count: int) -> list[SequenceSpan]:
@@ -143,5 +147,6 @@ def _one_after_the_other(chosen: Encoded, rejected: Encoded, position_rows: int)
         joined.positions = np.concatenate(own, axis=1)
     boxes = [*(chosen.details.boxes or ()), *renumbered(rejected.details.boxes, len(chosen.media))]
     joined.details = PairDetails(len(chosen.ids), len(chosen.media), boxes=boxes or None)
+    joined.details.has_written_boxes = chosen.details.has_written_boxes or rejected.details.has_written_boxes
     joined.warnings = list(dict.fromkeys(chosen.warnings + rejected.warnings))
     return joined

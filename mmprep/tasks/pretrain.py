@@ -22,7 +22,7 @@ from mmprep.rows.row import Row
 from mmprep.rows.settings import ParseSettings
 from mmprep.tasks.base import PartLimits, Planned, Task
 from mmprep.tasks.chat import ChatTask
-from mmprep.tasks.text_boxes import document_with_text_boxes
+from mmprep.tasks.text_boxes import document_with_text_boxes, has_written_boxes
 from mmprep.text.document import part_edges
 from mmprep.text.encoded import Details, Encoded, Run
 from mmprep.text.encoder import TextEncoder
@@ -39,6 +39,7 @@ class Part(Struct):
     first_token: int
     document_tokens: int
     fits: bool  # If not, the bucket stage rejects it.
+    has_written_boxes: bool  # anywhere in its document
 
 
 class PartDetails(Details):
@@ -86,6 +87,7 @@ class Pretrain(Task[Document]):
     def divide(self, whole: Planned, text: TextEncoder, limits: PartLimits) -> list[Planned]:
         tokens = text.document.encode(whole.content, whole.plans)
         is_visual = [plan.kind != "audio" for plan in whole.plans]
+        has_boxes = any(is_visual) and has_written_boxes("\n".join(map(str, whole.content.parts)))
         parts = []
         for start, stop in pairwise(part_edges(tokens, is_visual, limits.tokens, limits.visual_tokens)):
             own = slice(*(bisect_left(tokens.media, edge, key=itemgetter(0)) for edge in (start, stop)))
@@ -94,7 +96,7 @@ class Pretrain(Task[Document]):
             ids, trained = tokens.ids[start:stop].tobytes(), tokens.trained[start:stop].tobytes()
             visual_tokens = sum(run.length for run in tokens.runs[own_runs] if is_visual[run.number])
             fits = stop - start <= limits.tokens and visual_tokens <= (limits.visual_tokens or visual_tokens)
-            part, plans = Part(ids, trained, runs, start, len(tokens.ids), fits), whole.plans[own]
+            part, plans = Part(ids, trained, runs, start, len(tokens.ids), fits, has_boxes), whole.plans[own]
             parts.append(Planned(part, whole.media[own], plans, whole.warnings, text.family.shape_key(plans)))
         return parts
 
@@ -111,6 +113,7 @@ class Pretrain(Task[Document]):
             runs = [(run.start, plans[run.number]) for run in content.runs]
             encoded.positions = text.family.positions_of(encoded.ids, encoded.types, runs, plans)
         encoded.details = PartDetails(content.first_token, content.document_tokens)
+        encoded.details.has_written_boxes = (content.has_written_boxes and bool(plans)) or None
         return encoded
 
     def notes(self, details: PartDetails, plans: Sequence[Plan]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from mmprep.rows.row import Row
 from mmprep.rows.settings import ParseSettings
 from mmprep.tasks.base import StoredSamples
 from mmprep.tasks.chat import ChatTask
-from mmprep.tasks.grounding import with_outlines
+from mmprep.tasks.text_boxes import with_boxes_noted
 from mmprep.text.encoded import Details, Encoded
 from mmprep.text.encoder import TextEncoder
 
@@ -59,7 +59,7 @@ class Prompts(ChatTask):
     def encode(self, content: Conversation, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
         encoded, raw_ids = text.chat.for_generation(content, plans)
         encoded.details = PromptDetails(json_values.loads(content.ground_truth), raw_ids, chunks=encoded.details.chunks)
-        return with_outlines(encoded, content, text)
+        return with_boxes_noted(encoded, content, text)
 
     def collate(self, samples: StoredSamples, family: Family, arrangement: Arrangement, output: PixelOutput) -> Arrays:
         inputs = super().collate(samples, family, replace(arrangement, for_generation=True), output)

@@ -16,8 +16,8 @@ from mmprep.rows.turns import DraftTurn, turn_of
 from mmprep.rows.values import bad_field
 from mmprep.tasks.base import Planned
 from mmprep.tasks.chat import ChatTask, media_count, plan_conversation
-from mmprep.tasks.grounding import with_outlines
 from mmprep.tasks.speech_invariants import check_speaking_time
+from mmprep.tasks.text_boxes import with_boxes_noted
 from mmprep.text.encoded import Encoded
 from mmprep.text.encoder import TextEncoder
 from mmprep.text.reasoning import divide_by_reasoning
@@ -50,7 +50,7 @@ class Sft(ChatTask):
         return planned
 
     def encode(self, content: Conversation, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
-        return with_outlines(text.chat.for_training(content, plans), content, text)
+        return with_boxes_noted(text.chat.for_training(content, plans), content, text)
 
 
 SFT = Sft()

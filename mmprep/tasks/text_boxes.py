@@ -12,7 +12,9 @@ from mmprep.errors import RowError
 from mmprep.media.types import Plan, Size
 from mmprep.models.base import Family
 from mmprep.rows.parsed import Conversation, Document, Turn
-from mmprep.tasks.grounding import SLACK_PIXELS, box_range
+from mmprep.tasks.grounding import SLACK_PIXELS, box_range, with_outlines
+from mmprep.text.encoded import Encoded
+from mmprep.text.encoder import TextEncoder
 from mmprep.text.spans import Edit, edited, edited_turn
 
 _NUMBER = r"-?\d{1,6}(?:\.\d+)?"
@@ -37,6 +39,8 @@ _SPEAKS_OF_PLACES = re.compile(
     re.IGNORECASE,
 )
 _SPEAKS_OF_BOXES = re.compile(r"\b(?:box|boxes|detect|region|coordinates)\b", re.IGNORECASE)
+_TWO_NUMBERS = re.compile(r"\d\D{1,80}\d")
+_LOCATION_TOKEN = re.compile(r"<loc_?\d{1,4}>")  # as PaliGemma and Florence write them
 _SMALLEST_SIDE = 5  # pixels, of a box that only its shape tells from a list
 
 
@@ -86,6 +90,30 @@ def places_in(text: str, topic: Topic) -> list[WrittenPlace]:
     return sorted(place for place in places if any(each.value > 1 for each in place.coordinates))
 
 
+def has_written_boxes(text: str) -> bool:
+    """Say whether a text clearly gives a box or a point, in any measure."""
+    if not _TWO_NUMBERS.search(text):  # Most texts are cleared by this.
+        return False
+    topic = Topic.of(text)
+    is_bare = (topic.has_places or topic.has_boxes) and _BARE.search(text)
+    return bool(
+        _NAMED.search(text) or _LOCATION_TOKEN.search(text) or is_bare or (topic.has_places and _BY_AXIS.search(text))
+    )
+
+
+def with_boxes_noted(encoded: Encoded, content: Conversation, text: TextEncoder) -> Encoded:
+    """Keep in a sample's details what its boxes are, or that its own text has some."""
+    encoded = with_outlines(encoded, content, text)
+    if encoded.media and not encoded.details.boxes:
+        encoded.details.has_written_boxes = has_written_boxes(_all_text(content)) or None
+    return encoded
+
+
+def _all_text(content: Conversation) -> str:
+    texts = [text for turn in content.turns for text in (*turn.parts, turn.reasoning, turn.tool_calls)]
+    return "\n".join([*(text for text in texts if isinstance(text, str)), content.ground_truth])
+
+
 def _groups(text: str, start: int, end: int) -> Iterator[list[Coordinate]]:
     """Yield the numbers between each two brackets. An odd one at the end, such as a score, is no coordinate."""
     for group in re.compile(r"[^\[\]()]+").finditer(text, start, end):
@@ -103,8 +131,7 @@ def with_text_boxes(content: Conversation, plans: Sequence[Plan], family: Family
     """Return the conversation with its boxes as the model takes them. `meaning` is `prompt.text_boxes`."""
     if not _may_need_scaling(plans, family, meaning):
         return content
-    texts = [text for turn in content.turns for text in (*turn.parts, turn.reasoning, turn.tool_calls)]
-    topic = Topic.of("\n".join([*(text for text in texts if isinstance(text, str)), content.ground_truth]))
+    topic = Topic.of(_all_text(content))
     pictures = [_pictures_in(turn, plans) for turn in content.turns]
     # A turn's boxes are on the pictures that were shown last, as an agent's clicks are on its latest screenshot.
     scaler, turns = _Scaler(family, meaning, topic, next(filter(None, pictures))), []

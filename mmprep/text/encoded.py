@@ -17,15 +17,16 @@ class Details(Struct, kw_only=True):
     """This is what the index keeps of a sample beside its tokens. A task that needs more has a subclass."""
 
     # These fields only tell where a sample came from, or how it is shown. Samples that differ in them are duplicates.
-    provenance: ClassVar[tuple[str, ...]] = ("boxes",)
+    provenance: ClassVar[tuple[str, ...]] = ("boxes", "has_written_boxes")
 
     chunks: list[ChunkPlan] | None = None
     last_token: int | None = None  # where labels are shifted
     boxes: list[Outline] | None = None
+    has_written_boxes: bool | None = None  # set where its own text gives places in its pictures
 
     def to_json(self) -> str:
         """Return the stored form. A field of this base class is left out when it is not set."""
-        if type(self) is Details and self.chunks is None and self.last_token is None and self.boxes is None:
+        if self == _NO_DETAILS:
             return "{}"  # Most samples have no details.
         values = (msgspec.structs.asdict(self) | {"boxes": msgspec.to_builtins(self.boxes)}).items()
         return json_values.dumps({k: v for k, v in values if v is not None or k not in Details.__struct_fields__})
@@ -36,6 +37,9 @@ class Details(Struct, kw_only=True):
     @classmethod
     def from_json(cls, text: str) -> Self:
         return msgspec.convert(json_values.loads(text), cls)
+
+
+_NO_DETAILS = Details()
 
 
 @dataclass

@@ -1,13 +1,13 @@
 """The processor family serves any checkpoint of transformers, as far as its trial has proved it.
 
 Its methods that plan, store and expand run the checkpoint's processor, and so import torch and transformers. Those
-that the loader calls work from the stored facts alone.
+that the loader calls work from the stored facts alone, but for `frame_editor`.
 """
 
 import math
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import msgspec
@@ -21,6 +21,7 @@ from mmprep.config.recipe import DecodeSettings, ImageSettings, Recipe, VideoSet
 from mmprep.errors import DatasetError, RowError, UsageError
 from mmprep.io.limits import check_sample_frames
 from mmprep.io.types import Kind
+from mmprep.media.frames import Change
 from mmprep.media.processed import ProcessedItem
 from mmprep.media.types import Plan, Size, View
 from mmprep.media.video.timeline import Timeline, spread_indices
@@ -232,6 +233,11 @@ class ProcessorFamily(ProcessorFacts, frozen=True, kw_only=True, tag="processor"
         positions = np.repeat(np.arange(len(ids))[:, None], self.rope_rows, 1) if self.rope_rows else None
         tokens = StoredTokens(np.array([len(ids)]), np.array(ids), np.array(types, np.uint8) << TYPE_SHIFT, positions)
         return tokens, (plan, np.frombuffer(item, np.uint8))
+
+    def frame_editor(self) -> Callable[[Item, Change], Item]:
+        from mmprep.models.processor.pixel_places import FrameEditor
+
+        return FrameEditor(self)
 
     def batch_inputs(self, samples: Sequence[Sequence[Item]], output: PixelOutput, *, alone: bool) -> Arrays:
         self._refuse_untried([[plan for plan, _ in items] for items in samples])

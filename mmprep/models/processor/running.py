@@ -63,7 +63,6 @@ class _ListeningTokenizer:
 
 def load_processor(folder: str) -> Any:
     """Return a checkpoint's processor, or its tokenizer if it has none. No code of the checkpoint runs."""
-    transformers.logging.set_verbosity_error()
     try:
         return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # Each of transformers' processors may raise anything.
@@ -79,7 +78,6 @@ def first_line(error: BaseException) -> str:
 
 @lru_cache(1)
 def runner_for(folder: str) -> "Runner":
-    torch.set_num_threads(1)  # There is a worker for each core.
     return Runner(load_processor(folder))
 
 

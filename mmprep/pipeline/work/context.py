@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 ALGORITHMS = {
     "read": 9,
     "probe": 4,
-    "plan": 7,
+    "plan": 8,
     "decode": 2,
     "tokenize": 7,
     "bucket": 2,

@@ -1,14 +1,15 @@
-"""A sample's stored frames are drawn as pictures, with the boxes that the model is given."""
+"""Stored tiles are put together into whole frames again, and changed frames are cut into tiles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from msgspec.structs import replace
 
-from mmprep.media.types import View
-from mmprep.models.base import Item
-from mmprep.rows.parsed import Outline
+from mmprep.media.types import Plan, View
+
+Item = tuple[Plan, np.ndarray]  # stored media, as the loader has read it
+Change = Callable[[np.ndarray], np.ndarray]  # It is given its own uint8 [frames, H, W, 3], and keeps the shape.
 
 
 class Frames(NamedTuple):
@@ -51,29 +52,18 @@ def _frames(item: Item, choose: Callable[[tuple[View, ...]], View], *, with_padd
     return Frames(len(data) // sum(tiles), frame, (rows, columns))
 
 
-_COLOURS = ("#ff3b30", "#00c853", "#40a9ff", "#ffd600", "#e070ff", "#00e5ff")
-_POINT_RADIUS = 5
-_NAME_CHARACTERS = 40
+def with_changed_frames(item: Item, change: Change) -> Item:
+    """Return the item with its whole frames changed. Its other views, such as an overview, are made of those again."""
+    plan, data = item
+    if len(plan.views) == 1 and plan.views[0].tile is None and plan.views[0].canvas is None:
+        return plan, change(data if data.flags.writeable and data.flags.owndata else data.copy())
+    from mmprep.media.views import render_views  # Most loaders need no resizer.
 
-
-def draw_outlines(picture: Image.Image, outlines: Sequence[Outline]) -> None:
-    """Draw on the picture itself. Boxes of one name have one colour."""
-    if not outlines:
-        return
-    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(14)
-    colours: dict[str, str] = {}
-    for outline in outlines:
-        colour = colours.setdefault(outline.name, _COLOURS[len(colours) % len(_COLOURS)])
-        last_pixels = (picture.width - 1, picture.height - 1) * 2
-        corners = [round(share * last) for share, last in zip(outline.shares, last_pixels, strict=False)]
-        left, top = corners[:2]
-        if len(corners) == 2:
-            left, top = left - _POINT_RADIUS, top - _POINT_RADIUS
-            draw.ellipse((left, top, left + 2 * _POINT_RADIUS, top + 2 * _POINT_RADIUS), colour, "black")
-        else:
-            draw.rectangle(corners, outline=colour, width=2)
-        if name := " ".join(outline.name.split())[:_NAME_CHARACTERS]:
-            _, _, width, height = draw.textbbox((2, 0), name, font)
-            x, y = max(min(left, picture.width - width - 2), 0), max(top - height - 1, 0)
-            draw.rectangle((x, y, x + width + 2, y + height), colour)
-            draw.text((x + 2, y), name, "black", font)
+    frames, detailed = full_frames(item), max(plan.views, key=lambda view: view.shape[0])
+    before = [frames.frame(number) for number in range(frames.total)]
+    after = change(np.stack(before))
+    if all(map(np.array_equal, before, after)):
+        return item
+    views = (replace(view, sizes=(after.shape[1:3] if view is detailed else view.sizes[-1],)) for view in plan.views)
+    from_whole = replace(plan, views=tuple(views))
+    return plan, np.concatenate([render_views(frame, from_whole) for frame in after])
