@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mmprep.api import pack
     from mmprep.errors import DatasetError, MmprepError
+    from mmprep.generating import generate
     from mmprep.loader.dataset import PackedDataset, SampleDataset
     from mmprep.loader.log_probs import sequence_log_probs
     from mmprep.loader.losses import loss
@@ -25,6 +26,7 @@ __all__ = [
     "PackedDataset",
     "SampleDataset",
     "SampleSampler",
+    "generate",
     "loss",
     "pack",
     "sequence_log_probs",
@@ -41,6 +43,7 @@ _HOMES = {
     "PackedDataset": "mmprep.loader.dataset",
     "SampleDataset": "mmprep.loader.dataset",
     "SampleSampler": "mmprep.loader.sampler",
+    "generate": "mmprep.generating",
     "loss": "mmprep.loader.losses",
     "pack": "mmprep.api",
     "sequence_log_probs": "mmprep.loader.log_probs",

@@ -9,11 +9,10 @@ from typing import Any
 from mmprep.errors import DatasetError, UsageError
 from mmprep.integrations._arguments import ARGUMENTS, Fixed, Limited, Shards
 from mmprep.integrations._loading import Packs
-from mmprep.loader.compatibility import vocabulary_difference
+from mmprep.loader.compatibility import check_model
 from mmprep.loader.mixing import splits_of
 from mmprep.loader.stored_split import StoredSplit
 from mmprep.models.batch_formats import MegatronFormat
-from mmprep.models.registry import FAMILIES
 from mmprep.rows.parsed import Document
 
 _LOG = logging.getLogger("mmprep")
@@ -75,8 +74,6 @@ def check_packs(packs: Any, name: str, model: Any, processor: Any, *, pairs: boo
     """Return `packs`, if this model can be trained on them. `name` is the argument that they were given as."""
     if not isinstance(packs, Packs):
         raise TypeError(f"{name} is a {type(packs).__name__}; it must be an mmprep.PackedDataset or MixedDataset")
-    if hasattr(model, "thinker"):
-        raise UsageError("This is a whole Omni model, which can only generate. Give the trainer model.thinker.")
     for stored in splits_of(packs):
         where = stored.reader.location
         if stored.holds_pairs and not pairs:
@@ -96,11 +93,7 @@ def check_packs(packs: Any, name: str, model: Any, processor: Any, *, pairs: boo
             raise DatasetError(f"{where} holds batches for Megatron. Build it with a model of transformers.")
         if stored.layout.kind == "packed" and (fault := _unfit_for_packs(model)):
             raise UsageError(f"{fault} Or build {where} again with --set pack.layout=padded, which decodes nothing.")
-        if difference := _other_model(stored, model) or _other_token(stored, processor):
-            raise DatasetError(
-                f"{where} was built for {stored.reader.version.model.name}, and {difference}. "
-                "Build it again with --model."
-            )
+        check_model(stored, model, processor)
     if not len(packs):
         raise DatasetError(f"{name} has no packs. For a validation split, build with --set split.validation=0.01.")
     return packs
@@ -113,21 +106,3 @@ def _unfit_for_packs(model: Any) -> str | None:
     if not any(word in attention for word in _PACKED_ATTENTION):
         return f"The attention {attention!r} is not known to keep packed samples apart. Use sdpa or flash attention."
     return None
-
-
-def _other_model(stored: StoredSplit, model: Any) -> str | None:
-    model_type = getattr(getattr(model, "config", None), "model_type", None)
-    if model_type in stored.family.model_types:
-        return None
-    # A type that no family claims may be a user's variant of the right model.
-    others = [FAMILIES[name].title for name in FAMILIES if model_type in FAMILIES[name].model_types]
-    return f"this model is {others[0]}" if others else None
-
-
-def _other_token(stored: StoredSplit, processor: Any) -> str | None:
-    """Trainers add tokens and change templates. That does no harm while every stored id keeps its meaning."""
-    tokenizer = getattr(processor, "tokenizer", processor)
-    if not hasattr(tokenizer, "get_vocab"):
-        return None
-    difference = vocabulary_difference(stored.reader, tokenizer.get_vocab(), may_grow=True)
-    return difference and f"this tokenizer {difference}"

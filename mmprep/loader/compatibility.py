@@ -14,11 +14,14 @@ from mmprep.common.arrays import to_numpy
 from mmprep.config.recipe import ImageSettings
 from mmprep.dataset.index import SPLITS
 from mmprep.dataset.reader import Reader
+from mmprep.errors import DatasetError, UsageError
 from mmprep.io.types import Kind
+from mmprep.loader.stored_split import StoredSplit
 from mmprep.media.types import Plan, video_metadata
 from mmprep.models.base import Family
 from mmprep.models.batch_formats import TransformersFormat
 from mmprep.models.pixels import Normalization
+from mmprep.models.registry import FAMILIES
 
 # Normalisers and pre-tokenizers differ on case, accents, digits, contractions, white space and scripts.
 _TRIAL_TEXT = "It's 12345.6 o'clock, I'LL say:\n\n\tCafe\u0301 or café?!  ﬁne_x=(1+20) 你好，世界 नमस्ते ที่นี่ 🙂\r\n  end "
@@ -155,3 +158,32 @@ def writes_other_tokens(family: Family, kind: Kind, processor: Any) -> bool:
     ours = tokenizer(expansion.text or placeholder, add_special_tokens=False)["input_ids"]
     media_ids = set(family.media_token_ids().values())
     return _without_repeats(ours, media_ids) != _without_repeats(theirs[0].tolist(), media_ids)
+
+
+def check_model(stored: StoredSplit, model: Any, processor: Any) -> None:
+    """Raise an error if a dataset's tokens would mean something else to this model."""
+    if hasattr(model, "thinker"):
+        raise UsageError("This is a whole Omni model, which also makes speech. Give model.thinker in its place.")
+    if difference := _other_model(stored, model) or _other_token(stored, processor):
+        raise DatasetError(
+            f"{stored.reader.location} was built for {stored.reader.version.model.name}, and {difference}. "
+            "Build it again with --model."
+        )
+
+
+def _other_model(stored: StoredSplit, model: Any) -> str | None:
+    model_type = getattr(getattr(model, "config", None), "model_type", None)
+    if model_type in stored.family.model_types:
+        return None
+    # A type that no family claims may be a user's variant of the right model.
+    others = [FAMILIES[name].title for name in FAMILIES if model_type in FAMILIES[name].model_types]
+    return f"this model is {others[0]}" if others else None
+
+
+def _other_token(stored: StoredSplit, processor: Any) -> str | None:
+    """Trainers add tokens and change templates. That does no harm while every stored id keeps its meaning."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if not hasattr(tokenizer, "get_vocab"):
+        return None
+    difference = vocabulary_difference(stored.reader, tokenizer.get_vocab(), may_grow=True)
+    return difference and f"this tokenizer {difference}"

@@ -139,13 +139,18 @@ class StoredSplit:
 
         return ReadAhead(lambda pack: self.fetch([self.pack_run(pack)]), stored_bytes)
 
-    def read(self, run: Run, fetched: Fetched | None = None) -> tuple[StoredTokens, list[list[Item]]]:
-        """Return the tokens and the media of samples that follow one another in one pack."""
+    def read(
+        self, run: Run, fetched: Fetched | None = None, *, as_stored: bool = False
+    ) -> tuple[StoredTokens, list[list[Item]]]:
+        """Return the tokens and the media of samples that follow one another in one pack.
+
+        `as_stored` leaves the waveforms without `augment`.
+        """
         fetched = self.fetch([run]) if fetched is None else fetched
         tokens = self.reader.tokens(run, fetched)
         if self.family.batch_format.shifts_labels:
             tokens["last_tokens"] = np.array([details.last_token for details in self._details_of([run])])
-        media = [[self._item(number, fetched) for number in numbers] for numbers in run.items]
+        media = [[self._item(number, fetched, as_stored) for number in numbers] for numbers in run.items]
         return StoredTokens(run.lengths, **tokens), media
 
     def augmented(self, items: list[Item], seed: Seed) -> list[Item]:
@@ -168,9 +173,9 @@ class StoredSplit:
         fetched = self.reader.fetch([], numbers)
         return [self.reader.media(number, fetched=fetched) for number in numbers]
 
-    def _item(self, number: int, fetched: Fetched) -> Item:
+    def _item(self, number: int, fetched: Fetched, as_stored: bool) -> Item:
         plan, data = item = self.reader.media(number, for_model=True, fetched=fetched)
-        if plan.kind != "audio" or self.options.augment is None:
+        if plan.kind != "audio" or self.options.augment is None or as_stored:
             return item
         if plan.processed is not None:
             raise ValueError(f"augment changes waveforms, and {self.family.title} stores finished features; remove it")
@@ -211,8 +216,13 @@ class StoredSplit:
     def sequences(self, run: Run, tokens: StoredTokens, media: list[list[Item]]) -> list[Batch]:
         """Return each of a sample's sequences alone, as the model's processor would give it."""
         stored = StoredSamples(tokens, media, lambda: self._details_of([run]))
-        collate = partial(Task.collate, self.task)  # It takes each for a sample of one sequence.
-        return [self._collated(collate, each, self.arrangement("alone")) for each in self.task.split(stored)]
+        return [self.sequence_batch(each, self.arrangement("alone")) for each in self.task.split(stored)]
+
+    def sequence_batch(self, sequences: StoredSamples, arrangement: Arrangement) -> Batch:
+        """Lay out some sequences, each as a sample of its own, whatever the task."""
+        if arrangement.kind != "alone":
+            self.family.transformers_support.require_batches(self.family.title)
+        return self._collated(partial(Task.collate, self.task), sequences, arrangement)
 
     def _collated(self, collate: Callable[..., Arrays], stored: StoredSamples, arrangement: Arrangement) -> Batch:
         allocator = TensorAllocator(self._buffers)
