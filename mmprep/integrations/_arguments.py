@@ -133,6 +133,14 @@ _TRL_DPO: dict[str, Rule] = {
     "use_liger_kernel": _refused("TRL's own fused head already does without the logits."),
 }
 
+_OWN_ROLLOUTS = "It would make a prompt's media anew, and not take it from the shards."
+
+# TRL batches, samples and weighs its prompts itself, so its other arguments do what they do with a table.
+_TRL_GRPO: dict[str, Rule] = {
+    **_each("use_vllm use_transformers_continuous_batching use_transformers_paged", _refused(_OWN_ROLLOUTS)),
+    "chat_template_kwargs": Fixed("prompt.chat_template"),
+}
+
 _SWIFT: dict[str, Rule] = {
     **_each("enable_dft_loss enable_channel_loss use_logits_to_keep router_aux_loss_coef", Right()),
     **_each("dataset val_dataset interleave_prob vit_gradient_checkpointing", Right()),
@@ -209,6 +217,7 @@ ARGUMENTS: dict[str, dict[str, Rule]] = {
     "transformers": _TRANSFORMERS,  # Every other trainer has these too.
     "trl_sft": _TRL_SFT,
     "trl_dpo": _TRL_DPO,
+    "trl_grpo": _TRL_GRPO,
     "swift": _SWIFT,
     "llamafactory": _LLAMAFACTORY,
 }

@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from trl.trainer.utils import FusedCausalLMOutput
 
+from mmprep.integrations._fused_head import of_logits, suits_fused_head
 from mmprep.loader.log_probs import sequence_numbers
 from mmprep.models.batch_formats import IGNORE
 
@@ -51,7 +52,7 @@ class PairRows:
         self._wants_rows = given.get("fused_lm_head", False)
         options = {key: value for key, value in given.items() if key not in ("input_ids", "attention_mask")}
         keywords = options | dict(self._pack)
-        if not (self._wants_rows and _suits_fused_head(model)):
+        if not (self._wants_rows and suits_fused_head(model)):
             keywords = {key: value for key, value in keywords.items() if key not in ("labels", "fused_lm_head")}
         return arguments, keywords
 
@@ -66,7 +67,7 @@ class PairRows:
                 if (values := output.get(name)) is not None
             }
         else:
-            found = _of_logits(output.logits[:, :-1][is_trained.to(output.logits.device)].float(), self._targets)
+            found = of_logits(output.logits[:, :-1][is_trained.to(output.logits.device)].float(), self._targets)
         rows = {name: self._rows(values) for name, values in found.items()}
         return FusedCausalLMOutput(**rows, aux_loss=output.get("aux_loss"))
 
@@ -76,26 +77,6 @@ class PairRows:
         chosen, rejected = sum(self.lengths[:pairs]), sum(self.lengths[pairs:])
         tokens = {"entropy": chosen + rejected, "logits/rejected": rejected}
         return (tokens | dict.fromkeys(("logits/chosen", "mean_token_accuracy"), chosen)).get(metric, pairs)
-
-
-def _suits_fused_head(model: Any) -> bool:
-    """TRL saves memory by running only a model's `base_model` and its head. That would skip any other part of it."""
-    inner = next(module for module in model.modules() if hasattr(type(module), "get_output_embeddings"))
-    body = inner.base_model
-    return all(part is body or part is inner.get_output_embeddings() for part in inner.children()) and body is not inner
-
-
-def _of_logits(logits: torch.Tensor, targets: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Return what TRL's fused head gives, for a model that cannot use it."""
-    targets, log_probs = targets.to(logits.device), logits.log_softmax(-1)
-    with torch.no_grad():
-        statistics = {
-            "entropy": torch.special.entr(log_probs.exp()).sum(-1),
-            "log_sum_sq_probs": (2 * log_probs).logsumexp(-1),
-            "mean_logits": logits.mean(-1),
-            "is_top1": logits.argmax(-1) == targets,
-        }
-    return statistics | {"log_probs": log_probs.gather(-1, targets[:, None])[:, 0]}
 
 
 class WeightedMeans:

@@ -1,7 +1,8 @@
-"""TRL's SFTTrainer and DPOTrainer, for packs."""
+"""TRL's SFTTrainer, DPOTrainer and GRPOTrainer, for shards."""
 
 import copy
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
@@ -24,7 +25,17 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f'{error}. In mmprep\'s folder: pip install ".[trl]"', name=error.name) from error
 
-__all__ = ["PackDPOTrainer", "PackSFTTrainer"]
+if TYPE_CHECKING:
+    from mmprep.integrations._grpo import PackGRPOTrainer
+
+__all__ = ["PackDPOTrainer", "PackGRPOTrainer", "PackSFTTrainer"]
+
+
+def __getattr__(name: str) -> Any:
+    """TRL's GRPO imports vLLM where that is installed, which the other trainers can do without."""
+    if name != "PackGRPOTrainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module("mmprep.integrations._grpo").PackGRPOTrainer
 
 
 class PackSFTTrainer(_WeightedTraining, SFTTrainer):
