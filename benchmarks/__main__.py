@@ -32,6 +32,8 @@ NAMES = (
     "cluster",
     "object_storage",
     "rerun",
+    "augmenting",
+    "near_copies",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -134,6 +134,7 @@ class LeftOut(_Code):
     ERASED = "erased", "`mmprep erase` has removed the row, or one of its media files"
     DUPLICATE = "duplicate", '`rows.duplicates` is `"drop"`, and an earlier sample has the same text and media'
     IN_VALIDATION = "in_validation", "The validation split has the same sample, or one of its media files"
+    NEAR_COPY = "near_copy", "The validation split has one of its pictures or videos, encoded otherwise or resized"
     BEYOND_WINDOWS = "beyond_windows", "`[clips]` takes no window from this part of the video"
 
 

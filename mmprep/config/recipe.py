@@ -223,6 +223,8 @@ class SplitSettings(Section, frozen=True):
     """Rows may be held out for validation."""
 
     validation: Annotated[float, Meta(ge=0, lt=1)] = 0.0  # The share of the training rows to hold out.
+    # What becomes of a training sample whose picture or video is a near copy of a validation sample's.
+    near_copies: Literal["drop", "keep"] = "drop"
 
 
 class BucketSettings(Section, frozen=True):

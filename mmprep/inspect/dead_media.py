@@ -1,6 +1,7 @@
 """Media that gives a model nothing to learn from: blank pictures, frozen videos and silence."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,8 +29,8 @@ class DeadMedia:
     total: int
 
 
-def find_dead_media(reader: Reader) -> DeadMedia:
-    """Look at every item, or in a very large dataset at a seeded choice of them."""
+def find_dead_media(reader: Reader, on_item: Callable[[int, Item], None] = lambda *_: None) -> DeadMedia:
+    """Look at every item, or in a very large dataset at a seeded choice of them. `on_item` is shown each too."""
     rows, chosen, room = reader.items.distinct[0], [], _MOST_DECODED_BYTES
     for number in rows[permutation(len(rows), "dead media")[:_MOST_ITEMS]].tolist():
         for tensor in reader.stored_tensors([number]):
@@ -40,7 +41,8 @@ def find_dead_media(reader: Reader) -> DeadMedia:
         chosen.append(number)
     items: dict[Fault, list[int]] = {}
     for number in sorted(chosen):
-        if fault := fault_of(reader.media(number)):
+        on_item(number, item := reader.media(number))
+        if fault := fault_of(item):
             items.setdefault(fault, []).append(number)
     return DeadMedia(items, len(chosen), len(rows))
 

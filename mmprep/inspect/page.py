@@ -18,9 +18,10 @@ from mmprep.dataset.reader import Reader
 from mmprep.errors import DatasetError
 from mmprep.inspect.dead_media import find_dead_media
 from mmprep.inspect.info import chosen_settings, describe
+from mmprep.inspect.near_copies import NearCopyFinder
 from mmprep.inspect.repeated_answers import RepeatedAnswer, find_repeated_answers
 from mmprep.inspect.sample_view import SampleViewer, Segment, pictures
-from mmprep.inspect.suspects import dead_media_groups, extreme_groups, warning_groups
+from mmprep.inspect.suspects import dead_media_groups, extreme_groups, samples_using, warning_groups
 from mmprep.io.locations import storable
 
 _BINS = 40
@@ -29,6 +30,7 @@ _SAMPLES_A_PACK = 400
 _MEDIA_A_SAMPLE = 4
 _PIECE_CHARACTERS = 700
 _PIECES = 40
+_COPIES = 12
 _KINDS = ("image", "video", "audio")
 
 
@@ -38,7 +40,8 @@ def render_report(reader: Reader) -> str:
     if not info["samples"]:
         raise DatasetError(f"{reader.location} has no samples left, so there is nothing to report.")
     viewers = [SampleViewer(reader, split) for split in SPLITS if info["splits"][split]]
-    viewer, dead = viewers[0], find_dead_media(reader)
+    viewer, finder = viewers[0], NearCopyFinder(reader)
+    dead, copies = find_dead_media(reader, finder.add), finder.found()
     groups = [*dead_media_groups(viewers, dead), *warning_groups(viewers, info["warnings"]), *extreme_groups(viewer)]
     repeated = find_repeated_answers(viewer)
     environment = jinja2.Environment(
@@ -57,10 +60,25 @@ def render_report(reader: Reader) -> str:
         packs=_packs(viewer, info),
         rejects=with_texts(_rejects(reader, info["rejects"]), paths.without_folders),
         dead=dead,
+        copies=copies,
+        copies_shown=[[_copy(viewers, item) for item in pair[::-1]] for pair in copies.pairs[:_COPIES]],
         groups=[(group, [_card(*pick) for pick in group.shown]) for group in groups],
         answers=[_answer_row(viewer, answer) for answer in repeated.answers],
         answers_checked=repeated.checked if repeated.checked < viewer.samples.rows else None,
     )
+
+
+def _copy(viewers: list[SampleViewer], item: int) -> dict[str, Any]:
+    """Return an item's pictures, with the first sample that has it."""
+    viewer, sample = next((each, int(found[0])) for each in viewers if len(found := samples_using(each, [item])))
+    source, line = viewer.samples.row(sample, ["source", "line"])
+    stored = viewer.reader.media(item)
+    return {
+        "place": f"{source}:{line}",
+        "split": viewer.split,
+        "size": "{1}×{0}".format(*stored[0].source_size),
+        "pictures": [_data_uri(picture) for picture, _ in pictures(stored, [], height=150, most=2)],
+    }
 
 
 def _answer_row(viewer: SampleViewer, answer: RepeatedAnswer) -> dict[str, Any]:

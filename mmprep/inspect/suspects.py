@@ -43,7 +43,7 @@ def dead_media_groups(viewers: list[SampleViewer], dead: DeadMedia) -> list[Grou
     groups = []
     for fault, (title, note) in _FAULTS.items():
         if items := dead.items.get(fault):
-            found = [(viewer, _samples_using(viewer, items)) for viewer in viewers]
+            found = [(viewer, samples_using(viewer, items)) for viewer in viewers]
             picks = [(viewer, sample) for viewer, samples in found for sample in samples[:_LISTED].tolist()][:_LISTED]
             count = sum(len(samples) for _, samples in found)
             groups.append(Group(fault, title, note, picks[:_SHOWN], count, _exclude_entries(viewers, picks)))
@@ -98,7 +98,7 @@ def _exclude_entries(viewers: list[SampleViewer], picks: list[Pick]) -> tuple[st
     return tuple(dict.fromkeys(entries))
 
 
-def _samples_using(viewer: SampleViewer, items: list[int]) -> np.ndarray:
+def samples_using(viewer: SampleViewer, items: list[int]) -> np.ndarray:
     media, item_of_row = one_array(viewer.samples.column("media")), viewer.reader.items.distinct[1]
     uses = np.flatnonzero(np.isin(item_of_row[to_numpy(media.flatten())], item_of_row[items]))
     return np.unique(np.searchsorted(list_offsets(media), uses, "right") - 1)

@@ -207,7 +207,7 @@ class _Build:
         tokens = self._tokenize(ledger, token_settings)
         if until == "tokenize":
             return
-        samples = self._bucket(files, ledger, tokens)
+        samples = self._bucket(files, ledger, items, tokens)
         if items is None:
             self._estimate(files, ledger, tokens, samples)
         elif until == "pack":
@@ -231,8 +231,8 @@ class _Build:
         self._check_rejects(ledger)
         return tokens
 
-    def _bucket(self, files: Files, ledger: Ledger, tokens: Tokens) -> Samples:
-        samples, summary = bucket(self._context, files, ledger, tokens), self._summary
+    def _bucket(self, files: Files, ledger: Ledger, items: Items | None, tokens: Tokens) -> Samples:
+        samples, summary = bucket(self._context, files, ledger, items, tokens), self._summary
         self._check_rejects(ledger)
         assert samples is not None  # The check has raised if no sample is left.
         summary.tokens, summary.padding = int(samples.lengths.sum()), samples.padding

@@ -57,7 +57,9 @@ def duplicate_lines(counts: Mapping[str, Any]) -> list[Text]:
         if counts["duplicates"] > dropped:
             lines.append(labelled("", "--set rows.duplicates=drop keeps only the first of each"))
     if example := counts["in_validation_example"]:
-        count = counted(counts["left_out"][LeftOut.IN_VALIDATION], "sample")
+        count = counted(
+            sum(counts["left_out"].get(code, 0) for code in (LeftOut.IN_VALIDATION, LeftOut.NEAR_COPY)), "sample"
+        )
         lines.append(labelled("Held out", f"{count} left out of training: {example}", "yellow"))
     return lines
 

@@ -15,11 +15,14 @@ from mmprep.packing import buckets as length_buckets
 from mmprep.packing.buckets import fill_batches, round_up
 from mmprep.packing.order import by_length, inverse, members, permutation
 from mmprep.pipeline.stages.bucket_duplicates import find_duplicates
+from mmprep.pipeline.stages.bucket_near_copies import leave_out_near_copies
 from mmprep.pipeline.stages.bucket_splits import keep_files_apart
 from mmprep.pipeline.stages.pack import BlockCutter, Loads, assign_blocks, joined
 from mmprep.pipeline.stages.split_points import Sides, sides_of
 from mmprep.pipeline.work.context import Context
+from mmprep.pipeline.work.items import Items
 from mmprep.pipeline.work.ledger import Ledger
+from mmprep.pipeline.work.likeness import drops_near_copies
 from mmprep.pipeline.work.plans import Files
 from mmprep.pipeline.work.rows import Rows
 from mmprep.pipeline.work.samples import Assignment, Samples
@@ -53,10 +56,10 @@ class _Sizes:
         return type(self)(*(kept[id(values)] for values in arrays))  # Fields that share an array still do.
 
 
-def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Samples | None:
+def bucket(context: Context, files: Files, ledger: Ledger, items: Items | None, tokens: Tokens) -> Samples | None:
     """Reject the candidates that fit no pack or no split, and put the others in buckets.
 
-    Return None if none is left.
+    Return None if none is left. A dry run has no `items`, and so finds no near copies.
     """
     settings = context.recipe.bucket
     group_names, group_of_row = _groups(ledger.rows)
@@ -68,9 +71,13 @@ def bucket(context: Context, files: Files, ledger: Ledger, tokens: Tokens) -> Sa
     kept = kept.where(taken(ledger.is_accepted, kept.candidates))
     if not len(kept.candidates):
         return None
+    near_copy = None
+    if items is not None and drops_near_copies(context, ledger.rows):
+        near_copy = leave_out_near_copies(context, ledger, items, tokens, kept.candidates, kept.splits == 1)
+        kept = kept.where(taken(ledger.is_accepted, kept.candidates))
     drop = context.recipe.rows.duplicates == "drop"
     duplicates = find_duplicates(context, ledger, tokens, kept.candidates, kept.splits == 1, drop=drop)
-    duplicates = replace(duplicates, validation_example=shared_file or duplicates.validation_example)
+    duplicates = replace(duplicates, validation_example=near_copy or shared_file or duplicates.validation_example)
     kept = kept.where(taken(ledger.is_accepted, kept.candidates))
 
     edges = length_buckets.bucket_edges(

@@ -20,6 +20,7 @@ from mmprep.pipeline.work.cache import CachedResults
 from mmprep.pipeline.work.context import Context, run_on_files
 from mmprep.pipeline.work.items import Items, expected_media_bytes, raw_keys
 from mmprep.pipeline.work.ledger import Ledger
+from mmprep.pipeline.work.likeness import drops_near_copies, hash_key, open_hashes
 from mmprep.pipeline.work.media_writer import SHARD_BYTES, open_media_cache, recover_open_shards
 from mmprep.pipeline.work.plans import Files, Plans
 
@@ -143,13 +144,16 @@ def _decode_requests(
         context.family,
         tensors_per_shard=min(len(requests), 16 + int(4 * SHARD_BYTES / max(mean_bytes, 1))),
         threads=min(max(1, context.executor.workers // pass_count), 16),  # With few files, each gets several cores.
+        wants_hashes=drops_near_copies(context, plans.rows),
     )
     context.executor.require([run_passes.__module__, "mmprep.media.decode"])
-    total = Outcome()
+    total, hashes = Outcome(), open_hashes(context)
     with context.reporter.progress("Decoding", len(requests), "media") as advance:
         for done, result in run_on_files(context, run_passes, shared, passes, lambda each: each.cost_seconds):
             outcome = Outcome(dict.fromkeys(done.keys, result)) if isinstance(result, RowError) else result
             total.converted += outcome.converted
+            for key, perceptual_hash in outcome.hashes.items():
+                hashes.add({"key": hash_key(key), "result": perceptual_hash})
             for key, error in outcome.failures.items():
                 if error.reason in PERMANENT_REASONS:
                     cache.add({"key": key, "reason": error.reason, "message": error.message})
@@ -159,6 +163,7 @@ def _decode_requests(
         context.executor.on_every_worker(finish)
         recover_open_shards(context.folder)
         cache.flush()
+        hashes.flush()
     return total
 
 

@@ -17,6 +17,7 @@ from mmprep.io.containers.table_values import close_container
 from mmprep.io.content import Watch, open_media
 from mmprep.io.retry import is_out_of_memory, out_of_memory, result_or_error
 from mmprep.io.types import MediaFile
+from mmprep.media.near_copies import perceptual_hash
 from mmprep.media.passes import PASS_BYTES
 from mmprep.media.types import ImageProbe, Plan, decode_plan, decode_probe
 from mmprep.models.base import Family
@@ -35,6 +36,7 @@ class Shared:
     family: Family
     tensors_per_shard: int
     threads: int
+    wants_hashes: bool  # for the search for near copies, while the pixels are at hand
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Outcome:
 
     failures: Failures = field(default_factory=dict)
     converted: int = 0  # how many items were made of raw ones, with no decoding
+    hashes: dict[bytes, bytes] = field(default_factory=dict)  # by key
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ def _run_pass(shared: Shared, wanted: Pass, writer: MediaWriter) -> Outcome:
         file = result_or_error(partial(decoder.file_for, plan), shared.settings)
         if isinstance(file, RowError):
             outcome.failures[key] = file
-        elif error := _store(shared, _Item(key, data, raw.backend, raw.method, file), plan, writer):
+        elif error := _store(shared, _Item(key, data, raw.backend, raw.method, file), plan, writer, outcome):
             outcome.failures[key] = error
         else:
             outcome.converted += 1
@@ -104,13 +107,13 @@ def _run_pass(shared: Shared, wanted: Pass, writer: MediaWriter) -> Outcome:
         if isinstance(item, RowError):
             outcome.failures |= dict.fromkeys(decoder.left, item)
             break
-        if error := _store(shared, item, decoder.left.pop(item.key), writer):
+        if error := _store(shared, item, decoder.left.pop(item.key), writer, outcome):
             outcome.failures[item.key] = error
     decoder.stop()  # It would hold its file and its frames until the garbage collector came by.
     return outcome
 
 
-def _store(shared: Shared, item: _Item, plan: Plan, writer: MediaWriter) -> RowError | None:
+def _store(shared: Shared, item: _Item, plan: Plan, writer: MediaWriter, outcome: Outcome) -> RowError | None:
     """Encode an item and write it. Return the error, if it cannot be encoded."""
     encoding = encoding_for(shared.settings.store, plan)
     try:
@@ -129,6 +132,8 @@ def _store(shared: Shared, item: _Item, plan: Plan, writer: MediaWriter) -> RowE
         backend=item.backend,
         method=item.method,
     )
+    if shared.wants_hashes and plan.kind != "audio":
+        outcome.hashes[item.key] = perceptual_hash((plan, item.data))
     return None
 
 

@@ -58,6 +58,8 @@ class Namespace(StrEnum):
     IDENTITIES = "identities"  # the hash that a file would have as a video
     PLANS = "plans"
     MEDIA = "media", Pruning.WITH_ITS_SHARD  # where each item is stored, or why it cannot be decoded
+    HASHES = "hashes"  # the perceptual hash of each item
+    VERDICTS = "verdicts"  # whether two items are near copies
     TOKENIZER = "tokenizer"
     TOKENS = "tokens"
     BUCKETS = "buckets"  # each block's packs

@@ -32,6 +32,7 @@ ALGORITHMS = {
     "decode": 2,
     "tokenize": 7,
     "bucket": 2,
+    "near copies": 1,
     "pack": 4,
     "trial": 3,  # of the checkpoint's processor
     "export": 1,  # of its tokenizer
