@@ -59,6 +59,17 @@ def checked_steps(job, folder, ranks):
     return steps
 
 
+def noting_augmentation(folder):
+    """Name a function that changes nothing, and notes a number from each generator that it is given."""
+    (folder / "noting.py").write_text(
+        "def note(frames, generator):\n"
+        f"    with open({str(folder / 'draws.txt')!r}, 'a') as file:\n"
+        "        print(generator.random(), file=file)\n"
+        "    return frames\n"
+    )
+    return {"augment_pixels": f"{folder}/noting.py:note"}
+
+
 def shared_settings(folder, ranks):
     settings = {"output_dir": str(folder / "run"), "gradient_accumulation_steps": 4 // ranks, "num_train_epochs": 3}
     settings |= {"learning_rate": 1e-3, "logging_steps": 1, "eval_on_start": True, "eval_strategy": "epoch"}
@@ -87,10 +98,12 @@ def test_swift(ranks, tuner, job, tmp_path):
     settings |= {"dataset": job.shards, "val_dataset": job.held_out, "max_length": 77, "torch_dtype": "float32"}
     settings |= {"tuner_type": tuner, "lora_dropout": 0, "check_model": False, "dataloader_num_workers": 0}
     settings |= {"freeze_vit": False, "freeze_aligner": False} if tuner == "full" else {}
+    settings |= noting_augmentation(tmp_path)
     flags = [word for name, value in settings.items() for word in (f"--{name}", value)]
     more = variables(tmp_path, ranks) | {"MAX_PIXELS": "5000"}
     log = run_in(environment("swift"), "-m", "mmprep.integrations.swift", "sft", *flags, more=more, cwd=tmp_path)
     steps = checked_steps(job, tmp_path, ranks)
+    assert len(set((tmp_path / "draws.txt").read_text().split())) == 24  # for each sample, in each epoch
     assert tuner == "lora" or steps[0]["grad_norm"] == pytest.approx(job.gradient_norm, 1e-3)
     for setting in ("max_length=77", "MAX_PIXELS='5000'", "template='qwen3_vl'", "per_device_train_batch_size=2"):
         assert log.count(f"{setting} has no effect") == 1
@@ -102,10 +115,11 @@ def test_llamafactory(ranks, tuner, job, tmp_path):
     settings |= {"dataset_dir": str(job.shards.parent), "dataset": job.shards.name, "eval_dataset": str(job.held_out)}
     settings |= {"template": "qwen3_vl_nothink", "cutoff_len": 77, "video_fps": 1.0, "finetuning_type": tuner}
     settings |= {"freeze_vision_tower": False, "freeze_multi_modal_projector": False} if tuner == "full" else {}
-    (tmp_path / "sft.yaml").write_text(json.dumps(settings))
+    (tmp_path / "sft.yaml").write_text(json.dumps(settings | noting_augmentation(tmp_path)))
     command = ["-m", "mmprep.integrations.llamafactory", "train", "sft.yaml"]
     log = run_in(environment("llamafactory"), *command, more=variables(tmp_path, ranks), cwd=tmp_path)
     steps = checked_steps(job, tmp_path, ranks)
+    assert len(set((tmp_path / "draws.txt").read_text().split())) == 24  # for each sample, in each epoch
     assert tuner == "lora" or steps[0]["grad_norm"] == pytest.approx(job.gradient_norm, 1e-3)
     for setting in ("cutoff_len=77", "video_fps=1.0", "template='qwen3_vl_nothink'"):
         assert log.count(f"{setting} has no effect") == 1

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from mmprep.common.hashing import checksum
 from mmprep.errors import DatasetError, RowError
-from mmprep.media.frames import Change, Item
+from mmprep.media.frames import Change, Item, are_equal, interleaved
 from mmprep.media.processed import ProcessedItem
 from mmprep.media.resize import resized
 from mmprep.media.types import Plan, Size
@@ -60,11 +60,10 @@ class _Picture(NamedTuple):
     is_cropped: bool
 
     def read(self, tensor: np.ndarray) -> np.ndarray:
-        return tensor.reshape(-1, self.run).take(self.readable_at, 0).reshape(self.shape).transpose(0, 2, 3, 1)
+        return tensor.reshape(-1, self.run).take(self.readable_at, 0).reshape(self.shape)
 
-    def write(self, frames: np.ndarray, tensor: np.ndarray) -> None:
-        runs = frames.transpose(0, 3, 1, 2).reshape(-1, self.run)
-        tensor.reshape(-1, self.run)[self.in_tensor] = runs.take(self.in_picture, 0)
+    def write(self, planes: np.ndarray, tensor: np.ndarray) -> None:
+        tensor.reshape(-1, self.run)[self.in_tensor] = planes.reshape(-1, self.run).take(self.in_picture, 0)
 
 
 @dataclass(frozen=True)
@@ -94,14 +93,15 @@ class FrameEditor:
             raise self._refusal("gives another shape than it did in the build")
         largest, *others = self._layout(_Sample(key, plan))
 
-        before = np.frombuffer(tensor.data, np.uint8)
-        frames, after = change(largest.read(before)), before.copy()
-        largest.write(frames, after)
-        if np.array_equal(before, after):
+        before = largest.read(np.frombuffer(tensor.data, np.uint8))
+        frames = change(before.copy().transpose(0, 2, 3, 1))
+        if are_equal(before, planes := np.ascontiguousarray(frames.transpose(0, 3, 1, 2))):
             return item
+        largest.write(planes, after := np.frombuffer(tensor.data, np.uint8).copy())
         for picture in others:
             size = picture.shape[2], picture.shape[3]
-            picture.write(np.stack([resized(frame, size, plan.filter) for frame in frames]), after)
+            smaller = np.stack([resized(frame, size, plan.filter) for frame in interleaved(frames)])
+            picture.write(smaller.transpose(0, 3, 1, 2), after)
         return plan, replace(stored, tensors=stored.tensors | {names[0]: replace(tensor, data=after.data)}).to_array()
 
     def _refusal(self, fault: str) -> DatasetError:
