@@ -95,7 +95,7 @@ _TRANSFORMERS: dict[str, Rule] = {
     **_each("length_column_name group_by_length sortish_sampler dataloader_in_order", Fixed()),
     "train_sampling_strategy": _keeps_order(lambda strategy: strategy == "sequential"),
     "neftune_noise_alpha": _only_padded(),  # Its noise shrinks with the length of a row.
-    "predict_with_generate": _refused("Generate from dataset.sample(i) in a callback, or after training."),
+    "predict_with_generate": _refused("Call mmprep.generate in a callback, or after training."),
     "batch_eval_metrics": _refused("Use preprocess_logits_for_metrics to save memory."),
     "auto_find_batch_size": _refused("For smaller batches, build again with a lower --seq-len."),
     "ddp_static_graph": _refused("Packs differ in the encoders that they use."),

@@ -21,6 +21,7 @@ try:
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
+    from mmprep.integrations._fused_head import falling_back_to_logits
     from mmprep.integrations._pair_rows import PairRows, WeightedMeans
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f'{error}. In mmprep\'s folder: pip install ".[trl]"', name=error.name) from error
@@ -63,6 +64,7 @@ class PackSFTTrainer(_WeightedTraining, SFTTrainer):
         super().__init__(model, args, single_pack, table, None if eval_dataset is None else table, *more, **keywords)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._judge_arguments()
+        falling_back_to_logits(self.model)
 
     def _reject_skip_prepare_without_labels(self, *_: Any) -> None:
         """Packs have labels, and no columns that could show it."""

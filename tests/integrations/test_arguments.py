@@ -22,6 +22,7 @@ from tests.integrations.expected import dft, mean_over_tokens, smoothed
 from tests.integrations.test_pack_trainer import ONE_STEP, counting_rows, watch_lengths
 from tests.support.checkpoints import VOCABULARY, WHISPER, tiny_text
 from tests.support.media import chirp, write_sound
+from tests.support.omni_checkpoints import OMNI, make_omni
 
 TOUCHES_THE_RESULT = re.compile(
     "loss|label|logits|mask|attn|attention|sampl|shuffl|batch|pack|padding|pad_|parallel|length|truncat|accumulat"
@@ -184,3 +185,15 @@ def test_the_stock_trainer_is_refused_where_it_would_be_wrong(arguments, words, 
     dataset = packs if arguments else mmprep.MixedDataset([packs, packs], [1, 3])
     with pytest.raises(UsageError, match=f"{words}.*PackTrainer"):
         Trainer(model(), TrainingArguments(tmp_path, **options), mmprep.single_pack, dataset).train()
+
+
+@pytest.mark.slow
+def test_trl_on_a_model_whose_encoders_its_fused_head_would_skip(build, mixed_rows, model, tmp_path):
+    from trl import SFTConfig
+
+    from mmprep.integrations.trl import PackSFTTrainer
+
+    make_omni(OMNI[0], folder := tmp_path / "omni")
+    dataset = build(mixed_rows[:4], folder, pack__max_samples=1)
+    made = PackSFTTrainer(model(folder), SFTConfig(tmp_path, **QUIET | ONE_STEP), train_dataset=dataset)
+    assert_loss_and_step(made, dataset, model(folder), plain)
