@@ -39,7 +39,9 @@ def dealt(tmp_path):
         order = pa.Table.from_pylist([{"part": 0, "count": listed_samples}], SAMPLE_ORDER)
         pack_lists, orders = ({"train": table, "validation": table[:0]} for table in (listed, order))
         tables, size = Lists([PartEntry("train", *names, 180, 60, 0, "")], [], pack_lists, orders, files).write(folder)
-        version = Version(**dict.fromkeys(Version.__struct_fields__) | {"tables": tables, "total_bytes": size})
+        version = Version(
+            **dict.fromkeys(Version.__struct_fields__) | {"recipe": {}, "tables": tables, "total_bytes": size}
+        )
         with ThreadPoolExecutor(2) as threads:
             return [what for _, what in index_faults(Catalog(folder, version), threads)]
 

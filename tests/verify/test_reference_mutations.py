@@ -129,7 +129,8 @@ def test_samples_that_see_each_other_though_every_number_is_right(comparison, mo
 
 def test_wrong_patches_of_the_right_frames_are_not_blamed_on_their_decoder(comparison, monkeypatch):
     def reverse(sample):
-        return sample | {"pixel_values_videos": torch.flip(sample["pixel_values_videos"], [1])}
+        sample["pixel_values_videos"] = torch.flip(sample["pixel_values_videos"], [1])
+        return sample
 
     changing(monkeypatch, type(comparison._splits["train"]), "sample", reverse)
     assert_all_differ(comparison.check(99), "pixel_values_videos")
