@@ -53,6 +53,7 @@ nav:
       - guides/manifests.md
       - guides/containers.md
       - guides/sources.md
+      - guides/mixtures.md
       - guides/recipes.md
       - guides/media.md
       - guides/inspecting.md
@@ -65,7 +66,11 @@ nav:
   - "Guides: training and serving":
       - guides/trainers.md
       - guides/training.md
+      - guides/augmenting.md
+      - guides/sequence-parallel.md
+      - guides/grpo.md
       - guides/verl.md
+      - guides/evaluating.md
       - guides/serving.md
   - "Guides: running builds":
       - guides/unattended.md
