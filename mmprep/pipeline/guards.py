@@ -142,9 +142,10 @@ def check_rejects(ledger: Ledger, known: KnownRows, allowed_share: float | None)
         return
     is_rejected, is_counted = np.ones(len(ledger.rows), bool), np.ones(len(ledger.rows), bool)
     is_rejected[ledger.plans.row_of_candidate[ledger.is_accepted]] = False
-    for why, candidates in ledger.left_out().items():
-        if why != LeftOut.BEYOND_WINDOWS:  # Those are parts of a row, whose other parts are kept or rejected.
-            is_counted[ledger.plans.row_of_candidate[candidates]] = False
+    for candidates in ledger.left_out().values():
+        is_counted[ledger.plans.row_of_candidate[candidates]] = False
+    is_counted |= ~is_rejected  # A row may have other parts, which are kept or rejected.
+    is_counted[ledger.plans.row_of_candidate[ledger.rejected()]] = True
     is_rejected = is_rejected[is_counted]
     if not ledger.is_accepted.any():
         fate = "rejected" if is_counted.all() else "rejected or left out" if is_counted.any() else "left out"
