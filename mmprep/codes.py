@@ -136,6 +136,9 @@ class LeftOut(_Code):
     IN_VALIDATION = "in_validation", "The validation split has the same sample, or one of its media files"
     NEAR_COPY = "near_copy", "The validation split has one of its pictures or videos, encoded otherwise or resized"
     BEYOND_WINDOWS = "beyond_windows", "`[clips]` takes no window from this part of the video"
+    TOO_SHORT = "too_short", "The window or the scene is shorter than every clip of `[clips]`"
+    BLACK = "black", "Most of the clip's frames are black"
+    FROZEN = "frozen", "Nothing moves in the clip"
 
 
 class WarningCode(_Code):
@@ -153,6 +156,7 @@ class WarningCode(_Code):
     FRAMES_CLAMPED = "frames_clamped", "The video has fewer frames than were asked for"
     FRAME_RATE_ASSUMED = "frame_rate_assumed", "A list of frames has no `sample_fps`, so 2 was taken"
     VARIABLE_FRAME_RATE = "variable_frame_rate", "Frames were sampled by their real times"
+    CAPTION_SHARED = "caption_shared", "The clip is one of several that `[clips]` cuts from a captioned window"
     AUDIO_CUT = "audio_cut", "The audio was cut by `audio.overlong`"
     NO_SOUND_TRACK = "no_sound_track", "`video.with_audio` is set, and the video is silent"
     PREPROCESSED_UNUSABLE = "preprocessed_unusable", "The video was decoded in place of its saved frames"

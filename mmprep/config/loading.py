@@ -30,7 +30,13 @@ _EARLIER_DEFAULTS = {
     "composed.video_token_id": -300,
     "composed.audio_token_id": -400,
 }
-_RIVALS = {"video.fps": "video.num_frames", "video.num_frames": "video.fps"}
+# A flag that sets one of a pair takes the place of the recipe's other.
+_RIVAL_PAIRS = (
+    ("video.fps", "video.num_frames"),
+    ("clips.fps", "clips.max_stride"),
+    ("clips.pixels", "clips.resolution"),
+)
+_RIVALS = dict(_RIVAL_PAIRS) | {other: one for one, other in _RIVAL_PAIRS}
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -231,7 +237,7 @@ def _choices(key: str) -> str | None:
 
 def grows(key: str, value: Any) -> bool:
     """Say whether a setting is a list of names, to which a reject only adds."""
-    return isinstance(value, list) and not key.startswith("fields.")
+    return isinstance(value, list) and all(isinstance(each, str) for each in value) and not key.startswith("fields.")
 
 
 def merged(settings: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:

@@ -190,10 +190,16 @@ class ClipSettings(Section, frozen=True):
     windows: Literal["one", "all"] = "one"  # A seeded choice among the windows that qualify, or all of them.
     keep_last_window: bool = False  # The last of several windows has an odd length, and is left out unless this is set.
     skip_first_frames: Annotated[int, Meta(ge=0)] = 0  # Frames to drop at the start of each window.
-    num_frames: Count | None = None  # Frames to take, at a whole stride, centred in the window. Unset, it is all.
-    max_stride: Count | None = None  # The largest such stride.
+    scenes: bool = False  # Divide each window at its cuts, so that no clip crosses one.
+    keep_frozen: bool = False  # Keep clips in which nothing moves.
+    fps: Positive | None = None  # Take frames at this rate, in as many clips as fit the window.
+    # Frames to take. Of a list, a clip takes the longest that fits, and 1 is a still. Unset, it is all.
+    num_frames: Count | Annotated[tuple[Count, ...], Meta(min_length=1)] | None = None
+    max_stride: Count | None = None  # Without `fps`, frames are spread over the window at a stride of at most this.
     every_frame: bool = False  # Take the whole window, whatever `num_frames` says.
     resolution: str | int | None = None  # Such as `480` or `"720p"`, or a name from `table`. Unset, sizes stay.
+    pixels: Count | None = None  # In place of `resolution`: about this area, in the clip's own ratio.
+    multiple: Count | None = None  # Each side is a multiple of this.
     fit: Literal["inside", "pad", "crop"] = "inside"  # `"pad"` and `"crop"` give exactly that size.
     # Your own sizes: `[clips.table.small]`, then `"16:9" = [448, 256]`.
     table: dict[str, dict[str, tuple[Count, Count]]] = {}
@@ -204,6 +210,21 @@ class ClipSettings(Section, frozen=True):
         self._check_order("min_fps", "max_fps")
         if self.fit != "inside" and self.resolution is None:
             raise ValueError(f'fit is "{self.fit}", which needs a resolution')
+        for one, other in (("fps", "max_stride"), ("pixels", "resolution")):
+            if getattr(self, one) is not None and getattr(self, other) is not None:
+                raise ValueError(f"{one} and {other} are both set; keep one")
+
+    @property
+    def frame_counts(self) -> tuple[int, ...]:
+        """A clip may have so many frames. With none, it takes all."""
+        if self.num_frames is None or self.every_frame:
+            return ()
+        return (self.num_frames,) if isinstance(self.num_frames, int) else self.num_frames
+
+    @property
+    def screens_clips(self) -> bool:
+        """Whether each video is scanned, and its clips that are black, frozen or too short are left out."""
+        return bool(self.scenes or self.fps or self.pixels) or isinstance(self.num_frames, tuple)
 
 
 class ChunkSettings(Section, frozen=True):

@@ -15,13 +15,22 @@ from mmprep.media.image import animation_times, probe_image
 from mmprep.media.types import ImageProbe, Probe, VideoProbe
 from mmprep.media.video import decord_backend, tensor_file
 from mmprep.media.video.probing import probe_video, rate_and_times, states_other_colours
+from mmprep.media.video.scanning import scan_video
 
 _PICTURE_SIGNATURES = (b"GIF8", b"\x89PNG", b"\xff\xd8\xff")
 _VIDEO_SIGNATURE = re.compile(rb"....ftyp(isom|mp4|qt|M4V|avc1)|\x1aE\xdf\xa3|RIFF....AVI ", re.DOTALL)
 _PLAYLIST_SIGNATURES = (b"#extm3u", b"ffconcat", b"v=0", b"[playlist]")
 
 
-def probe(file: MediaFile, backend: str) -> Probe:
+def probe(file: MediaFile, backend: str, *, scans: bool = False) -> Probe:
+    """With `scans`, a video is also decoded whole, to find its cuts."""
+    found = _probe(file, backend)
+    if scans and isinstance(found, VideoProbe) and found.backend in ("pyav", "pillow"):
+        return replace(found, scan=scan_video(file, found))
+    return found
+
+
+def _probe(file: MediaFile, backend: str) -> Probe:
     if file.frame_count:
         frames = list(map(_probe_frame, frames_of(file)))
         return replace(frames[0], frame_count=file.frame_count, to_srgb=any(frame.to_srgb for frame in frames))

@@ -31,6 +31,16 @@ class FrameTable(Struct, frozen=True):
     from_index: bool = False  # Inferred without reading the packets; the decoder checks each GOP that it uses.
 
 
+class Scan(Struct, frozen=True):
+    """This is what a look at each of a video's frames has found. The lists of frame numbers are packed."""
+
+    frames: int  # before any damage
+    cuts: bytes  # the frames that begin a new scene
+    black: bytes
+    changes: bytes  # the frames whose picture differs from that of the last one listed
+    microseconds: bytes | None  # each frame's time, if those are in order
+
+
 class ImageProbe(Struct, frozen=True, tag="image", omit_defaults=True):
     size: Size  # upright
     warnings: tuple[SampleWarning, ...] = ()
@@ -53,6 +63,7 @@ class VideoProbe(Struct, frozen=True, tag="video", omit_defaults=True):
     to_srgb: bool = False  # whether it is HDR, or has a wide gamut
     is_interlaced: bool = False
     is_untagged_hd: bool = False  # whether it is HD, and does not say by which matrix its YUV becomes RGB
+    scan: Scan | None = None  # set only where the recipe asks
 
 
 class Shift(Struct, frozen=True, array_like=True):

@@ -1,8 +1,7 @@
-"""A row's windows decide which clips are taken from its video, and the recipe's resolution decides their size."""
+"""A row's windows decide which clips are taken from its video."""
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,13 +9,15 @@ from msgspec.structs import replace
 from mmprep.codes import LeftOut, Reason, SampleWarning, WarningCode
 from mmprep.common.hashing import unit_interval
 from mmprep.config.recipe import ClipSettings
-from mmprep.errors import RowError, UsageError
+from mmprep.errors import RowError
 from mmprep.io import limits
-from mmprep.media.types import ImageProbe, Plan, Size, VideoProbe, View
+from mmprep.media.types import ImageProbe, Plan, VideoProbe, View
 from mmprep.media.video.timeline import Timeline
 from mmprep.models import sampling
 from mmprep.models.planning import PlanSettings, Probed, frame_list_probe
 from mmprep.rows.parsed import Clip, MediaOptions, Window
+from mmprep.tasks.clip_frames import Footage, Take
+from mmprep.tasks.clip_sizes import clip_view
 from mmprep.text.encoded import Details
 
 _SAME_RATE_SHARE = 0.005  # 29.97 is written as 30.
@@ -39,24 +40,34 @@ class PlannedClip:
     warnings: list[SampleWarning]
 
 
-def window_indices(frames: range, settings: ClipSettings) -> range:
-    """Return the frames to take from a window: `num_frames` at a whole stride, centred."""
-    if settings.num_frames is None or settings.every_frame:
-        return frames
-    stride = min(len(frames) // settings.num_frames, settings.max_stride or len(frames))
-    first = frames.start + (len(frames) - settings.num_frames * stride) // 2
-    return range(first, first + settings.num_frames * stride, stride)
+Result = PlannedClip | RowError | LeftOut
 
 
-def plan_clips(clip: Clip, video: Probed, plan_settings: PlanSettings) -> dict[int, PlannedClip | RowError | LeftOut]:
-    """Return what becomes of each window, by part. That is its number, but a window that is taken alone is part 0."""
+def plan_still(clip: Clip, image: Probed, settings: ClipSettings) -> PlannedClip:
+    """An image is a clip of one frame."""
+    if 1 not in (counts := settings.frame_counts or [1]):
+        cause = "it is a still, and clips.num_frames does not list 1."
+        raise RowError(Reason.WINDOW_TOO_SHORT, cause, {"clips.num_frames": [1, *counts]})
+    assert isinstance(image.probe, ImageProbe)
+    size, caption = image.probe.size, _caption_of(clip.windows[0], settings)
+    plans = [Plan("image", size, (clip_view(size, settings),))]
+    if settings.context_frame:
+        plans.append(plans[0] if settings.context_size == "clip" else Plan("image", size, (View((size,)),)))
+    return PlannedClip(plans, ClipDetails(caption, 0, 0.0, 0.0), list(image.probe.warnings))
+
+
+def plan_clips(clip: Clip, video: Probed, plan_settings: PlanSettings) -> dict[int, Result]:
+    """Return what becomes of each window, by part. That is its number, but a clip that is taken alone is part 0.
+
+    Where a window may give several clips, the parts count those.
+    """
     count, settings = len(clip.windows), plan_settings.clips
     seed = plan_settings.seed, video.content_ids[0], clip
     try:
         probe = _as_shown(video, clip)
         _check_rate(probe, settings)
         warnings = _check_statements(clip, probe, video.ref.options)
-        clip = _with_time_range(clip, probe, video.ref.options)
+        clip, footage = _with_time_range(clip, probe, video.ref.options), Footage(probe, settings)
     except RowError as error:
         raise error.within(video.name) from error
     if clip.chosen is not None and clip.chosen >= count:
@@ -65,24 +76,31 @@ def plan_clips(clip: Clip, video: Probed, plan_settings: PlanSettings) -> dict[i
         )
     drops_last = clip.chosen is None and count > 1 and not settings.keep_last_window
     numbers = range(count - drops_last) if clip.chosen is None else [clip.chosen]
-
-    results: dict[int, PlannedClip | RowError | LeftOut] = {}
+    results: list[Result] = []
     for number in numbers:
-        try:
-            planned = results[number] = _plan_window(clip, number, probe, settings, seed)
-            planned.warnings.extend(warnings)
-        except RowError as error:
-            results[number] = error.within(f"window {number} of {video.name}")
+        for result in _plan_window(clip, number, footage, settings, seed):
+            if isinstance(result, PlannedClip):
+                result.warnings.extend(warnings)
+            results.append(
+                result.within(f"window {number} of {video.name}") if isinstance(result, RowError) else result
+            )
     if drops_last:
-        results[count - 1] = LeftOut.BEYOND_WINDOWS
+        results.append(LeftOut.BEYOND_WINDOWS)
     if settings.windows == "all":
-        return results
-    good = [result for result in results.values() if isinstance(result, PlannedClip)]
-    taken = good[int(unit_interval(seed, "window") * len(good))] if good else results[numbers[0]]
+        return dict(enumerate(results, numbers[0]))
+    return dict(enumerate(_one_of(results, seed, drops_last=drops_last)))
+
+
+def _one_of(results: list[Result], seed: Any, *, drops_last: bool) -> list[Result]:
+    """Return a seeded choice among the clips, or else the first reject; and then all the others, as left out."""
+    good = [place for place, result in enumerate(results) if isinstance(result, PlannedClip)]
+    rejects = (place for place, result in enumerate(results) if isinstance(result, RowError))
+    others = list(results)
+    taken = others.pop(good[int(unit_interval(seed, "window") * len(good))] if good else next(rejects, 0))
     if isinstance(taken, RowError) and drops_last:
         note = " The last window is left out unless clips.keep_last_window is set."
         taken = RowError(taken.reason, taken.cause + note, taken.settings)
-    return {0: taken} | dict.fromkeys(range(1, len(results)), LeftOut.BEYOND_WINDOWS)
+    return [taken, *(other if isinstance(other, LeftOut) else LeftOut.BEYOND_WINDOWS for other in others)]
 
 
 def _as_shown(video: Probed, clip: Clip) -> VideoProbe:
@@ -157,48 +175,77 @@ def _frames_of(clip: Clip, number: int, probe: VideoProbe) -> range:
     return range(window.start, probe.frames if window.end is None else min(window.end, probe.frames))
 
 
-def _plan_window(clip: Clip, number: int, probe: VideoProbe, settings: ClipSettings, seed: Any) -> PlannedClip:
-    window, listed = clip.windows[number], _frames_of(clip, number, probe)
+def _caption_of(window: Window, settings: ClipSettings) -> str:
     if not (window.caption or "").strip():
         raise RowError(Reason.NO_CAPTION, f'it has no "{settings.caption_key}". Add it, or set clips.caption_key.')
-    _check_end(window, probe)
-    frames = listed[settings.skip_first_frames :]
-    needed = 1 if settings.every_frame else settings.num_frames or 1
-    if not frames:
-        raise RowError(Reason.WINDOW_TOO_SHORT, "it has no frame. Fix its numbers, or lower clips.skip_first_frames.")
-    if len(frames) < needed:
-        cause = f"it has {len(frames)} frames, and {needed} are needed."
+    return str(window.caption)
+
+
+def _plan_window(clip: Clip, number: int, footage: Footage, settings: ClipSettings, seed: Any) -> list[Result]:
+    """Return what becomes of each of a window's clips, and of each stretch that gives none."""
+    window, probe = clip.windows[number], footage.probe
+    listed = _frames_of(clip, number, probe)
+    results: list[Result] = []
+    try:
+        caption = _caption_of(window, settings)
+        _check_end(window, probe)
+        if not listed[settings.skip_first_frames :]:
+            fix = "Fix its numbers, or lower clips.skip_first_frames"
+            raise RowError(Reason.WINDOW_TOO_SHORT, f"it has no frame. {fix}.")
+        context = _context_index(clip, number, probe, settings, seed) if settings.context_frame else None
+        for stretch in footage.stretches(listed):
+            takes = _takes_of(stretch, footage, settings)
+            for take in takes:
+                details = ClipDetails(caption, number, probe.fps, take.fps)
+                results.append(footage.fault_of(take) or _planned(take, details, context, settings))
+            if not takes:
+                results.append(LeftOut.TOO_SHORT)
+    except RowError as error:
+        results.append(error)
+    for result in results if len(results) > 1 else ():
+        if isinstance(result, PlannedClip):
+            message = f"it is one of {len(results)} parts of what its caption describes"
+            result.warnings.append(SampleWarning(WarningCode.CAPTION_SHARED, message))
+    return results
+
+
+def _takes_of(stretch: range, footage: Footage, settings: ClipSettings) -> list[Take]:
+    """Return no clips for a stretch that is too short. Unless the recipe screens its clips, that is a reject."""
+    frames, seconds = (
+        stretch[settings.skip_first_frames :],
+        Timeline(footage.probe, stretch[0], stretch[-1]).duration_seconds,
+    )
+    takes, is_brief = footage.takes(frames) if frames else [], seconds < (settings.min_seconds or 0) - 1e-9
+    if settings.screens_clips:
+        return [] if is_brief else takes
+    if not takes:
+        cause = f"it has {len(frames)} frames, and {min(settings.frame_counts)} are needed."
         raise RowError(Reason.WINDOW_TOO_SHORT, cause, {"clips.num_frames": len(frames)})
-    if (seconds := Timeline(probe, listed[0], listed[-1]).duration_seconds) < (settings.min_seconds or 0) - 1e-9:
+    if is_brief:
         admitting = math.floor(seconds * 1000) / 1000
         raise RowError(Reason.WINDOW_TOO_SHORT, f"it lasts {seconds:.2f} s.", {"clips.min_seconds": admitting})
-    indices = window_indices(frames, settings)
-    limits.check_sample_frames(len(indices))
-    span = Timeline(probe, indices.start, indices.start + len(indices) * indices.step - 1)
-    chosen = span.frames_to_decode(indices, snap_seconds=0)  # At a variable rate, these are even in time.
+    return takes
+
+
+def _planned(take: Take, details: ClipDetails, context_index: int | None, settings: ClipSettings) -> PlannedClip:
+    span, probe = take.span, take.span.probe
     plan = Plan(
         "video",
         probe.size,
         (clip_view(probe.size, settings),),
-        frame_indices=tuple(chosen),
-        timestamps_seconds=tuple(span.times(chosen)),
+        frame_indices=tuple(take.indices),
+        timestamps_seconds=tuple(span.times(take.indices)),
         source_fps=span.fps,
         source_frames=span.frames,
         duration_seconds=span.duration_seconds,
     )
     plans = [plan]
-    if settings.context_frame:
+    if context_index is not None:
         views = plan.views if settings.context_size == "clip" else (View((probe.size,)),)
-        index = _context_index(clip, number, probe, settings, seed)
-        plans.append(Plan("image", probe.size, views, frame_indices=(index,), source_frames=1))
+        plans.append(Plan("image", probe.size, views, frame_indices=(context_index,), source_frames=1))
     plans = [replace(each, deinterlace=probe.is_interlaced, assume_bt709=probe.is_untagged_hd) for each in plans]
     limits.check_sample_bytes(sum(each.nbytes for each in plans))
-    details = ClipDetails(str(window.caption), number, probe.fps, plan.achieved_fps)
-    warnings = list(probe.warnings)
-    if len(frames) - span.frames >= len(indices):  # A longer stride would have covered more.
-        message = f"clips.max_stride keeps the middle {span.frames:,} of the window's {len(frames):,} frames"
-        warnings.append(SampleWarning(WarningCode.FRAMES_CAPPED, message))
-    return PlannedClip(plans, details, warnings)
+    return PlannedClip(plans, details, [*probe.warnings, *take.warnings])
 
 
 def _context_index(clip: Clip, number: int, probe: VideoProbe, settings: ClipSettings, seed: Any) -> int:
@@ -207,47 +254,3 @@ def _context_index(clip: Clip, number: int, probe: VideoProbe, settings: ClipSet
     others = [frames for frames in others if frames] or [whole[skip:] or whole]
     frames = others[int(unit_interval(seed, "context window", number) * len(others))]
     return frames[int(unit_interval(seed, "context frame", number) * len(frames))]
-
-
-# NVIDIA Cosmos's sizes, as width and height for 16:9, 4:3 and 1:1.
-_COSMOS = {
-    "256": ((320, 192), (320, 256), (256, 256)),
-    "480": ((768, 432), (640, 480), (480, 480)),
-    "480p": ((832, 480), (640, 480), (640, 640)),
-    "512": ((640, 384), (640, 512), (512, 512)),
-    "720": ((1280, 704), (960, 704), (960, 960)),
-    "720p": ((1280, 720), (960, 720), (960, 960)),
-    "1024": ((1280, 768), (1280, 1024), (1024, 1024)),
-    "1080": ((1920, 1056), (1440, 1056), (1024, 1024)),
-}
-
-
-def _ratio(text: str) -> Fraction:
-    width, height = map(Fraction, text.split(":"))
-    return 1 / (height / width)  # so that a zero on either side raises
-
-
-def sizes_by_ratio(settings: ClipSettings) -> dict[Fraction, Size]:
-    """Return the resolution's sizes by width / height. A ratio that is not listed upright is the transpose."""
-    name = str(settings.resolution)
-    if name in settings.table:
-        try:
-            row = {_ratio(key): size for key, size in settings.table[name].items()}
-        except (ValueError, ZeroDivisionError):
-            raise UsageError(f'clips.table.{name}: write each ratio and size as in "16:9" = [832, 480].') from None
-    elif name in _COSMOS:
-        row = dict(zip((Fraction(16, 9), Fraction(4, 3), Fraction(1)), _COSMOS[name], strict=True))
-    else:
-        raise UsageError(f"clips.resolution is {name!r}. Choose one of: {', '.join([*settings.table, *_COSMOS])}.")
-    sizes = {ratio: (height, width) for ratio, (width, height) in row.items()}
-    return sizes | {1 / ratio: size for ratio, size in reversed(row.items()) if 1 / ratio not in sizes}
-
-
-def clip_view(size: Size, settings: ClipSettings) -> View:
-    if settings.resolution is None:
-        return View((size,))
-    sizes, (height, width) = sizes_by_ratio(settings), size
-    target = sizes[min(sizes, key=lambda ratio: abs(ratio - Fraction(width, height)))]  # The first wins a tie.
-    scale = (max if settings.fit == "crop" else min)(Fraction(target[0], height), Fraction(target[1], width))
-    height, width = (max(1, math.floor(side * scale + Fraction(1, 2))) for side in size)
-    return View(((height, width),), None if settings.fit == "inside" or (height, width) == target else target)

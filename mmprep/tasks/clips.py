@@ -23,7 +23,8 @@ from mmprep.rows.parsed import Clip, ParsedRow
 from mmprep.rows.row import Row
 from mmprep.rows.settings import ParseSettings
 from mmprep.tasks.base import Planned, StoredSamples, Task
-from mmprep.tasks.clip_windows import ClipDetails, PlannedClip, plan_clips, sizes_by_ratio
+from mmprep.tasks.clip_sizes import sizes_by_ratio
+from mmprep.tasks.clip_windows import ClipDetails, PlannedClip, plan_clips, plan_still
 from mmprep.text.encoded import Encoded
 from mmprep.text.encoder import TextEncoder
 
@@ -52,7 +53,13 @@ class Clips(Task[Clip]):
         if recipe.decode.backend == "decord":
             raise UsageError("decord sees neither interlacing nor a pixel's shape. Remove decode.backend.")
         if recipe.clips.resolution is not None:
-            sizes_by_ratio(recipe.clips)  # It raises for a resolution or a table that will not do.
+            sizes, multiple = sizes_by_ratio(recipe.clips).values(), recipe.clips.multiple or 1
+            odd_sizes = [size for size in sizes if size[0] % multiple or size[1] % multiple]
+            if odd_sizes and recipe.clips.fit != "inside":
+                raise UsageError(
+                    f"clips.resolution has the size {odd_sizes[0][1]}×{odd_sizes[0][0]}, and each side must be a "
+                    f"multiple of {multiple}. Choose another, or set clips.pixels in its place."
+                )
         bucket = recipe.bucket
         if bucket.budget is None and bucket.by != "duration":
             most = bucket.max_samples or _BATCH_CLIPS
@@ -71,11 +78,13 @@ class Clips(Task[Clip]):
             shape_key = int.from_bytes(key_of([plan.shape for plan in clip.plans])[:8])
             return Planned(clip.details, [video] * len(clip.plans), clip.plans, clip.warnings, shape_key)
 
+        if video.ref.kind == "image":
+            return {0: planned(plan_still(content, video, settings.clips))}
         by_part = plan_clips(content, video, settings)
         return {part: planned(clip) if isinstance(clip, PlannedClip) else clip for part, clip in by_part.items()}
 
     def encode(self, content: ClipDetails, plans: Sequence[Plan], text: TextEncoder) -> Encoded:
-        encoded = Encoded.plain(plans[0].frame_indices, media_count=len(plans))
+        encoded = Encoded.plain(plans[0].frame_indices or (0,), media_count=len(plans))
         encoded.details = content
         return encoded
 
@@ -86,9 +95,8 @@ class Clips(Task[Clip]):
         for name in ("source_fps", "achieved_fps", "window"):
             inputs[name] = np.array([getattr(each, name) for each in details])
         inputs |= {"first_frame": indices[:, 0].copy(), "last_frame": indices[:, -1].copy(), "frame_indices": indices}
-        for kind, name in (("video", "video"), ("image", "image_context")):
-            if clips := [data for plan, data in samples.items if plan.kind == kind]:
-                inputs[name] = _channels_first(clips, output)
+        for name, items in zip(("video", "image_context"), zip(*samples.media, strict=True), strict=False):
+            inputs[name] = _channels_first([data for _, data in items], output)
         return inputs
 
     def caption(self, details: ClipDetails) -> str:
@@ -96,7 +104,7 @@ class Clips(Task[Clip]):
 
     def notes(self, details: ClipDetails, plans: Sequence[Plan]) -> dict[str, Any]:
         frames = plans[0].frame_indices
-        return {"window": details.window, "frames": f"{frames[0]} to {frames[-1]}"}
+        return {"window": details.window, "frames": f"{frames[0]} to {frames[-1]}"} if frames else {}
 
 
 CLIPS = Clips()

@@ -9,7 +9,7 @@ from PIL import Image
 from mmprep.config.recipe import ClipSettings
 from mmprep.errors import UsageError, settings_in
 from mmprep.media import decode
-from mmprep.tasks.clip_windows import clip_view
+from mmprep.tasks.clip_sizes import clip_view
 from tests.support.evaluate import InThisProcess
 from tests.support.media import number_in, numbered, plain_decode, psnr, resized, scene, write_interlaced, write_video
 from tests.support.rows import reasons, warning_codes

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 
 import numpy as np
 
@@ -26,6 +26,12 @@ def spread_indices(*, first: int, last: int, count: int) -> list[int]:
     steps = np.arange(count)
     points = np.where(steps < count // 2, first + step * steps, last - step * (count - 1 - steps))
     return np.rint(points.astype(np.float32)).astype(np.int64).tolist()
+
+
+@lru_cache(1)
+def _seconds(microseconds: bytes) -> np.ndarray:
+    """A long video may have thousands of clips, each with a timeline of its own."""
+    return unpack_integers(microseconds) / 1e6
 
 
 @dataclass(frozen=True)
@@ -56,9 +62,9 @@ class Timeline:
             )
         return cls(probe, first, last)
 
-    @cached_property
+    @property
     def _real_times(self) -> np.ndarray | None:
-        return None if self.probe.microseconds is None else unpack_integers(self.probe.microseconds) / 1e6
+        return None if self.probe.microseconds is None else _seconds(self.probe.microseconds)
 
     @property
     def frames(self) -> int:

@@ -90,6 +90,7 @@ class _Shared:
     settings: DecodeSettings
     search: Search
     is_distributed: bool
+    scans_videos: bool
 
 
 @contextmanager
@@ -146,7 +147,8 @@ def _listing_job(archive: Archive) -> CachedJob:
 class _Prober:
     def __init__(self, context: Context, search: Search, advance: Advance) -> None:
         self._context, self._advance = context, advance
-        self._shared = _Shared(context.folder, context.recipe.decode, search, context.executor.is_distributed)
+        recipe, is_distributed = context.recipe, context.executor.is_distributed
+        self._shared = _Shared(context.folder, recipe.decode, search, is_distributed, recipe.clips.screens_clips)
         self._archives = ArchiveRoots(context)
         self._content_cache = CachedResults(context.cache, Namespace.FILES, _LOOKUPS)
         self._probe_cache = CachedResults(context.cache, Namespace.PROBES, _LOOKUPS)
@@ -165,12 +167,14 @@ class _Prober:
             if not isinstance(content := contents[file], RowError)
         }
 
-        backend = self._context.recipe.decode.backend
+        scans = self._shared.scans_videos
+        of_videos = self._context.recipe.decode.backend, ALGORITHMS["scan"] if scans else None
         probe_keys = {
-            file: key_of(ALGORITHMS["probe"], file.content, backend if file.kind == "video" else None)
+            file: key_of(ALGORITHMS["probe"], file.content, of_videos if file.kind == "video" else None)
             for file in identified.values()
         }
-        probes, count = self._look_up(self._probe_cache, probe_keys, _probe_files, _probe_seconds, self._advance)
+        seconds = partial(_probe_seconds, scans=scans)
+        probes, count = self._look_up(self._probe_cache, probe_keys, _probe_files, seconds, self._advance)
         self._context.done.files_probed += count
         self._advance(len(sources) - count)
 
@@ -334,10 +338,12 @@ def _identify_seconds(file: MediaFile) -> float:
     return count * 3e-4 + file.size / 1e9
 
 
-def _probe_seconds(file: MediaFile) -> float:
+def _probe_seconds(file: MediaFile, *, scans: bool) -> float:
     """A video whose packets cannot be trusted is decoded whole, so its time limit must allow for that."""
     if file.frame_count:
         return _identify_seconds(file)
+    if scans and file.kind == "video":
+        return 0.05 + file.size / 1e6
     return 5e-4 if file.kind == "image" else (0.01 if file.kind != "audio" else 1e-3) + file.size / 1e7
 
 
@@ -395,7 +401,7 @@ def _probe_files(shared: _Shared, files: list[MediaFile]) -> list[bytes | RowErr
 def _encoded_probe(shared: _Shared, file: MediaFile) -> bytes:
     from mmprep.media.probe import probe as probe_file  # The driver starts without the decoders.
 
-    return msgspec.msgpack.encode(probe_file(file, shared.settings.backend))
+    return msgspec.msgpack.encode(probe_file(file, shared.settings.backend, scans=shared.scans_videos))
 
 
 def _write_index(folder: Folder, prefix: str, archive: Archive) -> str:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 ALGORITHMS = {
     "read": 9,
     "probe": 4,
+    "scan": 1,  # of a video, for its cuts
     "plan": 8,
     "decode": 2,
     "tokenize": 7,

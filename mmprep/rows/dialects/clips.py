@@ -1,4 +1,4 @@
-"""A video with a caption or with captioned windows, for the task "clips"."""
+"""A video with a caption or with captioned windows, or an image with a caption, for the task "clips"."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from mmprep.rows.settings import ParseSettings
 from mmprep.rows.values import as_json, as_number, as_text, bad_field
 
 SHAPES = (("video", "caption", "chunk_index", "start_frame", "end_frame"),)
-FIELD_NAMES = (*SHAPES[0], "video_start", "video_end", "sample_fps")
+FIELD_NAMES = (*SHAPES[0], "image", "video_start", "video_end", "sample_fps")
 _WINDOW_KEYS = ("start_frame", "end_frame")
 _START_KEYS, _END_KEYS = ("start_frame", "begin_frame", "frame_start"), ("end_frame", "stop_frame", "frame_end")
 WINDOW_FIELDS = ("t2w_windows", "i2w_windows_later_frames", *_WINDOW_KEYS)  # which only clips can apply
@@ -26,7 +26,7 @@ def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
     key = "video" if row.peek("video") is not None else "video_path"
     if (entry := row.take("video", "video_path")) is None:
         if (found := sole_entry(row, "video")) is None:
-            raise unknown_shape(row, list(SHAPES))
+            return _read_still(row, settings)
         key, entry = found
     shared = row_level_options(row, "video")
     # These two ask other tasks for frames. Here [clips] does that, so they can only describe the file.
@@ -61,6 +61,21 @@ def read(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
         round(frames) if frames else None,
     )
     return ParsedRow(clip, [ref])
+
+
+def _read_still(row: Row, settings: ParseSettings) -> ParsedRow[Clip]:
+    found = ("image", row.take("image")) if row.peek("image") is not None else sole_entry(row, "image")
+    if found is None:
+        raise unknown_shape(row, list(SHAPES))
+    key, entry = found
+    ref = media_ref("image", entry, row, row.own_key(key))
+    if ref.options != MediaOptions():
+        raise bad_field("image", entry, "an image with no settings: [clips] chooses its size")
+    caption = row.take(settings.caption_key)
+    if caption is None and settings.caption_key == "caption":
+        caption = _caption_under_other_key(row)
+    text = None if caption is None else captions.without_media_tags(as_text(caption, settings.caption_key))
+    return ParsedRow(Clip([Window(0, None, text)], None, None, None), [ref])
 
 
 def _caption_under_other_key(row: Row) -> str | None:
