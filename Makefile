@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 5
 
-.PHONY: install demo docs lint test test-all bench sweep data decode tokenize bucket pack
+.PHONY: install demo docs lint test test-all bench sweep data decode encode tokenize bucket pack
 
 install: $(VENV)/.dev
 
@@ -48,6 +48,6 @@ sweep: install
 OUT ?= shards
 data: pack
 
-decode tokenize bucket pack: $(VENV)/.product
+decode encode tokenize bucket pack: $(VENV)/.product
 	$(if $(MANIFEST),,$(error Name the manifest: make $@ MANIFEST=train.jsonl OUT=shards))
 	$(BIN)/mmprep $@ $(MANIFEST) --out "$(OUT)" $(if $(RECIPE),--recipe "$(RECIPE)") $(FLAGS)

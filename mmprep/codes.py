@@ -97,6 +97,7 @@ class Reason(_Code):
     )
     DECODE_TIMEOUT = "decode_timeout", "Reading the file hung"
     DECODE_CRASH = "decode_crash", "Reading the file kept killing its worker"
+    ENCODE_FAILED = "encode_failed", "The neural encoder fails on the media or on the caption"
     MEDIA_TOO_LARGE = "media_too_large", "The media is over a limit on pixels, frames or bytes"
     DOWNLOAD_TOO_LARGE = "download_too_large", "The download is over `decode.http_max_bytes`"
     MEDIA_SHAPE = "media_shape", "The picture is thinner than the model takes"

@@ -31,7 +31,8 @@ KeepDays = Annotated[
 _STAGES: dict[Stage, str] = {
     "pack": "Do the whole job, and publish the dataset.",
     "decode": "Read the manifests, and decode their media.",
-    "tokenize": "Decode what is missing, then make tokens, labels and positions.",
+    "encode": "Decode what is missing, then run the encoders that [encode] names.",
+    "tokenize": "Decode and encode what is missing, then make tokens, labels and positions.",
     "bucket": "Tokenize what is missing, then group the samples.",
 }
 
@@ -322,4 +323,4 @@ def recipes(
         print(find_recipe(name).read_text(encoding="utf-8"), end="")
         return
     for each, path in shipped_recipes().items():
-        print(f"{each:<13}", path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# "))
+        print(f"{each:<14}", path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# "))

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ _SETTINGS_FILES = (
 )
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _ADAPTER_FILE = "adapter_config.json"
+PIPELINE_FILE = "model_index.json"  # It lists the parts of a pipeline of diffusers.
 # The parts of a processor, and the file of each where it is not nested in processor_config.json.
 PROCESSOR_PARTS = {
     "image_processor": "preprocessor_config.json",
@@ -172,7 +173,7 @@ def _find_files(name: str, key: str, revision: str | None, known_folders: Mappin
         raise UsageError(f"The model folder {name} does not exist. Give a folder or a hub id with --model.")
     if key in known_folders and _is_still_right(Path(known_folders[key]), revision):
         return Checkpoint(name, Path(known_folders[key]), {key: known_folders[key]})
-    snapshot = _download(name, revision)
+    snapshot = download(name, revision, [*TOKENIZER_FILES, *_SETTINGS_FILES, _ADAPTER_FILE, PIPELINE_FILE])
     return Checkpoint(name, snapshot, {key: str(snapshot)})
 
 
@@ -181,7 +182,7 @@ def _is_still_right(snapshot: Path, revision: str | None) -> bool:
     head = snapshot.parent.parent / "refs" / "main"
     if revision is None and head.is_file():
         revision = head.read_text().strip()
-    return revision == snapshot.name and any(snapshot.glob("*config.json"))
+    return revision == snapshot.name and (any(snapshot.glob("*config.json")) or (snapshot / PIPELINE_FILE).is_file())
 
 
 def _find_base(adapter: Checkpoint, pinned: Mapping[str, str], known_folders: Mapping[str, str]) -> Checkpoint:
@@ -245,15 +246,15 @@ def _quiet_hub() -> Iterator[None]:
 
 
 @_quiet_hub()
-def _download(name: str, revision: str | None) -> Path:
+def download(name: str, revision: str | None, patterns: list[str], *, ignored: list[str] | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
-    patterns = [*TOKENIZER_FILES, *_SETTINGS_FILES, _ADAPTER_FILE]
+    fetch = partial(snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored)
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(fetch())
     except Exception as error:  # The hub's client lets the errors of its HTTP library through.
         try:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=True))
+            return Path(fetch(local_files_only=True))
         except (OSError, ValueError):
             fix = "Check the name, log in if the model is gated, or give its folder with --model."
             if revision is not None:

@@ -22,7 +22,14 @@ from mmprep.io.locations import checked_argument, is_local, storable
 from mmprep.io.secrets import redacted
 
 _TEMPLATE_KEYS = ("prompt.template", "prompt.chat_template")
-_CHECKPOINT_KEYS = ("model", "composed.tokenizer", "composed.image_processor")
+_CHECKPOINT_KEYS = (
+    "model",
+    "composed.tokenizer",
+    "composed.image_processor",
+    "encode.audio",
+    "encode.video",
+    "encode.text",
+)
 _OPEN_TABLES = {"fields.": 1, "clips.table.": 3}  # and how deep their keys go
 _EARLIER_DEFAULTS = {
     "prompt.placeholders": "lenient",

@@ -227,6 +227,23 @@ class ClipSettings(Section, frozen=True):
         return bool(self.scenes or self.fps or self.pixels) or isinstance(self.num_frames, tuple)
 
 
+class EncodeSettings(Section, frozen=True):
+    """These name neural encoders, each by a hub id or a folder. `ID@COMMIT` takes another revision."""
+
+    audio: Text | None = None  # An audio codec of transformers, for the task `tts`.
+    codebooks: Count | None = None  # How many of its codebooks to keep. Unset, it is all.
+    peak: Annotated[float, Meta(gt=0, le=1)] | None = None  # Scale each clip's peak to this before it is encoded.
+    video: Text | None = None  # A VAE of diffusers, or a pipeline that has one, for the task `clips`.
+    text: Text | None = None  # A text encoder, or a pipeline that has one, for the captions of clips.
+    keep_pixels: bool = False  # Store the pixels too, beside their latents.
+    dtype: Literal["float32", "bfloat16"] = "float32"  # What the encoders compute in.
+    device: Text = "auto"  # `"auto"` takes every GPU, or else the CPU. Or a device of torch, such as `"cuda:1"`.
+
+    @property
+    def roles(self) -> list[str]:
+        return [role for role in ("audio", "video", "text") if getattr(self, role) is not None]
+
+
 class ChunkSettings(Section, frozen=True):
     """These are for models that read a long sample chunk by chunk."""
 
@@ -308,6 +325,7 @@ class Recipe(Section, frozen=True):
     decode: DecodeSettings = DecodeSettings()
     prompt: PromptSettings = PromptSettings()
     clips: ClipSettings = ClipSettings()
+    encode: EncodeSettings = EncodeSettings()
     chunks: ChunkSettings = ChunkSettings()
     split: SplitSettings = SplitSettings()
     bucket: BucketSettings = BucketSettings()

@@ -10,6 +10,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from mmprep.common.hashing import key_of
+from mmprep.dataset.codecs.registry import CODECS
 from mmprep.dataset.fingerprint import summed, table_digest
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.index import MEDIA, PACKS, REJECTS, SAMPLES, FileInfo, tensors_in, with_column, write_index
@@ -98,11 +99,13 @@ class PartWriter:
     def _digest(self, part: Part) -> str:
         """A token shard is named by its content, so its name stands for the tokens."""
         stored = tensors_in(part.media).select(["name", "tensor", "encoding"])
+        codecs = (CODECS[name] for name in stored["encoding"].unique().to_pylist())
+        is_stable = self._has_stable_bytes and all(codec.has_stable_bytes for codec in codecs)
         tables = (
             part.samples.select(_SAMPLE_CONTENT),
             part.packs.select(["shard"]),
             part.media.select(["plan"]),
-            stored if self._has_stable_bytes else part.media.select(["key"]),
+            stored if is_stable else part.media.select(["key"]),
         )
         return key_of(part.split, list(map(table_digest, tables))).hex()
 

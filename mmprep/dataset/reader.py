@@ -231,10 +231,11 @@ class Reader:
     ) -> tuple[Plan, np.ndarray]:
         """Return an item's pixels, or its waveform as float32.
 
-        Of an item that a processor has made, that is a preview, unless it is asked for `for_model`.
+        Of an item that a processor has made, that is a preview, unless it is asked for `for_model`. Of one that an
+        encoder has made, it is the codes, the latents or the embeddings.
         """
         plan, tensors = self.tensors(number, for_model=for_model, fetched=fetched)
-        data = tensors[type_of_item(plan, 0)[0]]
+        data = tensors[plan.encoded.name if plan.encoded else type_of_item(plan, 0)[0]]
         return plan, data / np.float32(32768) if plan.kind == "audio" and data.dtype == np.int16 else data
 
 

@@ -71,12 +71,14 @@ class Executor(ABC, Generic[W]):
 
     is_distributed: ClassVar[bool]
     _start_fix: ClassVar[str]  # what to do about workers that cannot start
+    threads = 1  # the cores that each worker may use
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
         self._running: list[W] = []
         self._failed_starts = 0
         self._modules: tuple[str, ...] = ()
+        self._for_encoders: dict[bool, Executor[W]] = {}
 
     @abstractmethod
     def _new_worker(self) -> W: ...
@@ -88,6 +90,16 @@ class Executor(ABC, Generic[W]):
     @abstractmethod
     def on_every_node(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
         """Run `function` once on each machine that workers may run on, apart from this process. Return its results."""
+
+    @abstractmethod
+    def _with_whole_devices(self, *, takes_gpus: bool) -> "Executor[W]":
+        """Return an executor with a worker for each GPU; or if there is none to take, one for each machine."""
+
+    def for_encoders(self, device: str) -> "Executor[W]":
+        """Return the executor whose workers hold a neural encoder each. It is closed with this one."""
+        if (takes_gpus := device in ("auto", "cuda")) not in self._for_encoders:
+            self._for_encoders[takes_gpus] = self._with_whole_devices(takes_gpus=takes_gpus)
+        return self._for_encoders[takes_gpus]
 
     def start(self, count: int) -> None:
         while len(self._running) < min(count, self.workers):
@@ -139,6 +151,8 @@ class Executor(ABC, Generic[W]):
         """Stop every worker at once."""
         while self._running:
             self._remove(self._running[0])
+        while self._for_encoders:
+            self._for_encoders.popitem()[1].close()
 
     def _busy(self) -> int:
         return sum(worker.job is not None for worker in self._running)

@@ -14,6 +14,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -71,6 +72,16 @@ class RayExecutor(Executor[_Actor]):
 
     def _new_worker(self) -> _Actor:
         return _Actor(self._ray, self._class.remote(), self._preload)
+
+    def _with_whole_devices(self, *, takes_gpus: bool) -> "RayExecutor":
+        """Its actors ask for no cores, which the idle ones of this executor hold."""
+        gpus = int(self._ray.cluster_resources().get("GPU", 0)) if takes_gpus else 0
+        machines = sum(bool(node["Alive"] and node["Resources"].get("CPU")) for node in self._ray.nodes())
+        executor = copy(self)
+        Executor.__init__(executor, gpus or max(min(machines, self.workers), 1))
+        executor.threads, executor._session = max(self.workers // executor.workers, 1), ExitStack()
+        executor._class = self._ray.remote(num_cpus=0, num_gpus=int(gpus > 0), scheduling_strategy="SPREAD")(_Runner)
+        return executor
 
     def _wait(self, seconds: float) -> list[_Actor]:
         awaited = {worker.awaited: worker for worker in self._running if worker.awaited is not None}

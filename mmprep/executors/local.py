@@ -28,21 +28,23 @@ WORKER_ENVIRONMENT = {
 }
 
 
-def start_module(module: str, *arguments: str, **options: Any) -> "subprocess.Popen[bytes]":
+def start_module(module: str, *arguments: str, gpu: str | None = None, **options: Any) -> "subprocess.Popen[bytes]":
     """Run one of our modules in a new interpreter that finds what this one finds, and nothing in the current folder."""
     home = str(Path(__file__).parent.parent.parent)
     search = [path for path in sys.path if path and (path == home or path != os.getcwd())]
     environment = os.environ | WORKER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(dict.fromkeys([*search, home]))}
+    environment |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
     command = [sys.executable, "-P", "-m", module, *arguments]
     return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, **options)
 
 
 class _Process(Worker):
-    def __init__(self, preload: Sequence[str]) -> None:
+    def __init__(self, preload: Sequence[str], gpu: str | None) -> None:
+        self.gpu = gpu
         self.connection, theirs = Pipe()
         with theirs:
             arguments = (str(theirs.fileno()), str(os.getpid()), *preload)
-            self.process = start_module("mmprep.executors.worker", *arguments, pass_fds=[theirs.fileno()])
+            self.process = start_module("mmprep.executors.worker", *arguments, gpu=gpu, pass_fds=[theirs.fileno()])
 
     def send(self, job: Job) -> None:
         with suppress(ConnectionError):  # It is dead, which reading from it will show.
@@ -69,17 +71,24 @@ class _Process(Worker):
 
 
 class LocalExecutor(Executor[_Process]):
-    """Each worker imports `preload` as it starts."""
+    """Each worker imports `preload` as it starts. With `gpus`, each sees one of those alone."""
 
     is_distributed = False
     _start_fix = "Check the installation and the memory."
 
-    def __init__(self, workers: int, *, preload: Sequence[str] = ()) -> None:
+    def __init__(self, workers: int, *, preload: Sequence[str] = (), gpus: Sequence[str] = ()) -> None:
         super().__init__(workers)
-        self._preload = preload
+        self._preload, self._gpus = preload, gpus
 
     def _new_worker(self) -> _Process:
-        return _Process(self._preload)
+        taken = [worker.gpu for worker in self._running]
+        return _Process(self._preload, next((gpu for gpu in self._gpus if gpu not in taken), None))
+
+    def _with_whole_devices(self, *, takes_gpus: bool) -> "LocalExecutor":
+        gpus = visible_gpus() if takes_gpus else []
+        executor = LocalExecutor(max(len(gpus), 1), gpus=gpus)
+        executor.threads = max(self.workers // executor.workers, 1)
+        return executor
 
     def _wait(self, seconds: float) -> list[_Process]:
         readable = set(wait([worker.connection for worker in self._running], min(seconds, 3600)))
@@ -92,3 +101,14 @@ class LocalExecutor(Executor[_Process]):
         for worker in self._running:  # All first, so that they end side by side.
             worker.process.kill()
         super().close()
+
+
+def visible_gpus() -> list[str]:
+    """Return NVIDIA's GPUs as CUDA_VISIBLE_DEVICES names them, without importing torch."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in listed.split(",") if name.strip() not in ("", "-1")]
+    try:
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        return subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL, timeout=60).split()
+    except (OSError, subprocess.SubprocessError):
+        return []

@@ -12,10 +12,10 @@ from mmprep.io.copies import LocalCopies
 from mmprep.io.locations import path_bytes, path_text, storable
 from mmprep.io.secrets import redacted
 
-Kind = Literal["image", "video", "audio"]
+Kind = Literal["image", "video", "audio", "text"]  # Only a plan is of text: that of a caption's embeddings.
 
 
-SourceKind = Literal["image", "video", "audio", "tensor"]
+SourceKind = Literal[Kind, "tensor"]
 
 
 ValuePath = tuple[str | int, ...]  # a column, and then the keys and indices within it

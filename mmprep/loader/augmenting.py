@@ -28,7 +28,7 @@ class PixelAugmenter:
     def __call__(self, items: Sequence[Item], seed: Seed) -> list[Item]:
         """Return one sample's media. Each item gets the same random numbers, so that they still go together."""
         change = partial(self._changed, int.from_bytes(key_of(seed)))
-        return [item if item[0].kind == "audio" else self._edit(item, change) for item in items]
+        return [item if item[0].kind in ("audio", "text") else self._edit(item, change) for item in items]
 
     def _changed(self, seed: int, frames: np.ndarray) -> np.ndarray:
         changed = np.asarray(self._function(frames, np.random.default_rng(seed)))

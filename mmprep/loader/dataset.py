@@ -20,9 +20,11 @@ from mmprep.loader.batch import Batch, ready_for_model
 from mmprep.loader.compatibility import kinds_written_otherwise, processor_differences
 from mmprep.loader.drawn import Drawn, Turn
 from mmprep.loader.items import Chunk, MediaItem, Prompt, TiledMedia
+from mmprep.loader.latents import normalized_latents
 from mmprep.loader.stored_split import LoadOptions, StoredSplit
 from mmprep.models.base import Item
 from mmprep.models.batch_formats import Seq2SeqFormat, StoredTokens
+from mmprep.models.encoder_facts import VaeFacts
 from mmprep.models.transformers_versions import generate_takes_positions
 from mmprep.tasks.prompt import PromptDetails
 
@@ -67,6 +69,8 @@ class PackedDataset(Dataset[Batch]):
         self.stored, self._epoch = StoredSplit(os.fspath(path), version, options), 0
         if self.stored.reader.folder.has_cheap_sizes:  # A copy that is unpickled in a worker does not check again.
             self.stored.reader.check_sizes()
+        if (augment or augment_pixels) and self.stored.family.encoders.keys() - {"text"}:
+            raise DatasetError(f"{os.fspath(path)} holds codes or latents, which cannot be augmented. Remove that.")
         if augment is not None and not self.stored.reader.has_kind("audio"):
             raise DatasetError(f"augment changes waveforms, and {os.fspath(path)} has no audio. Remove it.")
         if augment_pixels is not None and not any(map(self.stored.reader.has_kind, ("image", "video"))):
@@ -148,8 +152,32 @@ class PackedDataset(Dataset[Batch]):
         return chosen, rejected
 
     def media(self, sample: int) -> list[MediaItem]:
-        """Return a sample's stored media, in prompt order."""
-        return [MediaItem.of(*item) for item in self.stored.media(sample)]
+        """Return a sample's stored pixels and waveforms, in prompt order."""
+        return [MediaItem.of(plan, data) for plan, data in self.stored.media(sample) if plan.encoded is None]
+
+    def encoded(self, sample: int) -> dict[str, torch.Tensor]:
+        """Return what the recipe's encoders have made of a sample, as int64 or float32.
+
+        That is "audio_codes" [codebooks, frames]; "latent_mean" and "latent_logvar" [channels, T, H, W], as the VAE
+        gives them; and "text_embeddings" [tokens, width], beside "empty_text_embeddings".
+        """
+        arrays = self.stored.task.encoded(self.stored.media(sample))
+        return {
+            name: torch.from_numpy(values.astype(np.float32 if values.dtype.kind == "f" else np.int64))
+            for name, values in arrays.items()
+        }
+
+    def latents(
+        self, batch: Mapping[str, Any], *, draw: bool = True, generator: torch.Generator | None = None
+    ) -> torch.Tensor:
+        """Draw the latents of a batch, or of what `encoded` gives, and normalise them by the VAE's own settings.
+
+        Args:
+            draw: False takes the mean.
+        """
+        if not isinstance(vae := self.stored.family.encoders.get("video"), VaeFacts):
+            raise DatasetError("This dataset has no latents. Build it with --set encode.video=VAE.")
+        return normalized_latents(batch, vae, draw=draw, generator=generator)
 
     def extras(self, sample: int) -> dict[str, Any]:
         """Return the fields of a sample's row that mmprep did not use."""

@@ -233,7 +233,15 @@ def _resampled(blocks: Iterator[np.ndarray], source_rate: int, rate: int) -> Ite
 
 
 def decode_audio(file: MediaFile, probe: AudioProbe, plans: dict[int, Plan]) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield each plan's number with its int16 samples, as soon as they are whole."""
+    """Yield each plan's number with its int16 samples, as soon as they are whole.
+
+    An encoder gets the decoder's float32, since rounding to 16 bits would change about one code in forty.
+    """
+    for number, samples in _audible_segments(file, probe, plans):
+        yield number, samples if plans[number].encoded is None else samples / np.float32(32768)
+
+
+def _audible_segments(file: MediaFile, probe: AudioProbe, plans: dict[int, Plan]) -> Iterator[tuple[int, np.ndarray]]:
     # The channels may cancel in only a part of the file, which its probe does not tell. A quiet mix gives that away.
     quiet_mixes = {}
     for number, samples in _segments(file, probe, plans):
@@ -259,12 +267,14 @@ def _segments(file: MediaFile, probe: AudioProbe, plans: dict[int, Plan]) -> Ite
             start, end = end, end + len(block)
             while numbers and plans[numbers[-1]].first_sample < end:
                 number = numbers.pop()
-                filling[number] = np.empty(plans[number].samples, np.int16)
+                filling[number] = np.empty(plans[number].samples, np.float32 if plans[number].encoded else np.int16)
             for number, segment in list(filling.items()):
                 first = plans[number].first_sample
                 low, high = max(first, start), min(first + len(segment), end)
                 scaled = np.nan_to_num(block[low - start : high - start]) * (32768 * (plans[number].gain or 1))
-                segment[low - first : high - first] = np.rint(scaled).clip(-32768, 32767)
+                segment[low - first : high - first] = (
+                    scaled if plans[number].encoded else np.rint(scaled).clip(-32768, 32767)
+                )
                 if high == first + len(segment):
                     yield number, filling.pop(number)
             if not numbers and not filling:

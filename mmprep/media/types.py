@@ -115,6 +115,14 @@ class Processed(Struct, frozen=True, omit_defaults=True):
     is_batched: bool = msgspec.field(default=False, name="in_company")
 
 
+class Encoding(Struct, frozen=True):
+    """The planned media goes through a neural encoder, and one of the tensors that it makes is stored."""
+
+    encoder: str  # a hash of its weights and of its settings
+    name: str
+    shape: tuple[int, ...]  # For a text, the number of tokens is only an estimate.
+
+
 class Plan(Struct, frozen=True, omit_defaults=True):
     """Everything that decides a stored media item, given the file's content."""
 
@@ -142,12 +150,16 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     # The frame and the time that the model is told are a video's first. They are set for a part that stands alone.
     origin_frame: int = 0
     origin_seconds: float = 0.0
+    encoded: Encoding | None = None
+    text: str = ""  # of a caption, which has no file
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The decoded array's shape. Each frame gives the tiles of every view in turn."""
         if self.kind == "audio":
             return (self.samples,)
+        if self.kind == "text":
+            return (len(self.text),)
         tiles = sum(view.shape[0] for view in self.views)
         return (max(len(self.frame_indices), 1) * tiles, *self.views[0].shape[1:], 3)
 
@@ -157,6 +169,8 @@ class Plan(Struct, frozen=True, omit_defaults=True):
 
     @property
     def stored_nbytes(self) -> int:
+        if self.encoded is not None:
+            return 2 * math.prod(self.encoded.shape)
         return self.nbytes if self.processed is None else self.processed.nbytes
 
     @property

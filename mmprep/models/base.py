@@ -19,6 +19,7 @@ from mmprep.media.frames import Item as Item
 from mmprep.media.types import Plan, Size
 from mmprep.media.video.timeline import Timeline
 from mmprep.models.batch_formats import TYPE_SHIFT, BatchFormat, StoredTokens, TransformersFormat
+from mmprep.models.encoder_facts import EncoderFacts
 from mmprep.models.pixels import Normalization, PixelOutput
 from mmprep.models.sampling import thinned
 from mmprep.models.transformers_versions import TransformersSupport
@@ -110,6 +111,11 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
     def position_rows(self) -> int:
         """How many rows of positions are stored beside the text position."""
         return 0
+
+    @property
+    def encoders(self) -> dict[str, EncoderFacts]:
+        """The neural encoders that its media passes through in a build, by their keys under [encode]."""
+        return {}
 
     @classmethod
     def takes(cls, checkpoint: Checkpoint) -> bool:

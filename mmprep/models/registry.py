@@ -29,6 +29,7 @@ FAMILIES: Registry[type["Family"]] = Registry(
         "processor": "mmprep.models.processor.family:ProcessorFamily",
         "composed": "mmprep.models.composed:Composed",
         "clips": "mmprep.models.no_model:NoModel",
+        "latents": "mmprep.models.latents:Latents",
     },
     entry_point_group="mmprep.families",
 )

@@ -1,15 +1,20 @@
 """A dry run gives these estimates in place of publishing."""
 
+import time
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmprep.codes import code_of
+from mmprep.common.arrays import distinct
 from mmprep.dataset.codecs.registry import stores
 from mmprep.dataset.paths import PublishedPaths
 from mmprep.dataset.shards import header_room
-from mmprep.media.types import decode_plan
+from mmprep.encoders.registry import open_encoder
+from mmprep.encoders.source import EncoderSource
+from mmprep.media.types import Plan, decode_plan
+from mmprep.pipeline.encoder_setup import ask_encoder
 from mmprep.pipeline.work.context import Context
 from mmprep.pipeline.work.items import expected_media_bytes
 from mmprep.pipeline.work.ledger import Ledger
@@ -18,6 +23,7 @@ from mmprep.pipeline.work.samples import Samples
 from mmprep.pipeline.work.tokens import Tokens
 
 _OTHER_LENGTHS = tuple(1 << power for power in range(9, 18))
+_TIMED_SIDE = 128
 _INDEX_BYTES = {"files": 8000, "sample": 150, "media": 450}
 
 
@@ -63,10 +69,43 @@ def sizes(context: Context, files: Files, plans: Plans, tokens: Tokens, samples:
     return Sizes(media, _bytes_beside_media(context, plans, samples, len(requests)))
 
 
+def encoder_seconds(context: Context, ledger: Ledger) -> dict[str, float]:
+    """Return about how long each encoder would take for all its items. It is timed on a stand-in for a middling one."""
+    plans, seconds = ledger.plans, {}
+    for role, source in context.encoders.items():
+        requests = np.flatnonzero(plans.is_for_encoder(role))
+        requests = requests[distinct(plans.requests.column("key")[requests])[0]]
+        if len(requests):
+            sizes = plans.requests.column("nbytes")[requests]
+            middling = requests[np.argsort(sizes)[len(sizes) * 3 // 4 :][:1]]
+            plan = decode_plan(plans.requests.take(middling, ["plan"])["plan"][0].as_py())
+            with context.reporter.progress(f"Timing the {role} encoder", None, ""):
+                per_byte = ask_encoder(context.executor, source, _seconds_per_stored_byte, plan)
+            workers = context.executor.for_encoders(source.settings.device).workers
+            seconds[role] = round(per_byte * int(sizes.sum()) / min(workers, len(requests)), 1)
+    return seconds
+
+
+def _seconds_per_stored_byte(source: EncoderSource, plan: Plan) -> float:
+    """This runs in a worker. A large clip would take a CPU minutes, so there a corner of it is timed."""
+    encoder, share = open_encoder(source), 1.0
+    stand_in: Any = plan.text
+    if plan.kind == "audio":
+        stand_in = np.zeros(plan.shape, np.float32)
+    elif plan.kind != "text":
+        side = _TIMED_SIDE if encoder.device.type == "cpu" else None
+        stand_in = np.zeros(plan.shape, np.uint8)[:, :side, :side]
+        share = stand_in.size / plan.nbytes
+    encoder.encode([encoder.example()])
+    started = time.perf_counter()
+    encoder.encode([stand_in])
+    return (time.perf_counter() - started) / (share * plan.stored_nbytes)
+
+
 def has_choice_of_store(plans: Plans) -> bool:
-    """Say whether there is media, and it is not a processor's tensors. All of a build's media is those, or none."""
+    """Say whether there is media, and it is not a model's tensors. The first request speaks for all."""
     first_plans = plans.requests.take(np.arange(min(len(plans.requests), 1)), ["plan"])["plan"].to_pylist()
-    return any(decode_plan(plan).processed is None for plan in first_plans)
+    return any(plan.processed is None and plan.encoded is None for plan in map(decode_plan, first_plans))
 
 
 def _bytes_beside_media(context: Context, plans: Plans, samples: Samples, item_count: int) -> int:

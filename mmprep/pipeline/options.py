@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Stage = Literal["decode", "tokenize", "bucket", "pack"]
+Stage = Literal["decode", "encode", "tokenize", "bucket", "pack"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,7 @@ from mmprep.pipeline.options import BuildOptions
 from mmprep.pipeline.settings import Settings, resolve_settings
 from mmprep.pipeline.stages.bucket import bucket
 from mmprep.pipeline.stages.decode import decode
+from mmprep.pipeline.stages.encode import encode
 from mmprep.pipeline.stages.pack import pack
 from mmprep.pipeline.stages.plan import plan
 from mmprep.pipeline.stages.probe import media_search, probe
@@ -75,7 +76,15 @@ def run_build(options: BuildOptions, executor: Executor, reporter: Reporter) -> 
             executor.on_every_node(folder.clear_scratch)
             folder.clear_scratch()
             context = Context(
-                cache, settings.recipe, settings.task, settings.family, executor, reporter, options.allow_http, erased
+                cache,
+                settings.recipe,
+                settings.task,
+                settings.family,
+                executor,
+                reporter,
+                options.allow_http,
+                erased,
+                settings.encoders,
             )
             summary = _through_stages(context, options, settings, last)
             executor.on_every_node(folder.clear_scratch)
@@ -143,7 +152,8 @@ class _Build:
     def through_stages(self) -> Summary:
         context, options = self._context, self._options
         divides = context.task.divides_by_tokens
-        checkpoint = None if options.until == "decode" and not divides else self._settings.checkpoint
+        needs_tokens = options.until not in ("decode", "encode")
+        checkpoint = None if not needs_tokens and not divides else self._settings.checkpoint
         named = [files.path for files in self._settings.sources]
         named += [root for source in context.recipe.sources for root in source.media_roots]
         search = media_search(context, options.media_roots, [*named, options.out])
@@ -164,7 +174,7 @@ class _Build:
                 try:
                     self._check_rejects(ledger)  # before hours of decoding
                     items = None if options.dry_run else self._decode(files, ledger)
-                    if options.until != "decode":
+                    if needs_tokens:
                         self._from_tokenize(files, ledger, items, token_settings())
                 except TooManyRejects as refusal:
                     self._summary.error = f"{refusal} Nothing was published."
@@ -196,6 +206,9 @@ class _Build:
     def _decode(self, files: Files, ledger: Ledger) -> Items:
         reuse = None if self._options.reuse is None else open_folder(self._options.reuse)
         items = decode(self._context, files, ledger, reuse=reuse)
+        if self._context.encoders and self._options.until != "decode":
+            self._check_rejects(ledger)
+            items = encode(self._context, files, ledger, reuse=reuse)
         self._summary.bytes = items.stored_bytes
         self._advise_on_size(files, ledger, self._summary.bytes)
         self._check_rejects(ledger)
@@ -249,6 +262,7 @@ class _Build:
         paths = published_paths(self._context, self._settings, ledger)
         summary.warnings, summary.warning_examples = estimate.warnings(ledger, tokens, samples, paths)
         sizes = estimate.sizes(self._context, files, ledger.plans, tokens, samples)
+        summary.encode_seconds = estimate.encoder_seconds(self._context, ledger)
         summary.bytes_by_store = {store: sizes.other_bytes + media for store, media in sizes.media_bytes.items()}
         summary.bytes = summary.bytes_by_store[self._context.recipe.decode.store]
         self._advise_on_size(files, ledger, summary.bytes - sizes.other_bytes)

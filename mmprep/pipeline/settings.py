@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from mmprep.dataset.codecs.registry import is_store, stores
 from mmprep.dataset.folder import CURRENT, MARKER
 from mmprep.dataset.reader import open_folder
 from mmprep.dataset.version import Version
+from mmprep.encoders.source import EncoderSource
 from mmprep.errors import UsageError
 from mmprep.executors.base import Executor
 from mmprep.io.containers.archives import check_media_root
@@ -25,6 +27,7 @@ from mmprep.models.base import Family
 from mmprep.models.choosing import checkpoints_named, choose_family
 from mmprep.models.no_model import NoModel
 from mmprep.pipeline.checkpoint_setup import tried
+from mmprep.pipeline.encoder_setup import try_encoders
 from mmprep.pipeline.guards import refuse_lost_transform, refuse_replacement
 from mmprep.pipeline.history import LastBuild, find_move
 from mmprep.pipeline.options import BuildOptions
@@ -57,6 +60,7 @@ class Settings:
     commits: dict[str, str]  # of each hub repository
     trials: dict[str, dict[str, Any]] = field(default_factory=dict)  # See `LastBuild`.
     exclusions: Exclusions | None = None
+    encoders: dict[str, EncoderSource] = field(default_factory=dict)  # by role
 
 
 def resolve_settings(
@@ -97,13 +101,19 @@ def resolve_settings(
     model_before = previous.model.name if previous else None
     is_models_copy = move is not None and model_before is not None and move.of(model_before) == model
     refuse_replacement(options, previous, model_before if is_models_copy else model, reporter)
-    if model is None:
-        if options.revision is not None:
-            raise UsageError(f'--revision pins a model, and the task "{given.task}" needs none. Remove it.')
-        task, recipe = resolve_task(given, NoModel())
-        return Settings(given, recipe, sources, transform, task, NoModel(), None, "", {}, {}, {}, exclusions)
-
+    if model is None and options.revision is not None:
+        raise UsageError(f'--revision pins a model, and the task "{given.task}" needs none. Remove it.')
+    if options.until == "encode" and not given.encode.roles:
+        raise UsageError("The recipe names no encoder. Set encode.audio, encode.video or encode.text.")
     pinned = last.commits | (previous.model.commits if previous else {})
+    encoders = try_encoders(given.encode, pinned, last, executor, reporter)
+    folders = dict(encoders.snapshots)
+    if model is None:
+        family = TASKS[given.task].own_family(given, None, encoders.facts) or NoModel()
+        task, recipe = resolve_task(given, family)
+        found = folders, _commits(folders), encoders.trials, exclusions, encoders.sources
+        return Settings(given, recipe, sources, transform, task, family, None, "", *found)
+
     checkpoints = {
         name: find_checkpoint(
             name,
@@ -115,7 +125,9 @@ def resolve_settings(
     }
     if base := checkpoints[model].base:
         reporter.note(f"It is an adapter of {base}.")
-    family = choose_family(given, checkpoints)
+    family = TASKS[given.task].own_family(given, checkpoints[model], encoders.facts) or choose_family(
+        given, checkpoints
+    )
     template = _chat_template(given, family, checkpoints[model], model)
     _check_template(template, previous)
     date = given.prompt.date or _default_date(template, previous, last)
@@ -127,8 +139,7 @@ def resolve_settings(
         reporter.note(note)
     task, recipe = resolve_task(dated, family)
     sources = [files.for_task(recipe.task) for files in sources]
-    folders = {key: folder for each in checkpoints.values() for key, folder in each.snapshots.items()}
-    commits = {key: commit for each in checkpoints.values() for key, commit in each.commits.items()}
+    folders |= {key: folder for each in checkpoints.values() for key, folder in each.snapshots.items()}
     return Settings(
         given,
         recipe,
@@ -139,10 +150,16 @@ def resolve_settings(
         checkpoints[model],
         template,
         folders,
-        commits,
-        trials,
+        _commits(folders),
+        trials | encoders.trials,
         exclusions,
+        encoders.sources,
     )
+
+
+def _commits(snapshots: dict[str, str]) -> dict[str, str]:
+    """The hub's cache names its folders by their commits."""
+    return {name: Path(folder).name for name, folder in snapshots.items()}
 
 
 def _chat_template(recipe: Recipe, family: Family, checkpoint: Checkpoint, model: str) -> str:

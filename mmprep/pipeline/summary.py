@@ -46,6 +46,8 @@ class Summary:
     size_advice: str | None = None  # set if the media is over ten times its sources
     media_decoded: int = 0  # items that this build decoded
     media_reused: int = 0  # items that were stored already
+    encoded: dict[str, int] = field(default_factory=dict)  # items that each encoder has made in this build
+    encode_seconds: dict[str, float] = field(default_factory=dict)  # in a dry run: about what each would take
     files_probed: int = 0  # by this build
     rows_read: int = 0  # that this build parsed
     samples_tokenized: int = 0  # by this build

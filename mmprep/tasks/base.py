@@ -8,13 +8,16 @@ from itertools import zip_longest
 from typing import Any, ClassVar, Generic, NamedTuple
 
 import msgspec
+import numpy as np
 
 from mmprep.codes import LeftOut, SampleWarning
+from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError
 from mmprep.media.types import Plan
 from mmprep.models.base import Arrays, Family, Item
 from mmprep.models.batch_formats import Arrangement, BatchFormat, StoredTokens
+from mmprep.models.encoder_facts import EncoderFacts
 from mmprep.models.pixels import PixelOutput
 from mmprep.models.planning import PlanSettings, Probed, plan_media, source_warnings
 from mmprep.rows.parsed import Content, ParsedRow
@@ -94,6 +97,12 @@ class Task(ABC, Generic[Content]):
     def needs_model(self) -> bool:
         return self.default_model is not None
 
+    def own_family(
+        self, recipe: Recipe, checkpoint: Checkpoint | None, encoders: Mapping[str, EncoderFacts]
+    ) -> Family | None:
+        """Return the family, if the task and the recipe's encoders decide it, and not the checkpoint alone."""
+        return None
+
     def resolve(self, recipe: Recipe) -> Recipe:
         """Return the recipe with this task's defaults in place of what is not set, or raise `UsageError`."""
         return recipe
@@ -141,6 +150,10 @@ class Task(ABC, Generic[Content]):
         """Return a batch. By default the family lays out its tokens and its media."""
         inputs = family.batch_format.token_inputs(samples.tokens, arrangement)
         return inputs | family.batch_inputs(samples.media, output, alone=arrangement.kind == "alone")
+
+    def encoded(self, items: Sequence[Item]) -> dict[str, np.ndarray]:
+        """Return, by name, what encoders have made of one sample's media."""
+        return {}
 
     def caption(self, details: Any) -> str:
         """Return the text that `show` and the report give for a sample, if the task has no tokenizer."""

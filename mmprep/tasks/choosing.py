@@ -38,7 +38,8 @@ def resolve_task(recipe: Recipe, family: Family) -> tuple[Task[Any], Recipe]:
     layout = recipe.pack.layout or (family.default_layout if task.can_pack else "padded")
     recipe = task.resolve(replace(recipe, pack=replace(recipe.pack, layout=layout)))
     _check_buckets(recipe)
-    return task, family.resolve(recipe)
+    recipe = family.resolve(recipe)
+    return task, task.resolve(recipe) if family.encoders else recipe  # An encoder may set what the task must check.
 
 
 def _suitable_task(name: str, family: Family) -> str:

@@ -1,20 +1,22 @@
 """Clips are captioned runs of frames, for video generation. They need no model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from msgspec.structs import replace
 
 from mmprep.codes import LeftOut
 from mmprep.common.hashing import key_of
+from mmprep.config.checkpoint import Checkpoint
 from mmprep.config.recipe import Recipe
 from mmprep.errors import RowError, UsageError
 from mmprep.io.limits import MAX_SAMPLE_FRAMES
 from mmprep.media.types import Plan
-from mmprep.models.base import Arrays, Family
+from mmprep.models.base import Arrays, Family, Item
 from mmprep.models.batch_formats import Arrangement
+from mmprep.models.latents import Latents
 from mmprep.models.pixels import PixelOutput
 from mmprep.models.planning import PlanSettings, Probed
 from mmprep.models.sampling import PIXEL_KEYS
@@ -23,6 +25,7 @@ from mmprep.rows.parsed import Clip, ParsedRow
 from mmprep.rows.row import Row
 from mmprep.rows.settings import ParseSettings
 from mmprep.tasks.base import Planned, StoredSamples, Task
+from mmprep.tasks.clip_latents import encoded_arrays, encoded_inputs, with_encodings
 from mmprep.tasks.clip_sizes import sizes_by_ratio
 from mmprep.tasks.clip_windows import ClipDetails, PlannedClip, plan_clips, plan_still
 from mmprep.text.encoded import Encoded
@@ -39,9 +42,14 @@ class Clips(Task[Clip]):
     planned_type = ClipDetails
     details_type = ClipDetails
     field_names = dialect.FIELD_NAMES
-    own_keys = ("clips",)
+    own_keys = ("clips", "encode.video", "encode.text", "encode.keep_pixels")
     has_varied_shapes = True
     unit = "frame"
+
+    def own_family(self, recipe: Recipe, checkpoint: Checkpoint | None, encoders: Mapping[str, Any]) -> Family | None:
+        if not encoders:
+            return None
+        return Latents(vae=encoders.get("video"), text=encoders.get("text"), keeps_pixels=recipe.encode.keep_pixels)
 
     def resolve(self, recipe: Recipe) -> Recipe:
         for key in (*PIXEL_KEYS, *_FRAME_KEYS, "video.with_audio", "chunks.max_tokens"):
@@ -76,7 +84,8 @@ class Clips(Task[Clip]):
 
         def planned(clip: PlannedClip) -> Planned:
             shape_key = int.from_bytes(key_of([plan.shape for plan in clip.plans])[:8])
-            return Planned(clip.details, [video] * len(clip.plans), clip.plans, clip.warnings, shape_key)
+            pixels = Planned(clip.details, [video] * len(clip.plans), clip.plans, clip.warnings, shape_key)
+            return with_encodings(pixels, clip.details.caption, cast(Latents, family)) if family.encoders else pixels
 
         if video.ref.kind == "image":
             return {0: planned(plan_still(content, video, settings.clips))}
@@ -95,9 +104,17 @@ class Clips(Task[Clip]):
         for name in ("source_fps", "achieved_fps", "window"):
             inputs[name] = np.array([getattr(each, name) for each in details])
         inputs |= {"first_frame": indices[:, 0].copy(), "last_frame": indices[:, -1].copy(), "frame_indices": indices}
-        for name, items in zip(("video", "image_context"), zip(*samples.media, strict=True), strict=False):
-            inputs[name] = _channels_first([data for _, data in items], output)
+        pixels = ([data for plan, data in items if plan.encoded is None] for items in samples.media)
+        has_clip = "video" not in family.encoders or cast(Latents, family).keeps_pixels
+        names = ["video", "image_context"] if has_clip else ["image_context"]
+        for name, clips in zip(names, zip(*pixels, strict=True), strict=False):
+            inputs[name] = _channels_first(list(clips), output)
+        if family.encoders:
+            inputs |= encoded_inputs(samples.media, cast(Latents, family), arrangement.pad_to)
         return inputs
+
+    def encoded(self, items: Sequence[Item]) -> dict[str, np.ndarray]:
+        return encoded_arrays(items)
 
     def caption(self, details: ClipDetails) -> str:
         return details.caption

@@ -1,6 +1,7 @@
 """A build's summary is printed as a few labelled lines."""
 
 import shlex
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
@@ -79,13 +80,18 @@ def _summary_lines(summary: "Summary") -> list[Text]:
         lines.append(labelled("", f"by decode.store, about: {', '.join(sizes)}"))
     if summary.size_advice:
         lines.append(labelled("", summary.size_advice, "yellow"))
+    if summary.encode_seconds:
+        times = (f"{timedelta(seconds=round(seconds))} for {role}" for role, seconds in summary.encode_seconds.items())
+        lines.append(labelled("Encoding", f"all of it would take about {', '.join(times)}"))
     if summary.dry_run:
         return [
             *lines,
             labelled("Next", "run the same command without --dry-run; decoding may find more damaged files"),
         ]
     work = f"{summary.media_decoded:,} media decoded, {summary.media_reused:,} reused"
-    if summary.stage != "decode" and summary.model:
+    if summary.encoded:
+        work += "; encoded: " + ", ".join(f"{count:,} {role}" for role, count in summary.encoded.items())
+    if summary.stage not in ("decode", "encode") and summary.model:
         work += f"; {summary.samples_tokenized:,} tokenized"
     if summary.packs_reused:
         work += f"; {summary.packs_reused:,} of {counted(summary.packs, 'pack')} reused"

@@ -33,7 +33,8 @@ def run_json(*arguments, **options):
 
 class KeptWorkers(LocalExecutor):
     def close(self):
-        if any(worker.job for worker in self._running):
+        executors = (self, *self._for_encoders.values())
+        if any(worker.job for executor in executors for worker in executor._running):
             super().close()
 
 

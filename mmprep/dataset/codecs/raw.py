@@ -1,13 +1,16 @@
 """These codecs store an item as it is, so that the loader can map it with no copy."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from mmprep.dataset.codecs.base import Codec, StoredItem
+from mmprep.io.types import Kind
 from mmprep.media.processed import ProcessedItem
 
 
 class Raw(Codec):
-    kinds = ("image", "video", "audio")
+    kinds: ClassVar[tuple[Kind, ...]] = ("image", "video", "audio")
     size_share = 1.0
 
     def encode(self, data: np.ndarray) -> StoredItem:
@@ -21,6 +24,16 @@ class Raw(Codec):
 
 
 RAW = Raw()
+
+
+class Encoded(Raw):
+    """This holds what a neural encoder has made. No recipe chooses it: the plan does."""
+
+    kinds = ()
+    has_stable_bytes = False  # The last bits depend on the device.
+
+
+ENCODED = Encoded()
 
 
 class ProcessedCodec(Codec):

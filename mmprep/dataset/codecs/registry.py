@@ -14,6 +14,7 @@ CODECS: Registry[Codec] = Registry(
         "flac": "mmprep.dataset.codecs.flac:FLAC",
         "source": "mmprep.dataset.codecs.source:SOURCE",
         "processed": "mmprep.dataset.codecs.raw:PROCESSED",
+        "encoded": "mmprep.dataset.codecs.raw:ENCODED",
     },
 )
 
@@ -30,6 +31,8 @@ def stores() -> list[str]:
 
 def encoding_for(store: str, plan: Plan) -> str:
     """Return the name of the codec for an item, when `decode.store` is `store`."""
+    if plan.encoded is not None:
+        return "encoded"
     if plan.processed is not None:
         return "processed"
     return store if plan.kind in CODECS[store].kinds else "raw"

@@ -73,7 +73,7 @@ def bucket(context: Context, files: Files, ledger: Ledger, items: Items | None, 
         return None
     near_copy = None
     if items is not None and drops_near_copies(context, ledger.rows):
-        near_copy = leave_out_near_copies(context, ledger, items, tokens, kept.candidates, kept.splits == 1)
+        near_copy = leave_out_near_copies(context, files, ledger, items, tokens, kept.candidates, kept.splits == 1)
         kept = kept.where(taken(ledger.is_accepted, kept.candidates))
     drop = context.recipe.rows.duplicates == "drop"
     duplicates = find_duplicates(context, ledger, tokens, kept.candidates, kept.splits == 1, drop=drop)

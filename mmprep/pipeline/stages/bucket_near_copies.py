@@ -1,6 +1,7 @@
 """A training sample is left out where its picture or its video is a near copy of a validation sample's."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mmprep.codes import LeftOut
-from mmprep.common.arrays import KEY_DTYPE, distinct, one_array, side_by_side, to_numpy, windows
+from mmprep.common.arrays import KEY_DTYPE, distinct, offsets_of, one_array, ranges, side_by_side, to_numpy, windows
 from mmprep.common.hamming import nearest
 from mmprep.dataset.codecs.base import StoredItem
 from mmprep.dataset.codecs.registry import CODECS
@@ -17,38 +18,47 @@ from mmprep.dataset.index import TENSOR, Tensor
 from mmprep.dataset.shard_reader import stored_type
 from mmprep.dataset.shards import DTYPES
 from mmprep.errors import BuildError, RowError
+from mmprep.io.types import MediaFile
 from mmprep.media.frames import Item
 from mmprep.media.near_copies import HASH_BYTES, MOST_DIFFERENT_BITS, are_copies, perceptual_hash
-from mmprep.media.types import decode_plan
+from mmprep.media.types import decode_plan, decode_probe
 from mmprep.pipeline.work.cache import CachedResults
 from mmprep.pipeline.work.context import Context, run_on_files
 from mmprep.pipeline.work.items import Items
 from mmprep.pipeline.work.ledger import Ledger
 from mmprep.pipeline.work.likeness import hash_key, open_hashes, open_verdicts
+from mmprep.pipeline.work.plans import Files
 from mmprep.pipeline.work.tokens import Tokens
 
 _CANDIDATES = 3  # A training item is compared with so many validation items at most.
 _WINDOW = 20_000
+_VISUAL = pa.array(["image", "video"])
 
 _Stored = dict[str, Any]  # an item's plan, its path, and where it is stored
 
 
 def leave_out_near_copies(
-    context: Context, ledger: Ledger, items: Items, tokens: Tokens, candidates: np.ndarray, is_held_out: np.ndarray
+    context: Context,
+    files: Files,
+    ledger: Ledger,
+    items: Items,
+    tokens: Tokens,
+    candidates: np.ndarray,
+    is_held_out: np.ndarray,
 ) -> str | None:
     """Return a sentence about one of the candidates that were left out, if any was."""
     plans = ledger.plans
     requests = tokens.kept_requests(plans, candidates)
     if not len(requests):
         return None
-    is_visual = np.concatenate([to_numpy(pc.not_equal(table["kind"], "audio")) for table in plans.requests])
+    is_visual = np.concatenate([to_numpy(pc.is_in(table["kind"], _VISUAL)) for table in plans.requests])
     requests = requests[is_visual[requests]]
     is_validations = is_held_out[np.searchsorted(candidates, plans.candidates_of(requests))]
     if is_validations.all() or not is_validations.any():
         return None
 
     # From here on, an item is known by its first request.
-    search = _Search(context, ledger, items)
+    search = _Search(context, files, ledger, items)
     trained, held_out = (
         own[distinct(items.item_of_request[own])[0]] for own in (requests[~is_validations], requests[is_validations])
     )
@@ -66,7 +76,8 @@ def leave_out_near_copies(
 class _Search:
     """Hashes and verdicts are cached. The decode stage has made the hashes of the items that it stored."""
 
-    def __init__(self, context: Context, ledger: Ledger, items: Items) -> None:
+    def __init__(self, context: Context, files: Files, ledger: Ledger, items: Items) -> None:
+        self._files, self._plans = files, ledger.plans
         self._context, self._requests, self._items = context, ledger.plans.requests, items
         self._keys = self._requests.column("key")
 
@@ -121,11 +132,23 @@ class _Search:
                 )
                 for own in requests[window].T
             ]
-            yield from zip(*(table.to_pylist() for table in columns), strict=True)
+            rows = [table.to_pylist() for table in columns]
+            if "video" in self._context.encoders:
+                for own, listed in zip(requests[window].T, rows, strict=True):
+                    self._add_sources(own, listed)
+            yield from zip(*rows, strict=True)
+
+    def _add_sources(self, requests: np.ndarray, rows: list[_Stored]) -> None:
+        """Latents show nothing to compare, so their pixels are decoded again."""
+        counts = self._requests.column("ref_count")[requests]
+        named = self._files.file_of_ref[ranges(self._plans.first_refs_of(requests), counts)]
+        found = self._files.table.take(named, ["file", "probe"]).to_pydict()
+        for row, (start, stop) in zip(rows, pairwise(offsets_of(counts).tolist()), strict=True):
+            row |= {"files": found["file"][start:stop], "probe": found["probe"][start]}
 
 
 def _cost_seconds(job: tuple[bytes, tuple[_Stored, ...]]) -> float:
-    return sum(1e-3 + 1e-8 * np.prod(stored["shape"]) for stored in job[1])
+    return sum(1e-3 + 1e-8 * np.prod(stored["shape"]) + ("files" in stored) for stored in job[1])
 
 
 # What follows runs in a worker.
@@ -140,11 +163,17 @@ def _compare(folder: Folder, jobs: list[tuple[bytes, tuple[_Stored, _Stored]]]) 
 
 
 def _read(folder: Folder, stored: _Stored) -> Item:
+    if (plan := decode_plan(stored["plan"])).encoded is not None:
+        from mmprep.media.decode import decode  # The driver starts without the decoders.
+
+        files = list(map(MediaFile.decoded, stored["files"]))
+        try:
+            return plan, next(decode(files, decode_probe(stored["probe"]), [plan])).data
+        except RowError as error:
+            raise BuildError(f"{stored['path']} could not be compared with other media: {error.message}") from None
     tensor = Tensor(*(stored[name] for name in Tensor._fields))
     dtype, shape = stored_type(tensor)
     data: np.ndarray = np.frombuffer(
         folder.read_range(tensor.shard, tensor.offset, tensor.nbytes), DTYPES[dtype]
     ).reshape(shape)
-    return decode_plan(stored["plan"]), CODECS[tensor.encoding].decode(
-        StoredItem(data, tensor.frame_ends), tuple(tensor.shape)
-    )
+    return plan, CODECS[tensor.encoding].decode(StoredItem(data, tensor.frame_ends), tuple(tensor.shape))

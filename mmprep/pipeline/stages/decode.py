@@ -1,6 +1,7 @@
 """The decode stage takes `Plans`, and makes `Items`: it stores each distinct request that is not stored yet."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,54 +30,83 @@ _ROUNDS = 4  # A lost machine takes its open shards with it, and their items are
 _SORTED_FROM_SECONDS = 0.1  # Cheaper files stay in manifest order, which is kinder to a disk.
 
 
+class Stored(NamedTuple):
+    items: Items
+    made: int  # the items that this run has stored
+    reused: int
+
+
+Store = Callable[[np.ndarray, CachedResults], Outcome]  # It stores some requests, and caches their lasting failures.
+
+
 def decode(context: Context, files: Files, ledger: Ledger, *, reuse: Folder | None) -> Items:
-    """Store the media, and reject the candidates whose media cannot be decoded. `reuse` is a dataset to take from."""
+    """Store the media, and reject the candidates whose media cannot be decoded. `reuse` is a dataset to take from.
+
+    What passes through an encoder is left to the encode stage.
+    """
+
+    def store(requests: np.ndarray, cache: CachedResults) -> Outcome:
+        raw_items = _raw_items(context, files, ledger.plans, requests, reuse)
+        _check_pyav(files, files.file_of_ref[ledger.plans.first_refs_of(requests[~raw_items.has(requests)])])
+        return _decode_requests(context, files, ledger.plans, requests, cache, raw_items)
+
+    is_wanted = ~ledger.plans.requests.is_set("encoder") if context.encoders else None
+    stored = store_missing(context, files, ledger, is_wanted, store, reuse=reuse)
+    context.done.media_decoded += stored.made
+    context.done.media_reused += stored.reused
+    return stored.items
+
+
+def store_missing(
+    context: Context, files: Files, ledger: Ledger, is_wanted: np.ndarray | None, store: Store, *, reuse: Folder | None
+) -> Stored:
+    """Store each distinct request that `is_wanted` and that is not stored yet, and reject the candidates that fail."""
     plans = ledger.plans
     request_keys = plans.requests.column("key")
     request_of_item, item_of_request = distinct(request_keys)
-    keys = request_keys[request_of_item]
-    file_of_item = files.file_of_ref[plans.first_refs_of(request_of_item)]
+    keys, is_own = request_keys[request_of_item], np.full(len(request_of_item), is_wanted is None)
+    if is_wanted is not None:
+        is_own[item_of_request[is_wanted]] = True
 
-    cache = media_cache_with(context.cache, keys, reuse)
+    cache = media_cache_with(context.cache, keys[is_own], reuse)
     result_of_item = cache.find(keys)
-    reused = int(_is_stored(cache, result_of_item).sum())
-    is_missing = result_of_item < 0
-    raw_items = _raw_items(context, files, plans, request_of_item[is_missing], reuse)
+    reused = int((is_own & _is_stored(cache, result_of_item)).sum())
+    is_missing = is_own & (result_of_item < 0)
     if is_missing.any():
-        _check_pyav(files, file_of_item[is_missing][~raw_items.has(request_of_item[is_missing])])
         sizes = _expected_bytes(context, files, plans, request_of_item)
-        _check_space(context, total=int(sizes.sum()), needed=int(sizes[is_missing].sum()))
+        _check_space(context, total=int(sizes[is_own].sum()), needed=int(sizes[is_missing].sum()))
 
     failures: Failures = {}
     converted = 0
     for _ in range(_ROUNDS):
         if not is_missing.any():
             break
-        outcome = _decode_requests(context, files, plans, request_of_item[is_missing], cache, raw_items)
+        outcome = store(request_of_item[is_missing], cache)
         failures, converted = failures | outcome.failures, converted + outcome.converted
         if len(copies := _requests_for_copies(files, plans, failures)):
-            _decode_requests(context, files, plans, copies, cache, raw_items)
+            store(copies, cache)
         cache = open_media_cache(context.cache)
         result_of_item = cache.find(keys)
-        is_missing = (result_of_item < 0) & ~np.isin(keys, np.array(list(failures), KEY_DTYPE))
+        is_missing = is_own & (result_of_item < 0) & ~np.isin(keys, np.array(list(failures), KEY_DTYPE))
     if is_missing.any():
         location = context.folder.location
         raise BuildError(f"Decoded media keeps vanishing from {location}. Check the disk and the workers.")
 
     is_stored = _is_stored(cache, result_of_item)
-    reused = min(reused + converted, int(is_stored.sum()))  # An item that was lost may have been converted twice.
-    context.done.media_reused += reused
-    context.done.media_decoded += int(is_stored.sum()) - reused
-    items = Items(item_of_request, result_of_item, cache.table)
-    _reject_candidates(ledger, items, np.flatnonzero(~is_stored[item_of_request]), failures)
-    return items
+    count = int((is_own & is_stored).sum())
+    reused = min(reused + converted, count)  # An item that was lost may have been converted twice.
+    items, has_failed = Items(item_of_request, result_of_item, cache.table), ~is_stored[item_of_request]
+    _reject_candidates(
+        ledger, items, np.flatnonzero(has_failed if is_wanted is None else has_failed & is_wanted), failures
+    )
+    return Stored(items, count - reused, reused)
 
 
 def _raw_items(context: Context, files: Files, plans: Plans, requests: np.ndarray, reuse: Folder | None) -> RawItems:
     """Find those of the requests that this dataset or `reuse` holds raw, if another store is asked for."""
     folders = [context.folder] if reuse is None else [context.folder, reuse]
     if context.recipe.decode.store == "raw" or not len(requests) or not any(each.files_in("media") for each in folders):
-        return RawItems([], requests[:0], np.empty(0, KEY_DTYPE))
+        return RawItems.none()
     return RawItems(folders, requests, raw_keys(files, plans, requests))
 
 
@@ -136,7 +166,7 @@ def _decode_requests(
     context: Context, files: Files, plans: Plans, requests: np.ndarray, cache: CachedResults, raw_items: RawItems
 ) -> Outcome:
     """Have the workers store these requests. Permanent failures go into `cache`, and the others are returned."""
-    pass_count, passes = _passes(files, plans, requests, raw_items)
+    pass_count, passes = passes_of(files, plans, requests, raw_items)
     mean_bytes = _expected_bytes(context, files, plans, requests).mean()
     shared = Shared(
         context.folder,
@@ -147,9 +177,17 @@ def _decode_requests(
         wants_hashes=drops_near_copies(context, plans.rows),
     )
     context.executor.require([run_passes.__module__, "mmprep.media.decode"])
+    results = run_on_files(context, run_passes, shared, passes, lambda each: each.cost_seconds)
+    return collect_outcomes(context, results, cache, "Decoding", len(requests))
+
+
+def collect_outcomes(
+    context: Context, results: Iterable[tuple[Pass, Outcome | RowError]], cache: CachedResults, title: str, count: int
+) -> Outcome:
+    """Wait for the workers, and have them seal their shards. Return the failures that are not permanent."""
     total, hashes = Outcome(), open_hashes(context)
-    with context.reporter.progress("Decoding", len(requests), "media") as advance:
-        for done, result in run_on_files(context, run_passes, shared, passes, lambda each: each.cost_seconds):
+    with context.reporter.progress(title, count, "media") as advance:
+        for done, result in results:
             outcome = Outcome(dict.fromkeys(done.keys, result)) if isinstance(result, RowError) else result
             total.converted += outcome.converted
             for key, perceptual_hash in outcome.hashes.items():
@@ -167,7 +205,7 @@ def _decode_requests(
     return total
 
 
-def _passes(files: Files, plans: Plans, requests: np.ndarray, raw_items: RawItems) -> tuple[int, Iterator[Pass]]:
+def passes_of(files: Files, plans: Plans, requests: np.ndarray, raw_items: RawItems) -> tuple[int, Iterator[Pass]]:
     """Group the requests by file. Return the number of passes, and the passes, costliest first."""
     first_refs = plans.first_refs_of(requests)
     file_of_request = files.file_of_ref[first_refs]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mmprep.common.arrays import distinct, is_among, one_array, side_by_side, to_numpy
+from mmprep.common.arrays import KEY_DTYPE, distinct, is_among, one_array, side_by_side, to_numpy
 from mmprep.dataset.compaction import ShardUse, TensorCopier
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.index import FileInfo, write_table
@@ -139,6 +139,10 @@ class RawItems:
             if (is_found := rows >= 0).any():
                 self._found.append(_Found(folder, results, numbers[is_found], rows[is_found]))
             numbers, keys = numbers[~is_found], keys[~is_found]
+
+    @classmethod
+    def none(cls) -> "RawItems":
+        return cls([], np.empty(0, np.int64), np.empty(0, KEY_DTYPE))
 
     def has(self, numbers: np.ndarray) -> np.ndarray:
         """Say for each of these numbers whether its item was found."""

@@ -72,10 +72,14 @@ class _Item:
 _writer: MediaWriter | None = None  # A worker's open shard outlives its jobs.
 
 
-def run_passes(shared: Shared, passes: list[Pass]) -> list[Outcome]:
+def open_writer(shared: Shared) -> MediaWriter:
     global _writer
     _writer = _writer or MediaWriter(shared.folder, tensors=shared.tensors_per_shard)
-    return [_run_pass(shared, each, _writer) for each in passes]
+    return _writer
+
+
+def run_passes(shared: Shared, passes: list[Pass]) -> list[Outcome]:
+    return [_run_pass(shared, each, open_writer(shared)) for each in passes]
 
 
 def finish() -> None:
@@ -89,7 +93,7 @@ def finish() -> None:
 
 def _run_pass(shared: Shared, wanted: Pass, writer: MediaWriter) -> Outcome:
     """Store the items of a pass: first those that can be made of raw ones, and then the others, from their file."""
-    decoder, outcome = _Decoder(shared, wanted), Outcome()
+    decoder, outcome = PassDecoder(shared, wanted), Outcome()
     for key, raw in zip(wanted.keys, wanted.raw_items, strict=True):
         if raw is None or (data := raw.read(decoder.left[key].shape)) is None:
             continue
@@ -137,7 +141,7 @@ def _store(shared: Shared, item: _Item, plan: Plan, writer: MediaWriter, outcome
     return None
 
 
-class _Decoder:
+class PassDecoder:
     """This decodes a pass item by item. After an exception it starts again, with the plans that are still `left`."""
 
     def __init__(self, shared: Shared, wanted: Pass) -> None:

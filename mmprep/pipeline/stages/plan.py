@@ -190,7 +190,7 @@ class _Planner:
             "content_key": key_of(planned.content, [request["plan"] for request in requests]),
             "media_key": self._media_key(planned, requests),
             "content": None if planned.content is parsed.content else msgspec.msgpack.encode(planned.content),
-            "seconds": audio_seconds or sum(plan.duration_seconds for plan in planned.plans),
+            "seconds": audio_seconds or sum(plan.duration_seconds for plan in _without_twins(planned.plans)),
             "shape": planned.shape_key,
             "requests": requests,
             "warnings": list(map(str, dict.fromkeys(warnings + planned.warnings))),
@@ -212,8 +212,20 @@ class _Planner:
             "first_ref": item.first_ref,
             "ref_count": len(item.content_ids),
             "nbytes": round(plan.stored_nbytes * CODECS[encoding_for(store, plan)].size_share),
-            "cost_seconds": _cost_seconds(plan, item.probe) + (2e-8 * plan.processed.nbytes if plan.processed else 0),
+            "cost_seconds": _cost_seconds(plan, item.probe) + _model_seconds(plan),
+            "encoder": plan.encoded and ("video" if plan.kind == "image" else plan.kind),
         }
+
+
+def _without_twins(plans: list[Plan]) -> list[Plan]:
+    """Pixels that are kept beside their latents are not more of the video."""
+    encoded = [replace(plan, encoded=None) for plan in plans if plan.encoded]
+    return [plan for plan in plans if plan not in encoded]
+
+
+def _model_seconds(plan: Plan) -> float:
+    """Estimate what a processor adds to the decode. An encoder's work counts against no time limit once it is long."""
+    return 2e-8 * plan.processed.nbytes if plan.processed else 0.02 if plan.encoded else 0
 
 
 def _cost_seconds(plan: Plan, probe: Probe) -> float:

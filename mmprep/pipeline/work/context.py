@@ -20,6 +20,7 @@ from mmprep.pipeline.work.cache import Namespace, WorkCache
 if TYPE_CHECKING:
     from mmprep.common.reporter import Reporter
     from mmprep.config.recipe import Recipe
+    from mmprep.encoders.source import EncoderSource
     from mmprep.models.base import Family
     from mmprep.tasks.base import Task
 
@@ -31,6 +32,7 @@ ALGORITHMS = {
     "scan": 1,  # of a video, for its cuts
     "plan": 8,
     "decode": 2,
+    "encode": 1,  # of an encoder's trial
     "tokenize": 7,
     "bucket": 2,
     "near copies": 1,
@@ -48,6 +50,7 @@ class WorkDone:
     files_probed: int = 0
     media_decoded: int = 0
     media_reused: int = 0
+    encoded: dict[str, int] = field(default_factory=dict)
     samples_tokenized: int = 0
     packs_written: int = 0
     packs_reused: int = 0
@@ -63,6 +66,7 @@ class Context:
     reporter: Reporter
     allow_http: bool
     erased: Erased = field(default_factory=Erased)
+    encoders: dict[str, EncoderSource] = field(default_factory=dict)  # by role
     done: WorkDone = field(default_factory=WorkDone)
 
     @property
@@ -116,6 +120,8 @@ def run_on_files(
     shared: Any,
     items: Iterable[T],
     cost_seconds: Callable[[T], float],
+    *,
+    batch_seconds: float = _BATCH_SECONDS,
 ) -> Iterator[tuple[T, Any]]:
     """Yield each item with its result, which is a `RowError` where it hung or kept killing its worker.
 
@@ -134,7 +140,7 @@ def run_on_files(
         for item in items:
             batch.append(item)
             cost += cost_seconds(item)
-            if cost >= _BATCH_SECONDS:
+            if cost >= batch_seconds:
                 yield batch
                 batch, cost = [], 0.0
         if batch:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from mmprep.codes import Reason
 from mmprep.common.arrays import KEY, index_type, offsets_of, ranges, to_numpy
@@ -63,6 +64,7 @@ _REQUEST = pa.struct(
         "ref_count": pa.int32(),  # more than one for a list of frame files
         "nbytes": pa.int64(),  # as it is expected to be stored
         "cost_seconds": pa.float32(),
+        "encoder": pa.string(),  # the role of the one that it passes through, if any
     }
 )
 CANDIDATES = pa.schema(
@@ -106,6 +108,10 @@ class Plans:
         if not counts.any():
             return np.empty(0, np.int64)
         return ranges(self._request_offsets[candidates] + skipped, counts)
+
+    def is_for_encoder(self, role: str) -> np.ndarray:
+        """Return whether each request passes through this encoder."""
+        return np.concatenate([to_numpy(pc.equal(table["encoder"], role).fill_null(False)) for table in self.requests])
 
     def candidates_of(self, requests: np.ndarray) -> np.ndarray:
         """Return the candidate that made each request."""

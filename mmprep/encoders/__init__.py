@@ -1,0 +1,1 @@
+"""Neural encoders make speech codes, latents and text embeddings. Only their own modules import torch."""
