@@ -72,7 +72,7 @@ def _checked(model: Any, processor: Any, dataset: PackedDataset) -> StoredSplit:
     if not isinstance(dataset, PackedDataset):
         raise TypeError("dataset must be an mmprep.PackedDataset, such as PackedDataset(path, split='validation')")
     stored, where = dataset.stored, dataset.stored.reader.location
-    if not stored.task.needs_model or stored.task.content_type is Document:
+    if not stored.task.needs_model or stored.task.content_type is Document or stored.family.encoders:
         raise DatasetError(f'{where} has the task "{stored.layout.task}", and so no questions to answer.')
     if isinstance(stored.family.batch_format, MegatronFormat):
         raise DatasetError(f"{where} holds batches for Megatron. Build it with a model of transformers.")

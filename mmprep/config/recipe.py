@@ -227,6 +227,12 @@ class ClipSettings(Section, frozen=True):
         return bool(self.scenes or self.fps or self.pixels) or isinstance(self.num_frames, tuple)
 
 
+class TtsSettings(Section, frozen=True):
+    """This is for the task `tts`."""
+
+    codes: Literal["codebooks", "ids"] = "codebooks"  # Whether a batch has codes beside the text, or as its tokens.
+
+
 class EncodeSettings(Section, frozen=True):
     """These name neural encoders, each by a hub id or a folder. `ID@COMMIT` takes another revision."""
 
@@ -325,6 +331,7 @@ class Recipe(Section, frozen=True):
     decode: DecodeSettings = DecodeSettings()
     prompt: PromptSettings = PromptSettings()
     clips: ClipSettings = ClipSettings()
+    tts: TtsSettings = TtsSettings()
     encode: EncodeSettings = EncodeSettings()
     chunks: ChunkSettings = ChunkSettings()
     split: SplitSettings = SplitSettings()

@@ -91,6 +91,8 @@ def check_packs(packs: Any, name: str, model: Any, processor: Any, *, pairs: boo
             )
         if isinstance(stored.family.batch_format, MegatronFormat):
             raise DatasetError(f"{where} holds batches for Megatron. Build it with a model of transformers.")
+        if stored.family.encoders and stored.family.vocab_size is None:
+            raise DatasetError(f'{where} holds codes in codebooks. Use a loop of your own, or set tts.codes = "ids".')
         if stored.layout.kind == "packed" and (fault := _unfit_for_packs(model)):
             raise UsageError(f"{fault} Or build {where} again with --set pack.layout=padded, which decodes nothing.")
         check_model(stored, model, processor)

@@ -41,6 +41,20 @@ class Batch(dict[str, Any]):
             )
         return {key: self[key] for key in self._generation_keys if key in self}
 
+    def for_csm(self, model: Any) -> dict[str, Any]:
+        """Return the arguments for a `CsmForConditionalGeneration`, of a batch of the task "tts".
+
+        The model takes text beside waveforms, and not beside codes. So its own tables embed both here.
+        """
+        if "audio_codes" not in self:
+            raise ValueError('only a batch of the task "tts" can go to CSM; build the dataset with --recipe csm')
+        model = getattr(model, "module", model)
+        frames = model.backbone_model.embed_tokens(self["audio_codes"].transpose(1, 2))
+        embeddings = torch.where(self["audio_mask"][..., None], frames, model.embed_text_tokens(self["text_ids"]))
+        places = {key: self[key] for key in ("attention_mask", "position_ids") if key in self}
+        labels = self["labels"].transpose(1, 2).contiguous()
+        return {"inputs_embeds": embeddings, "labels": labels, "use_cache": False, **places}
+
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Batch":
         """Return the batch with its tensors on `device`. Pixels that were left as uint8 are normalised there."""
         return ready_for_model(moved_batch(self, device, non_blocking=non_blocking))

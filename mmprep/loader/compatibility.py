@@ -74,6 +74,8 @@ def kinds_written_otherwise(reader: Reader, processor: Any) -> list[Kind]:
     family = reader.family
     if not isinstance(family.batch_format, TransformersFormat) or not hasattr(processor, "tokenizer"):
         return []
+    if family.encoders:
+        return []
     if family.needs_trial:  # Its tokens come from a processor, which the loader does not run.
         return []
     return [kind for kind in family.kinds if _holds(reader, kind) and writes_other_tokens(family, kind, processor)]
@@ -169,6 +171,10 @@ def check_model(stored: StoredSplit, model: Any, processor: Any) -> None:
             f"{stored.reader.location} was built for {stored.reader.version.model.name}, and {difference}. "
             "Build it again with --model."
         )
+    if (needed := stored.family.vocab_size) and getattr(getattr(model, "config", None), "vocab_size", needed) < needed:
+        raise UsageError(
+            "The codes are ids that the model lacks. Call model.resize_token_embeddings(dataset.vocab_size)."
+        )
 
 
 def _other_model(stored: StoredSplit, model: Any) -> str | None:
@@ -177,7 +183,8 @@ def _other_model(stored: StoredSplit, model: Any) -> str | None:
         return None
     # A type that no family claims may be a user's variant of the right model.
     others = [FAMILIES[name].title for name in FAMILIES if model_type in FAMILIES[name].model_types]
-    return f"this model is {others[0]}" if others else None
+    title = next((each for each in others if isinstance(each, str)), f"of the type {model_type}")
+    return f"this model is {title}" if others else None
 
 
 def _other_token(stored: StoredSplit, processor: Any) -> str | None:

@@ -100,6 +100,11 @@ class PackedDataset(Dataset[Batch]):
         return self.stored.reader.following(lambda: self.stored.samples.table)
 
     @property
+    def vocab_size(self) -> int | None:
+        """The size for `model.resize_token_embeddings`, where speech codes are ids. Otherwise it is None."""
+        return self.stored.family.vocab_size
+
+    @property
     def rejects(self) -> pa.Table:
         return self.stored.reader.rejects
 

@@ -117,6 +117,16 @@ class Family(Struct, frozen=True, kw_only=True, tag_field="name", forbid_unknown
         """The neural encoders that its media passes through in a build, by their keys under [encode]."""
         return {}
 
+    @property
+    def added_tokens(self) -> Mapping[int, str]:
+        """The names of the control tokens that it puts after the tokenizer's last id."""
+        return {}
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The size that the model's vocabulary must grow to, if the family adds ids."""
+        return None
+
     @classmethod
     def takes(cls, checkpoint: Checkpoint) -> bool:
         """Say whether this is the checkpoint's family. One that no family takes goes to its own processor."""

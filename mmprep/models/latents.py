@@ -8,7 +8,7 @@ from mmprep.models.encoder_facts import EncoderFacts, TextFacts, VaeFacts
 from mmprep.models.no_model import NoModel
 
 
-class Latents(NoModel, frozen=True, kw_only=True, tag="latents"):
+class Latents(NoModel, frozen=True, kw_only=True, tag="diffusion"):
     title = "a diffusion model"
 
     vae: VaeFacts | None

@@ -29,7 +29,10 @@ FAMILIES: Registry[type["Family"]] = Registry(
         "processor": "mmprep.models.processor.family:ProcessorFamily",
         "composed": "mmprep.models.composed:Composed",
         "clips": "mmprep.models.no_model:NoModel",
-        "latents": "mmprep.models.latents:Latents",
+        "diffusion": "mmprep.models.latents:Latents",
+        "speech_codebooks": "mmprep.models.speech_generators:Codebooks",
+        "speech_ids": "mmprep.models.speech_generators:CodesAsIds",
+        "csm": "mmprep.models.speech_generators:Csm",
     },
     entry_point_group="mmprep.families",
 )

@@ -116,11 +116,13 @@ class Document(Struct):
 
 
 class Transcript(Struct, omit_defaults=True):
-    """This is the content of a speech sample, whose one media item is the audio."""
+    """This is the content of a speech sample, whose first media item is the audio."""
 
     text: str
     language: str = ""  # as the row spells it; empty if it names none
     translates: bool = False  # whether the text is an English translation of audio in that language
+    speaker: str = ""
+    reference_text: str = ""  # what is said in the second media item, which only speech generation has
 
 
 class Window(Struct, frozen=True):

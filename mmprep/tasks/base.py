@@ -89,6 +89,9 @@ class Task(ABC, Generic[Content]):
     takes_loss_weights: ClassVar[bool] = True  # whether it is trained by the mean loss of its tokens
     uses_chat_template: ClassVar[bool] = True
     divides_by_tokens: ClassVar[bool] = False  # whether the plan stage waits for the tokenizer, and calls `divide`
+    splits_by_first_file: ClassVar[bool] = (
+        False  # whether both splits may use a row's other files, as untrained prompts
+    )
     ends_with_generation_prompt: ClassVar[bool] = False
     unit: ClassVar[str] = "token"  # what a sample's length counts
     overlong_fix: ClassVar[str] = "Raise --seq-len"

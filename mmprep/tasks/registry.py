@@ -15,6 +15,7 @@ TASKS: Registry["Task[Any]"] = Registry(
         "preference": "mmprep.tasks.preference:PREFERENCE",
         "pretrain": "mmprep.tasks.pretrain:PRETRAIN",
         "asr": "mmprep.tasks.asr:ASR",
+        "tts": "mmprep.tasks.tts:TTS",
         "clips": "mmprep.tasks.clips:CLIPS",
     },
 )

@@ -38,6 +38,8 @@ def keep_files_apart(context: Context, files: Files, ledger: Ledger, sides: Side
         return None
     identities = file_identities(context, files)
     uses = _Uses(rows, used, identities[used], identities[used] == identities[sides.first_file[rows]])
+    if context.task.splits_by_first_file:
+        uses = uses.where(uses.is_first_file)
     example = _leave_out_training_rows(files, ledger, sides, uses)
     if context.recipe.split.validation:
         # Rows beyond a source's fraction count too, so that every fraction gives the same validation split.

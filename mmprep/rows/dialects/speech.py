@@ -37,12 +37,17 @@ def read(row: Row, settings: ParseSettings) -> ParsedRow[Transcript]:
     says_so = task_key is not None and row.read(task_key) is not None
     language, target = read_languages(row, default=settings.language, is_translation=says_so)
     translates = _translates(language or settings.language, target, says_so=says_so)
-    text = row.read("translation") if translates else None
-    text = row.take("text", "sentence", "transcription", "transcript") if text is None else text
+    translation = row.read("translation") if translates else None
+    text = transcript_of(row) if translation is None else as_text(translation, "text")
+    return ParsedRow(Transcript(text, language, translates), [ref])
+
+
+def transcript_of(row: Row) -> str:
+    text = row.take("text", "sentence", "transcription", "transcript")
     text = row.take("caption", "txt") if text is None else text
     if text is None:
         raise RowError(Reason.NOTHING_TO_TRAIN, 'the row has no "text". Add its transcript.')
-    return ParsedRow(Transcript(as_text(text, "text"), language, translates), [ref])
+    return as_text(text, "text")
 
 
 def is_no_speech(text: str) -> bool:
