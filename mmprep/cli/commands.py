@@ -238,6 +238,7 @@ def show(
     directory: Directory,
     sample: Annotated[str, Argument(metavar="SAMPLE", help="A number, counted from 0, or an id.")],
     frames: Annotated[str | None, Option(metavar="FILE", help="Save its frames as a contact sheet.")] = None,
+    audio: Annotated[str | None, Option(metavar="FILE", help="Save its audio as a WAV file.")] = None,
     by_id: Annotated[bool, Option("--id", help="Take SAMPLE as an id even if it is a number.")] = False,
     split: Annotated[Literal["train", "validation"], Option(help="The split to look in.")] = "train",
     version: VersionName = None,
@@ -245,7 +246,7 @@ def show(
     """Print one sample as the model will see it."""
     from mmprep.cli import inspecting
 
-    inspecting.show(directory, sample, version=version, split=split, by_id=by_id, frames=frames)
+    inspecting.show(directory, sample, version=version, split=split, by_id=by_id, frames=frames, audio=audio)
 
 
 @_command

@@ -99,7 +99,9 @@ def _info_lines(about: dict[str, Any]) -> list[Text]:
     return [plain(title, "bold"), *facts, *warnings, *unused_lines(about["unused_fields"])]
 
 
-def show(directory: str, sample: str, *, version: str | None, split: str, by_id: bool, frames: str | None) -> None:
+def show(
+    directory: str, sample: str, *, version: str | None, split: str, by_id: bool, frames: str | None, audio: str | None
+) -> None:
     from mmprep.inspect.sample_view import SampleViewer, contact_sheet
 
     viewer, screen = SampleViewer(Reader(open_folder(directory), version), split), console(stderr=False)
@@ -130,6 +132,22 @@ def show(directory: str, sample: str, *, version: str | None, split: str, by_id:
             raise UsageError(f"--frames {frames}: end the name in .png, .jpg or .webp.")
         contact_sheet(viewer.media(view)).save(frames)
         console(stderr=True).print(plain(f"Saved its frames to {frames}"))
+    if audio is not None:
+        _save_audio(viewer.media(view), audio)
+
+
+def _save_audio(items: list[Any], path: str) -> None:
+    """Several clips follow one another."""
+    import numpy as np
+
+    from mmprep.inspect.previews import wav_file
+
+    if not (sounds := [(plan, data) for (plan, data), _ in items if plan.kind == "audio" and not plan.processed]):
+        raise UsageError("This sample has no waveform or codes to save.")
+    if Path(path).suffix.lower() != ".wav":
+        raise UsageError(f"--audio {path}: end the name in .wav.")
+    Path(path).write_bytes(wav_file(np.concatenate([data for _, data in sounds]), sounds[0][0].sample_rate))
+    console(stderr=True).print(plain(f"Saved its audio to {path}"))
 
 
 def report(directory: str, *, version: str | None, out: str | None) -> None:

@@ -1,13 +1,16 @@
 """This is the interface of an encoder, with the batching that all share."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import transformers
 
 from mmprep.codes import Reason
 from mmprep.encoders.source import EncoderSource
@@ -36,7 +39,8 @@ class Encoder(ABC):
         self.key = source.content_key(folder := source.folder())
         self._most_in_a_batch: dict[Hashable, int] = defaultdict(lambda: _MOST_IN_A_BATCH)
         try:
-            self.load(folder)
+            with _quiet():
+                self.load(folder)
         except (OSError, ValueError, KeyError, AttributeError, ImportError, RuntimeError) as error:
             raise self.refusal(f"it cannot be loaded ({cause_of(error)})") from error
 
@@ -130,6 +134,22 @@ class Encoder(ABC):
                 f"{self.source.name} now fails on any input on {self.device}: {outcome.cause.rpartition('. ')[0]}. "
                 "Check the device, and run the command again; finished work is kept."
             )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers would draw a bar for each model, and list the weights that an encoder has no use for."""
+    logging = transformers.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    with warnings.catch_warnings(action="ignore"):
+        logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(verbosity)
+            if had_bars:
+                logging.enable_progress_bar()
 
 
 def _device(name: str) -> torch.device:

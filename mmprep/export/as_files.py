@@ -11,6 +11,7 @@ from mmprep.common.arrays import windows
 from mmprep.dataset.folder import Folder
 from mmprep.dataset.index import SPLITS
 from mmprep.dataset.reader import Reader
+from mmprep.errors import UsageError
 from mmprep.executors.base import usable_cores
 from mmprep.export.media_files import SUFFIXES, media_file
 from mmprep.export.rows import Row, RowMaker
@@ -26,6 +27,10 @@ _SHAREGPT_TAGS = {f"{name}_tag": name for name in ("role", "content", "user", "a
 
 def export_files(reader: Reader, out: str, advance: Callable[[int], None]) -> Exported:
     """`advance` counts media files, and then samples."""
+    if reader.family.encoders:
+        raise UsageError(
+            f"{reader.location} holds codes, latents or embeddings, which no media file can. Leave out --as files."
+        )
 
     def file_of(item: int) -> str:
         key, kind = reader.items.row(item, ["key", "kind"])

@@ -1,7 +1,6 @@
 """A stored item becomes a file that any tool opens, with the pixels or the sound that the model is given."""
 
 import io
-import wave
 from fractions import Fraction
 
 import av
@@ -11,6 +10,7 @@ from PIL import Image
 
 from mmprep.dataset.reader import Reader
 from mmprep.errors import DatasetError, RowError
+from mmprep.inspect.previews import wav_file
 from mmprep.io.content import content_id
 from mmprep.io.media_files import file_at
 from mmprep.media.decode import decode
@@ -27,8 +27,7 @@ def media_file(reader: Reader, number: int) -> bytes:
     plan, data = item = reader.media(number)
     file = io.BytesIO()
     if plan.kind == "audio":
-        _write_wav(file, data, plan.sample_rate)
-        return file.getvalue()
+        return wav_file(data, plan.sample_rate)
     frames = full_frames(item if plan.processed is None else _from_source(reader, number, plan))
     if plan.kind == "image":
         Image.fromarray(frames.frame(0)).save(file, "PNG", compress_level=3)
@@ -52,12 +51,6 @@ def _from_source(reader: Reader, number: int, plan: Plan) -> Item:
         f"{path} {cause}. For this model the dataset holds its processor's tensors, and no pictures, so those are made "
         "of the source files. Put the file back, or leave out --as files."
     )
-
-
-def _write_wav(file: io.BytesIO, samples: np.ndarray, sample_rate: int) -> None:
-    with wave.open(file, "wb") as sound:
-        sound.setparams((1, 2, sample_rate, len(samples), "NONE", ""))
-        sound.writeframes(np.rint(samples * 32768).clip(-32768, 32767).astype("<i2").tobytes())
 
 
 def _write_mp4(file: io.BytesIO, frames: Frames, fps: float) -> None:

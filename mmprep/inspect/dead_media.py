@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import pyarrow.compute as pc
 from PIL import Image
 
+from mmprep.common.arrays import to_numpy
 from mmprep.dataset.reader import Reader
 from mmprep.media.frames import plain_frames
 from mmprep.models.base import Item
@@ -32,6 +34,8 @@ class DeadMedia:
 def find_dead_media(reader: Reader, on_item: Callable[[int, Item], None] = lambda *_: None) -> DeadMedia:
     """Look at every item, or in a very large dataset at a seeded choice of them. `on_item` is shown each too."""
     rows, chosen, room = reader.items.distinct[0], [], _MOST_DECODED_BYTES
+    if reader.family.encoders:  # Codes and latents show nothing by themselves.
+        rows = rows[~to_numpy(pc.match_substring(reader.distinct_items(["plan"])["plan"], '"encoded":{'))]
     for number in rows[permutation(len(rows), "dead media")[:_MOST_ITEMS]].tolist():
         for tensor in reader.stored_tensors([number]):
             if tensor.encoding != "raw" or reader.is_remote:

@@ -15,10 +15,11 @@ from mmprep.common.units import size_text
 from mmprep.dataset.index import SPLITS
 from mmprep.dataset.paths import PublishedPaths, with_texts
 from mmprep.dataset.reader import Reader
-from mmprep.errors import DatasetError
+from mmprep.errors import DatasetError, UsageError
 from mmprep.inspect.dead_media import find_dead_media
 from mmprep.inspect.info import chosen_settings, describe
 from mmprep.inspect.near_copies import NearCopyFinder
+from mmprep.inspect.previews import sound_uri
 from mmprep.inspect.repeated_answers import RepeatedAnswer, find_repeated_answers
 from mmprep.inspect.sample_view import SampleViewer, Segment, pictures
 from mmprep.inspect.suspects import dead_media_groups, extreme_groups, samples_using, warning_groups
@@ -31,6 +32,8 @@ _MEDIA_A_SAMPLE = 4
 _PIECE_CHARACTERS = 700
 _PIECES = 40
 _COPIES = 12
+_LATENT_FRAMES = 2  # A large VAE takes a CPU about a minute for each.
+_SOUND_SECONDS = 10
 _KINDS = ("image", "video", "audio")
 
 
@@ -142,7 +145,12 @@ def _rejects(reader: Reader, counts: dict[str, int]) -> list[dict[str, Any]]:
 
 def _card(viewer: SampleViewer, number: int) -> dict[str, Any]:
     view = viewer.view(number)
-    items = viewer.media(view)[:_MEDIA_A_SAMPLE]
+    notes = {name: _shortened(str(value)) for name, value in view.notes.items()}
+    try:
+        items = viewer.media(view, latent_frames=_LATENT_FRAMES)[:_MEDIA_A_SAMPLE]
+    except UsageError as error:  # The rest of the report needs no encoder.
+        items, notes["Not decoded"] = [], PublishedPaths(viewer.reader.folder.base).without_folders(str(error))
+    has_codes = "audio" in viewer.reader.family.encoders
     strips = [
         [(_data_uri(picture), caption) for picture, caption in pictures(item, outlines, height=150, most=4)]
         for item, outlines in items
@@ -150,7 +158,6 @@ def _card(viewer: SampleViewer, number: int) -> dict[str, Any]:
     pieces: list[Segment] = [(kind, _shortened(text)) for kind, text in view.pieces]
     if len(pieces) > _PIECES:
         pieces[_PIECES // 2 : -_PIECES // 2] = [("text", "\n…\n")]
-    notes = {name: _shortened(str(value)) for name, value in view.notes.items()}
     return {
         "number": number,
         "split": viewer.split,
@@ -158,6 +165,7 @@ def _card(viewer: SampleViewer, number: int) -> dict[str, Any]:
         "pieces": pieces,
         "notes": notes,
         "strips": strips,
+        "sounds": [sound_uri(item, most_seconds=_SOUND_SECONDS) for item, _ in items if has_codes],
     }
 
 

@@ -86,7 +86,9 @@ class RepeatedAnswers:
 
 def find_repeated_answers(viewer: SampleViewer) -> RepeatedAnswers:
     """An answer is a run of trained tokens. Where none is trained on, it is a ground truth or a caption."""
-    has_labels = viewer.task.needs_model and not viewer.task.ends_with_generation_prompt
+    has_labels = viewer.task.needs_model and not (
+        viewer.task.ends_with_generation_prompt or viewer.reader.family.encoders
+    )
     answers, checked = _trained_runs(viewer) if has_labels else _stated_answers(viewer)
     answers = answers[np.argsort(answers["sample"], kind="stable")]
     _, firsts, copies = np.unique(answers["hash"], return_index=True, return_counts=True)

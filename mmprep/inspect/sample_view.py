@@ -15,6 +15,7 @@ from mmprep.dataset.index import SAMPLES
 from mmprep.dataset.reader import Reader
 from mmprep.errors import UsageError
 from mmprep.inspect.outlines import draw_outlines
+from mmprep.inspect.previews import decoded
 from mmprep.media.frames import detailed_frames
 from mmprep.media.types import Plan, decode_plan
 from mmprep.models.base import TOKEN_TYPES, Item
@@ -41,6 +42,8 @@ def media_label(plan: Plan, tokens: int | None) -> str:
         size = f"{plan.samples / plan.sample_rate:.2f} s"
     else:
         size = "×".join(map(str, plan.shape[plan.shape[0] == 1 and plan.kind == "image" : 3]))
+    if plan.encoded is not None:
+        size += f" as {'codes' if plan.kind == 'audio' else 'latents'} {'×'.join(map(str, plan.encoded.shape[-4:]))}"
     return f"<{plan.kind} {size}{'' if tokens is None else f': {tokens:,} tokens'}>"
 
 
@@ -53,7 +56,10 @@ class SampleViewer:
 
     @cached_property
     def _tokenizer(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_str(self.reader.folder.read(str(self.reader.version.model.tokenizer)).decode())
+        tokenizer = tokenizers.Tokenizer.from_str(self.reader.tokenizer_json().decode())
+        if tokenizer.get_vocab_size() in self._family.added_tokens:
+            tokenizer.add_special_tokens(list(self._family.added_tokens.values()))
+        return tokenizer
 
     def find(self, name: str, *, by_id: bool) -> list[int]:
         """Return the sample with this number, or else those with this id."""
@@ -69,15 +75,24 @@ class SampleViewer:
             )
         return found
 
-    def media(self, view: SampleView) -> list[tuple[Item, list[Outline]]]:
-        """Return a sample's media, each with its boxes. What its sequences share is given once."""
+    def media(self, view: SampleView, *, latent_frames: int | None = None) -> list[tuple[Item, list[Outline]]]:
+        """Return a sample's media, each with its boxes. What its sequences share is given once.
+
+        Codes and latents are decoded, the latter up to `latent_frames`.
+        """
         numbers = view.row["media"] if len(self.task.sequence_names) == 1 else dict.fromkeys(view.row["media"])
-        return [(self.reader.media(number), view.outlines.get(number, [])) for number in numbers]
+        items = ((self.reader.media(number), view.outlines.get(number, [])) for number in numbers)
+        return [
+            (decoded(self.reader, item, latent_frames=latent_frames) if item[0].encoded else item, outlines)
+            for item, outlines in items
+            if item[0].kind != "text"
+        ]
 
     def view(self, number: int) -> SampleView:
         row = dict(zip(SAMPLES.names, self.samples.row(number, SAMPLES.names), strict=True))
         details = self.task.details_type.from_json(row["details"])
         plans = [decode_plan(self.reader.items.row(item, ["plan"])[0]) for item in row["media"]]
+        plans = [plan for plan in plans if plan.kind != "text"]
         among_tokens = plans if self._family.batch_format.has_media_tokens else []
         pieces: list[Segment] = [] if among_tokens else [("media", media_label(plan, None)) for plan in plans]
         if self.task.needs_model:

@@ -128,7 +128,8 @@ def _next_step(summary: "Summary") -> str:
         return "run the same command with `pack` to finish and publish"
     opening = f"mmprep.PackedDataset({summary.out!r})"
     look = ("mmprep info {} --rejects" if summary.rejected else "mmprep report {}").format(shlex.quote(summary.out))
-    return f"{look}, or " + (f"train with model(**{opening}[0])" if summary.model else f"read batches from {opening}")
+    is_for_model = summary.model and not summary.encoded
+    return f"{look}, or " + (f"train with model(**{opening}[0])" if is_for_model else f"read batches from {opening}")
 
 
 def collected_text(result: "Collected") -> str:
