@@ -22,6 +22,7 @@ from mmprep.dataset.index import SAMPLES
 from mmprep.errors import MmprepError, RowError, UsageError
 from mmprep.loader.dataset import PackedDataset
 from mmprep.media.types import Plan
+from mmprep.models.no_model import NoModel
 from mmprep.oracles.base import Case, Expected, SourceMedia, TheirDecoderError
 from mmprep.oracles.families import reference_for
 from mmprep.packing.order import permutation
@@ -38,6 +39,7 @@ from mmprep.tasks.parsing import parse_record
 from mmprep.tasks.text_boxes import with_text_boxes
 from mmprep.text.reasoning import divide_by_reasoning
 from mmprep.verify.documents import check_document, without_silent_tracks
+from mmprep.verify.encoded_checks import check_encoded
 from mmprep.verify.findings import Evidence, Finding, MismatchError
 from mmprep.verify.input_checks import PixelMismatchError, check_inputs, cut_like, unshifted
 from mmprep.verify.media_checks import MediaCheck, blank_media
@@ -89,7 +91,8 @@ class Comparison:
         # An adapter's joined folder lasts only as long as its checkpoint is held.
         self._checkpoint = find_checkpoint(name, pinned=self._version.model.commits) if name else None
         folder = str(self._checkpoint.folder) if self._checkpoint else None
-        self._reference = reference_for(self._family, self._recipe, folder)
+        # What passes through an encoder is compared with that, and with no processor.
+        self._reference = reference_for(NoModel() if self._family.encoders else self._family, self._recipe, folder)
 
     def check(self, count: int) -> Iterator[Finding]:
         """Check `count` seeded samples, which the splits share by their sizes."""
@@ -137,9 +140,10 @@ class Comparison:
             return evidence.finding(sample.place, "skipped", f"a plain decoder cannot read its source: {error}")
         except RowError as error:
             return evidence.finding(sample.place, "skipped", f"its row would now be rejected: {error.message}")
-        if self._task.needs_model and "ids" not in evidence.checked:
+        has_tokens = self._task.needs_model and not self._family.encoders
+        if has_tokens and "ids" not in evidence.checked:
             return evidence.finding(sample.place, "skipped", "the reference cannot make its tokens")
-        if not self._task.needs_model and "frames" not in evidence.checked:
+        if not has_tokens and {"frames", "pixels", "audio"}.isdisjoint(evidence.checked):
             return evidence.finding(sample.place, "skipped", "its frames cannot be compared with their source")
         purposes = "; ".join(dict.fromkeys(evidence.purposes))
         return evidence.finding(sample.place, "on purpose" if purposes else "same", purposes)
@@ -152,6 +156,9 @@ class Comparison:
         source = SourceRow(record.fields(), extras, sample.warnings, recipe, is_prompt)
         if caption := self._task.caption(sample.dataset.stored.details(sample.number)):
             evidence.add(check_caption(source, caption))
+        if self._family.encoders:
+            self._compare_encoded(sample, source, parsed, evidence, files)
+            return
         sequences = stored_sequences(sample.dataset, sample.number)
         for sequence, own in zip(sequences, parsed_sequences(parsed), strict=True):
             try:
@@ -162,6 +169,18 @@ class Comparison:
         if len(sample.lost_tokens) == 2:
             lengths = [sequence.length for sequence in sequences]
             check_pair_cut(lengths, list(sample.lost_tokens.values()), self._recipe.pack.overlong)
+
+    def _compare_encoded(
+        self, sample: _Sample, source: SourceRow, parsed: ParsedRow[Any], evidence: Evidence, files: ExitStack
+    ) -> None:
+        """All of a clip's items are of its row's one file. Speech has its reference clip first, and its row last."""
+        check = MediaCheck(self._reference, sample.warnings, self._store, evidence, files)
+        numbers = sample.row["media"]
+        refs = parsed.media * len(numbers) if len(parsed.media) == 1 else parsed.media[::-1]
+        for ref, number in zip(refs, numbers, strict=True):
+            check_encoded(self._reader, number, ref, check)
+        if self._task.needs_model:
+            evidence.unchecked.append("the tokens around its codes")
 
     def _compare_sequence(
         self, sample: _Sample, source: SourceRow, parsed: ParsedRow[Any], evidence: Evidence, files: ExitStack
