@@ -32,6 +32,11 @@ def run_json(*arguments, **options):
 
 
 class KeptWorkers(LocalExecutor):
+    def for_encoders(self, device):
+        workers = super().for_encoders(device)
+        workers.threads = 1  # Other tests have the other cores.
+        return workers
+
     def close(self):
         executors = (self, *self._for_encoders.values())
         if any(worker.job for executor in executors for worker in executor._running):
