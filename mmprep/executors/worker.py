@@ -16,7 +16,7 @@ from mmprep.errors import MmprepError
 from mmprep.executors.base import fill_standard_descriptors, import_modules
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
@@ -53,6 +53,13 @@ def prepare(modules: Sequence[str]) -> None:
     import_modules(modules)
     gc.freeze()
     gc.enable()
+
+
+def keep_freed_memory() -> None:
+    """Use large blocks again too. On a CPU, new pages for each layer take a third of a VAE's time."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def main() -> None:

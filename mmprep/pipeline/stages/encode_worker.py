@@ -17,6 +17,7 @@ from mmprep.encoders.registry import open_encoder
 from mmprep.encoders.source import EncoderSource
 from mmprep.errors import RowError
 from mmprep.executors.waiting import off_the_clock
+from mmprep.executors.worker import keep_freed_memory
 from mmprep.io.retry import result_or_error
 from mmprep.media.types import Plan, decode_plan
 from mmprep.pipeline.encoder_setup import use_threads
@@ -50,6 +51,8 @@ def encode_passes(shared: Encoding, passes: list[Pass]) -> list[Outcome]:
     with off_the_clock():
         use_threads(shared.threads)
         encoder = open_encoder(shared.source, shared.key)
+    if encoder.device.type == "cpu":
+        keep_freed_memory()
     outcomes, writer = [Outcome() for _ in passes], open_writer(shared.decoding)
     inputs = (each for both in zip(passes, outcomes, strict=True) for each in _inputs(shared.decoding, *both))
     groups = _groups(inputs, _GROUP_BYTES.get(encoder.device.type, _GROUP_BYTES["other"]))
