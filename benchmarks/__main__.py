@@ -34,6 +34,8 @@ NAMES = (
     "rerun",
     "augmenting",
     "near_copies",
+    "encoding",
+    "scenes",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
