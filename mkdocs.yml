@@ -63,6 +63,8 @@ nav:
       - guides/tasks.md
       - guides/speech.md
       - guides/clips.md
+      - guides/text-to-speech.md
+      - guides/text-to-video.md
   - "Guides: training and serving":
       - guides/trainers.md
       - guides/training.md

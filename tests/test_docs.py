@@ -13,6 +13,7 @@ import transformers
 
 from mmprep.codes import LeftOut, Reason, WarningCode
 from tests.support.checkpoints import SMOLVLM, tiny_smolvlm
+from tests.support.encoders import wan_pipeline
 from tests.support.media import chirp, scene, write_sound, write_video
 
 ROOT = Path(__file__).parent.parent
@@ -37,10 +38,19 @@ def shell(commands, folder):
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    """The demo folder, with a recording for the guide to speech."""
+    """The demo folder, with recordings for the guides to speech, and a tiny Wan under the real one's name."""
     folder = tmp_path_factory.mktemp("demo")
     subprocess.run([sys.executable, ROOT / "examples/make_demo_data.py", folder], check=True)
     write_sound(folder / "a.wav", chirp(5, 16_000))
+    (wavs := folder / "LJSpeech-1.1/wavs").mkdir(parents=True)
+    texts = [
+        "It was printed in 1470.|It was printed in fourteen seventy.",
+        *["It was sold here.|It was sold here."] * 2,
+    ]
+    for number in range(len(texts)):
+        write_sound(wavs / f"LJ001-000{number}.wav", chirp(1 + number / 9, 22_050), 22_050)
+    (wavs.parent / "metadata.csv").write_text("".join(f"LJ001-000{n}|{text}\n" for n, text in enumerate(texts)))
+    wan_pipeline().save_pretrained(folder / "Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
     return folder
 
 
@@ -63,7 +73,9 @@ def test_a_guide_opens_with_an_example_that_prints_what_it_says(page, demo, tmp_
 
 
 def python(code, folder):
-    if "from_pretrained" in code:  # A folder of the model's name is found first, and trains quicker.
+    if "from_pretrained" in code and not re.search(
+        "SmolLM2|Wan-AI", code
+    ):  # A folder of the model's name is found first, and trains quicker.
         tiny_smolvlm().save_pretrained(folder / SMOLVLM)
         transformers.AutoProcessor.from_pretrained(SMOLVLM).save_pretrained(folder / SMOLVLM)
     return subprocess.check_output([sys.executable, "-c", code], cwd=folder, text=True)
