@@ -109,7 +109,7 @@ class PackedDataset(Dataset[Batch]):
         return self.stored.reader.rejects
 
     def __len__(self) -> int:
-        return self.stored.packs.rows
+        return len(self.stored.pack_list)
 
     def __getitem__(self, pack: int) -> Batch:
         stored, run = self.stored, self.stored.pack_run(pack)

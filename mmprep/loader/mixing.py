@@ -118,7 +118,7 @@ class Mixture:
     @classmethod
     def of_packs(cls, dataset: PackedDataset | MixedDataset) -> "Mixture":
         splits = splits_of(dataset)
-        sizes = [stored.packs.rows for stored in splits]
+        sizes = [len(stored.pack_list) for stored in splits]
         counts = dataset._counts if isinstance(dataset, MixedDataset) else sizes
         encoders, weights = map(np.concatenate, zip(*map(_loads, splits), strict=True))
         groups = _group_numbers([stored.pack_list["group"] for stored in splits])
@@ -189,7 +189,7 @@ def _identity(splits: list[StoredSplit], unit: str, counts: list[int]) -> dict[s
 def _loads(stored: StoredSplit) -> tuple[np.ndarray, np.ndarray]:
     """Return each pack's encoders, as bits, and its visual tokens."""
     tokens = {kind: stored.pack_column(f"{kind}_tokens") for kind in TOKEN_TYPES}
-    encoders = np.zeros(stored.packs.rows, np.uint8)
+    encoders = np.zeros(len(stored.pack_list), np.uint8)
     for kind, counts in {} if stored.options.dummy_media else tokens.items():
         encoders |= (counts > 0).view(np.uint8) << (TOKEN_TYPES[stored.family.encoder_of(kind)] - 1)
     return encoders, tokens["image"] + tokens["video"]

@@ -100,7 +100,7 @@ class StoredSplit:
         return samples[np.lexsort((samples, occurrences(samples), sources[samples]))]
 
     def _checked(self, noun: Literal["sample", "pack"], number: int) -> int:
-        count = (self.samples if noun == "sample" else self.packs).rows
+        count = self.samples.rows if noun == "sample" else len(self.pack_list)
         if not -count <= (number := operator.index(number)) < count:
             raise IndexError(f"there is no {noun} {number:,}: this split has {count:,}")
         return number % count
