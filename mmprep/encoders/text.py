@@ -65,6 +65,8 @@ class PipelineText(TextModel):
 
         index = Checkpoint(self.source.name, folder).json(PIPELINE_FILE)
         pipeline = getattr(diffusers, index["_class_name"])
+        if not (isinstance(pipeline, type) and issubclass(pipeline, diffusers.DiffusionPipeline)):
+            raise self.refusal(f"{index['_class_name']} is no pipeline")
         parts: dict[str, Any] = {
             name: None if isinstance(index.get(name), list | None) else index[name]
             for name, parameter in inspect.signature(pipeline).parameters.items()
@@ -72,8 +74,10 @@ class PipelineText(TextModel):
         }
         for name in self.source.parts:
             loader = getattr(transformers, index[name][1])
-            is_model = issubclass(loader, torch.nn.Module)
-            parts[name] = self._model_in(folder / name, loader) if is_model else loader.from_pretrained(folder / name)
+            if name.startswith("tokenizer"):
+                parts[name] = loader.from_pretrained(folder / name, trust_remote_code=False)
+            else:
+                parts[name] = self._model_in(folder / name, loader)
         self._pipeline, self._tokenizer = pipeline(**parts), parts["tokenizer"]
         self._pipeline.set_progress_bar_config(disable=True)
         taken, in_use = (inspect.signature(each).parameters for each in (pipeline.encode_prompt, pipeline.__call__))
