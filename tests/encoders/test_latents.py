@@ -107,6 +107,13 @@ def test_a_real_vae_and_a_real_text_encoder(build, rows):
             assert_near(dataset.encoded(sample)[name], model(**tokenizer(text, return_tensors="pt"))[0][0])
 
 
+def test_bfloat16_is_near_float32_and_shares_no_result_with_it(build, rows, wan):
+    exact = build(rows[2:], **wan[1]).encoded(0)
+    rounded = build(None, **wan[1], encode__dtype="bfloat16").encoded(0)
+    assert build.last.encoded == {"video": 2, "text": 3}
+    assert all(0 < (rounded[name] - values).norm() < 0.1 * values.norm() for name, values in exact.items())
+
+
 def test_a_wan_transformer_trains(build, rows, wan):
     dataset, model, losses = build(rows, **wan[1]), wan_pipeline().transformer, []
     assert "video" not in dataset[0] and dataset.media(0) == []
