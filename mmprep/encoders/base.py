@@ -42,7 +42,7 @@ class Encoder(ABC):
             with _quiet():
                 self.load(folder)
         except (OSError, ValueError, KeyError, AttributeError, ImportError, RuntimeError) as error:
-            raise self.refusal(f"it cannot be loaded ({cause_of(error)})") from error
+            raise self.refusal("it cannot be loaded", error) from error
 
     @abstractmethod
     def load(self, folder: Path) -> None:
@@ -68,7 +68,8 @@ class Encoder(ABC):
         """Turn what was stored into an input again. Return it with its sample rate, which is 0 for pixels."""
         raise NotImplementedError
 
-    def refusal(self, cause: str) -> UsageError:
+    def refusal(self, cause: str, error: Exception | None = None) -> UsageError:
+        cause += "" if error is None else f" ({cause_of(error)})"
         fix = f"Name {self.noun}, with weights in safetensors"
         return UsageError(f"encode.{self.source.role} is {self.source.name}, and {cause}. {fix}.")
 
@@ -80,7 +81,7 @@ class Encoder(ABC):
         return model.to(self.device).eval()
 
     def run(self, batch: Sequence[Input]) -> list[Outputs]:
-        # On a GPU, convolutions would otherwise round to 10 bits, which changes one speech code in some tens.
+        # On a GPU, convolutions would otherwise round to 10 bits, and speech codes change with rounding.
         with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             outputs = self.forward(batch)
         return [{name: _as_stored(values[place]) for name, values in outputs.items()} for place in range(len(batch))]

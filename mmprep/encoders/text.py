@@ -65,7 +65,7 @@ class PipelineText(TextModel):
 
         index = Checkpoint(self.source.name, folder).json(PIPELINE_FILE)
         pipeline = getattr(diffusers, index["_class_name"])
-        if not (isinstance(pipeline, type) and issubclass(pipeline, diffusers.DiffusionPipeline)):
+        if diffusers.DiffusionPipeline not in getattr(pipeline, "__mro__", ()):
             raise self.refusal(f"{index['_class_name']} is no pipeline")
         parts: dict[str, Any] = {
             name: None if isinstance(index.get(name), list | None) else index[name]

@@ -12,8 +12,8 @@ from mmprep.config.checkpoint import Checkpoint
 from mmprep.encoders.base import SAFE_LOADING, Encoder
 from mmprep.models.encoder_facts import VaeFacts
 
-_SIDE = 64  # Every VAE's ratio divides this, and the next less one.
-_TRIAL_FRAMES = 25
+_SIDE = 64  # Every VAE's spatial ratio divides this.
+_TRIAL_FRAMES = 25  # It is 4n + 1, 6n + 1 and 8n + 1.
 
 
 class Vae(Encoder):

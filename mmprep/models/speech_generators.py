@@ -105,11 +105,8 @@ class Codebooks(SpeechGenerator, frozen=True, kw_only=True, tag="speech_codebook
         audio_codes = np.stack([layout.laid_out(row, tokens, arrangement) for row in by_token], axis=1)
         audio_mask = layout.laid_out(is_frame, tokens, arrangement).astype(bool)
         labels = np.where((audio_mask & (inputs["labels"] != IGNORE))[:, None], audio_codes, IGNORE)
-        return (
-            {"text_ids": inputs.pop("input_ids"), "audio_codes": audio_codes, "audio_mask": audio_mask}
-            | inputs
-            | {"labels": labels}
-        )
+        inputs["text_ids"] = inputs.pop("input_ids")
+        return inputs | {"audio_codes": audio_codes, "audio_mask": audio_mask, "labels": labels}
 
 
 class Csm(Codebooks, frozen=True, kw_only=True, tag="csm"):

@@ -73,4 +73,4 @@ def _facts(source: EncoderSource) -> dict[str, Any]:
     try:
         return msgspec.to_builtins(encoder.facts())
     except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, ImportError) as error:
-        raise encoder.refusal(f"it fails on a trial input ({str(error).strip().partition(chr(10))[0]})") from error
+        raise encoder.refusal("it fails on a trial input", error) from error
