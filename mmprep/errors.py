@@ -85,6 +85,11 @@ class Terminated(BaseException):
     """SIGTERM arrived."""
 
 
+def first_line(error: BaseException) -> str:
+    """Return what a library's error says, for a message of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 # A reject that a setting would decide ends with that setting, as flags. The summary collects them again.
 _LEAD = " This builds it: "
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mmprep.common.hashing import checksum, key_of
-from mmprep.errors import UsageError
+from mmprep.errors import UsageError, first_line
 
 TOKENIZER_FILES = (
     "added_tokens.json",
@@ -199,7 +199,7 @@ def _find_base(adapter: Checkpoint, pinned: Mapping[str, str], known_folders: Ma
     try:
         return _find_files(name, key, pinned.get(key) or (str(revision) if revision else None), known_folders)
     except UsageError as error:
-        cause = f" ({_first_line(error.__cause__)})" if error.__cause__ else ""
+        cause = f" ({first_line(error.__cause__)})" if error.__cause__ else ""
         raise UsageError(f"{adapter.name} is an adapter of {key}, which cannot be found{cause}. {fix}") from error
 
 
@@ -259,14 +259,10 @@ def download(name: str, revision: str | None, patterns: list[str], *, ignored: l
             fix = "Check the name, log in if the model is gated, or give its folder with --model."
             if revision is not None:
                 raise UsageError(
-                    f"Revision {revision!r} of {name!r} could not be fetched from the hub ({_first_line(error)}). "
+                    f"Revision {revision!r} of {name!r} could not be fetched from the hub ({first_line(error)}). "
                     f"{fix} A build takes another revision with --revision, such as main."
                 ) from error
             raise UsageError(
-                f"The model {name!r} is not a folder, and could not be fetched from the hub ({_first_line(error)}). "
+                f"The model {name!r} is not a folder, and could not be fetched from the hub ({first_line(error)}). "
                 f"{fix}"
             ) from error
-
-
-def _first_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]

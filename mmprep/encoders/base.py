@@ -14,7 +14,7 @@ import transformers
 
 from mmprep.codes import Reason
 from mmprep.encoders.source import EncoderSource
-from mmprep.errors import BuildError, RowError, UsageError
+from mmprep.errors import BuildError, RowError, UsageError, first_line
 from mmprep.io.retry import is_out_of_memory
 from mmprep.models.encoder_facts import EncoderFacts
 
@@ -23,9 +23,8 @@ Outputs = dict[str, np.ndarray]  # by the names that plans give them
 
 SAFE_LOADING = {"use_safetensors": True, "local_files_only": True}
 _MOST_IN_A_BATCH = 64
-_MOST_CPU_VALUES = (
-    1 << 19
-)  # of a batch's inputs. A CPU gains nothing from more, and cannot say that its memory is full.
+# A batch's inputs have at most so many values on a CPU, which gains nothing from more.
+_MOST_CPU_VALUES = 1 << 19
 
 
 class Encoder(ABC):
@@ -69,7 +68,7 @@ class Encoder(ABC):
         raise NotImplementedError
 
     def refusal(self, cause: str, error: Exception | None = None) -> UsageError:
-        cause += "" if error is None else f" ({cause_of(error)})"
+        cause += "" if error is None else f" ({first_line(error)[:200]})"
         fix = f"Name {self.noun}, with weights in safetensors"
         return UsageError(f"encode.{self.source.role} is {self.source.name}, and {cause}. {fix}.")
 
@@ -126,7 +125,9 @@ class Encoder(ABC):
             if isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error) or "allocate memory" in str(error):
                 fix = 'Ask for fewer frames or pixels, or set encode.dtype = "bfloat16"'
                 return RowError(Reason.OUT_OF_MEMORY, f"the encoder has no memory for it even alone. {fix}.")
-            return RowError(Reason.ENCODE_FAILED, f"the encoder fails on it ({cause_of(error)}). Check its length.")
+            return RowError(
+                Reason.ENCODE_FAILED, f"the encoder fails on it ({first_line(error)[:200]}). Check its length."
+            )
 
     def _check_health(self) -> None:
         """A fault may be the device's. Every later item would then be rejected for it."""
@@ -160,7 +161,7 @@ def _device(name: str) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise UsageError(
-            f'encode.device is {name!r}, which torch cannot use ({cause_of(error)}). Use "auto".'
+            f'encode.device is {name!r}, which torch cannot use ({first_line(error)[:200]}). Use "auto".'
         ) from None
 
 
@@ -175,7 +176,3 @@ def _unless_broken(outputs: Outputs) -> Outputs | RowError:
     if all(np.isfinite(values).all() for values in outputs.values()):
         return outputs
     return RowError(Reason.ENCODE_FAILED, 'the encoder gives NaN for it. Check it, and use encode.dtype = "float32".')
-
-
-def cause_of(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
