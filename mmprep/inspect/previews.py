@@ -16,7 +16,7 @@ from mmprep.models.base import Item
 def decoded(reader: Reader, item: Item, *, latent_frames: int | None = None) -> Item:
     """Return an encoded item as a waveform or as pixels. `latent_frames` keeps only the start of a clip."""
     plan, data = item
-    role = "audio" if plan.kind == "audio" else "video"
+    role = plan.encoder_role
     encoder = encoder_of(role, reader.recipe.encode, reader.version.model.commits, reader.family.encoders[role].key)
     data, sample_rate = encoder.decode(data if plan.kind == "audio" else data[:, :, :latent_frames])
     if plan.kind == "audio":

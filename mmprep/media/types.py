@@ -168,6 +168,11 @@ class Plan(Struct, frozen=True, omit_defaults=True):
         return math.prod(self.shape) * (2 if self.kind == "audio" else 1)
 
     @property
+    def encoder_role(self) -> str:
+        """The key under [encode] of the encoder that takes this kind."""
+        return "video" if self.kind == "image" else self.kind
+
+    @property
     def stored_nbytes(self) -> int:
         if self.encoded is not None:
             return 2 * math.prod(self.encoded.shape)

@@ -34,7 +34,7 @@ def check_encoded(reader: Reader, number: int, ref: MediaRef, check: MediaCheck)
             return
         source = _decoded(plan, ref, location)
         check.check(ref, replace(plan, encoded=None), source, location=location, backend=backend)
-    role, settings = "video" if plan.kind == "image" else plan.kind, reader.recipe.encode
+    role, settings = plan.encoder_role, reader.recipe.encode
     encoder = encoder_of(role, settings, reader.version.model.commits, reader.family.encoders[role].key)
     if isinstance(outputs := encoder.encode([source])[0], RowError):
         raise outputs

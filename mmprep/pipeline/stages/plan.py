@@ -213,7 +213,7 @@ class _Planner:
             "ref_count": len(item.content_ids),
             "nbytes": round(plan.stored_nbytes * CODECS[encoding_for(store, plan)].size_share),
             "cost_seconds": _cost_seconds(plan, item.probe) + _model_seconds(plan),
-            "encoder": plan.encoded and ("video" if plan.kind == "image" else plan.kind),
+            "encoder": plan.encoded and plan.encoder_role,
         }
 
 
