@@ -22,7 +22,7 @@ from mmprep.pipeline.work.context import Context, run_on_files
 from mmprep.pipeline.work.items import Items, expected_media_bytes, raw_keys
 from mmprep.pipeline.work.ledger import Ledger
 from mmprep.pipeline.work.likeness import drops_near_copies, hash_key, open_hashes
-from mmprep.pipeline.work.media_writer import SHARD_BYTES, open_media_cache, recover_open_shards
+from mmprep.pipeline.work.media_writer import open_media_cache, recover_open_shards, tensors_per_shard
 from mmprep.pipeline.work.plans import Files, Plans
 
 _WINDOW = 20_000
@@ -167,12 +167,11 @@ def _decode_requests(
 ) -> Outcome:
     """Have the workers store these requests. Permanent failures go into `cache`, and the others are returned."""
     pass_count, passes = passes_of(files, plans, requests, raw_items)
-    mean_bytes = _expected_bytes(context, files, plans, requests).mean()
     shared = Shared(
         context.folder,
         context.recipe.decode,
         context.family,
-        tensors_per_shard=min(len(requests), 16 + int(4 * SHARD_BYTES / max(mean_bytes, 1))),
+        tensors_per_shard=tensors_per_shard(_expected_bytes(context, files, plans, requests)),
         threads=min(max(1, context.executor.workers // pass_count), 16),  # With few files, each gets several cores.
         wants_hashes=drops_near_copies(context, plans.rows),
     )

@@ -18,7 +18,7 @@ from mmprep.pipeline.work.cache import CachedResults
 from mmprep.pipeline.work.context import Context, run_on_files
 from mmprep.pipeline.work.items import Items
 from mmprep.pipeline.work.ledger import Ledger
-from mmprep.pipeline.work.media_writer import SHARD_BYTES
+from mmprep.pipeline.work.media_writer import tensors_per_shard
 from mmprep.pipeline.work.plans import Files, Plans
 
 _WINDOW = 20_000
@@ -45,12 +45,11 @@ def _encode_requests(
     source = context.encoders[role]
     workers = context.executor.for_encoders(source.settings.device)
     context = replace(context, executor=workers)
-    mean_bytes = plans.requests.column("nbytes")[requests].mean()
     decoding = Shared(
         context.folder,
         context.recipe.decode,
         context.family,
-        tensors_per_shard=min(len(requests), 16 + int(4 * SHARD_BYTES / max(mean_bytes, 1))),
+        tensors_per_shard=tensors_per_shard(plans.requests.column("nbytes")[requests]),
         threads=min(workers.threads, 8),
         wants_hashes=False,
     )

@@ -53,6 +53,11 @@ class Note(Struct, array_like=True):
         return self.result | place | {"key": self.key}
 
 
+def tensors_per_shard(sizes: np.ndarray) -> int:
+    """Return how many tensors a shard should have room for, given the expected size of each that is to be stored."""
+    return min(len(sizes), 16 + int(4 * SHARD_BYTES / max(sizes.mean(), 1)))
+
+
 class MediaWriter:
     """`tensors` is how many a shard should have room for. A shard is sealed when it is full."""
 
