@@ -178,6 +178,11 @@ class PromptSettings(Section, frozen=True):
     # The question that a caption answers. From a list, each row draws one.
     caption_question: Text | Annotated[tuple[Text, ...], Meta(min_length=1)] | None = None
 
+    @property
+    def key_for_conversations(self) -> str | None:
+        """The first key that is set, of those that mean nothing without a question and an answer."""
+        return next((key for key in ("template", "response_prefix", "caption_question") if getattr(self, key)), None)
+
 
 class ClipSettings(Section, frozen=True):
     """These are for the task `clips`."""

@@ -27,8 +27,6 @@ from mmprep.text.document import part_edges
 from mmprep.text.encoded import Details, Encoded, Run
 from mmprep.text.encoder import TextEncoder
 
-_CHAT_KEYS = ("template", "response_prefix", "caption_question")
-
 
 class Part(Struct):
     """This is a stretch of a document's tokens. Its runs count tokens and media from its own first."""
@@ -66,7 +64,7 @@ class Pretrain(Task[Document]):
             raise UsageError("A long document goes on in further samples, and is never cut. Remove pack.overlong.")
         if recipe.chunks.is_set:
             raise UsageError("[chunks] works on conversations, and not on documents. Remove it.")
-        if key := next((key for key in _CHAT_KEYS if getattr(recipe.prompt, key)), None):
+        if key := recipe.prompt.key_for_conversations:
             raise UsageError(f"prompt.{key} works on conversations, and not on documents. Remove it.")
         if recipe.video.preprocessed == "only":
             raise UsageError("A document's videos are always decoded. Remove video.preprocessed.")

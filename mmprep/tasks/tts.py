@@ -32,8 +32,6 @@ from mmprep.text.control_tokens import Guard
 from mmprep.text.encoded import Details, Encoded
 from mmprep.text.encoder import TextEncoder
 
-_CHAT_KEYS = ("template", "response_prefix", "caption_question")
-
 
 class SpeechDetails(Details):
     text: str
@@ -63,7 +61,7 @@ class Tts(Task[Transcript]):
     def resolve(self, recipe: Recipe) -> Recipe:
         if recipe.pack.overlong in ("right", "left") or recipe.audio.overlong == "cut":
             raise UsageError("Cut speech would not match its text. Remove pack.overlong and audio.overlong.")
-        if key := next((key for key in _CHAT_KEYS if getattr(recipe.prompt, key)), None):
+        if key := recipe.prompt.key_for_conversations:
             raise UsageError(f"prompt.{key} works on conversations, and not on speech. Change the text by --transform.")
         if recipe.chunks.is_set:
             raise UsageError("[chunks] works on conversations, and not on speech. Remove it.")
