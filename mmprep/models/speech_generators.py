@@ -21,7 +21,7 @@ from mmprep.media.types import Plan
 from mmprep.models.base import TOKEN_TYPES, Arrays, Family
 from mmprep.models.batch_formats import IGNORE, TYPE_SHIFT, Arrangement, StoredTokens, TransformersFormat
 from mmprep.models.encoder_facts import CodecFacts, EncoderFacts
-from mmprep.models.text_llm import PACKS_SINCE, TextLLM
+from mmprep.models.text_llm import TextLLM
 from mmprep.models.transformers_versions import TransformersSupport
 
 Render = Callable[[str, list[dict[str, Any]]], str]  # given a chat template and messages
@@ -195,11 +195,11 @@ class CodesAsIds(SpeechGenerator, frozen=True, kw_only=True, tag="speech_ids"):
 
     @property
     def title(self) -> str:
-        return f"the model type {self.model_type}"
+        return TextLLM(model_type=self.model_type).title
 
     @property
     def transformers_support(self) -> TransformersSupport:
-        return TransformersSupport(packs_since=PACKS_SINCE.get(self.model_type, (0, 0)))
+        return TextLLM(model_type=self.model_type).transformers_support
 
     @property
     def added_tokens(self) -> Mapping[int, str]:
