@@ -32,7 +32,7 @@ _MEDIA_A_SAMPLE = 4
 _PIECE_CHARACTERS = 700
 _PIECES = 40
 _COPIES = 12
-_LATENT_FRAMES = 2  # A large VAE takes a CPU about a minute for each.
+_LATENT_FRAMES = 2  # Decoding whole clips would make a report slow.
 _SOUND_SECONDS = 10
 _KINDS = ("image", "video", "audio")
 
